@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.kernel import Kernel
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    """Keep clusters, logs and saved jobs out of the home folder of whoever runs the tests."""
+    os.environ["EZPZ_NB_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session")
+def shared_kernel(tmp_path_factory, private_state):
+    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
+    kernel.run("%load_ext ezpz_nb")
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def nb(shared_kernel):
+    """A kernel with two healthy MPI ranks, shared by all tests that leave them so."""
+    shared_kernel.cells.clear()
+    shared_kernel.prompts.clear()
+    if not shared_kernel.run("%ezpz_cluster start -n 2", check=False).ok:
+        shared_kernel.run("%ezpz_cluster restart -n 2")
+    return shared_kernel
