@@ -1,0 +1,184 @@
+"""Which device, collective library and share of the cores a rank gets."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.dist import placement
+from ezpz_nb.dist.logs import notice
+from ezpz_nb.dist.options import whole_number
+from ezpz_nb.dist.placement import Placement
+from ezpz_nb.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+
+ACCELERATORS = ("cuda", "xpu")
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+
+def get_placement() -> Placement:
+    """This rank's Placement: measured by `setup_torch`, and taken from the launcher before that."""
+    place = placement.current()
+    return place if place.device else replace(place, device=choose_device(place))
+
+
+def get_torch_device_type() -> str:
+    """`cuda` (ROCm too), `xpu`, `mps` or `cpu`, in that order of preference. TORCH_DEVICE overrides."""
+    return get_placement().device.partition(":")[0]
+
+
+def get_torch_device(*, as_torch_device: bool = False) -> str | torch.device:
+    """The device type as text, which means this rank's device after `setup_torch`; or the device itself."""
+    return own_device() if as_torch_device else get_torch_device_type()
+
+
+def own_device() -> torch.device:
+    import torch
+
+    return torch.device(get_placement().device)
+
+
+def get_torch_backend() -> str:
+    """`nccl`, `xccl` (`ccl` where torch lacks it) or `gloo`. TORCH_BACKEND overrides."""
+    return backend_for(get_torch_device_type())
+
+
+def backend_for(device_type: str) -> str:
+    import torch.distributed as dist
+
+    chosen = os.environ.get("TORCH_BACKEND", "").strip().lower()
+    if chosen:
+        return chosen
+    if device_type == "xpu":
+        return "xccl" if getattr(dist, "is_xccl_available", bool)() else "ccl"
+    return "nccl" if device_type == "cuda" and dist.is_nccl_available() else "gloo"
+
+
+def require_backend(name: str) -> None:
+    """Raise UsageError unless torch can make a group with the backend, such as `cpu:gloo,cuda:nccl`."""
+    import torch.distributed as dist
+
+    for part in name.split(","):
+        library = part.rpartition(":")[2]
+        if library == "ccl":
+            with suppress(ImportError):
+                importlib.import_module("oneccl_bindings_for_pytorch")  # registers itself with torch
+        built_in = getattr(dist, f"is_{library}_available", None)
+        if not (built_in() if built_in else library in dist.Backend.backend_list):
+            remedy = "install oneccl_bind_pt" if library == "ccl" else "install a torch that has it"
+            raise UsageError(f"This torch has no {library!r} backend: {remedy}, or choose gloo.")
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for the work queued on a device, by default this rank's."""
+    import torch
+
+    target = own_device() if device is None else device
+    target = (
+        torch.device(get_torch_device_type(), target) if isinstance(target, int) else torch.device(target)
+    )
+    if target.type in ACCELERATORS:
+        getattr(torch, target.type).synchronize(target)
+    elif target.type == "mps":
+        torch.mps.synchronize()
+
+
+def get_gpus_per_node() -> int:
+    """The accelerators that this process can see. NGPU_PER_HOST overrides."""
+    if os.environ.get("NGPU_PER_HOST"):
+        return whole_number(os.environ["NGPU_PER_HOST"], "NGPU_PER_HOST", 0)
+    return next(filter(None, map(_count, (*ACCELERATORS, "mps"))), 0)
+
+
+def get_cpus_per_node() -> int:
+    """The logical CPUs of this node."""
+    return os.cpu_count() or 1
+
+
+def choose_device(place: Placement) -> str:
+    kind, index = _wanted_device()
+    if kind == "cpu" or (kind == "mps" and place.world_size > 1):
+        return "cpu"
+    if kind == "mps":
+        return kind
+    return f"{kind}:{place.local_rank % _count(kind) if index is None else index}"
+
+
+def claim_device(place: Placement) -> Placement:
+    """Choose this rank's device and make it torch's current one."""
+    import torch
+
+    kind, index = _wanted_device()
+    device = choose_device(place)
+    if kind == "mps" and device == "cpu" and place.rank == 0:
+        notice(f"mps has no collectives, so the {place.world_size} ranks use the CPU.")
+    if kind in ACCELERATORS:
+        usable = _count(kind) if index is None else 1
+        # A launcher may give every rank a device of its own, which each then sees as device 0.
+        masked = _count(kind) == 1 and any(name in os.environ for name in (*_VISIBILITY, "SLURM_STEP_GPUS"))
+        if place.local_world_size > usable and not masked and backend_for(kind) != "gloo":
+            raise UsageError(
+                f"{place.host} has {place.local_world_size} ranks for {usable} {kind} device(s), and "
+                f"{backend_for(kind)} cannot share one: start at most {usable} a node, or set "
+                "TORCH_BACKEND=gloo or TORCH_DEVICE=cpu."
+            )
+        getattr(torch, kind).set_device(torch.device(device))
+    return replace(place, device=device)
+
+
+def _wanted_device() -> tuple[str, int | None]:
+    text = os.environ.get("TORCH_DEVICE", "").strip().lower()
+    if not text:
+        return next((kind for kind in (*ACCELERATORS, "mps") if _count(kind)), "cpu"), None
+    match = re.fullmatch(r"(cuda|xpu|mps|cpu)(?::([0-9]{1,4}))?", text)
+    if not match:
+        raise UsageError(f"TORCH_DEVICE={text!r} is no device: choose cuda, xpu, mps or cpu.")
+    kind, index = match[1], int(match[2]) if match[2] else None
+    if kind != "cpu" and _count(kind) <= (index or 0):
+        raise UsageError(
+            f"The device {text} was asked for, but torch sees {_count(kind)} {kind} device(s) on "
+            f"{placement.get_hostname()}: choose another, such as TORCH_DEVICE=cpu."
+        )
+    return kind, index
+
+
+def _count(kind: str) -> int:
+    import torch
+
+    if kind == "mps":
+        return int(torch.backends.mps.is_available())
+    module = getattr(torch, kind, None)
+    return module.device_count() if module is not None and module.is_available() else 0
+
+
+def cpu_mask() -> int:
+    """The CPUs that this process may run on, one bit each."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(get_cpus_per_node())
+    return sum(1 << cpu for cpu in cpus)
+
+
+def thread_share(own_mask: int, node_masks: Sequence[int], node_limit: int) -> int:
+    """Threads for one rank, so that the ranks of a node together fit its cores."""
+    sharing = sum(1 for mask in node_masks if mask & own_mask)
+    return max(1, min(bin(own_mask).count("1") // sharing, node_limit // len(node_masks)))
+
+
+def limit_threads(node_masks: Sequence[int]) -> None:
+    import psutil
+    import torch
+
+    if os.environ.get("OMP_NUM_THREADS"):
+        return
+    limit = psutil.cpu_count(logical=False) or get_cpus_per_node()
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        limit = min(limit, -(-quota // period))
+    torch.set_num_threads(thread_share(cpu_mask(), node_masks, limit))

@@ -1,0 +1,62 @@
+"""Loading DeepSpeed and Horovod, and joining them to the world that is already there."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+from ezpz_nb.dist import devices, placement
+from ezpz_nb.protocol.errors import StartError, UsageError
+
+_REMEDIES = {
+    "deepspeed": 'DeepSpeed is not installed: run pip install "ezpz_nb[deepspeed]".',
+    "horovod": "Horovod is not installed: take it from your site's modules, or from conda-forge "
+    "(python=3.9 horovod pytorch=2.1).",
+    "tensorflow": "TensorFlow is not installed: install the version that your Horovod was built for.",
+}
+
+
+def require(package: str) -> None:
+    """Raise UsageError if an optional framework is absent, without paying for its import."""
+    if package in _REMEDIES and importlib.util.find_spec(package) is None:
+        raise UsageError(_REMEDIES[package])
+
+
+def _load(module: str) -> Any:
+    require(module.partition(".")[0])
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"{module} is installed but does not load ({error}): reinstall it.") from error
+
+
+def start_deepspeed() -> Any:
+    """Import DeepSpeed for this rank's device, and let it adopt the default group."""
+    import torch.distributed as dist
+
+    kind = devices.get_torch_device_type()
+    os.environ.setdefault("DS_ACCELERATOR", kind)
+    deepspeed = _load("deepspeed")
+    # Its shared-memory all-reduce compiles for minutes without a word, and Stop could not free it.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    return deepspeed
+
+
+def start_horovod(framework: str) -> Any:
+    """Initialise `horovod.torch` or `horovod.tensorflow`, and check that it sees the same world."""
+    hvd = _load(f"horovod.{framework}")
+    if not hasattr(hvd, "init"):
+        raise UsageError(
+            f"This Horovod was built without {framework} support: reinstall it after {framework}."
+        )
+    hvd.init()
+    place = placement.current()
+    if (hvd.rank(), hvd.size()) != (place.rank, place.world_size):
+        raise StartError(
+            f"This is rank {place.rank} of {place.world_size}, but for Horovod it is rank {hvd.rank()} of "
+            f"{hvd.size()}: start it with horovodrun, or the mpiexec of the MPI that Horovod was built with."
+        )
+    return hvd

@@ -1,0 +1,135 @@
+"""Where this process runs: its rank, its node, and its place on that node."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ezpz_nb.dist.launcher import Launch, read_launch
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`device` is text, such as `cuda:1`. `hosts` has one name a node, and is empty before set-up."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node_index: int
+    num_nodes: int
+    host: str
+    device: str = ""
+    hosts: tuple[str, ...] = ()
+
+
+_settled: Placement | None = None
+
+
+def settle(placement: Placement) -> None:
+    global _settled
+    _settled = placement
+
+
+def settled() -> Placement | None:
+    """The placement that set-up measured, unless the user has since made a group that contradicts it."""
+    if _settled is not None and _group_identity() in (None, (_settled.rank, _settled.world_size)):
+        return _settled
+    return None
+
+
+def current() -> Placement:
+    """The measured placement, else the launcher's word. It may lack the device."""
+    placement = settled()
+    if placement is not None:
+        return placement
+    launch = read_launch(os.environ)
+    identity = _group_identity() or (_mpi_identity() if launch.mpi else None)
+    if identity and identity[0] != launch.rank:
+        launch = Launch(launch.name)
+    if identity:
+        alone = launch.name == "python"
+        launch = replace(Launch(launch.name) if alone else launch, rank=identity[0], world_size=identity[1])
+    return estimate(launch)
+
+
+def estimate(launch: Launch) -> Placement:
+    """Fill what a launcher does not tell, as if it had filled equal nodes one after another."""
+    world_size = launch.world_size or launch.rank + 1
+    per_node = launch.local_world_size or -(-world_size // (launch.num_nodes or 1))
+    node_index = launch.rank // per_node if launch.node_index is None else launch.node_index
+    return Placement(
+        rank=launch.rank,
+        world_size=world_size,
+        local_rank=launch.rank % per_node if launch.local_rank is None else launch.local_rank,
+        local_world_size=per_node,
+        node_index=node_index,
+        num_nodes=launch.num_nodes or max(-(-world_size // per_node), node_index + 1),
+        host=get_hostname(),
+    )
+
+
+def measure(rank: int, nodes: Sequence[str], hosts: Sequence[str]) -> Placement:
+    """Place `rank`, given every rank's node identity and host name."""
+    host_of = dict(zip(nodes, hosts))
+    return Placement(
+        rank=rank,
+        world_size=len(nodes),
+        local_rank=nodes[:rank].count(nodes[rank]),
+        local_world_size=nodes.count(nodes[rank]),
+        node_index=list(host_of).index(nodes[rank]),
+        num_nodes=len(host_of),
+        host=hosts[rank],
+        hosts=tuple(host_of.values()),
+    )
+
+
+def has_group() -> bool:
+    """Whether torch's default process group exists. torch is not imported to find out."""
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
+def _group_identity() -> tuple[int, int] | None:
+    if not has_group():
+        return None
+    dist = sys.modules["torch.distributed"]
+    try:
+        return dist.get_rank(), dist.get_world_size()
+    except (RuntimeError, ValueError):  # another thread has just destroyed the group
+        return None
+
+
+def _mpi_identity() -> tuple[int, int] | None:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+        return None
+    return mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size()
+
+
+def get_rank() -> int:
+    """This process's rank in the world."""
+    return current().rank
+
+
+def get_local_rank() -> int:
+    """This process's rank among those of its node."""
+    return current().local_rank
+
+
+def get_node_index() -> int:
+    """The index of this node. Rank 0's node is 0."""
+    return current().node_index
+
+
+def get_num_nodes() -> int:
+    """The number of nodes that have ranks."""
+    return current().num_nodes
+
+
+def get_hostname() -> str:
+    """This machine's name, with no DNS look-up."""
+    return socket.gethostname()

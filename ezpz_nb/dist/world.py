@@ -1,0 +1,159 @@
+"""The life of the default process group."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from ezpz_nb.dist import devices, mesh, mpi, placement, rendezvous, torch_private
+from ezpz_nb.dist.launcher import read_launch
+from ezpz_nb.dist.options import DEFAULT_TIMEOUT
+from ezpz_nb.protocol.errors import EzpzError
+
+
+@dataclass
+class _State:
+    # The store outlives cleanup(): reopening its port would race with peers that are still connected.
+    meeting: rendezvous.Meeting | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    openings: int = 0
+    held: bool = False
+    wrap_store: Callable[[Any], Any] | None = None
+    stores: list[Any] = field(default_factory=list)  # torch does not keep a Python store alive
+
+
+_state = _State()
+
+
+def start(port: int | None, timeout: float) -> None:
+    """Make sure that this rank has a placement, a device and a default group."""
+    import torch.distributed as dist
+
+    if _state.meeting is None or placement.settled() is None:
+        if dist.is_initialized():
+            store = torch_private.default_store()
+            meeting = rendezvous.meet_in_group(store, dist.get_rank(), dist.get_world_size(), timeout)
+        else:
+            meeting = rendezvous.meet(port, timeout)
+        _state.meeting = meeting
+        _clean_up_at_exit()
+    meeting = _state.meeting
+    if placement.settled() is None or not placement.current().device:
+        placement.settle(devices.claim_device(meeting.placement))
+        devices.limit_threads(meeting.node_masks)
+    if not dist.is_initialized():
+        _state.timeout = timeout
+        _open(f"opening{_state.openings}")
+        _state.openings += 1
+    _export(meeting)
+
+
+def place_without_group() -> None:
+    """Collective under MPI: measure the placement for a framework other than torch."""
+    comm = mpi.connect(read_launch(os.environ))
+    if comm is not None:
+        placement.settle(rendezvous.place_by_mpi(comm)[0])
+        _clean_up_at_exit()
+
+
+def hold() -> None:
+    """Say that the notebook's engine owns the default group, so that `cleanup()` leaves it alone."""
+    _state.held = True
+
+
+def is_held() -> bool:
+    return _state.held
+
+
+def reopen(generation: int) -> None:
+    """Collective: make the default group and the mesh again. Every call needs a new `generation`."""
+    import torch.distributed as dist
+
+    if _state.meeting is None:
+        raise EzpzError("There is no world to reopen: call setup_torch first.")
+    if dist.is_initialized():  # only some of the ranks destroyed theirs
+        dist.destroy_process_group()
+    _open(f"generation{generation}")
+    # Ranks may differ in how often a cell made them open the group.
+    _state.openings = (generation + 1) << 32
+    mesh.rebuild()
+
+
+def wrap_stores(wrapper: Callable[[Any], Any] | None) -> None:
+    """Pass the store of every default group made from now on through `wrapper`."""
+    _state.wrap_store = wrapper
+
+
+def store_address() -> tuple[str, int] | None:
+    """Where a thread can open a TCPStore client of its own; None before set-up, or with no TCP store."""
+    return _state.meeting.address if _state.meeting else None
+
+
+def timeout() -> timedelta:
+    """How long a collective may wait."""
+    return timedelta(seconds=_state.timeout)
+
+
+def stop() -> None:
+    """Destroy the process groups, unless the engine holds them."""
+    if not _state.held:
+        _destroy()
+
+
+def _destroy() -> None:
+    mesh.forget()
+    if placement.has_group():
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+def _open(name: str) -> None:
+    import torch.distributed as dist
+
+    assert _state.meeting is not None
+    place, backend = placement.current(), devices.get_torch_backend()
+    devices.require_backend(backend)
+    store = plain = dist.PrefixStore(f"ezpz_nb/{rendezvous.attempt()}/{name}", _state.meeting.store)
+    if _state.wrap_store is not None:
+        store = _state.wrap_store(store)
+        _state.stores.append(store)
+    dist.init_process_group(
+        backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout()
+    )
+    # Rank 0 serves the store, so it must not reach the end of a short script while peers still connect.
+    if plain.add("joined", 1) == place.world_size:
+        plain.set("all joined", "")
+    if place.rank == 0:
+        plain.wait(["all joined"])
+
+
+def _export(meeting: rendezvous.Meeting) -> None:
+    place = meeting.placement
+    os.environ.update(
+        RANK=str(place.rank),
+        LOCAL_RANK=str(place.local_rank),
+        WORLD_SIZE=str(place.world_size),
+        LOCAL_WORLD_SIZE=str(place.local_world_size),
+    )
+    if meeting.address:
+        os.environ.update(MASTER_ADDR=meeting.address[0], MASTER_PORT=str(meeting.address[1]))
+
+
+def _clean_up_at_exit() -> None:
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit, os.getpid())
+
+
+def _at_exit(pid: int) -> None:
+    if pid != os.getpid():
+        return
+    interactive = _state.held or hasattr(sys, "ps1")
+    if hasattr(sys, "last_value") and not interactive and "pytest" not in sys.modules:
+        mpi.abort_at_exit()
+        if placement.has_group() and sys.modules["torch.distributed"].get_backend() != "gloo":
+            return  # destroying an accelerator's group waits for work that will never end
+    _destroy()
