@@ -1,0 +1,44 @@
+"""From the job's allocation to the command that starts its ranks.
+
+Nothing here imports torch or loads MPI, and every name loads on first use.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # importing typing would slow the small helper processes
+if TYPE_CHECKING:
+    from typing import Any
+
+_NAMES_BY_MODULE = {
+    "allocation": "Allocation",
+    "diagnose": "diagnose_launch",
+    "discovery": "find_allocation",
+    "doctor": "run_doctor",
+    "environment": "launcher_rank",
+    "hostlist": "expand_hostlist",
+    "machines": "Machine machine_for",
+    "options": "LaunchOptions add_launch_arguments",
+    "plan": "Command LaunchPlan plan_launch",
+    "queries": """
+        get_scheduler get_hostfile_with_fallback get_nodes_from_hostfile make_hostfile_from_slurm_env
+        write_hostfile_from_list_of_hosts write_localhost_to_hostfile get_pbs_env get_pbs_launch_info
+        get_pbs_launch_cmd get_pbs_jobid_from_qstat get_pbs_nodefile_from_qstat get_running_jobs_from_qstat
+    """,
+    "schedulers": "job_end_time",
+    "state": "new_run_dir state_home",
+}
+_MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,81 @@
+"""Which variables belong to a job, and which to one process of an earlier launch.
+
+Each rank's helper process imports this, so it imports nothing.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+# The innermost launcher first: under mpiexec in a Slurm job, Slurm's variables describe mpiexec's proxies.
+_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PALS_RANKID",
+    "PMIX_RANK",
+    "JSM_NAMESPACE_RANK",
+    "FLUX_TASK_RANK",
+    "RANK",
+    "SLURM_PROCID",
+)
+
+_STALE_NAMES = frozenset(
+    """
+    RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE NODE_RANK GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_WORLD_SIZE
+    MASTER_ADDR MASTER_PORT MPI_LOCALRANKID MPI_LOCALNRANKS HYDI_CONTROL_FD FLUX_TASK_RANK
+    MPIR_CVAR_CH3_INTERFACE_HOSTNAME OMPI_UNIVERSE_SIZE PALS_RANKID PALS_LOCAL_RANKID PALS_LOCAL_SIZE PALS_NODEID
+    PALS_APID PALS_APINFO PALS_SPOOL_DIR PALS_FD
+    EZPZ_NB_WORLD_SIZE EZPZ_NB_MPI EZPZ_NB_ADDRESS
+    """.split()  # noqa: SIM905
+)
+_STALE_PREFIXES = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_WORLD_",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_ess_",
+    "TORCHELASTIC_",
+    "JSM_NAMESPACE_",
+)
+_SITE_SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMI_MMAP_", "PMI_NO_")
+
+# srun reads most SLURM_* variables as options, so those of the caller's own step must not reach it.
+_SLURM_JOB_PREFIXES = ("SLURM_JOB_", "SLURM_CONF", "SLURM_SUBMIT_", "SLURM_ARRAY_", "SLURM_CLUSTER")
+_SLURM_JOB_NAMES = ("SLURM_JOBID", "SLURM_NODELIST", "SLURM_NETWORK", "SLURM_WORKING_CLUSTER")
+_JOB_PREFIXES = {"pbs": ("PBS_",), "cobalt": ("COBALT_",), "lsf": ("LSB_", "LSF_", "CSM_ALLOCATION_ID")}
+
+
+def launcher_rank(environ: Mapping[str, str]) -> int | None:
+    """Return the rank that the launcher gave this process, without loading MPI."""
+    for name in ("RANK",) if environ.get("EZPZ_NB_MPI") == "0" else _RANK_VARIABLES:
+        if environ.get(name, "").isdecimal():
+            return int(environ[name])
+    return None
+
+
+def job_variables(scheduler: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the scheduler's variables that describe the job as a whole."""
+    return {name: value for name, value in sorted(environ.items()) if _is_of_job(scheduler, name)}
+
+
+def without_stale(environ: Mapping[str, str], scheduler: str | None) -> dict[str, str]:
+    """Drop what the caller inherited as a rank, a job step, or a member of a job that is not being used."""
+
+    def is_stale(name: str) -> bool:
+        if name.startswith(("SLURM_", "SRUN_")):
+            return scheduler != "slurm" or not _is_of_job("slurm", name)
+        return name in _STALE_NAMES or (
+            name.startswith(_STALE_PREFIXES) and not name.startswith(_SITE_SETTINGS)
+        )
+
+    return {name: value for name, value in environ.items() if not is_stale(name)}
+
+
+def _is_of_job(scheduler: str, name: str) -> bool:
+    if scheduler != "slurm":
+        return name.startswith(_JOB_PREFIXES[scheduler])
+    return name in _SLURM_JOB_NAMES or (
+        name.startswith(_SLURM_JOB_PREFIXES) and name != "SLURM_JOB_NUM_NODES"
+    )

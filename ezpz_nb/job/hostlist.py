@@ -1,0 +1,112 @@
+"""Slurm's notation for hosts (`nid[001-004,007]`) and for counts (`2(x3),1`)."""
+
+from __future__ import annotations
+
+import ipaddress
+import math
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby, product
+
+from ezpz_nb.protocol.errors import UsageError
+
+MAX_HOSTS = 100_000
+
+# No name may pass for an option, or mean anything to the shell that ssh starts.
+_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+
+
+def expand_hostlist(text: str) -> list[str]:
+    """Return the hosts that `scontrol show hostnames` would print, repeats included."""
+    hosts: list[str] = []
+    for entry in split_entries(text):
+        hosts += expand_entry(entry, room=MAX_HOSTS - len(hosts))
+    return hosts
+
+
+def split_entries(text: str) -> list[str]:
+    """Split at the commas and white space that lie outside brackets."""
+    if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", text)):
+        raise UsageError(f"The brackets in {quote(text)} do not pair up: write ranges like node[01-04,07].")
+    return re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", text)
+
+
+def expand_entry(entry: str, room: int = MAX_HOSTS) -> list[str]:
+    prefix, *rest = re.split(r"[\[\]]", entry)
+    groups = [_ranges(body, entry) for body in rest[::2]]
+    if math.prod(sum(last - first + 1 for first, last, _ in group) for group in groups) > room:
+        raise UsageError(f"With {quote(entry)} the list passes {MAX_HOSTS:,} hosts: check its ranges.")
+    pieces = [
+        [f"{number:0{width}}{suffix}" for first, last, width in group for number in range(first, last + 1)]
+        for group, suffix in zip(groups, rest[1::2])
+    ]
+    # Slurm counts the last bracket fastest, then the first, then the second, and so on.
+    prefixes = ["".join(reversed(choice)) for choice in product(*reversed(pieces[:-1]))]
+    endings = pieces[-1] if pieces else [""]
+    return [check_host(prefix + middle + ending) for middle in prefixes for ending in endings]
+
+
+def _ranges(body: str, entry: str) -> list[tuple[int, int, int]]:
+    ranges = []
+    for part in body.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise UsageError(
+                f"Cannot read the range {quote(part)} in {quote(entry)}: write it like node[01-04,07]."
+            )
+        ranges.append((int(match[1]), int(match[2] or match[1]), len(match[1])))
+    return ranges
+
+
+def check_host(name: str) -> str:
+    if not _HOST_NAME.fullmatch(name):
+        raise UsageError(
+            f"{quote(name)} is not a host name: start with a letter or digit, and use only those and . - _"
+        )
+    return name
+
+
+def expand_counts(text: str) -> tuple[int, ...]:
+    """Return 2, 2, 2, 1 for `2(x3),1`."""
+    counts: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})(?:\(x([0-9]{1,9})\))?\s*", part)
+        if not match or len(counts) + int(match[2] or 1) > MAX_HOSTS:
+            raise UsageError(f"Cannot read the counts {quote(text)}: they should look like 2(x3),1.")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return tuple(counts)
+
+
+def format_counts(counts: Iterable[int]) -> str:
+    runs = [(count, len(list(run))) for count, run in groupby(counts)]
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
+
+
+def is_address(name: str) -> bool:
+    if not name[:1].isdigit():
+        return False
+    try:
+        ipaddress.IPv4Address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def short_name(name: str) -> str:
+    return name if is_address(name) else name.lower().partition(".")[0]
+
+
+def same_host(first: str, second: str) -> bool:
+    """`n1` is `N1.site.org`, but `n1.east.org` is not `n1.west.org`."""
+    shorter, longer = sorted((first.lower().rstrip("."), second.lower().rstrip(".")), key=len)
+    return shorter == longer or (longer.startswith(shorter + ".") and not is_address(longer))
+
+
+def name_hosts(hosts: Sequence[str], most: int = 6) -> str:
+    if len(hosts) <= most:
+        return ", ".join(hosts)
+    return f"{', '.join(hosts[: most - 1])} and {len(hosts) - most + 1:,} more"
+
+
+def quote(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,0 +1,197 @@
+"""Each launcher's flags, variables and hostfile for one layout."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ezpz_nb.job.allocation import Allocation
+from ezpz_nb.job.hostlist import format_counts
+from ezpz_nb.job.layout import Layout
+from ezpz_nb.job.mpi import Installed
+from ezpz_nb.job.resources import VISIBILITY_VARIABLES
+
+
+@dataclass(frozen=True)
+class Request:
+    launcher: Installed
+    allocation: Allocation
+    layout: Layout
+    environ: Mapping[str, str]  # what the ranks are to have
+    extra: tuple[str, ...]  # the user's own flags
+    hostfile: str
+    is_local: bool
+    keep_survivors: bool
+    interface: str
+    address: str
+    pmi: str | None = None
+    cpu_bind: str | None = None
+
+    @property
+    def in_slurm(self) -> bool:
+        return self.allocation.scheduler == "slurm"
+
+    def unless_given(self, flags: list[str], *names: str) -> list[str]:
+        """Leave a setting to the user's flags where they have it, since some launchers refuse it twice."""
+        given = {word.partition("=")[0].lstrip("-") for word in self.extra if word.startswith("-")}
+        return [] if given & {flags[0].partition("=")[0].lstrip("-"), *names} else flags
+
+
+@dataclass(frozen=True)
+class Recipe:
+    flags: list[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    unset: tuple[str, ...] = ()
+    hostfile: str | None = None
+
+
+def recipe_for(request: Request) -> Recipe:
+    return _RECIPES[request.launcher.kind](request)
+
+
+def _srun(request: Request) -> Recipe:
+    layout, allocation = request.layout, request.allocation
+    # --overlap shares the nodes with the step that the caller may be in. With no --cpus-per-task, the new
+    # step has all of the job's CPUs, on every version of Slurm.
+    flags = [f"--jobid={allocation.job_id}"] if allocation.job_id else []
+    flags += ["--overlap", f"--ntasks={layout.world_size}"]
+    used = set(layout.hosts)
+    in_job_order = layout.hosts == tuple(
+        host for host in allocation.job_hosts or allocation.hosts if host in used
+    )
+    hostfile = None
+    if layout.is_even and in_job_order:
+        flags += [f"--nodes={len(used)}", f"--ntasks-per-node={layout.ranks[0]}", "--distribution=block"]
+        if len(used) < len(allocation.job_hosts or allocation.hosts):
+            hostfile = _lines(layout, "{host}")
+    else:
+        flags.append("--distribution=arbitrary")
+        hostfile = "".join(f"{host}\n" for host in layout.rank_hosts)
+    if hostfile:
+        flags.append(f"--nodelist={request.hostfile}")
+    cpus = dict(zip(allocation.hosts, allocation.cpus))
+    if any(count > cpus.get(host, 0) for host, count in zip(layout.hosts, layout.ranks)):
+        flags.append("--overcommit")
+    if request.pmi:
+        flags += request.unless_given([f"--mpi={request.pmi}"])
+    flags += request.unless_given([f"--cpu-bind={request.cpu_bind or 'none'}"])
+    flags += ["--export=ALL", f"--kill-on-bad-exit={int(not request.keep_survivors)}"]
+    flags += ["--no-kill", "--wait=0", "--input=none"] if request.keep_survivors else ["--input=0"]
+    return Recipe(flags, unset=_set_by_slurm(request), hostfile=hostfile)
+
+
+def _hydra(request: Request) -> Recipe:
+    layout = request.layout
+    flags = ["-n", str(layout.world_size)]
+    hostfile = None
+    if request.is_local and not request.in_slurm:
+        flags += [*request.unless_given(["-launcher", "fork"], "bootstrap"), "-hosts", "localhost"]
+    else:
+        hostfile = _lines(layout, "{host}:{count}")
+        flags += ["-f", request.hostfile]
+        if request.in_slurm:
+            flags += request.unless_given(["-launcher", "slurm"], "bootstrap")
+        # The proxies call back to this address, and not to a name that may mean 127.0.1.1 or nothing.
+        flags += request.unless_given(["-localhost", request.address], "iface")
+    if request.keep_survivors:
+        flags.append("-disable-auto-cleanup")
+    return Recipe(flags, _inner_srun(request), _set_by_slurm(request), hostfile)
+
+
+def _intel(request: Request) -> Recipe:
+    flags = ["-n", str(request.layout.world_size), "-machinefile", request.hostfile]
+    if request.is_local and not request.in_slurm:
+        flags += request.unless_given(["-bootstrap", "fork"], "launcher")
+    if not request.is_local:
+        flags += request.unless_given(["-iface", request.interface])
+    if request.keep_survivors:
+        flags.append("-disable-auto-cleanup")
+    env = {**_inner_srun(request), "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"}
+    unset = ("I_MPI_PMI_LIBRARY", *_set_by_slurm(request))
+    return Recipe(flags, env, unset, _lines(request.layout, "{host}:{count}"))
+
+
+def _open_mpi(request: Request) -> Recipe:
+    layout, modern = request.layout, request.launcher.major != 4 and request.launcher.major not in (1, 2, 3)
+    flags = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    flags += ["-n", str(layout.world_size)]
+    hostfile = None
+    if request.is_local and request.allocation.scheduler is None:
+        flags += ["--host", f"localhost:{layout.world_size}"]
+    else:
+        hostfile = _lines(layout, "{host} slots={count}")
+        flags += ["--hostfile", request.hostfile]
+    mapping = f"ppr:{layout.ranks[0]}:node" if layout.is_even else "slot"
+    flags += request.unless_given(["--map-by", f"{mapping}:OVERSUBSCRIBE"])
+    flags += request.unless_given(["--bind-to", "none"])
+    if request.keep_survivors:
+        flags += ["--stdin", "none"]
+        flags += ["--runtime-options", "recoverable"] if modern else ["--enable-recovery"]
+    env = dict(_inner_srun(request))
+    if request.in_slurm:  # Open MPI takes its slots from these, whatever the hostfile says
+        job_hosts, ranks = (
+            request.allocation.job_hosts or request.allocation.hosts,
+            dict(zip(layout.hosts, layout.ranks)),
+        )
+        env["SLURM_TASKS_PER_NODE"] = format_counts(ranks.get(host, 1) for host in job_hosts)
+        env["SLURM_NODELIST"] = request.environ.get("SLURM_JOB_NODELIST") or ",".join(job_hosts)
+    elif not request.is_local:  # ssh carries no variables, and Open MPI forwards only those that are named
+        flags += [word for name in sorted(request.environ) if _travels(name) for word in ("-x", name)]
+    return Recipe(flags, env, hostfile=hostfile)
+
+
+def _pals(request: Request) -> Recipe:
+    layout = request.layout
+    flags = ["-n", str(layout.world_size), "--ppn", str(layout.ranks[0]), "--hostfile", request.hostfile]
+    flags += ["--envall", *request.unless_given(["--cpu-bind", request.cpu_bind or "none"], "depth", "d")]
+    if request.keep_survivors:
+        flags.append("--no-abort-on-failure")
+    return Recipe(flags, hostfile=_lines(layout, "{host}"))
+
+
+def _unknown(request: Request) -> Recipe:
+    """Use the one flag that the MPI standard names, and a hostfile in the commonest form."""
+    flags = ["-n", str(request.layout.world_size)]
+    if request.is_local:
+        return Recipe(flags)
+    hostfile = "".join(f"{host}\n" for host in request.layout.rank_hosts)
+    return Recipe([*flags, "-machinefile", request.hostfile], hostfile=hostfile)
+
+
+def _lines(layout: Layout, template: str) -> str:
+    return "".join(
+        template.format(host=host, count=count) + "\n" for host, count in zip(layout.hosts, layout.ranks)
+    )
+
+
+def _inner_srun(request: Request) -> dict[str, str]:
+    """Options for the srun with which an mpiexec starts its proxies."""
+    if not request.in_slurm:
+        return {}
+    return {
+        "SLURM_OVERLAP": "1",
+        "SLURM_CPU_BIND": "none",
+        "SLURM_MPI_TYPE": "none",
+        "SLURM_EXPORT_ENV": "ALL",
+    }
+
+
+def _set_by_slurm(request: Request) -> tuple[str, ...]:
+    """Slurm tells each node its own devices; the caller's list is for one step on one node."""
+    return VISIBILITY_VARIABLES if request.in_slurm and "SLURM_JOB_GPUS" in request.environ else ()
+
+
+def _travels(name: str) -> bool:
+    of_this_host = name in ("HOSTNAME", "HOST", "DISPLAY", "PWD", "OLDPWD", "SHLVL", "_", "XDG_RUNTIME_DIR")
+    return name.isidentifier() and not of_this_host and not name.startswith(("SSH_", "OMPI_", "PRTE_"))
+
+
+_RECIPES: dict[str, Callable[[Request], Recipe]] = {
+    "srun": _srun,
+    "mpich": _hydra,
+    "intel": _intel,
+    "openmpi": _open_mpi,
+    "pals": _pals,
+    "other": _unknown,
+}

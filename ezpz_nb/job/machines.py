@@ -1,0 +1,84 @@
+"""Known machines, as data that a site or a user can add to."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.job.state import read_versioned, state_home
+from ezpz_nb.protocol.errors import UsageError
+
+VERSION = 1
+
+_FIELD_TYPES = {
+    "name": (str, "text"),
+    "hosts": (list, "a list of patterns"),
+    "when": (dict, "an object of variables and patterns"),
+    "devices_per_node": (int, "a whole number"),
+    "cpu_bind": (dict, "an object of ranks per node and bindings"),
+    "interface": (str, "text"),
+    "env": (dict, "an object of variables and text values"),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    hosts: tuple[str, ...] = ()  # patterns, of which the host name must match one
+    when: Mapping[str, str] = field(default_factory=dict)  # patterns that variables must all match
+    devices_per_node: int | None = None
+    cpu_bind: Mapping[str, str] = field(default_factory=dict)  # --cpu-bind of PALS or srun, by ranks per node
+    interface: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)  # defaults for the ranks
+
+    def matches(self, hostname: str, environ: Mapping[str, str]) -> bool:
+        by_host = not self.hosts or any(_fits(hostname, pattern) for pattern in self.hosts)
+        return by_host and all(_fits(environ.get(name, ""), pattern) for name, pattern in self.when.items())
+
+
+def machine_for(hostname: str, environ: Mapping[str, str] | None = None) -> Machine | None:
+    """Return the first match: the user's files come before the site's, and those before the built-in list."""
+    environ = os.environ if environ is None else environ
+    machines = (machine for path in _files(environ) for machine in _read(path))
+    return next((machine for machine in machines if machine.matches(hostname, environ)), None)
+
+
+def _fits(text: str, pattern: str) -> bool:
+    return bool(text) and fnmatchcase(text.lower(), pattern.lower())
+
+
+def _files(environ: Mapping[str, str]) -> Iterator[Path]:
+    yield from (Path(path) for path in environ.get("EZPZ_NB_MACHINES", "").split(os.pathsep) if path)
+    for folder in (state_home(environ), Path(sys.prefix, "etc", "ezpz_nb"), Path(__file__).parent):
+        if os.path.exists(folder / "machines.json"):
+            yield folder / "machines.json"
+
+
+def _read(path: Path) -> list[Machine]:
+    entries = read_versioned(path, "machine list", VERSION).get("machines")
+    if not isinstance(entries, list):
+        raise UsageError(f'The machine list {path} should have a list called "machines".')
+    return [_machine(entry, f"Machine {number} in {path}") for number, entry in enumerate(entries, start=1)]
+
+
+def _machine(entry: Any, where: str) -> Machine:
+    if not isinstance(entry, dict) or "name" not in entry or not (entry.get("hosts") or entry.get("when")):
+        raise UsageError(f'{where} needs a "name", and "hosts" or "when" to know it by.')
+    given = {key: value for key, value in entry.items() if value is not None}
+    for key, value in given.items():
+        if key not in _FIELD_TYPES:
+            raise UsageError(f"{where} has an unknown key {key!r}: choose from {', '.join(_FIELD_TYPES)}.")
+        kind, description = _FIELD_TYPES[key]
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if (
+            type(value) is not kind
+            or not all(isinstance(item, str) for item in items)
+            or (kind is int and value < 0)
+        ):
+            raise UsageError(f"{where}: {key!r} should be {description}.")
+    return Machine(**{**given, "hosts": tuple(given.get("hosts", ()))})

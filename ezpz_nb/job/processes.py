@@ -1,0 +1,65 @@
+"""Ending processes that we started, with all that they started. Never by name."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable
+
+import psutil
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    """Return a process and its descendants. Each handle refuses to signal a later process with the same pid."""
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def end_process_tree(pid: int, grace: float = 3.0) -> None:
+    """Send SIGTERM, so that a launcher can end its remote ranks; then SIGKILL what is left of the tree."""
+    tree = process_tree(pid)
+    end_processes(tree[:1], tree[1:], grace)
+
+
+def end_processes(
+    roots: Iterable[psutil.Process], others: Iterable[psutil.Process] = (), grace: float = 3.0
+) -> None:
+    """Give `roots` time to end by SIGTERM, then kill them, their descendants and `others`.
+
+    Exit statuses are left for the parents to collect.
+    """
+    roots = [root for root in roots if _is_alive(root)]
+    known = {*others, *_with_descendants(roots)}
+    for root in roots:
+        with contextlib.suppress(psutil.Error):
+            root.terminate()
+    _wait(roots, grace)
+    left = _with_descendants(known)
+    for process in left:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    _wait(left, 2.0)
+
+
+def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for process in processes:
+        if process not in found and _is_alive(process):
+            found.update(process_tree(process.pid))
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def _wait(processes: Iterable[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)

@@ -1,0 +1,60 @@
+"""Asking other programs, any of which may be missing or may hang."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    ok: bool
+    out: str = ""
+    err: str = ""
+
+
+def which(program: str, environ: Mapping[str, str]) -> str | None:
+    return shutil.which(program, path=environ.get("PATH", os.defpath))
+
+
+def ask(argv: Sequence[str], environ: Mapping[str, str], timeout: float | None = None) -> Answer | None:
+    """Return None if the program is missing or does not answer in time."""
+    try:
+        process = subprocess.Popen(
+            argv,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError:
+        return None
+    with process:
+        try:
+            out, err = process.communicate(timeout=timeout or TIMEOUT)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            if process.returncode is None:  # sites wrap these tools in scripts, so end the children too
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    return Answer(process.returncode == 0, out, err)
+
+
+def parse_duration(text: object) -> int | None:
+    """Return the seconds in `[[days-]hours:]minutes:seconds`, or None for anything else."""
+    days, _, clock = str(text).strip().rpartition("-")
+    parts = clock.split(":")
+    if not 1 <= len(parts) <= 3 or not all(part.isdecimal() for part in [days or "0", *parts]):
+        return None
+    return int(days or 0) * 86400 + sum(int(part) * 60**place for place, part in enumerate(reversed(parts)))
