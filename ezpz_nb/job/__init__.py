@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 _NAMES_BY_MODULE = {
     "allocation": "Allocation",
-    "diagnose": "diagnose_launch",
+    "diagnose": "diagnose_launch launcher_is_stuck",
     "discovery": "find_allocation",
     "doctor": "run_doctor",
     "environment": "launcher_rank",
     "hostlist": "expand_hostlist",
     "machines": "Machine machine_for",
-    "options": "LaunchOptions add_launch_arguments",
+    "options": "LaunchOptions add_launch_arguments attach_launcher_args",
     "plan": "Command LaunchPlan plan_launch",
     "queries": """
         get_scheduler get_hostfile_with_fallback get_nodes_from_hostfile make_hostfile_from_slurm_env

@@ -9,6 +9,11 @@ from ezpz_nb.job.plan import LaunchPlan
 
 DOCTOR = 'Run "ezpz-nb doctor".'
 
+_SSH_FAILURES = (
+    r"^ssh: (?:Could not resolve hostname|connect to host)|^Host key verification failed"
+    r"|^\S+@\S+: Permission denied \(|hydra_pmi_proxy: No such file"
+)
+
 # The first pattern that the log holds decides, so causes come before their consequences.
 _CAUSES = (
     (
@@ -41,7 +46,7 @@ _CAUSES = (
     ),
     (
         r"step creation (?:temporarily|still) disabled|Requested nodes are busy",
-        "Another step holds the job's nodes: end it (`squeue --steps` lists them), or use Slurm 22.05 or later.",
+        "Another step holds the job's nodes: end it (`squeue --steps` lists them).",
     ),
     (
         r"Unable to create step for job \S+ (.+)",
@@ -61,7 +66,7 @@ _CAUSES = (
     ),
     (
         r"cannot load MPI library|libmpi\S*: cannot open shared object",
-        f"A rank cannot load the MPI library: load the MPI module before starting Jupyter or the job. {DOCTOR}",
+        f"A rank cannot load the MPI library: load the MPI module before starting Jupyter. {DOCTOR}",
     ),
     (
         r"(\S+ has no interface '[^']+')",
@@ -88,7 +93,7 @@ _CAUSES = (
         'The network has no VNI left for this launch: try --launcher-args="--no-vni".',
     ),
     (
-        r"unable to connect from|connectFullMesh|No route to host|Network is unreachable|client socket has timed",
+        r"unable to connect from|connectFullMesh|No route to host|could not reach rank 0",
         'The hosts cannot reach each other: choose another --interface ("ezpz-nb doctor" lists them).',
     ),
 )
@@ -97,6 +102,11 @@ _CAUSES = (
 def diagnose_launch(plan: LaunchPlan, log_text: str) -> str:
     """Return the likely cause and its remedy, in one or two sentences."""
     return known_cause(plan, log_text) or f"The log shows no cause that is known to ezpz_nb. {DOCTOR}"
+
+
+def launcher_is_stuck(log_text: str) -> bool:
+    """Whether ssh has given up on a host. hydra would go on waiting for that host for ever."""
+    return bool(re.search(_SSH_FAILURES, log_text, re.MULTILINE))
 
 
 def known_cause(plan: LaunchPlan, log_text: str) -> str | None:

@@ -113,7 +113,7 @@ def _intel(request: Request) -> Recipe:
 
 
 def _open_mpi(request: Request) -> Recipe:
-    layout, modern = request.layout, request.launcher.major != 4 and request.launcher.major not in (1, 2, 3)
+    layout, uses_prrte = request.layout, request.launcher.major >= 5
     flags = ["--allow-run-as-root"] if os.geteuid() == 0 else []
     flags += ["-n", str(layout.world_size)]
     hostfile = None
@@ -127,7 +127,7 @@ def _open_mpi(request: Request) -> Recipe:
     flags += request.unless_given(["--bind-to", "none"])
     if request.keep_survivors:
         flags += ["--stdin", "none"]
-        flags += ["--runtime-options", "recoverable"] if modern else ["--enable-recovery"]
+        flags += ["--runtime-options", "recoverable"] if uses_prrte else ["--enable-recovery"]
     env = dict(_inner_srun(request))
     if request.in_slurm:  # Open MPI takes its slots from these, whatever the hostfile says
         job_hosts, ranks = (

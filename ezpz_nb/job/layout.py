@@ -39,7 +39,7 @@ class Layout:
 def count_devices(
     allocation: Allocation, machine: Machine | None, environ: Mapping[str, str]
 ) -> tuple[int, ...]:
-    """Return the accelerators on each host. Hosts that no scheduler describes are taken to be like this one."""
+    """Return the accelerators on each host. Hosts that nothing describes are taken to be like this one."""
     if override := environ.get("NGPU_PER_HOST", "").strip():
         if not override.isdecimal():
             raise UsageError(f"NGPU_PER_HOST is {override!r}: set it to a whole number, or unset it.")
@@ -68,9 +68,7 @@ def lay_out(options: LaunchOptions, allocation: Allocation, device: str | None) 
             device is None and devices == (1,) and allocation.scheduler is None
         ):  # so that -n 2 suits any laptop
             device = "cpu"
-            notes.append(
-                f"{count} ranks cannot share this machine's one GPU: using the CPU (-n 1 uses the GPU)."
-            )
+            notes.append(f"{count} ranks cannot share the one GPU here: using the CPU (-n 1 uses the GPU).")
         else:
             raise UsageError(
                 f"{count} ranks on {host} would need {count} devices, and it has {present}: "

@@ -45,7 +45,7 @@ def reachable_address(
     """Return an interface and its address.
 
     That is the one named (here, or in EZPZ_NB_INTERFACE), else the one with the route to the job's other
-    hosts, else the one that this host's name stands for. Ranks that were planned for one machine get loopback.
+    hosts, else the one that this host's name stands for. Ranks planned for one machine get loopback.
     """
     environ = os.environ if environ is None else environ
     up = interfaces()

@@ -6,7 +6,7 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -74,6 +74,17 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help=f"{', '.join(DEVICES)} (default: the best one present)")
     add("--env", action="append", metavar="K=V", help="set a variable on every rank; may be repeated")
     add("--dry-run", action="store_true", help="print the plan and its command, and start nothing")
+
+
+def attach_launcher_args(words: Sequence[str]) -> list[str]:
+    """Join `--launcher-args` to its value, which argparse would otherwise take for a flag."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--launcher-args"]:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _count(flag: str, value: Any) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from ezpz_nb.job.mpi import Installed
 from ezpz_nb.job.options import LaunchOptions
 from ezpz_nb.job.state import write_whole
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.ranks import name_ranks
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class LaunchPlan:
         for path, text in self.files:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_whole(path, text)
+
+    def name_ranks(self, ranks: Iterable[int]) -> str:
+        """Return `ranks 2-3 on n2`."""
+        chosen, rank_hosts = sorted(ranks), self.rank_hosts
+        return f"{name_ranks(chosen)} on {name_hosts(list(dict.fromkeys(rank_hosts[r] for r in chosen)))}"
 
     def summary(self) -> str:
         ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
@@ -135,6 +141,8 @@ def plan_launch(
     env["EZPZ_NB_MPI"] = "1" if choice.launcher else "0"
     if layout.device:
         env["TORCH_DEVICE"] = layout.device
+    if not is_local and env.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0"):
+        del env["GLOO_SOCKET_IFNAME"]
     if options.interface:
         env["EZPZ_NB_INTERFACE"] = env["GLOO_SOCKET_IFNAME"] = options.interface
 
@@ -142,7 +150,7 @@ def plan_launch(
     if choice.launcher is None:
         if options.launcher_args:
             raise UsageError("These ranks start without a launcher: drop --launcher-args, or install MPI.")
-        commands = _plain_commands(command, env, layout.world_size)
+        commands = _plain_commands(command, env, layout.world_size, Path(run_dir).absolute())
     else:
         hostfile = Path(run_dir).absolute() / "hostfile"
         request = Request(
@@ -198,9 +206,13 @@ def _choose_interface(
     return network.reachable_address(name, layout.hosts, environ)
 
 
-def _plain_commands(command: Sequence[str], env: Mapping[str, str], size: int) -> tuple[Command, ...]:
+def _plain_commands(
+    command: Sequence[str], env: Mapping[str, str], size: int, run_dir: Path
+) -> tuple[Command, ...]:
+    # Another process may take the port first, so ranks that call setup_torch meet through the file.
     shared = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port()), **env}
     shared.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    shared["EZPZ_NB_RENDEZVOUS"] = str(run_dir / "rendezvous.json")
     return tuple(
         Command(tuple(command), {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(size)

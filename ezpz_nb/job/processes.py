@@ -10,7 +10,7 @@ import psutil
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
-    """Return a process and its descendants. Each handle refuses to signal a later process with the same pid."""
+    """Return a process and its descendants. No handle will signal a later process that reuses its pid."""
     try:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]
@@ -22,6 +22,11 @@ def end_process_tree(pid: int, grace: float = 3.0) -> None:
     """Send SIGTERM, so that a launcher can end its remote ranks; then SIGKILL what is left of the tree."""
     tree = process_tree(pid)
     end_processes(tree[:1], tree[1:], grace)
+
+
+def end_descendants(pid: int, grace: float = 3.0) -> None:
+    """End everything below a process, and leave the process itself."""
+    end_processes(process_tree(pid)[1:], grace=grace)
 
 
 def end_processes(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,13 +29,23 @@ def state_folder(name: str, environ: Mapping[str, str] | None = None) -> Path:
     return home / name
 
 
+def name_run_dir(kind: str) -> Path:
+    """Choose a folder for one run, without creating it."""
+    return state_home() / "runs" / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
 def new_run_dir(kind: str) -> Path:
     """Create a folder under `runs/` that no one else can read or will be given."""
-    runs = state_folder("runs")
+    return create_run_dir(name_run_dir(kind))
+
+
+def create_run_dir(path: Path) -> Path:
+    state_folder("runs")
     try:
-        return Path(tempfile.mkdtemp(prefix=f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-", dir=runs))
+        path.mkdir(mode=0o700)
     except OSError as error:
-        raise _unwritable(runs, error) from None
+        raise _unwritable(path.parent, error) from None
+    return path
 
 
 def write_whole(path: Path, text: str) -> Path:

@@ -1,0 +1,114 @@
+"""The parent of each rank under `ezpz-nb launch`: `python -m ezpz_nb.cli.rank COMMAND...`.
+
+Launchers differ in what they make of a signal (srun turns SIGTERM into SIGKILL) and of exit codes (hydra
+combines their bits). So each rank's parent keeps a line to `ezpz-nb`: signal numbers come down it, the exit
+code goes up it, and when it closes the rank and all that it started are ended.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+from ezpz_nb.job import launcher_rank
+from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent
+
+CONTACT = "EZPZ_NB_SUPERVISOR"  # address, port and token
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+def keep_alive(line: socket.socket) -> None:
+    """Break the line when the other host has been silent for a minute."""
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 4)):
+        if hasattr(socket, option):
+            line.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+def wake_on_signals(numbers: tuple[signal.Signals, ...]) -> int:
+    """Return a descriptor from which each of these signals can be read as one byte."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in numbers:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still holds
+            signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _call(contact: str) -> socket.socket | None:
+    try:
+        address, port, token = contact.split()
+        line = socket.create_connection((address, int(port)), timeout=10)
+        line.sendall(f"{token} {launcher_rank(os.environ)}\n".encode())
+    except (OSError, ValueError):
+        return None
+    keep_alive(line)
+    return line
+
+
+def _exit_code(child: subprocess.Popen[bytes]) -> int | None:
+    """Collect the rank, and any orphans that have come to this process."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == child.pid:
+                child.returncode = os.waitstatus_to_exitcode(ended[1])
+    return child.returncode
+
+
+def _follow(line: socket.socket, child: subprocess.Popen[bytes], woken: int) -> None:
+    """Return when the rank has succeeded or the line has closed."""
+    waiting = select.poll()
+    waiting.register(line, select.POLLIN)
+    waiting.register(woken, select.POLLIN)
+    reported = False
+    while True:
+        code = _exit_code(child)
+        if code is not None and not reported:
+            line.sendall(f"{code}\n".encode())
+            reported = True
+        # After a failure it stays, or the launcher would kill the other ranks before they could clean up.
+        if code == 0:
+            return
+        for descriptor, _ in waiting.poll():
+            numbers = os.read(descriptor, 256)
+            if not numbers:
+                return
+            if descriptor != woken and child.returncode is None:
+                for number in numbers:
+                    os.kill(child.pid, number)
+
+
+def main(command: list[str]) -> int:
+    line = _call(os.environ.pop(CONTACT, ""))
+    if line is None:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execvp(command[0], command)
+    # Launchers and schedulers signal the whole process group, so the rank needs no second copy from here.
+    woken = wake_on_signals((*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGCHLD))
+    adopt_orphans()
+    try:
+        # MPI finds its launcher through an inherited descriptor.
+        child = subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent)
+    except OSError as error:
+        print(f"ezpz-nb: {socket.gethostname()} cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
+        line.sendall(b"127\n")
+        return 127
+    with contextlib.suppress(OSError):
+        _follow(line, child, woken)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)  # raises when nothing is left, which spares the import
+        from ezpz_nb.job.processes import end_descendants
+
+        end_descendants(os.getpid(), grace=0.5)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

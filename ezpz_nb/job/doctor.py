@@ -1,0 +1,242 @@
+"""Checking all that a launch needs, with a remedy for each fault."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from ezpz_nb import __version__
+from ezpz_nb.job import network, resources
+from ezpz_nb.job.choice import INSTALL_MPI
+from ezpz_nb.job.diagnose import known_cause, launcher_is_stuck
+from ezpz_nb.job.discovery import find_allocation
+from ezpz_nb.job.hostlist import format_counts, name_hosts
+from ezpz_nb.job.mpi import find_launchers, suits
+from ezpz_nb.job.options import LaunchOptions
+from ezpz_nb.job.plan import LaunchPlan, plan_launch
+from ezpz_nb.job.processes import end_process_tree
+from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.job.state import create_run_dir, name_run_dir
+from ezpz_nb.job.tools import which
+from ezpz_nb.protocol.errors import UsageError
+
+OK, WARN, FAIL = "ok", "warn", "FAIL"
+
+_PROBE = (sys.executable, "-m", "ezpz_nb.cli.probe")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: str
+    finding: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        details = textwrap.indent(self.remedy, " " * 18)
+        return f"{self.verdict:<6}{self.name:<12}{self.finding}\n{details}".rstrip()
+
+
+@dataclass(frozen=True)
+class Report:
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.verdict != FAIL for check in self.checks)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.checks))
+
+
+def run_doctor(options: LaunchOptions | None = None) -> Report:
+    return Report(tuple(run_checks(options or LaunchOptions())))
+
+
+def run_checks(options: LaunchOptions, dry_run: bool = False) -> Iterator[Check]:
+    """Yield each check as it ends. The last starts real ranks, unless this is a dry run."""
+    yield _packages()
+    scheduler = _scheduler(options)
+    yield scheduler
+    if scheduler.verdict == FAIL:
+        return
+    run_dir = name_run_dir("doctor")
+    try:
+        plan = plan_launch(options, _PROBE, run_dir)
+    except UsageError as error:
+        yield Check("Plan", FAIL, str(error))
+        return
+    yield _mpi(plan, options, plan.commands[0].env)
+    yield _devices(plan)
+    yield _interfaces(plan)
+    yield Check("Plan", OK, plan.summary(), plan.describe() if dry_run else "")
+    if not dry_run:
+        yield _collective(plan, run_dir)
+
+
+def _packages() -> Check:
+    found = [f"ezpz_nb {__version__}", f"Python {sys.version.split()[0]}"]
+    for name in ("torch", "mpi4py", "ipyparallel"):
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            return Check("Packages", FAIL, f"{name} is not installed.", f"Run `pip install {name}`.")
+    return Check("Packages", OK, ", ".join(found))
+
+
+def _scheduler(options: LaunchOptions) -> Check:
+    try:
+        allocation = find_allocation(options)
+    except UsageError as error:
+        return Check("Scheduler", FAIL, str(error))
+    hosts = name_hosts(allocation.hosts)
+    if allocation.scheduler is None:
+        submit = next((tool for tool in ("salloc", "qsub", "bsub") if which(tool, os.environ)), None)
+        finding = f"No job; using {allocation}: {hosts}"
+        if submit and options.hosts is None and options.hostfile is None:
+            remedy = (
+                f"To use compute nodes, start in a job ({submit}), or join one with `ezpz-nb jobenv load`."
+            )
+            return Check("Scheduler", WARN, finding, remedy)
+        return Check("Scheduler", OK, finding)
+    status = job_status(allocation, os.environ)
+    if status.running is False:
+        return Check("Scheduler", FAIL, f"{allocation} has finished.", "Start a new job from a new shell.")
+    left = "" if status.end_time is None else f" ({max(0, status.end_time - time.time()) / 60:.0f} min left)"
+    return Check("Scheduler", OK, f"{allocation}{left}, from {allocation.source}: {hosts}")
+
+
+def _mpi(plan: LaunchPlan, options: LaunchOptions, environ: Mapping[str, str]) -> Check:
+    launcher, library = plan.launcher, plan.library
+    if launcher is None or library is None:
+        if options.launcher == "none":
+            return Check("MPI", OK, "Not used, as --launcher none asks.")
+        return Check("MPI", WARN, plan.notes[-1], f"For several hosts, {INSTALL_MPI}.")
+    finding = f"mpi4py loads {library} ({library.path}); the launcher is {launcher} ({launcher.path})"
+    if launcher.kind == "other":
+        return Check("MPI", WARN, finding, "Its flags are unknown: add those it needs with --launcher-args.")
+    if not suits(launcher, library):
+        return Check("MPI", FAIL, finding, "Drop --launcher, or set MPI4PY_LIBMPI to the launcher's library.")
+    on_path = which("mpiexec", environ)
+    strangers = (found for found in find_launchers(library, environ) if not suits(found, library))
+    for stranger in strangers if on_path else ():
+        if os.path.samefile(str(stranger.path), str(on_path)):
+            remedy = (
+                f"The mpiexec on PATH is {stranger}, which does not suit it: use `ezpz-nb launch` instead."
+            )
+            return Check("MPI", WARN, finding, remedy)
+    if (
+        plan.machine
+        and not plan.is_local
+        and str(library.path).startswith(os.path.realpath(sys.prefix) + "/")
+    ):
+        remedy = (
+            f"This MPI may not use {plan.machine.name}'s fast network: uninstall it, and load the site's."
+        )
+        return Check("MPI", WARN, finding, remedy)
+    return Check("MPI", OK, finding)
+
+
+def _devices(plan: LaunchPlan) -> Check:
+    here = f"{resources.count_cores()} cores and {resources.available_memory() / 1e9:.1f} GB free here"
+    devices = plan.allocation.devices
+    finding = (
+        f"Accelerators on each host: {format_counts(devices)}" if any(devices) else "No accelerator in use"
+    )
+    idle_gpu = any(devices) or (bool(devices) and os.path.exists("/dev/nvidia0"))
+    if idle_gpu and resources.torch_accelerator() is None:
+        remedy = "This torch was built for CPUs only: install the build for your GPUs."
+        return Check("Devices", WARN, f"{finding}; {here}", remedy)
+    return Check("Devices", OK, f"{finding}; {here}")
+
+
+def _interfaces(plan: LaunchPlan) -> Check:
+    others = [
+        f"{name} ({found[0]})" for name, found in network.interfaces().items() if name != plan.interface
+    ]
+    finding = f"Using {plan.interface} ({plan.address})" + (
+        f"; also up: {name_hosts(others)}" if others else ""
+    )
+    if plan.is_local:
+        return Check("Network", OK, finding)
+    if network.is_loopback(plan.address):
+        return Check(
+            "Network", FAIL, finding, "Other hosts cannot reach loopback: choose another --interface."
+        )
+    name = socket.gethostname()
+    own = network.resolve(name)
+    if own is None or network.is_loopback(own):
+        remedy = (
+            f"{name} resolves to {own or 'nothing'}. ezpz_nb works round that; "
+            f"other programs need GLOO_SOCKET_IFNAME={plan.interface}."
+        )
+        return Check("Network", WARN, finding, remedy)
+    return Check("Network", OK, finding)
+
+
+def _collective(plan: LaunchPlan, run_dir: Path) -> Check:
+    began = time.monotonic()
+    try:
+        create_run_dir(run_dir)
+        plan.write_files()
+        log = _run_probe(plan, run_dir / "log")
+    except (UsageError, OSError) as error:
+        return Check("Collective", FAIL, str(error))
+    finally:
+        shutil.rmtree(run_dir, ignore_errors=True)
+    size = plan.world_size
+    done = re.findall(rf"probe: rank ([0-9]+) on (\S+) counted {size} with (\S+) on ([a-z]+)", log)
+    if {int(rank) for rank, *_ in done} == set(range(size)):
+        hosts = name_hosts(sorted({host for _, host, _, _ in done}))
+        how = f"{done[0][2]} on {done[0][3]}, {time.monotonic() - began:.1f} s with start-up"
+        return Check("Collective", OK, f"all_reduce counted {size} of {size} ranks on {hosts} ({how})")
+    absent = sorted(
+        set(range(size)) - {int(rank) for rank in re.findall(r"probe: rank ([0-9]+) started", log)}
+    )
+    if absent:
+        finding = f"No word from {plan.name_ranks(absent)}."
+    else:
+        finding = "The ranks started, but all_reduce did not succeed."
+    cause = known_cause(plan, log) or "Check that every host sees this Python, and try another --interface."
+    tail = [f"| {line}" for line in log.splitlines() if line.strip() and not line.startswith("probe:")][-8:]
+    remedy = [cause.replace(' Run "ezpz-nb doctor".', ""), f"$ {plan.command_line(plan.commands[0])}", *tail]
+    return Check("Collective", FAIL, finding, "\n".join(remedy))
+
+
+def _run_probe(plan: LaunchPlan, log_path: Path) -> str:
+    deadline = time.monotonic() + plan.start_timeout
+    processes: list[subprocess.Popen[bytes]] = []
+    with open(log_path, "ab") as log:
+        try:
+            for command in plan.commands:
+                processes.append(
+                    subprocess.Popen(
+                        command.argv,
+                        env=command.env,
+                        stdin=subprocess.DEVNULL,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                    )
+                )
+            while time.monotonic() < deadline:
+                codes = [process.poll() for process in processes]
+                if any(codes) or None not in codes or launcher_is_stuck(log_path.read_text(errors="replace")):
+                    break
+                time.sleep(0.05)
+        finally:
+            for process in processes:
+                if process.poll() is None:
+                    end_process_tree(process.pid)
+                    process.wait()
+    return log_path.read_text(errors="replace")

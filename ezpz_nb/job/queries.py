@@ -1,0 +1,199 @@
+"""Questions about the job, under the names that ezpz gives them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shlex
+import socket
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Union
+
+from ezpz_nb.job import pbs, slurm
+from ezpz_nb.job.discovery import find_allocation
+from ezpz_nb.job.environment import job_variables, launcher_rank
+from ezpz_nb.job.hostfile import read_hostfile
+from ezpz_nb.job.hostlist import check_host, same_host
+from ezpz_nb.job.options import LaunchOptions
+from ezpz_nb.job.plan import LaunchPlan, plan_launch
+from ezpz_nb.job.state import state_folder, state_home, write_whole
+from ezpz_nb.protocol.errors import UsageError
+
+PathLike = Union[str, "os.PathLike[str]"]
+
+_SCHEDULER_MARKS = {
+    "SLURM": ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODELIST"),
+    "PBS": ("PBS_JOBID", "PBS_NODEFILE"),
+    "COBALT": ("COBALT_JOBID", "COBALT_NODEFILE"),
+    "LSF": ("LSB_JOBID", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE", "LSB_HOSTS"),
+}
+
+
+def get_scheduler() -> str:
+    """Return `SLURM`, `PBS`, `COBALT` or `LSF` in a job, and `UNKNOWN` outside one."""
+    for scheduler, variables in _SCHEDULER_MARKS.items():
+        if any(map(os.environ.get, variables)):
+            return scheduler
+    try:
+        return (find_allocation().scheduler or "unknown").upper()
+    except UsageError:  # the loaded job has finished
+        return "UNKNOWN"
+
+
+def get_nodes_from_hostfile(hostfile: PathLike) -> list[str]:
+    """Return the distinct hosts, in order."""
+    return list(read_hostfile(hostfile).names)
+
+
+def get_hostfile_with_fallback(hostfile: PathLike | None = None) -> Path:
+    """Return the given file, else the scheduler's, else a private one of the job's hosts or this machine."""
+    if hostfile is not None:
+        read_hostfile(hostfile)
+        return Path(hostfile)
+    allocation = find_allocation()
+    if allocation.source in ("PBS_NODEFILE", "COBALT_NODEFILE"):
+        return Path(os.environ[allocation.source])
+    return _write_hosts(allocation.hosts, None)
+
+
+def make_hostfile_from_slurm_env(outfile: PathLike | None = None) -> Path:
+    allocation = slurm.find(os.environ)
+    if allocation is None:
+        raise UsageError("SLURM_JOB_NODELIST is not set: call this inside salloc, sbatch or srun.")
+    return _write_hosts(allocation.hosts, outfile)
+
+
+def write_hostfile_from_list_of_hosts(
+    hosts: Iterable[str], hostfile: PathLike | None = None, rank_zero_only: bool = False
+) -> Path:
+    """Write one host a line, by default to a private file. Ranks may all call it at once."""
+    names = [check_host(name) for name in ([hosts] if isinstance(hosts, str) else hosts)]
+    if not names:
+        raise UsageError("The list of hosts is empty: name at least one.")
+    if rank_zero_only and hostfile is not None and launcher_rank(os.environ):
+        return Path(hostfile)
+    return _write_hosts(names, hostfile)
+
+
+def write_localhost_to_hostfile(hostfile: PathLike | None = None) -> Path:
+    """Write this machine's name. Only rank 0 writes to a file that is named."""
+    return write_hostfile_from_list_of_hosts([socket.gethostname()], hostfile, rank_zero_only=True)
+
+
+def get_running_jobs_from_qstat() -> list[int]:
+    return [_number(job.id) for job in _running_jobs()]
+
+
+def get_pbs_jobid_from_qstat() -> int:
+    """Return the number of the job in PBS_JOBID, else of the one job of yours that holds this host."""
+    return _number(os.environ.get("PBS_JOBID") or _job_on_this_host().id)
+
+
+def get_pbs_nodefile_from_qstat() -> Path:
+    """Return PBS_NODEFILE where it exists, else a private file of the hosts that qstat lists."""
+    nodefile = os.environ.get("PBS_NODEFILE")
+    if nodefile and os.path.exists(nodefile):
+        return Path(nodefile)
+    allocation = pbs.find(os.environ) if os.environ.get("PBS_JOBID") else None
+    return _write_hosts(allocation.hosts if allocation else _job_on_this_host().hosts, None)
+
+
+def get_pbs_launch_cmd(
+    ngpus: int | None = None,
+    nhosts: int | None = None,
+    ngpu_per_host: int | None = None,
+    hostfile: PathLike | None = None,
+) -> str:
+    """Return the launcher's command for `ngpus` ranks, ready for a program to be added."""
+    return _launch_command(_plan(ngpus, nhosts, ngpu_per_host, hostfile))
+
+
+def get_pbs_launch_info(hostfile: PathLike | None = None) -> dict[str, str]:
+    plan = _plan(None, None, None, hostfile)
+    return {
+        "HOSTFILE": str(get_hostfile_with_fallback(hostfile)),
+        "HOSTS": f"[{', '.join(plan.hosts)}]",
+        "NHOSTS": str(len(plan.hosts)),
+        "NGPU_PER_HOST": str(max(plan.ranks_per_host)),
+        "NGPUS": str(plan.world_size),
+        "NGPUS_AVAILABLE": str(sum(plan.allocation.devices)),
+        "WORLD_SIZE_TOTAL": str(plan.world_size),
+        "MACHINE": plan.machine.name if plan.machine else socket.gethostname(),
+        "LAUNCH_CMD": _launch_command(plan),
+    }
+
+
+def get_pbs_env(hostfile: PathLike | None = None) -> dict[str, str]:
+    """Return the PBS_* variables, and in a job or with a hostfile the launch information too."""
+    variables = job_variables("pbs", os.environ)
+    known = hostfile is not None or get_scheduler() == "PBS"
+    return {**variables, **get_pbs_launch_info(hostfile)} if known else variables
+
+
+def _plan(
+    ngpus: int | None, nhosts: int | None, per_host: int | None, hostfile: PathLike | None
+) -> LaunchPlan:
+    options = LaunchOptions(n=ngpus, ppn=per_host, hostfile=None if hostfile is None else os.fspath(hostfile))
+    hosts = find_allocation(options).hosts
+    if nhosts is not None:
+        if not 1 <= nhosts <= len(hosts):
+            raise UsageError(
+                f"nhosts is {nhosts}, and there are {len(hosts)} hosts: choose 1 to {len(hosts)}."
+            )
+        if ngpus and per_host and ngpus != nhosts * per_host:
+            raise UsageError(
+                f"ngpus={ngpus} is not nhosts={nhosts} times ngpu_per_host={per_host}: drop one."
+            )
+        options = LaunchOptions(n=ngpus, ppn=per_host, hosts=",".join(hosts[:nhosts]))
+    # The launcher's hostfile must outlast this call, so equal plans share one folder.
+    contents = [text for _, text in plan_launch(options, [], state_home()).files]
+    plan = plan_launch(options, [], state_home() / "hostfiles" / _digest("".join(contents)))
+    if plan.launcher is None:
+        raise UsageError("There is no MPI launcher to name: load an MPI module, or use `ezpz-nb launch`.")
+    if plan.files:
+        state_folder("hostfiles")
+        plan.write_files()
+    return plan
+
+
+def _launch_command(plan: LaunchPlan) -> str:
+    return shlex.join(plan.commands[0].argv)
+
+
+def _write_hosts(hosts: Sequence[str], path: PathLike | None) -> Path:
+    text = "".join(f"{host}\n" for host in hosts)
+    if path is None:
+        return write_whole(state_folder("hostfiles") / f"{_digest(text)}.txt", text)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_whole(Path(path).resolve(), text)
+    return Path(path)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _number(job_id: str) -> int:
+    digits = job_id.partition(".")[0].partition("[")[0]
+    if not digits.isdecimal():
+        raise UsageError(f"The PBS job id {job_id!r} does not start with a number: check PBS_JOBID.")
+    return int(digits)
+
+
+def _running_jobs() -> list[pbs.Job]:
+    jobs = pbs.running_jobs(os.environ)
+    if jobs is None:
+        raise UsageError("qstat is missing, slow or unreadable here: set PBS_NODEFILE, or give a hostfile.")
+    return jobs
+
+
+def _job_on_this_host() -> pbs.Job:
+    here = socket.gethostname()
+    jobs = [job for job in _running_jobs() if any(same_host(here, host) for host in job.hosts)]
+    if len(jobs) != 1:
+        found = (
+            f"Jobs {', '.join(job.id for job in jobs)} all hold" if jobs else "No running job of yours holds"
+        )
+        raise UsageError(f"{found} {here}: set PBS_JOBID to the job that you mean.")
+    return jobs[0]
