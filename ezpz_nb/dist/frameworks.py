@@ -7,7 +7,7 @@ import importlib.util
 import os
 from typing import Any
 
-from ezpz_nb.dist import devices, placement
+from ezpz_nb.dist import deepspeed_private, devices, placement
 from ezpz_nb.protocol.errors import StartError, UsageError
 
 _REMEDIES = {
@@ -39,8 +39,9 @@ def start_deepspeed() -> Any:
     kind = devices.get_torch_device_type()
     os.environ.setdefault("DS_ACCELERATOR", kind)
     deepspeed = _load("deepspeed")
-    # Its shared-memory all-reduce compiles for minutes without a word, and Stop could not free it.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed_private.skip_needless_compile(deepspeed)
+    deepspeed_private.announce_compiles()
+    deepspeed_private.drop_stale_groups()
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
     return deepspeed
 

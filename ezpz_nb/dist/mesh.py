@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Outermost first. Tensor parallelism talks most, so its ranks are neighbours.
 DIMENSIONS = ("dp", "pp", "cp", "tp")
+# The ranks that hold the same parameters and see different data, so that they average their gradients.
+REPLICAS = "dp+cp"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Layout:
         first = rank - self.coordinate(dimension, rank) * stride
         return list(range(first, first + self.size(dimension) * stride, stride))
 
+    def partition(self, *dimensions: str) -> list[list[int]]:
+        """All groups of ranks that differ along these dimensions only."""
+        others = [dimension for dimension in DIMENSIONS if dimension not in dimensions]
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for rank in range(math.prod(self.shape)):
+            groups.setdefault(tuple(self.coordinate(other, rank) for other in others), []).append(rank)
+        return list(groups.values())
+
     def _stride(self, dimension: str) -> int:
         return math.prod(self.shape[DIMENSIONS.index(dimension) + 1 :])
 
@@ -54,6 +64,24 @@ class _Groups:
     world: Any
     by_dimension: dict[str, Any] = field(default_factory=dict)
     mesh: Any = None
+    made: dict[Any, Any] = field(default_factory=dict)
+
+    def split(self, members: list[list[int]], backend: str | None) -> Any:
+        """Collective the first time: make a group of each list, and return the one that has this rank."""
+        import torch.distributed as dist
+
+        backend = backend or dist.get_backend()
+        if len(members) == 1 and backend == dist.get_backend():
+            return self.world
+        key = (tuple(map(tuple, members)), backend)
+        if key not in self.made and len(members[0]) == 1:
+            # Even this cannot wait for a getter: torch names groups by counting them, on every rank alike.
+            self.made[key] = dist.new_group(
+                [dist.get_rank()], self.timeout, backend, use_local_synchronization=True
+            )
+        elif key not in self.made:
+            self.made[key], _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
+        return self.made[key]
 
 
 _groups: _Groups | None = None
@@ -67,23 +95,10 @@ def build(layout: Layout, backends: Mapping[str, str], timeout: timedelta) -> No
     present = _live()
     if present is not None and (present.layout, present.backends) == (layout, backends):
         return
-    world_size, rank = dist.get_world_size(), dist.get_rank()
     groups = _Groups(layout, backends, timeout, dist.group.WORLD)
-    alone: dict[str | None, Any] = {}
     for dimension in DIMENSIONS:
-        size, backend = layout.size(dimension), backends.get(dimension)
-        if size == world_size and backend in (None, dist.get_backend()):
-            group = dist.group.WORLD
-        elif size == 1:
-            # Made here and not in a getter: torch names groups by counting them, on every rank alike.
-            if backend not in alone:
-                alone[backend] = dist.new_group([rank], timeout, backend, use_local_synchronization=True)
-            group = alone[backend]
-        else:
-            firsts = [each for each in range(world_size) if layout.coordinate(dimension, each) == 0]
-            members = [layout.peers(dimension, first) for first in firsts]
-            group, _ = dist.new_subgroups_by_enumeration(members, timeout, backend)
-        groups.by_dimension[dimension] = group
+        groups.by_dimension[dimension] = groups.split(layout.partition(dimension), backends.get(dimension))
+    groups.by_dimension[REPLICAS] = groups.split(layout.partition("dp", "cp"), backends.get("dp"))
     _groups = groups
 
 
@@ -128,6 +143,21 @@ def get_device_mesh() -> DeviceMesh:
             dict(zip(DIMENSIONS, groups.layout.shape)),
         )
     return groups.mesh
+
+
+def replica_mesh(shard_size: int | None = None) -> DeviceMesh:
+    """A mesh of this rank's replicas. With `shard_size` it has two dimensions, and is collective."""
+    import torch.distributed as dist
+
+    groups = _required()
+    teams = groups.layout.partition("dp", "cp")
+    own = next(team for team in teams if dist.get_rank() in team)
+    if shard_size is None:
+        return mesh_over([groups.by_dimension[REPLICAS]], own, {"shard": len(own)})
+    across = [team[start::shard_size] for team in teams for start in range(shard_size)]
+    within = [team[start : start + shard_size] for team in teams for start in range(0, len(team), shard_size)]
+    pair = [groups.split(members, groups.backends.get("dp")) for members in (across, within)]
+    return mesh_over(pair, own, {"replicate": len(own) // shard_size, "shard": shard_size})
 
 
 def mesh_over(groups: list[Any], ranks: list[int], sizes: Mapping[str, int]) -> DeviceMesh:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -25,6 +26,7 @@ class _State:
     held: bool = False
     wrap_store: Callable[[Any], Any] | None = None
     stores: list[Any] = field(default_factory=list)  # torch does not keep a Python store alive
+    watchers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
 
 _state = _State()
@@ -82,6 +84,17 @@ def reopen(generation: int) -> None:
     # Ranks may differ in how often a cell made them open the group.
     _state.openings = (generation + 1) << 32
     mesh.rebuild()
+
+
+def watch_faults(watcher: Any) -> None:
+    """Call `watcher.reset()` after each failed cell, for as long as the watcher lives."""
+    _state.watchers.add(watcher)
+
+
+def note_fault() -> None:
+    """The engine calls this on every rank after a cell failed on any: they stopped at different places."""
+    for watcher in list(_state.watchers):
+        watcher.reset()
 
 
 def wrap_stores(wrapper: Callable[[Any], Any] | None) -> None:
