@@ -1,0 +1,43 @@
+"""The hooks through which a notebook's rank runs the metrics of one cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ezpz_nb.history import run
+from ezpz_nb.history.service import service
+
+_packs_at_begin = 0
+
+
+def connect(publish: Callable[[dict[str, Any]], None]) -> None:
+    """Once, after the process group is up. `publish` takes rank 0's snapshots to the kernel."""
+    service.publish = publish
+    service.start()
+
+
+def begin(cell_id: int, ranks: Sequence[int]) -> None:
+    """Before a cell: on the ranks that run it, and always on rank 0."""
+    global _packs_at_begin
+    _packs_at_begin = service.packs
+    service.begin(cell_id)
+    run.forget_default()
+
+
+def end() -> int:
+    """After a cell. Returns a receipt for `collect`, which is 0 if this rank logged nothing."""
+    if not service.pending and service.packs == _packs_at_begin:
+        return 0
+    service.flush()
+    return service.receipt()
+
+
+def collect(receipts: dict[int, int], timeout: float) -> None:
+    """On rank 0, once all ranks have ended: write all that they logged, and publish the last snapshot."""
+    service.collect({int(rank): receipt for rank, receipt in receipts.items()}, timeout)
+
+
+def set_step_hook(hook: Callable[[int], None] | None) -> None:
+    """Have every `log` and `History.update` call `hook(step)` on its own thread, after recording."""
+    service.step_hook = hook

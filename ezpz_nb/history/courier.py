@@ -1,0 +1,174 @@
+"""What the link thread does on a sending rank, and on rank 0."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.history import link
+from ezpz_nb.history.notices import warn_once
+from ezpz_nb.protocol.ranks import name_ranks
+
+if TYPE_CHECKING:
+    from ezpz_nb.history.gatherer import Gatherer, Run
+
+_PATIENCE = 5.0  # seconds for a rank to answer, on top of its interval
+
+
+def interval(world_size: int) -> float:
+    """Seconds between a rank's batches. It grows with the world, to hold rank 0's load down."""
+    return min(max(0.5, world_size / 256), 4.0)
+
+
+class _Courier:
+    def __init__(self, world_size: int) -> None:
+        self.world_size = world_size
+        self._store: Any = None
+        self._retry_at = 0.0
+
+    def _with_store(self, action: Callable[[Any], None]) -> bool:
+        """Run `action` if the store can be reached. Its host may be dead, which others report."""
+        try:
+            if self._store is None:
+                address = (
+                    link.find_store() if self.world_size > 1 and time.monotonic() > self._retry_at else None
+                )
+                if address is None:
+                    return False
+                self._store = link.connect(*address)
+            action(self._store)
+        except RuntimeError:
+            self._store, self._retry_at = None, time.monotonic() + 30
+            return False
+        return True
+
+
+class Shipper(_Courier):
+    """`pack` moves all that has been logged so far into the outbox."""
+
+    def __init__(self, rank: int, world_size: int, pack: Callable[[], object]) -> None:
+        super().__init__(world_size)
+        self.sender = link.Sender(rank, world_size)
+        self._pack = pack
+        self._answered = 0
+        self._present = True
+
+    def routine(self) -> float | None:
+        if not self._present:
+            return None
+        self._with_store(self._ship)
+        return (
+            0.05 if self._store is not None and self.sender.is_held_up() else 1.1 * interval(self.world_size)
+        )
+
+    def leave(self) -> bool:
+        """Send the rest. Returns whether rank 0 has taken everything."""
+        self._present = False
+        taken = [False]
+
+        def check(store: Any) -> None:
+            self._ship(store)
+            taken[0] = self.sender.all_taken(store)
+
+        deadline, sent = 0.0, -1
+        while self._with_store(check) and not taken[0]:
+            if self.sender.sent > sent:
+                deadline, sent = time.monotonic() + _PATIENCE + interval(self.world_size), self.sender.sent
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        return taken[0]
+
+    def _ship(self, store: Any) -> None:
+        asked = self.sender.asked_round(store)
+        if asked != self._answered:
+            self._pack()
+            self._answered = asked
+        self.sender.post(store, asked, self._present)
+
+
+class Collector(_Courier):
+    def __init__(self, world_size: int, gatherer: Gatherer) -> None:
+        super().__init__(world_size)
+        self._gatherer = gatherer
+        self._last_batch = 0.0
+        self._silent: dict[int, link.Status] = {}  # not waited for again, until they speak
+
+    @cached_property
+    def receiver(self) -> link.Receiver:
+        return link.Receiver(self.world_size)
+
+    def poll(self) -> bool:
+        return self._with_store(self._take)
+
+    def wait_for(self, receipts: dict[int, int], deadline: float) -> list[int]:
+        """Take each rank's batches up to its receipt. Returns the ranks that are still short."""
+
+        def short() -> list[int]:
+            return [rank for rank, last in receipts.items() if self.receiver.taken.get(rank, last) < last]
+
+        self._poll_while(short, deadline, pause=0.002)
+        return short()
+
+    def settle(self, run: Run | None, since: float) -> None:
+        """Take all that the other ranks have logged until now. `since` is when rank 0 began to log."""
+        if not self.poll():
+            return
+        statuses = self.receiver.statuses
+        # A rank that has only just made its History is not known yet.
+        self._poll_while(lambda: link.Status() in statuses.values(), since + 2)
+        self._ask_all()
+        for _ in range(2):  # with no barrier before this call, a rank may be about to log its last step
+            if run is not None and not run.is_level():
+                self._ask_all()
+
+    def see_off(self, since: float, stay: bool) -> None:
+        """At exit. With `stay`, keep serving the ranks that still log, since the store ends with us."""
+        self.settle(None, since)
+        quiet = time.monotonic()
+        while (
+            stay
+            and self._store is not None
+            and any(status.present for status in self.receiver.statuses.values())
+        ):
+            if time.monotonic() > max(quiet, self._last_batch) + _PATIENCE or not self.poll():
+                break
+            time.sleep(0.02)
+
+    def _ask_all(self) -> None:
+        asked: list[int] = []
+        if not self._with_store(lambda store: asked.append(self.receiver.ask(store))):
+            return
+
+        def late() -> list[int]:
+            return [
+                rank
+                for rank, status in self.receiver.statuses.items()
+                if status.present and status.round < asked[0] and status != self._silent.get(rank)
+            ]
+
+        self._poll_while(late, time.monotonic() + _PATIENCE + interval(self.world_size))
+        if late():
+            warn_once(f"No answer from {name_ranks(late())}, whose latest metrics may be missing.")
+            self._silent.update({rank: self.receiver.statuses[rank] for rank in late()})
+
+    def _poll_while(self, waiting: Callable[[], object], deadline: float, pause: float = 0.01) -> None:
+        while self.poll() and waiting() and time.monotonic() < deadline:
+            time.sleep(pause)
+
+    def _take(self, store: Any) -> None:
+        messages = self.receiver.poll(store)
+        if not messages:
+            return
+        from ezpz_nb.history.batch import decode
+
+        batches = []
+        for message in messages:
+            try:
+                batches.append(decode(message))
+            except ValueError:
+                warn_once("A batch of metrics in the job's store was not readable, and was left out.")
+        self._gatherer.take(batches, self.world_size)
+        self._last_batch = time.monotonic()

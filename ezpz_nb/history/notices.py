@@ -1,0 +1,22 @@
+"""Trouble in the background is told once, and never stops training."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+_told: set[object] = set()
+
+
+def warn_once(message: str, topic: object = None) -> None:
+    topic = message if topic is None else topic
+    if topic not in _told:
+        _told.add(topic)
+        warn(message)
+
+
+def warn(message: str) -> None:
+    # Not `warnings`: a filter could turn this into an exception in the training loop.
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(f"ezpz_nb: {message}\n")
+        sys.stderr.flush()

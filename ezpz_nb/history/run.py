@@ -1,0 +1,269 @@
+"""`History` and `log`: what a training loop calls."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from time import time
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.dist import placement
+from ezpz_nb.history import runfile, values
+from ezpz_nb.history.service import PENDING_LIMIT, service
+from ezpz_nb.history.settings import to_plain
+from ezpz_nb.history.stream import Stream
+from ezpz_nb.history.tracker import Tracker, open_sinks
+from ezpz_nb.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ezpz_nb.history.table import Table
+
+
+class History:
+    """One run's metrics. Make it on every rank, or on rank 0 alone; rank 0's options decide.
+
+    `keys` puts metrics first in charts. The run's file is `jsonl_path`, else `metrics.jsonl` in
+    `report_dir`, else in a new folder under `outputs/runs`. `backends` names sinks: "wandb",
+    "tensorboard", or objects with `log(row, step)` and `finish()`. `name` labels the run.
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[str] | None = None,
+        *,
+        report_dir: str | os.PathLike[str] | None = None,
+        report_enabled: bool = True,
+        jsonl_path: str | os.PathLike[str] | None = None,
+        jsonl_overwrite: bool = False,
+        distributed_history: bool | None = None,
+        project_name: str | None = None,
+        config: Any = None,
+        backends: Any = None,
+        name: str | None = None,
+    ) -> None:
+        from ezpz_nb.history.gatherer import RunOptions
+
+        self.keys = [keys] if isinstance(keys, str) else list(keys or ())
+        self.config = to_plain(config)
+        self.report_dir = None if report_dir is None else Path(report_dir).expanduser().absolute()
+        self.report_enabled = report_enabled
+        self._fused = bool(distributed_history)
+        self._next_step = 0
+        self._loaded: Path | None = None
+        shared = distributed_history is None or self._fused
+        name = None if name is None else str(name)
+        rank = placement.get_rank()
+        path = self.report_dir / runfile.FILE_NAME if self.report_dir else None
+        if jsonl_path is not None:
+            path = Path(jsonl_path).expanduser().absolute()
+            if path.is_dir():
+                raise UsageError(
+                    f"jsonl_path must name a file, and {path} is a folder. Pass it as report_dir."
+                )
+        if path is not None and rank != 0:
+            path = path.with_name(f"{path.stem}-rank{rank}{path.suffix}")
+        make_sinks = open_sinks(backends, project_name, self.config, name)
+        options = RunOptions(tuple(self.keys), path, jsonl_overwrite, self.config)
+        try:
+            self._stream: Stream = service.open(_site(name), name, shared, options)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write the run to {path}: {error.strerror}. Choose another place."
+            ) from None
+        run = self._stream.run
+        self.tracker = Tracker(
+            make_sinks(run) if run and rank == 0 else [], service.world_size if shared else 1
+        )
+        if run is not None and self.tracker.sinks:
+            service.gatherer.attach(run, self.tracker)
+            service.hook_exit()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> History:
+        """Open a saved run, by its file or its folder, for reading."""
+        self = cls.__new__(cls)
+        self._loaded = runfile.locate(path)
+        self.keys, self.report_dir, self.report_enabled = [], None, True
+        self.config = runfile.read_header(self._loaded).get("config")
+        self.tracker = Tracker([], 1)
+        return self
+
+    @property
+    def path(self) -> Path | None:
+        """The run's file. None on the ranks that do not write it, and until there is one."""
+        if self._loaded is not None:
+            return self._loaded
+        service.flush()
+        return self._stream.run.path if self._stream.run else None
+
+    @property
+    def name(self) -> str | None:
+        path = self.path
+        return runfile.read_header(path)["name"] if path else self._stream.name
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        """This rank's values of each metric, in the order logged."""
+        return self._table().values_of(0 if self._loaded else self._stream.rank)
+
+    def update(self, metrics: Mapping[str, Any], step: int | None = None) -> str:
+        """Record one step, and return a line such as `iter=10 loss=0.0512`.
+
+        The step is `step`, else the metric "step" or "iter", else one more than the last.
+        """
+        if self._loaded is not None:
+            raise UsageError("A loaded run is read-only: make a new History to log more.")
+        row = values.copy_metrics(metrics)
+        shown = row.get("step")
+        step = self._record(row, step)
+        row = dict(row) if shown is None else {"step": step, **row}
+        if self._fused:
+            from ezpz_nb.history.fused import line_with_spreads
+
+            line = line_with_spreads(row)
+        elif any(map(values.on_device, row.values())):
+            line = values.DeferredLine.of(row)
+        else:
+            line = values.format_line(row)
+        if service.step_hook is not None:
+            service.step_hook(step)
+        return line
+
+    def to_dataframe(self, per_rank: bool = False) -> pd.DataFrame:
+        """One row a step, or a step and rank. Rank 0 has all ranks' values; another rank has its own."""
+        return self._table().frame(per_rank)
+
+    def get_dataset(self, warmup: float = 0) -> Any:
+        """The run as an xarray Dataset over `draw`, without its first `warmup` steps, or that fraction."""
+        try:
+            import xarray
+        except ImportError:
+            raise UsageError(
+                'get_dataset needs xarray: pip install "ezpz_nb[xarray]". Or call to_dataframe.'
+            ) from None
+        frame = self._table().after_warmup(warmup).frame()
+        names = {column: str(column).replace("/", "_") for column in frame}  # NetCDF forbids the slash
+        if len(set(names.values())) == len(names):
+            frame = frame.rename(columns=names)
+        dimension = "draw"
+        while dimension in frame:
+            dimension += "_"
+        return xarray.Dataset.from_dataframe(frame.rename_axis(dimension)).set_coords("step")
+
+    def finalize(
+        self,
+        outdir: str | os.PathLike[str] | None = None,
+        run_name: str | None = None,
+        dataset_fname: str | None = None,
+        warmup: float = 0,
+        save: bool = True,
+        plot: bool = True,
+        env_info: Any = None,
+    ) -> pd.DataFrame:
+        """Write the table, the plots and report.md on rank 0, close the sinks, and return the table.
+
+        It enters no collective, so rank 0 may call it alone.
+        """
+        from ezpz_nb.history.report import write_outputs
+
+        whole = self._table()
+        table = whole.after_warmup(warmup)
+        frame = table.frame()
+        if self._loaded is not None or self._stream.rank == 0:
+            self.tracker.finish()
+            path = self.path
+            folder = (
+                Path(outdir).expanduser() if outdir is not None else self.report_dir or (path and path.parent)
+            )
+            if folder is not None:
+                write_outputs(
+                    folder,
+                    table,
+                    frame,
+                    name=run_name or self.name or "run",
+                    table_name=(dataset_fname or "metrics") if save else None,
+                    plot=plot,
+                    report=self.report_enabled,
+                    sections={"Configuration": self.config, "Environment": to_plain(env_info)},
+                    flags=whole.flags(),
+                    in_notebook=service.publish is not None or "ipykernel" in sys.modules,
+                )
+        return frame
+
+    def __repr__(self) -> str:
+        return f"History(name={self.name!r})"
+
+    def _record(self, row: dict[str, Any], step: Any) -> int:
+        """The hot path. `row` becomes ours, and one append records it, whenever an interrupt comes."""
+        if "step" in row:
+            named = row.pop("step")
+            step = named if step is None else step
+        for key, value in row.items():
+            if type(value) is not float:
+                row[key] = value = values.to_scalar(key, value)
+                if type(value) is not float and type(value) is not int:
+                    service.has_device_values = True
+        if step is None:
+            step = row.get("iter", row.get("train/iter"))
+            step = step if type(step) is int else self._next_step
+        if type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
+            step = values.to_step(step)
+        if row:
+            self._next_step = step + 1
+            service.pending.append((self._stream, step, time(), row))
+            if not service.awake or len(service.pending) > PENDING_LIMIT:
+                service.attend()
+        return step  # type: ignore[no-any-return]
+
+    def _table(self) -> Table:
+        from ezpz_nb.history.table import Table
+
+        if self._loaded is not None:
+            return Table.from_rows(runfile.read_rows(self._loaded))
+        service.settle(self._stream)
+        return Table.from_rows(self._stream.rows(), self.keys)
+
+
+def _site(name: str | None) -> str:
+    """What tells this History from others on every rank: its name, or else the line that makes it."""
+    if name is not None:
+        return f"name={name}"
+    frame: Any = sys._getframe(2)
+    if frame.f_globals is globals():
+        return "log"
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}:{frame.f_lineno}"
+
+
+_default: dict[str, History] = {}
+
+
+def log(step: int | Mapping[str, Any] | None = None, /, *more: Any, **metrics: Any) -> None:
+    """Record metrics in the default run: the cell's in a notebook, the process's in a script.
+
+    Write `log(loss=loss, step=step)`, `log(step, loss=loss)` or `log({"train/loss": loss}, step=step)`.
+    """
+    if more or (step is not None and type(step) is not int):
+        step, metrics = _read_arguments((step, *more), metrics)
+    history = _default.get("run") or _default.setdefault("run", History())
+    step = history._record(metrics, step)
+    if service.step_hook is not None:
+        service.step_hook(step)
+
+
+def _read_arguments(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    dicts = [value for value in positional if isinstance(value, Mapping)]
+    steps = [value for value in positional if not isinstance(value, Mapping)]
+    if len(dicts) > 1 or len(steps) > 1 or not (dicts or named):
+        raise UsageError(
+            'Metrics need names: write log(loss=loss, step=step) or log({"loss": loss}, step=step).'
+        )
+    return (steps[0] if steps else None), {**values.copy_metrics(dicts[0] if dicts else {}), **named}
+
+
+def forget_default() -> None:
+    """Make the next `log` start a new run."""
+    _default.clear()

@@ -1,0 +1,190 @@
+"""A run's file: JSON Lines, a header and then one row for each call of `log` on each rank."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import json
+import math
+import mmap
+import os
+import re
+import time
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.views.text import file_stem
+
+ParsedRow = tuple[int, int, float, dict[str, Any]]  # step, rank, time, metrics
+
+FORMAT = "ezpz_nb.metrics"
+VERSION = 1
+FILE_NAME = "metrics.jsonl"
+RUNS_FOLDER = Path("outputs", "runs")
+_RENAME = b'\n{"rename":'
+_NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}  # strict JSON has none of them
+
+
+@lru_cache(maxsize=256)
+def _template(keys: tuple[str, ...]) -> str:
+    fields = ",".join(json.dumps(key).replace("%", "%%") + ":%s" for key in keys)
+    return '{"step":%d,"rank":%d,"time":%.3f,"metrics":{' + fields + "}}\n"
+
+
+def format_row(step: int, rank: int, when: float, keys: tuple[str, ...], values: tuple[Any, ...]) -> str:
+    if not math.isfinite(sum(values)):
+        values = tuple(_NOT_FINITE.get(str(value), value) for value in values)
+    return _template(keys) % (step, rank, when, *values)
+
+
+def make_header(name: str, world_size: int, config: Any) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "name": name,
+        "started": time.time(),
+        "world_size": world_size,
+        "config": config,
+    }
+
+
+def new_run_folder(parent: Path, name: str | None) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    stem = time.strftime("%Y%m%d-%H%M%S") + (f"-{file_stem(name)}" if name else "")
+    for number in itertools.count(1):
+        folder = parent / (stem if number == 1 else f"{stem}-{number}")
+        try:
+            folder.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+def create(path: Path, header: dict[str, Any], overwrite: bool = False) -> Path:
+    """Start a run at `path`, or beside it under a numbered name if another run is there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        candidate = path if number == 1 else path.with_name(f"{path.stem}-{number}{path.suffix}")
+        try:
+            with open(candidate, "w" if overwrite else "x", encoding="ascii") as file:
+                file.write(json.dumps(header, separators=(",", ":")) + "\n")
+            break
+        except FileExistsError:
+            continue
+    return candidate
+
+
+def append(path: Path, text: bytes) -> None:
+    """Add whole lines, or none. Closing each time is what shows them to other hosts on NFS."""
+    with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        try:
+            rest = memoryview(text)
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def rename(path: Path, name: str) -> None:
+    # The leading newline keeps this record clear of a row that a killed run left unfinished.
+    append(path, _RENAME + json.dumps(name).encode("ascii") + b"}\n")
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The file of the run at `path`, which may also be the run's folder."""
+    found = Path(path).expanduser()
+    found = found / FILE_NAME if found.is_dir() else found
+    if not found.is_file():
+        raise UsageError(f"There is no run at {found}: give the path of a {FILE_NAME} or of its folder.")
+    return found.absolute()
+
+
+def _open(path: Path) -> IO[str]:
+    try:
+        with open(path, "rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return open(path, encoding="utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read the run {path}: {error.strerror}.") from None
+
+
+def _parse_header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, Any]:
+    try:
+        header = json.loads(next((line for _, line in lines if line.strip()), ""))
+    except ValueError:
+        header = None
+    if (
+        not isinstance(header, dict)
+        or header.get("format") != FORMAT
+        or type(header.get("version")) is not int
+    ):
+        raise UsageError(f"{path} is not a run of ezpz_nb: its first line is not a {FORMAT} header in UTF-8.")
+    if header["version"] > VERSION:
+        raise UsageError(
+            f"{path} has format version {header['version']}, and this ezpz_nb reads up to {VERSION}. "
+            "Upgrade ezpz_nb to open it."
+        )
+    return header
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """The header, under the run's latest name."""
+    with _open(path) as file:
+        header = _parse_header(path, enumerate(file, 1))
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start = content.rfind(_RENAME)
+            if start >= 0:
+                content.seek(start + 1)
+                match = re.fullmatch(rb'\{"rename":("(?:[^"\\]|\\.)*")\}\s*', content.readline())
+                if match:
+                    header["name"] = json.loads(match[1])
+    header["name"] = str(header.get("name") or path.parent.name)
+    return header
+
+
+def read_rows(path: Path) -> Iterator[ParsedRow]:
+    """A last row that was cut short is left out."""
+    with _open(path) as file:
+        lines = enumerate(file, 1)
+        _parse_header(path, lines)
+        try:
+            yield from parse_rows(lines, path)
+        except UnicodeError:
+            raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[ParsedRow]:
+    torn = None
+    for number, line in lines:
+        if not line.strip(" \t\r\n\0"):  # a crash can leave a block of zeros
+            continue
+        if line.startswith('{"rename"'):
+            torn = None
+            continue
+        if torn is not None:
+            raise UsageError(f"Line {torn} of {source} is not JSON. Mend or delete that line.")
+        try:
+            row = json.loads(line)
+        except ValueError:
+            torn = number
+            continue
+        try:
+            step, rank, metrics = row["step"], row["rank"], row["metrics"]
+            if step != int(step) or rank != int(rank):
+                raise ValueError
+            for key, value in metrics.items():
+                if type(value) is not float and type(value) is not int:
+                    metrics[key] = float(value)
+            parsed = int(step), int(rank), float(row["time"]), metrics
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+            raise UsageError(
+                f"Line {number} of {source} is not a row with a whole step, a rank, a time and numeric metrics. "
+                "Mend or delete that line."
+            ) from None
+        yield parsed

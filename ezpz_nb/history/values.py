@@ -1,0 +1,139 @@
+"""What may be logged, and how it reads in a line."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.views.text import format_number
+
+LARGEST_STEP = 2**53  # steps travel as float64
+
+
+def to_scalar(key: str, value: Any) -> Any:
+    """Return an int or a float; or, for a tensor on an accelerator, a copy to read later."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if hasattr(value, "to_local"):  # reading a DTensor whole is a collective
+            value = value.detach().to_local()
+        if value.numel() != 1:
+            raise _too_many(key, value)
+        if value.is_complex() or value.is_meta:
+            raise UsageError(
+                f"Cannot log {key!r}: this {value.dtype} tensor on {value.device} has no real value."
+            )
+        if not value.is_cpu:
+            return value.detach().reshape(()).clone()  # the caller may go on to change it in place
+        value = value.item()
+    elif type(value) is not int and hasattr(value, "shape"):
+        if not hasattr(value, "item") and hasattr(value, "numpy"):  # TensorFlow
+            value = value.numpy()
+        if getattr(value, "size", None) != 1 or not hasattr(value, "item"):
+            raise _too_many(key, value)
+        value = value.item()
+    if type(value) is float:
+        return value
+    if isinstance(value, int) and -(2**63) <= value < 2**63:
+        return int(value)
+    if isinstance(value, numbers.Number) and not isinstance(value, complex):
+        try:
+            return float(value)  # type: ignore[arg-type]
+        except OverflowError:
+            raise UsageError(f"Cannot log {key!r}: it is too large for a float. Log its logarithm.") from None
+    raise UsageError(
+        f"Cannot log {key!r}: it is a {type(value).__name__}, not a real number. "
+        "Log one number a key, and put settings in History(config=...)."
+    )
+
+
+def _too_many(key: str, value: Any) -> UsageError:
+    return UsageError(
+        f"Cannot log {key!r}: it has shape {tuple(value.shape)}, and a metric is one number. "
+        "Reduce it first, for example with .mean()."
+    )
+
+
+def to_step(step: Any) -> int:
+    try:
+        whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
+    except TypeError:
+        raise UsageError(f"The step must be a whole number, not {step!r}.") from None
+    if abs(whole) > LARGEST_STEP:
+        raise UsageError(f"The step {whole} is too large: keep it within 2**53.")
+    return int(whole)
+
+
+def copy_metrics(metrics: Any) -> dict[str, Any]:
+    if not isinstance(metrics, Mapping):
+        raise UsageError(
+            f'Metrics need names: pass a dict such as {{"loss": loss}}, not a {type(metrics).__name__}.'
+        )
+    for key in metrics:
+        if not isinstance(key, str):
+            raise UsageError(f"The name of a metric must be a string, not {key!r}.")
+    return dict(metrics)
+
+
+def on_device(value: Any) -> bool:
+    return type(value) is not float and type(value) is not int
+
+
+def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
+    """Replace each accelerator tensor by its number, with one transfer a device and dtype."""
+    places: dict[tuple[Any, Any], list[tuple[dict[str, Any], str]]] = {}
+    for row in rows:
+        for key, value in row.items():
+            if on_device(value):
+                places.setdefault((value.device, value.dtype), []).append((row, key))
+    for (device, _), group in places.items():
+        torch = sys.modules["torch"]
+        if device.type in ("cuda", "xpu"):  # the copies may have been queued on any stream
+            getattr(torch, device.type).synchronize(device)
+        for (row, key), number in zip(group, torch.stack([row[key] for row, key in group]).tolist()):
+            row[key] = to_scalar(key, number)
+
+
+def format_line(metrics: Mapping[str, Any], spreads: Mapping[str, float] | None = None) -> str:
+    """Return `iter=10 loss=0.0512`, or with spreads `iter=10 loss=0.0512(±0.003)`."""
+    return " ".join(
+        f"{key}={'…' if on_device(value) else format_number(value)}"
+        + (f"(±{format_number(spreads[key], 2)})" if spreads and key in spreads else "")
+        for key, value in metrics.items()
+    )
+
+
+class DeferredLine(str):
+    """A line whose accelerator values are fetched only if somebody prints or uses it."""
+
+    _metrics: dict[str, Any]
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Any]) -> DeferredLine:
+        line = cls(format_line(metrics))
+        line._metrics = dict(metrics)
+        return line
+
+    def __str__(self) -> str:
+        read_device_values([self._metrics])
+        return format_line(self._metrics)
+
+    def __radd__(self, other: str) -> str:
+        return other + str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def _after_reading(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(str(self), name)(*args, **kwargs)
+
+
+for _name in [name for name in vars(str) if not name.startswith("_")] + [
+    f"__{name}__"
+    for name in "repr format add mod len iter getitem contains eq ne hash".split()  # noqa: SIM905
+]:
+    setattr(DeferredLine, _name, _after_reading(_name))

@@ -1,0 +1,85 @@
+"""Start a Weights & Biases run."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.dist import placement
+from ezpz_nb.dist.options import env_flag, positive_number
+from ezpz_nb.history.notices import warn
+from ezpz_nb.history.settings import describe_environment, to_plain
+
+
+def active_run() -> Any:
+    return getattr(sys.modules.get("wandb"), "run", None)
+
+
+def is_disabled() -> bool:
+    return env_flag("WANDB_DISABLED") or os.environ.get("WANDB_MODE", "").strip().lower() == "disabled"
+
+
+def setup_wandb(
+    project_name: str | None = None,
+    entity: str | None = None,
+    config: Any = None,
+    outdir: str | os.PathLike[str] | None = None,
+    init_timeout: float = 300,
+) -> Any:
+    """Start a W&B run on rank 0, to which every History made afterwards logs, and return it.
+
+    Returns None on other ranks, when W&B is disabled, and, with a warning, when it cannot start.
+    """
+    seconds = positive_number(init_timeout, "init_timeout")
+    if is_disabled() or placement.get_rank() != 0:
+        return None
+    try:
+        return start_run(project_name, to_plain(config), entity=entity, outdir=outdir, init_timeout=seconds)
+    except Exception as error:
+        warn(f"Training goes on without W&B, which did not start: {explain(error)}")
+        return None
+
+
+def start_run(
+    project: str | None,
+    config: Any,
+    name: str | None = None,
+    entity: str | None = None,
+    outdir: str | os.PathLike[str] | None = None,
+    init_timeout: float = 300,
+) -> Any:
+    import wandb
+
+    for variable in ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME"):
+        project = project or os.environ.get(variable)
+    if outdir is not None:
+        Path(outdir).mkdir(parents=True, exist_ok=True)
+    tensorboard_dir = os.environ.get("TENSORBOARD_DIR")
+    if tensorboard_dir and not wandb.patched["tensorboard"]:
+        try:
+            wandb.tensorboard.patch(root_logdir=tensorboard_dir)
+        except Exception as error:
+            warn(f"W&B will not follow TENSORBOARD_DIR: {explain(error)}")
+    run = wandb.init(
+        project=project,
+        entity=entity,
+        name=name,
+        dir=outdir,
+        settings=wandb.Settings(init_timeout=init_timeout, console="off"),
+    )
+    run.config.update({"environment": describe_environment()}, allow_val_change=True)
+    add_config(run, config)
+    return run
+
+
+def add_config(run: Any, config: Any) -> None:
+    if config is not None:
+        run.config.update(config if isinstance(config, dict) else {"config": config}, allow_val_change=True)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name in ("wandb", "tensorboard"):
+        return f'{error.name} is not installed (pip install "ezpz_nb[{error.name}]").'
+    return f"{type(error).__name__}: {error}"

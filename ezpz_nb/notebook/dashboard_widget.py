@@ -1,0 +1,67 @@
+"""The one widget of a kernel. It has no view: it only carries plotly.js and the charts' points to the page.
+
+A widget that is never an output cannot come back as "model not found".
+"""
+
+from __future__ import annotations
+
+import gzip
+import threading
+from collections.abc import Callable
+from importlib import resources, util
+from pathlib import Path
+from typing import Any
+
+_SLOTS = 16  # a reloaded page gets this many of the latest dashboards back as live charts
+_lock = threading.Lock()
+_widget: Any = None
+_failed = False
+_slot_of: dict[str, int] = {}
+
+
+def send(identity: str, state: str, write: Callable[[str, str], None]) -> bool:
+    """Returns False where widgets cannot be had; the static picture then stands alone."""
+    global _widget, _failed
+    with _lock:
+        if _failed:
+            return False
+        if _widget is None or _widget.comm is None:
+            try:
+                _widget = _make_widget()
+            except (ImportError, OSError) as error:
+                _failed = True
+                write(f"Charts are static pictures, because the live ones did not load: {error}\n", "stderr")
+                return False
+        if identity not in _slot_of:
+            free = len(_slot_of) if len(_slot_of) < _SLOTS else _slot_of.pop(next(iter(_slot_of)))
+            _slot_of[identity] = free
+        setattr(_widget, f"slot{_slot_of[identity]}", state)
+        return True
+
+
+def _plotly_source() -> bytes:
+    spec = util.find_spec("plotly")  # reading its file spares the kernel the import
+    path = Path(spec.origin).parent / "package_data" / "plotly.min.js" if spec and spec.origin else None
+    if path is not None and path.is_file():
+        return path.read_bytes()
+    from plotly.offline import get_plotlyjs
+
+    return str(get_plotlyjs()).encode()
+
+
+def _make_widget() -> Any:
+    import anywidget
+    import traitlets
+
+    from ezpz_nb.views.text import COLOURS
+
+    assets = resources.files("ezpz_nb.views")
+    fields = {
+        "_esm": (assets / "dashboard.js").read_text(encoding="utf-8"),
+        "sheet": traitlets.Unicode((assets / "dashboard.css").read_text(encoding="utf-8")).tag(sync=True),
+        "colours": traitlets.Tuple(default_value=COLOURS).tag(sync=True),
+        "library": traitlets.Bytes(gzip.compress(_plotly_source(), compresslevel=1)).tag(sync=True),
+        "slots": traitlets.Int(_SLOTS).tag(sync=True),
+        **{f"slot{slot}": traitlets.Unicode().tag(sync=True) for slot in range(_SLOTS)},
+    }
+    return type("DashboardFeed", (anywidget.AnyWidget,), {"__module__": __name__, **fields})()

@@ -1,0 +1,50 @@
+"""What rank 0 tells the kernel about the runs of a cell.
+
+A snapshot is whole and of bounded size, so the kernel may drop any but the latest.
+"""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+MAX_PANELS = 24
+
+# The columns of `CurveView.points`. A row stands for a stretch of steps: the line's two extremes in
+# the order in which they came, the line's mean, and the least and greatest value of any rank.
+POINT_COLUMNS = ("x1", "y1", "x2", "y2", "mean", "low", "high")
+
+
+class Flag(TypedDict):
+    """The first value of a metric that was NaN or infinite."""
+
+    value: str
+    step: int
+    x: int
+    rank: int
+    count: int
+
+
+class CurveView(TypedDict):
+    key: str
+    rank: int  # whose line is drawn: the lowest rank that logged this metric
+    ranks: int  # how many ranks logged it
+    step: int
+    latest: str
+    spread: str  # mean and standard deviation of each rank's latest value
+    flag: Flag | None
+    origin: int  # add to x1 and x2, which would lose whole steps as large float32 numbers
+    points: str  # base64 of little-endian float32 rows
+
+
+class RunView(TypedDict):
+    name: str
+    path: str
+    step: int
+    rate: float | None  # steps a second
+    curves: list[CurveView]
+    hidden: int  # metrics that have no panel
+    notes: list[str]
+
+
+class Snapshot(TypedDict):
+    runs: list[RunView]

@@ -1,0 +1,1 @@
+"""Pure functions from data to a chart, a table or text."""

@@ -1,0 +1,160 @@
+"""Metrics as one self-contained SVG picture, for wherever no script runs.
+
+It is shown through <img>, which passes every notebook sanitiser but inherits no theme. So it has no
+background, and only colours that read on both white and black.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ezpz_nb.protocol.metrics import CurveView, RunView
+from ezpz_nb.views.series import Series, by_metric, read_series
+from ezpz_nb.views.text import COLOURS, describe_flag, escape_html, format_number
+
+_GREY, _RED = "#7c828c", "#e5484d"
+_GAP, _LEFT, _TOP, _BOTTOM = 22, 46, 38, 26
+_STYLE = (
+    f"text{{font:10.5px system-ui,sans-serif;fill:{_GREY}}}"
+    ".k{font-size:13px;font-weight:600}.e{text-anchor:end}.m{text-anchor:middle}"
+    f".g{{stroke:{_GREY};opacity:.25}}.f{{fill:{_RED}}}.b{{opacity:.22}}"
+    ".l{fill:none;stroke-width:3;stroke-linejoin:round;stroke-linecap:round}"
+)
+
+
+def draw(runs: Sequence[RunView], log_scale: bool = False, smoothing: float = 0.0, wide: bool = False) -> str:
+    panels = by_metric(runs)
+    columns = max(1, 2 if len(panels) == 4 else min(len(panels), 3))
+    width, height = (720, 300) if wide else {1: (620, 240), 2: (440, 220), 3: (290, 190)}[columns]
+    parts = [
+        f"<g transform='translate({place % columns * (width + _GAP)} {place // columns * height})'>"
+        f"{_panel(key, curves, width, height, log_scale, smoothing)}</g>"
+        for place, (key, curves) in enumerate(panels.items())
+    ]
+    across, down = columns * (width + _GAP) - _GAP + 12, math.ceil(len(panels) / columns) * height
+    if len(runs) > 1:
+        for index, run in enumerate(runs):
+            down += 16
+            label = f"━ {escape_html(run['name'])}"
+            parts.append(f"<text x='{_LEFT}' y='{down - 6}' style='fill:{_colour(index)}'>{label}</text>")
+    return (
+        f"<svg xmlns='http://www.w3.org/2000/svg' width='{across}' height='{down}' viewBox='0 0 {across} {down}'>"
+        f"<style>{_STYLE}</style>{''.join(parts)}</svg>"
+    )
+
+
+def _colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def _panel(
+    key: str, curves: list[tuple[int, CurveView]], width: int, height: int, log_scale: bool, smoothing: float
+) -> str:
+    first_run, first = curves[0]
+    parts = [
+        f"<text class='k' y='14'>{escape_html(key, (width - 70) // 8)}</text>"
+        f"<text class='k e' x='{width}' y='14' style='fill:{_colour(first_run)}'>{first['latest']}</text>"
+    ]
+    flag = next((curve["flag"] for _, curve in curves if curve["flag"]), None)
+    if flag:
+        parts.append(f"<text class='f' y='28'>{escape_html(describe_flag(flag))}</text>")
+    elif first["spread"]:
+        parts.append(f"<text class='e' x='{width}' y='28'>{first['ranks']} ranks: {first['spread']}</text>")
+    series = [(index, read_series(curve, smoothing)) for index, curve in curves]
+    drawn = [rows for _, each in series for rows in (each.line, each.band) if rows is not None and rows.size]
+    if not drawn:
+        return "".join(parts)
+    xs = np.concatenate([rows[0] for rows in drawn] + ([[flag["x"]]] if flag else []))
+    ys = np.concatenate([rows[1:].ravel() for rows in drawn])
+    frame = _Frame(xs, ys, width, height, log_scale and bool((ys > 0).any()))
+    parts.append(frame.axes())
+    # Doubled coordinates keep half pixels without spending bytes on decimals.
+    parts.append(f"<g transform='scale(.5)'>{''.join(frame.curve(*each) for each in reversed(series))}</g>")
+    if flag:
+        at = f"M{frame.across(flag['x']):.0f} {_TOP}V{height - _BOTTOM}"
+        parts.append(f"<path d='{at}' stroke='{_RED}' stroke-dasharray='3'/>")
+    return "".join(parts)
+
+
+def ticks(low: float, high: float, most: int) -> list[float]:
+    """Round numbers between `low` and `high`."""
+    rough = (high - low) / most
+    unit = 10 ** math.floor(math.log10(rough))
+    stride = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    return [stride * index for index in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
+
+
+def _label(value: float, digits: int = 4) -> str:
+    for power, unit in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if max(10**power, 1e4) <= abs(value) < 1e15:
+            return f"{value / 10**power:.{digits}g}{unit}"
+    return format_number(float(f"{value:.{digits}g}"), digits)
+
+
+def _labels(values: list[float]) -> list[str]:
+    """As short as they can be while they differ."""
+    attempts = ([_label(value, digits) for value in values] for digits in range(4, 17))
+    return next((labels for labels in attempts if len(set(labels)) == len(labels)), [""] * len(values))
+
+
+class _Frame:
+    """Maps data to one panel's pixels."""
+
+    def __init__(self, xs: np.ndarray, ys: np.ndarray, width: int, height: int, log_scale: bool) -> None:
+        self.width, self.height, self.log_scale = width, height, log_scale
+        self.left, self.right = (xs.min(), xs.max()) if np.ptp(xs) else (xs[0] - 1, xs[0] + 1)
+        ys = np.log10(ys[ys > 0]) if log_scale else ys
+        margin = 0.05 * (np.ptp(ys) or abs(ys[0]) or 10)
+        self.low, self.high = ys.min() - margin, ys.max() + margin
+
+    def across(self, x: np.ndarray | float) -> np.ndarray:
+        return np.interp(x, [self.left, self.right], [_LEFT, self.width])
+
+    def down(self, y: np.ndarray | float) -> np.ndarray:
+        y = np.log10(np.maximum(y, 1e-300)) if self.log_scale else y
+        return np.interp(y, [self.low, self.high], [self.height - _BOTTOM, _TOP])
+
+    def axes(self) -> str:
+        levels = ticks(self.low, self.high, 5)
+        if self.log_scale and self.high - self.low >= 2:
+            levels = [10.0**level for level in levels if level == round(level)]
+        elif self.log_scale:
+            decades = range(math.floor(self.low), math.ceil(self.high))
+            levels = [factor * 10.0**decade for decade in decades for factor in (1, 2, 5)]
+            levels = [level for level in levels if self.low <= math.log10(level) <= self.high]
+            levels = levels if len(levels) > 2 else ticks(10**self.low, 10**self.high, 5)
+        grid = "".join(f"M{_LEFT} {self.down(level):.0f}.5H{self.width}" for level in levels)
+        text = [
+            f"<text x='{_LEFT - 5}' y='{self.down(level) + 4:.0f}'>{label}</text>"
+            for level, label in zip(levels, _labels(levels))
+        ]
+        steps = [step for step in ticks(self.left, self.right, self.width // 60) if step == round(step)]
+        under = [
+            f"<text x='{self.across(step):.0f}' y='{self.height - _BOTTOM + 13}'>{label}</text>"
+            for step, label in zip(steps, _labels(steps))
+        ]
+        return (
+            f"<path class='g' d='{grid}'/><g class='e'>{''.join(text)}</g><g class='m'>{''.join(under)}</g>"
+        )
+
+    def curve(self, index: int, series: Series) -> str:
+        colour, parts = _colour(index), []
+        if series.band is not None:
+            x, low, high = series.band
+            outline = self._path(np.concatenate([x, x[::-1]]), np.concatenate([low, high[::-1]]))
+            parts.append(f"<path class='b' fill='{colour}' d='{outline}z'/>")
+        if series.line.size:
+            faint = " opacity='.3'" if series.smooth is not None else ""
+            dot = " style='stroke-width:12'" if series.line.shape[1] == 1 else ""
+            parts.append(f"<path class='l' stroke='{colour}'{faint}{dot} d='{self._path(*series.line)}'/>")
+        if series.smooth is not None and series.smooth.size:
+            parts.append(f"<path class='l' stroke='{colour}' d='{self._path(*series.smooth)}'/>")
+        return "".join(parts)
+
+    def _path(self, x: np.ndarray, y: np.ndarray) -> str:
+        points = np.rint(2 * np.stack([self.across(x), self.down(y)], axis=1)).astype(int)
+        moves = " ".join(map(str, np.diff(points, axis=0).ravel().tolist())).replace(" -", "-")
+        return f"M{points[0, 0]} {points[0, 1]}l{moves or '0 0'}"

@@ -1,0 +1,88 @@
+"""Numbers for people, and user text that stays text."""
+
+from __future__ import annotations
+
+import html
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+# One a run, each legible on white and on black.
+COLOURS = ("#2f7ed8", "#e8710a", "#1e9e62", "#b05be0", "#0fa3b1", "#d6508f", "#9a8b10", "#7c828c")
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+
+
+def format_number(value: float, digits: int = 4) -> str:
+    if math.isnan(value):
+        return "NaN"
+    if abs(value) < 1e15 and value == int(value):
+        return str(int(value))
+    if 10**digits - 0.5 <= abs(value) < 1e7:
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
+
+
+def format_count(value: float) -> str:
+    """Return `1.23 G` for 1,230,000,000."""
+    for power, unit in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if abs(value) >= 0.9995 * 10**power:
+            return f"{format_number(value / 10**power, 3)} {unit}"
+    return format_number(value, 3)
+
+
+def format_bytes(value: float) -> str:
+    text = format_count(value)
+    return text + ("B" if text[-1].isalpha() else " B")
+
+
+def format_seconds(value: float) -> str:
+    for scale, unit in ((1, "s"), (1e-3, "ms")):
+        if abs(value) >= 0.9995 * scale:
+            return f"{format_number(value / scale, 3)} {unit}"
+    return f"{format_number(value * 1e6, 3)} µs" if value else "0"
+
+
+def describe_flag(flag: Mapping[str, Any]) -> str:
+    """Return `NaN first at step 12 on rank 1`."""
+    times = f" ({flag['count']} in all)" if flag["count"] > 1 else ""
+    return f"{flag['value']} first at step {flag['step']} on rank {flag['rank']}{times}"
+
+
+def plain(text: object, limit: int | None = None) -> str:
+    """One line that cannot steer a terminal or break XML, shortened in the middle to `limit`."""
+    line = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    if limit is None or len(line) <= limit:
+        return line
+    return f"{line[: limit // 2]}…{line[len(line) - (limit - 1) // 2 :]}"
+
+
+def escape_html(text: object, limit: int | None = None) -> str:
+    return html.escape(plain(text, limit))
+
+
+def escape_markdown(text: object) -> str:
+    return re.sub(r"[\\`*\[\]<>|&$~#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", plain(text))
+
+
+def escape_csv(text: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    line = plain(text)
+    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
+
+
+def file_stem(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.=-]+", "_", text).strip("._-")[:80] or "unnamed"
+
+
+def text_table(rows: list[list[str]], left: int = 1) -> str:
+    """Align columns; the first `left` of them to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths))
+        ).rstrip()
+        for row in rows
+    )
