@@ -1,0 +1,356 @@
+"""The interface that all backends share, and the step of those that drive a torch optimizer."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ezpz_nb.backends import checkpoint, clipping, modules, precision, tensor_files
+from ezpz_nb.backends.data import ShardedLoader
+from ezpz_nb.backends.options import Options
+from ezpz_nb.dist import collectives, devices, mesh, placement, setup_torch, world
+from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.protocol.ranks import check_rank
+
+# Who wrapped each model. Neither is kept alive by this.
+_owners: weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.ref[Backend]]] = weakref.WeakKeyDictionary()
+_IRREVERSIBLE = ("fsdp", "deepspeed")
+
+
+class Backend:
+    """Trains one model: `wrap` it, then call `backward(loss)` and `step()` for every batch."""
+
+    name: ClassVar[str]
+    distributed: ClassVar[bool] = True
+    checkpoint_format: ClassVar[str] = "torch"
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        if self.distributed:
+            setup_torch(self.name if self.name in ("deepspeed", "horovod") else None)
+        place = placement.current()
+        self.rank = place.rank if self.distributed else 0
+        self.world_size = place.world_size if self.distributed else 1
+        self.device = devices.own_device()
+        self.gradient_accumulation_steps = options.gradient_accumulation_steps or 1
+        self.batch_size_per_device = options.batch_size_per_device
+        self.steps = 0
+        self.grad_norm: torch.Tensor | None = None
+        self.initialized = True
+        self.model: Any = None
+        self.optimizer: Any = None
+        self._module: Any = None
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._layout = mesh.layout() if self.distributed else mesh.Layout.of(1)
+        self._replicas = mesh.group(mesh.REPLICAS) if self.distributed else None
+        self._dtype = precision.low_dtype(options.precision, self.device)
+        self._scaler: Any = None
+        self._batches = 0  # counted by step() since the last update
+        self._has_gradients = False
+        self._paused = False
+        self._spoilt: Exception | None = None
+        if options.sync_batch_norm and self.world_size > 1:
+            modules.require_gpu_for_batch_norm(self.device)
+        world.watch_faults(self)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backend: {self.world_size} rank(s) on {self.device.type}, {self.steps} steps>"
+
+    def __enter__(self) -> Backend:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def wrap(self, model: nn.Module, optimizer: Optimizer | Callable[..., Optimizer] | None = None) -> tuple:
+        """Return the model and the optimizer to use from now on. Every replica starts from rank 0's weights.
+
+        `optimizer` is an optimizer, or a function from parameters to one.
+        """
+        self._require_open()
+        if model is self.model and optimizer is self.optimizer and model is not None:
+            return model, optimizer
+        modules.check_model(model)
+        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        taken_by, owner = _owners.get(model, (modules.wrapper_of(model), lambda: None))
+        if taken_by in _IRREVERSIBLE or modules.wrapper_of(model):
+            raise UsageError(f"{taken_by} has already taken this model apart: build the model again.")
+        self._check_optimizer(model, optimizer)
+        if self._layout != (mesh.layout() if self.distributed else self._layout):
+            raise UsageError("The parallel sizes have changed since get_backend: call it again.")
+        for backend in {self, owner()}:
+            if backend is not None:
+                backend._release()
+        if self._dtype == torch.float16 and self.checkpoint_format == "torch":
+            self._scaler = precision.loss_scaler(self.device)
+        if self.options.sync_batch_norm and self.world_size > 1:
+            model = self._sync_batch_norm(model)
+        precision.restore_forward(model)
+        self.model, self.optimizer = self._wrap(model, optimizer)
+        self._module = model
+        self._parameters = {modules.plain_name(name): each for name, each in model.named_parameters()}
+        _owners[model] = (self.name, weakref.ref(self))
+        self.steps = self._batches = 0
+        self._has_gradients = False
+        self._clear_gradients()
+        self._prepare_batch()
+        return self.model, self.optimizer
+
+    def backward(self, loss: torch.Tensor, retain_graph: bool = False) -> None:
+        """Add this batch's gradients, divided by the number of accumulation steps."""
+        self._require_model("backward")
+        if self._spoilt is not None:
+            raise EzpzError(
+                f"{self.name} could not be reset after the last error ({self._spoilt}): keep the weights with "
+                "state_dict(), then build the model and wrap it again."
+            ) from self._spoilt
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise UsageError(
+                "backward takes the loss: a tensor of one element that was computed by the model."
+            )
+        with self._reset_on_error():
+            self._backward(loss, retain_graph)
+        self._has_gradients = self._has_gradients or not self._paused
+
+    def step(self) -> bool:
+        """End a batch. On the last of an accumulation, clip, update and clear, and return True."""
+        self._require_model("step")
+        if self._paused:
+            raise UsageError("step() cannot run inside no_sync(): end with one batch outside the block.")
+        if not self._has_gradients:
+            raise UsageError("step() needs a backward(loss) before it, outside no_sync().")
+        last = self._is_last_batch()
+        with self._reset_on_error():
+            self._step(last)
+        self.steps += last
+        self._batches = 0 if last else self._batches + 1
+        self._has_gradients = False
+        self._prepare_batch()
+        return last
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keep the gradients of the forward and backward passes in the block on this rank, until the next."""
+        self._require_model("no_sync")
+        before, self._paused = self._paused, True
+        try:
+            self._prepare_batch()
+            yield
+        finally:
+            self._paused = before
+            self._prepare_batch()
+
+    def reset(self) -> None:
+        """Drop the gradients gathered since the last update. A notebook does so after any failed cell."""
+        self._batches = 0
+        self._has_gradients = False
+        if self.model is None:
+            return
+        try:
+            self._discard()
+            self._prepare_batch()
+            self._spoilt = None
+        except Exception as error:  # the fault that led here is the one to report now
+            self._spoilt = error
+
+    def mean(self, value: Any) -> Any:
+        """Average a tensor or number over the replicas, detached and in float32.
+
+        A list, tuple or dict of them takes one collective.
+        """
+        self._require_open()
+        if isinstance(value, dict):
+            return dict(zip(value, self.mean(list(value.values()))))
+        if not isinstance(value, (list, tuple)):
+            return self.mean([value])[0]
+        whole = [item.full_tensor() if modules.is_dtensor(item) else item for item in value]
+        tensors = [torch.as_tensor(item).detach().to(self.device, torch.float32) for item in whole]
+        if tensors:
+            flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+            if self.world_size > 1:
+                flat = collectives.all_reduce(flat, "mean", self._replicas)
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            tensors = [part.reshape(tensor.shape) for part, tensor in zip(parts, tensors)]
+        return tuple(tensors) if isinstance(value, tuple) else tensors
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+        self._require_open()
+        if self.distributed:
+            collectives.barrier()
+
+    def print(self, msg: Any = "", rank: int | Iterable[int] = 0) -> None:
+        """Print on one rank, or on a list of them."""
+        ranks = [rank] if isinstance(rank, int) else list(rank)
+        for each in ranks:
+            check_rank(each, self.world_size)
+        if self.rank in ranks:
+            print(f"{msg}\n", end="", flush=True)  # one write, so that the lines of two ranks do not mix
+
+    def loader(self, dataset: Any, **options: Any) -> ShardedLoader:
+        """A DataLoader over this data-parallel rank's share of `dataset`, in a new order each pass."""
+        if self.batch_size_per_device is None and "batch_size" not in options:
+            raise UsageError("Give batch_size here, or batch_size_per_device to get_backend.")
+        options.setdefault("batch_size", self.batch_size_per_device)
+        return ShardedLoader(
+            dataset, self._layout.coordinate("dp", self.rank), self._layout.size("dp"), **options
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective: a copy of the whole model's weights on the CPU, for the unwrapped model to load."""
+        self._require_model("state_dict")
+        return {
+            modules.plain_name(name): tensor_files.whole_copy(value)
+            for name, value in self._module.state_dict().items()
+        }
+
+    def save(self, path: str | os.PathLike[str], extra: Any = None) -> Path:
+        """Collective: write the model, the optimizer and rank 0's `extra` to the folder `path`, atomically."""
+        self._require_model("save")
+        facts = {"format": self.checkpoint_format, "backend": self.name, "world_size": self.world_size}
+        with checkpoint.writing(path, self.distributed, {**facts, "steps": self.steps}, extra) as draft:
+            draft.facts.update(self._write(draft.folder))
+        return Path(path).expanduser()
+
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        """Collective: restore the model and the optimizer, and return the `extra` that was saved."""
+        self._require_model("load")
+        saved = checkpoint.find(path, self.distributed)
+        if saved.facts["format"] != self.checkpoint_format:
+            raise UsageError(
+                f"{saved.facts['backend']} wrote {path}, and {self.name} cannot read its format: load it with "
+                f"{saved.facts['backend']}, and carry the weights over with state_dict()."
+            )
+        extra = saved.extra()
+        self._read(saved)
+        self.steps = saved.facts["steps"]
+        self.reset()
+        return extra
+
+    def close(self) -> None:
+        """Let go of the model. The process group stays, for the next backend."""
+        self._release()
+        self.initialized = False
+
+    def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _check_optimizer(self, model: nn.Module, optimizer: Any) -> None:
+        if isinstance(optimizer, Optimizer):
+            own = {id(parameter) for parameter in model.parameters()}
+            if any(id(each) not in own for group in optimizer.param_groups for each in group["params"]):
+                raise UsageError(
+                    "The optimizer has parameters that are not this model's: make it after the model, "
+                    "or pass a function such as lambda parameters: torch.optim.Adam(parameters)."
+                )
+        elif not callable(optimizer):
+            raise UsageError(
+                f"wrap needs an optimizer, or a function from parameters to one, not {optimizer!r}."
+            )
+
+    def _sync_batch_norm(self, model: nn.Module) -> nn.Module:
+        return nn.SyncBatchNorm.convert_sync_batchnorm(model, self._replicas)
+
+    def _prepare_batch(self) -> None:
+        """Tell the framework whether the coming batch's gradients are to be exchanged."""
+
+    def _is_last_batch(self) -> bool:
+        return self._batches + 1 >= self.gradient_accumulation_steps
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        if self.gradient_accumulation_steps > 1:
+            loss = loss / self.gradient_accumulation_steps
+        (self._scaler.scale(loss) if self._scaler else loss).backward(retain_graph=retain_graph)
+
+    def _step(self, last: bool) -> None:
+        if not last:
+            return
+        if self._scaler:
+            self._scaler.unscale_(self.optimizer)
+        if self.options.clip_norm:
+            stages = mesh.group("pp") if self._layout.size("pp") > 1 else None
+            self.grad_norm = clipping.clip_by_norm(self._parameters.values(), self.options.clip_norm, stages)
+        elif self.options.clip_value:
+            clipping.clip_by_value(self._parameters.values(), self.options.clip_value)
+        if self._scaler:
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        else:
+            self.optimizer.step()
+        self._clear_gradients()
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def _discard(self) -> None:
+        self._clear_gradients()
+        if self._scaler:  # it remembers having unscaled, if the fault came just after
+            state, self._scaler = self._scaler.state_dict(), precision.loss_scaler(self.device)
+            self._scaler.load_state_dict(state)
+
+    def _holdings(self) -> tensor_files.Holdings:
+        split = [name for name in ("pp", "tp") if self._layout.size(name) > 1]
+        if "tp" in split and any(_spans_tensor_ranks(each) for each in self._parameters.values()):
+            split.remove("tp")
+        part = "".join(f"{n}{self._layout.coordinate(n, self.rank)}of{self._layout.size(n)}-" for n in split)
+        leads = all(self._layout.coordinate(n, self.rank) == 0 for n in mesh.DIMENSIONS if n not in split)
+        return tensor_files.Holdings(
+            self._module, self._parameters, self.optimizer, self._scaler, part, leads, self.distributed
+        )
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        tensor_files.write(self._holdings(), folder)
+        return {}
+
+    def _read(self, saved: checkpoint.Saved) -> None:
+        tensor_files.read(self._holdings(), saved.folder)
+
+    def _release(self) -> None:
+        if self._module is not None and self.name not in _IRREVERSIBLE:
+            precision.restore_forward(self._module)
+            _owners.pop(self._module, None)
+        self.model = self.optimizer = self._module = self._spoilt = None
+        self._parameters = {}
+
+    @contextmanager
+    def _reset_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if not world.is_held():  # the engine first repairs the groups, and then resets every rank
+                self.reset()
+            raise
+
+    def _require_open(self) -> None:
+        if not self.initialized:
+            raise UsageError("This backend is closed: call get_backend again.")
+
+    def _require_model(self, call: str) -> None:
+        self._require_open()
+        if self.model is None:
+            raise UsageError(f"{call}() needs a model: call wrap(model, optimizer) on this backend first.")
+
+
+def build_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
+    """Call the user's function, if that is what `wrap` was given."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    built = optimizer(list(model.parameters()))
+    if not isinstance(built, Optimizer):
+        raise UsageError(f"The optimizer function returned a {type(built).__name__}, not a torch optimizer.")
+    return built
+
+
+def _spans_tensor_ranks(parameter: Any) -> bool:
+    peers = set(mesh.layout().peers("tp", dist.get_rank()))
+    return modules.is_dtensor(parameter) and peers <= set(parameter.device_mesh.mesh.flatten().tolist())

@@ -1,0 +1,186 @@
+"""A checkpoint's folder. It changes from the old contents to the new with one rename.
+
+path/checkpoint.json    the version, and which data folder is complete
+path/data-<id>/         the backend's files
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ezpz_nb.protocol.errors import EzpzError, UsageError
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+_DATA = re.compile(r"data-[0-9a-f]{12}")
+_EXTRA = "extra.pt"
+_FACTS = {"format": str, "backend": str, "world_size": int, "steps": int, "data": str, "files": dict}
+
+
+@dataclass(frozen=True)
+class Saved:
+    folder: Path
+    facts: dict[str, Any]
+
+    def extra(self) -> Any:
+        return load_object(self.folder / _EXTRA)
+
+
+def save_object(value: Any, file: Path) -> None:
+    torch.save(value, file, pickle_module=cloudpickle)
+
+
+def load_object(file: Path) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def together(action: Callable[[], Any], doing: str, distributed: bool, first_only: bool = False) -> Any:
+    """Run `action`, and raise on every rank if it failed on any. With `first_only`, share rank 0's result."""
+    result, failure, cause = None, None, None
+    rank = dist.get_rank() if distributed else 0
+    if rank == 0 or not first_only:
+        try:
+            result = action()
+        except EzpzError as error:
+            failure = error
+        except Exception as error:
+            where = f" on rank {rank}" if rank else ""
+            failure, cause = EzpzError(f"Could not {doing}{where}: {type(error).__name__}: {error}"), error
+    reports: list[Any] = [(failure, result if first_only else None)]
+    if distributed:
+        own, reports = reports[0], [None] * dist.get_world_size()
+        dist.all_gather_object(reports, own)
+    for reported, _ in reports:
+        if reported is not None:
+            raise reported from cause
+    return reports[0][1] if first_only else result
+
+
+@contextmanager
+def writing(path: Any, distributed: bool, facts: dict[str, Any], extra: Any) -> Iterator[Saved]:
+    """Collective: yield a new data folder to fill. Only if all goes well does it replace the old one."""
+    doing = f"save a checkpoint in {path}"
+    with ExitStack() as stack:
+        folder = together(lambda: _begin(_root(path), extra, stack), doing, distributed, first_only=True)
+        draft = Saved(folder, dict(facts))
+        together(lambda: _require_shared(folder), doing, distributed)
+        yield draft
+        together(lambda: None, doing, distributed)  # every rank has closed its files
+        together(lambda: _commit(draft), doing, distributed, first_only=True)
+
+
+def find(path: Any, distributed: bool) -> Saved:
+    """Collective: the complete checkpoint in `path`."""
+    doing = f"load the checkpoint in {path}"
+    saved = together(lambda: _verified(_root(path)), doing, distributed, first_only=True)
+    together(lambda: _require_shared(saved.folder), doing, distributed)
+    return saved
+
+
+def _root(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+        raise UsageError(f"A checkpoint's path must name a folder, not {path!r}.")
+    return Path(path).expanduser().absolute()
+
+
+def _require_shared(folder: Path) -> None:
+    with suppress(OSError):
+        os.listdir(folder.parent)  # makes NFS forget that the folder was missing
+    if not folder.is_dir():
+        raise UsageError(
+            f"Rank {dist.get_rank()} cannot see {folder.parent}: use a folder that all nodes share."
+        )
+
+
+def _begin(root: Path, extra: Any, stack: ExitStack) -> Path:
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{root} is a file, and a checkpoint is a folder: choose another path.")
+    root.mkdir(parents=True, exist_ok=True)
+    lock = os.open(root, os.O_RDONLY)
+    stack.callback(os.close, lock)
+    with suppress(OSError):  # some parallel file systems have no locks
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    if (root / MANIFEST).exists():
+        _manifest(root)  # neither another program's file nor a newer version's is overwritten
+    stack.callback(_sweep, root)
+    folder = root / f"data-{uuid.uuid4().hex[:12]}"
+    folder.mkdir()
+    save_object(extra, folder / _EXTRA)
+    return folder
+
+
+def _commit(draft: Saved) -> None:
+    folder = draft.folder
+    files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
+    sizes = {name: file.stat().st_size for name, file in files.items()}
+    manifest = folder / MANIFEST
+    facts = {"ezpz_nb_checkpoint": VERSION, **draft.facts, "data": folder.name, "files": sizes}
+    manifest.write_text(json.dumps(facts, indent=1) + "\n")
+    for path in (*files.values(), manifest, folder):
+        _flush(path)
+    manifest.replace(folder.parent / MANIFEST)
+    _flush(folder.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # not every file system can sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _sweep(root: Path) -> None:
+    """Remove the data that the manifest does not name: the last checkpoint's, or a failed save's."""
+    with suppress(OSError, EzpzError):
+        keep = _manifest(root)["data"] if (root / MANIFEST).exists() else None
+        for folder in root.iterdir():
+            if _DATA.fullmatch(folder.name) and folder.name != keep:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _manifest(root: Path) -> dict[str, Any]:
+    file = root / MANIFEST
+    try:
+        facts = json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise UsageError(f"There is no checkpoint in {root}: {file} is missing.") from None
+    except (ValueError, RecursionError):
+        facts = None
+    version = facts.get("ezpz_nb_checkpoint") if isinstance(facts, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise UsageError(
+            f"{file} has version {version}, and this ezpz_nb reads up to {VERSION}: upgrade ezpz_nb."
+        )
+    whole = version == VERSION and all(isinstance(facts.get(key), kind) for key, kind in _FACTS.items())
+    if not whole or not _DATA.fullmatch(facts["data"]):
+        raise UsageError(f"{file} is damaged, or is not an ezpz_nb checkpoint's: choose another folder.")
+    return facts
+
+
+def _verified(root: Path) -> Saved:
+    facts = _manifest(root)
+    folder = root / facts["data"]
+    for name, size in facts["files"].items():
+        file = folder / name
+        if not file.is_file() or file.stat().st_size != size:
+            state = f"has {file.stat().st_size} bytes, not {size}" if file.is_file() else "is missing"
+            raise UsageError(f"The checkpoint is incomplete: {file} {state}. Copy it again, or load another.")
+    return Saved(folder, facts)

@@ -1,0 +1,58 @@
+"""torch's DistributedDataParallel, with or without a sharded optimizer."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ezpz_nb.backends import tensor_files, torch_private
+from ezpz_nb.backends.base import Backend, build_optimizer
+from ezpz_nb.backends.options import DDPOptions
+from ezpz_nb.backends.wrap import replicate
+
+
+class DDPBackend(Backend):
+    name = "ddp"
+    options: DDPOptions
+
+    def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
+        optimizer = build_optimizer(optimizer, model.to(self.device))
+        wrapped = replicate(model, self._replicas, self._dtype, **self.options.keywords)
+        return wrapped, self._shard(optimizer) if self.options.shard_optimizer else optimizer
+
+    def _shard(self, optimizer: Optimizer) -> Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        if isinstance(optimizer, ZeroRedundancyOptimizer):
+            return optimizer
+        accepted = inspect.signature(type(optimizer)).parameters
+        sharded = ZeroRedundancyOptimizer(
+            optimizer.param_groups,
+            type(optimizer),
+            self._replicas,
+            **{name: value for name, value in optimizer.defaults.items() if name in accepted},
+        )
+        for group in sharded.optim.param_groups:
+            sharded.optim.state.update(
+                {p: optimizer.state[p] for p in group["params"] if p in optimizer.state}
+            )
+        return sharded
+
+    def _prepare_batch(self) -> None:
+        # What DDP's own no_sync() sets. The forward pass reads it, so it is set ahead of the batch.
+        if isinstance(self.model, DistributedDataParallel):
+            self.model.require_backward_grad_sync = self._is_last_batch() and not self._paused
+
+    def _discard(self) -> None:
+        if isinstance(self.model, DistributedDataParallel):
+            torch_private.forget_reduction(self.model)
+        super()._discard()
+
+    def _holdings(self) -> tensor_files.Holdings:
+        holdings = super()._holdings()
+        return replace(holdings, own_share=getattr(self.optimizer, "optim", None))

@@ -1,0 +1,185 @@
+"""From the backend's options, and the user's own config if there is one, to DeepSpeed's config."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import json
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.backends.options import DeepSpeedOptions
+from ezpz_nb.dist.options import whole_number
+from ezpz_nb.protocol.errors import UsageError
+
+BATCH = "train_micro_batch_size_per_gpu"
+ACCUMULATION = "gradient_accumulation_steps"
+_SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_SWITCHED = ("fp16", "bf16", "flops_profiler", "tensorboard", "comms_logger", "progressive_layer_drop")
+_SAME_NAME = """aio activation_checkpointing steps_per_print wall_clock_breakdown dump_state
+    prescale_gradients gradient_predivide_factor gradient_accumulation_steps"""
+# Sections whose names DeepSpeed keeps outside its constants.
+SECTIONS = frozenset(
+    """zero_optimization aio activation_checkpointing flops_profiler tensorboard wandb comet csv_monitor
+    comms_logger autotuning hybrid_engine pipeline data_efficiency datastates_ckpt deterministic_mode weight_quantization compile
+    timers tensor_parallel expert_parallel sequence_parallel_size data_parallel_size progressive_layer_drop
+    memory_breakdown""".split()  # noqa: SIM905
+)
+
+
+def build_config(options: DeepSpeedOptions, replicas: int, device_type: str) -> dict[str, Any]:
+    config = read_config(options.config)
+    for key in (BATCH, ACCUMULATION, "train_batch_size", "gradient_clipping"):
+        if config.get(key) == "auto":  # Hugging Face's way to leave a value to the caller
+            del config[key]
+    if "bfloat16" in config:
+        config.setdefault("bf16", config.pop("bfloat16"))
+    for settings in _settings_of(options):
+        _merge(config, settings, ())
+    _settle_batch_sizes(config, replicas)
+    config.setdefault("gradient_clipping", 0.0)  # DeepSpeed's own default clips
+    # Otherwise it insists on its own optimizers, which it must first compile.
+    config.setdefault("zero_allow_untested_optimizer", True)
+    config.setdefault("zero_force_ds_cpu_optimizer", False)
+    if device_type == "cpu":
+        for offload in ("offload_optimizer", "offload_param"):
+            if isinstance(section(config, "zero_optimization").get(offload), dict):
+                config["zero_optimization"][offload].setdefault("pin_memory", False)
+    _refuse_what_would_be_ignored(config, device_type)
+    return config
+
+
+def read_config(source: Any) -> dict[str, Any]:
+    """A copy of a dict, or the contents of a JSON file."""
+    if source is None or isinstance(source, Mapping):
+        return copy.deepcopy(dict(source or {}))
+    if not isinstance(source, (str, os.PathLike)):
+        raise UsageError(f"config must be a dict or the path of a JSON file, not {source!r}.")
+    try:
+        config = json.loads(Path(source).expanduser().read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise UsageError(f"Cannot read the DeepSpeed config {source}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"The DeepSpeed config {source} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise UsageError(f"The DeepSpeed config {source} must hold one JSON object.")
+    return config
+
+
+def check_keys(config: Mapping[str, Any], known: Collection[str]) -> None:
+    """DeepSpeed checks what is inside a section, but passes over a misspelt key at the top."""
+    for key in config:
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, 1)
+            remedy = f"did you mean {close[0]!r}?" if close else "remove it."
+            raise UsageError(f"This DeepSpeed does not read the config key {key!r}: {remedy}")
+
+
+def section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    value = config.get(name, {})
+    if not isinstance(value, dict):
+        raise UsageError(f"{name} in the DeepSpeed config must be a dict of settings, not {value!r}.")
+    return value
+
+
+def zero_stage(config: Mapping[str, Any]) -> int:
+    return whole_number(section(config, "zero_optimization").get("stage", 0), "The ZeRO stage", 0, 3)
+
+
+def precision_of(config: Mapping[str, Any]) -> str | None:
+    enabled = [
+        name for name in ("float16", "bfloat16") if section(config, _SHORT_NAMES[name]).get("enabled") is True
+    ]
+    if len(enabled) > 1:
+        raise UsageError("Both fp16 and bf16 are switched on: choose one.")
+    return enabled[0] if enabled else None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"the key {key!r} appears twice")
+        result[key] = value
+    return result
+
+
+def _settings_of(options: DeepSpeedOptions) -> list[dict[str, Any]]:
+    zero = {
+        "stage": options.zero_stage,
+        "offload_optimizer": options.offload_optimizer,
+        "offload_param": options.offload_param,
+    }
+    settings: dict[str, Any] = {name: getattr(options, name) for name in _SAME_NAME.split()}
+    settings.update(
+        {
+            name: {"enabled": True, **getattr(options, name)}
+            for name in _SWITCHED
+            if getattr(options, name) is not None
+        }
+    )
+    settings["zero_optimization"] = {key: value for key, value in zero.items() if value is not None} or None
+    settings["communication_data_type"] = _SHORT_NAMES.get(options.communication_data_type or "")
+    settings.update({BATCH: options.batch_size_per_device, "gradient_clipping": options.clip_norm})
+    switches = {
+        name: {"enabled": _SHORT_NAMES.get(options.precision or "") == name} for name in ("fp16", "bf16")
+    }
+    return [settings, {"zero_optimization": options.zero}, switches if options.precision else {}]
+
+
+def _merge(config: dict[str, Any], settings: Mapping[str, Any], path: tuple[str, ...]) -> None:
+    for key, value in settings.items():
+        if value is None:
+            continue
+        if isinstance(value, Mapping) and isinstance(config.setdefault(key, {}), dict):
+            _merge(config[key], value, (*path, key))
+        elif config.get(key, "auto") in ("auto", value):
+            config[key] = copy.deepcopy(value)
+        else:
+            raise UsageError(
+                f"{'.'.join((*path, key))} is given twice, as {config[key]!r} and {value!r}: keep one."
+            )
+
+
+def _settle_batch_sizes(config: dict[str, Any], replicas: int) -> None:
+    for key in (BATCH, ACCUMULATION, "train_batch_size"):
+        if key in config:
+            config[key] = whole_number(config[key], key)
+    total = config.get("train_batch_size")
+    if total is not None and BATCH in config:
+        config.setdefault(ACCUMULATION, max(1, total // (config[BATCH] * replicas)))
+    steps = config.setdefault(ACCUMULATION, 1)
+    # DeepSpeed needs a batch size, but only to count samples for its reports.
+    batch = config.setdefault(BATCH, max(1, (total or 0) // (steps * replicas)))
+    if total not in (None, batch * steps * replicas):
+        raise UsageError(
+            f"train_batch_size is {total}, but {batch} a device x {steps} accumulation step(s) x "
+            f"{replicas} rank(s) is {batch * steps * replicas}: correct it, or leave it out."
+        )
+
+
+def _refuse_what_would_be_ignored(config: dict[str, Any], device_type: str) -> None:
+    stage, zero = zero_stage(config), section(config, "zero_optimization")
+    targets = {
+        name: section(zero, name).get("device", "none")
+        for name in ("offload_optimizer", "offload_param")
+        if zero.get(name)
+    }
+    for name, target in targets.items():
+        least = 3 if name == "offload_param" or target == "nvme" else 1
+        if target != "none" and stage < least:
+            raise UsageError(
+                f"{name} to {target} needs zero_stage {least}{' or more' * (least < 3)}, not {stage}."
+            )
+        if target == "nvme" and not zero[name].get("nvme_path"):
+            raise UsageError(f"{name} to nvme needs a folder: give {{'device': 'nvme', 'nvme_path': ...}}.")
+    if "aio" in config and "nvme" not in targets.values() and not section(config, "checkpoint").get("writer"):
+        raise UsageError(
+            "aio only tunes offloading to nvme: add offload_optimizer or offload_param, or drop it."
+        )
+    if config.get("managed_gradient_accumulation") is False:
+        raise UsageError("The backend counts accumulation steps itself: drop managed_gradient_accumulation.")
+    if precision_of(config) == "float16" and device_type == "cpu":
+        raise UsageError("DeepSpeed has no fp16 on the CPU: use bf16.")

@@ -1,0 +1,73 @@
+"""The private DeepSpeed API that the backend needs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+
+def config_keys() -> set[str]:
+    """The names that DeepSpeed's config reader knows."""
+    from deepspeed.runtime import config, constants
+
+    settings = {**vars(constants), **vars(config)}
+    return {value for name, value in settings.items() if name.isupper() and isinstance(value, str)}
+
+
+def drop_unfinished_step(engine: Any) -> None:
+    """Take the engine back to just after its last update. DeepSpeed has no call for that."""
+    engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
+    engine.losses = None
+    for timer in getattr(engine.timers, "timers", {}).values():
+        timer.reset()
+    optimizer = engine.optimizer
+    optimizer.zero_grad()
+    hooks = getattr(optimizer, "_backward_hook_state", None)
+    if hooks is not None:
+        hooks.reset_for_new_step()
+        hooks.backward_active_depth = hooks.remaining_grad_acc_hooks = 0
+    stage = engine.zero_optimization_stage()
+    if stage == 3:
+        _reset_partitioned_parameters(engine)
+    elif stage and hasattr(optimizer, "ipg_buckets"):
+        _reset_partitioned_gradients(optimizer)
+
+
+def _reset_partitioned_gradients(optimizer: Any) -> None:
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.clear()
+    optimizer.params_already_reduced = [False] * len(optimizer.params_already_reduced)
+    optimizer.extra_large_param_to_reduce.clear()
+    optimizer.all_grad_tensors.clear()
+    optimizer.averaged_gradients.clear()
+    optimizer.reset_partition_gradient_structures()
+    optimizer.ready_for_gradients = False
+    optimizer.micro_step_id = -1
+    if optimizer.cpu_offload:
+        optimizer.reset_cpu_buffers()
+
+
+def _reset_partitioned_parameters(engine: Any) -> None:
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    optimizer = engine.optimizer
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.clear_params()
+    optimizer.params_already_reduced = dict.fromkeys(optimizer.params_already_reduced, False)
+    coordinator = optimizer.parameter_offload.get_param_coordinator()
+    in_flight = coordinator._PartitionedParameterCoordinator__inflight_param_registry
+    while in_flight:
+        parameter, handle = in_flight.popitem()
+        with suppress(RuntimeError):  # the gather died with its connections; each rank's own slice is whole
+            handle.wait()
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+    for module in engine.module.modules():
+        module.applied_pre_backward_ref_cnt = 0
+        if hasattr(module._parameters, "_in_forward"):
+            module._parameters._in_forward = False
+    for parameter in engine.module.parameters():
+        if parameter.ds_status == ZeroParamStatus.INFLIGHT:
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+    optimizer.parameter_offload.partition_all_parameters()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()

@@ -1,0 +1,111 @@
+"""Horovod's DistributedOptimizer."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ezpz_nb.backends import modules, precision
+from ezpz_nb.backends.base import Backend, build_optimizer
+from ezpz_nb.backends.options import HorovodOptions
+from ezpz_nb.dist import collectives, frameworks, world
+from ezpz_nb.protocol.errors import UsageError
+
+# Horovod exchanges a gradient after this many backward passes, or else when it is told to.
+_WHEN_TOLD = sys.maxsize
+
+
+class HorovodBackend(Backend):
+    name = "horovod"
+    options: HorovodOptions
+
+    def __init__(self, options: HorovodOptions) -> None:
+        super().__init__(options)
+        self._hvd = frameworks.start_horovod("torch")
+        if self._layout.size("tp") * self._layout.size("pp") > 1:
+            raise UsageError("The horovod backend averages over all ranks: use ddp or fsdp with tp or pp.")
+        if options.op == "adasum" and self.world_size & (self.world_size - 1):
+            raise UsageError(f"Adasum needs a power of two ranks, not {self.world_size}: use op='average'.")
+
+    def _check_optimizer(self, model: nn.Module, optimizer: Any) -> None:
+        super()._check_optimizer(model, optimizer)
+        if hasattr(optimizer, "set_backward_passes_per_step"):
+            raise UsageError("Horovod has already wrapped this optimizer: pass a new one.")
+
+    def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
+        hvd, options = self._hvd, self.options
+        optimizer = build_optimizer(optimizer, model.to(self.device))
+        modules.require_same_model([*model.parameters(), *model.buffers()], None)
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        _broadcast_optimizer(optimizer)
+        distributed = hvd.DistributedOptimizer(
+            optimizer,
+            named_parameters=model.named_parameters(),
+            compression=hvd.Compression.fp16 if options.fp16_compression else hvd.Compression.none,
+            backward_passes_per_step=_WHEN_TOLD,
+            op=getattr(hvd, options.op.capitalize()),
+            gradient_predivide_factor=options.gradient_predivide_factor,
+        )
+        distributed.state.update(optimizer.state)  # Horovod builds a new optimizer, with no state
+        precision.autocast_forward(model, self._dtype, self.device)
+        return model, distributed
+
+    def _sync_batch_norm(self, model: nn.Module) -> nn.Module:
+        return convert_batch_norms(model, self._hvd.SyncBatchNorm)
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        # An exchange that has begun cannot be called off, so a notebook begins none during backward.
+        overlap = self._is_last_batch() and not (self._paused or retain_graph or world.is_held())
+        self.optimizer.set_backward_passes_per_step(1 if overlap else _WHEN_TOLD)
+        super()._backward(loss, retain_graph)
+        self.optimizer.set_backward_passes_per_step(_WHEN_TOLD)
+
+    def _step(self, last: bool) -> None:
+        if not last:
+            return
+        if world.is_held():
+            collectives.barrier()  # wait for a failed peer where Stop can reach, not inside Horovod
+        if self.options.op == "adasum" and self.world_size > 1:
+            super()._step(last)
+            return
+        self.optimizer.synchronize()
+        with self.optimizer.skip_synchronize():
+            super()._step(last)
+
+    def _discard(self) -> None:
+        self.optimizer.set_backward_passes_per_step(_WHEN_TOLD)
+        super()._discard()
+
+
+def _broadcast_optimizer(optimizer: Optimizer) -> None:
+    """Horovod's own function first takes a step to create the state, which changes the training."""
+    state = collectives.broadcast(_on_cpu(optimizer.state_dict()))
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups):  # a scheduler may hold the old groups
+        group.update(loaded)
+    optimizer.param_groups = groups
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _on_cpu(item) for key, item in value.items()}
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def convert_batch_norms(module: Any, synchronized: type) -> nn.Module:
+    """Replace every batch norm by Horovod's, keeping its parameters, statistics and mode."""
+    if isinstance(module, modules.BATCH_NORMS):
+        new = synchronized(
+            module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats
+        )
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(new, name, getattr(module, name))
+        return new.train(module.training)
+    for name, child in module.named_children():
+        setattr(module, name, convert_batch_norms(child, synchronized))
+    return module

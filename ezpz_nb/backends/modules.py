@@ -1,0 +1,130 @@
+"""Looking into a model, and readying it for any backend."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ezpz_nb.dist.collectives import wire_device
+from ezpz_nb.protocol.errors import UsageError
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_LARGE_LAYER = 2**20
+_COMPILED = "_orig_mod"
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """isinstance, without importing a module that costs seconds: if it is not loaded, the answer is no."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
+def has_dtensors(model: nn.Module) -> bool:
+    return any(map(is_dtensor, model.parameters()))
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+            raise UsageError(
+                f"The parameter {name} has no values yet: run a lazy model once, or load a meta model's "
+                "weights, before wrapping it."
+            )
+
+
+def wrapper_of(model: nn.Module) -> str | None:
+    """The backend that has taken the model over, if any."""
+    model = getattr(model, _COMPILED, model)
+    if isinstance(model, DistributedDataParallel):
+        return "ddp"
+    if any(
+        is_instance(model, "torch.distributed.fsdp", name)
+        for name in ("FSDPModule", "FullyShardedDataParallel")
+    ):
+        return "fsdp"
+    if is_instance(model, "deepspeed", "DeepSpeedEngine"):
+        return "deepspeed"
+    return None
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name, whether or not torch.compile has wrapped part of the model."""
+    return name.replace(f"{_COMPILED}.", "")
+
+
+def find_blocks(
+    model: nn.Module, classes: tuple[type, ...] | None, least: int = _LARGE_LAYER
+) -> list[nn.Module]:
+    """The parts to shard or recompute one by one.
+
+    They are the instances of `classes`. By default they are the members of a ModuleList or Sequential that
+    have layers of their own, or at least `least` parameters.
+    """
+    if classes is not None:
+        blocks = [module for module in model.modules() if isinstance(module, classes) and module is not model]
+        if classes and not blocks:
+            names = ", ".join(each.__name__ for each in classes)
+            raise UsageError(f"blocks names {names}, but the model has no such part.")
+        return blocks
+    # A parameter that is tied to another part must stay with the root, which sees both uses.
+    uses: dict[int, int] = {}
+    for _, parameter in model.named_parameters(remove_duplicate=False):
+        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+    return [block for block in _members(model, least) if all(uses[id(p)] == 1 for p in block.parameters())]
+
+
+def _members(module: nn.Module, least: int) -> Iterator[nn.Module]:
+    for child in module.children():
+        size = sum(parameter.numel() for parameter in child.parameters())
+        has_forward = type(child).forward is not nn.Module.forward
+        listed = isinstance(module, (nn.ModuleList, nn.Sequential))
+        if listed and has_forward and size and (size >= least or any(True for _ in child.children())):
+            yield child
+        else:
+            yield from _members(child, least)
+
+
+def broadcast_weights(model: nn.Module, group: Any) -> None:
+    """Collective: give every rank of the group the first one's parameters and buffers."""
+    if dist.get_world_size(group) == 1:
+        return
+    tensors = [local(tensor) for tensor in chain(model.parameters(), model.buffers())]
+    require_same_model(tensors, group)
+    for tensor in tensors:
+        sent = tensor.to(wire_device(group)).contiguous()
+        dist.broadcast(sent, dist.get_global_rank(group, 0), group)
+        if sent is not tensor:
+            tensor.copy_(sent)
+
+
+def require_same_model(tensors: list[torch.Tensor], group: Any) -> None:
+    """Collective. Tensors of unequal sizes would make gloo abort the process."""
+    digest = hash(tuple((*tensor.shape, tensor.element_size()) for tensor in tensors)) >> 2
+    bounds = torch.tensor([digest, -digest], device=wire_device(group))
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+    if bounds[0] != -bounds[1]:
+        raise UsageError("The ranks built models of different shapes: build the same model on every rank.")
+
+
+def require_gpu_for_batch_norm(device: torch.device) -> None:
+    if device.type not in ("cuda", "xpu"):
+        raise UsageError(
+            f"sync_batch_norm needs GPUs, and the ranks run on {device.type}: drop it, or use GroupNorm."
+        )
