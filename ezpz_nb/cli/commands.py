@@ -31,7 +31,7 @@ def run(argv: Sequence[str] | None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         if args.command == "launch":
-            return launch(LaunchOptions.from_args(args), _command(program), args.dry_run)
+            return launch(LaunchOptions.from_args(args), _checked(program), args.dry_run)
         if args.command == "test":
             return _test(args, others)
         if args.command == "doctor":
@@ -90,35 +90,36 @@ def _end_of_flags(words: Sequence[str]) -> int:
     return index
 
 
-def _command(program: Sequence[str]) -> list[str]:
+def _checked(program: Sequence[str]) -> list[str]:
     if list(program) in ([], ["--"], ["-m"]):
         raise UsageError(f"Nothing to launch: end the command with {_PROGRAM_FORMS}.")
     first, *rest = program
     if first == "-m":
-        return [sys.executable, *program]
+        return list(program)
     if first == "--":
         first, *rest = rest
     elif first in ("python", "python3"):
-        return [sys.executable, *rest]
+        is_plain = rest[:1] == ["-m"] or (rest and rest[0].endswith(".py"))
+        return _checked(rest) if is_plain else ["--", sys.executable, *rest]
     elif first.endswith(".py") or (os.path.isfile(first) and not os.access(first, os.X_OK)):
         if not os.path.isfile(first):
             raise UsageError(f"There is no script {first}: check its path.")
         if first.endswith(".ipynb"):
             raise UsageError(f"{first} is a notebook, which starts its own ranks: use `jupyter execute`.")
-        return [sys.executable, *program]
+        return list(program)
     # The search also covers this environment's programs, since it may not have been activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     found = shutil.which(first, path=path)
     if found is None:
         raise UsageError(f"There is no program {first}: give its path, and check that it is executable.")
-    return [os.path.abspath(found), *rest]
+    return ["--", os.path.abspath(found), *rest]
 
 
 def _test(args: argparse.Namespace, flags: list[str]) -> int:
-    command = [sys.executable, "-m", _TEST_MODULE]
+    command = ["-m", _TEST_MODULE]
     if args.help:
         print(args.help.format_help(), flush=True)
-        os.execv(sys.executable, [*command, "--help"])
+        os.execv(sys.executable, [sys.executable, *command, "--help"])
     return launch(LaunchOptions.from_args(args), [*command, *(f for f in flags if f != "--")], args.dry_run)
 
 

@@ -10,29 +10,37 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ezpz_nb.cli.lines import Ending, RankLines
+from ezpz_nb.cli.lines import RankLines
+from ezpz_nb.cli.outcome import Outcome, exit_code, explain
 from ezpz_nb.cli.rank import CONTACT, ENDING_SIGNALS, USER_SIGNALS, wake_on_signals
-from ezpz_nb.job.diagnose import diagnose_launch, launcher_is_stuck
+from ezpz_nb.job.diagnose import launcher_is_stuck
 from ezpz_nb.job.options import LaunchOptions
 from ezpz_nb.job.plan import LaunchPlan, plan_launch
-from ezpz_nb.job.processes import end_descendants, end_process_tree
+from ezpz_nb.job.processes import end_process_tree, end_processes, process_tree
 from ezpz_nb.job.state import create_run_dir, name_run_dir
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.lifetime import adopt_orphans
 
 SECONDS_AFTER_SIGNAL = 60  # for a rank to save a checkpoint
-SECONDS_AFTER_FAILURE = 5
+SECONDS_AFTER_FAILURE = 15
 _SECONDS_FOR_LAUNCHER = 5
-_LOG_BYTES = 64_000
+_LOG_CHARACTERS = 64_000
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    # Open MPI 4 and 5 would print a page about the failed rank that did not call MPI_Finalize.
+    "OMPI_MCA_orte_allowed_exit_without_sync": "1",
+    "PRTE_MCA_prte_allowed_exit_without_sync": "1",
+}
 
 
-def launch(options: LaunchOptions, command: Sequence[str], dry_run: bool) -> int:
+def launch(options: LaunchOptions, program: Sequence[str], dry_run: bool) -> int:
+    """`program` is a script, `-m` and a module, or `--` and a command, with its arguments."""
     run_dir = name_run_dir("launch")
-    environ = {"PYTHONUNBUFFERED": "1", **os.environ, CONTACT: ""}
+    environ = {**_DEFAULTS, **os.environ, CONTACT: ""}
     plan = plan_launch(
-        options, [sys.executable, "-m", "ezpz_nb.cli.rank", *command], run_dir, environ=environ
+        options, [sys.executable, "-m", "ezpz_nb.cli.rank", *program], run_dir, environ=environ
     )
     if dry_run:
         print(plan.describe())
@@ -40,12 +48,13 @@ def launch(options: LaunchOptions, command: Sequence[str], dry_run: bool) -> int
     for note in plan.notes:
         _say(note)
     woken = wake_on_signals((*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGCHLD))
+    inherited = set(process_tree(os.getpid()))  # such as the tee of `> >(tee log)`
     create_run_dir(run_dir)
     try:
         plan.write_files()
         return _Launch(plan, woken).run()
     finally:
-        end_descendants(os.getpid(), grace=1)
+        end_processes(set(process_tree(os.getpid())) - inherited, grace=1)
         shutil.rmtree(run_dir, ignore_errors=True)
 
 
@@ -56,19 +65,24 @@ class _Launch:
         self.selector.register(woken, selectors.EVENT_READ, lambda: self._on_signals(os.read(woken, 256)))
         self.lines = RankLines(plan.address, plan.world_size, self.selector)
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.log = b""
+        self.log = ""
         self.signal: int | None = None
         self.deadline = float("inf")
 
     def run(self) -> int:
-        self._start()
+        lines = self.lines
         try:
-            self._watch()
+            self._start()
+            launcher_code = self._watch()
         finally:
-            failure = self._first_failure()
-            self.lines.close()
-            self._wait_for_launcher()
-        return self._verdict(failure)
+            lines.close()
+            self._end_launcher()
+        outcome = Outcome(
+            frozenset(lines.arrived), lines.ended, lines.failure, launcher_code, self.signal, self.log
+        )
+        for sentence in explain(self.plan, outcome):
+            _say(sentence)
+        return exit_code(self.plan, outcome)
 
     def _start(self) -> None:
         adopt_orphans()
@@ -90,37 +104,52 @@ class _Launch:
             self.processes.append(process)
         os.close(writer)
 
-    def _watch(self) -> None:
+    def _watch(self) -> int | None:
+        """Return the launcher's exit code if it ended by itself, or None when it must be ended."""
+        size, lines = self.plan.world_size, self.lines
         start_deadline = time.monotonic() + self.plan.start_timeout
-        while self._launcher_runs() and time.monotonic() < self.deadline:
-            self._serve(0.2)
-            failure = self._first_failure()
-            if failure and self.deadline == float("inf"):
-                self.lines.send_signal(signal.SIGTERM, to_latecomers=True)
-                self.deadline = time.monotonic() + SECONDS_AFTER_FAILURE
-            if failure and len(self.lines.endings) >= self.plan.world_size:
-                return
-            if len(self.lines.arrived) < self.plan.world_size:
-                overdue = self.lines.arrived and time.monotonic() > start_deadline
-                if overdue or launcher_is_stuck(self.log.decode(errors="replace")):
-                    return
-        while self._serve(0) and time.monotonic() < self.deadline and not self._launcher_runs():
-            self.deadline = min(self.deadline, time.monotonic() + 1)
 
-    def _wait_for_launcher(self) -> None:
+        def never_starts() -> bool:
+            overdue = bool(lines.arrived) and time.monotonic() > start_deadline
+            return len(lines.arrived) < size and (overdue or launcher_is_stuck(self.log))
+
+        self._serve_until(lambda: bool(lines.failure or self.signal) or never_starts())
+        if self.signal:
+            self._serve_until(lambda: lines.ended >= size)
+        elif lines.failure:
+            if lines.failure.code is None:  # after MPI_Abort the launcher is about to end, and knows why
+                self._serve_until(lambda: False, seconds=2)
+            if self._launcher_runs():
+                lines.send_signal(signal.SIGTERM, to_latecomers=True)
+                self.deadline = time.monotonic() + SECONDS_AFTER_FAILURE
+            self._serve_until(lambda: lines.ended >= size)
+        if self._launcher_runs():
+            return None
+        self._drain()
+        return next((process.returncode for process in self.processes if process.returncode), 0)
+
+    def _end_launcher(self) -> None:
         all_arrived = len(self.lines.arrived) >= self.plan.world_size
-        deadline = time.monotonic() + (_SECONDS_FOR_LAUNCHER if all_arrived else 0.7)
-        while self._launcher_runs() and time.monotonic() < deadline:
-            self._serve(0.05)
+        self.deadline = float("inf")
+        self._serve_until(lambda: False, seconds=_SECONDS_FOR_LAUNCHER if all_arrived else 0.7)
         for process in self.processes:
             if process.poll() is None:
                 end_process_tree(process.pid)
                 process.wait()
-        while self._serve(0) and time.monotonic() < deadline:
-            pass
+        self._drain()
 
     def _launcher_runs(self) -> bool:
         return any(process.poll() is None for process in self.processes)
+
+    def _serve_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
+        limit = time.monotonic() + seconds
+        while self._launcher_runs() and not done() and time.monotonic() < min(limit, self.deadline):
+            self._serve(0.2)
+
+    def _drain(self) -> None:
+        limit = time.monotonic() + 1  # a stray process may go on writing
+        while self._serve(0) and time.monotonic() < limit:
+            pass
 
     def _serve(self, timeout: float) -> bool:
         events = self.selector.select(timeout)
@@ -134,60 +163,19 @@ class _Launch:
                 continue
             self.lines.send_signal(number, to_latecomers=number in ENDING_SIGNALS)
             if number in ENDING_SIGNALS:
-                at_once = self.signal is not None or not self.lines.arrived
-                self.deadline = min(
-                    self.deadline, time.monotonic() + (0 if at_once else SECONDS_AFTER_SIGNAL)
-                )
+                at_once = not self.lines.arrived or (self.signal is not None and number == signal.SIGINT)
+                grace = 0 if at_once else SECONDS_AFTER_SIGNAL
+                self.deadline = min(self.deadline, time.monotonic() + grace)
                 self.signal = self.signal or number
 
     def _copy_errors(self, errors: int) -> None:
         chunk = os.read(errors, 65536)
         if not chunk:
             self.selector.unregister(errors)
-        self.log = (self.log + chunk)[-_LOG_BYTES:]
+        self.log = (self.log + chunk.decode(errors="replace"))[-_LOG_CHARACTERS:]
         with contextlib.suppress(OSError):
             sys.stderr.buffer.write(chunk)
             sys.stderr.buffer.flush()
-
-    def _first_failure(self) -> Ending | None:
-        return next((ending for ending in self.lines.endings if ending.code != 0), None)
-
-    def _verdict(self, failure: Ending | None) -> int:
-        plan, log = self.plan, self.log.decode(errors="replace")
-        launcher_code = next((_shell_code(p.returncode) for p in self.processes if p.returncode), 0)
-        code = _shell_code(failure.code) if failure and failure.code else launcher_code
-        if (
-            failure is None
-            and len(self.lines.endings) >= plan.world_size
-            and not (launcher_code and not self.signal)
-        ):
-            return 0
-        if self.signal:
-            return code if failure and failure.code else 128 + self.signal
-        absent = set(range(plan.world_size)) - set(self.lines.arrived)
-        if "is rank 0 of 1" in log and (failure or code):
-            _say(diagnose_launch(plan, log))
-        elif failure and (failure.code or not launcher_code or launcher_code > 128):
-            _say(self._describe(failure))
-        elif absent and (code or self.lines.arrived):
-            _say(f"No word from {plan.name_ranks(absent)}. {diagnose_launch(plan, log)}")
-            _say(f"The command was: {plan.command_line(plan.commands[0])}")
-        elif not failure:
-            return code
-        return code or 1
-
-    def _describe(self, failure: Ending) -> str:
-        known = failure.rank is not None and failure.rank < self.plan.world_size
-        who = self.plan.name_ranks([failure.rank or 0]) if known else "a rank"
-        if failure.code is None:
-            return f"Lost contact with {who}: its host went down, or it was killed."
-        if failure.code < 0:
-            return f"The launch failed: {who} died of signal {-failure.code} ({signal.strsignal(-failure.code)})."
-        return f"The launch failed: {who} exited with code {failure.code}."
-
-
-def _shell_code(code: int) -> int:
-    return 128 - code if code < 0 else code
 
 
 def _may_read_input() -> bool:

@@ -29,6 +29,7 @@ class _Line:
     unread: bytes = b""
     trusted: bool = False
     rank: int | None = None
+    failing: bool = False  # it has said so, and is on its way out
     ended: bool = False
 
 
@@ -44,14 +45,15 @@ class RankLines:
         self._ending_signal: int | None = None
         self.contact = f"{address} {self._listener.getsockname()[1]} {self._token}"
         self.arrived: list[int | None] = []
-        self.endings: list[Ending] = []
+        self.ended = 0
+        self.failure: Ending | None = None  # the first
         selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
     def send_signal(self, number: int, to_latecomers: bool = False) -> None:
         if to_latecomers:
             self._ending_signal = number
         for connection, line in self._lines.items():
-            if line.trusted:
+            if line.trusted and not line.failing:
                 _send(connection, number)
 
     def close(self) -> None:
@@ -77,16 +79,17 @@ class RankLines:
         understood = all(self._take(connection, line, message) for message in messages)
         if not received or not understood or len(line.unread) > _LONGEST_MESSAGE:
             if line.trusted and not line.ended:
-                self.endings.append(Ending(line.rank, None))
+                self._record(Ending(line.rank, None))
             self._drop(connection)
 
     def _take(self, connection: socket.socket, line: _Line, message: bytes) -> bool:
         if line.trusted:
-            if line.ended or not re.fullmatch(rb"-?[0-9]{1,3}", message):
-                return False
-            line.ended = True
-            self.endings.append(Ending(line.rank, int(message)))
-            return True
+            match = re.fullmatch(rb"(failing|ended) (-?[0-9]{1,3})", message)
+            if match and not line.ended:
+                line.failing = True
+                line.ended = match[1] == b"ended"
+                self._record(Ending(line.rank, int(match[2])), line.ended)
+            return bool(match)
         token, _, rank = message.partition(b" ")
         line.trusted = hmac.compare_digest(token, self._token.encode())
         if line.trusted:
@@ -95,6 +98,11 @@ class RankLines:
             if self._ending_signal:
                 _send(connection, self._ending_signal)
         return line.trusted
+
+    def _record(self, ending: Ending, is_over: bool = True) -> None:
+        self.ended += is_over
+        if self.failure is None and ending.code != 0:
+            self.failure = ending
 
     def _drop(self, connection: socket.socket) -> None:
         self._selector.unregister(connection)

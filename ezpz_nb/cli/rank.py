@@ -1,4 +1,4 @@
-"""The parent of each rank under `ezpz-nb launch`: `python -m ezpz_nb.cli.rank COMMAND...`.
+"""The parent of each rank under `ezpz-nb launch`: `python -m ezpz_nb.cli.rank PROGRAM...`.
 
 Launchers differ in what they make of a signal (srun turns SIGTERM into SIGKILL) and of exit codes (hydra
 combines their bits). So each rank's parent keeps a line to `ezpz-nb`: signal numbers come down it, the exit
@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 
+from ezpz_nb.cli.script import NOTICE
 from ezpz_nb.job import launcher_rank
 from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent
 
@@ -62,52 +63,73 @@ def _exit_code(child: subprocess.Popen[bytes]) -> int | None:
     return child.returncode
 
 
-def _follow(line: socket.socket, child: subprocess.Popen[bytes], woken: int) -> None:
-    """Return when the rank has succeeded or the line has closed."""
+def _follow(line: socket.socket, child: subprocess.Popen[bytes], woken: int, notices: socket.socket) -> None:
+    """Return when the rank has succeeded, or the line has closed."""
     waiting = select.poll()
-    waiting.register(line, select.POLLIN)
-    waiting.register(woken, select.POLLIN)
-    reported = False
-    while True:
-        code = _exit_code(child)
-        if code is not None and not reported:
-            line.sendall(f"{code}\n".encode())
-            reported = True
-        # After a failure it stays, or the launcher would kill the other ranks before they could clean up.
-        if code == 0:
-            return
+    for source in (notices, line, woken):
+        waiting.register(source, select.POLLIN)
+    ending = False
+    # In a launch that is ending it stays, or the launcher would kill the others before they could clean up.
+    while child.returncode != 0 or ending:
         for descriptor, _ in waiting.poll():
             numbers = os.read(descriptor, 256)
             if not numbers:
                 return
-            if descriptor != woken and child.returncode is None:
+            was_running = child.returncode is None
+            if descriptor == woken:
+                if _exit_code(child) is not None and was_running:
+                    line.sendall(f"ended {child.returncode}\n".encode())
+            elif descriptor == notices.fileno():
+                line.sendall(f"failing {numbers[0]}\n".encode())
+            elif was_running:
                 for number in numbers:
+                    if number in ENDING_SIGNALS and not ending:
+                        ending = True
+                        notices.sendall(b"ending")
                     os.kill(child.pid, number)
 
 
-def main(command: list[str]) -> int:
+def _start(program: list[str], notice: int) -> subprocess.Popen[bytes]:
+    env = dict(os.environ)
+    if program[0] != "--":
+        os.set_inheritable(notice, True)
+        env[NOTICE] = str(notice)
+    # MPI finds its launcher through an inherited descriptor.
+    return subprocess.Popen(_command(program), env=env, close_fds=False, preexec_fn=die_with_parent)
+
+
+def _command(program: list[str]) -> list[str]:
+    return program[1:] if program[0] == "--" else [sys.executable, "-m", "ezpz_nb.cli.script", *program]
+
+
+def main(program: list[str]) -> int:
     line = _call(os.environ.pop(CONTACT, ""))
     if line is None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        os.execvp(command[0], command)
+        os.execvp(_command(program)[0], _command(program))
     # Launchers and schedulers signal the whole process group, so the rank needs no second copy from here.
     woken = wake_on_signals((*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGCHLD))
     adopt_orphans()
+    notices, notice = socket.socketpair()
     try:
-        # MPI finds its launcher through an inherited descriptor.
-        child = subprocess.Popen(command, close_fds=False, preexec_fn=die_with_parent)
+        child = _start(program, notice.fileno())
     except OSError as error:
-        print(f"ezpz-nb: {socket.gethostname()} cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
-        line.sendall(b"127\n")
+        print(
+            f"ezpz-nb: {socket.gethostname()} cannot run {error.filename}: {error.strerror}.", file=sys.stderr
+        )
+        line.sendall(b"ended 127\n")
         return 127
+    heard = False
     with contextlib.suppress(OSError):
-        _follow(line, child, woken)
+        _follow(line, child, woken, notices)
+        heard = True
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)  # raises when nothing is left, which spares the import
         from ezpz_nb.job.processes import end_descendants
 
         end_descendants(os.getpid(), grace=0.5)
-    return 0
+    # Zero even after a failure, which `ezpz-nb` has been told of: the launcher would only add noise.
+    return 0 if heard else 1
 
 
 if __name__ == "__main__":

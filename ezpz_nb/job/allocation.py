@@ -21,6 +21,7 @@ class Allocation:
     slots: tuple[int, ...] = ()  # the processes that the job or the hostfile asks for
     cpus: tuple[int, ...] = ()
     devices: tuple[int, ...] = ()
+    in_step: bool = False  # the caller is itself a task of srun, as under JupyterHub
     job_hosts: tuple[str, ...] = ()  # all of the job's, where `hosts` is the user's choice among them
     variables: tuple[tuple[str, str], ...] = ()  # the scheduler's own, where a saved job supplies them
 

@@ -69,10 +69,14 @@ def _best(library: Installed, allocation: Allocation, is_local: bool, environ: M
     pmi = _SRUN_PMI.get(library.kind)
     # Under srun, Intel MPI needs to be told where Slurm's PMI library is.
     set_up = library.kind != "intel" or "I_MPI_PMI_LIBRARY" in environ
-    if srun and set_up and (pmi is None or pmi in (slurm.pmi_plugins(srun, environ) or ())):
-        return Choice(Installed("srun", path=srun), library, pmi)
-    if launcher := _own_launcher(library, environ):
+    usable = srun and set_up and (pmi is None or pmi in (slurm.pmi_plugins(srun, environ) or ()))
+    # Slurm lists PMIx even where it cannot load it, so Open MPI's own launcher is the safer one. But that
+    # starts this host's ranks in the caller's step, which may hold fewer GPUs than the job.
+    own_is_safer = library.kind == "openmpi" and not (allocation.in_step and any(allocation.devices))
+    if (own_is_safer or not usable) and (launcher := _own_launcher(library, environ)):
         return Choice(launcher, library)
+    if usable:
+        return Choice(Installed("srun", path=srun), library, pmi)
     if is_local:
         return Choice(notes=(f"No launcher found for {library}: running local ranks without MPI.",))
     raise UsageError(_no_launcher(library))

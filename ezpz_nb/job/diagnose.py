@@ -61,7 +61,8 @@ _CAUSES = (
         "A rank cannot import {0}: install it in this Python environment, which every host must see.",
     ),
     (
-        r"execvp error on file (\S+)|execve\(\): (\S+):|Executable: (\S+)|(\S+): (?:command )?not found",
+        r"execvp error on file (\S+)|(\S+hydra_pmi_proxy): No such|"
+        r"execve\(\): (\S+):|Executable: (\S+)|(\S+): (?:command )?not found",
         "A host cannot run {0}: check the name, and that it lies on a file system that every host shares.",
     ),
     (
@@ -87,6 +88,10 @@ _CAUSES = (
     (
         r"(?i)address already in use|EADDRINUSE",
         "Another process took a port that the ranks needed: start again, without a fixed MASTER_PORT.",
+    ),
+    (
+        r"fi_getinfo\(\) failed|OFI \w+ failed",
+        "MPI found no network that it can use: load the site's libfabric, or set FI_PROVIDER_PATH.",
     ),
     (
         r"(?i)\bVNIs?\b",

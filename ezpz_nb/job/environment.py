@@ -63,7 +63,7 @@ def without_stale(environ: Mapping[str, str], scheduler: str | None) -> dict[str
     """Drop what the caller inherited as a rank, a job step, or a member of a job that is not being used."""
 
     def is_stale(name: str) -> bool:
-        if name.startswith(("SLURM_", "SRUN_")):
+        if name.startswith(("SLURM_", "SRUN_")) and not name.startswith("SLURM_CONF"):
             return scheduler != "slurm" or not _is_of_job("slurm", name)
         return name in _STALE_NAMES or (
             name.startswith(_STALE_PREFIXES) and not name.startswith(_SITE_SETTINGS)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ezpz_nb.job.allocation import Allocation
 from ezpz_nb.job.hostlist import format_counts
 from ezpz_nb.job.layout import Layout
 from ezpz_nb.job.mpi import Installed
+from ezpz_nb.job.network import is_this_host
 from ezpz_nb.job.resources import VISIBILITY_VARIABLES
 
 
@@ -31,6 +33,15 @@ class Request:
     @property
     def in_slurm(self) -> bool:
         return self.allocation.scheduler == "slurm"
+
+    @property
+    def job_hosts(self) -> tuple[str, ...]:
+        return self.allocation.job_hosts or self.allocation.hosts
+
+    @property
+    def in_job_order(self) -> bool:
+        used = set(self.layout.hosts)
+        return self.layout.hosts == tuple(host for host in self.job_hosts if host in used)
 
     def unless_given(self, flags: list[str], *names: str) -> list[str]:
         """Leave a setting to the user's flags where they have it, since some launchers refuse it twice."""
@@ -56,18 +67,18 @@ def _srun(request: Request) -> Recipe:
     # step has all of the job's CPUs, on every version of Slurm.
     flags = [f"--jobid={allocation.job_id}"] if allocation.job_id else []
     flags += ["--overlap", f"--ntasks={layout.world_size}"]
-    used = set(layout.hosts)
-    in_job_order = layout.hosts == tuple(
-        host for host in allocation.job_hosts or allocation.hosts if host in used
-    )
     hostfile = None
-    if layout.is_even and in_job_order:
-        flags += [f"--nodes={len(used)}", f"--ntasks-per-node={layout.ranks[0]}", "--distribution=block"]
-        if len(used) < len(allocation.job_hosts or allocation.hosts):
+    if layout.is_even and request.in_job_order:
+        flags += [
+            f"--nodes={len(layout.hosts)}",
+            f"--ntasks-per-node={layout.ranks[0]}",
+            "--distribution=block",
+        ]
+        if layout.hosts != request.job_hosts:
             hostfile = _lines(layout, "{host}")
     else:
         flags.append("--distribution=arbitrary")
-        hostfile = "".join(f"{host}\n" for host in layout.rank_hosts)
+        hostfile = _line_for_each_rank(layout)
     if hostfile:
         flags.append(f"--nodelist={request.hostfile}")
     cpus = dict(zip(allocation.hosts, allocation.cpus))
@@ -108,6 +119,10 @@ def _intel(request: Request) -> Recipe:
     if request.keep_survivors:
         flags.append("-disable-auto-cleanup")
     env = {**_inner_srun(request), "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"}
+    # Intel's wheel has no set-up script to say where its network providers are.
+    providers = Path(str(request.launcher.path)).parents[1] / "lib" / "libfabric"
+    if "FI_PROVIDER_PATH" not in request.environ and any(providers.glob("*-fi.so")):
+        env["FI_PROVIDER_PATH"] = str(providers)
     unset = ("I_MPI_PMI_LIBRARY", *_set_by_slurm(request))
     return Recipe(flags, env, unset, _lines(request.layout, "{host}:{count}"))
 
@@ -116,24 +131,29 @@ def _open_mpi(request: Request) -> Recipe:
     layout, uses_prrte = request.layout, request.launcher.major >= 5
     flags = ["--allow-run-as-root"] if os.geteuid() == 0 else []
     flags += ["-n", str(layout.world_size)]
-    hostfile = None
+    hostfile, mapping = None, "slot"
     if request.is_local and request.allocation.scheduler is None:
         flags += ["--host", f"localhost:{layout.world_size}"]
     else:
-        hostfile = _lines(layout, "{host} slots={count}")
         flags += ["--hostfile", request.hostfile]
-    mapping = f"ppr:{layout.ranks[0]}:node" if layout.is_even else "slot"
+        # Open MPI fills the caller's host first, and a scheduler's hosts in the job's order.
+        if layout.is_even and request.in_job_order and not any(map(is_this_host, layout.hosts[1:])):
+            hostfile, mapping = _lines(layout, "{host} slots={count}"), f"ppr:{layout.ranks[0]}:node"
+        else:
+            hostfile, mapping = _line_for_each_rank(layout), "seq"
     flags += request.unless_given(["--map-by", f"{mapping}:OVERSUBSCRIBE"])
     flags += request.unless_given(["--bind-to", "none"])
     if request.keep_survivors:
         flags += ["--stdin", "none"]
         flags += ["--runtime-options", "recoverable"] if uses_prrte else ["--enable-recovery"]
     env = dict(_inner_srun(request))
+    if "EZPZ_NB_INTERFACE" in request.environ and not request.is_local:
+        daemons = "PRTE_MCA_prte_if_include" if uses_prrte else "OMPI_MCA_oob_tcp_if_include"
+        for name in (daemons, "OMPI_MCA_btl_tcp_if_include"):
+            if name not in request.environ and name.replace("include", "exclude") not in request.environ:
+                env[name] = request.interface
     if request.in_slurm:  # Open MPI takes its slots from these, whatever the hostfile says
-        job_hosts, ranks = (
-            request.allocation.job_hosts or request.allocation.hosts,
-            dict(zip(layout.hosts, layout.ranks)),
-        )
+        job_hosts, ranks = request.job_hosts, dict(zip(layout.hosts, layout.ranks))
         env["SLURM_TASKS_PER_NODE"] = format_counts(ranks.get(host, 1) for host in job_hosts)
         env["SLURM_NODELIST"] = request.environ.get("SLURM_JOB_NODELIST") or ",".join(job_hosts)
     elif not request.is_local:  # ssh carries no variables, and Open MPI forwards only those that are named
@@ -155,14 +175,17 @@ def _unknown(request: Request) -> Recipe:
     flags = ["-n", str(request.layout.world_size)]
     if request.is_local:
         return Recipe(flags)
-    hostfile = "".join(f"{host}\n" for host in request.layout.rank_hosts)
-    return Recipe([*flags, "-machinefile", request.hostfile], hostfile=hostfile)
+    return Recipe([*flags, "-machinefile", request.hostfile], hostfile=_line_for_each_rank(request.layout))
 
 
 def _lines(layout: Layout, template: str) -> str:
     return "".join(
         template.format(host=host, count=count) + "\n" for host, count in zip(layout.hosts, layout.ranks)
     )
+
+
+def _line_for_each_rank(layout: Layout) -> str:
+    return "".join(f"{host}\n" for host in layout.rank_hosts)
 
 
 def _inner_srun(request: Request) -> dict[str, str]:

@@ -64,11 +64,9 @@ def lay_out(options: LaunchOptions, allocation: Allocation, device: str | None) 
     for host, count, present in zip(allocation.hosts, ranks, devices):
         if count <= present:
             continue
-        if (
-            device is None and devices == (1,) and allocation.scheduler is None
-        ):  # so that -n 2 suits any laptop
+        if device is None and devices == (1,) and allocation.scheduler is None:  # -n 2 suits any laptop
             device = "cpu"
-            notes.append(f"{count} ranks cannot share the one GPU here: using the CPU (-n 1 uses the GPU).")
+            notes.append(f"{count} ranks cannot share one GPU: using the CPU (-n 1 uses the GPU).")
         else:
             raise UsageError(
                 f"{count} ranks on {host} would need {count} devices, and it has {present}: "
@@ -84,8 +82,8 @@ def check_memory(ranks: int) -> None:
         most = available // BYTES_PER_RANK
         remedy = f"start at most {most}" if most else "free some memory first"
         raise UsageError(
-            f"{ranks:,} ranks need about {ranks * BYTES_PER_RANK / 1e9:,.1f} GB of memory and this machine has "
-            f"{available / 1e9:,.1f} GB free: {remedy}."
+            f"{ranks:,} ranks need about {ranks * BYTES_PER_RANK / 1e9:,.1f} GB of memory "
+            f"and this machine has {available / 1e9:,.1f} GB free: {remedy}."
         )
 
 

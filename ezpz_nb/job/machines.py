@@ -75,10 +75,7 @@ def _machine(entry: Any, where: str) -> Machine:
             raise UsageError(f"{where} has an unknown key {key!r}: choose from {', '.join(_FIELD_TYPES)}.")
         kind, description = _FIELD_TYPES[key]
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if (
-            type(value) is not kind
-            or not all(isinstance(item, str) for item in items)
-            or (kind is int and value < 0)
-        ):
+        negative = isinstance(value, int) and value < 0
+        if type(value) is not kind or negative or not all(isinstance(item, str) for item in items):
             raise UsageError(f"{where}: {key!r} should be {description}.")
     return Machine(**{**given, "hosts": tuple(given.get("hosts", ()))})

@@ -36,19 +36,17 @@ def find(environ: Mapping[str, str]) -> Allocation | None:
 
     # Without a request for tasks, Slurm fills SLURM_TASKS_PER_NODE with the numbers of CPUs.
     asked = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
+    step = environ.get("SLURM_STEP_ID", "")
+    in_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
     return Allocation(
         hosts,
         "slurm",
         job_id,
         source,
-        slots=per_host("SLURM_TASKS_PER_NODE") if asked and not in_step(environ) else (),
+        slots=per_host("SLURM_TASKS_PER_NODE") if asked and not in_step else (),
         cpus=per_host("SLURM_JOB_CPUS_PER_NODE"),
+        in_step=in_step,
     )
-
-
-def in_step(environ: Mapping[str, str]) -> bool:
-    step = environ.get("SLURM_STEP_ID", "")
-    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
 
 
 def count_gpus(allocation: Allocation, environ: Mapping[str, str]) -> tuple[int, ...]:
