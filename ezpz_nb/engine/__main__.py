@@ -1,0 +1,61 @@
+"""Start one rank: join torch.distributed, prove the world's size, then serve the kernel."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from ezpz_nb.protocol.files import SETTINGS
+from ezpz_nb.protocol.reports import write_report
+
+# A collective must outlast a slow peer, and a peer that sits in the debugger.
+_COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
+
+_NCCL_DEFAULTS = {
+    # 2 aborts the communicator on an error; the default, 3, ends the process and the model with it.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+
+
+def main(folder: Path, log: int) -> None:
+    os.set_inheritable(log, False)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    faulthandler.enable(all_threads=False)
+    settings = json.loads((folder / SETTINGS).read_text())
+    for name, value in _NCCL_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    sys.argv = [""]  # so that argparse in a pasted script finds no flags of ours
+    sys.path[:] = settings["path"]
+
+    gc.disable()  # imports make no garbage, and collecting during them costs a tenth of start-up
+    import torch
+
+    from ezpz_nb import dist
+    from ezpz_nb.dist import world
+    from ezpz_nb.engine.agent import Agent
+    from ezpz_nb.protocol.errors import StartError
+
+    write_report(log, "loaded", os.getpid())
+    dist.setup_torch(timeout=_COLLECTIVE_TIMEOUT_SECONDS, **settings["setup"])
+    world.hold()
+    count = torch.ones(1, device=dist.get_placement().device)
+    torch.distributed.all_reduce(count)
+    if count.item() != settings["world_size"]:
+        raise StartError(f"{count.item():.0f} ranks joined, not {settings['world_size']}.")
+
+    agent = Agent(folder, settings, log)
+    gc.freeze()
+    gc.enable()
+    agent.serve()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

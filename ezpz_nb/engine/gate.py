@@ -1,0 +1,43 @@
+"""A meeting point before a process group is built, which a rank can leave.
+
+Building a group blocks in C++ until every member has come, and nothing can interrupt that. So members
+first meet here, in Python. One atomic key decides whether all go on or all give up.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ezpz_nb.engine.interrupts import Interrupts
+
+
+class GroupAbandoned(RuntimeError):
+    """A member will not come to build this process group."""
+
+
+class Gate:
+    def __init__(self, store: Any, interrupts: Interrupts) -> None:
+        self.generation = 0  # raised by each repair, so that no key is used twice
+        self.closed = False
+        self._store = store
+        self._interrupts = interrupts
+        self._visits: dict[str, int] = {}
+
+    def reopen(self, generation: int) -> None:
+        self.generation, self.closed = generation, False
+        self._visits.clear()
+
+    def meet(self, name: str, size: int) -> None:
+        """Return on all `size` members, or raise on all of them."""
+        visit = self._visits[name] = self._visits.get(name, 0) + 1
+        key = f"ezpz_nb/gate/{self.generation}/{name}/{visit}"
+        verdict, pause = f"{key}/verdict", 0.0005
+        if self._store.add(key, 1) == size:
+            self._store.compare_set(verdict, "", "go")
+        while not (self.closed or self._interrupts.pending or self._store.check([verdict])):
+            time.sleep(pause)
+            pause = min(pause * 2, 0.02)
+        if self._store.compare_set(verdict, "", "stop") != b"go":
+            self._interrupts.check()
+            raise GroupAbandoned("Another rank will not join this process group.")

@@ -1,0 +1,106 @@
+"""Keeps this rank's ledger of communication, and closes and rebuilds its process groups on request."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from ezpz_nb.engine import c10d
+from ezpz_nb.engine.gate import Gate
+from ezpz_nb.engine.interrupts import Interrupts
+from ezpz_nb.protocol.ledger import NEW_GROUP, message_channel
+
+
+class _Tally:
+    """What torch's own count of one group gets wrong: it includes calls that only some members make."""
+
+    def __init__(self) -> None:
+        self.excess = 0
+        self.messages: Counter[tuple[int, int]] = Counter()
+
+
+class Groups:
+    def __init__(self, interrupts: Interrupts, check_collectives: bool) -> None:
+        self._interrupts = interrupts
+        self._checked = check_collectives
+        self._store = c10d.default_store()
+        self._gate = Gate(self._store, interrupts)
+        self._tallies: WeakKeyDictionary[Any, _Tally] = WeakKeyDictionary()
+        self._rank = dist.get_rank()
+        c10d.around_group_creation(self._create)
+        for method in ("send", "recv", "recv_anysource", "monitored_barrier"):
+            self._count_calls(method)
+        self.check_all()
+
+    def ledger(self) -> dict[str, int]:
+        ledger = {NEW_GROUP: c10d.group_count()}
+        for name, group in c10d.groups().items():
+            tally = self._tallies.get(group) or _Tally()
+            ledger[name] = c10d.operations_begun(group) - tally.excess
+            for ends, count in list(tally.messages.items()):
+                ledger[message_channel(name, *ends)] = count
+        return ledger
+
+    def close(self, names: Collection[str] | None) -> None:
+        """Free whoever waits in the named groups, or in any. Called on a side thread."""
+        if names is None or NEW_GROUP in names:
+            self._gate.closed = True
+        c10d.close(list(self._chosen(names).values()))
+
+    def reopen_gate(self, generation: int) -> None:
+        self._gate.reopen(generation)
+
+    def rebuild(self, names: Collection[str] | None, group_count: int) -> None:
+        """Make closed groups work again. All ranks call this with the same arguments."""
+        c10d.set_group_count(group_count)
+        for name, group in self._chosen(names).items():
+            self._gate.meet(f"repair/{name}", group.size())
+            self._renew(name, group)
+
+    def check_all(self) -> None:
+        """Have the groups that were made without the engine compare their collectives, if that is on."""
+        if self._checked:
+            for name, group in self._chosen(None).items():
+                self._renew(name, group)
+
+    def _chosen(self, names: Collection[str] | None) -> dict[str, Any]:
+        groups = {name: group for name, group in c10d.groups().items() if group.size() > 1}
+        # Accelerator communicators share streams, so one cannot be aborted alone.
+        if names is None or any(map(c10d.is_asynchronous, groups.values())):
+            return groups
+        return {name: group for name, group in groups.items() if name in names}
+
+    def _renew(self, name: str, group: Any) -> None:
+        prefix = f"ezpz_nb/renewed/{self._gate.generation}/{name}"
+        c10d.renew(group, dist.PrefixStore(prefix, self._store), self._checked)
+        self._tallies.pop(group, None)
+
+    def _create(self, create: Callable[[], Any], name: str, members: list[int]) -> Any:
+        with self._interrupts.postponed():
+            self._gate.meet(name, len(members))
+            created = create()
+            if self._checked:
+                self._renew(name, created[0])
+        return created
+
+    def _count_calls(self, method: str) -> None:
+        original = getattr(dist.ProcessGroup, method)
+
+        @functools.wraps(original)
+        def counted(group: Any, *arguments: Any, **options: Any) -> Any:
+            tally = self._tallies.setdefault(group, _Tally())
+            before = c10d.operations_begun(group)
+            try:
+                return original(group, *arguments, **options)
+            finally:
+                tally.excess += c10d.operations_begun(group) - before
+                if method in ("send", "recv") and len(arguments) > 1 and isinstance(arguments[1], int):
+                    peer = dist.get_global_rank(group, arguments[1])
+                    tally.messages[(self._rank, peer) if method == "send" else (peer, self._rank)] += 1
+
+        setattr(dist.ProcessGroup, method, counted)

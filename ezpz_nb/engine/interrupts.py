@@ -1,0 +1,110 @@
+"""Delivers Stop to the user's code, at a moment when it does the least harm."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from ezpz_nb.engine import stacks
+
+# How long Stop waits for an optimizer step or an exception handler to end.
+_PATIENCE_SECONDS = 0.5
+
+
+def _in_optimizer_step(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith("optimizer.py")
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.armed = False  # set while the cell's code may be running
+        self.awaiting = False  # set while the event loop runs it
+        self.delivered = False
+        self._requested_at: float | None = None
+        self._postponed = 0
+        self._cell = 0
+        self._began = 0.0
+        self._unraisable_hook = sys.unraisablehook
+        sys.unraisablehook = self._on_unraisable
+
+    def begin(self, cell: int) -> None:
+        self._cell, self._began, self._requested_at, self.delivered = cell, time.time(), None, False
+
+    def arm(self) -> None:
+        signal.signal(signal.SIGINT, self._on_signal)  # an earlier cell may have replaced it
+        self.armed = True
+
+    def end(self) -> None:
+        self.armed, self._requested_at, self._cell = False, None, 0
+
+    def request(self, cell: int) -> None:
+        """Interrupt `cell` if it is the one running. Called on a side thread."""
+        if cell == self._cell and self._requested_at is None:
+            self._requested_at, self.delivered = time.monotonic(), False
+            threading.Thread(target=self._insist, args=(cell,), daemon=True).start()
+
+    @property
+    def pending(self) -> bool:
+        return self._requested_at is not None and self.armed
+
+    @contextlib.contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Keep Stop out of a short piece of work that other ranks count on."""
+        self._postponed += 1
+        try:
+            yield
+        finally:
+            self._postponed -= 1
+
+    def check(self) -> None:
+        """Let Stop end a wait in the engine's own code, which the signal handler leaves alone."""
+        if self.pending and threading.current_thread() is threading.main_thread():
+            self._raise()
+
+    def _insist(self, cell: int) -> None:
+        children_spared = True
+        while self._cell == cell and (requested_at := self._requested_at) is not None:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            time.sleep(0.01)
+            if signal.getsignal(signal.SIGINT) != self._on_signal and self.armed:
+                # The cell has a handler of its own: once is enough.
+                self._requested_at = None
+            if children_spared and time.monotonic() - requested_at > _PATIENCE_SECONDS:
+                children_spared = False
+                self._interrupt_new_children()
+
+    def _interrupt_new_children(self) -> None:
+        # os.system() returns only when its command does. Workers from earlier cells are left alone.
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.create_time() >= self._began - 1:
+                    child.send_signal(signal.SIGINT)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        requested_at = self._requested_at
+        if requested_at is None or not self.armed or self._postponed or not frame or stacks.in_engine(frame):
+            return
+        if time.monotonic() - requested_at < _PATIENCE_SECONDS:
+            frames = list(stacks.outwards(frame))
+            in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
+            if not in_user_code or sys.exc_info()[1] is not None or any(map(_in_optimizer_step, frames)):
+                return
+        self._raise()
+
+    def _raise(self) -> None:
+        self._requested_at, self.delivered = None, True
+        raise KeyboardInterrupt
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        if isinstance(unraisable.exc_value, KeyboardInterrupt):  # it landed in a finalizer
+            self.request(self._cell)
+        else:
+            self._unraisable_hook(unraisable)

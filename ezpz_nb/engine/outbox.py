@@ -1,0 +1,163 @@
+"""Collects a rank's output and events, in order, and sends them in batches.
+
+Descriptors 1 and 2 are the keeper's files. Python, C code and subprocesses all append to them at once,
+so their order holds and nothing is lost in a crash; the outbox reads what is new.
+"""
+
+from __future__ import annotations
+
+import codecs
+import ctypes
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from ezpz_nb.protocol.events import Event, Text, encode
+
+_CHUNK_BYTES = 1 << 19
+_KEEP_BYTES = 1 << 23
+_LINE_BUFFERED = 1
+_libc = ctypes.CDLL(None)
+
+
+class _Spool:
+    def __init__(self, name: str, descriptor: int) -> None:
+        self.name = name
+        self._descriptor = os.dup(descriptor)
+        self._offset = 0
+        self._seen = b""  # the bytes just before the offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def read(self) -> str:
+        data = os.pread(self._descriptor, _CHUNK_BYTES, self._offset - len(self._seen))
+        if not data.startswith(self._seen):  # truncated, as by `echo > /dev/stderr`
+            self._offset, self._seen = 0, b""
+            return self.read()
+        new = data[len(self._seen) :]
+        self._offset += len(new)
+        self._seen = data[-32:]
+        return self._decoder.decode(new)
+
+    def unread(self) -> int:
+        return os.fstat(self._descriptor).st_size - self._offset
+
+    def trim(self) -> None:
+        if self._offset > _KEEP_BYTES and not self.unread():
+            os.ftruncate(self._descriptor, 0)
+            self._offset, self._seen = 0, b""
+
+
+class _Stream(io.TextIOBase):
+    """sys.stdout or sys.stderr."""
+
+    encoding = "utf-8"
+    errors = "backslashreplace"
+
+    def __init__(self, descriptor: int, before_write: Callable[[int], None]) -> None:
+        self._descriptor = descriptor
+        self._before_write = before_write
+        self.name = "<stdout>" if descriptor == 1 else "<stderr>"
+        self.buffer = io.FileIO(descriptor, "w", closefd=False)
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        self._before_write(self._descriptor)
+        data = text.encode(self.encoding, self.errors)
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        """Later cells need the stream."""
+
+    def reconfigure(self, **_: object) -> None:
+        """Scripts ask for line buffering or UTF-8, which they have already."""
+
+
+class Outbox:
+    def __init__(self, rank: int, send: Callable[[bytes], None]) -> None:
+        self.cell: int | None = None  # what is written between cells waits for the next one
+        self._rank = rank
+        self._send = send
+        self._spools = (_Spool("stdout", 1), _Spool("stderr", 2))
+        self._pending: list[Event] = []
+        self._lock = threading.RLock()
+        self._last_descriptor = 1
+        self._pid = os.getpid()
+
+    def capture(self) -> str:
+        """Take over the standard streams, and return what was written to them during start-up."""
+        sys.stdout.flush()
+        sys.stdout, sys.stderr = _Stream(1, self._keep_order), _Stream(2, self._keep_order)
+        sys.__stdout__.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        c_stdout = ctypes.c_void_p.in_dll(_libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
+        _libc.fflush(None)
+        _libc.setvbuf(c_stdout, None, _LINE_BUFFERED, 0)
+        return "".join(spool.read() for spool in self._spools)
+
+    def add(self, event: Event) -> None:
+        """Queue an event behind all that has been written so far."""
+        if os.getpid() != self._pid:  # a forked worker has no connection
+            return
+        with self._lock:
+            self._drain()
+            self._pending.append(event)
+
+    def send(self, event: Event) -> None:
+        with self._lock:
+            self.add(event)
+            self._flush()
+
+    def send_ahead(self, event: Event) -> None:
+        """Send an event that need not wait for the output."""
+        self._send(encode(self._rank, [event]))
+
+    def finish(self, event: Event) -> None:
+        """Send the last event of a cell."""
+        _libc.fflush(None)
+        with self._lock:
+            self.send(event)
+            self.cell = None
+            for spool in self._spools:
+                spool.trim()
+
+    def pump(self) -> None:
+        """Send what is waiting, up to a limit that keeps a flood from swamping the kernel."""
+        with self._lock:
+            for spool in self._spools:
+                self._read(spool)
+            self._flush()
+
+    def _keep_order(self, descriptor: int) -> None:
+        if descriptor != self._last_descriptor and os.getpid() == self._pid:
+            with self._lock:
+                self._drain()
+                self._last_descriptor = descriptor
+
+    def _drain(self) -> None:
+        if self.cell is None:
+            return
+        for spool in self._spools:
+            # Only what is there now: a subprocess may go on writing for ever.
+            for chunk in range(-(-abs(spool.unread()) // (_CHUNK_BYTES // 2))):
+                if chunk:
+                    self._flush()
+                self._read(spool)
+
+    def _read(self, spool: _Spool) -> None:
+        if self.cell is not None and (text := spool.read()):
+            self._pending.append(Text(self.cell, spool.name, text))
+
+    def _flush(self) -> None:
+        if self._pending:
+            events, self._pending = self._pending, []
+            self._send(encode(self._rank, events))

@@ -1,0 +1,201 @@
+"""After a fault: describes this rank's models for comparison, and copies another rank's replica over them."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ezpz_nb.engine import c10d, training_state
+from ezpz_nb.engine.census import Census, GradScaler, Steps
+
+_PARAMETERS = "parameters"
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for a tensor in a state that is sent ahead of its tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+
+
+def _map_leaves(state: Any, kind: type, change: Any) -> Any:
+    if isinstance(state, kind):
+        return change(state)
+    if type(state) is dict:
+        return {key: _map_leaves(value, kind, change) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(_map_leaves(value, kind, change) for value in state)
+    return state
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.detach().to_dense().contiguous().view(-1)
+    if flat.element_size() >= 4:
+        return int(flat.view(torch.int32).sum(dtype=torch.int32))
+    return int(flat.view(torch.int16 if flat.element_size() == 2 else torch.uint8).sum())
+
+
+def _digest(state: Any) -> int:
+    if isinstance(state, torch.Tensor):
+        return _checksum(state)
+    if isinstance(state, dict):
+        summary: Any = sorted((repr(key), _digest(value)) for key, value in state.items())
+    elif isinstance(state, (list, tuple)):
+        summary = [_digest(value) for value in state]
+    else:  # other objects have an address in their repr, which differs between equal replicas
+        summary = state if isinstance(state, (int, float, str)) else None
+    return zlib.crc32(repr(summary).encode())
+
+
+def _broadcast_state(state: Any, source: int, group: Any, device: torch.device) -> Any:
+    """Return the source's nested `state` on every member, sending tensors one at a time."""
+    tensors: list[torch.Tensor] = []
+
+    def set_aside(tensor: torch.Tensor) -> _Slot:
+        tensors.append(tensor.detach().to_dense())
+        return _Slot(tuple(tensor.shape), tensor.dtype, tensor.device.type == "cpu")
+
+    def receive(slot: _Slot) -> torch.Tensor:
+        tensor = torch.empty(slot.shape, dtype=slot.dtype, device=device)
+        dist.broadcast(tensor, source, group)
+        return tensor.cpu() if slot.on_cpu else tensor
+
+    outline = [pickle.dumps(_map_leaves(state, torch.Tensor, set_aside))]
+    dist.broadcast_object_list(outline, source, group, device)
+    if dist.get_rank() != source:
+        return _map_leaves(pickle.loads(outline[0]), _Slot, receive)
+    for tensor in tensors:
+        dist.broadcast(tensor.to(device).contiguous(), source, group)
+    return state
+
+
+def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def _is_shard(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "device_mesh") or hasattr(parameter, "_unpadded_unsharded_size")
+
+
+def _shared_parameters(ddp: Any) -> list[torch.Tensor]:
+    return [p for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore]
+
+
+class Replicas:
+    def __init__(self, census: Census, namespace: dict[str, Any]) -> None:
+        self._census = census
+        self._namespace = namespace
+
+    def survey(self, compare: bool) -> dict[str, Any]:
+        """Describe each DDP model, and how far each optimizer that is not a replica's has stepped."""
+        models, replicated = {}, set()
+        for key, ddp in self._models().items():
+            parts = self._parts(ddp)
+            steps = [self._steps(part) for part in parts.values() if isinstance(part, Optimizer)]
+            replicated.update(map(id, parts.values()))
+            models[key] = {
+                "name": self._name(ddp),
+                "size": ddp.process_group.size(),
+                "in_backward": training_state.is_in_backward(ddp),
+                "asynchronous": c10d.is_asynchronous(ddp.process_group),
+                "steps": sum(count.done for count in steps),
+                "torn": any(count.torn for count in steps),
+                "digests": {name: _digest(self._state(part)) for name, part in parts.items() if compare},
+            }
+        optimizers = self._census.living(Optimizer)
+        replicated.update(id(optimizer.optim) for optimizer in optimizers if hasattr(optimizer, "optim"))
+        others = {
+            self._census.label(optimizer): {
+                "name": self._name(optimizer),
+                "sharded": hasattr(optimizer, "optim") or any(map(_is_shard, _parameters_of(optimizer))),
+                "steps": self._steps(optimizer).done,
+                "torn": self._steps(optimizer).torn,
+            }
+            for optimizer in optimizers
+            if id(optimizer) not in replicated
+        }
+        mid_iteration = any(map(training_state.is_mid_iteration, training_state.fsdp_roots()))
+        return {"models": models, "optimizers": others, "mid_iteration": mid_iteration}
+
+    def reset(self, keys: Collection[str], sharded: bool) -> list[str]:
+        """Make models forget their half-done iteration. Return the names of those that cannot."""
+        failed = []
+        for key, ddp in self._models().items():
+            training_state.agree_on_buffers(ddp)
+            if key in keys and not training_state.reset_ddp(ddp):
+                failed.append(self._name(ddp))
+        if sharded:
+            roots = training_state.fsdp_roots()
+            failed += [self._name(root) for root in roots if not training_state.reset_fsdp(root)]
+        return failed
+
+    def align(self, key: str, source: int, names: list[str]) -> None:
+        """Make the named parts of this rank's replica of a model equal to those on `source`."""
+        ddp = self._models().get(key)
+        if ddp is None:
+            return
+        parts, group, receiving = self._parts(ddp), ddp.process_group, dist.get_rank() != source
+        parameters = _shared_parameters(ddp)
+        device = parameters[0].device
+        for name in names:
+            if name == _PARAMETERS:
+                for parameter in parameters:
+                    # A gradient that this rank has not applied yet would otherwise be applied twice.
+                    state = [] if receiving else [parameter, parameter.grad]
+                    value, gradient = _broadcast_state(state, source, group, device)
+                    if receiving:
+                        parameter.detach().copy_(value)
+                        parameter.grad = gradient
+                continue
+            state = _broadcast_state(None if receiving else self._state(parts[name]), source, group, device)
+            if receiving and state:
+                parts[name].load_state_dict(state)
+
+    def _models(self) -> dict[str, Any]:
+        names = {group: name for name, group in c10d.groups().items()}
+        return {
+            f"{names[ddp.process_group]}|{self._census.label(ddp)}": ddp
+            for ddp in self._census.living(DistributedDataParallel)
+            if training_state.is_built(ddp) and ddp.process_group in names
+        }
+
+    def _parts(self, ddp: Any) -> dict[str, Any]:
+        """Collect all that must be equal across the replicas of one model."""
+        parameters = _shared_parameters(ddp)
+        if any(map(_is_shard, parameters)):
+            return {}
+        own = set(map(id, parameters))
+        everyone = self._census.living(Optimizer)
+        # ZeroRedundancyOptimizer and the optimizer inside it hold a different share on each rank.
+        shares = {id(part) for each in everyone if hasattr(each, "optim") for part in (each, each.optim)}
+        trainers = [each for each in everyone if own.intersection(map(id, _parameters_of(each)))]
+        schedulers = [
+            scheduler
+            for scheduler in self._census.living(LRScheduler)
+            if any(getattr(scheduler, "optimizer", None) is trainer for trainer in trainers)
+        ]
+        optimizers = [trainer for trainer in trainers if id(trainer) not in shares]
+        scalers = [scaler for scaler in self._census.living(GradScaler) if hasattr(scaler, "_enabled")]
+        return {_PARAMETERS: parameters, **self._census.label_among([*optimizers, *schedulers, *scalers])}
+
+    @staticmethod
+    def _state(part: Any) -> Any:
+        return part if isinstance(part, list) else part.state_dict()
+
+    def _steps(self, optimizer: Any) -> Steps:
+        return self._census.steps.get(optimizer) or Steps()
+
+    def _name(self, item: Any) -> str:
+        names = (name for name, value in list(self._namespace.items()) if value is item and name[0] != "_")
+        return next((f"`{name}`" for name in names), f"a {type(item).__name__}")

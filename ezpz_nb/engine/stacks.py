@@ -1,0 +1,82 @@
+"""Where the main thread is, read from its frames."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+_CELL_FILE = re.compile(r"<ipython-input-(\d+)-")
+_ENGINE = os.path.dirname(__file__)
+_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_MPI_CALL = re.compile(
+    r"(?i)\bcomm\w*\.(\w*(?:recv|send|bcast|reduce|gather|scatter|barrier|alltoall|probe)\w*)\("
+)
+
+Frames = list[tuple[FrameType, int]]  # outermost first, each with its line
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def in_cell(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith("<ipython-input-")
+
+
+def in_engine(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_ENGINE)
+
+
+def users_part(frames: Iterable[tuple[FrameType, int]]) -> Frames:
+    """Drop the frames that run the cell, and those that the engine slips between."""
+    kept: Frames = []
+    for frame, line in frames:
+        if (kept or in_cell(frame)) and not in_engine(frame):
+            kept.append((frame, line or frame.f_code.co_firstlineno))
+    return kept
+
+
+def main_frames() -> Frames:
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    return users_part((frame, frame.f_lineno) for frame in reversed(list(outwards(top))))
+
+
+def _source(frame: FrameType, line: int) -> str:
+    return linecache.getline(frame.f_code.co_filename, line).strip()[:120]
+
+
+def describe(frame: FrameType, line: int) -> str:
+    name, file = frame.f_code.co_name, frame.f_code.co_filename
+    cell = _CELL_FILE.match(file)
+    place = f"In[{cell[1]}]" if cell else os.path.join(*file.split(os.sep)[-2:])
+    function = "" if name == "<module>" else f", in {name}"
+    return f"{place} line {line}{function}: {_source(frame, line)}"
+
+
+def cell_line(frames: Frames) -> str:
+    """Describe the innermost line that the user wrote in a cell."""
+    return next((describe(*entry) for entry in reversed(frames) if in_cell(entry[0])), "")
+
+
+def communication_call(frames: Frames) -> str:
+    """Name the call in which these frames may be waiting for other ranks, if any."""
+    if not frames:
+        return ""
+    for frame, _ in frames:
+        if frame.f_code.co_filename.endswith(_C10D):
+            return frame.f_code.co_name
+    frame, line = frames[-1]
+    if frame.f_code.co_name in ("_engine_run_backward", "backward"):
+        return "backward"
+    if mpi := _MPI_CALL.search(_source(frame, line)):
+        return f"MPI {mpi[1]}"
+    if re.search(r"[\\/]torch[\\/](distributed|nn[\\/]parallel)[\\/]", frame.f_code.co_filename):
+        return frame.f_code.co_name
+    return "wait" if ".wait()" in _source(frame, line) else ""

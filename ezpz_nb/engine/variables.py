@@ -1,0 +1,46 @@
+"""A rank's side of push and pull."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ezpz_nb import transfer
+from ezpz_nb.job.network import reachable_address
+
+
+class Variables:
+    def __init__(self, namespace: dict[str, Any], standard: dict[str, Any], interface: str | None) -> None:
+        self._namespace = namespace
+        self._standard = standard
+        self._interface = interface
+        self._offer: transfer.Offer | None = None
+        self._staged: dict[str, Any] = {}
+
+    def offer(self, names: list[str], local: bool, gather: bool) -> dict[str, Any] | None:
+        """Make variables ready to be fetched. Return None if other ranks must help to gather them."""
+        self.discard()
+        try:
+            parcels = transfer.pack(self._namespace, names, gather)
+        except transfer.Sharded:
+            return None
+        self._offer = transfer.Offer(parcels, None if local else reachable_address(self._interface)[1])
+        return self._offer.ticket
+
+    def list_shards(self, names: list[str]) -> list[Any]:
+        return transfer.list_shards(self._namespace, names)
+
+    def help_gather(self, names: list[str]) -> None:
+        transfer.help_gather(self._namespace, names)
+
+    def stage(self, ticket: dict[str, Any], sharers: int) -> None:
+        self.discard()
+        self._staged = transfer.fetch(ticket, sharers, self._standard)
+
+    def commit(self) -> None:
+        self._namespace.update(self._staged)
+        self.discard()
+
+    def discard(self) -> None:
+        if self._offer:
+            self._offer.close()
+        self._offer, self._staged = None, {}

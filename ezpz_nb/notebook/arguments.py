@@ -1,0 +1,110 @@
+"""The flags of the magics."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import re
+import shlex
+from typing import NoReturn
+
+from ezpz_nb.job.options import LaunchOptions, add_launch_arguments
+from ezpz_nb.notebook.dispatch import PROFILERS
+from ezpz_nb.notebook.settings import Settings
+from ezpz_nb.protocol.errors import UsageError
+
+ACTIONS = ("start", "status", "stop", "restart", "attach", "logs", "stacks", "interrupt", "wait", "doctor")
+
+
+def split(line: str) -> list[str]:
+    """Split as a shell would, up to a comment."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words = []
+    try:
+        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError as error:
+        raise UsageError(f"Cannot read {line!r} ({str(error).lower()}): check its quotes.") from None
+    return words
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, magic: str) -> None:
+        super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+
+    def read(self, line: str) -> argparse.Namespace:
+        arguments, unknown = self.parse_known_args(split(line))
+        if unknown:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"run {self.prog}? to see what it takes."
+            raise UsageError(f"{self.prog} does not take {unknown[0]!r}: {advice}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}; run {self.prog}? to see what it takes.")
+
+
+def cluster_parser() -> Parser:
+    parser = Parser("%ezpz_cluster")
+    add = parser.add_argument
+    add("action", nargs="?", default="start", choices=ACTIONS, metavar="ACTION", help=", ".join(ACTIONS))
+    add("name", nargs="?", metavar="NAME", help="for attach: which kept cluster")
+    add_launch_arguments(parser)
+    add("--backend", default="ddp", metavar="B", help="ddp (default), deepspeed or horovod")
+    for flag, kind in (("--tp", "tensor"), ("--pp", "pipeline"), ("--cp", "context")):
+        add(flag, type=int, default=1, metavar="N", help=f"ranks in each {kind}-parallel group")
+    add("--seed", type=int, metavar="S", help="seed every rank")
+    add("--keep", type=float, default=0.0, metavar="MINUTES", help="outlive the kernel for so long")
+    add("--check-collectives", action="store_true", help="raise when ranks disagree on a collective; slower")
+    return parser
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    names = ("backend", "tp", "pp", "cp", "seed", "keep", "check_collectives")
+    return Settings(LaunchOptions.from_args(arguments), **{name: getattr(arguments, name) for name in names})
+
+
+def cell_parser() -> Parser:
+    parser = Parser("%%distributed")
+    add = parser.add_argument
+    add("--ranks", metavar="LIST", help="run on these ranks only, such as 0,2-3")
+    add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
+    add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, or Python calls")
+    add("--background", action="store_true", help="return at once, and keep updating this cell's output")
+    return parser
+
+
+def pull_parser() -> Parser:
+    parser = Parser("%ezpz_pull")
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--rank", type=int, metavar="R", help="the rank to copy from (default: 0)")
+    source.add_argument("--all", action="store_true", help="copy from every rank, as a list by rank")
+    return parser
+
+
+_LEADING_FLAG = re.compile(
+    r"\s*(--(?:ranks|timeout)[= ]\s*\S+|--profile(?:[= ]\s*(?:torch|python)(?=\s))?|--\w\S*)"
+)
+
+
+def split_statement(line: str) -> tuple[str, str]:
+    """Part `--ranks 0 print(x)` into its flags and its code."""
+    end = 0
+    while match := _LEADING_FLAG.match(line, end):
+        end = match.end()
+    return line[:end], line[end:].strip()
+
+
+def variable_names(words: list[str], magic: str) -> list[str]:
+    names = list(dict.fromkeys(name for word in words for name in word.split(",") if name))
+    if not names:
+        raise UsageError(f"Name the variables to copy, as in {magic} model data.")
+    for name in names:
+        if not name.isidentifier():
+            raise UsageError(f"{magic} takes names of variables, not {name!r}: assign it to a name first.")
+    return names

@@ -1,0 +1,91 @@
+"""The ipyparallel controller, cut down to one process: `python -m ezpz_nb.notebook.controller FOLDER IP`.
+
+Every use of the controller's private parts is here.
+"""
+
+from __future__ import annotations
+
+import logging
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import zmq
+from ipyparallel.controller import app
+from IPython.core.profiledir import ProfileDir
+from traitlets.config import Config
+
+from ezpz_nb.protocol.errors import StartError
+from ezpz_nb.protocol.files import write_private
+
+HEARTBEAT_SECONDS = 1
+MISSED_HEARTBEATS = 12
+_OVERRIDDEN = (
+    "next_port",
+    "save_connection_dict",
+    "launch_broadcast_schedulers",
+    "init_hub",
+    "init_schedulers",
+)
+
+
+class _Controller(app.IPController):
+    folder: Path
+    _reservations: list[socket.socket] = []
+
+    def next_port(self, pool_name: str = "common") -> int:
+        # ipyparallel frees each port a while before it binds it, and another cluster could take it.
+        reservation = socket.socket()
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("", 0))
+        self._reservations.append(reservation)
+        return reservation.getsockname()[1]
+
+    def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
+        write_private(self.folder / fname, cdict)
+
+    def launch_broadcast_schedulers(self, monitor_url: str, children: list[Any]) -> None:
+        """Requests go straight to each engine."""
+
+    def serve(self) -> None:
+        app.Process = threading.Thread  # the heart monitor needs no process of its own
+        self.init_hub()
+        self.init_schedulers()
+        # The hub would decode and keep a copy of every message. It need only hear of heartbeats.
+        self.hub.monitor.socket.unsubscribe(b"")
+        self.hub.monitor.socket.subscribe(b"heartmonitor")
+        self.hub.resubmit.close()
+        self.hub.engine_state_file = ""
+        for relay in (*self.children, self.heartmonitor_process):
+            relay.start()
+        self.loop.start()
+
+
+def main(folder: Path, address: str) -> None:
+    if not zmq.has("curve"):
+        raise StartError("This pyzmq was built without CurveZMQ: install its wheel with pip.")
+    if missing := [name for name in _OVERRIDDEN if not hasattr(app.IPController, name)]:
+        raise StartError(f"This ipyparallel has no IPController.{missing[0]}: install ipyparallel 9.")
+    config = Config()
+    config.TaskScheduler.scheme_name = "none"
+    config.HeartMonitor.period = 1000 * HEARTBEAT_SECONDS
+    config.HeartMonitor.max_heartmonitor_misses = MISSED_HEARTBEATS
+    controller = _Controller(
+        config=config,
+        profile_dir=ProfileDir(location=str(folder / "ipython")),
+        log_level=logging.ERROR,
+        db_class="ipyparallel.controller.dictdb.NoDB",
+        broadcast_scheduler_depth=0,
+        engine_ip=address,
+        location=address,
+        registration_timeout=600,
+    )
+    controller.folder = folder
+    controller.enable_curve = controller.use_threads = True
+    controller.serve()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,61 @@
+"""Follows the launcher's output, in which keepers and the supervisor report."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.protocol.reports import read_report
+
+_LIKELY_CAUSES = {
+    "SIGKILL": " (the usual sender is the system, when memory runs out)",
+    "SIGSEGV": " (a crash in compiled code)",
+    "SIGBUS": " (often a full /dev/shm)",
+}
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    return f"was killed by {name}{_LIKELY_CAUSES.get(name, '')}"
+
+
+class LaunchLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+        self._lock = threading.Lock()
+
+    def new_reports(self) -> list[dict[str, Any]]:
+        with self._lock:
+            try:
+                with self.path.open("rb") as file:
+                    file.seek(self._offset)
+                    whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+            except OSError:
+                return []
+            self._offset += len(whole_lines)
+        return list(filter(None, map(read_report, whole_lines.decode(errors="replace").split("\n"))))
+
+    def text(self, last: int | None = None) -> str:
+        """Return the log for a person to read, without the reports of a good start."""
+        lines: list[str] = []
+        outputs = set()
+        for line in self.path.read_text(errors="replace").splitlines():
+            report = read_report(line)
+            if report is None:
+                lines.append(line)
+            elif report["kind"] == "exited":
+                lines.append(f"The {report['role']} {describe_exit(report['code'])}.")
+            elif report["kind"] == "ended":
+                if report["output"] not in outputs:
+                    outputs.add(report["output"])
+                    lines += report["output"].splitlines()
+                lines.append(f"Process {report['pid']} on {report['host']} {describe_exit(report['code'])}.")
+        return "\n".join(lines[-last:] if last else lines)

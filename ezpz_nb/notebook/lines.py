@@ -1,0 +1,84 @@
+"""Splits one stream of one rank into lines and progress bars, as a terminal would show it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_MAX_PARTIAL = 10_000
+# tqdm draws an inner bar by moving down, rewriting that line, and moving back up.
+_INNER_BAR = re.compile(r"(\n+)\r([^\n]*?)((?:\x1b\[A)+)")
+_TQDM = re.compile(r"(.*\[[\d:]+(?:<[\d:?]+)?, +[\d.?]+ ?\w*/\w+[^\]]*\]) *(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Bar:
+    """The present look of a line that is being redrawn."""
+
+    text: str
+    done: bool = False
+
+
+def _visible(line: str) -> str:
+    return next((part for part in reversed(line.split("\r")) if part), "")
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._partial = ""
+        self._bar = ""
+        self._inner: dict[int, str] = {}
+
+    @property
+    def has_partial(self) -> bool:
+        return bool(self._partial) and "\r" not in self._partial[:-1]
+
+    def feed(self, text: str) -> list[str | Bar]:
+        """Return bars, and text that ends with a newline unless a line is very long."""
+        text = self._partial + text
+        if "\x1b[A" in text:
+            text = _INNER_BAR.sub(self._take_inner, text)
+        text = re.sub(r"\r+\n", "\n", text) if "\r\n" in text else text
+        whole, newline, self._partial = text.rpartition("\n")
+        found: list[str | Bar] = []
+        if "\r" not in whole:
+            found += [whole + newline] if newline else []
+        else:
+            for line in whole.split("\n"):
+                found += self._finish_redrawn(line) if "\r" in line else [line + "\n"]
+        if "\r" in self._partial:
+            ending = "\r" if self._partial.endswith("\r") else ""
+            visible = _visible(self._partial)[-_MAX_PARTIAL:]
+            redrawn = self._bar or "\r" in self._partial[:-1]  # a last \r alone may be half of \r\n
+            self._partial = f"\r{visible}{ending}" if redrawn else self._partial
+            found += [self._draw(visible)] if redrawn else []
+        elif len(self._partial) > _MAX_PARTIAL:
+            found.append(self.take_partial())
+        return found
+
+    def take_partial(self) -> str:
+        """Give up waiting for the end of the line. A bar stays open."""
+        if not self.has_partial:
+            return ""
+        text, self._partial = self._partial.rstrip("\r"), ""
+        return text
+
+    def _take_inner(self, match: re.Match[str]) -> str:
+        depth = match[3].count("A")
+        self._inner[depth] = _visible(match[2]).rstrip()
+        return match[1][depth:]
+
+    def _draw(self, text: str) -> Bar:
+        self._bar = text.rstrip()
+        return Bar(
+            "\n".join(filter(None, (self._bar, *(self._inner[depth] for depth in sorted(self._inner)))))
+        )
+
+    def _finish_redrawn(self, line: str) -> list[str | Bar]:
+        visible = _visible(line)
+        if bar := _TQDM.match(visible[:2000]):
+            if rest := visible[bar.start(2) :]:  # something was printed after the bar, which goes on
+                return [self._draw(bar[1]), rest + "\n"]
+            self._bar, self._inner = "", {}
+            return [Bar(bar[1], done=True)]
+        return [*([self._draw("")] if self._bar else []), visible + "\n"]

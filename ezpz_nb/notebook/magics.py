@@ -1,0 +1,160 @@
+"""The magics, which are thin over a Cluster."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
+
+from ezpz_nb import job
+from ezpz_nb.notebook import arguments, assist, starting
+from ezpz_nb.notebook.notebook_cluster import NotebookCluster
+from ezpz_nb.notebook.output import current_output
+from ezpz_nb.notebook.routing import Router, in_place_of_magic
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.views.status import status_html, status_text
+
+_CLUSTER, _CELL, _PULL = arguments.cluster_parser(), arguments.cell_parser(), arguments.pull_parser()
+_TAKE_FLAGS = ("start", "restart", "doctor")
+
+
+def _with_flags(parser: arguments.Parser) -> Callable[[Any], Any]:
+    def document(magic: Any) -> Any:
+        magic.__doc__ = f"{magic.__doc__}\n\n{parser.format_help()}"
+        return magic
+
+    return document
+
+
+@magics_class
+class EzpzMagics(Magics):
+    shell: Any
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.cluster = NotebookCluster()
+        self.router = Router(shell)
+
+    @line_magic
+    @_with_flags(_CLUSTER)
+    def ezpz_cluster(self, line: str) -> None:
+        """Start, inspect or stop the ranks."""
+        flags, cluster = _CLUSTER.read(line), self.cluster
+        action, settings = flags.action, arguments.settings_from(flags)
+        has_flags = settings != arguments.settings_from(_CLUSTER.read(""))
+        if flags.name and action != "attach":
+            raise UsageError(f"%ezpz_cluster {action} does not take {flags.name!r}: remove it.")
+        if (has_flags or flags.dry_run) and action not in _TAKE_FLAGS:
+            raise UsageError(f"%ezpz_cluster {action} takes no flags: remove them.")
+        if flags.dry_run:
+            print(starting.plan_for(settings).describe())
+        elif action == "start":
+            cluster.start_with(settings)
+        elif action == "restart":
+            cluster.restart_with(settings if has_flags else None)
+        elif action == "attach":
+            cluster.attach_here(flags.name)
+        elif action == "doctor":
+            print(job.run_doctor(settings.launch))
+        elif action == "status":
+            status = cluster.status(refresh=True)
+            current_output().display({"text/plain": status_text(status), "text/html": status_html(status)})
+        elif action == "stop":
+            was_running = bool(cluster.status().ranks)
+            cluster.stop()
+            print("Cluster stopped." if was_running else "No cluster was running.")
+        elif action in ("logs", "stacks"):
+            print(getattr(cluster, action)())
+        else:
+            getattr(cluster, action)()
+
+    @no_var_expand
+    @line_cell_magic
+    @_with_flags(_CELL)
+    def distributed(self, line: str, cell: str | None = None) -> None:
+        """Run this cell on the ranks. `%distributed STATEMENT` runs one line."""
+        if cell is None:
+            line, source = arguments.split_statement(line)
+        else:
+            source = in_place_of_magic(f"%%distributed {line}", cell)
+        flags = _CELL.read(self.shell.var_expand(line, depth=2) if "$" in line or "{" in line else line)
+        if not source:
+            raise UsageError("Give a statement, as in %distributed print(rank).")
+        self.cluster.run(source, **vars(flags))
+
+    @line_magic
+    def ezpz_push(self, line: str) -> None:
+        """Copy variables from the notebook to every rank: %ezpz_push NAME [NAME ...]"""
+        names = arguments.variable_names(arguments.split(line), "%ezpz_push")
+        for name in names:
+            if name not in self.shell.user_ns:
+                raise UsageError(f"The notebook has no variable `{name}`: define it, then push it.")
+        self.cluster.push({name: self.shell.user_ns[name] for name in names})
+
+    @line_magic
+    @_with_flags(_PULL)
+    def ezpz_pull(self, line: str) -> None:
+        """Copy variables from a rank into the notebook, under the same names."""
+        flags = _PULL.read(line)
+        names = arguments.variable_names(flags.names, "%ezpz_pull")
+        pulled = self.cluster.pull_many(names, None if flags.all else [flags.rank or 0])
+        for name in names:
+            self.shell.user_ns[name] = [values[name] for values in pulled] if flags.all else pulled[0][name]
+
+    @line_magic
+    def ezpz_metrics(self, line: str) -> Any:
+        """Return the latest run as a DataFrame: %ezpz_metrics [--per-rank] [--run NAME]. Try --help."""
+        return self.cluster.serve_metrics(line)
+
+    @line_magic
+    def ezpz_profile(self, line: str) -> Any:
+        """Return the latest profile, with its `ops` and `ranks` tables and its `trace_paths`."""
+        arguments.Parser("%ezpz_profile").read(line)
+        return self.cluster.profile()
+
+    @line_magic
+    def ezpz_debug(self, line: str) -> None:
+        """Open the debugger where a rank failed: %ezpz_debug [RANK]"""
+        parser = arguments.Parser("%ezpz_debug")
+        parser.add_argument("rank", nargs="?", type=int, metavar="RANK")
+        self.cluster.debug(parser.read(line).rank)
+
+    @line_cell_magic
+    def ezpz_auto(self, line: str, cell: str | None = None) -> None:
+        """%ezpz_auto on runs every cell on the ranks, except %%local ones. %ezpz_auto off ends that."""
+        if cell is not None:  # the router's form, for a cell that has no line of its own to count
+            self.cluster.run(cell)
+            return
+        words = arguments.split(line)
+        if words not in ([], ["on"], ["off"]):
+            raise UsageError(f"%ezpz_auto takes on or off, not {line.strip()!r}.")
+        self.router.automatic = words == ["on"] if words else self.router.automatic
+        where = "on the ranks, unless they start with %%local" if self.router.automatic else "in the notebook"
+        print(f"Cells run {where}.")
+
+    @cell_magic
+    def local(self, line: str, cell: str) -> None:
+        """Run this cell in the notebook's own kernel, even under %ezpz_auto on."""
+        # The router has already dealt with every well-formed use.
+        raise UsageError(f"%%local takes no flags: remove {line.strip()!r}.")
+
+    def report_background_failure(self, *_: object) -> None:
+        if error := self.cluster.unreported_failure():
+            first_line = str(error).partition("\n")[0].rstrip(":")
+            print(
+                f"The background cell failed ({first_line}). %ezpz_cluster wait shows how.", file=sys.stderr
+            )
+
+
+def register(shell: Any) -> None:
+    if EzpzMagics.__name__ in shell.magics_manager.registry:  # %reload_ext must not lose the ranks
+        return
+    magics = EzpzMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_cleanup.append(magics.router.transform)
+    shell.events.register("post_run_cell", magics.report_background_failure)
+    assist.hint_at_remote_names(shell, magics.cluster)
+    if kernel := getattr(shell, "kernel", None):
+        assist.answer_from_ranks(kernel, magics.cluster, magics.router)

@@ -1,0 +1,83 @@
+"""The parent of a cluster's processes: `python -m ezpz_nb.notebook.supervisor FOLDER`.
+
+It ends them all when it is told to, or when the kernel that owns them is gone, however that came about.
+The commands arrive on standard input, because their environments may hold secrets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from ezpz_nb.job.processes import end_processes, process_tree
+from ezpz_nb.notebook.folder import ClusterFolder, remove_old_logs
+from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.protocol.reports import write_report
+
+_POLL_SECONDS = 0.2
+
+
+class _Lease:
+    """Runs out `keep` seconds after the last owner has gone."""
+
+    def __init__(self, folder: ClusterFolder, keep: float) -> None:
+        self._folder = folder
+        self._keep = keep
+        self._owner = folder.owner()
+        self._last_owned = time.monotonic()
+
+    def holds(self) -> bool:
+        if not self._is_owned():
+            self._owner = self._folder.owner()  # a new kernel may have attached
+        if self._is_owned():
+            self._last_owned = time.monotonic()
+            return True
+        return time.monotonic() - self._last_owned < self._keep
+
+    def _is_owned(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return bool(
+                self._owner and self._owner.is_running() and self._owner.status() != psutil.STATUS_ZOMBIE
+            )
+        return False
+
+
+def main(folder: ClusterFolder) -> None:
+    stop_signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda number, _: stop_signals.append(number))
+    adopt_orphans()
+    orders = json.load(sys.stdin)
+    lease = _Lease(folder, orders["keep"])
+    children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+    try:
+        for role, argv, env in orders["commands"]:
+            child = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
+            children[child.pid] = (role, child)
+        remove_old_logs()
+        while not stop_signals and lease.holds():
+            for pid, code in reap_children().items():
+                if pid in children:
+                    role, child = children.pop(pid)
+                    child.returncode = code
+                    write_report(1, "exited", pid, role=role, code=code)
+            time.sleep(_POLL_SECONDS)
+    finally:
+        # SIGTERM goes to the launcher first, so that it can end its ranks on other hosts.
+        everyone = process_tree(os.getpid())[1:]
+        end_processes([process for process in everyone if process.pid in children], everyone, grace=4.0)
+        end_processes(process_tree(os.getpid())[1:], grace=0)
+        reap_children()
+        folder.retire()
+
+
+if __name__ == "__main__":
+    main(ClusterFolder(Path(sys.argv[1])))

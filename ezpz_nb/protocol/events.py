@@ -1,0 +1,137 @@
+"""What a rank tells the kernel. Events travel as JSON, in the order in which they happened."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+# The kernel that attaches to a kept cluster must speak the same version.
+VERSION = 1
+REQUEST = "ezpz_request"
+EVENTS = "ezpz_events"
+
+
+def engine_identity(rank: int) -> str:
+    return f"rank-{rank}"
+
+
+@dataclass(frozen=True)
+class Event:
+    pass
+
+
+@dataclass(frozen=True)
+class Reply(Event):
+    request: str
+    value: Any = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Vitals(Event):
+    memory: int
+    device_memory: int
+    stalled: bool  # has stood in one communication call for seconds
+
+
+@dataclass(frozen=True)
+class Died(Event):
+    """Made in the kernel, from a keeper's report or a lost heartbeat."""
+
+    cause: str
+    last_output: str = ""
+
+
+@dataclass(frozen=True)
+class CellEvent(Event):
+    cell: int
+
+
+@dataclass(frozen=True)
+class Text(CellEvent):
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Display(CellEvent):
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Clear(CellEvent):
+    wait: bool
+
+
+@dataclass(frozen=True)
+class Metrics(CellEvent):
+    payload: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt(CellEvent):
+    """Ranks that ask with the same `key` have reached the same call for the same time."""
+
+    key: str
+    kind: str  # input, password, breakpoint (may I have the debugger?) or debugger (its next command)
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Resumed(CellEvent):
+    """The debugger opened at the breakpoint `key` lets the code run again."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Raised(CellEvent):
+    """Sent ahead of `Finished`, so that peers are freed while the traceback is formatted."""
+
+    summary: str
+    ledger: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # error, interrupt or communication
+    ename: str
+    evalue: str
+    where: str
+    traceback: str = ""
+    missing_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Finished(CellEvent):
+    ledger: dict[str, int]
+    failure: Failure | None = None
+    active: bool = False  # communicated, or stepped an optimizer
+    has_group: bool = True
+    receipt: int = 0  # for the metrics that this rank logged
+    profile: dict[str, Any] | None = None
+
+
+_TYPES = {
+    kind.__name__: kind
+    for kind in (Reply, Vitals, Text, Display, Clear, Metrics, Prompt, Resumed, Raised, Finished)
+}
+
+
+def encode(rank: int, events: Iterable[Event]) -> bytes:
+    return json.dumps([rank, [(type(event).__name__, event) for event in events]], default=vars).encode()
+
+
+def decode(data: bytes) -> tuple[int, list[Event]]:
+    rank, items = json.loads(data)
+    events = []
+    for name, fields in items:
+        if fields.get("failure"):
+            fields["failure"] = Failure(**fields["failure"])
+        events.append(_TYPES[name](**fields))
+    return rank, events

@@ -1,0 +1,52 @@
+"""Who waits for whom, worked out from each rank's count of the operations that it has begun.
+
+A ledger maps a channel to a count. A channel is a process group (`GROUP`), the messages from one of
+its members to another (`GROUP|SENDER>RECEIVER`), or `NEW_GROUP`. Ranks that are in step have equal
+counts on every channel that they share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+Ledger = Mapping[str, int]
+NEW_GROUP = "new_group"
+
+
+def message_channel(group: str, sender: int, receiver: int) -> str:
+    return f"{group}|{sender}>{receiver}"
+
+
+def group_of(channel: str) -> str:
+    return channel.partition("|")[0]
+
+
+def _counts_by_channel(ledgers: Mapping[int, Ledger]) -> dict[str, dict[int, int]]:
+    channels: dict[str, dict[int, int]] = {}
+    for rank, ledger in ledgers.items():
+        for channel, count in ledger.items():
+            channels.setdefault(channel, {})[rank] = count
+    for channel, counts in channels.items():
+        # The other end has no entry until its first message.
+        for end in channel.partition("|")[2].split(">"):
+            if end and int(end) in ledgers:
+                counts.setdefault(int(end), 0)
+    return channels
+
+
+def _leads(ledgers: Mapping[int, Ledger], others: Collection[int]) -> Iterator[tuple[str, int]]:
+    """Yield each channel and rank that has begun something which one of `others` has not."""
+    for channel, counts in _counts_by_channel(ledgers).items():
+        floor = min((count for rank, count in counts.items() if rank in others), default=None)
+        if floor is not None:
+            yield from ((channel, rank) for rank, count in counts.items() if count > floor)
+
+
+def stranded_groups(ledgers: Mapping[int, Ledger], gone: Collection[int]) -> set[str]:
+    """Name the groups in which some rank waits for one that will begin nothing more."""
+    return {group_of(channel) for channel, _ in _leads(ledgers, gone)}
+
+
+def ranks_ahead(ledgers: Mapping[int, Ledger]) -> set[int]:
+    """Find the ranks that have begun an operation which a peer has not."""
+    return {rank for _, rank in _leads(ledgers, ledgers)}

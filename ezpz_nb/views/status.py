@@ -1,0 +1,67 @@
+"""A cluster's status as a table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from html import escape
+
+from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+
+_HEADINGS = ("rank", "host", "device", "pid", "state", "memory")
+_MAX_ROWS = 64
+_ORDINARY = ("idle", "busy")
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+
+
+def _cells(rank: RankStatus) -> tuple[str, ...]:
+    memory = _gigabytes(rank.memory) + (
+        f" + {_gigabytes(rank.device_memory)} on device" if rank.device_memory else ""
+    )
+    return (
+        str(rank.rank),
+        rank.host,
+        rank.device,
+        str(rank.pid),
+        rank.state,
+        "" if rank.state == "dead" else memory,
+    )
+
+
+def _rows(status: ClusterStatus) -> list[tuple[str, ...]]:
+    # In a large world, the ranks in trouble are the ones to show.
+    shown = sorted(status.ranks, key=lambda rank: rank.state in _ORDINARY)[:_MAX_ROWS]
+    return [_cells(rank) for rank in sorted(shown, key=lambda rank: rank.rank)]
+
+
+def _summary(status: ClusterStatus) -> str:
+    if not status.ranks:
+        return "No cluster is running. Start one with %ezpz_cluster start."
+    states = Counter(rank.state for rank in status.ranks)
+    parts = [f"Ranks: {', '.join(f'{count} {state}' for state, count in states.items())}."]
+    if len(status.ranks) > _MAX_ROWS:
+        parts.append(f"The table shows {_MAX_ROWS}.")
+    if status.background:
+        parts.append("A background cell is running.")
+    if status.time_left is not None:
+        minutes, seconds = divmod(max(0, int(status.time_left)), 60)
+        parts.append(f"The job has {minutes // 60}:{minutes % 60:02}:{seconds:02} left.")
+    return " ".join(parts)
+
+
+def status_text(status: ClusterStatus) -> str:
+    rows = [_HEADINGS, *_rows(status)] if status.ranks else []
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, _summary(status)])
+
+
+def status_html(status: ClusterStatus) -> str:
+    def row(cells: tuple[str, ...], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(row(cells, "td") for cells in _rows(status))
+    table = f'<table style="margin-left:0"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table>'
+    return f"{table if status.ranks else ''}<p>{escape(_summary(status))}</p>"
