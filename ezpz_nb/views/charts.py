@@ -6,6 +6,7 @@ background, and only colours that read on both white and black.
 
 from __future__ import annotations
 
+import base64
 import math
 from collections.abc import Sequence
 
@@ -40,10 +41,19 @@ def draw(runs: Sequence[RunView], log_scale: bool = False, smoothing: float = 0.
             down += 16
             label = f"━ {escape_html(run['name'])}"
             parts.append(f"<text x='{_LEFT}' y='{down - 6}' style='fill:{_colour(index)}'>{label}</text>")
+    return picture(across, down, "".join(parts))
+
+
+def picture(width: int, height: int, shapes: str) -> str:
     return (
-        f"<svg xmlns='http://www.w3.org/2000/svg' width='{across}' height='{down}' viewBox='0 0 {across} {down}'>"
-        f"<style>{_STYLE}</style>{''.join(parts)}</svg>"
+        f"<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' viewBox='0 0 {width} {height}'>"
+        f"<style>{_STYLE}</style>{shapes}</svg>"
     )
+
+
+def as_image(svg: str, description: str) -> str:
+    source = base64.b64encode(svg.encode()).decode("ascii")
+    return f'<img alt="{escape_html(description, 300)}" src="data:image/svg+xml;base64,{source}">'
 
 
 def _colour(index: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,10 +64,9 @@ def notes(runs: Sequence[RunView]) -> list[str]:
 
 def as_html(identity: str, runs: Sequence[RunView], strip: Sequence[StripCell], style: Style) -> str:
     """Where dashboard.js has been loaded, it takes over the element and hides what is in it."""
-    picture = base64.b64encode(charts.draw(runs, style.log_scale, style.smoothing).encode()).decode("ascii")
     latest = ", ".join(f"{curve['key']} {curve['latest']}" for curve in runs[0]["curves"])
     lines = [f"<div><b>{escape_html(run['name'])}</b> · {progress(run)}</div>" for run in runs]
-    lines.append(f'<img alt="{escape_html(latest, 300)}" src="data:image/svg+xml;base64,{picture}">')
+    lines.append(charts.as_image(charts.draw(runs, style.log_scale, style.smoothing), latest))
     small = [*notes(runs), _strip_text(strip)]
     lines += [f"<div><small>{escape_html(line)}</small></div>" for line in small if line]
     return (

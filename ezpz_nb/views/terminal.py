@@ -42,7 +42,7 @@ def show(text: str) -> None:
     try:
         text.encode(encoding)
     except UnicodeError:
-        dots = {code: "*" for code in range(0x2801, 0x2900)}
+        dots = dict.fromkeys(range(10241, 10496), "*")
         text = text.translate({**dots, 0x2800: " ", ord("│"): "|", ord("└"): "+", ord("─"): "-"})
         text = text.encode(encoding, "replace").decode(encoding)
     print(text, flush=True)

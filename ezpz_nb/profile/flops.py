@@ -1,0 +1,115 @@
+"""FLOPs of a training step, and how much of a device's peak that uses."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ezpz_nb import dist
+from ezpz_nb.profile.trial import harmless_run, unwrap
+from ezpz_nb.protocol.errors import UsageError
+
+# Dense bf16 TFLOP/s of one torch device, by the name that torch reports. The first match counts.
+# A variant that is not listed has no peak: its figure differs from its family's.
+_PEAKS = (
+    (r"\bA100\b", 312.0),
+    (r"\bH100\b.*\bNVL\b", 835.0),
+    (r"\bH100\b.*\bPCIe\b", 756.0),
+    (r"\bH100\b.*\b(HBM3|SXM\d?)\b", 989.0),
+    (r"\bH200( SXM\d?)?$", 989.0),
+    (r"\bMI250X\b", 191.5),  # torch sees each of the module's two dies as a device
+    (r"\bMI300X\b", 1300.0),
+)
+
+
+def estimate_model_flops(model: Any, input_shape: Sequence[int], backward: bool = True) -> int:
+    """The FLOPs of one forward and backward pass over a batch of `input_shape`.
+
+    It counts matrix products, convolutions and attention, and leaves the model as it was.
+    """
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = unwrap(model)
+    # Stand-ins for the weights: their gradients and hooks, DDP's among them, stay out of it.
+    weights = {
+        name: weight.detach().requires_grad_(weight.requires_grad)
+        for name, weight in model.named_parameters()
+    }
+    counter = FlopCounterMode(display=False, custom_mapping=_cpu_attention())
+    with harmless_run(model, input_shape) as example, torch.enable_grad(), counter:
+        outputs = torch.func.functional_call(model, weights, (example,))
+        losses = [output.sum() for output in _tensors(outputs) if output.requires_grad]
+        if backward and losses:
+            torch.autograd.backward(losses)
+    return int(counter.get_total_flops())
+
+
+def _cpu_attention() -> dict[Any, Any]:
+    """torch counts fused attention on accelerators, and gives none for the CPU's."""
+    import torch
+
+    def products(query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any) -> int:
+        return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+    def backward(
+        _: Any, query: Sequence[int], key: Sequence[int], value: Sequence[int], *__: Any, **___: Any
+    ) -> int:
+        return 2 * products(query, key, value)
+
+    name, aten = "_scaled_dot_product_flash_attention_for_cpu", torch.ops.aten
+    return (
+        {getattr(aten, name): products, getattr(aten, f"{name}_backward"): backward}
+        if hasattr(aten, name)
+        else {}
+    )
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if hasattr(value, "requires_grad"):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def get_peak_flops(device_name: str | None = None, compute_units: int | None = None) -> float | None:
+    """The dense bf16 FLOP/s of this rank's device, or of the one named. None if it is not known.
+
+    Intel's Max 1550 also needs its `compute_units`, which differ with how its tiles are exposed.
+    """
+    if device_name is None:
+        import torch
+
+        device = dist.get_torch_device(as_torch_device=True)
+        if device.type not in ("cuda", "xpu"):
+            return None
+        properties = getattr(torch, device.type).get_device_properties(device)
+        device_name, compute_units = str(properties.name), getattr(properties, "max_compute_units", None)
+    if re.search(r"\bMIG\b", device_name):  # a slice of a card
+        return None
+    if re.search(r"\bMax 1550\b", device_name, re.IGNORECASE):
+        return 512 * compute_units * 1.3e9 if compute_units else None
+    return next(
+        (peak * 1e12 for name, peak in _PEAKS if re.search(name, device_name.strip(), re.IGNORECASE)), None
+    )
+
+
+def compute_tflops(model_flops: float, step_duration: float) -> float:
+    """TFLOP/s, from one rank's FLOPs a step and the step's seconds."""
+    if not model_flops >= 0 or not step_duration > 0:
+        raise UsageError(
+            f"Need FLOPs of at least 0 and seconds above 0, not {model_flops!r} and {step_duration!r}."
+        )
+    return model_flops / step_duration / 1e12
+
+
+def compute_mfu(model_flops: float, step_duration: float, peak_flops: float | None = None) -> float | None:
+    """Model FLOPs utilisation in percent. None if `peak_flops` is not given and the device's is not known."""
+    achieved = compute_tflops(model_flops, step_duration) * 1e12
+    if peak_flops is not None and not peak_flops > 0:
+        raise UsageError(f"peak_flops must be above 0, in FLOP/s, not {peak_flops!r}.")
+    peak = peak_flops or get_peak_flops()
+    return None if peak is None else 100 * achieved / peak

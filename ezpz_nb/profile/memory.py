@@ -1,0 +1,39 @@
+"""This rank's memory, as metrics."""
+
+from __future__ import annotations
+
+import resource
+import sys
+from typing import Any
+
+from ezpz_nb import dist
+
+_GIB = 2**30
+
+
+def get_memory_metrics(device: Any = None, reset_peak: bool = False, prefix: str = "") -> dict[str, float]:
+    """In GiB, ready for `log`. It never waits for the device.
+
+    `mem_rss` and `mem_peak_rss` are the process's. An accelerator adds `mem_alloc`, `mem_peak_alloc`,
+    `mem_reserved` and `mem_peak_reserved`; `reset_peak` starts those peaks afresh.
+    """
+    import psutil
+    import torch
+
+    resident = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    found = {"rss": resident, "peak_rss": max(peak, resident)}
+    device = dist.get_torch_device(as_torch_device=True) if device is None else torch.device(device)
+    if device.type in ("cuda", "xpu"):
+        module = getattr(torch, device.type)
+        found.update(
+            alloc=module.memory_allocated(device),
+            peak_alloc=module.max_memory_allocated(device),
+            reserved=module.memory_reserved(device),
+            peak_reserved=module.max_memory_reserved(device),
+        )
+        if reset_peak:
+            module.reset_peak_memory_stats(device)
+    elif device.type == "mps":
+        found.update(alloc=torch.mps.current_allocated_memory(), reserved=torch.mps.driver_allocated_memory())
+    return {f"{prefix}mem_{name}": size / _GIB for name, size in found.items()}

@@ -1,0 +1,108 @@
+"""From the torch profiler's events to a table of operators, and to where the time went."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ezpz_nb.profile.private import Event
+from ezpz_nb.protocol.profile import Operator
+
+MAX_OPERATORS = 300
+_TIMELINE_POINTS = 201
+_BACKENDS = ("gloo:", "nccl:", "xccl:", "mpi:", "ucc:", "oneccl_bindings_for_pytorch::")
+_COMPUTE = ("aten::", "## Call CompiledFxGraph", "mkldnn::", "quantized::", "torchvision::")
+
+
+def empty_operator(name: str, calls: int | None = 0) -> Operator:
+    return Operator(
+        name=name,
+        calls=calls,
+        self_seconds=0.0,
+        total_seconds=0.0,
+        device_seconds=0.0,
+        memory_bytes=0,
+        flops=0,
+    )
+
+
+def top_operators(operators: Iterable[Operator]) -> list[Operator]:
+    return sorted(operators, key=lambda op: (-op["device_seconds"], -op["self_seconds"]))[:MAX_OPERATORS]
+
+
+def fold(events: Sequence[Event]) -> list[Operator]:
+    """Self time is an operator's time less that of the operators inside it."""
+    table: dict[str, Operator] = {}
+    launched_by: dict[int, Operator] = {}
+    open_on: dict[int, list[tuple[float, Operator]]] = {}
+    on_host = (event for event in events if not event.on_device)
+    for event in sorted(on_host, key=lambda event: (event.start, -event.length)):
+        stack = open_on.setdefault(event.thread, [])
+        while stack and stack[-1][0] <= event.start:
+            stack.pop()
+        if event.name == "[memory]":
+            if event.memory > 0:
+                for outer in {id(outer): outer for _, outer in stack}.values():
+                    outer["memory_bytes"] += event.memory
+            continue
+        name = "ProfilerStep" if event.name.startswith("ProfilerStep#") else event.name
+        op = table.get(name) or table.setdefault(name, empty_operator(name))
+        seconds = event.length / 1e6
+        op["calls"] = (op["calls"] or 0) + 1
+        op["flops"] += event.flops
+        op["self_seconds"] += seconds
+        if not any(outer is op for _, outer in stack):
+            op["total_seconds"] += seconds
+        launched_by[event.number] = op
+        if not event.is_async:
+            if stack:
+                stack[-1][1]["self_seconds"] -= min(seconds, (stack[-1][0] - event.start) / 1e6)
+            stack.append((event.start + event.length, op))
+    for event in events:
+        if event.on_device and event.number and event.number in launched_by:
+            launched_by[event.number]["device_seconds"] += event.length / 1e6
+    for op in table.values():
+        op["self_seconds"] = max(op["self_seconds"], 0.0)
+    return top_operators(table.values())
+
+
+def is_collective(event: Event) -> bool:
+    if event.on_device:
+        return any(word in event.name.lower() for word in ("nccl", "rccl", "ccl::", "oneccl"))
+    return event.name.startswith(_BACKENDS)
+
+
+def timeline(events: Sequence[Event], start: float, seconds: float) -> tuple[list[float], list[float]]:
+    """Cumulative seconds of compute, and of collectives that no compute overlaps.
+
+    On an accelerator the host only queues work, so the device's kernels are what counts.
+    """
+    accelerated = any(event.on_device for event in events)
+    collectives = [event for event in events if is_collective(event)]
+    if accelerated:
+        compute = [event for event in events if event.on_device and not is_collective(event)]
+    else:
+        compute = [event for event in events if event.name.startswith(_COMPUTE)]
+        # Copies that a collective makes on its own thread are part of it.
+        workers = {event.thread for event in collectives} - {
+            event.thread for event in events if event.name.startswith("c10d::")
+        }
+        compute = [event for event in compute if event.thread not in workers]
+    times = np.linspace(0, seconds, _TIMELINE_POINTS)
+    computing = _covered(compute, start, times)
+    exposed = _covered([*compute, *collectives], start, times) - computing
+    return computing.round(6).tolist(), exposed.round(6).tolist()
+
+
+def _covered(events: Sequence[Event], origin: float, times: np.ndarray) -> np.ndarray:
+    """The length of the union of the events, up to each of `times`."""
+    if not events:
+        return np.zeros_like(times)
+    starts, lengths = np.array(sorted((event.start - origin * 1e6, event.length) for event in events)).T / 1e6
+    ends = np.maximum.accumulate(starts + lengths)
+    starts = np.maximum(starts, np.concatenate(([-np.inf], ends[:-1])))  # what earlier events do not cover
+    totals = np.cumsum(ends - starts)
+    knots = np.stack([starts, ends], axis=1).ravel()
+    covered = np.interp(times, knots, np.stack([totals - (ends - starts), totals], axis=1).ravel())
+    return covered - covered[0]

@@ -1,0 +1,78 @@
+"""A profile of one block on one or more ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.profile.analysis import compare
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.profile import Operator, Report
+from ezpz_nb.views import profiles
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Profile:
+    """`ops` and `tree` are those of `rank`, the lowest that was profiled. `slowest` is a rank, or None."""
+
+    def __init__(self, reports: Mapping[int, Report]) -> None:
+        if not reports:
+            raise UsageError("No rank gave a profile: run the cell again with --profile.")
+        self._reports = dict(sorted(reports.items()))
+        self._comparison = compare(self._reports)
+        self.rank = min(reports)
+        self.kind = reports[self.rank]["kind"]
+        self.tree = reports[self.rank]["tree"]
+        self.slowest = self._comparison.slowest
+        self.trace_paths = [Path(path) for report in self._reports.values() for path in report["traces"]]
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """One row an operator (or a Python function), the most expensive first."""
+        return self.ops_of(self.rank)
+
+    def ops_of(self, rank: int) -> pd.DataFrame:
+        """`ops` for another rank."""
+        import pandas as pd
+
+        if rank not in self._reports:
+            raise UsageError(f"Rank {rank} was not profiled.")
+        columns = (
+            list(Operator.__annotations__)
+            if self.kind == "torch"
+            else ["name", "self_seconds", "total_seconds"]
+        )
+        return pd.DataFrame(self._reports[rank]["ops"], columns=columns)
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """One row a rank: `seconds`, and its parts `compute`, `other`, `communication` and `waiting`."""
+        import pandas as pd
+
+        return pd.DataFrame([asdict(time) for time in self._comparison.ranks])
+
+    def __repr__(self) -> str:
+        return profiles.as_text(self._view())
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": profiles.as_html(self._view())}
+
+    def _view(self) -> profiles.ProfileView:
+        notes = list(dict.fromkeys(note for report in self._reports.values() for note in report["notes"]))[:4]
+        if self.kind == "python" and len(self._reports) > 1:
+            notes.append(
+                "Python's profile counts waiting inside backward() as compute; the torch profile sees it."
+            )
+        if self.trace_paths:
+            folder, here = self.trace_paths[0].parent, Path.cwd()
+            notes.append(
+                f"Traces for Perfetto: {folder.relative_to(here) if folder.is_relative_to(here) else folder}"
+            )
+        comparison = self._comparison
+        return profiles.ProfileView(
+            self._reports[self.rank], comparison.ranks, comparison.slowest, comparison.verdict, notes
+        )

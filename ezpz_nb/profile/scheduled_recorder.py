@@ -1,0 +1,84 @@
+"""Records torch's operators on the steps that a schedule chooses."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import shutil
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb import dist
+from ezpz_nb.profile import private
+from ezpz_nb.profile.operators import top_operators
+from ezpz_nb.profile.torch_recorder import make_report
+from ezpz_nb.profile.traces import free_path
+from ezpz_nb.protocol.profile import Report
+
+_SUMMED = ("calls", "self_seconds", "total_seconds", "device_seconds", "memory_bytes", "flops")
+
+
+class ScheduledRecorder:
+    """Each cycle writes torch's own trace. The report is the last cycle's; `accumulate` adds up the operators of all."""
+
+    def __init__(self, outdir: Path, schedule: dict[str, int], accumulate: bool, **options: bool) -> None:
+        from torch import profiler
+
+        self._outdir, self._accumulate = outdir, accumulate
+        self._report: Report | None = None
+        self._cleanup = contextlib.ExitStack()
+        device = getattr(profiler.ProfilerActivity, dist.get_torch_device_type().upper(), None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that warmup=0 skews results
+            self._profiler = profiler.profile(
+                activities={profiler.ProfilerActivity.CPU, device or profiler.ProfilerActivity.CPU},
+                schedule=profiler.schedule(**schedule),
+                on_trace_ready=self._end_cycle,
+                **options,
+            )
+
+    def start(self) -> None:
+        warnings.filterwarnings("ignore", message=".*Profiler clears events at the end of each cycle")
+        self._cleanup.enter_context(private.quiet_torch())
+        self._cleanup.enter_context(self._profiler)
+
+    def step(self) -> None:
+        self._profiler.step()
+
+    def stop(self, failed: bool = False) -> None:
+        self._cleanup.close()
+
+    def report(self) -> Report | None:
+        return self._report
+
+    def _end_cycle(self, profiler: Any) -> None:
+        events = private.read_events(private.results_of(profiler))
+        steps = [event for event in events if event.name.startswith("ProfilerStep#")]
+        if self._report is not None and all(event in steps for event in events):
+            return  # the loop ended just as this cycle began
+        start = min((event.start for event in steps or events), default=time.time() * 1e6) / 1e6
+        seconds = (
+            max((event.start + event.length for event in steps or events), default=start * 1e6) / 1e6 - start
+        )
+        earlier, report = self._report, make_report(events, start, seconds, seconds)
+        if earlier is not None:
+            report["traces"] = earlier["traces"]
+            if self._accumulate:
+                table: dict[str, Any] = {op["name"]: op for op in earlier["ops"]}
+                for op in report["ops"]:
+                    before = table.get(op["name"], dict.fromkeys(_SUMMED, 0))
+                    table[op["name"]] = {**op, **{field: before[field] + op[field] for field in _SUMMED}}  # type: ignore[literal-required]
+                report["ops"] = top_operators(table.values())
+        try:
+            path = free_path(self._outdir, f"rank{report['rank']}-step{profiler.step_num}", ".trace.json.gz")
+            plain = path.with_suffix("")
+            profiler.export_chrome_trace(str(plain))
+            with open(plain, "rb") as source, gzip.open(path, "wb", compresslevel=1) as target:
+                shutil.copyfileobj(source, target)
+            plain.unlink()
+            report["traces"].append(str(path))
+        except OSError as error:
+            report["notes"].append(f"Cannot write a trace to {self._outdir}: {error.strerror}.")
+        self._report = report

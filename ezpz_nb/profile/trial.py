@@ -1,0 +1,72 @@
+"""Running a user's model once, to measure it, without changing it or talking to other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ezpz_nb.protocol.errors import UsageError
+
+
+def unwrap(model: Any) -> Any:
+    """The module inside DDP, DeepSpeed's engine or torch.compile."""
+    import torch
+
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    wrappers = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "OptimizedModule")
+    while any(kind.__name__ in wrappers for kind in type(model).__mro__):
+        model = model.module if "OptimizedModule" not in type(model).__name__ else next(model.children())
+    return model
+
+
+def example_input(model: Any, input_shape: Sequence[int]) -> Any:
+    """Zeros of the type that the model's first layer takes."""
+    import torch
+
+    if not isinstance(input_shape, Sequence) or not all(
+        isinstance(size, int) and size > 0 for size in input_shape
+    ):
+        raise UsageError(
+            f"input_shape must be a batch's shape, such as (32, 3, 224, 224), not {input_shape!r}."
+        )
+    for module in model.modules():
+        for weight in module.parameters(recurse=False):
+            tokens = isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag))
+            dtype = torch.long if tokens else weight.dtype if weight.is_floating_point() else None
+            return torch.zeros(tuple(input_shape), dtype=dtype, device=weight.device)
+    return torch.zeros(tuple(input_shape))
+
+
+@contextlib.contextmanager
+def harmless_run(model: Any, input_shape: Sequence[int]) -> Iterator[Any]:
+    """Yields an input. Afterwards the buffers, such as batch norm's, and the random state are as before."""
+    import torch
+
+    sharded = sys.modules.get("torch.distributed.fsdp")
+    kinds = tuple(
+        getattr(sharded, name)
+        for name in ("FSDPModule", "FullyShardedDataParallel")
+        if hasattr(sharded, name)
+    )
+    if any(isinstance(module, kinds) for module in model.modules()) or any(
+        hasattr(weight, "to_local") for weight in model.parameters()
+    ):
+        raise UsageError("A sharded model runs only with all its ranks: measure it before you wrap it.")
+    example = example_input(model, input_shape)
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
+    cards = [device for device in devices if device.type in ("cuda", "xpu")]
+    try:
+        with torch.random.fork_rng(cards, device_type=cards[0].type if cards else "cuda"):
+            yield example
+    except (RuntimeError, TypeError, IndexError, ValueError) as error:
+        raise UsageError(
+            f"The model does not run on one input of shape {tuple(input_shape)}: {error}"
+        ) from error
+    finally:
+        for buffer, before in saved:
+            buffer.data.copy_(before)

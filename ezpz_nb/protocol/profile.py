@@ -1,0 +1,30 @@
+"""What one rank tells of its profile."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class Operator(TypedDict):
+    name: str
+    calls: int | None  # a sampling profiler does not count calls
+    self_seconds: float
+    total_seconds: float
+    device_seconds: float
+    memory_bytes: int  # allocated inside it, whether or not freed again
+    flops: int
+
+
+class Report(TypedDict):
+    kind: str  # torch or python
+    rank: int
+    start: float  # Unix time
+    recorded: float  # seconds
+    seconds: float  # of the whole block, which is more than `recorded` if the recording was cut short
+    # Seconds spent so far, at evenly spaced times from the start to the end of the recording.
+    compute: list[float]
+    collectives: list[float]  # in a collective, with no compute to hide it
+    ops: list[Operator]
+    tree: str
+    traces: list[str]
+    notes: list[str]
