@@ -122,8 +122,8 @@ class DeepSpeedBackend(Backend):
             self.grad_norm = torch.as_tensor(self.model.get_global_grad_norm(), dtype=torch.float32)
 
     def _discard(self) -> None:
-        deepspeed_private.drop_unfinished_step(self.model)
         self._clear_gradients()
+        deepspeed_private.drop_unfinished_step(self.model)
 
     def state_dict(self) -> dict[str, Any]:
         self._require_model("state_dict")

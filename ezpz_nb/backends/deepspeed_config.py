@@ -23,9 +23,9 @@ _SAME_NAME = """aio activation_checkpointing steps_per_print wall_clock_breakdow
 # Sections whose names DeepSpeed keeps outside its constants.
 SECTIONS = frozenset(
     """zero_optimization aio activation_checkpointing flops_profiler tensorboard wandb comet csv_monitor
-    comms_logger autotuning hybrid_engine pipeline data_efficiency datastates_ckpt deterministic_mode weight_quantization compile
-    timers tensor_parallel expert_parallel sequence_parallel_size data_parallel_size progressive_layer_drop
-    memory_breakdown""".split()  # noqa: SIM905
+    comms_logger autotuning hybrid_engine pipeline data_efficiency datastates_ckpt deterministic_mode
+    weight_quantization compile timers tensor_parallel expert_parallel sequence_parallel_size
+    data_parallel_size progressive_layer_drop memory_breakdown""".split()  # noqa: SIM905
 )
 
 

@@ -45,6 +45,8 @@ def _reset_partitioned_gradients(optimizer: Any) -> None:
     optimizer.micro_step_id = -1
     if optimizer.cpu_offload:
         optimizer.reset_cpu_buffers()
+        for kind in ("accumulated", "partition_only", "unpublished"):
+            getattr(optimizer, f"_offload_{kind}_param_ids", set()).clear()
 
 
 def _reset_partitioned_parameters(engine: Any) -> None:

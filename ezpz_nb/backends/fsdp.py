@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz_nb.backends import modules, wrap
+from ezpz_nb.backends import modules, torch_private, wrap
 from ezpz_nb.backends.base import Backend, build_optimizer
 from ezpz_nb.backends.options import FSDPOptions
 from ezpz_nb.dist import mesh, placement
@@ -77,6 +77,7 @@ class FSDPBackend(Backend):
     def _discard(self) -> None:
         if hasattr(self.model, "reset_iter_state"):
             self.model.reset_iter_state()
+        torch_private.drop_whole_gradients(self.model)
         self._reshard()
         super()._discard()
 

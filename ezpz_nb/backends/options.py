@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ezpz_nb.dist.options import BACKEND_ALIASES, normalize_dtype, positive_number, whole_number
+from ezpz_nb.dist.options import normalize_dtype, positive_number, whole_number
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -145,14 +145,6 @@ _OPTIONS: dict[str, type[Options]] = {
     "deepspeed": DeepSpeedOptions,
     "horovod": HorovodOptions,
 }
-
-
-def read_name(name: str) -> str:
-    text = str(name).strip().lower()
-    text = BACKEND_ALIASES.get(text, text)
-    if text not in _OPTIONS:
-        raise UsageError(f"Unknown backend {name!r}: choose {', '.join(_OPTIONS)}.")
-    return text
 
 
 def read_options(backend: str, given: Mapping[str, Any]) -> Options:

@@ -11,6 +11,8 @@ from ezpz_nb.dist.logs import get_logger, log_dict_as_bulleted_list
 from ezpz_nb.dist.options import normalize_framework
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
+_HOSTFILE_VARIABLES = ("PBS_NODEFILE", "COBALT_NODEFILE", "LSB_DJOB_HOSTFILE")
+
 
 def get_world_size_in_use() -> int:
     """The number of ranks."""
@@ -58,7 +60,7 @@ def get_dist_info(
         "DISTRIBUTED_BACKEND": _backend(),
         "GPUS_PER_NODE": devices.get_gpus_per_node(),
         "HOSTS": hosts,
-        "HOSTFILE": os.fspath(hostfile) if hostfile else _hostfile(allocation),
+        "HOSTFILE": os.fspath(hostfile) if hostfile else _scheduler_hostfile(),
         "HOSTNAME": place.host,
         "LOCAL_RANK": place.local_rank,
         "MACHINE": get_machine(),
@@ -107,9 +109,8 @@ def _allocation(hostfile: Any) -> Any:
         return None
 
 
-def _hostfile(allocation: Any) -> str | None:
-    path = getattr(allocation, "hostfile", None)
-    return os.fspath(path) if path else None
+def _scheduler_hostfile() -> str | None:
+    return next(filter(None, map(os.environ.get, _HOSTFILE_VARIABLES)), None)
 
 
 def _hosts(allocation: Any) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ezpz_nb.protocol.errors import UsageError
 
-BACKEND_ALIASES = {"ds": "deepspeed", "hvd": "horovod"}
+_ALIASES = {"ds": "deepspeed", "hvd": "horovod"}
 DEFAULT_TIMEOUT = 1800.0
 _LONGEST_TIMEOUT = 365 * 24 * 3600.0
 _DTYPES = {"float32": ("fp32", "float", "single"), "bfloat16": ("bf16",), "float16": ("fp16", "half")}
@@ -22,7 +22,7 @@ _BOOLEANS = {
 def normalize_backend(name: str | None) -> str:
     """Return `ddp`, `deepspeed` or `horovod` for any of their spellings. None means `ddp`."""
     text = "ddp" if name is None else str(name).strip().lower()
-    text = BACKEND_ALIASES.get(text, text)
+    text = _ALIASES.get(text, text)
     if text in ("ddp", "deepspeed", "horovod"):
         return text
     hint = ""
@@ -31,6 +31,15 @@ def normalize_backend(name: str | None) -> str:
     elif text == "fsdp":
         hint = " For FSDP keep DDP here, and call wrap_model(model, use_fsdp=True) or get_backend('fsdp')."
     raise UsageError(f"Unknown backend {name!r}: choose DDP, deepspeed (ds) or horovod (hvd).{hint}")
+
+
+def normalize_trainer(name: str) -> str:
+    """Return the name under which `get_backend` knows a backend."""
+    text = str(name).strip().lower()
+    text = _ALIASES.get(text, text)
+    if text not in ("single", "ddp", "fsdp", "deepspeed", "horovod"):
+        raise UsageError(f"Unknown backend {name!r}: choose single, ddp, fsdp, deepspeed or horovod.")
+    return text
 
 
 def normalize_framework(name: str) -> str:

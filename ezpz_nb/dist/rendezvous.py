@@ -108,8 +108,11 @@ def _meeting_file(launch: Launch) -> Path | None:
     if os.environ.get("EZPZ_NB_RENDEZVOUS"):
         return Path(os.environ["EZPZ_NB_RENDEZVOUS"])
     name = meeting_name(launch, os.environ)
-    home = Path(os.environ.get("EZPZ_NB_HOME") or Path.home() / ".ezpz_nb")
-    return home / "rendezvous" / f"{name}.json" if name else None
+    if name is None:
+        return None
+    from ezpz_nb.job.state import state_folder
+
+    return state_folder("rendezvous") / f"{name}.json"
 
 
 def _meet_by_file(launch: Launch, file: Path, one_node: bool, port: int | None, timeout: float) -> Meeting:
@@ -120,7 +123,6 @@ def _meet_by_file(launch: Launch, file: Path, one_node: bool, port: int | None, 
     store, address = _serve_anywhere(one_node, port, timeout)
     draft = file.with_name(f".{file.name}.{os.getpid()}")
     try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft.write_text(json.dumps({"version": _FILE_VERSION, "host": address[0], "port": address[1]}))
         draft.replace(file)
     except OSError as error:
