@@ -57,7 +57,7 @@ def _exit_code(program: list[str]) -> int:
 
 
 def _leave_mpi(failed: bool, notice: int) -> None:
-    """In a launch that is ending, MPI_Finalize would wait for ever and MPI_Abort would kill peers mid-save."""
+    """In a launch that is ending, MPI_Finalize would never return and MPI_Abort would cut peers short."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         return

@@ -53,7 +53,7 @@ _CAUSES = (
         "Slurm refused the step ({0}): ask for fewer ranks or hosts, or for a larger job.",
     ),
     (
-        r"(?i)(?:unrecognized|unknown|invalid) (?:argument|option):? *[\"'`]?([^\s\"'`]+)",
+        r"(?i)(?:unrecognized argument|(?:unrecognized|unknown) option):? +[\"'`]?([^\s\"'`]+)",
         "The flag {0} was not understood: check --launcher-args, and the command that --dry-run prints.",
     ),
     (

@@ -154,7 +154,8 @@ def _read(path: Path) -> SavedJob:
         )
         end_time = None if record["end_time"] is None else float(record["end_time"])
         known = allocation.hosts and allocation.scheduler in SCHEDULER_NAMES
-        if known and all(name.isidentifier() for name, _ in variables):
+        per_host = {len(allocation.slots), len(allocation.cpus)} <= {0, len(allocation.hosts)}
+        if known and per_host and all(name.isidentifier() for name, _ in variables):
             return SavedJob(path, allocation, end_time, record["saved_on"], record["nodefile"])
     except (KeyError, TypeError, ValueError, AttributeError):
         pass

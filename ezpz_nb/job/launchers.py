@@ -13,6 +13,7 @@ from ezpz_nb.job.layout import Layout
 from ezpz_nb.job.mpi import Installed
 from ezpz_nb.job.network import is_this_host
 from ezpz_nb.job.resources import VISIBILITY_VARIABLES
+from ezpz_nb.protocol.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Request:
     address: str
     pmi: str | None = None
     cpu_bind: str | None = None
+    slurm_chose_devices: bool = False
 
     @property
     def in_slurm(self) -> bool:
@@ -163,6 +165,8 @@ def _open_mpi(request: Request) -> Recipe:
 
 def _pals(request: Request) -> Recipe:
     layout = request.layout
+    if len(set(layout.ranks[:-1])) > 1 or layout.ranks[-1] > layout.ranks[0]:
+        raise UsageError("PALS puts the same number of ranks on each host but the last: give --ppn.")
     flags = ["-n", str(layout.world_size), "--ppn", str(layout.ranks[0]), "--hostfile", request.hostfile]
     flags += ["--envall", *request.unless_given(["--cpu-bind", request.cpu_bind or "none"], "depth", "d")]
     if request.keep_survivors:
@@ -202,7 +206,7 @@ def _inner_srun(request: Request) -> dict[str, str]:
 
 def _set_by_slurm(request: Request) -> tuple[str, ...]:
     """Slurm tells each node its own devices; the caller's list is for one step on one node."""
-    return VISIBILITY_VARIABLES if request.in_slurm and "SLURM_JOB_GPUS" in request.environ else ()
+    return VISIBILITY_VARIABLES if request.in_slurm and request.slurm_chose_devices else ()
 
 
 def _travels(name: str) -> bool:

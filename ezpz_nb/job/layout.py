@@ -105,6 +105,8 @@ def _ranks(options: LaunchOptions, allocation: Allocation, devices: Sequence[int
     else:
         room = list(allocation.slots) or [min(CPU_RANKS_PER_HOST, cpus) for cpus in allocation.cpus]
         room = room or [CPU_RANKS_PER_HOST] * hosts
+    if n and devices and n > sum(room):
+        room = list(devices)
     return _spread(n, room) if n else room
 
 

@@ -166,6 +166,7 @@ def plan_launch(
             address,
             choice.pmi,
             machine.cpu_bind.get(str(max(layout.ranks))) if machine else None,
+            "SLURM_JOB_GPUS" in wanted or "SLURM_STEP_GPUS" in wanted,
         )
         recipe = recipe_for(request)
         env = {name: value for name, value in env.items() if name not in recipe.unset}
@@ -203,7 +204,10 @@ def _choose_interface(
     name = options.interface or environ.get("EZPZ_NB_INTERFACE")
     if not name and machine and machine.interface in network.interfaces():
         name = machine.interface
-    return network.reachable_address(name, layout.hosts, environ)
+    interface, address = network.reachable_address(name, layout.hosts, environ)
+    if name and network.is_loopback(address):
+        raise UsageError(f"Other hosts cannot reach {interface} ({address}): choose another --interface.")
+    return interface, address
 
 
 def _plain_commands(

@@ -1,0 +1,244 @@
+"""Plans for machines and launchers that cannot run here. tests/hosts runs the others."""
+
+import shlex
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ezpz_nb import UsageError
+from ezpz_nb.job import Allocation, LaunchOptions, choice, diagnose_launch, network, plan_launch, resources
+from ezpz_nb.job.layout import lay_out
+from ezpz_nb.job.mpi import Installed, NoMpi
+
+BANNERS = {
+    "mpich": "HYDRA build details:\n    Version:    4.2.1",
+    "intel": "Intel(R) MPI Library for Linux* OS, Version 2021.6 Build 20220227",
+    "openmpi4": "mpiexec (OpenRTE) 4.1.6",
+    "openmpi5": "mpiexec (Open MPI) 5.0.8",
+    "pals": "mpiexec version 1.3.4 revision 1a2b3c built Jan 1 2024",
+}
+SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_CPUS_PER_NODE": "8(x2)"}
+INTERFACES = {"lo": ["127.0.0.1"], "docker0": ["172.17.0.1"], "eth0": ["10.1.0.5"], "hsn0": ["10.2.0.5"]}
+
+
+@pytest.fixture
+def plan(site, monkeypatch, hostname):
+    monkeypatch.setattr(sys, "prefix", str(site.folder))
+    monkeypatch.setattr(network, "interfaces", lambda: INTERFACES)
+    monkeypatch.setattr(network, "_default_interface", lambda: None)
+    monkeypatch.setattr(resources, "available_memory", lambda: 8 * 10**9)
+    hostname("here")
+
+    def make(environ=(), library="mpich", mpiexec="mpich", keep_survivors=False, **options):
+        def find_library(_):
+            if library is None:
+                raise NoMpi("cannot load MPI library")
+            return Installed(library, "1.0")
+
+        monkeypatch.setattr(choice, "find_library", find_library)
+        if mpiexec:
+            site.program("mpiexec", f"echo '{BANNERS[mpiexec]}'")
+        environ = {**site.environ, **dict(environ)}
+        return plan_launch(
+            LaunchOptions(**options),
+            ["train"],
+            site.folder / "run",
+            environ=environ,
+            keep_survivors=keep_survivors,
+        )
+
+    return make
+
+
+def flags(plan):
+    return shlex.join(plan.commands[0].argv[1:-1]).replace(
+        str(plan.files[0][0]) if plan.files else "\0", "FILE"
+    )
+
+
+def pbs(site, *hosts):
+    return {"PBS_JOBID": "5.pbs", "PBS_NODEFILE": site.file("nodes", "\n".join(hosts))}
+
+
+def test_polaris_gets_a_rank_on_each_gpu_near_its_cores(plan, site):
+    made = plan(pbs(site, "x3001.hsn", "x3002.hsn"), "cray", "pals")
+    assert flags(made) == "-n 8 --ppn 4 --hostfile FILE --envall --cpu-bind list:24-31:16-23:8-15:0-7"
+    assert made.rank_hosts == ("x3001.hsn",) * 4 + ("x3002.hsn",) * 4
+    assert not (site.folder / "run").exists()
+    made.write_files()
+    assert (site.folder / "run" / "hostfile").read_text() == "x3001.hsn\nx3002.hsn\n"
+
+
+@pytest.mark.parametrize("hierarchy, ranks", [("FLAT", 12), ("COMPOSITE", 6)])
+def test_aurora_binds_each_tile_or_gpu_and_spares_the_reserved_cores(plan, site, hierarchy, ranks):
+    made = plan({**pbs(site, "x4001", "x4002"), "ZE_FLAT_DEVICE_HIERARCHY": hierarchy}, "mpich", "pals")
+    assert (made.ranks_per_host, made.interface) == ((ranks, ranks), "hsn0")
+    ranges = [map(int, text.split("-")) for text in flags(made).split("list:")[1].split(":")]
+    cores = [core for first, last in ranges for core in range(first, last + 1)]
+    assert (len(ranges), len(set(cores)), {0, 52} & set(cores)) == (ranks, 96, set())
+
+
+def test_a_laptop_named_like_a_known_machine_is_not_one(plan, hostname):
+    hostname("x4-laptop")
+    assert (plan().machine, plan().world_size) == (None, 2)
+
+
+def test_the_users_flags_replace_ours(plan, site):
+    made = plan(
+        pbs(site, "x3001"), "cray", "pals", launcher_args="--depth=8 --cpu-bind depth", keep_survivors=True
+    )
+    assert flags(made).endswith("--envall --no-abort-on-failure --depth=8 --cpu-bind depth")
+
+
+def test_pals_cannot_place_unequal_counts(plan):
+    assert "-n 3 --ppn 2" in flags(plan({}, "cray", "pals", hosts="a,b", n=3))
+    with pytest.raises(UsageError, match="give --ppn"):
+        plan({}, "cray", "pals", hosts="a:1,b:2")
+
+
+def test_intel_mpi_is_not_overruled_by_the_scheduler(plan, site):
+    made = plan({**pbs(site, "a", "b"), "I_MPI_PMI_LIBRARY": "/lib/libpmi2.so"}, "intel", "intel", ppn=3)
+    assert (flags(made), made.files[0][1]) == ("-n 6 -machinefile FILE -iface eth0", "a:3\nb:3\n")
+    assert made.commands[0].env["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] == "0"
+    assert "I_MPI_PMI_LIBRARY" not in made.commands[0].env
+
+
+@pytest.mark.parametrize("version, survive", [(4, "--enable-recovery"), (5, "--runtime-options recoverable")])
+def test_open_mpi_forwards_variables_by_name_and_binds_nothing(plan, version, survive):
+    made = plan({"TOKEN": "secret"}, "openmpi", f"openmpi{version}", hosts="a,b", keep_survivors=True)
+    for expected in ("--map-by ppr:2:node:OVERSUBSCRIBE", "--bind-to none", "-x TOKEN", survive):
+        assert expected in flags(made)
+    assert "secret" not in made.describe() + repr(made)
+
+
+@pytest.mark.parametrize(
+    "library, plugins, mpiexec, launcher, pmi",
+    [
+        ("mpich", "pmi2 pmix", "mpich", "srun", "--mpi=pmi2"),
+        ("mpich", "none", "mpich", "mpich", None),
+        ("cray", "cray_shasta", None, "srun", None),
+        ("openmpi", "pmi2 pmix", "openmpi5", "openmpi", None),
+        ("openmpi", "pmi2 pmix", "mpich", "srun", "--mpi=pmix"),
+        ("intel", "pmi2", "intel", "intel", None),
+    ],
+)
+def test_in_slurm_the_launcher_and_pmi_suit_the_library(plan, site, library, plugins, mpiexec, launcher, pmi):
+    site.program("srun", f"echo {plugins}")
+    made = plan(SLURM, library, mpiexec)
+    assert made.launcher.kind == launcher
+    assert next((word for word in made.commands[0].argv if word.startswith("--mpi")), None) == pmi
+
+
+def test_nothing_of_the_callers_step_or_rank_reaches_the_launcher(plan, site):
+    site.program("srun", "echo pmi2")
+    stale = (
+        "SLURM_NTASKS SLURM_CPU_BIND SLURM_MEM_PER_CPU SLURM_EXACT SRUN_CPUS_PER_TASK PMI_FD PMIX_RANK RANK"
+    )
+    stale = dict.fromkeys([*stale.split(), "MASTER_PORT", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"], "1")
+    kept = {"SLURM_CONF": "/etc/other.conf", "PMIX_MCA_gds": "hash", "MINE": "x", **SLURM}
+    env = plan({**stale, **kept}, env={"MASTER_PORT": "29500"}).commands[0].env
+    assert {name: env[name] for name in stale if name in env} == {"MASTER_PORT": "29500"}
+    assert kept.items() <= env.items()
+
+
+@pytest.mark.parametrize(
+    "devices, options, ranks",
+    [
+        (0, {"hosts": "a,b"}, (2, 2)),
+        (0, {"hosts": "a:3,b"}, (3, 1)),
+        (0, {"hosts": "a,b,c", "n": 2}, (1, 1)),
+        (0, {"hosts": "a,b", "n": 7}, (4, 3)),
+        (4, {"hosts": "a,b"}, (4, 4)),
+        (4, {"hosts": "a:64,b:2"}, (4, 2)),
+        (4, {"hosts": "a:1,b:4", "n": 7}, (4, 3)),
+        (4, {"hosts": "a,b,c", "n": 5, "ppn": 4}, (4, 1)),
+        (4, {"hosts": "a,b", "ppn": 6, "device": "cpu"}, (6, 6)),
+    ],
+)
+def test_ranks_on_each_host(plan, devices, options, ranks):
+    assert plan({"NGPU_PER_HOST": str(devices)}, **options).ranks_per_host == ranks
+
+
+@given(st.lists(st.integers(0, 8), min_size=1, max_size=6).filter(any), st.data())
+def test_a_request_that_fits_is_met_exactly_with_no_device_shared(devices, data):
+    n = data.draw(st.integers(1, sum(devices)))
+    hosts = tuple(f"n{index}" for index in range(len(devices)))
+    layout = lay_out(LaunchOptions(n=n), Allocation(hosts, "slurm", devices=tuple(devices)), None)
+    assert layout.world_size == n
+    assert all(layout.rank_hosts.count(host) <= count for host, count in zip(hosts, devices))
+
+
+def test_two_ranks_on_a_laptop_with_one_gpu_use_the_cpu_and_say_so(plan):
+    made = plan({"NGPU_PER_HOST": "1"}, n=2)
+    assert made.commands[0].env["TORCH_DEVICE"] == "cpu"
+    assert "using the CPU" in made.notes[0]
+
+
+@pytest.mark.parametrize(
+    "given, message",
+    [
+        (
+            {"n": 100},
+            "100 ranks need about 30.0 GB of memory and this machine has 8.0 GB free: start at most 26",
+        ),
+        ({"environ": {"NGPU_PER_HOST": "2"}, "n": 3}, "would need 3 devices, and it has 2"),
+        ({"environ": {"NGPU_PER_HOST": "1"}, "n": 2, "device": "cuda"}, "add --device cpu"),
+        ({"environ": {"NGPU_PER_HOST": "many"}}, "whole number"),
+        ({"hosts": "a,b", "n": 5, "ppn": 2}, "needs 3 hosts"),
+        ({"interface": "ib9"}, "choose --interface from lo, docker0, eth0, hsn0"),
+        ({"hosts": "a,b", "interface": "lo"}, "cannot reach"),
+        ({"hosts": "a,b", "library": None}, "pip install mpich"),
+        ({"hosts": "a,b", "launcher": "none"}, "this machine only"),
+        ({"hosts": "a,b", "library": "openmpi"}, "no mpiexec for it"),
+        ({"launcher": "intel"}, "No launcher of Intel MPI"),
+        ({"launcher": "/absent/mpiexec"}, "not a program"),
+    ],
+)
+def test_refusals(plan, given, message):
+    with pytest.raises(UsageError, match=message):
+        plan(**given)
+
+
+def test_srun_never_submits_a_job(plan, site):
+    site.program("srun", "")
+    with pytest.raises(UsageError, match="run salloc first"):
+        plan(launcher="srun")
+
+
+def test_without_mpi_each_rank_has_its_own_command(plan):
+    made = plan(library=None, n=3)
+    assert (made.uses_mpi, made.address) == (False, "127.0.0.1")
+    assert made.notes == ("No MPI found: running local ranks without it.",)
+    assert [(command.env["RANK"], command.env["WORLD_SIZE"]) for command in made.commands] == [
+        (rank, "3") for rank in "012"
+    ]
+
+
+def test_the_interface_is_a_real_network_unless_one_is_named(plan):
+    assert (plan(hosts="a,b").interface, plan().interface) == ("eth0", "lo")
+    made = plan(hosts="a,b", interface="hsn0")
+    assert (made.address, made.commands[0].env["GLOO_SOCKET_IFNAME"]) == ("10.2.0.5", "hsn0")
+
+
+def test_the_time_to_start_grows_with_the_job(plan):
+    timeouts = [plan(hosts=hosts).start_timeout for hosts in ("a", "a,b", "a:8,b:8", "n[1-1000]:8")]
+    assert timeouts == sorted(set(timeouts))
+
+
+@pytest.mark.parametrize(
+    "log, cause",
+    [
+        ("StartError: ... each is rank 0 of 1", "Open MPI 4.1.6 and mpi4py loaded MPICH"),
+        ("me@b: Permission denied (publickey).", "set up a key"),
+        ("ssh: Could not resolve hostname b: Name or service not known", "The host b is unknown"),
+        ("srun: error: Unable to create step for job 7: Memory specification", "(Memory specification)"),
+        ("ModuleNotFoundError: No module named 'ezpz_nb'", "cannot import ezpz_nb"),
+        ("match_arg: unrecognized argument frobnicate", "The flag frobnicate"),
+        ("RuntimeError: bind: Invalid argument\n", "ezpz-nb doctor"),
+        ("", "ezpz-nb doctor"),
+    ],
+)
+def test_diagnosis(plan, site, log, cause):
+    assert cause in diagnose_launch(plan(mpiexec="openmpi4", launcher=site.folder / "bin" / "mpiexec"), log)
