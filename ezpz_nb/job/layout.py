@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ezpz_nb.job import resources, slurm
 from ezpz_nb.job.allocation import Allocation
@@ -34,6 +34,11 @@ class Layout:
     @property
     def rank_hosts(self) -> tuple[str, ...]:
         return tuple(host for host, count in zip(self.hosts, self.ranks) for _ in range(count))
+
+    def in_order_of(self, hosts: Sequence[str]) -> Layout:
+        ranks = dict(zip(self.hosts, self.ranks))
+        ordered = tuple(host for host in hosts if host in ranks)
+        return replace(self, hosts=ordered, ranks=tuple(ranks[host] for host in ordered))
 
 
 def count_devices(

@@ -136,6 +136,8 @@ def plan_launch(
         **dict(options.env),
     }
     choice = choose_launcher(options.launcher, allocation, is_local, env)
+    if choice.launcher and choice.launcher.kind == "mpich" and allocation.scheduler == "slurm":
+        layout = layout.in_order_of(allocation.job_hosts or allocation.hosts)  # as Slurm numbers its proxies
     interface, address = _choose_interface(options, layout, machine, is_local, wanted)
     env.update(choice.env, EZPZ_NB_WORLD_SIZE=str(layout.world_size), EZPZ_NB_ADDRESS=address)
     env["EZPZ_NB_MPI"] = "1" if choice.launcher else "0"
