@@ -79,6 +79,9 @@ class DeepSpeedBackend(Backend):
             self._deepspeed.checkpointing.configure(self._groups, deepspeed_config=self.config)
         for block in blocks:
             block.forward = partial(_recomputed, self._deepspeed.checkpointing, block, block.forward)
+        for module in model.modules():
+            if self._dtype and isinstance(module, modules.BATCH_NORMS):
+                module.to(self._dtype)  # DeepSpeed casts the weights only, and the statistics must match
         precision.cast_around_forward(model, self._dtype)
         config = copy.deepcopy(self.config)
         if self._stage:  # the default bucket takes 2 GB, however small the model is

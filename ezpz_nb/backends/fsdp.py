@@ -75,8 +75,7 @@ class FSDPBackend(Backend):
             self.model.set_requires_gradient_sync(self._exchanging)
 
     def _discard(self) -> None:
-        if hasattr(self.model, "reset_iter_state"):
-            self.model.reset_iter_state()
+        torch_private.forget_iteration(self.model)
         torch_private.drop_whole_gradients(self.model)
         self._reshard()
         super()._discard()

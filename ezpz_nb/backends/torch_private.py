@@ -21,3 +21,9 @@ def drop_whole_gradients(root: Any) -> None:
                 parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
+
+
+def forget_iteration(root: Any) -> None:
+    """Make FSDP forget a pass that never finished. The call fails on a model that has not run yet."""
+    if hasattr(root, "reset_iter_state") and root._get_fsdp_state()._is_root:
+        root.reset_iter_state()

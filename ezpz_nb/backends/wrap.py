@@ -56,6 +56,7 @@ def replicate(model: nn.Module, group: Any, dtype: torch.dtype | None, **keyword
     precision.autocast_forward(model, dtype, device)
     if device.type == "mps" or modules.has_dtensors(model):
         return model  # there is one replica, and DDP takes neither
+    modules.require_same_model(list(model.parameters()), group)  # DDP's own check fails on some ranks only
     if device.type in devices.ACCELERATORS:
         keywords.setdefault("device_ids", [device.index])
     return DistributedDataParallel(model, process_group=group, **keywords)

@@ -6,7 +6,6 @@ import atexit
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -24,8 +23,6 @@ class _State:
     timeout: float = DEFAULT_TIMEOUT
     openings: int = 0
     held: bool = False
-    wrap_store: Callable[[Any], Any] | None = None
-    stores: list[Any] = field(default_factory=list)  # torch does not keep a Python store alive
     watchers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
 
@@ -97,11 +94,6 @@ def note_fault() -> None:
         watcher.reset()
 
 
-def wrap_stores(wrapper: Callable[[Any], Any] | None) -> None:
-    """Pass the store of every default group made from now on through `wrapper`."""
-    _state.wrap_store = wrapper
-
-
 def store_address() -> tuple[str, int] | None:
     """Where a thread can open a TCPStore client of its own; None before set-up, or with no TCP store."""
     return _state.meeting.address if _state.meeting else None
@@ -130,18 +122,15 @@ def _open(name: str) -> None:
     assert _state.meeting is not None
     place, backend = placement.current(), devices.get_torch_backend()
     devices.require_backend(backend)
-    store = plain = dist.PrefixStore(f"ezpz_nb/{rendezvous.attempt()}/{name}", _state.meeting.store)
-    if _state.wrap_store is not None:
-        store = _state.wrap_store(store)
-        _state.stores.append(store)
+    store = dist.PrefixStore(f"ezpz_nb/{rendezvous.attempt()}/{name}", _state.meeting.store)
     dist.init_process_group(
         backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout()
     )
     # Rank 0 serves the store, so it must not reach the end of a short script while peers still connect.
-    if plain.add("joined", 1) == place.world_size:
-        plain.set("all joined", "")
+    if store.add("joined", 1) == place.world_size:
+        store.set("all joined", "")
     if place.rank == 0:
-        plain.wait(["all joined"])
+        store.wait(["all joined"])
 
 
 def _export(meeting: rendezvous.Meeting) -> None:
