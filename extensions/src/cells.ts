@@ -1,0 +1,125 @@
+/** The `%%distributed` line: the command that adds or removes it, and the mark on cells that have it. */
+
+import { Text } from '@codemirror/state';
+import { Decoration, EditorView } from '@codemirror/view';
+import { JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette } from '@jupyterlab/apputils';
+import { ICellModel } from '@jupyterlab/cells';
+import { EditorExtensionRegistry, IEditorExtensionRegistry } from '@jupyterlab/codemirror';
+import { INotebookTracker } from '@jupyterlab/notebook';
+
+import { ranksIcon } from './icon';
+import { isPython } from './notebook';
+
+const COMMAND = 'ezpz-nb:toggle-distributed';
+// IPython skips blank lines before a cell magic.
+const DISTRIBUTED = /^\s*?([ \t]*%%distributed(?:[ \t].*)?)(?:\r?\n|$)/;
+const LOCAL = /^\s*%%local(?:[ \t].*)?(?:\r?\n|$)/;
+
+/** A line that was removed comes back with its flags. */
+const removedLines = new WeakMap<ICellModel, string>();
+
+function isDistributed(cell: ICellModel): boolean {
+  return DISTRIBUTED.test(cell.sharedModel.getSource());
+}
+
+function isEditableCode(cell: ICellModel): boolean {
+  return cell.type === 'code' && cell.getMetadata('editable') !== false;
+}
+
+function setDistributed(cell: ICellModel, wanted: boolean): void {
+  const source = cell.sharedModel.getSource();
+  const magic = DISTRIBUTED.exec(source);
+  if (magic && !wanted) {
+    removedLines.set(cell, magic[1].trim());
+    cell.sharedModel.updateSource(0, magic[0].length, '');
+  } else if (!magic && wanted) {
+    const line = removedLines.get(cell) ?? '%%distributed';
+    cell.sharedModel.updateSource(0, LOCAL.exec(source)?.[0].length ?? 0, `${line}\n`);
+  }
+}
+
+function magicLine(text: Text): { from: number; to: number } | null {
+  for (let number = 1; number <= text.lines; number++) {
+    const line = text.line(number);
+    if (line.text.trim()) {
+      return DISTRIBUTED.test(line.text) ? line : null;
+    }
+  }
+  return null;
+}
+
+// The cell stays in the notebook's own language, Python. Only the magic's line is styled apart.
+const marks = [
+  EditorView.editorAttributes.compute(['doc'], ({ doc }) => ({
+    class: magicLine(doc) ? 'ezpz-distributed' : ''
+  })),
+  EditorView.decorations.compute(['doc'], ({ doc }) => {
+    const line = magicLine(doc);
+    return Decoration.set(line ? [Decoration.line({ class: 'ezpz-magic' }).range(line.from)] : []);
+  })
+];
+
+export const cellsPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'ezpz-nb:cells',
+  description: 'Toggles and marks the %%distributed line of a cell.',
+  autoStart: true,
+  requires: [INotebookTracker, IEditorExtensionRegistry],
+  optional: [ICommandPalette],
+  activate(
+    app,
+    notebooks: INotebookTracker,
+    editors: IEditorExtensionRegistry,
+    palette: ICommandPalette | null
+  ) {
+    editors.addExtension({
+      name: 'ezpz-nb:marks',
+      factory: ({ model }) =>
+        (model as ICellModel).type === 'code' ? EditorExtensionRegistry.createImmutableExtension(marks) : null
+    });
+
+    const activeCode = () => {
+      const [notebook, cell] = [notebooks.currentWidget, notebooks.activeCell?.model];
+      return notebook && cell && !cell.isDisposed && cell.type === 'code' && isPython(notebook) ? cell : null;
+    };
+    const isToggled = () => {
+      const cell = activeCode();
+      return cell !== null && isDistributed(cell);
+    };
+    app.commands.addCommand(COMMAND, {
+      label: ({ toolbar }) => (toolbar ? '' : 'Run Cell on the Ranks (%%distributed)'),
+      caption: () => (isToggled() ? 'Remove %%distributed from this cell' : 'Add %%distributed to this cell'),
+      icon: ({ toolbar }) => (toolbar ? ranksIcon : undefined),
+      isVisible: () => activeCode() !== null,
+      isEnabled: () => {
+        const cell = activeCode();
+        return cell !== null && isEditableCode(cell) && !notebooks.currentWidget?.model?.readOnly;
+      },
+      isToggled,
+      execute: () => {
+        const [notebook, wanted] = [notebooks.currentWidget?.content, !isToggled()];
+        if (notebook && app.commands.isEnabled(COMMAND)) {
+          const chosen = notebook.widgets.filter(cell => notebook.isSelectedOrActive(cell));
+          chosen
+            .filter(cell => isEditableCode(cell.model))
+            .forEach(cell => setDistributed(cell.model, wanted));
+        }
+      }
+    });
+    palette?.addItem({ command: COMMAND, category: 'Ranks' });
+
+    let shown = '';
+    const refresh = () => {
+      const state = String([app.commands.isVisible(COMMAND), app.commands.isEnabled(COMMAND), isToggled()]);
+      if (state !== shown) {
+        shown = state;
+        app.commands.notifyCommandChanged(COMMAND);
+      }
+    };
+    notebooks.activeCellChanged.connect(refresh);
+    notebooks.widgetAdded.connect((_, notebook) => {
+      notebook.model?.contentChanged.connect(refresh);
+      notebook.sessionContext.kernelChanged.connect(refresh);
+    });
+  }
+};

@@ -1,0 +1,4 @@
+import { cellsPlugin } from './cells';
+import { panelPlugin } from './panel';
+
+export default [panelPlugin, cellsPlugin];

@@ -1,0 +1,231 @@
+/** What the page knows of one notebook's cluster. It polls only while the panel shows that notebook. */
+
+import { NotebookPanel } from '@jupyterlab/notebook';
+import { Kernel } from '@jupyterlab/services';
+import { Signal } from '@lumino/signaling';
+
+import { isPython, startFlags } from './notebook';
+import { Action, ANNOUNCEMENT, ask, load, Notice, Report, VERSION } from './protocol';
+
+const POLL_MS = 1000;
+const PENDING_POLL_MS = 250;
+
+/** Why there is no report, or 'ready'. */
+export type Reach = 'no-kernel' | 'not-python' | 'connecting' | 'not-loaded' | 'other-version' | 'ready';
+
+export class Link {
+  readonly changed = new Signal<this, void>(this);
+  report: Report | null = null;
+  /** The kernel has stopped answering, so the report is old. */
+  silent = false;
+  /** Start is waiting for the kernel to load ezpz_nb. */
+  loading = false;
+  filter = '';
+
+  private _found: 'unknown' | 'restarted' | 'absent' | 'other-version' | 'loaded' = 'unknown';
+  private _page = 0;
+  private _flags: string | null = null;
+  private _error: Notice | null = null;
+  private _dismissed = '';
+  private _watched = false;
+  private _timer = 0;
+  private _asked = 0;
+  private _answered = 0;
+
+  constructor(readonly notebook: NotebookPanel) {
+    const session = notebook.sessionContext;
+    session.kernelChanged.connect(() => this._forget('unknown'), this);
+    session.connectionStatusChanged.connect(this._onConnection, this);
+    session.statusChanged.connect(this._onStatus, this);
+    session.iopubMessage.connect((_, message) => {
+      if ((message.header.msg_type as string) === ANNOUNCEMENT) {
+        [this._found, this._answered] = ['loaded', this._asked];
+        this._poll();
+      }
+    }, this);
+    notebook.disposed.connect(() => {
+      this.watch(false);
+      Signal.clearData(this);
+    });
+    this._poll();
+  }
+
+  get reach(): Reach {
+    if (!this._kernel) {
+      return this.notebook.sessionContext.kernelDisplayStatus === 'initializing' ? 'connecting' : 'no-kernel';
+    }
+    if (!isPython(this.notebook)) {
+      return 'not-python';
+    }
+    if (this._found === 'absent' || this._found === 'restarted') {
+      return 'not-loaded';
+    }
+    return this._found === 'other-version' ? 'other-version' : this.report ? 'ready' : 'connecting';
+  }
+
+  /** The flags for Start: the notebook's own until the user edits them, so that its cell reuses the ranks. */
+  get flags(): string {
+    return this._flags ?? startFlags(this.notebook);
+  }
+
+  get notice(): Notice | null {
+    const notice = this._error ?? this.report?.notice;
+    return notice && notice.id !== this._dismissed ? notice : null;
+  }
+
+  can(action: Action): boolean {
+    const report = this.report;
+    if (!report) {
+      return action === 'start' && this.reach === 'not-loaded' && !this.loading;
+    }
+    const starting = report.state === 'starting';
+    return {
+      start: report.state === 'stopped' && !report.pending,
+      interrupt: starting || (report.state === 'busy' && !report.pending),
+      restart: report.size > 0 && !report.pending,
+      stop: starting || (report.size > 0 && !report.pending)
+    }[action];
+  }
+
+  setFlags(flags: string): void {
+    this._flags = flags;
+    this.changed.emit();
+  }
+
+  show(filter: string, page: number): void {
+    [this.filter, this._page] = [filter, page];
+    this._poll();
+  }
+
+  dismissNotice(): void {
+    this._dismissed = this.report?.notice?.id ?? '';
+    this._error = null;
+    this.changed.emit();
+  }
+
+  watch(watched: boolean): void {
+    if (watched !== this._watched) {
+      this._watched = watched;
+      this._poll();
+    }
+  }
+
+  /** Bring the report up to date, which it is not while the panel is hidden. */
+  async refresh(): Promise<void> {
+    const kernel = this._kernel;
+    if (kernel && this._found === 'loaded') {
+      await this._ask(kernel);
+    }
+  }
+
+  async act(action: Action): Promise<void> {
+    const kernel = this._kernel;
+    if (!kernel) {
+      return;
+    }
+    this.dismissNotice();
+    let failure = this.report ? null : await this._load(kernel);
+    if (!failure) {
+      const answer = await this._ask(kernel, action);
+      if (answer === 'silent') {
+        failure = `The kernel has not answered. It will ${action} when it does; if it hangs, restart the kernel.`;
+      } else {
+        failure =
+          answer === 'absent' ? 'This kernel cannot serve the panel: use %ezpz_cluster.' : answer.refusal;
+      }
+    }
+    this._error = failure ? { id: 'page', text: failure, failed: true } : null;
+    this.changed.emit();
+  }
+
+  private get _kernel(): Kernel.IKernelConnection | null {
+    const kernel = this.notebook.isDisposed ? null : this.notebook.sessionContext.session?.kernel;
+    return kernel && !kernel.isDisposed && kernel.status !== 'dead' ? kernel : null;
+  }
+
+  private async _load(kernel: Kernel.IKernelConnection): Promise<string | null> {
+    this.loading = true;
+    this.changed.emit();
+    try {
+      return await load(kernel);
+    } catch {
+      return 'The kernel ended before the ranks could start. Start again.';
+    } finally {
+      this.loading = false;
+    }
+  }
+
+  private _onStatus(_: unknown, status: Kernel.Status): void {
+    if (status === 'restarting' || status === 'autorestarting' || status === 'dead') {
+      this._forget('restarted');
+    } else if (status === 'idle' && this._found === 'restarted') {
+      this._poll();
+    }
+  }
+
+  private _onConnection(_: unknown, status: Kernel.ConnectionStatus): void {
+    if (status === 'connected' && this._found === 'absent') {
+      this._found = 'unknown'; // an announcement may have been missed
+    }
+    this.silent = status !== 'connected' && this.report !== null;
+    this._poll();
+  }
+
+  private _forget(found: 'unknown' | 'restarted'): void {
+    this._found = found;
+    this._answered = this._asked; // whatever is still on its way is about the old kernel
+    this.report = this._error = null;
+    this.silent = false;
+    this._poll();
+  }
+
+  /**
+   * A kernel without ezpz_nb says "idle" after it answers, even in mid-cell. So it is asked only once,
+   * on connecting or while it is idle; if it loads ezpz_nb later, it announces that.
+   */
+  private _isWorthAsking(kernel: Kernel.IKernelConnection): boolean {
+    if (kernel.connectionStatus !== 'connected' || !isPython(this.notebook)) {
+      return false;
+    }
+    if (this._found === 'restarted') {
+      return this._watched && kernel.status === 'idle'; // a profile may load ezpz_nb as the kernel starts
+    }
+    return this._found === 'unknown' || (this._found === 'loaded' && this._watched);
+  }
+
+  private _poll(): void {
+    window.clearTimeout(this._timer);
+    const kernel = this._kernel;
+    if (kernel && this._isWorthAsking(kernel)) {
+      void this._ask(kernel);
+    }
+    this.changed.emit();
+  }
+
+  private async _ask(kernel: Kernel.IKernelConnection, action?: Action): ReturnType<typeof ask> {
+    window.clearTimeout(this._timer);
+    const number = ++this._asked;
+    const question = { filter: this.filter, page: this._page, ...(action && { action, flags: this.flags }) };
+    const answer = await ask(kernel, question);
+    if (number > this._answered) {
+      this._answered = number;
+      this._take(answer);
+    }
+    return answer;
+  }
+
+  private _take(answer: Report | 'absent' | 'silent'): void {
+    this.silent = answer === 'silent';
+    if (answer === 'absent') {
+      [this._found, this.report] = ['absent', null];
+    } else if (answer !== 'silent') {
+      const understood = answer.version === VERSION;
+      [this._found, this.report] = understood ? ['loaded', answer] : ['other-version', null];
+    }
+    window.clearTimeout(this._timer);
+    if (this._watched && (this.silent || this.report)) {
+      this._timer = window.setTimeout(() => this._poll(), this.report?.pending ? PENDING_POLL_MS : POLL_MS);
+    }
+    this.changed.emit();
+  }
+}

@@ -1,0 +1,133 @@
+/** The side panel, which follows the active notebook, and its commands. */
+
+import { ILayoutRestorer, JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { Dialog, ICommandPalette, showDialog } from '@jupyterlab/apputils';
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import { ReactWidget } from '@jupyterlab/ui-components';
+import * as React from 'react';
+
+import { count } from './format';
+import { ranksIcon } from './icon';
+import { Link } from './link';
+import { Action } from './protocol';
+import { ACTIONS, View } from './view';
+
+async function confirmLoss(link: Link, action: Action): Promise<boolean> {
+  const { label } = ACTIONS[action];
+  const cell = link.report?.state === 'busy' ? 'The running cell will end. ' : '';
+  const { button } = await showDialog({
+    title: `${label} the ranks of ${link.notebook.title.label}?`,
+    body:
+      `${cell}The variables on ${count(link.report?.size ?? 0, 'rank')} will be lost. ` +
+      "The notebook's own variables stay.",
+    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label })],
+    defaultButton: 0
+  });
+  return button.accept;
+}
+
+/** An input that React controls must be redrawn within its own event, or its cursor jumps to the end. */
+function LiveView({ panel }: { panel: RanksPanel }): React.ReactElement {
+  const [, redraw] = React.useReducer((times: number) => times + 1, 0);
+  const link = panel.link;
+  React.useEffect(() => {
+    const slot = () => redraw();
+    link?.changed.connect(slot);
+    redraw();
+    return () => void link?.changed.disconnect(slot);
+  }, [link]);
+  return <View link={link} perform={action => void panel.perform(action)} />;
+}
+
+class RanksPanel extends ReactWidget {
+  link: Link | null = null;
+
+  constructor() {
+    super();
+    this.id = 'ezpz-nb-panel';
+    this.title.icon = ranksIcon;
+    this.title.caption = 'Ranks (ezpz_nb)';
+    this.addClass('ezpz-panel');
+    document.addEventListener('visibilitychange', () => this._watch());
+  }
+
+  follow(link: Link | null): void {
+    this.link?.watch(false);
+    this.link = link;
+    this._watch();
+  }
+
+  async perform(action: Action): Promise<void> {
+    const link = this.link;
+    const losesVariables = (action === 'restart' || action === 'stop') && link?.report?.size;
+    if (link?.can(action) && (!losesVariables || (await confirmLoss(link, action)))) {
+      await link.act(action);
+    }
+  }
+
+  protected render(): React.ReactElement {
+    return <LiveView panel={this} />;
+  }
+
+  protected onAfterShow(): void {
+    this._watch();
+  }
+
+  protected onAfterHide(): void {
+    this._watch();
+  }
+
+  private _watch(): void {
+    this.link?.watch(this.isVisible && !document.hidden);
+    this.update();
+  }
+}
+
+export const panelPlugin: JupyterFrontEndPlugin<void> = {
+  id: 'ezpz-nb:panel',
+  description: "Shows and controls the active notebook's ranks.",
+  autoStart: true,
+  requires: [INotebookTracker],
+  optional: [ILayoutRestorer, ICommandPalette],
+  activate(
+    app,
+    notebooks: INotebookTracker,
+    restorer: ILayoutRestorer | null,
+    palette: ICommandPalette | null
+  ) {
+    const panel = new RanksPanel();
+    app.shell.add(panel, 'left', { rank: 350 });
+    restorer?.add(panel, panel.id);
+
+    const links = new WeakMap<NotebookPanel, Link>();
+    const linkOf = (notebook: NotebookPanel) => {
+      if (!links.has(notebook)) {
+        links.set(notebook, new Link(notebook));
+        notebook.title.changed.connect(() => panel.update());
+        notebook.model?.contentChanged.connect(
+          () => panel.isVisible && panel.link?.can('start') && panel.update()
+        );
+      }
+      return links.get(notebook)!;
+    };
+    const follow = () => panel.follow(notebooks.currentWidget && linkOf(notebooks.currentWidget));
+    notebooks.widgetAdded.connect((_, notebook) => linkOf(notebook));
+    notebooks.currentChanged.connect(follow);
+    follow();
+
+    const addCommand = (name: string, label: string, execute: () => unknown, isEnabled?: () => boolean) => {
+      app.commands.addCommand(`ezpz-nb:${name}`, { label, execute, isEnabled });
+      palette?.addItem({ command: `ezpz-nb:${name}`, category: 'Ranks' });
+    };
+    const reveal = () => app.shell.activateById(panel.id);
+    addCommand('show-panel', 'Show Ranks', reveal);
+    for (const action of Object.keys(ACTIONS) as Action[]) {
+      const execute = async () => {
+        reveal(); // the outcome is shown there
+        await panel.link?.refresh();
+        await panel.perform(action);
+      };
+      addCommand(action, `${ACTIONS[action].label} Ranks`, execute, () => notebooks.currentWidget !== null);
+    }
+  }
+};

@@ -1,0 +1,153 @@
+/** What the side panel shows. */
+
+import { closeIcon, LabIcon, refreshIcon, runIcon, stopIcon } from '@jupyterlab/ui-components';
+import * as React from 'react';
+
+import { count } from './format';
+import { powerIcon } from './icon';
+import { Link, Reach } from './link';
+import { Action, Report } from './protocol';
+import { Ranks, Totals } from './ranks';
+
+interface Props {
+  link: Link;
+  perform: (action: Action) => void;
+}
+
+export const ACTIONS: Record<Action, { label: string; caption: string; icon: LabIcon }> = {
+  start: { label: 'Start', caption: 'Start the ranks', icon: runIcon },
+  interrupt: { label: 'Interrupt', caption: "End the ranks' cell, and keep their variables", icon: stopIcon },
+  restart: { label: 'Restart', caption: 'Replace the ranks with new ones', icon: refreshIcon },
+  stop: { label: 'Stop', caption: 'End the ranks', icon: powerIcon }
+};
+
+const OUT_OF_REACH: Partial<Record<Reach, string>> = {
+  'no-kernel': 'This notebook has no kernel. Choose a Python kernel to start ranks.',
+  'not-python': 'Ranks need a Python kernel, and this notebook has another kind.',
+  connecting: 'Waiting for the kernel…',
+  'other-version':
+    "The kernel's ezpz_nb and this extension are of different versions. Install the same one in both environments."
+};
+
+const UNDER_WAY = { start: 'Starting', interrupt: 'Interrupting', restart: 'Restarting', stop: 'Stopping' };
+
+function headline(link: Link): [state: string, text: string] {
+  const report = link.report;
+  if (link.loading || report?.pending) {
+    return ['starting', `${UNDER_WAY[report?.pending ?? 'start']}…`];
+  }
+  const state = report?.state ?? 'stopped';
+  const busy = report?.background ? 'Busy in background' : 'Busy';
+  return [state, { stopped: 'No ranks', starting: 'Starting…', idle: 'Idle', busy, broken: 'Broken' }[state]];
+}
+
+function advice(link: Link): string | null {
+  const report = link.report;
+  if (link.silent) {
+    return 'The kernel is not answering, so this may be out of date.';
+  }
+  if (!report) {
+    return link.loading ? 'Waiting for the kernel to load ezpz_nb.' : 'Start also runs %load_ext ezpz_nb.';
+  }
+  return report.state === 'broken' && !report.pending ? adviseOnDamage(report) : null;
+}
+
+function adviseOnDamage({ counts, size }: Report): string {
+  if (counts.dead) {
+    const rescue = counts.dead < size ? "%ezpz_pull can still copy the survivors' variables. " : '';
+    return `${rescue}Restart replaces all ranks.`;
+  }
+  return counts.stuck
+    ? '%ezpz_cluster stacks shows where ranks are stuck. Restart replaces all ranks.'
+    : 'Collectives no longer work. Pull what you need, then restart.';
+}
+
+function ActionButton({ link, perform, action }: Props & { action: Action }): React.ReactElement {
+  const { label, caption, icon } = ACTIONS[action];
+  return (
+    <button type="button" title={caption} disabled={!link.can(action)} onClick={() => perform(action)}>
+      <icon.react tag="span" />
+      {label}
+    </button>
+  );
+}
+
+function Controls(props: Props): React.ReactElement {
+  const { link, perform } = props;
+  const report = link.report;
+  if (report && (report.state !== 'stopped' || report.pending)) {
+    return (
+      <div className="ezpz-controls">
+        {(['interrupt', 'restart', 'stop'] as const).map(action => (
+          <ActionButton key={action} action={action} {...props} />
+        ))}
+      </div>
+    );
+  }
+  return (
+    <div className="ezpz-controls">
+      <input
+        aria-label="Flags for start"
+        title="The flags of %ezpz_cluster start"
+        placeholder="Flags, such as -n 4"
+        spellCheck={false}
+        value={link.flags}
+        onChange={event => link.setFlags(event.target.value)}
+        onKeyDown={event => event.key === 'Enter' && perform('start')}
+      />
+      <ActionButton action="start" {...props} />
+    </div>
+  );
+}
+
+function Cluster(props: Props): React.ReactElement {
+  const { link } = props;
+  const { report, notice } = link;
+  const [state, text] = headline(link);
+  const hint = advice(link);
+  return (
+    <>
+      <div className="ezpz-headline">
+        <strong className="ezpz-state" data-state={state} role="status">
+          {text}
+        </strong>
+        {report && report.size > 0 && (
+          <span>{`${count(report.size, 'rank')} on ${count(report.hosts, 'host')}`}</span>
+        )}
+      </div>
+      <Controls {...props} />
+      {hint && <p className="ezpz-hint">{hint}</p>}
+      {notice && (
+        <div className="ezpz-notice" role={notice.failed ? 'alert' : 'note'}>
+          <div>{notice.text}</div>
+          <button aria-label="Dismiss" title="Dismiss" onClick={() => link.dismissNotice()}>
+            <closeIcon.react tag="span" />
+          </button>
+        </div>
+      )}
+      {report && report.size > 0 && (
+        <div className={link.silent ? 'ezpz-stale' : ''}>
+          <Totals report={report} />
+          <Ranks link={link} report={report} />
+        </div>
+      )}
+    </>
+  );
+}
+
+export function View({ link, perform }: Omit<Props, 'link'> & { link: Link | null }): React.ReactElement {
+  const obstacle = link ? OUT_OF_REACH[link.reach] : 'Open a notebook to see its ranks.';
+  return (
+    <>
+      <header>
+        <h2>Ranks</h2>
+        <span title={link?.notebook.context.path}>{link?.notebook.title.label}</span>
+      </header>
+      {link && !obstacle ? (
+        <Cluster link={link} perform={perform} />
+      ) : (
+        <p className="ezpz-hint">{obstacle}</p>
+      )}
+    </>
+  );
+}
