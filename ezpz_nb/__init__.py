@@ -20,7 +20,7 @@ _NAMES_BY_MODULE = {
         get_world_size_in_use get_gpus_per_node get_cpus_per_node get_hostname query_environment
         get_torch_device get_torch_device_type get_torch_backend synchronize get_machine get_dist_info
         print_dist_setup barrier broadcast all_reduce rank_zero_first seed_everything get_logger
-        timeitlogit get_timestamp log_dict_as_bulleted_list get_device_mesh
+        timeitlogit get_timestamp log_dict_as_bulleted_list get_device_mesh get_placement
     """,
     "job": """
         get_scheduler get_hostfile_with_fallback get_nodes_from_hostfile make_hostfile_from_slurm_env
@@ -37,7 +37,7 @@ _NAMES_BY_MODULE = {
     "protocol.errors": "EzpzError UsageError StartError CellError CellInterrupted RankDied",
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-_SUBMODULES = ("dist", "distributed", "tp", "history", "profile", "backends", "job", "examples")
+_SUBMODULES = ("dist", "distributed", "tp", "history", "profile", "backends", "job", "examples", "test_dist")
 
 __all__ = sorted(_MODULE_OF)
 

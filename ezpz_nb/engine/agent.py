@@ -30,6 +30,7 @@ from ezpz_nb.engine.pausing import Pause
 from ezpz_nb.engine.prompts import Prompts
 from ezpz_nb.engine.replicas import Replicas
 from ezpz_nb.engine.shell import ZMQRankShell
+from ezpz_nb.engine.text_bars import use_text_bars
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.engine.workers import send_cell_code_to_workers
 from ezpz_nb.history import cell as metrics
@@ -70,6 +71,7 @@ class Agent:
         variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.last_error)  # type: ignore[attr-defined]
         send_cell_code_to_workers()
+        use_text_bars()
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))
         metrics.set_step_hook(self._pause.on_step)
 
@@ -101,6 +103,7 @@ class Agent:
             "reopen": self._reopen,
             "survey": replicas.survey,
             "reset": replicas.reset,
+            "note_fault": world.note_fault,
             "align": replicas.align,
             "offer": variables.offer,
             "list_shards": variables.list_shards,

@@ -146,6 +146,8 @@ def renew(group: Any, store: Any, checked: bool) -> None:
     """Put new backends in `group`. All members call this, with a store prefix that is new."""
     state = _replaced.setdefault(group, _Replaced(_FIRST_FREE_TYPE, []))
     state.checkers = []
+    # The group keeps these in its backend, and DeviceMesh finds a group by its name.
+    name, description = internals._world.pg_names[group], getattr(group, "group_desc", None)
     for kind, (old, devices) in sorted(_backends(group).items()):
         if state.next_type > _LAST_TYPE:
             raise EzpzError(f"torch allows {_LAST_TYPE - _FIRST_FREE_TYPE + 1} repairs of one group")
@@ -157,6 +159,9 @@ def renew(group: Any, store: Any, checked: bool) -> None:
         for device in devices:
             group._register_backend(device, dist.ProcessGroup.BackendType(state.next_type), backend)
         state.next_type += 1
+    group._set_group_name(name)
+    if description is not None:
+        group._set_group_desc(description)
 
 
 def around_group_creation(wrapper: Callable[[Callable[[], Any], str, list[int]], Any]) -> None:
@@ -171,4 +176,4 @@ def around_group_creation(wrapper: Callable[[Callable[[], Any], str, list[int]],
         name = options["group_name"] if "group_name" in options else more[2]
         return wrapper(create, f"{name}@{min(members)}", members)
 
-    internals._new_process_group_helper = helper
+    internals._new_process_group_helper = helper  # type: ignore[assignment]

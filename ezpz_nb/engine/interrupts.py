@@ -15,7 +15,7 @@ import psutil
 
 from ezpz_nb.engine import stacks
 
-# How long Stop waits for an optimizer step or an exception handler to end.
+# How long Stop waits for an optimizer step, an exception handler or the engine's own code to end.
 _PATIENCE_SECONDS = 0.5
 
 
@@ -65,7 +65,7 @@ class Interrupts:
             self._postponed -= 1
 
     def check(self) -> None:
-        """Let Stop end a wait in the engine's own code, which the signal handler leaves alone."""
+        """Let Stop end a wait in the engine's own code, without the signal handler's delay."""
         if self.pending and threading.current_thread() is threading.main_thread():
             self._raise()
 
@@ -90,12 +90,14 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         requested_at = self._requested_at
-        if requested_at is None or not self.armed or self._postponed or not frame or stacks.in_engine(frame):
+        if requested_at is None or not self.armed or self._postponed or frame is None:
             return
         if time.monotonic() - requested_at < _PATIENCE_SECONDS:
             frames = list(stacks.outwards(frame))
             in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
-            if not in_user_code or sys.exc_info()[1] is not None or any(map(_in_optimizer_step, frames)):
+            # A loop that prints takes the signal in our write(), where it lets go of the GIL.
+            delicate = stacks.in_engine(frame) and frame.f_code.co_name != "write"
+            if delicate or not in_user_code or sys.exc_info()[1] or any(map(_in_optimizer_step, frames)):
                 return
         self._raise()
 

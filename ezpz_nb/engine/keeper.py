@@ -6,6 +6,7 @@ other ranks alone, and somebody is left to say how the engine ended and what it 
 
 from __future__ import annotations
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -18,13 +19,23 @@ from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_child
 from ezpz_nb.protocol.reports import write_report
 
 _POLL_SECONDS = 0.2
-_TAIL_BYTES = 1500
+_READ_BYTES = 1 << 16
+_TAIL_LINES = 8
 
 
-def _tail(descriptor: int) -> str:
-    start = max(0, os.fstat(descriptor).st_size - _TAIL_BYTES)
-    text = os.pread(descriptor, _TAIL_BYTES, start).decode(errors="replace")
-    return (text.partition("\n")[2] or text if start else text).strip("\n")
+def _last_lines(descriptor: int) -> list[str]:
+    start = max(0, os.fstat(descriptor).st_size - _READ_BYTES)
+    text = os.pread(descriptor, _READ_BYTES, start).decode(errors="replace")
+    # A crash's dump lists frames from the innermost out. Those past the cell's are the engine's.
+    text, crash, dump = (
+        text.rpartition("Fatal Python error") if "Fatal Python error" in text else (text, "", "")
+    )
+    frames = list(filter(None, (crash + dump).splitlines()))
+    in_cell = [index for index, line in enumerate(frames) if "<ipython-input-" in line]
+    frames = frames[: in_cell[0] + 1 if in_cell else _TAIL_LINES]
+    if len(frames) > _TAIL_LINES:
+        frames[_TAIL_LINES - 1 : -1] = ["  ..."]
+    return [line[-300:] for line in (*text.strip("\n").splitlines()[-_TAIL_LINES:], *frames)]
 
 
 def main(folder: str) -> None:
@@ -37,7 +48,9 @@ def main(folder: str) -> None:
     adopt_orphans()
 
     # Files, not pipes: a writer that holds the GIL can never block on them, and they survive a crash.
-    with tempfile.TemporaryFile("a+b") as out, tempfile.TemporaryFile("a+b") as err:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        for file in (out, err):
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)  # so that writes follow a truncation
         log = os.dup(1)
         os.set_inheritable(log, True)
         engine = subprocess.Popen(
@@ -53,7 +66,7 @@ def main(folder: str) -> None:
             code = reap_children().get(engine.pid)
             if code is not None:
                 engine.returncode = code
-                output = "\n".join(filter(None, (_tail(out.fileno()), _tail(err.fileno()))))
+                output = "\n".join([*_last_lines(out.fileno()), *_last_lines(err.fileno())])
                 write_report(log, "ended", engine.pid, output, code=code)
             time.sleep(_POLL_SECONDS)
 

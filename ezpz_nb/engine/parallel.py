@@ -66,7 +66,7 @@ class Channel:
         if missing := [name for name in _OVERRIDDEN if not hasattr(IPEngine, name)]:
             raise StartError(f"This ipyparallel has no IPEngine.{missing[0]}: install ipyparallel 9.")
         info = _wait_for_controller(folder)
-        logger = logging.Logger(f"engine {rank}", logging.WARNING)
+        logger = logging.Logger(f"engine {rank}", logging.ERROR)
         logger.addHandler(logging.StreamHandler(os.fdopen(log, "w", closefd=False)))
         options = {
             "id": rank,
@@ -99,6 +99,7 @@ class Channel:
                 registered.set_exception(StartError(f"Could not register with the controller: {error!r}"))
                 return
             engine.kernel._publish_status = lambda *_, **__: None  # two messages a request, for nobody
+            engine.kernel.control_handlers[REQUEST] = lambda *_: None  # the kernel will call again
             registered.set_result(engine.kernel)
             await asyncio.Event().wait()
 

@@ -99,7 +99,8 @@ class Replicas:
 
     def survey(self, compare: bool) -> dict[str, Any]:
         """Describe each DDP model, and how far each optimizer that is not a replica's has stepped."""
-        models, replicated = {}, set()
+        models = {}
+        replicated: set[int] = set()
         for key, ddp in self._models().items():
             parts = self._parts(ddp)
             steps = [self._steps(part) for part in parts.values() if isinstance(part, Optimizer)]

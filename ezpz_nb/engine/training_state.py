@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from ezpz_nb.backends.torch_private import drop_whole_gradients
+
 
 def is_built(ddp: Any) -> bool:
     return "reducer" in vars(ddp)
@@ -53,4 +55,5 @@ def reset_fsdp(root: Any) -> bool:
     if not hasattr(root, "reset_iter_state"):
         return not is_mid_iteration(root)
     root.reset_iter_state()
+    drop_whole_gradients(root)
     return True

@@ -8,6 +8,7 @@ import re
 import shlex
 from typing import NoReturn
 
+from ezpz_nb.job import attach_launcher_args
 from ezpz_nb.job.options import LaunchOptions, add_launch_arguments
 from ezpz_nb.notebook.dispatch import PROFILERS
 from ezpz_nb.notebook.settings import Settings
@@ -36,7 +37,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=magic, add_help=False, allow_abbrev=False)
 
     def read(self, line: str) -> argparse.Namespace:
-        arguments, unknown = self.parse_known_args(split(line))
+        arguments, unknown = self.parse_known_args(attach_launcher_args(split(line)))
         if unknown:
             flags = [flag for action in self._actions for flag in action.option_strings]
             close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)

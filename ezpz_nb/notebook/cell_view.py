@@ -131,15 +131,18 @@ class CellView:
         self._release_partial(rank, "stderr" if event.stream == "stdout" else "stdout", now)
         splitter = self._splitters[rank, event.stream]
         parts = splitter.feed(event.text)
-        for part in parts:
-            if isinstance(part, Bar):
-                self._add_bar(rank, part, now)
-            else:
-                self._add_lines(rank, event.stream, part, now)
+        self._add_parts(rank, event.stream, parts, now)
         if parts or not splitter.has_partial:
             self._partial_since.pop((rank, event.stream), None)
         if splitter.has_partial:
             self._partial_since.setdefault((rank, event.stream), now)
+
+    def _add_parts(self, rank: int, stream: str, parts: list[str | Bar], now: float) -> None:
+        for part in parts:
+            if isinstance(part, Bar):
+                self._add_bar(rank, part, now)
+            else:
+                self._add_lines(rank, stream, part, now)
 
     def _add_lines(self, rank: int, stream: str, text: str, now: float) -> None:
         self._log.record(rank, text)
@@ -176,9 +179,8 @@ class CellView:
             self._release_partial(rank, stream, now)
 
     def _release_partial(self, rank: int, stream: str, now: float) -> None:
-        waited = self._partial_since.pop((rank, stream), None) is not None
-        if waited and (text := self._splitters[rank, stream].take_partial()):
-            self._add_lines(rank, stream, text, now)
+        if self._partial_since.pop((rank, stream), None) is not None:
+            self._add_parts(rank, stream, self._splitters[rank, stream].release(), now)
 
     def _label(self, ranks: list[int]) -> str:
         return f"[{format_ranks(ranks)}] " if self._labelled else ""

@@ -56,7 +56,7 @@ class Cluster:
         self._dispatcher = Dispatcher(self.status)
         self._world: World | None = None
         self._job_end: float | None = None
-        self._starting = False
+        self._starting = self._start_cancelled = False
 
     def __enter__(self) -> Cluster:
         return self.start()
@@ -226,9 +226,11 @@ class Cluster:
         progress = Notice(output)
 
         def show_progress(plan: LaunchPlan, count: int) -> None:
+            if self._start_cancelled:
+                raise KeyboardInterrupt
             progress.show(f"Starting: {count} of {plan.world_size} ranks", at_most_every=0.25)
 
-        self._starting = True
+        self._starting, self._start_cancelled = True, False
         try:
             world, plan, printed = starting.start(settings, show_progress)
         except KeyboardInterrupt:

@@ -75,13 +75,13 @@ def main(folder: Path, address: str) -> None:
     controller = _Controller(
         config=config,
         profile_dir=ProfileDir(location=str(folder / "ipython")),
-        log_level=logging.ERROR,
         db_class="ipyparallel.controller.dictdb.NoDB",
         broadcast_scheduler_depth=0,
         engine_ip=address,
         location=address,
         registration_timeout=600,
     )
+    logging.disable(logging.WARNING)  # the log is for the user, and the hub's news of each engine is not
     controller.folder = folder
     controller.enable_curve = controller.use_threads = True
     controller.serve()

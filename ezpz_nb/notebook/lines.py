@@ -8,6 +8,8 @@ from dataclasses import dataclass
 _MAX_PARTIAL = 10_000
 # tqdm draws an inner bar by moving down, rewriting that line, and moving back up.
 _INNER_BAR = re.compile(r"(\n+)\r([^\n]*?)((?:\x1b\[A)+)")
+# What follows a bar may be its end, or the start of an inner bar. Only more text can tell.
+_UNDECIDED = re.compile(r"\] *(\n+(?:\r[^\r\n]*)?)\Z")
 _TQDM = re.compile(r"(.*\[[\d:]+(?:<[\d:?]+)?, +[\d.?]+ ?\w*/\w+[^\]]*\]) *(.*)", re.DOTALL)
 
 
@@ -26,18 +28,35 @@ def _visible(line: str) -> str:
 class LineSplitter:
     def __init__(self) -> None:
         self._partial = ""
+        self._undecided = ""
         self._bar = ""
         self._inner: dict[int, str] = {}
 
     @property
     def has_partial(self) -> bool:
-        return bool(self._partial) and "\r" not in self._partial[:-1]
+        """Whether `release` would give anything."""
+        return bool(self._undecided) or (bool(self._partial) and "\r" not in self._partial[:-1])
 
     def feed(self, text: str) -> list[str | Bar]:
         """Return bars, and text that ends with a newline unless a line is very long."""
-        text = self._partial + text
+        text, self._undecided = self._partial + self._undecided + text, ""
         if "\x1b[A" in text:
             text = _INNER_BAR.sub(self._take_inner, text)
+        ending = _UNDECIDED.search(text, max(0, len(text) - 2000)) if "\r" in text else None
+        if ending and "\r" in text[: ending.start()].rpartition("\n")[2]:
+            text, self._undecided = text[: ending.start(1)], ending[1]
+        return self._split(text)
+
+    def release(self) -> list[str | Bar]:
+        """Give up waiting for more. A bar that is being redrawn stays open."""
+        undecided, self._undecided = self._undecided, ""
+        found = self._split(self._partial + undecided) if undecided else []
+        if self.has_partial:
+            found += filter(None, [self._partial.rstrip("\r")])
+            self._partial = ""
+        return found
+
+    def _split(self, text: str) -> list[str | Bar]:
         text = re.sub(r"\r+\n", "\n", text) if "\r\n" in text else text
         whole, newline, self._partial = text.rpartition("\n")
         found: list[str | Bar] = []
@@ -53,15 +72,8 @@ class LineSplitter:
             self._partial = f"\r{visible}{ending}" if redrawn else self._partial
             found += [self._draw(visible)] if redrawn else []
         elif len(self._partial) > _MAX_PARTIAL:
-            found.append(self.take_partial())
+            found += self.release()
         return found
-
-    def take_partial(self) -> str:
-        """Give up waiting for the end of the line. A bar stays open."""
-        if not self.has_partial:
-            return ""
-        text, self._partial = self._partial.rstrip("\r"), ""
-        return text
 
     def _take_inner(self, match: re.Match[str]) -> str:
         depth = match[3].count("A")

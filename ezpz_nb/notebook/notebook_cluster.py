@@ -2,19 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from ezpz_nb.notebook import attaching, starting, verdict
 from ezpz_nb.notebook.cluster import Cluster
 from ezpz_nb.notebook.output import current_output
 from ezpz_nb.notebook.settings import Settings
+from ezpz_nb.notebook.world import World
 from ezpz_nb.protocol.errors import UsageError
 
+Result = TypeVar("Result")
 _KEYSTROKE_SECONDS = 1.5
 
 
+def _exclusive(method: Callable[..., Result]) -> Callable[..., Result]:
+    @functools.wraps(method)
+    def locked(self: NotebookCluster, *arguments: Any) -> Result:
+        with self.changing:
+            return method(self, *arguments)
+
+    return locked
+
+
 class NotebookCluster(Cluster):
+    def __init__(self) -> None:
+        super().__init__()
+        self.changing = threading.RLock()  # the side panel starts and stops ranks from a thread of its own
+
+    @_exclusive
+    def stop(self) -> None:
+        super().stop()
+
+    @_exclusive
+    def _require_world(self) -> World:
+        return super()._require_world()
+
+    def cancel_start(self) -> None:
+        self._start_cancelled = True
+
+    def stop_background_cell(self) -> None:
+        """Stop it without waiting. The outcome goes under that cell."""
+        if (cell := self._dispatcher.active) and cell.background:
+            cell.reported = True
+            cell.stop(unattended=True)
+
+    @_exclusive
     def start_with(self, settings: Settings) -> None:
         world = self._world
         if world is None:
@@ -33,12 +68,14 @@ class NotebookCluster(Cluster):
         else:
             current_output().write(f"Cluster ready: reusing its {world.size} rank{'s' * (world.size > 1)}.\n")
 
+    @_exclusive
     def restart_with(self, settings: Settings | None) -> None:
         if settings:
             starting.plan_for(settings)  # a mistake in the flags must not cost the running ranks
         self.stop()
         self._start(settings or self._settings)
 
+    @_exclusive
     def attach_here(self, name: str | None) -> None:
         if self._world:
             raise UsageError("This notebook has a cluster already: run %ezpz_cluster stop first.")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 import time
 import uuid
+from contextvars import ContextVar
 from typing import Any
 
 Bundle = dict[str, Any]
+_diverted: ContextVar[Output | None] = ContextVar("diverted", default=None)
 
 
 class Output:
@@ -87,7 +89,14 @@ def cell_number() -> int | None:
     return result.execution_count if result else None
 
 
+def divert_output(output: Output) -> None:
+    """Make `output` the current one for the rest of this thread's life."""
+    _diverted.set(output)
+
+
 def current_output() -> Output:
+    if output := _diverted.get():
+        return output
     shell = current_shell()
     kernel = getattr(shell, "kernel", None)
     # Under %%capture or redirect_stdout, the user wants the text where sys.stdout leads.

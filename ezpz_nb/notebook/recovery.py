@@ -75,6 +75,8 @@ def _mend_models(world: World, rebuilt: set[str] | None, active: bool, ran: Coll
             "copy its state_dict() into a newly wrapped model, or use torch 2.13 or later."
             for name in sorted({name for names in failed.values() for name in names})
         ]
+    if touched:  # so that backends drop a half-done accumulation together
+        link.ask(ranks, "note_fault").all(world.patience)
     for key, source, parts in remedy.copies:
         link.ask(ranks, "align", key=key, source=source, names=parts).all()
     return remedy.notes

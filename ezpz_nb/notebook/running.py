@@ -26,7 +26,7 @@ from ezpz_nb.protocol import events
 from ezpz_nb.protocol.errors import CellInterrupted
 
 _TICK_SECONDS = 0.05
-_SLOW_SECONDS = 2.0  # after this long, say who has not ended yet
+_SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
 _SECOND_STOP_SECONDS = 1.0
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
@@ -205,11 +205,7 @@ class RunningCell:
         if self._trouble_since:
             working = self.running - set(self._raised)
             self._rescue.tick(now, working, bool(self._outcome.stopped_by), bool(self._outcome.died))
-            if (
-                working
-                and self._rescue.latest
-                and (now - self._trouble_since > _SLOW_SECONDS or self._outcome.died)
-            ):
+            if working and now - self._trouble_since > _SLOW_SECONDS:
                 self._notice.show(self._describe_delay(working))
         elif not self._prompter.busy:
             self._watch_for_hang(now)

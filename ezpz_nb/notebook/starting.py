@@ -24,7 +24,6 @@ from ezpz_nb.notebook.settings import Settings
 from ezpz_nb.notebook.world import World
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.files import CLIENT_CONNECTION, SETTINGS, read_if_present, write_private
-from ezpz_nb.protocol.ranks import name_ranks
 
 _PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
 
@@ -88,7 +87,7 @@ def start(
     world = World(folder, process, plan.world_size, None if plan.is_local else plan.address)
     try:
         _give_orders(supervisor, plan, folder, settings)
-        greetings = _Arrival(world, plan).wait(lambda count: show_progress(plan, count))
+        greetings = _Arrival(world, plan, lambda count: show_progress(plan, count)).wait()
         world.greet(greetings)
         folder.write_record(
             {
@@ -132,22 +131,21 @@ def greet(world: World, ranks: list[int], keep_trying: Callable[[], bool]) -> di
 
 
 class _Arrival:
-    def __init__(self, world: World, plan: LaunchPlan) -> None:
+    def __init__(self, world: World, plan: LaunchPlan, show_progress: Callable[[int], None]) -> None:
+        self._show_progress = show_progress
         self._world = world
         self._plan = plan
         self._deadline = time.monotonic() + plan.start_timeout
         self._ranks_by_process: dict[tuple[str, int], int | None] = {}
         self._loaded: list[int | None] = []
 
-    def wait(self, show_progress: Callable[[int], None]) -> dict[int, Any]:
+    def wait(self) -> dict[int, Any]:
         info = None
         while info is None or len(self._loaded) < self._world.size:
             self._check(set(self._loaded))
-            show_progress(len(self._loaded))
             if info is None and (info := read_if_present(self._world.folder.path / CLIENT_CONNECTION)):
                 self._world.connect(info)
             time.sleep(0.02)
-        show_progress(len(self._loaded))
         return greet(self._world, self._world.alive, lambda: self._check(None))
 
     def _check(self, arrived: set[int | None] | None) -> bool:
@@ -168,6 +166,9 @@ class _Arrival:
                 )
                 where = "" if "role" in report else f" on {report['host']}"
                 raise self._failure(f"{who}{where} {describe_exit(report['code'])}")
+        self._show_progress(len(self._loaded))
+        if arrived is not None and job.launcher_is_stuck(self._world.log.text()):
+            raise self._failure(self._name_missing(arrived))
         if not self._world.is_supervised():
             raise self._failure("their supervisor ended")
         if time.monotonic() > self._deadline:
@@ -175,15 +176,10 @@ class _Arrival:
         return True
 
     def _name_missing(self, arrived: set[int | None] | None) -> str:
-        by_host: dict[str, list[int]] = {}
-        for rank, host in enumerate(self._plan.rank_hosts):
-            if arrived is not None and rank not in arrived:
-                by_host.setdefault(host, []).append(rank)
-        if not by_host:
+        missing = [] if arrived is None else [rank for rank in range(self._world.size) if rank not in arrived]
+        if not missing:
             return "all were launched, but they did not reach each other and the controller"
-        named = [f"{name_ranks(ranks)} on {host}" for host, ranks in by_host.items()]
-        more = f" and those on {len(named) - 8} more hosts" if len(named) > 8 else ""
-        return f"{', '.join(named[:8])}{more} did not come"
+        return f"{self._plan.name_ranks(missing)} did not come"
 
     def _failure(self, what: str) -> StartError:
         log = self._world.log

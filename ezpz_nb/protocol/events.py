@@ -124,12 +124,14 @@ _TYPES = {
 
 
 def encode(rank: int, events: Iterable[Event]) -> bytes:
-    return json.dumps([rank, [(type(event).__name__, event) for event in events]], default=vars).encode()
+    batch = [rank, [(type(event).__name__, event) for event in events]]
+    # A lone surrogate, as in a badly encoded file name, is more than Jupyter can send on.
+    return json.dumps(batch, default=vars, ensure_ascii=False).encode(errors="replace")
 
 
 def decode(data: bytes) -> tuple[int, list[Event]]:
     rank, items = json.loads(data)
-    events = []
+    events: list[Event] = []
     for name, fields in items:
         if fields.get("failure"):
             fields["failure"] = Failure(**fields["failure"])

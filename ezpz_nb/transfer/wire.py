@@ -80,7 +80,8 @@ def _fill(ticket: Mapping[str, Any], pieces: list[memoryview]) -> None:
         for index, piece in enumerate(pieces):
             yield from ((index, offset) for offset in range(0, len(piece), _CHUNK_BYTES))
 
-    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
+    with socket:
         socket.linger = 0
         if ticket["key"]:
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
@@ -118,7 +119,11 @@ def fetch(
             body, *buffers = map(bytearray, (body_size, *buffer_sizes))
             storages = list(map(tensors.new_storage, storage_sizes))
         landing[name] = (body, buffers, storages)
-        pieces += [*map(memoryview, (body, *buffers)), *map(tensors.view_of, storages)]
+        pieces += [
+            memoryview(body),
+            *(memoryview(buffer) for buffer in buffers),
+            *map(tensors.view_of, storages),
+        ]
     _fill(ticket, pieces)
     values = {}
     for name, parts in landing.items():
