@@ -58,7 +58,7 @@ def choose_launcher(
     if launcher.kind == "srun":
         if allocation.scheduler != "slurm":
             raise UsageError("srun would submit a new job, since these hosts are in none: run salloc first.")
-        return Choice(launcher, library, _SRUN_PMI.get(library.kind))
+        return _through_srun(launcher, library, environ)
     if suits(launcher, library) or launcher.kind == "other":
         return Choice(launcher, library)
     return _switch_library(launcher, library, environ)
@@ -66,20 +66,39 @@ def choose_launcher(
 
 def _best(library: Installed, allocation: Allocation, is_local: bool, environ: Mapping[str, str]) -> Choice:
     srun = which("srun", environ) if allocation.scheduler == "slurm" and allocation.job_id else None
-    pmi = _SRUN_PMI.get(library.kind)
-    # Under srun, Intel MPI needs to be told where Slurm's PMI library is.
-    set_up = library.kind != "intel" or "I_MPI_PMI_LIBRARY" in environ
-    usable = srun and set_up and (pmi is None or pmi in (slurm.pmi_plugins(srun, environ) or ()))
-    # Slurm lists PMIx even where it cannot load it, so Open MPI's own launcher is the safer one. But that
-    # starts this host's ranks in the caller's step, which may hold fewer GPUs than the job.
-    own_is_safer = library.kind == "openmpi" and not (allocation.in_step and any(allocation.devices))
-    if (own_is_safer or not usable) and (launcher := _own_launcher(library, environ)):
+    own_first = srun is None or _doubts_srun(library, allocation, environ)
+    if own_first and (launcher := _own_launcher(library, environ)):
         return Choice(launcher, library)
-    if usable:
-        return Choice(Installed("srun", path=srun), library, pmi)
+    pmi = _SRUN_PMI.get(library.kind)
+    if srun and (pmi is None or pmi in slurm.pmi_plugins(srun, environ)):
+        return _through_srun(Installed("srun", path=srun), library, environ)
+    if not own_first and (launcher := _own_launcher(library, environ)):
+        return Choice(launcher, library)
     if is_local:
         return Choice(notes=(f"No launcher found for {library}: running local ranks without MPI.",))
     raise UsageError(_no_launcher(library))
+
+
+def _doubts_srun(library: Installed, allocation: Allocation, environ: Mapping[str, str]) -> bool:
+    if library.kind == "openmpi":
+        # Slurm lists PMIx even where it cannot load it. But Open MPI's own launcher starts this host's
+        # ranks in the caller's step, which may hold fewer GPUs than the job.
+        return not (allocation.in_step and any(allocation.devices))
+    if library.kind == "intel":
+        return "I_MPI_PMI_LIBRARY" not in environ
+    return _overflows_slurms_pmi(library)
+
+
+def _overflows_slurms_pmi(library: Installed) -> bool:
+    """Over UCX, MPICH sends addresses in lines longer than the 1,024 bytes that Slurm's PMI reads."""
+    return library.kind == "mpich" and library.networks[:1] == ("ucx",)
+
+
+def _through_srun(srun: Installed, library: Installed, environ: Mapping[str, str]) -> Choice:
+    env = {}
+    if _overflows_slurms_pmi(library) and "ofi" in library.networks:
+        env["MPIR_CVAR_CH4_NETMOD"] = environ.get("MPIR_CVAR_CH4_NETMOD") or "ofi"
+    return Choice(srun, library, _SRUN_PMI.get(library.kind), env)
 
 
 def _own_launcher(library: Installed, environ: Mapping[str, str]) -> Installed | None:

@@ -9,9 +9,9 @@ from ezpz_nb.job.plan import LaunchPlan
 
 DOCTOR = 'Run "ezpz-nb doctor".'
 
-_SSH_FAILURES = (
+_DEAD_ENDS = (
     r"^ssh: (?:Could not resolve hostname|connect to host)|^Host key verification failed"
-    r"|^\S+@\S+: Permission denied \(|hydra_pmi_proxy: No such file"
+    r"|^\S+@\S+: Permission denied \(|hydra_pmi_proxy: No such file|mpi/pmi2: invalid client request"
 )
 
 # The first pattern that the log holds decides, so causes come before their consequences.
@@ -39,6 +39,10 @@ _CAUSES = (
     (
         r"(?i)invalid MPI type|Couldn't find the specified plugin name for mpi|Invalid MPI plugin",
         "This Slurm lacks the PMI plugin that was asked for (see `srun --mpi=list`): try --launcher mpiexec.",
+    ),
+    (
+        r"mpi/pmi2: invalid client request",
+        "Slurm's PMI cannot read what this MPI sends: use --launcher mpiexec.",
     ),
     (
         r"direct launched using \"srun\"",
@@ -110,8 +114,8 @@ def diagnose_launch(plan: LaunchPlan, log_text: str) -> str:
 
 
 def launcher_is_stuck(log_text: str) -> bool:
-    """Whether ssh has given up on a host. hydra would go on waiting for that host for ever."""
-    return bool(re.search(_SSH_FAILURES, log_text, re.MULTILINE))
+    """Whether the log shows a fault after which the launcher may wait for ever, such as ssh giving up."""
+    return bool(re.search(_DEAD_ENDS, log_text, re.MULTILINE))
 
 
 def known_cause(plan: LaunchPlan, log_text: str) -> str | None:

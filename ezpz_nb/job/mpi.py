@@ -32,6 +32,7 @@ paths = [word for word in maps if os.path.basename(word).startswith("libmpi")]
 print(json.dumps([MPI.Get_library_version(), min(paths, key=len, default=None)]))
 """
 _PROBE_TIMEOUT = 60  # a cold parallel file system is slow
+_WHEEL_NETWORKS = (("ucx", "libucp.so.0"), ("ofi", "libfabric.so.1"))
 _PROGRAMS = ("mpiexec", "mpirun", "mpiexec.hydra", "mpiexec.mpich", "mpiexec.openmpi")
 _LIBRARY_SIGNS = {
     "openmpi": "Open MPI",
@@ -62,6 +63,7 @@ class Installed:
     kind: str  # a key of TITLES
     version: str = ""
     path: str | None = None
+    networks: tuple[str, ...] = ()  # MPICH's network modules, the default first
 
     def __str__(self) -> str:
         return f"{TITLES[self.kind]} {self.version}".strip()
@@ -90,7 +92,9 @@ def find_library(environ: Mapping[str, str]) -> Installed:
         errors = re.findall(r"^\w*Error: (.*)", answer.err, re.MULTILINE)
         raise NoMpi(errors[-1] if errors else "importing mpi4py failed")
     banner, path = json.loads(reports[-1])
-    return Installed(_kind(banner, _LIBRARY_SIGNS), _version(banner), path)
+    device = re.search(r"MPICH Device:\s*ch4:(.+)", banner)
+    networks = tuple(re.findall(r"\w+", device[1])) if device else ()
+    return Installed(_kind(banner, _LIBRARY_SIGNS), _version(banner), path, networks)
 
 
 def _mpich_wheel(environ: Mapping[str, str]) -> Installed | None:
@@ -108,7 +112,8 @@ def _mpich_wheel(environ: Mapping[str, str]) -> Installed | None:
     records = list(package.parent.glob("mpich-*.dist-info"))
     if not records or not any(package.glob("MPI.mpich.*")):
         return None
-    return Installed("mpich", _version(records[0].name), str(library))
+    networks = tuple(name for name, part in _WHEEL_NETWORKS if (library.parent / "mpich" / part).exists())
+    return Installed("mpich", _version(records[0].name), str(library), networks)
 
 
 def find_launchers(library: Installed | None, environ: Mapping[str, str]) -> Iterator[Installed]:

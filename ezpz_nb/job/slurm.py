@@ -89,10 +89,10 @@ def status(job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
     return JobStatus(end_time=float(end) if end.isdecimal() and int(end) else None)
 
 
-def pmi_plugins(srun: str, environ: Mapping[str, str]) -> set[str] | None:
+def pmi_plugins(srun: str, environ: Mapping[str, str]) -> set[str]:
     answer = ask([srun, "--mpi=list"], environ)
     if not (answer and answer.ok):
-        return None
+        return set()
     return set(re.findall(r"\b(?:pmi2|pmix|cray_shasta)\b", answer.out + answer.err))
 
 

@@ -19,6 +19,9 @@ EZPZ_NB = (sys.executable, "-m", "ezpz_nb")
 
 WHERE = """
 import json, os, socket
+# MPICH pads its address with whatever the heap holds, and Slurm's PMI has limits that a used heap exposes.
+litter = [os.urandom(5000) for _ in range(3000)]
+del litter[::2]
 from mpi4py import MPI
 own = [socket.gethostname(), os.environ["MINE"], os.environ.get("CUDA_VISIBLE_DEVICES")]
 seen = MPI.COMM_WORLD.gather(own)
@@ -76,7 +79,12 @@ def test_hostlists_expand_as_in_slurm(running_lab, separator, entries):
 
 @pytest.mark.parametrize(
     "flags",
-    ["", "--launcher mpiexec", "--launcher openmpi", "--launcher srun --env MPI4PY_MPIABI=openmpi"],
+    [
+        "--launcher srun",
+        "--launcher mpiexec",
+        "--launcher openmpi",
+        "--launcher srun --env MPI4PY_MPIABI=openmpi",
+    ],
 )
 def test_every_launcher_keeps_the_counts_asked_for_in_slurm(lab, script, flags):
     command = [*SALLOC, *EZPZ_NB, "launch", "--hosts", "n2:1,n1:2", *flags.split(), script(WHERE)]
@@ -123,7 +131,9 @@ def test_the_library_under_the_users_own_srun(lab, script, flags):
 
 
 @pytest.mark.parametrize(
-    "job, flags", [(SALLOC, ["--ppn", "1"]), ((), ["--hosts", "n1:1,n2:1"])], ids=["srun", "ssh"]
+    "job, flags",
+    [(SALLOC, ["--ppn", "1", "--launcher", "srun"]), ((), ["--hosts", "n1:1,n2:1"])],
+    ids=["srun", "ssh"],
 )
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_ranks_and_their_daemons_on_every_host(lab, script, job, flags, number):

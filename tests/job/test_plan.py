@@ -1,14 +1,25 @@
 """Plans for machines and launchers that cannot run here. tests/hosts runs the others."""
 
+import os
 import shlex
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import Allocation, LaunchOptions, choice, diagnose_launch, network, plan_launch, resources
+from ezpz_nb.job import (
+    Allocation,
+    LaunchOptions,
+    choice,
+    diagnose_launch,
+    mpi,
+    network,
+    plan_launch,
+    resources,
+)
 from ezpz_nb.job.layout import lay_out
 from ezpz_nb.job.mpi import Installed, NoMpi
 
@@ -35,7 +46,7 @@ def plan(site, monkeypatch, hostname):
         def find_library(_):
             if library is None:
                 raise NoMpi("cannot load MPI library")
-            return Installed(library, "1.0")
+            return Installed(library, "1.0") if isinstance(library, str) else library
 
         monkeypatch.setattr(choice, "find_library", find_library)
         if mpiexec:
@@ -129,6 +140,21 @@ def test_in_slurm_the_launcher_and_pmi_suit_the_library(plan, site, library, plu
     made = plan(SLURM, library, mpiexec)
     assert made.launcher.kind == launcher
     assert next((word for word in made.commands[0].argv if word.startswith("--mpi")), None) == pmi
+
+
+def test_mpich_over_ucx_is_kept_from_overflowing_slurms_pmi(plan, site):
+    site.program("srun", "echo pmi2")
+    library = Installed("mpich", "5.0", networks=("ucx", "ofi"))
+    assert plan(SLURM, library).launcher.kind == "mpich"
+    assert plan(SLURM, library, launcher="srun").commands[0].env["MPIR_CVAR_CH4_NETMOD"] == "ofi"
+
+
+def test_the_wheel_is_recognised_as_loading_it_would_show():
+    wheel = mpi._mpich_wheel(os.environ)
+    if wheel is None:
+        pytest.skip("needs the mpich wheel")
+    loaded = mpi.find_library({**os.environ, "MPI4PY_LIBMPI": wheel.path})
+    assert replace(loaded, path=None) == replace(wheel, path=None)
 
 
 def test_nothing_of_the_callers_step_or_rank_reaches_the_launcher(plan, site):
