@@ -1,20 +1,20 @@
-"""The interface that all backends share, and the step of those that drive a torch optimizer."""
+"""The interface that all backends share."""
 
 from __future__ import annotations
 
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz_nb.backends import checkpoint, clipping, modules, precision, tensor_files
+from ezpz_nb.backends import checkpoint, modules, precision, tensor_files
 from ezpz_nb.backends.data import ShardedLoader
 from ezpz_nb.backends.options import Options
 from ezpz_nb.dist import collectives, devices, mesh, placement, setup_torch, world
@@ -26,12 +26,12 @@ _owners: weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.ref[Backend]]] 
 _IRREVERSIBLE = ("fsdp", "deepspeed")
 
 
-class Backend:
+class Backend(ABC):
     """Trains one model: `wrap` it, then call `backward(loss)` and `step()` for every batch."""
 
     name: ClassVar[str]
     distributed: ClassVar[bool] = True
-    checkpoint_format: ClassVar[str] = "torch"
+    checkpoint_format: ClassVar[str]
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -51,9 +51,7 @@ class Backend:
         self._module: Any = None
         self._parameters: dict[str, nn.Parameter] = {}
         self._layout = mesh.layout() if self.distributed else mesh.Layout.of(1)
-        self._replicas = mesh.group(mesh.REPLICAS) if self.distributed else None
         self._dtype = precision.low_dtype(options.precision, self.device)
-        self._scaler: Any = None
         self._batches = 0  # counted by step() since the last update
         self._has_gradients = False
         self._paused = False
@@ -85,13 +83,10 @@ class Backend:
         if taken_by in _IRREVERSIBLE or modules.wrapper_of(model):
             raise UsageError(f"{taken_by} has already taken this model apart: build the model again.")
         self._check_optimizer(model, optimizer)
-        if self._layout != (mesh.layout() if self.distributed else self._layout):
-            raise UsageError("The parallel sizes have changed since get_backend: call it again.")
+        self._require_same_layout()
         for backend in {self, owner()}:
             if backend is not None:
                 backend._release()
-        if self._dtype == torch.float16 and self.checkpoint_format == "torch":
-            self._scaler = precision.loss_scaler(self.device)
         if self.options.sync_batch_norm and self.world_size > 1:
             model = self._sync_batch_norm(model)
         precision.restore_forward(model)
@@ -110,13 +105,11 @@ class Backend:
         self._require_model("backward")
         if self._spoilt is not None:
             raise EzpzError(
-                f"{self.name} could not be reset after the last error ({self._spoilt}): keep the weights with "
-                "state_dict(), then build the model and wrap it again."
+                f"{self.name} could not be reset after the last error ({self._spoilt}): keep the weights "
+                "with state_dict(), then build the model and wrap it again."
             ) from self._spoilt
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            raise UsageError(
-                "backward takes the loss: a tensor of one element that was computed by the model."
-            )
+            raise UsageError("backward takes the loss: a one-element tensor that the model has computed.")
         with self._reset_on_error():
             self._backward(loss, retain_graph)
         self._has_gradients = self._has_gradients or not self._paused
@@ -139,7 +132,7 @@ class Backend:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Keep the gradients of the forward and backward passes in the block on this rank, until the next."""
+        """Keep the gradients of the block's batches on this rank. The next batch exchanges them."""
         self._require_model("no_sync")
         before, self._paused = self._paused, True
         try:
@@ -214,7 +207,7 @@ class Backend:
         }
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> Path:
-        """Collective: write the model, the optimizer and rank 0's `extra` to the folder `path`, atomically."""
+        """Collective: write the model, the optimizer and rank 0's `extra` to a folder, atomically."""
         self._require_model("save")
         facts = {"format": self.checkpoint_format, "backend": self.name, "world_size": self.world_size}
         with checkpoint.writing(path, self.distributed, {**facts, "steps": self.steps}, extra) as draft:
@@ -227,7 +220,7 @@ class Backend:
         saved = checkpoint.find(path, self.distributed)
         if saved.facts["format"] != self.checkpoint_format:
             raise UsageError(
-                f"{saved.facts['backend']} wrote {path}, and {self.name} cannot read its format: load it with "
+                f"{saved.facts['backend']} wrote {path}, and {self.name} cannot read it: load it with "
                 f"{saved.facts['backend']}, and carry the weights over with state_dict()."
             )
         extra = saved.extra()
@@ -241,8 +234,34 @@ class Backend:
         self._release()
         self.initialized = False
 
-    def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
-        raise NotImplementedError
+    @property
+    def _replicas(self) -> Any:
+        """Looked up at each use, since a notebook may have had to make the groups again."""
+        if not self.distributed:
+            return None
+        group = mesh.group(mesh.REPLICAS)
+        self._require_same_layout()
+        return group
+
+    @abstractmethod
+    def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]: ...
+
+    @abstractmethod
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None: ...
+
+    @abstractmethod
+    def _step(self, last: bool) -> None: ...
+
+    @abstractmethod
+    def _discard(self) -> None:
+        """Forget everything since the last update, without a collective."""
+
+    @abstractmethod
+    def _write(self, folder: Path) -> dict[str, Any]:
+        """Fill the folder, and return further facts for the manifest."""
+
+    @abstractmethod
+    def _read(self, saved: checkpoint.Saved) -> None: ...
 
     def _check_optimizer(self, model: nn.Module, optimizer: Any) -> None:
         if isinstance(optimizer, Optimizer):
@@ -260,60 +279,15 @@ class Backend:
     def _sync_batch_norm(self, model: nn.Module) -> nn.Module:
         return nn.SyncBatchNorm.convert_sync_batchnorm(model, self._replicas)
 
-    def _prepare_batch(self) -> None:
+    def _prepare_batch(self) -> None:  # noqa: B027
         """Tell the framework whether the coming batch's gradients are to be exchanged."""
 
     def _is_last_batch(self) -> bool:
         return self._batches + 1 >= self.gradient_accumulation_steps
 
-    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        if self.gradient_accumulation_steps > 1:
-            loss = loss / self.gradient_accumulation_steps
-        (self._scaler.scale(loss) if self._scaler else loss).backward(retain_graph=retain_graph)
-
-    def _step(self, last: bool) -> None:
-        if not last:
-            return
-        if self._scaler:
-            self._scaler.unscale_(self.optimizer)
-        if self.options.clip_norm:
-            stages = mesh.group("pp") if self._layout.size("pp") > 1 else None
-            self.grad_norm = clipping.clip_by_norm(self._parameters.values(), self.options.clip_norm, stages)
-        elif self.options.clip_value:
-            clipping.clip_by_value(self._parameters.values(), self.options.clip_value)
-        if self._scaler:
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
-        else:
-            self.optimizer.step()
-        self._clear_gradients()
-
     def _clear_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
-
-    def _discard(self) -> None:
-        self._clear_gradients()
-        if self._scaler:  # it remembers having unscaled, if the fault came just after
-            state, self._scaler = self._scaler.state_dict(), precision.loss_scaler(self.device)
-            self._scaler.load_state_dict(state)
-
-    def _holdings(self) -> tensor_files.Holdings:
-        split = [name for name in ("pp", "tp") if self._layout.size(name) > 1]
-        if "tp" in split and any(_spans_tensor_ranks(each) for each in self._parameters.values()):
-            split.remove("tp")
-        part = "".join(f"{n}{self._layout.coordinate(n, self.rank)}of{self._layout.size(n)}-" for n in split)
-        leads = all(self._layout.coordinate(n, self.rank) == 0 for n in mesh.DIMENSIONS if n not in split)
-        return tensor_files.Holdings(
-            self._module, self._parameters, self.optimizer, self._scaler, part, leads, self.distributed
-        )
-
-    def _write(self, folder: Path) -> dict[str, Any]:
-        tensor_files.write(self._holdings(), folder)
-        return {}
-
-    def _read(self, saved: checkpoint.Saved) -> None:
-        tensor_files.read(self._holdings(), saved.folder)
 
     def _release(self) -> None:
         if self._module is not None and self.name not in _IRREVERSIBLE:
@@ -330,6 +304,12 @@ class Backend:
             if not world.is_held():  # the engine first repairs the groups, and then resets every rank
                 self.reset()
             raise
+
+    def _require_same_layout(self) -> None:
+        if self.distributed and mesh.layout() != self._layout:
+            raise UsageError(
+                "The parallel sizes have changed since get_backend: set them back, or call it again."
+            )
 
     def _require_open(self) -> None:
         if not self.initialized:
@@ -349,8 +329,3 @@ def build_optimizer(optimizer: Any, model: nn.Module) -> Optimizer:
     if not isinstance(built, Optimizer):
         raise UsageError(f"The optimizer function returned a {type(built).__name__}, not a torch optimizer.")
     return built
-
-
-def _spans_tensor_ranks(parameter: Any) -> bool:
-    peers = set(mesh.layout().peers("tp", dist.get_rank()))
-    return modules.is_dtensor(parameter) and peers <= set(parameter.device_mesh.mesh.flatten().tolist())

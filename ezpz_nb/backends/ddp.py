@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ezpz_nb.backends import tensor_files, torch_private
-from ezpz_nb.backends.base import Backend, build_optimizer
+from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import DDPOptions
+from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.backends.wrap import replicate
 
 
-class DDPBackend(Backend):
+class DDPBackend(SteppingBackend):
     name = "ddp"
     options: DDPOptions
 

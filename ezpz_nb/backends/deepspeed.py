@@ -145,7 +145,7 @@ class DeepSpeedBackend(Backend):
 
     def _read(self, saved: checkpoint.Saved) -> None:
         where, facts = f"The checkpoint in {saved.folder.parent}", saved.facts
-        if facts.get("zero_stage") != self._stage or (self._stage and facts["world_size"] != self.world_size):
+        if facts.get("zero_stage") != self._stage or facts["world_size"] != self.world_size:
             raise UsageError(
                 f"{where} is of ZeRO stage {facts.get('zero_stage')} on {facts['world_size']} rank(s), and "
                 f"this is stage {self._stage} on {self.world_size}: DeepSpeed resumes only with the same."
@@ -202,7 +202,7 @@ def _require_layer_drop_keywords(model: nn.Module) -> None:
         ) from None
 
 
-def _pass_theta(engine: Any, args: Any, kwargs: dict, theta: float, gamma: float) -> tuple[Any, dict]:
+def _pass_theta(engine: Any, args: Any, kwargs: dict, *, theta: float, gamma: float) -> tuple[Any, dict]:
     if not engine.module.training:
         return args, kwargs
     keep = (1 - theta) * math.exp(-gamma * engine.global_steps) + theta

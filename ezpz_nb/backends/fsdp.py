@@ -9,13 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ezpz_nb.backends import modules, torch_private, wrap
-from ezpz_nb.backends.base import Backend, build_optimizer
+from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import FSDPOptions
+from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.dist import mesh, placement
 from ezpz_nb.protocol.errors import UsageError
 
 
-class FSDPBackend(Backend):
+class FSDPBackend(SteppingBackend):
     name = "fsdp"
     options: FSDPOptions
 

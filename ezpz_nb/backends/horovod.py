@@ -10,8 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ezpz_nb.backends import modules, precision
-from ezpz_nb.backends.base import Backend, build_optimizer
+from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import HorovodOptions
+from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.dist import collectives, frameworks, world
 from ezpz_nb.protocol.errors import UsageError
 
@@ -19,7 +20,7 @@ from ezpz_nb.protocol.errors import UsageError
 _WHEN_TOLD = sys.maxsize
 
 
-class HorovodBackend(Backend):
+class HorovodBackend(SteppingBackend):
     name = "horovod"
     options: HorovodOptions
 

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from ezpz_nb.backends import precision
-from ezpz_nb.backends.base import Backend, build_optimizer
+from ezpz_nb.backends.base import build_optimizer
+from ezpz_nb.backends.stepping import SteppingBackend
 
 
-class SingleBackend(Backend):
+class SingleBackend(SteppingBackend):
     """Rank 0 of 1, even inside a larger world: each process then trains a model of its own."""
 
     name = "single"

@@ -87,7 +87,7 @@ def write(own: Holdings, folder: Path) -> None:
     scale = own.scaler and own.scaler.state_dict()
     index = {"model": model, "kind": own.kind, "state": state, "groups": groups, "scaler": scale}
     file = folder / f"{own.part}index.pt"
-    together(lambda: own.leads and save_object(index, file), f"write {file}", own.distributed)
+    together(lambda: save_object(index, file) if own.leads else None, f"write {file}", own.distributed)
     _transfer("save", tensors, folder, own.distributed)
 
 

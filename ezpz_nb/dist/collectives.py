@@ -13,15 +13,15 @@ from ezpz_nb.protocol.ranks import check_rank
 if TYPE_CHECKING:
     import torch
 
-_REDUCTIONS = {"sum": "SUM", "mean": "SUM", "avg": "SUM", "min": "MIN", "max": "MAX", "prod": "PRODUCT"}
-_REDUCTIONS["product"] = "PRODUCT"
+_REDUCTIONS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "prod": "PRODUCT"}
+_OTHER_NAMES = {"avg": "mean", "product": "prod"}
 
 
 def _alone(what: str) -> bool:
     """Whether this is a single process with no group. Several ranks with none are a mistake."""
     if placement.has_group():
         return False
-    size = placement.current().world_size
+    size = placement.world_size()
     if size > 1:
         raise UsageError(f"{what} needs a process group for its {size} ranks: call setup_torch() first.")
     return True
@@ -63,7 +63,7 @@ def barrier(device: Any = None, group: Any = None, async_op: bool = False, devic
 
 def broadcast(obj: Any, root: int = 0) -> Any:
     """Return rank `root`'s object on every rank. Functions and classes defined in a cell travel too."""
-    check_rank(root, placement.current().world_size)
+    check_rank(root, placement.world_size())
     if _alone("broadcast"):
         return obj
     import cloudpickle
@@ -92,6 +92,7 @@ def all_reduce(value: Any, op: Any = "sum", group: Any = None) -> Any:
     import torch.distributed as dist
 
     name = str(getattr(op, "name", op)).lower()
+    name = _OTHER_NAMES.get(name, name)
     if name not in _REDUCTIONS:
         raise UsageError(f"Unknown reduction {op!r}: choose sum, mean, min, max or prod.")
     if isinstance(value, torch.Tensor):
@@ -115,10 +116,10 @@ def all_reduce(value: Any, op: Any = "sum", group: Any = None) -> Any:
             sent = tensor.to(wire_device(group))
             dist.all_reduce(sent, reduction, group)
             tensor = sent.to(tensor.device)
-    tensor = tensor / size if name in ("mean", "avg") and not plain else tensor
+    tensor = tensor / size if name == "mean" and not plain else tensor
     if not plain:
         return tensor if isinstance(value, torch.Tensor) else tensor.numpy()
-    result = (tensor.double() / size if name in ("mean", "avg") else tensor).tolist()
+    result = (tensor.double() / size if name == "mean" else tensor).tolist()
     return tuple(result) if isinstance(value, tuple) else result
 
 

@@ -124,10 +124,11 @@ def claim_device(place: Placement) -> Placement:
         usable = _count(kind) if index is None else 1
         # A launcher may give every rank a device of its own, which each then sees as device 0.
         masked = _count(kind) == 1 and any(name in os.environ for name in (*_VISIBILITY, "SLURM_STEP_GPUS"))
-        if place.local_world_size > usable and not masked and backend_for(kind) != "gloo":
+        backend = torch.distributed.get_backend() if placement.has_group() else backend_for(kind)
+        if place.local_world_size > usable and not masked and backend != "gloo":
             raise UsageError(
                 f"{place.host} has {place.local_world_size} ranks for {usable} {kind} device(s), and "
-                f"{backend_for(kind)} cannot share one: start at most {usable} a node, or set "
+                f"{backend} cannot share one: start at most {usable} a node, or set "
                 "TORCH_BACKEND=gloo or TORCH_DEVICE=cpu."
             )
         getattr(torch, kind).set_device(torch.device(device))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import warnings
 from typing import Any
 
 from ezpz_nb.dist import deepspeed_private, devices, placement
@@ -39,6 +40,9 @@ def start_deepspeed() -> Any:
     kind = devices.get_torch_device_type()
     os.environ.setdefault("DS_ACCELERATOR", kind)
     deepspeed = _load("deepspeed")
+    # DeepSpeed uses collectives that torch has renamed, and torch would say so at every step.
+    renamed = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
+    warnings.filterwarnings("ignore", renamed, FutureWarning)
     deepspeed_private.skip_needless_compile(deepspeed)
     deepspeed_private.announce_compiles()
     deepspeed_private.drop_stale_groups()

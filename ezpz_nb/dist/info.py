@@ -16,7 +16,7 @@ _HOSTFILE_VARIABLES = ("PBS_NODEFILE", "COBALT_NODEFILE", "LSB_DJOB_HOSTFILE")
 
 def get_world_size_in_use() -> int:
     """The number of ranks."""
-    return placement.current().world_size
+    return placement.world_size()
 
 
 def get_world_size_total() -> int:
@@ -33,8 +33,8 @@ def get_world_size(total: bool = False, in_use: bool = False) -> int:
 
 def query_environment() -> dict[str, int]:
     """`world_size`, `rank` and `local_rank`."""
-    place = placement.current()
-    return {"world_size": place.world_size, "rank": place.rank, "local_rank": place.local_rank}
+    size, place = placement.world_size(), placement.current()
+    return {"world_size": size, "rank": place.rank, "local_rank": place.local_rank}
 
 
 def get_machine(hostname: str | None = None) -> str:

@@ -70,8 +70,8 @@ class _Groups:
         """Collective the first time: make a group of each list, and return the one that has this rank."""
         import torch.distributed as dist
 
-        backend = backend or dist.get_backend()
-        if len(members) == 1 and backend == dist.get_backend():
+        backend = None if backend == dist.get_backend() else backend
+        if len(members) == 1 and backend is None:
             return self.world
         key = (tuple(map(tuple, members)), backend)
         if key not in self.made and len(members[0]) == 1:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 from ezpz_nb.dist.launcher import Launch
-from ezpz_nb.protocol.errors import StartError
+from ezpz_nb.protocol.errors import StartError, UsageError
+
+_OWNER = "EZPZ_NB_MPI_PID"
+_LAUNCHERS = re.compile("mpiexec|mpirun|hydra|pmi_proxy|orte|prte|pals|slurmstepd")
 
 
 def connect(launch: Launch) -> Any:
@@ -15,17 +20,19 @@ def connect(launch: Launch) -> Any:
     if not launch.mpi:
         return None
     optional = os.environ.get("EZPZ_NB_MPI") != "1" and (launch.name == "srun" or launch.world_size == 1)
+    if optional and running_world() is None:
+        return None  # the variables are enough, and MPI can hang on a plugin that does not suit it
+    _refuse_in_a_ranks_child()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        if optional:
-            return None
         raise StartError(
             f"This process was started by {launch.name}, but mpi4py cannot load an MPI library "
             f'({str(error).splitlines()[0]}). Load your site\'s MPI module, or run "ezpz-nb doctor".'
         ) from error
     if not MPI.Is_initialized():
         MPI.Init_thread()
+    os.environ[_OWNER] = str(os.getpid())
     comm = MPI.COMM_WORLD
     size = comm.Get_size()
     if launch.world_size in (None, size) and (size > 1 or launch.rank == 0):
@@ -45,6 +52,31 @@ def connect(launch: Launch) -> Any:
     raise StartError(f'Started {started}, but each is rank 0 of 1: {cause}. Run "ezpz-nb doctor".')
 
 
+def _refuse_in_a_ranks_child() -> None:
+    """A child inherits the launcher's variables, and its MPI_Init could end the parent's whole job."""
+    owner = os.environ.get(_OWNER)
+    if owner in (None, str(os.getpid())):
+        return
+    import psutil
+
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if str(parent.pid) == owner:
+                raise UsageError(
+                    "This process is the child of an MPI rank, so it cannot be that rank too. In a cell, use "
+                    "`%distributed %run script.py`; for a job of its own, use `ezpz-nb launch`."
+                )
+            if _LAUNCHERS.search(parent.name()):
+                return
+
+
+def running_world() -> Any:
+    """COMM_WORLD if MPI is running, else None. Nothing is imported to find out."""
+    module: Any = sys.modules.get("mpi4py.MPI")
+    running = hasattr(module, "COMM_WORLD") and module.Is_initialized() and not module.Is_finalized()
+    return module.COMM_WORLD if running else None
+
+
 def node_identity(comm: Any) -> str:
     """Collective: the lowest rank that shares this one's memory."""
     from mpi4py import MPI
@@ -57,8 +89,8 @@ def node_identity(comm: Any) -> str:
 
 def abort_at_exit() -> None:
     """MPI_Finalize waits for the peers, who may be waiting for this failed rank: end the job instead."""
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+    comm = running_world()
+    if comm is not None and comm.Get_size() > 1:
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ezpz_nb.dist import mpi
 from ezpz_nb.dist.launcher import Launch, read_launch
 
 
@@ -56,18 +57,27 @@ def current() -> Placement:
     return estimate(launch)
 
 
+def world_size() -> int:
+    """The number of ranks. Some launchers tell it to MPI only, which must then be initialised to ask."""
+    if settled() is None and not has_group():
+        launch = read_launch(os.environ)
+        if launch.world_size is None:
+            mpi.connect(launch)
+    return current().world_size
+
+
 def estimate(launch: Launch) -> Placement:
     """Fill what a launcher does not tell, as if it had filled equal nodes one after another."""
-    world_size = launch.world_size or launch.rank + 1
-    per_node = launch.local_world_size or -(-world_size // (launch.num_nodes or 1))
+    size = launch.world_size or launch.rank + 1
+    per_node = launch.local_world_size or -(-size // (launch.num_nodes or 1))
     node_index = launch.rank // per_node if launch.node_index is None else launch.node_index
     return Placement(
         rank=launch.rank,
-        world_size=world_size,
+        world_size=size,
         local_rank=launch.rank % per_node if launch.local_rank is None else launch.local_rank,
         local_world_size=per_node,
         node_index=node_index,
-        num_nodes=launch.num_nodes or max(-(-world_size // per_node), node_index + 1),
+        num_nodes=launch.num_nodes or max(-(-size // per_node), node_index + 1),
         host=get_hostname(),
     )
 
@@ -104,10 +114,8 @@ def _group_identity() -> tuple[int, int] | None:
 
 
 def _mpi_identity() -> tuple[int, int] | None:
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
-        return None
-    return mpi.COMM_WORLD.Get_rank(), mpi.COMM_WORLD.Get_size()
+    comm = mpi.running_world()
+    return None if comm is None else (comm.Get_rank(), comm.Get_size())
 
 
 def get_rank() -> int:

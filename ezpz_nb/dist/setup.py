@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 from ezpz_nb.dist import collectives, devices, frameworks, info, mesh, options, placement, seeds, world
@@ -120,7 +121,7 @@ def check(framework: str = "pytorch", backend: str | None = None, port: int | st
             raise UsageError(f"TensorFlow runs with the backend horovod only, not {backend!r}.")
         setup_tensorflow()
         hvd = frameworks.start_horovod("tensorflow")
-        answered = int(hvd.allreduce(1.0, op=hvd.Sum))
+        answered = int(hvd.allreduce(importlib.import_module("tensorflow").constant(1), op=hvd.Sum))
     else:
         setup_torch(backend, port)
         answered = collectives.all_reduce(1)

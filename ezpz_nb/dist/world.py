@@ -154,7 +154,7 @@ def _at_exit(pid: int) -> None:
     if pid != os.getpid():
         return
     interactive = _state.held or hasattr(sys, "ps1")
-    if hasattr(sys, "last_value") and not interactive and "pytest" not in sys.modules:
+    if hasattr(sys, "last_value") and not interactive:
         mpi.abort_at_exit()
         if placement.has_group() and sys.modules["torch.distributed"].get_backend() != "gloo":
             return  # destroying an accelerator's group waits for work that will never end

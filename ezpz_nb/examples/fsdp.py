@@ -125,7 +125,8 @@ def _train_epoch(backend: Any, loader: Any, profiler: Any) -> tuple[float, int]:
     from torch.nn.functional import cross_entropy
 
     backend.model.train()
-    total, samples = 0.0, 0
+    total: Any = 0.0
+    samples = 0
     for images, labels in loader:
         images, labels = (tensor.to(backend.device, non_blocking=True) for tensor in (images, labels))
         loss = cross_entropy(backend.model(images), labels)

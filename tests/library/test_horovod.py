@@ -191,8 +191,8 @@ def test_a_notebook_trains_and_survives_an_error(tmp_path):
             == [near(reference(range(6), gradient_accumulation_steps=2)["weights"])] * 2
         )
         cell = kernel.run(
-            "%%distributed\nezpz.setup_tensorflow()\nimport horovod.tensorflow as hvd\n"
-            "print('mean', float(hvd.allreduce(float(rank))))",
+            "%%distributed\nezpz.setup_tensorflow()\nimport horovod.tensorflow as hvd, tensorflow as tf\n"
+            "print('mean', float(hvd.allreduce(tf.constant(float(rank)))))",
             timeout=120,
         )
         assert "mean 0.5" in cell.text

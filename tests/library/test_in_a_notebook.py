@@ -13,6 +13,16 @@ def test_a_scripts_set_up_and_clean_up_leave_the_cluster_working(nb):
     assert "2" in nb.run("%distributed ezpz.all_reduce(1)").text
 
 
+def test_a_batch_script_runs_in_the_ranks_but_not_as_their_child(nb, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import ezpz_nb as ezpz\nezpz.setup_torch()\nprint('sum', ezpz.all_reduce(21))\nezpz.cleanup()"
+    )
+    child = nb.run(f"%%distributed\nimport os, sys\n!{{sys.executable}} {script}")
+    assert "is the child of an MPI rank" in child.text
+    assert "sum 42" in nb.run(f"%distributed %run {script}").text
+
+
 @pytest.mark.parametrize(
     "backend", ["'ddp'", "'ddp', shard_optimizer=True", "'fsdp'", "'ds', zero_stage=1", "'ds', zero_stage=3"]
 )

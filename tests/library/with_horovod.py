@@ -49,11 +49,9 @@ def batch_norms():
     from ezpz_nb.backends.horovod import convert_batch_norms
 
     model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.BatchNorm1d(5)))
-    x = training.batch(0)[0]
-    model(x)
-    weight, expected = model[0][0].weight, model.eval()(x)
+    old = model.eval()[0][0]
     norm = convert_batch_norms(model, hvd.SyncBatchNorm)[0][0]
-    kept = norm.weight is weight and torch.equal(model(x), expected)
+    kept = norm.weight is old.weight and norm.running_var is old.running_var and not norm.training
     return isinstance(norm, hvd.SyncBatchNorm), kept, refusal(ezpz.get_backend, "hvd", sync_batch_norm=True)
 
 

@@ -1,0 +1,72 @@
+"""The step and the checkpoint of the backends that drive a torch optimizer themselves."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ezpz_nb.backends import checkpoint, clipping, modules, precision, tensor_files
+from ezpz_nb.backends.base import Backend
+from ezpz_nb.backends.options import Options
+from ezpz_nb.dist import mesh
+
+
+class SteppingBackend(Backend):
+    checkpoint_format = "torch"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._scaler = precision.loss_scaler(self.device) if self._dtype == torch.float16 else None
+
+    def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
+        if self.gradient_accumulation_steps > 1:
+            loss = loss / self.gradient_accumulation_steps
+        (self._scaler.scale(loss) if self._scaler else loss).backward(retain_graph=retain_graph)
+
+    def _step(self, last: bool) -> None:
+        if not last:
+            return
+        if self._scaler:
+            self._scaler.unscale_(self.optimizer)
+        if self.options.clip_norm:
+            stages = mesh.group("pp") if self._layout.size("pp") > 1 else None
+            self.grad_norm = clipping.clip_by_norm(self._parameters.values(), self.options.clip_norm, stages)
+        elif self.options.clip_value:
+            clipping.clip_by_value(self._parameters.values(), self.options.clip_value)
+        if self._scaler:
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        else:
+            self.optimizer.step()
+        self._clear_gradients()
+
+    def _discard(self) -> None:
+        self._clear_gradients()
+        if self._scaler:  # it remembers having unscaled, if the fault came just after
+            state, self._scaler = self._scaler.state_dict(), precision.loss_scaler(self.device)
+            self._scaler.load_state_dict(state)
+
+    def _holdings(self) -> tensor_files.Holdings:
+        split = [name for name in ("pp", "tp") if self._layout.size(name) > 1]
+        if "tp" in split and any(_spans_tensor_ranks(each) for each in self._parameters.values()):
+            split.remove("tp")
+        part = "".join(f"{n}{self._layout.coordinate(n, self.rank)}of{self._layout.size(n)}-" for n in split)
+        leads = all(self._layout.coordinate(n, self.rank) == 0 for n in mesh.DIMENSIONS if n not in split)
+        return tensor_files.Holdings(
+            self._module, self._parameters, self.optimizer, self._scaler, part, leads, self.distributed
+        )
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        tensor_files.write(self._holdings(), folder)
+        return {}
+
+    def _read(self, saved: checkpoint.Saved) -> None:
+        tensor_files.read(self._holdings(), saved.folder)
+
+
+def _spans_tensor_ranks(parameter: Any) -> bool:
+    peers = set(mesh.layout().peers("tp", dist.get_rank()))
+    return modules.is_dtensor(parameter) and peers <= set(parameter.device_mesh.mesh.flatten().tolist())
