@@ -13,7 +13,7 @@ _packs_at_begin = 0
 
 def connect(publish: Callable[[dict[str, Any]], None]) -> None:
     """Once, after the process group is up. `publish` takes rank 0's snapshots to the kernel."""
-    service.publish = publish
+    service.publish, service.busy = publish, False
     service.start()
 
 
@@ -21,16 +21,17 @@ def begin(cell_id: int, ranks: Sequence[int]) -> None:
     """Before a cell: on the ranks that run it, and always on rank 0."""
     global _packs_at_begin
     _packs_at_begin = service.packs
-    service.begin(cell_id)
+    service.begin(cell_id, ranks)
     run.forget_default()
 
 
 def end() -> int:
     """After a cell. Returns a receipt for `collect`, which is 0 if this rank logged nothing."""
-    if not service.pending and service.packs == _packs_at_begin:
-        return 0
-    service.flush()
-    return service.receipt()
+    logged = bool(service.pending) or service.packs != _packs_at_begin
+    if logged:
+        service.flush()
+    service.end()
+    return service.receipt() if logged else 0
 
 
 def collect(receipts: dict[int, int], timeout: float) -> None:

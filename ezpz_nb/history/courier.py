@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +23,10 @@ def interval(world_size: int) -> float:
 
 
 class _Courier:
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, store: Any = None) -> None:
         self.world_size = world_size
-        self._store: Any = None
+        self._store = store
+        self._connection: link.Connection | None = None
         self._retry_at = 0.0
 
     def _with_store(self, action: Callable[[Any], None]) -> bool:
@@ -37,10 +38,13 @@ class _Courier:
                 )
                 if address is None:
                     return False
-                self._store = link.connect(*address)
+                self._connection = link.Connection(*address)
+                self._store = self._connection.store
+            if self._connection is not None:
+                self._connection.check()
             action(self._store)
-        except RuntimeError:
-            self._store, self._retry_at = None, time.monotonic() + 30
+        except (OSError, RuntimeError):
+            self._store, self._connection, self._retry_at = None, None, time.monotonic() + 5
             return False
         return True
 
@@ -48,10 +52,11 @@ class _Courier:
 class Shipper(_Courier):
     """`pack` moves all that has been logged so far into the outbox."""
 
-    def __init__(self, rank: int, world_size: int, pack: Callable[[], object]) -> None:
-        super().__init__(world_size)
+    def __init__(self, rank: int, world_size: int, pack: Callable[[], object], store: Any = None) -> None:
+        super().__init__(world_size, store)
         self.sender = link.Sender(rank, world_size)
         self._pack = pack
+        self.ended = -1
         self._answered = 0
         self._present = True
 
@@ -65,7 +70,7 @@ class Shipper(_Courier):
 
     def leave(self) -> bool:
         """Send the rest. Returns whether rank 0 has taken everything."""
-        self._present = False
+        self._present, self._retry_at = False, 0.0
         taken = [False]
 
         def check(store: Any) -> None:
@@ -86,13 +91,15 @@ class Shipper(_Courier):
         if asked != self._answered:
             self._pack()
             self._answered = asked
-        self.sender.post(store, asked, self._present)
+        self.sender.post(store, asked, self._present, self.ended)
 
 
 class Collector(_Courier):
-    def __init__(self, world_size: int, gatherer: Gatherer) -> None:
-        super().__init__(world_size)
+    def __init__(self, world_size: int, gatherer: Gatherer, store: Any = None) -> None:
+        super().__init__(world_size, store)
         self._gatherer = gatherer
+        self.cell = 0
+        self.ranks: Sequence[int] | None = None  # those that run the cell; in a script, all
         self._last_batch = 0.0
         self._silent: dict[int, link.Status] = {}  # not waited for again, until they speak
 
@@ -117,42 +124,44 @@ class Collector(_Courier):
         if not self.poll():
             return
         statuses = self.receiver.statuses
+        others = [rank for rank in (statuses if self.ranks is None else self.ranks) if rank in statuses]
         # A rank that has only just made its History is not known yet.
-        self._poll_while(lambda: link.Status() in statuses.values(), since + 2)
-        self._ask_all()
+        self._poll_while(lambda: any(statuses[rank] == link.Status() for rank in others), since + 2)
+        self._ask(others)
         for _ in range(2):  # with no barrier before this call, a rank may be about to log its last step
             if run is not None and not run.is_level():
-                self._ask_all()
+                self._ask(others)
 
     def see_off(self, since: float, stay: bool) -> None:
         """At exit. With `stay`, keep serving the ranks that still log, since the store ends with us."""
         self.settle(None, since)
         quiet = time.monotonic()
-        while (
-            stay
-            and self._store is not None
-            and any(status.present for status in self.receiver.statuses.values())
-        ):
+        while stay and any(map(self._is_expected, self.receiver.statuses)):
             if time.monotonic() > max(quiet, self._last_batch) + _PATIENCE or not self.poll():
                 break
             time.sleep(0.02)
 
-    def _ask_all(self) -> None:
+    def _ask(self, ranks: list[int]) -> None:
         asked: list[int] = []
         if not self._with_store(lambda store: asked.append(self.receiver.ask(store))):
             return
 
         def late() -> list[int]:
+            statuses = self.receiver.statuses
             return [
                 rank
-                for rank, status in self.receiver.statuses.items()
-                if status.present and status.round < asked[0] and status != self._silent.get(rank)
+                for rank in filter(self._is_expected, ranks)
+                if statuses[rank].round < asked[0] and statuses[rank].ended < self.cell
             ]
 
         self._poll_while(late, time.monotonic() + _PATIENCE + interval(self.world_size))
         if late():
             warn_once(f"No answer from {name_ranks(late())}, whose latest metrics may be missing.")
             self._silent.update({rank: self.receiver.statuses[rank] for rank in late()})
+
+    def _is_expected(self, rank: int) -> bool:
+        status = self.receiver.statuses[rank]
+        return status.present and status != self._silent.get(rank)
 
     def _poll_while(self, waiting: Callable[[], object], deadline: float, pause: float = 0.01) -> None:
         while self.poll() and waiting() and time.monotonic() < deadline:

@@ -181,9 +181,13 @@ class Gatherer:
         self._recent: OrderedDict[str, Run] = OrderedDict()
         self._active: dict[str, Run] = {}  # those that got rows since `begin`
 
-    def begin(self) -> None:
-        """Start a new dashboard. Takes no lock: the cell must not wait for a slow disk."""
-        self._active, self.changed, self._published = {}, False, -math.inf
+    def begin(self, prefix: str) -> None:
+        """Start a new dashboard, with the runs of this key prefix that faster ranks have begun already.
+
+        Takes no lock: the cell must not wait for a slow disk.
+        """
+        self._active = {key: run for key, run in list(self._active.items()) if key.startswith(prefix)}
+        self.changed, self._published = bool(self._active), -math.inf
 
     def open(self, key: str, name: str | None, world_size: int, options: RunOptions) -> Run:
         with self.lock:
@@ -207,6 +211,12 @@ class Gatherer:
             active = self._active
             for key in list(active)[:-MAX_RUNS_SHOWN]:
                 del active[key]
+
+    def write_again(self, runs: Sequence[Run]) -> None:
+        """Try once more to write the rows that a full disk has held back."""
+        for run in [run for run in runs if run.problem]:
+            with self.lock:
+                run.write()
 
     def active(self) -> list[Run]:
         return list(self._active.values())

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import tempfile
 import threading
+import weakref
 from collections import deque
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,6 +19,7 @@ from typing import Any
 
 from ezpz_nb.dist import placement, rendezvous, torch_private, world
 
+_TIMEOUT = 10  # seconds
 _POSTS = "posts"  # moves whenever any rank has posted
 _ROUND = "round"  # rank 0 moves it to ask every rank for all that it has
 _IN_STORE_LIMIT = 64 << 20  # for all ranks together; beyond it, batches wait on their own rank's disk
@@ -36,12 +39,27 @@ def find_store() -> tuple[str, int] | None:
     return address
 
 
-def connect(host: str, port: int) -> Any:
-    """A client of our own, since one that another thread blocks in serves nobody else."""
-    import torch.distributed as dist
+class Connection:
+    """A client of our own, since one that another thread blocks in serves nobody else.
 
-    client = dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=10), wait_for_workers=False)
-    return dist.PrefixStore(f"ezpz_nb/metrics/1/{rendezvous.attempt()}", client)
+    torch prints a C++ stack when a client finds its server gone, so an idle socket tells us first.
+    Raises OSError or RuntimeError if the store cannot be reached.
+    """
+
+    def __init__(self, host: str, port: int) -> None:
+        import torch.distributed as dist
+
+        self._sentinel = socket.create_connection((host, port), _TIMEOUT)
+        self._sentinel.setblocking(False)
+        weakref.finalize(self, self._sentinel.close).atexit = False
+        patience = timedelta(seconds=_TIMEOUT)
+        client = dist.TCPStore(host, port, is_master=False, timeout=patience, wait_for_workers=False)
+        self.store = dist.PrefixStore(f"ezpz_nb/metrics/1/{rendezvous.attempt()}", client)
+
+    def check(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._sentinel.recv(1)
+            raise ConnectionError("The store has closed.")
 
 
 class Outbox:
@@ -81,6 +99,7 @@ class Status:
     sent: int = 0
     round: int = 0  # the latest that this rank has answered
     present: bool = False
+    ended: int = -1  # the latest cell of which it has sent everything; it may doze from then on
 
 
 class Sender:
@@ -96,7 +115,7 @@ class Sender:
     def asked_round(self, store: Any) -> int:
         return int(store.add(_ROUND, 0))
 
-    def post(self, store: Any, answering: int, present: bool = True) -> None:
+    def post(self, store: Any, answering: int, present: bool = True, ended: int = -1) -> None:
         while (message := self.outbox.peek()) is not None and self._has_room(store):
             key = f"batch/{self.rank}/{self.sent + 1}"
             store.set(key, message)
@@ -104,9 +123,13 @@ class Sender:
             self.sent += 1
             self._untaken.append((key, len(message)))
             self._untaken_bytes += len(message)
-        status = Status(self.sent, answering, present) if message is None else Status(self.sent, 0, True)
+        status = (
+            Status(self.sent, answering, present, ended) if message is None else Status(self.sent, 0, True)
+        )
         if (store, status) != self._posted:
-            store.set(f"status/{self.rank}", f"{status.sent} {status.round} {status.present:d}")
+            store.set(
+                f"status/{self.rank}", f"{status.sent} {status.round} {status.present:d} {status.ended}"
+            )
             store.add(_POSTS, 1)
             self._posted = (store, status)
 
@@ -138,11 +161,13 @@ class Receiver:
         names = [f"status/{rank}" for rank in self.statuses]
         if store is not self._seen[0]:
             for name in names:  # reading a key that is not there would block
-                store.compare_set(name, "", "0 0 0")
+                store.compare_set(name, "", "0 0 0 -1")
         for rank, text in zip(self.statuses, store.multi_get(names)):
             with contextlib.suppress(ValueError):
-                sent, answered, present = map(int, text.split())
-                self.statuses[rank] = Status(min(sent, self.taken[rank] + 100_000), answered, bool(present))
+                sent, answered, present, ended = map(int, text.split())
+                self.statuses[rank] = Status(
+                    min(sent, self.taken[rank] + 100_000), answered, bool(present), ended
+                )
         keys = [
             f"batch/{rank}/{number}"
             for rank, status in self.statuses.items()

@@ -190,7 +190,7 @@ class History:
                     report=self.report_enabled,
                     sections={"Configuration": self.config, "Environment": to_plain(env_info)},
                     flags=whole.flags(),
-                    in_notebook=service.publish is not None or "ipykernel" in sys.modules,
+                    in_notebook=_in_notebook(),
                 )
         return frame
 
@@ -228,6 +228,11 @@ class History:
         return Table.from_rows(self._stream.rows(), self.keys)
 
 
+def _in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return service.publish is not None or hasattr(shell, "kernel")
+
+
 def _site(name: str | None) -> str:
     """What tells this History from others on every rank: its name, or else the line that makes it."""
     if name is not None:
@@ -246,7 +251,7 @@ def log(step: int | Mapping[str, Any] | None = None, /, *more: Any, **metrics: A
 
     Write `log(loss=loss, step=step)`, `log(step, loss=loss)` or `log({"train/loss": loss}, step=step)`.
     """
-    if more or (step is not None and type(step) is not int):
+    if more or (step is not None and (type(step) is not int or not metrics)):
         step, metrics = _read_arguments((step, *more), metrics)
     history = _default.get("run") or _default.setdefault("run", History())
     step = history._record(metrics, step)

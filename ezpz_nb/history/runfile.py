@@ -176,7 +176,7 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
             continue
         try:
             step, rank, metrics = row["step"], row["rank"], row["metrics"]
-            if step != int(step) or rank != int(rank):
+            if step != int(step) or rank != int(rank) or abs(step) > 2**53 or not 0 <= rank < 2**31:
                 raise ValueError
             for key, value in metrics.items():
                 if type(value) is not float and type(value) is not int:
@@ -184,7 +184,7 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
             parsed = int(step), int(rank), float(row["time"]), metrics
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise UsageError(
-                f"Line {number} of {source} is not a row with a whole step, a rank, a time and numeric metrics. "
-                "Mend or delete that line."
+                f"Line {number} of {source} is not a row with a whole step, a rank, a time and "
+                "numeric metrics. Mend or delete that line."
             ) from None
         yield parsed

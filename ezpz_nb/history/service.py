@@ -11,7 +11,7 @@ import os
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 PENDING_LIMIT = 20_000  # rows; beyond it the training thread waits for the packer
 _BATCH_VALUES = 20_000  # keeps a batch far below the store's limit of 8 MB a value
+_DOZE = 5.0  # seconds between rank 0's polls while no cell runs
 _STUCK = 10.0  # seconds without progress after which the packer is not waited for
 
 
@@ -39,11 +40,13 @@ class Service:
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None
         self.cell = 0
+        self.busy = True  # a script always is; a notebook's rank only during a cell
+        self._dozing = False
         self.rank, self.world_size = 0, 1
         self.packs = 0  # moves before and after each batch, so it is odd during one
         self.has_device_values = False
         self._pid = 0
-        self._first_run_at: float | None = None
+        self._last_opened = 0.0
         self._made_at: Counter[str] = Counter()
         self._at_exit: list[Stream] = []
         self._stuck_at = -1
@@ -74,11 +77,20 @@ class Service:
         atexit.unregister(self.close)
         atexit.register(self.close)
 
-    def begin(self, cell: int) -> None:
-        self.cell = cell
+    def begin(self, cell: int, ranks: Sequence[int]) -> None:
+        self.cell, self.busy = cell, True
+        if self._dozing:
+            self._dozing = False
+            self._link.poke()
         self._made_at.clear()
         if self._pid and self.rank == 0:
-            self.gatherer.begin()
+            self._collector.cell, self._collector.ranks = cell, ranks
+            self.gatherer.begin(f"{cell}:")
+
+    def end(self) -> None:
+        if self._shipper is not None:
+            self._shipper.ended = self.cell
+        self.busy = False
 
     def open(self, site: str, name: str | None, shared: bool, options: RunOptions) -> Stream:
         """Ranks never talk to agree on a run: the nth History made at `site` is the same on all."""
@@ -91,7 +103,7 @@ class Service:
         if self.rank == 0 or (not shared and options.path is not None):
             run = self.gatherer.open(key, name, self.world_size if shared else 1, options)
         stream = Stream(key, name, self.rank, shared, run)
-        self._first_run_at = self._first_run_at or time.monotonic()
+        self._last_opened = stream.opened
         if self.publish is None and (run is None or shared):
             link.find_store()
             if run is None and shared:
@@ -129,6 +141,7 @@ class Service:
             short = self._collector.wait_for(receipts, deadline - min(0.25, timeout / 4))
             if short:
                 warn(f"The last metrics of {name_ranks(short)} did not arrive in time.")
+            self.gatherer.write_again(self.gatherer.active())
             for run in self.gatherer.active():
                 if run.tracker is not None:
                     run.tracker.flush(timeout=0)
@@ -136,12 +149,15 @@ class Service:
         self.flush()
         self._link.call(job, timeout)
         self._tell()
+        self.busy = False
 
     def settle(self, stream: Stream) -> None:
         """Bring this rank's rows, and on rank 0 the other ranks' too, to where `stream` reads them."""
         self.flush()
         if self.rank == 0 and stream.shared and self.world_size > 1:
-            self._link.call(lambda: self._collector.settle(stream.run, self._first_run_at or 0), 40)
+            self._link.call(lambda: self._collector.settle(stream.run, stream.opened), 40)
+        if stream.run is not None:
+            self.gatherer.write_again([stream.run])
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -150,7 +166,7 @@ class Service:
         self.flush()
         if in_script and self.rank == 0:
             failed = hasattr(sys, "last_value")
-            self._link.call(lambda: self._collector.see_off(self._first_run_at or 0, not failed), 1e6)
+            self._link.call(lambda: self._collector.see_off(self._last_opened, not failed), 1e6)
         elif in_script and self._shipper is not None:
             self._link.call(self._leave, 1e6)
         self._packer.stop(1)
@@ -159,6 +175,7 @@ class Service:
         if self.rank == 0:
             from ezpz_nb.history.tracker import finish_all
 
+            self.gatherer.write_again(self.gatherer.active())
             if in_script:
                 self.gatherer.warn_of_flags(wait=False)
             finish_all()
@@ -204,8 +221,19 @@ class Service:
             self._link.poke()
 
     def _link_routine(self) -> float | None:
-        if self.rank != 0:
-            return self._shipper.routine() if self._shipper else None
+        was_busy = self.busy  # a cell that ends during this round is reported in the next
+        pause = self._gather() if self.rank == 0 else self._shipper.routine() if self._shipper else None
+        self._dozing = pause is not None  # before the check: `begin` pokes us from now on
+        if (
+            was_busy
+            or self.busy
+            or (self._shipper.sender.is_held_up() if self._shipper else self.gatherer.changed)
+        ):
+            self._dozing = False
+            return pause
+        return _DOZE if self.rank == 0 else None  # a thread of the user's may log between cells
+
+    def _gather(self) -> float:
         if self.world_size == 1 and self.publish is None:  # some launchers tell the size only at set-up
             self.world_size = self._collector.world_size = placement.current().world_size
         self._collector.poll()

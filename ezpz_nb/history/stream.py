@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ class Stream:
         self.rank = rank
         self.shared = shared
         self.run = run
+        self.opened = time.monotonic()
         self.axes: dict[str, Axis] = {}
         self._lock = threading.Lock()
         self._rows: Any = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def start_run(
     outdir: str | os.PathLike[str] | None = None,
     init_timeout: float = 300,
 ) -> Any:
-    import wandb
+    wandb: Any = import_module("wandb")
 
     for variable in ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME"):
         project = project or os.environ.get(variable)

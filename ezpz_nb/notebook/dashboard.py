@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from ezpz_nb.notebook import dashboard_widget
 from ezpz_nb.protocol.metrics import RunView
 from ezpz_nb.protocol.status import ClusterStatus
 
@@ -81,6 +82,9 @@ class Traffic:
                 return max(0.0, when + 1.05 - self._clock())
         return 0.0
 
+    def is_quiet(self) -> bool:
+        return not self.delay(self.BYTES)
+
     def record(self, size: int) -> None:
         self._sent.append((self._clock(), size))
 
@@ -105,7 +109,8 @@ class CellDashboard:
         self.style: Style | None = None
         self._metrics, self._output, self._status = metrics, output, status
         self._clock, self._sleep = clock, sleep
-        self._in_browser = output.rich and _has_browser()
+        # Takes the points to the page, and says whether it could. None where there is no page.
+        self.feed_page = dashboard_widget.send if output.rich and _has_browser() else None
         self._identity = ""
         self._runs: list[RunView] = []
         self._strip: list[StripCell] = []
@@ -139,12 +144,12 @@ class CellDashboard:
             self._read_strip()
         # Early on the picture comes more often: some front ends show nothing else.
         picture_due = self._picture_at + min(self.PICTURE_EVERY, max(1, (now - self._first_fed) / 3))
+        live_due = self._live_at + 0.9 * self.LIVE_EVERY
         if self._picture_is_stale and now >= picture_due:
             if self._has_room(self._sizes[1]):
                 self._send_picture(self._picture())
-        elif self._in_browser and self._live_is_stale and now >= self._live_at + 0.9 * self.LIVE_EVERY:
-            if self._has_room(self._sizes[0]):
-                self._send_live(self._live())
+        elif self.feed_page and self._live_is_stale and now >= live_due and self._has_room(self._sizes[0]):
+            self._send_live(self._live())
 
     def close(self) -> None:
         if self._runs and not self._closed:
@@ -160,15 +165,13 @@ class CellDashboard:
 
             self._output.write(as_text(runs, self._strip) + "\n")
             return
-        if self._in_browser:
+        if self.feed_page:
             self._send_live(self._live())
         self._send_picture(self._picture())
 
     def _has_room(self, size: int) -> bool:
-        # Keep two messages free, so that the end of the cell seldom has to wait.
-        return not self._traffic.delay(
-            size, *(min(each, 22_000) for each in self._sizes)
-        ) or not self._traffic.delay(Traffic.BYTES)
+        closing = [min(each, 22_000) for each in self._sizes]  # so that the cell's end seldom has to wait
+        return not self._traffic.delay(size, *closing) or self._traffic.is_quiet()
 
     def _read_strip(self) -> None:
         from ezpz_nb.views.dashboard import rank_strip
@@ -225,10 +228,9 @@ class CellDashboard:
         self._traffic.record(size)
 
     def _send_live(self, state: str) -> None:
-        from ezpz_nb.notebook.dashboard_widget import send
-
         size = self._wait_for_room(state)
-        self._in_browser = send(self._name(), state, self._output.write)
+        if self.feed_page and not self.feed_page(self._name(), state, self._output.write):
+            self.feed_page = None
         self._sizes = (size, self._sizes[1])
         self._live_at, self._live_is_stale = self._clock(), False
         self._traffic.record(size)

@@ -98,7 +98,7 @@ def find_run(metrics: Metrics, wanted: str | None) -> Path:
     if wanted is None and metrics.latest is not None:
         if not metrics.latest.exists():
             raise UsageError(
-                f"Rank 0 wrote the latest run to {metrics.latest}, which is not there now or not visible from this "
+                f"Rank 0 wrote the latest run to {metrics.latest}, which is gone or not visible from this "
                 "host. Work in a folder that the notebook and rank 0 share, or choose another run with --run."
             )
         return metrics.latest

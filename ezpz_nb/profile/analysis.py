@@ -85,7 +85,10 @@ def _split_time(reports: Mapping[int, Report]) -> list[RankTime]:
 
     compute, collectives = spent("compute"), spent("collectives")
     communication = float(collectives.min())
-    waiting = collectives - communication + np.maximum(window - left, 0)
+    backward = np.array([reports[rank]["synced_backward"] for rank in ranks])
+    hidden = np.minimum(backward - backward.min(), compute)
+    compute -= hidden
+    waiting = collectives - communication + hidden + np.maximum(window - left, 0)
     other = np.maximum(window - compute - communication - waiting, 0)
     return [
         RankTime(rank, window, float(compute[at]), float(other[at]), communication, float(waiting[at]))

@@ -97,26 +97,25 @@ class ProfilingContext:
     def __exit__(self, kind: object, *_: object) -> None:
         if self._recorder is None:
             return
+        self._recorder.stop(failed=kind is not None)  # first, so that our imports are not in the profile
         from ezpz_nb.profile.exchange import gather
         from ezpz_nb.profile.result import Profile
-        from ezpz_nb.views.terminal import show
 
-        self._recorder.stop(failed=kind is not None)
         report = self._recorder.report()
-        reports = gather(report, patience=2 if kind else 60) if self._all_ranks else {dist.get_rank(): report}
-        reports = {rank: report for rank, report in reports.items() if report is not None}
+        given = gather(report, patience=2 if kind else 60) if self._all_ranks else {dist.get_rank(): report}
+        reports = {rank: report for rank, report in given.items() if report is not None}
         if not reports:
             if dist.get_rank() == 0:
-                notice(
-                    "Nothing was profiled: the schedule's active steps never came. Call step() after each step."
-                )
+                notice("Nothing was profiled: the schedule's active steps never came. Call step() each step.")
             return
         self.profile = Profile(reports)
         if dist.get_rank() == 0 or kind is not None:
-            _present(self.profile, show)
+            _present(self.profile)
 
 
-def _present(profile: Profile, show: Any) -> None:
+def _present(profile: Profile) -> None:
+    from ezpz_nb.views.terminal import show
+
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is None:
         show(repr(profile))

@@ -83,7 +83,7 @@ def get_peak_flops(device_name: str | None = None, compute_units: int | None = N
     if device_name is None:
         import torch
 
-        device = dist.get_torch_device(as_torch_device=True)
+        device = torch.device(dist.get_torch_device(as_torch_device=True))
         if device.type not in ("cuda", "xpu"):
             return None
         properties = getattr(torch, device.type).get_device_properties(device)

@@ -5,11 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ezpz_nb.protocol.errors import EzpzError
+
+# torch stores events in blocks of 512, and numbers the blocks with this static variable.
+_BLOCK_COUNTER = (
+    "_ZZN5torch8profiler4impl19ThreadLocalSubqueue14TorchOpStorage10EventBlock"
+    "INS1_21KinetoObserverContext5EventELm512EEC4EvE8counter_"
+)
+_BYTES_PER_EVENT = 700  # while recording; stopping takes about ten times that
 
 
 class Event(NamedTuple):
@@ -24,8 +31,8 @@ class Event(NamedTuple):
     memory: int
 
 
-def start_recording(device_type: str, **options: bool) -> None:
-    """torch's public profiler turns each event into Python objects, at ten times the cost of `read_events`."""
+def start_recording(device_type: str, **options: Any) -> None:
+    """torch's public profiler makes Python objects of all events, which costs far more than `read_events`."""
     import torch
 
     if not hasattr(torch.autograd, "_disable_profiler"):
@@ -99,17 +106,45 @@ def read_events(results: Any) -> list[Event]:
     return events
 
 
-@contextlib.contextmanager
-def quiet_torch() -> Iterator[None]:
-    """Keep the profiler's own chatter, such as a line a second about earlier allocations, out of the output."""
+def _variable(library: str, name: str, kind: Any) -> Any:
+    """A variable in one of torch's libraries, or None if this build does not export it."""
     import torch
 
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:
-        library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
-        level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+        return kind.in_dll(
+            ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob(f"{library}.*")))), name
+        )
     except (OSError, StopIteration, ValueError):
-        level = ctypes.c_int()
+        return None
+
+
+def count_events() -> Callable[[], int]:
+    """A function, for any thread, that gives the number of events recorded from now on.
+
+    Without torch's counter it goes by the process's growth, which errs towards too many.
+    """
+    blocks = _variable("libtorch_cpu", _BLOCK_COUNTER, ctypes.c_uint64)
+    if blocks is not None:
+        first = blocks.value
+        return lambda: 512 * (blocks.value - first)
+    import psutil
+
+    process = psutil.Process()
+    resident = process.memory_info().rss
+    return lambda: (process.memory_info().rss - resident) // _BYTES_PER_EVENT
+
+
+def release_memory() -> None:
+    """glibc would otherwise keep the hundreds of megabytes that stopping the profiler took."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+
+
+@contextlib.contextmanager
+def quiet_torch() -> Iterator[None]:
+    """Keep the profiler's chatter, such as a line a second about earlier allocations, out of the output."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    level = _variable("libc10", "FLAGS_caffe2_log_level", ctypes.c_int)
+    level = ctypes.c_int() if level is None else level
     before, level.value = level.value, max(level.value, 2)
     try:
         yield

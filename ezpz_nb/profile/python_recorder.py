@@ -17,18 +17,20 @@ from ezpz_nb.protocol.profile import Operator, Report
 
 _MAX_STACKS = 20_000
 _TREE_LINES = 80
+_DDP = "/torch/nn/parallel/distributed.py"
 _COLLECTIVES = (
     "/torch/distributed/distributed_c10d.py",
     "/ezpz_nb/dist/collectives.py",
     "/horovod/torch/mpi_ops",
 )
+_BUILT_IN_COLLECTIVES = ("PyCapsule.wait", "Work.wait", "_broadcast_coalesced", "_rebuild_buckets")
 
 # A frame in a sample reads "function\0file\0line", and then perhaps "\1attribute".
 Stack = tuple[str, ...]
 
 
 class PythonRecorder:
-    """Equal stacks are added up as it goes. With `in_cell`, the shell's frames above the cell are left out."""
+    """Equal stacks are added up as it goes. `in_cell` leaves out the shell's frames above the cell."""
 
     def __init__(self, outdir: Path, in_cell: bool = False) -> None:
         from pyinstrument import Profiler
@@ -71,6 +73,7 @@ class PythonRecorder:
             seconds=seconds,
             compute=[0.0, max(0.0, seconds - in_collectives)],
             collectives=[0.0, in_collectives],
+            synced_backward=_synced_backward(stacks),
             ops=_functions(stacks),
             tree="\n".join(tree[:_TREE_LINES] + (["…"] if len(tree) > _TREE_LINES else [])),
             traces=[],
@@ -109,9 +112,15 @@ class PythonRecorder:
 
 
 def _is_collective(stack: Stack) -> bool:
-    return (
-        any(marker in frame for frame in stack for marker in _COLLECTIVES) or ".wait\0<built-in>" in stack[-1]
-    )
+    in_python = any(marker in frame for frame in stack for marker in _COLLECTIVES)
+    return in_python or stack[-1].partition("\0")[0].endswith(_BUILT_IN_COLLECTIVES)
+
+
+def _synced_backward(stacks: dict[Stack, float]) -> float:
+    """DDP waits for its peers inside backward(), in C++."""
+    if not any(_DDP in frame for stack in stacks for frame in stack):
+        return 0.0
+    return sum(seconds for stack, seconds in stacks.items() if "run_backward\0" in stack[-1])
 
 
 def _name(frame: str) -> str:

@@ -64,9 +64,7 @@ class Profile:
     def _view(self) -> profiles.ProfileView:
         notes = list(dict.fromkeys(note for report in self._reports.values() for note in report["notes"]))[:4]
         if self.kind == "python" and len(self._reports) > 1:
-            notes.append(
-                "Python's profile counts waiting inside backward() as compute; the torch profile sees it."
-            )
+            notes.append("Communication inside backward() counts as compute here; the torch profile sees it.")
         if self.trace_paths:
             folder, here = self.trace_paths[0].parent, Path.cwd()
             notes.append(

@@ -21,9 +21,12 @@ _SUMMED = ("calls", "self_seconds", "total_seconds", "device_seconds", "memory_b
 
 
 class ScheduledRecorder:
-    """Each cycle writes torch's own trace. The report is the last cycle's; `accumulate` adds up the operators of all."""
+    """Each cycle writes torch's own trace. The report is the last cycle's.
 
-    def __init__(self, outdir: Path, schedule: dict[str, int], accumulate: bool, **options: bool) -> None:
+    With `accumulate`, its operators are the sums over all cycles.
+    """
+
+    def __init__(self, outdir: Path, schedule: dict[str, int], accumulate: bool, **options: Any) -> None:
         from torch import profiler
 
         self._outdir, self._accumulate = outdir, accumulate

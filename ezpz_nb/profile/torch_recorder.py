@@ -7,17 +7,17 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ezpz_nb import dist
-from ezpz_nb.dist.options import positive_number
+from ezpz_nb.dist.options import whole_number
 from ezpz_nb.profile import operators, private
 from ezpz_nb.profile.traces import write_trace
 from ezpz_nb.protocol.profile import Report
 
-BUDGET_VARIABLE = "EZPZ_NB_PROFILE_SECONDS"
-_DEFAULT_BUDGET = 2.0  # seconds of the thread's processor time, which bounds the number of events
+BUDGET_VARIABLE = "EZPZ_NB_PROFILE_EVENTS"
+_DEFAULT_BUDGET = 40_000  # torch needs about 9 kB an event when it stops
 _SIGNAL = signal.SIGURG  # ignored by default, so a late one is harmless
 
 
@@ -31,6 +31,7 @@ def make_report(events: list[private.Event], start: float, recorded: float, seco
         seconds=seconds,
         compute=compute,
         collectives=collectives,
+        synced_backward=0.0,
         ops=operators.fold(events),
         tree="",
         traces=[],
@@ -48,40 +49,40 @@ class TorchRecorder:
     def __init__(self, outdir: Path, **options: bool) -> None:
         self._outdir = outdir
         self._options = {"with_flops": True, "profile_memory": True, **options}
-        self._budget = positive_number(os.environ.get(BUDGET_VARIABLE) or _DEFAULT_BUDGET, BUDGET_VARIABLE)
+        self._budget = whole_number(os.environ.get(BUDGET_VARIABLE) or _DEFAULT_BUDGET, BUDGET_VARIABLE)
         self._cleanup = contextlib.ExitStack()
-        self._timer: threading.Timer | None = None
-        self._results: Any = None
+        self._events: list[private.Event] = []
         self._running = False
         self._paused_at = 0.0
 
     def start(self) -> None:
+        device_type, count = dist.get_torch_device_type(), private.count_events()
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(private.quiet_torch())
-            private.start_recording(dist.get_torch_device_type(), **self._options)
+            private.start_recording(device_type, **self._options)
             cleanup.callback(self._end_recording)
-            self._running, self._started, self._cpu_at_start = True, time.time(), time.thread_time()
+            self._running, self._started = True, time.time()
             if threading.current_thread() is threading.main_thread():
                 cleanup.callback(
-                    signal.signal, _SIGNAL, signal.signal(_SIGNAL, self._check) or signal.SIG_DFL
+                    signal.signal, _SIGNAL, signal.signal(_SIGNAL, self._on_signal) or signal.SIG_DFL
                 )
-                self._check_in(self._budget)
+                arguments = (count, threading.get_ident())
+                threading.Thread(target=self._watch, args=arguments, name="ezpz-profile", daemon=True).start()
             self._cleanup = cleanup.pop_all()
 
     def stop(self, failed: bool = False) -> None:
-        if not failed:  # after a failure the device may never finish
-            dist.synchronize()
-        self._stopped = time.time()
-        self._cleanup.close()
+        with self._cleanup:
+            if not failed:  # after a failure the device may never finish
+                dist.synchronize()
+            self._stopped = time.time()
 
     def report(self) -> Report:
-        events, self._results = private.read_events(self._results), None
         recorded = (self._paused_at or self._stopped) - self._started
-        events = [event for event in events if event.start <= (self._started + recorded) * 1e6]
+        events = [event for event in self._events if event.start <= (self._started + recorded) * 1e6]
         report = make_report(events, self._started, recorded, self._stopped - self._started)
         if self._paused_at:
             report["notes"].append(
-                f"To bound memory, recording stopped after {self._budget:g} s of processor time. "
+                f"To bound memory, recording stopped after about {self._budget:,} events. "
                 f"{BUDGET_VARIABLE} changes that."
             )
         try:
@@ -90,34 +91,31 @@ class TorchRecorder:
             report["notes"].append(f"Cannot write a trace to {self._outdir}: {error.strerror}.")
         return report
 
-    def _check_in(self, seconds: float) -> None:
-        self._timer = threading.Timer(
-            max(seconds, 0.02), signal.pthread_kill, (threading.get_ident(), _SIGNAL)
-        )
-        self._timer.daemon = True
-        self._timer.start()
+    def _watch(self, count: Callable[[], int], thread: int) -> None:
+        while self._running:
+            if self._paused_at:
+                # Allocations are still recorded during the pause, so a dense recording gets a short one.
+                due = time.time() > self._paused_at + min(1.0, (self._paused_at - self._started) / 4)
+            else:
+                due = count() > self._budget
+            if due:
+                signal.pthread_kill(thread, _SIGNAL)
+            time.sleep(0.01)
 
-    def _check(self, *_: object) -> None:
-        if not self._running:
+    def _on_signal(self, *_: object) -> None:
+        if not self._running or private.in_backward():
             return
-        left = self._budget - (time.thread_time() - self._cpu_at_start)
-        if private.in_backward():
-            self._check_in(0)
-        elif self._paused_at:
+        if self._paused_at:
             self._end_recording()
-        elif left > 0:
-            self._check_in(left)
         else:
             private.set_recording(False)
             self._paused_at = time.time()
-            self._check_in(0.5)
 
     def _end_recording(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
         if self._running:
             self._running = False
             try:
-                self._results = private.stop_recording()
+                self._events = private.read_events(private.stop_recording())
             finally:
                 private.set_recording(True)
+            private.release_memory()

@@ -24,6 +24,7 @@ class Report(TypedDict):
     # Seconds spent so far, at evenly spaced times from the start to the end of the recording.
     compute: list[float]
     collectives: list[float]  # in a collective, with no compute to hide it
+    synced_backward: float  # seconds in a backward pass whose waiting the profiler cannot see
     ops: list[Operator]
     tree: str
     traces: list[str]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -46,8 +47,8 @@ def draw(runs: Sequence[RunView], log_scale: bool = False, smoothing: float = 0.
 
 def picture(width: int, height: int, shapes: str) -> str:
     return (
-        f"<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' viewBox='0 0 {width} {height}'>"
-        f"<style>{_STYLE}</style>{shapes}</svg>"
+        f"<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' "
+        f"viewBox='0 0 {width} {height}'><style>{_STYLE}</style>{shapes}</svg>"
     )
 
 
@@ -77,7 +78,8 @@ def _panel(
     drawn = [rows for _, each in series for rows in (each.line, each.band) if rows is not None and rows.size]
     if not drawn:
         return "".join(parts)
-    xs = np.concatenate([rows[0] for rows in drawn] + ([[flag["x"]]] if flag else []))
+    marks = [curve["origin"] for _, curve in curves if curve["points"]] + ([flag["x"]] if flag else [])
+    xs = np.concatenate([marks, *(rows[0] for rows in drawn)])
     ys = np.concatenate([rows[1:].ravel() for rows in drawn])
     frame = _Frame(xs, ys, width, height, log_scale and bool((ys > 0).any()))
     parts.append(frame.axes())
@@ -120,10 +122,10 @@ class _Frame:
         margin = 0.05 * (np.ptp(ys) or abs(ys[0]) or 10)
         self.low, self.high = ys.min() - margin, ys.max() + margin
 
-    def across(self, x: np.ndarray | float) -> np.ndarray:
+    def across(self, x: Any) -> Any:
         return np.interp(x, [self.left, self.right], [_LEFT, self.width])
 
-    def down(self, y: np.ndarray | float) -> np.ndarray:
+    def down(self, y: Any) -> Any:
         y = np.log10(np.maximum(y, 1e-300)) if self.log_scale else y
         return np.interp(y, [self.low, self.high], [self.height - _BOTTOM, _TOP])
 

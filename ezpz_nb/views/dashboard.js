@@ -3,6 +3,7 @@
 
 const COLUMNS = 7; // POINT_COLUMNS in protocol/metrics.py
 const KEPT_STATES = 64;
+const REST = 15; // after drawing for 1 ms, new points wait this many: the browser may share cores with the ranks
 
 // One for the page: each kernel loads this module anew, and an element can be defined only once.
 const page = (globalThis.ezpzDashboards1 ??= { states: new Map(), charts: new Map(), hosts: new Set() });
@@ -15,7 +16,7 @@ function element(tag, className, ...children) {
 }
 
 function dot(colour) {
-  const node = element("i", "ezpz-dot");
+  const node = element("i", "ezpz-live-dot");
   if (colour) node.style.background = colour;
   return node;
 }
@@ -36,7 +37,7 @@ function readSeries(curve, smoothing) {
   for (let at = 0; at < points.length; at += COLUMNS) {
     const [dx1, y1, dx2, y2, mean, low, high] = points.subarray(at, at + COLUMNS);
     const x1 = dx1 + curve.origin, x2 = dx2 + curve.origin, middle = (x1 + x2) / 2;
-    band.x.push(at === 0 ? x1 : at + COLUMNS === points.length ? x2 : middle);
+    band.x.push(at === 0 ? curve.origin : at + COLUMNS === points.length ? x2 : middle);
     band.low.push(low);
     band.high.push(high);
     if (Number.isNaN(y1)) continue;
@@ -79,17 +80,18 @@ function traces({ name, colour, curve }, smoothing, logScale) {
 
 class Panel {
   constructor(key) {
-    this.latest = element("span", "ezpz-latest");
-    this.spread = element("div", "ezpz-spread");
-    this.plot = element("div", "ezpz-plot");
-    const name = element("span", "ezpz-key", key);
+    this.latest = element("span", "ezpz-live-latest");
+    this.spread = element("div", "ezpz-live-spread");
+    this.plot = element("div", "ezpz-live-plot");
+    const name = element("span", "ezpz-live-key", key);
     name.title = key;
-    this.root = element("div", "ezpz-panel", element("div", "ezpz-title", name, this.latest), this.spread, this.plot);
+    this.root = element("div", "ezpz-live-panel", element("div", "ezpz-live-title", name, this.latest), this.spread, this.plot);
   }
 
   draw(entries, { logScale, smoothing }, width, height) {
     const { curve } = entries[0];
-    const flag = entries.map((entry) => entry.curve.flag).find(Boolean);
+    const flagged = entries.find((entry) => entry.curve.flag);
+    const flag = flagged?.curve.flag;
     this.latest.replaceChildren(
       ...entries.slice(0, 3).map((entry) => {
         const value = element("span", "", entry.curve.latest);
@@ -99,8 +101,8 @@ class Panel {
     );
     const whose = curve.rank ? `rank ${curve.rank}` : "";
     const spread = curve.spread && `${curve.ranks} ranks: ${curve.spread}`;
-    this.spread.textContent = flag ? flag.text : [whose, spread].filter(Boolean).join(" · ");
-    this.spread.classList.toggle("ezpz-flag", Boolean(flag));
+    this.spread.textContent = flag ? `${entries.length > 1 ? `${flagged.name}: ` : ""}${flag.text}` : [whose, spread].filter(Boolean).join(" · ");
+    this.spread.classList.toggle("ezpz-live-flag", Boolean(flag));
     const data = [...entries].reverse().flatMap((entry) => traces(entry, smoothing, logScale));
     const logarithmic = logScale && data.some((trace) => trace.meta === "line" && trace.y.some((y) => y > 0));
     const axis = { zeroline: false, gridcolor: "rgba(128,128,128,.2)", exponentformat: "SI", automargin: true };
@@ -135,9 +137,9 @@ class Chart {
     this.compared = new Set();
     this.panels = new Map();
     for (const part of ["runs", "compare", "grid", "strip", "notes"]) {
-      this[part] = element("div", part === "grid" ? "ezpz-panels" : `ezpz-${part}`);
+      this[part] = element("div", part === "grid" ? "ezpz-live-panels" : `ezpz-live-${part}`);
     }
-    const bar = element("div", "ezpz-bar", this.runs, this.controls());
+    const bar = element("div", "ezpz-live-bar", this.runs, this.controls());
     this.root = element("div", "ezpz-live", bar, this.compare, this.grid, this.strip, this.notes);
     this.observers = [
       new ResizeObserver(() => this.root.clientWidth !== this.width && this.request()),
@@ -157,7 +159,7 @@ class Chart {
       this.options = { logScale: log.checked, smoothing: Number(smooth.value) };
       this.request();
     };
-    return element("div", "ezpz-controls", element("label", "", log, "Log scale"), element("label", "", "Smoothing", smooth));
+    return element("div", "ezpz-live-controls", element("label", "", log, "Log scale"), element("label", "", "Smoothing", smooth));
   }
 
   // Charts that are off the screen, or in a hidden tab, cost nothing until they are seen again.
@@ -169,7 +171,15 @@ class Chart {
     });
   }
 
+  refresh() {
+    this.timer ??= setTimeout(() => {
+      this.timer = null;
+      this.request();
+    }, (this.restsUntil ?? 0) - performance.now());
+  }
+
   draw() {
+    const began = performance.now();
     const state = page.states.get(this.id);
     if (!state) return;
     this.stale = false;
@@ -188,6 +198,7 @@ class Chart {
     this.drawPanels(state, shown, colourOf);
     refill(this.strip, state.strip, () => state.strip.map((cell) => rankCell(cell, state.strip.length > 8)));
     refill(this.notes, state.notes, () => state.notes.map((note) => element("div", "", note)));
+    this.restsUntil = performance.now() + Math.min(2000, REST * (performance.now() - began));
   }
 
   // The latest runs of this kernel's other dashboards that share a metric with this one.
@@ -246,7 +257,7 @@ class Chart {
 function rankCell({ label, state, memory }, crowded) {
   const text = [label, state, memory].filter(Boolean).join(" · ");
   const compact = crowded && state !== "stuck" && state !== "dead";
-  const node = element("span", `ezpz-rank${compact ? " ezpz-compact" : ""}`, dot(), compact ? "" : text);
+  const node = element("span", `ezpz-live-rank${compact ? " ezpz-live-compact" : ""}`, dot(), compact ? "" : text);
   node.dataset.state = state;
   node.title = text;
   return node;
@@ -278,7 +289,7 @@ function receive(text, feed) {
   }
   page.hosts.forEach(mount);
   for (const [id, charts] of page.charts) {
-    if (isNew || id === state.id || charts.some((chart) => chart.compared.size)) charts.forEach((chart) => chart.request());
+    if (isNew || id === state.id || charts.some((chart) => chart.compared.size)) charts.forEach((chart) => chart.refresh());
   }
 }
 

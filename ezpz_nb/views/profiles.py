@@ -64,9 +64,11 @@ def as_html(view: ProfileView) -> str:
     ]
     return (
         f'<div class="ezpz-profile tex2jax_ignore mathjax_ignore"><div><b>{_heading(view)}</b></div>'
-        f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{finding}</b>{colon}{escape_html(rest)}</div>'
+        f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{finding}</b>'
+        f"{colon}{escape_html(rest)}</div>"
         f"{as_image(_chart(view), 'Time by operator, and by rank')}"
-        f'<div style="display:flex;flex-wrap:wrap;gap:0 28px;align-items:flex-start">{"".join(tables)}</div>'
+        '<div style="display:flex;flex-wrap:wrap;gap:0 28px;align-items:flex-start">'
+        f"{''.join(tables)}</div>"
         f"{''.join(f'<div><small>{escape_html(note)}</small></div>' for note in _notes(view))}</div>"
     )
 
@@ -168,7 +170,8 @@ def _chart(view: ProfileView) -> str:
     on_device = any(op["device_seconds"] for op in ops)
     title = f"{'Device' if on_device else 'Self'} time on rank {view.report['rank']}"
     shapes = [
-        f"<text class='k' y='14'>{title}</text><text class='k' x='490' y='14'>Where each rank's time went</text>"
+        f"<text class='k' y='14'>{title}</text>",
+        "<text class='k' x='490' y='14'>Where each rank's time went</text>",
     ]
     for row, op in enumerate(ops):
         y, cost = 26 + 19 * row, _cost(op, on_device)

@@ -31,7 +31,7 @@ def read_series(curve: CurveView, smoothing: float = 0.0) -> Series:
     band = None
     if curve["ranks"] > 1 and len(middle):
         band = np.stack([middle.copy(), low, high])
-        band[0, [0, -1]] = x1[0], x2[-1]
+        band[0, [0, -1]] = curve["origin"], x2[-1]
     return Series(line, smooth, band)
 
 

@@ -73,7 +73,7 @@ def escape_csv(text: str) -> str:
 
 
 def file_stem(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.=-]+", "_", text).strip("._-")[:80] or "unnamed"
+    return re.sub(r"[^A-Za-z0-9_.=-]+", "_", text).strip("._=-")[:80] or "unnamed"
 
 
 def text_table(rows: list[list[str]], left: int = 1) -> str:

@@ -1,0 +1,157 @@
+"""Replay a large world's metrics through the real gathering and dashboard code.
+
+Real: each rank's batching and sending, a TCPStore on loopback, rank 0's gathering, the run's file,
+the snapshots, and the dashboard's drawing and rate limit. Simulated: the ranks, which take turns in
+one process; the clock of the run; and the browser, which only counts what it is sent.
+
+    python benchmarks/metrics_replay.py [--ranks 1024] [--seconds 20] [--rate 10] [--metrics 5]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from ezpz_nb.history import courier
+from ezpz_nb.history.batch import encode, make_batch
+from ezpz_nb.history.gatherer import Gatherer, RunOptions
+from ezpz_nb.notebook.dashboard import CellDashboard, Metrics
+from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+
+TICK = 0.1
+
+
+class Browser:
+    """Stands for the cell's output and the widget, and keeps the simulated clock."""
+
+    rich = True
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.messages: list[tuple[float, int]] = []
+
+    def receive(self, content: object, *_: object, **__: object) -> bool:
+        self.messages.append((self.now, len(json.dumps(content))))
+        return True
+
+    display = update = write = receive
+
+    def sleep(self, seconds: float) -> None:
+        self.now += seconds
+
+    def busiest_second(self) -> tuple[int, int]:
+        windows = [
+            [size for when, size in self.messages if start <= when < start + 1] for start, _ in self.messages
+        ]
+        return max(map(len, windows)), max(map(sum, windows))
+
+
+def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: int = 5) -> dict[str, float]:
+    """`rate` is steps a second on every rank. Loads are shares of one core, over the simulated time."""
+    store = _loopback_store()
+    gatherer, browser = Gatherer(), Browser()
+    collector = courier.Collector(ranks, gatherer, store)
+    shippers = {rank: courier.Shipper(rank, ranks, lambda: None, store) for rank in range(1, ranks)}
+    status = ClusterStatus(
+        "busy", tuple(RankStatus(r, "host", "cpu", r, "busy", 2**30) for r in range(ranks))
+    )
+    dashboard = CellDashboard(Metrics(), browser, lambda: status, lambda: browser.now, browser.sleep)
+    dashboard.feed_page = lambda _, state, __: browser.receive(state)
+    random, keys = np.random.default_rng(0), [f"metric{index}" for index in range(metrics)]
+    axes: list[dict[str, Any]] = [{} for _ in range(ranks)]
+    logged = [0] * ranks
+    period, ticks = round(courier.interval(ranks) / TICK), round(seconds / TICK)
+    spent = {"rank 0": 0.0, "kernel": 0.0}
+    snapshots: list[str] = []
+
+    def send(rank: int, until: int) -> None:
+        steps = range(logged[rank], until)
+        values = (
+            np.exp(-np.array(steps) / 200)[:, None] + random.random((len(steps), metrics)) / 10
+        ).tolist()
+        rows = [(step, step / rate, dict(zip(keys, row))) for step, row in zip(steps, values)]
+        logged[rank] = until
+        for start in range(0, len(rows), 2000):
+            batch = make_batch("run", None, rank, rows[start : start + 2000], axes[rank])
+            if rank == 0:
+                timed("rank 0", gatherer.take, [batch], ranks)
+            else:
+                shippers[rank].sender.outbox.put(encode(batch))
+                shippers[rank].routine()
+
+    def timed(who: str, action: Any, *arguments: Any) -> None:
+        started = time.thread_time()
+        action(*arguments)
+        spent[who] += time.thread_time() - started
+
+    def gather() -> None:
+        collector.poll()
+        gatherer.publish(lambda snapshot: snapshots.append(json.dumps(snapshot)))
+
+    def draw() -> None:
+        if snapshots:
+            dashboard.feed(json.loads(snapshots.pop()))
+        dashboard.tick()
+
+    process = psutil.Process()
+    with tempfile.TemporaryDirectory() as folder:
+        run = gatherer.open("run", None, ranks, RunOptions(path=Path(folder, "metrics.jsonl")))
+        for tick in range(1, ticks + 1):
+            browser.now = tick * TICK
+            for rank in range(ranks) if tick == ticks else range(tick % period, ranks, period):
+                send(rank, round(browser.now * rate))
+            if tick % 5 == 0 or tick == ticks:
+                timed("rank 0", gather)
+            timed("kernel", draw)
+            if tick == ticks // 2:
+                halfway = process.memory_info().rss
+        timed("kernel", dashboard.close)
+        growth = process.memory_info().rss - halfway
+        with open(run.path or "", "rb") as file:
+            rows, file_bytes = sum(1 for _ in file) - 1, file.tell()
+    updates, peak_bytes = browser.busiest_second()
+    return {
+        "ranks": ranks,
+        "rows_logged": sum(logged),
+        "rows_written": rows,
+        "rank0_load": spent["rank 0"] / seconds,
+        "kernel_load": spent["kernel"] / seconds,
+        "file_bytes_per_second": file_bytes / seconds,
+        "browser_bytes_per_second": sum(size for _, size in browser.messages) / seconds,
+        "browser_peak_bytes_per_second": peak_bytes,
+        "browser_peak_updates_per_second": updates,
+        "saved_bytes": browser.messages[-1][1],
+        "second_half_growth_bytes": growth,
+    }
+
+
+def _loopback_store() -> Any:
+    """A store that listens on loopback alone, as a one-host job's does."""
+    import socket
+
+    import torch.distributed as dist
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, 1, True, master_listen_fd=listener.detach())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    for name, default in {"ranks": 1024, "seconds": 20, "rate": 10, "metrics": 5}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name, figure in replay(**vars(parser.parse_args())).items():
+        print(f"{name:<34}{figure:>14,.{3 if name.endswith('load') else 0}f}")
+
+
+if __name__ == "__main__":
+    main()

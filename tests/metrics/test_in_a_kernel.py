@@ -1,0 +1,167 @@
+"""Metrics and profiles through a real kernel and real ranks."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+from tests.metrics.helpers import eventually, picture_in
+
+FRAME = "get_ipython().run_line_magic('ezpz_metrics', {!r})"
+
+
+def column(nb, name, line=""):
+    return nb.value(f"{FRAME.format(line)}[{name!r}].tolist()")
+
+
+def values_by_rank(nb):
+    return nb.value(f"{FRAME.format('--per-rank')}.groupby('rank').size().to_dict()")
+
+
+def test_statistics_equal_numpys_and_the_cell_has_one_chart(nb):
+    cell = nb.run(
+        "%%distributed\nimport numpy as np\n"
+        "for step, value in enumerate(np.random.default_rng(rank).normal(size=300)):\n"
+        "    ezpz.log(loss=torch.tensor(value), step=step)"
+    )
+    known = np.array([np.random.default_rng(rank).normal(size=300) for rank in range(2)])
+    assert column(nb, "loss") == known[0].tolist()
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(column(nb, f"loss/{name}"), getattr(np, name)(known, axis=0), atol=1e-14)
+    assert column(nb, "loss", "--per-rank") == known.T.ravel().tolist()
+    (output,) = cell.outputs
+    assert set(output["data"]) == {"text/html", "text/plain"}
+    assert ">loss<" in picture_in(output["data"]["text/html"]) and "step 299" in cell.text
+
+
+def test_the_plotting_library_is_sent_once_and_never_to_a_runner_with_no_browser(nb):
+    def sizes(cell):
+        comms = [message for message in cell.messages if message["msg_type"].startswith("comm")]
+        return [len(json.dumps(each["content"])) + sum(map(len, each["buffers"])) for each in comms]
+
+    source = "%%distributed\nezpz.log(x=1)"
+    nb.run(source)
+    assert 0 < sum(sizes(nb.run(source))) < 5000
+    execute = nb.client.execute
+    nb.client.execute = lambda code, **options: execute(code, **{**options, "allow_stdin": False})
+    try:
+        cell = nb.run(source)
+    finally:
+        del nb.client.execute
+    assert not sizes(cell) and len(cell.data("text/html")) == 1
+
+
+def test_every_value_is_there_after_an_error(nb):
+    cell = nb.fail("%%distributed\nfor step in range(100 + rank):\n    ezpz.log(x=step)\nezpz.log(x=[1, 2])")
+    assert "Cannot log 'x'" in cell.error
+    assert values_by_rank(nb) == {0: 100, 1: 101}
+
+
+def test_the_chart_grows_while_the_cell_runs_and_stop_loses_nothing(nb):
+    cell = nb.send(
+        "%%distributed\nimport time\ndone = 0\nwhile True:\n"
+        "    ezpz.log(x=done)\n    done += 1\n    time.sleep(0.002)"
+    )
+    nb.wait_until(lambda: sum(message["msg_type"] == "update_display_data" for message in cell.messages) >= 1)
+    nb.wait_for_text(cell, "rank 1 busy")
+    nb.interrupt()
+    assert not nb.finish(cell).ok
+    nb.run("%ezpz_pull done --all")
+    counts = values_by_rank(nb)
+    assert all(counts[rank] - done in (0, 1) for rank, done in enumerate(nb.value("done")))
+
+
+def test_rank_0_gathers_for_a_cell_that_leaves_it_out(nb):
+    cell = nb.run("%%distributed --ranks 1\nezpz.log(x=float('nan'), step=12)")
+    assert "NaN first at step 12 on rank 1" in cell.text
+    assert values_by_rank(nb) == {1: 1}
+
+
+def test_a_history_spans_cells_and_finalizes_on_rank_0_alone(nb):
+    nb.run("%%distributed\nhistory = ezpz.History(name='long')\n_ = history.update({'x': rank})")
+    nb.run("%%distributed\nezpz.log(other=1)")
+    assert "long · step 1" in nb.run("%%distributed\n_ = history.update({'x': 2 + rank})").text
+    assert column(nb, "x/mean") == column(nb, "x/mean", "--run long") == [0.5, 2.5]
+    for source in ("%%distributed --ranks 0\n", "%%distributed\nif rank == 0: "):
+        cell = nb.run(source + "print(history.finalize('report')['x/max'].tolist())")
+        assert cell.text == "[0] [1.0, 3.0]\n"
+    assert nb.value("'x/max' in open('report/metrics.csv').read()")
+
+
+def test_runs_can_be_named_and_overlaid(nb):
+    for rate in (0.1, 0.5):
+        nb.run(f"%%distributed\nfor step in range(20):\n    ezpz.log(loss=(1 - {rate}) ** step)")
+        nb.run(f"%ezpz_metrics --name lr={rate}")
+    (html,) = nb.run("%ezpz_metrics --overlay lr=0.1 --log-scale").data("text/html")
+    picture = picture_in(html)
+    assert picture.count("class='l'") == 2 and "lr=0.1<" in picture and "lr=0.5<" in picture
+
+
+def test_a_background_run_can_be_read_as_it_goes(nb):
+    nb.run(
+        "%%distributed --background\nimport os, time\nwhile not os.path.exists('enough'):\n"
+        "    ezpz.log(ongoing=1)\n    time.sleep(0.01)"
+    )
+    try:
+        eventually(lambda: nb.run("%ezpz_metrics", check=False).text.count("ongoing"))
+        first = len(column(nb, "ongoing"))
+        eventually(lambda: len(column(nb, "ongoing")) > first)
+    finally:
+        nb.run("open('enough', 'w').close()\n%ezpz_cluster wait")
+
+
+TRAIN = """
+import time
+def load_batch():
+    time.sleep(0.2 * rank)
+    return torch.ones(8, 16)
+for _ in range(4):
+    model(load_batch()).sum().backward()
+"""
+
+
+def test_both_profiles_name_the_rank_that_was_slowed(nb):
+    nb.run("%%distributed\nmodel = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16))")
+    cell = nb.run(f"%%distributed --profile{TRAIN}")
+    assert "rank 1 is the slowest" in cell.text and len(cell.outputs) == 1, cell.text
+    nb.run("p = %ezpz_profile")
+    assert nb.value("p.ops.set_index('name').loc['aten::addmm', ['calls', 'flops']].tolist()") == [
+        4,
+        4 * 4096,
+    ]
+    assert nb.value("bool(p.ranks.waiting[0] > p.ranks.waiting[1] and p.ranks.other[1] > 0.7)")
+    assert nb.value("[path.stat().st_size > 0 for path in p.trace_paths]") == [True, True]
+
+    assert "rank 1 is the slowest" in nb.run(f"%%distributed --profile python{TRAIN}").text
+    tree = nb.run(
+        f"%%distributed --ranks 1 --profile python{TRAIN.replace('model(', '(').split('.sum')[0]}"
+    ).text
+    assert "load_batch" in tree and "interactiveshell" not in tree
+    nb.run("%%distributed\ndel model")
+
+
+def test_a_cell_that_fails_still_gives_its_profile(nb):
+    cell = nb.fail("%%distributed --profile\ntorch.ones(3).cumsum(0)\n1 / 0")
+    assert "ZeroDivisionError" in cell.error
+    assert nb.value("'aten::cumsum' in set(get_ipython().run_line_magic('ezpz_profile', '').ops.name)")
+
+
+def test_a_terminal_gets_text_and_a_dead_rank_costs_only_its_last_rows(tmp_path):
+    cells = [
+        "%load_ext ezpz_nb",
+        "%ezpz_cluster start -n 2",
+        "%%distributed\nimport os\nhistory = ezpz.History()\nfor step in range(9):\n"
+        "    history.update({'loss': 8 - step})\ndist.barrier()\nhistory.to_dataframe()\ndist.barrier()\n"
+        "if rank == 1:\n    os._exit(1)\n_ = history.update({'loss': -1})",
+        "frame = %ezpz_metrics --per-rank",
+        "print('rows', frame.groupby('rank').size().tolist())",
+        "%ezpz_cluster stop",
+    ]
+    program = f"for cell in {cells!r}: get_ipython().run_cell(cell)"
+    command = [sys.executable, "-m", "IPython", "--no-banner", "--colors=nocolor", "-c", program]
+    env = {**os.environ, "IPYTHONDIR": str(tmp_path / "ipython")}
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=100, env=env).stdout
+    assert "loss  -1  █▇" in shown and "rank 1 dead" in shown and "<" not in shown, shown
+    assert "rows [10, 9]" in shown
