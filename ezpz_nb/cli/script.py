@@ -80,7 +80,7 @@ def main(program: list[str]) -> int:
 
         mpi4py.rc.finalize = False
 
-    atexit.register(lambda: os.getpid() == pid and _leave_mpi(code != 0, notice))
+    atexit.register(lambda: _leave_mpi(code != 0, notice) if os.getpid() == pid else None)
     code = _exit_code(program)
     if code and os.getpid() == pid:
         with contextlib.suppress(OSError):

@@ -67,7 +67,7 @@ def _read(path: Path) -> list[Machine]:
 
 
 def _machine(entry: Any, where: str) -> Machine:
-    if not isinstance(entry, dict) or "name" not in entry or not (entry.get("hosts") or entry.get("when")):
+    if not isinstance(entry, dict) or not entry.get("name") or not (entry.get("hosts") or entry.get("when")):
         raise UsageError(f'{where} needs a "name", and "hosts" or "when" to know it by.')
     given = {key: value for key, value in entry.items() if value is not None}
     for key, value in given.items():

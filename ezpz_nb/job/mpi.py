@@ -103,7 +103,9 @@ def _mpich_wheel(environ: Mapping[str, str]) -> Installed | None:
     library = Path(sys.prefix, "lib", "libmpi.so.12")
     if not (spec and spec.origin and library.exists()):
         return None
-    if any(environ.get(name) for name in ("MPI4PY_MPIABI", "MPI4PY_LIBMPI", "LD_PRELOAD", "PYTHONPATH")):
+    if any(environ.get(name) for name in ("MPI4PY_MPIABI", "MPI4PY_LIBMPI", "LD_PRELOAD")):
+        return None
+    if any(os.path.exists(f"{folder}/mpi4py") for folder in environ.get("PYTHONPATH", "").split(os.pathsep)):
         return None
     for folder in environ.get("LD_LIBRARY_PATH", "").split(os.pathsep):
         if folder and any(os.path.exists(f"{folder}/libmpi.so{suffix}") for suffix in ("", ".12", ".40")):

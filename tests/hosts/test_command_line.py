@@ -17,11 +17,14 @@ pytestmark = pytest.mark.hosts
 
 EZPZ_NB = (sys.executable, "-m", "ezpz_nb")
 
-WHERE = """
-import json, os, socket
 # MPICH pads its address with whatever the heap holds, and Slurm's PMI has limits that a used heap exposes.
+USED_HEAP = """
+import os
 litter = [os.urandom(5000) for _ in range(3000)]
 del litter[::2]
+"""
+WHERE = """
+import json, os, socket
 from mpi4py import MPI
 own = [socket.gethostname(), os.environ["MINE"], os.environ.get("CUDA_VISIBLE_DEVICES")]
 seen = MPI.COMM_WORLD.gather(own)
@@ -48,7 +51,7 @@ time.sleep(600)
 @pytest.fixture
 def script(tmp_path):
     def write(source):
-        (tmp_path / "job.py").write_text(source)
+        (tmp_path / "job.py").write_text(USED_HEAP + source)
         return tmp_path / "job.py"
 
     return write

@@ -41,6 +41,7 @@ def test_a_site_adds_machines_and_overrides_the_built_in_ones(site):
 @pytest.mark.parametrize(
     "entry, message",
     [
+        ({"name": None, "hosts": ["a*"]}, 'needs a "name"'),
         ({"name": "A"}, '"hosts" or "when"'),
         ({"name": "A", "hosts": "a*"}, "list of patterns"),
         ({"name": "A", "hosts": ["a*"], "gpus": 4}, "unknown key 'gpus'"),
