@@ -13,7 +13,7 @@ import { isPython } from './notebook';
 
 const COMMAND = 'ezpz-nb:toggle-distributed';
 // IPython skips blank lines before a cell magic.
-const DISTRIBUTED = /^\s*?([ \t]*%%distributed(?:[ \t].*)?)(?:\r?\n|$)/;
+const DISTRIBUTED = /^\s*(%%distributed(?:[ \t].*)?)(?:\r?\n|$)/;
 const LOCAL = /^\s*%%local(?:[ \t].*)?(?:\r?\n|$)/;
 
 /** A line that was removed comes back with its flags. */

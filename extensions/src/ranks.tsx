@@ -20,20 +20,19 @@ export function Totals({ report }: { report: Report }): React.ReactElement {
       </div>
       <dl>
         <dt>Ranks</dt>
-        <dd data-fact="ranks">
-          {states.map(state => `${count(report.counts[state]!)} ${state}`).join(', ')}
-        </dd>
+        <dd>{states.map(state => `${count(report.counts[state]!)} ${state}`).join(', ')}</dd>
         <dt>Memory</dt>
-        <dd data-fact="memory">
-          {bytes(report.memory)}
-          {report.device_memory > 0 && ` + ${bytes(report.device_memory)} on devices`}
-        </dd>
+        <dd>{bytes(report.memory)}</dd>
+        {report.device_memory > 0 && (
+          <>
+            <dt>On devices</dt>
+            <dd>{bytes(report.device_memory)}</dd>
+          </>
+        )}
         {time !== null && (
           <>
             <dt>Time left</dt>
-            <dd data-fact="time" className={time < LITTLE_TIME_SECONDS ? 'ezpz-urgent' : ''}>
-              {clock(time)}
-            </dd>
+            <dd className={time < LITTLE_TIME_SECONDS ? 'ezpz-urgent' : ''}>{clock(time)}</dd>
           </>
         )}
       </dl>

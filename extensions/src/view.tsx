@@ -1,10 +1,9 @@
 /** What the side panel shows. */
 
-import { closeIcon, LabIcon, refreshIcon, runIcon, stopIcon } from '@jupyterlab/ui-components';
+import { closeIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { count } from './format';
-import { powerIcon } from './icon';
 import { Link, Reach } from './link';
 import { Action, Report } from './protocol';
 import { Ranks, Totals } from './ranks';
@@ -14,11 +13,11 @@ interface Props {
   perform: (action: Action) => void;
 }
 
-export const ACTIONS: Record<Action, { label: string; caption: string; icon: LabIcon }> = {
-  start: { label: 'Start', caption: 'Start the ranks', icon: runIcon },
-  interrupt: { label: 'Interrupt', caption: "End the ranks' cell, and keep their variables", icon: stopIcon },
-  restart: { label: 'Restart', caption: 'Replace the ranks with new ones', icon: refreshIcon },
-  stop: { label: 'Stop', caption: 'End the ranks', icon: powerIcon }
+export const ACTIONS: Record<Action, { label: string; caption: string }> = {
+  start: { label: 'Start', caption: 'Start the ranks' },
+  interrupt: { label: 'Interrupt', caption: "End the ranks' cell, and keep their variables" },
+  restart: { label: 'Restart', caption: 'Replace the ranks with new ones' },
+  stop: { label: 'Stop', caption: 'End the ranks' }
 };
 
 const OUT_OF_REACH: Partial<Record<Reach, string>> = {
@@ -63,10 +62,9 @@ function adviseOnDamage({ counts, size }: Report): string {
 }
 
 function ActionButton({ link, perform, action }: Props & { action: Action }): React.ReactElement {
-  const { label, caption, icon } = ACTIONS[action];
+  const { label, caption } = ACTIONS[action];
   return (
     <button type="button" title={caption} disabled={!link.can(action)} onClick={() => perform(action)}>
-      <icon.react tag="span" />
       {label}
     </button>
   );

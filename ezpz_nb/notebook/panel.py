@@ -17,9 +17,9 @@ from typing import Any
 from ezpz_nb.notebook import arguments, starting
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.output import Bundle, Output, current_output, divert_output
+from ezpz_nb.notebook.panel_report import describe_ranks
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.status import ClusterStatus
-from ezpz_nb.notebook.panel_report import describe_ranks
 
 # These four must agree with extensions/src/protocol.ts.
 _VERSION = 1
@@ -49,11 +49,14 @@ class _Task(Output):
     def display(self, bundle: Bundle, metadata: Bundle | None = None, display_id: str | None = None) -> None:
         self._headline = bundle["text/plain"]
 
-    def notice(self, status: ClusterStatus) -> dict[str, Any] | None:
+    def outcome(self, status: ClusterStatus) -> dict[str, Any] | None:
+        if self._left_ranks != _identity(status):  # a cell has started or stopped ranks since
+            self._headline = self._text = self._error = ""
+        return self.progress()
+
+    def progress(self) -> dict[str, Any] | None:
         text = self._error or f"{self._headline}\n{self._text}".strip()
-        if not text or not (self.running or self._left_ranks == _identity(status)):
-            return None  # it would speak of ranks that a cell has replaced since
-        return {"id": self._id, "text": text, "failed": bool(self._error)}
+        return {"id": self._id, "text": text, "failed": bool(self._error)} if text else None
 
     def _run(self, work: Callable[[], None], status: Callable[[], ClusterStatus]) -> None:
         divert_output(self)
@@ -85,7 +88,7 @@ class _Panel:
         return {
             "version": _VERSION,
             "pending": pending,
-            "notice": task.notice(status) if task else None,
+            "notice": None if task is None else task.progress() if pending else task.outcome(status),
             "refusal": refusal,
             **describe_ranks(status, str(request.get("filter", "")), page if isinstance(page, int) else 0),
         }
@@ -93,7 +96,7 @@ class _Panel:
     def _begin(self, action: str, flags: str) -> None:
         earlier = self._task if self._task and self._task.running else None
         work = {
-            "start": lambda: self._start(flags),
+            "start": lambda: self._start(self._expand(flags)),
             "interrupt": lambda: self._interrupt(earlier),
             "restart": self._restart,
             "stop": lambda: self._stop(earlier),
@@ -104,8 +107,11 @@ class _Panel:
             raise UsageError(f"Wait for the {earlier.action} that is under way, then {action}.")
         self._task = _Task(action, work[action], self._cluster.status)
 
+    def _expand(self, _flags: str) -> str:
+        return self._shell.var_expand(_flags)  # it sees this frame's names too, so they must hide none
+
     def _start(self, flags: str) -> None:
-        parsed = arguments.cluster_parser().read(f"start {self._shell.var_expand(flags, depth=1)}")
+        parsed = arguments.cluster_parser().read(f"start {flags}")
         if parsed.name:
             raise UsageError(f"Start takes flags such as -n 4, not {parsed.name!r}.")
         settings = arguments.settings_from(parsed)

@@ -1,4 +1,4 @@
-"""A cluster's status as the JupyterLab panel gets it: totals and one page of ranks, in a world of any size."""
+"""A status as the JupyterLab panel gets it: totals and one page of ranks, in a world of any size."""
 
 from __future__ import annotations
 

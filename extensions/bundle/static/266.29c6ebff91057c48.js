@@ -150,12 +150,12 @@
   align-items: center;
   cursor: pointer;
   display: flex;
-  gap: 3px;
   justify-content: center;
 }
 
 .ezpz-controls button {
   flex: 1 0 auto;
+  padding: 0 10px;
 }
 
 .ezpz-panel button svg {
@@ -191,9 +191,7 @@
 
 .ezpz-notice div {
   flex: 1;
-  max-height: 40vh;
   overflow-wrap: anywhere;
-  overflow-y: auto;
   padding: 4px 0 4px 8px;
   user-select: text;
   white-space: pre-wrap;

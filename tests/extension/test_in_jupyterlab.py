@@ -1,0 +1,277 @@
+"""The installed extension in real JupyterLab. The tests share one page, because loading it takes seconds."""
+
+import json
+import sys
+
+import nbformat
+import psutil
+import pytest
+
+from tests.support.browser import Lab, browser  # noqa: F401
+
+expect = pytest.importorskip("playwright.sync_api", reason="needs Playwright: pip install playwright").expect
+pytestmark = pytest.mark.browser
+
+ENDLESS = "import time\nprint('training', flush=True)\nwhile True: time.sleep(0.05)"
+MARKUP_HOST = "<img src=x onerror=alert(1)>&amp;"
+# So many ranks cannot run here, so this replaces the status that the real panel reads.
+LARGE_WORLD = f"""%load_ext ezpz_nb
+from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+ranks = tuple(
+    RankStatus(r, {MARKUP_HOST!r} if r == 700 else f"node{{r // 4:03}}", f"cuda:{{r % 4}}", 9000 + r,
+               "dead" if r == 700 else "waiting", 2 * 10**9, 30 * 10**9)
+    for r in range(1024)
+)
+cluster = get_ipython().magics_manager.registry["EzpzMagics"].cluster
+cluster.status = lambda: ClusterStatus("busy", ranks, 3725.5)"""
+
+
+class Workbench:
+    """A page with the panel open."""
+
+    def __init__(self, lab):
+        self.lab = lab
+        self.notebook = lab.open([""], "first.ipynb")
+        self.page = self.notebook.page
+        self.page.get_by_title("Ranks (ezpz_nb)").click()
+        self.panel = self.page.locator(".ezpz-panel")
+        self.headline = self.panel.get_by_role("status")
+        self.rows = self.panel.locator("tr[data-rank]")
+        self.states = self.rows.locator(".ezpz-state")
+
+    def open(self, name, cells, kernel="python3"):
+        content = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        metadata = {"kernelspec": {"name": kernel, "display_name": kernel}}
+        nbformat.write(nbformat.v4.new_notebook(cells=content, metadata=metadata), self.lab.root / name)
+        self.switch_to(name)
+
+    def switch_to(self, name):
+        self.notebook.command("docmanager:open", {"path": name, "factory": "Notebook"})
+        expect(self.panel.locator("header")).to_contain_text(name)
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.ready")
+
+    def run(self, source, wait=True):
+        """Put code in the first cell, run it, and return its output area."""
+        self.notebook.command("notebook:clear-all-cell-outputs")
+        self.page.evaluate(
+            "source => jupyterapp.shell.currentWidget.model.cells.get(0).sharedModel.setSource(source)",
+            source,
+        )
+        self.notebook.run(0, wait)
+        return self.find(".jp-Cell-outputArea").first
+
+    def find(self, selector):
+        """Look in the active notebook only."""
+        return self.page.locator(f"#{self.page.evaluate('jupyterapp.shell.currentWidget.id')} {selector}")
+
+    def source(self, index):
+        cells = "jupyterapp.shell.currentWidget.model.cells"
+        return self.page.evaluate(f"{cells}.get({index}).sharedModel.getSource()")
+
+    def kernel(self, expression):
+        return self.page.evaluate(
+            f"jupyterapp.shell.currentWidget.sessionContext.session.kernel.{expression}"
+        )
+
+    def button(self, name):
+        return self.panel.get_by_role("button", name=name, exact=True)
+
+    def answer_dialog(self, name):
+        dialog = self.page.locator(".jp-Dialog")
+        expect(dialog).to_contain_text("variables on 2 ranks will be lost")
+        dialog.get_by_role("button", name=name).click()
+
+    def pids(self):
+        expect(self.rows).to_have_count(2)
+        return [int(row.get_attribute("title").split()[3]) for row in self.rows.all()]
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser, tmp_path_factory, private_state):  # noqa: F811
+    folder = tmp_path_factory.mktemp("lab")
+    other = folder / "data" / "kernels" / "other"
+    other.mkdir(parents=True)
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (other / "kernel.json").write_text(json.dumps({"argv": argv, "display_name": "other", "language": "R"}))
+    lab = Lab(browser, folder)
+    try:
+        yield Workbench(lab)
+    finally:
+        lab.close()
+
+
+@pytest.fixture
+def bench(shared_page):
+    shared_page.switch_to("first.ipynb")
+    yield shared_page
+    assert shared_page.lab.errors == []
+
+
+@pytest.fixture
+def ranks(bench):
+    bench.run("%load_ext ezpz_nb\n%ezpz_cluster start -n 2")
+    expect(bench.states).to_have_text(["idle", "idle"])
+    return bench
+
+
+def test_start_loads_the_magics_and_takes_the_notebooks_flags(bench):
+    bench.open("fresh.ipynb", ["", "%ezpz_cluster start -n 9 --dry-run\n%ezpz_cluster start -n 1  # one"])
+    expect(bench.panel).to_contain_text("Start also runs %load_ext ezpz_nb")
+    flags = bench.panel.get_by_label("Flags for start")
+    expect(flags).to_have_value("-n 1")
+    flags.press("Home")
+    flags.press_sequentially("--sede 1 ")
+    expect(flags).to_have_value("--sede 1 -n 1")
+    flags.press("Enter")
+    expect(bench.panel.get_by_role("alert")).to_contain_text("did you mean --seed?")
+    bench.button("Dismiss").click()
+    expect(bench.panel.get_by_role("alert")).to_have_count(0)
+
+    flags.fill("-n 1")
+    bench.button("Start").click()
+    expect(bench.states).to_have_text(["idle"])
+    expect(bench.panel.get_by_role("note")).to_contain_text("Cluster ready: 1 rank")
+    expect(bench.panel.locator(".ezpz-host")).to_have_count(1)
+    expect(bench.rows).to_contain_text([" MB"])
+    expect(bench.find(".jp-OutputArea-child")).to_have_count(0)
+    expect(bench.run("%ezpz_cluster start -n 1")).to_contain_text("reusing its 1 rank")
+
+    bench.kernel("restart()")
+    expect(bench.panel).to_contain_text("Start also runs %load_ext ezpz_nb")
+    expect(bench.rows).to_have_count(0)
+    bench.run("%load_ext ezpz_nb")
+    expect(bench.panel).not_to_contain_text("Start also runs")
+    expect(bench.button("Start")).to_be_enabled()
+
+    bench.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    expect(bench.panel).to_contain_text("This notebook has no kernel")
+
+
+def test_a_busy_cell_is_shown_live_and_can_be_interrupted_after_a_reload(ranks):
+    ranks.run("%%distributed\nkept = 41 + rank")
+    ranks.run(f"%%distributed --ranks 1\n{ENDLESS}", wait=False)
+    expect(ranks.states).to_have_text(["idle", "busy"])
+    assert ranks.kernel("status") == "busy"  # the panel's questions must not make it look idle
+
+    ranks.notebook.save()
+    ranks.notebook.reload()
+    ranks.notebook.command("ezpz-nb:show-panel")
+    expect(ranks.states).to_have_text(["idle", "busy"])
+    ranks.button("Interrupt").click()
+    expect(ranks.headline).to_have_text("Idle")
+    expect(ranks.button("Interrupt")).to_be_disabled()
+    expect(ranks.run("%distributed --ranks 1 print('kept', kept)")).to_contain_text("kept 42")
+
+
+def test_the_panel_follows_the_active_notebook(ranks):
+    ranks.open("other.ipynb", ["1"], kernel="other")
+    expect(ranks.panel).to_contain_text("Ranks need a Python kernel")
+    expect(ranks.panel.get_by_role("button")).to_have_count(0)
+    assert not ranks.page.evaluate("jupyterapp.commands.isVisible('ezpz-nb:toggle-distributed')")
+    ranks.switch_to("first.ipynb")
+    expect(ranks.panel).to_contain_text("2 ranks on 1 host")
+
+
+def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
+    before = ranks.pids()
+    output = ranks.run(f"%%distributed\n{ENDLESS}", wait=False)
+    expect(ranks.states).to_have_text(["busy", "busy"])
+    ranks.button("Restart").click()
+    ranks.answer_dialog("Cancel")
+    assert ranks.pids() == before
+    expect(ranks.headline).to_have_text("Busy")
+
+    ranks.button("Restart").click()
+    ranks.answer_dialog("Restart")
+    expect(output).to_contain_text("Stopped")
+    expect(ranks.headline).to_have_text("Idle")
+    assert not set(ranks.pids()) & set(before)
+    expect(ranks.run("%distributed print('time' in dir(), world_size)")).to_contain_text("False 2")
+
+
+def test_a_dead_rank_is_shown_and_stop_ends_a_background_cell(ranks):
+    survivor, victim = (psutil.Process(pid) for pid in ranks.pids())
+    output = ranks.run(f"%%distributed --background --ranks 0\n{ENDLESS}")
+    expect(output).to_contain_text("training")
+    expect(ranks.headline).to_have_text("Busy in background")
+    victim.kill()
+    expect(ranks.states).to_have_text(["busy", "dead"])
+
+    ranks.page.evaluate("jupyterapp.shell.collapseLeft()")
+    ranks.notebook.command("ezpz-nb:stop", wait=False)
+    ranks.answer_dialog("Stop")
+    expect(ranks.headline).to_have_text("No ranks")
+    assert not survivor.is_running()
+
+
+def test_a_large_world_is_paged_with_trouble_first_and_hosts_as_text(bench):
+    bench.open("large.ipynb", [""])
+    bench.run(LARGE_WORLD)
+    expect(bench.panel).to_contain_text("1,024 ranks on 257 hosts")
+    expect(bench.panel.locator("dd")).to_have_text(["1 dead, 1,023 waiting", "2.0 TB", "30.7 TB", "1:02:05"])
+    expect(bench.rows).to_have_count(16)
+    expect(bench.rows.first).to_have_attribute("data-rank", "700")
+    expect(bench.panel.locator(".ezpz-host").first).to_have_text(MARKUP_HOST)
+    expect(bench.panel.locator("img")).to_have_count(0)
+    assert bench.panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+
+    bench.button("Next ranks").click()
+    expect(bench.panel).to_contain_text("17–32 of 1,024")
+    bench.panel.get_by_label("Filter ranks").press_sequentially("node255")
+    expect(bench.rows.locator("td:first-child")).to_have_text(["1020", "1021", "1022", "1023"])
+
+
+def test_a_hidden_panel_asks_nothing(bench):
+    bench.run("%load_ext ezpz_nb")
+    bench.page.evaluate("jupyterapp.shell.collapseLeft()")
+    bench.kernel(
+        "anyMessage.connect((_, {msg}) => { window.asked ||= msg.content.target_name == 'ezpz_nb' })"
+    )
+    bench.page.wait_for_timeout(1500)
+    assert not bench.page.evaluate("window.asked")
+    bench.notebook.command("ezpz-nb:show-panel")
+    bench.page.wait_for_function("window.asked")
+
+
+def test_the_cell_button_adds_and_removes_the_line(bench):
+    code = "def double(x):\n    return 2 * x  # twice"
+    flagged = f"\n%%distributed --ranks 0,2-3 --timeout 5\n{code}"
+    prose = nbformat.v4.new_markdown_cell("%%distributed")
+    locked = nbformat.v4.new_code_cell("pass", metadata={"editable": False})
+    bench.open("cells.ipynb", [code, flagged, "%%local\npass", "%%distributed_other\npass", locked, prose])
+    cell = bench.find(".jp-Cell").nth
+    marked = bench.find(".ezpz-distributed")
+    expect(marked).to_have_count(1)
+
+    def toggle(index, caption):
+        cell(index).locator(".jp-InputPrompt").click()
+        cell(index).get_by_title(caption).first.click()
+        return bench.source(index)
+
+    def colours(index):
+        tokens = cell(index).locator(".cm-line:not(.ezpz-magic) span")
+        expect(tokens.first).to_have_text("def")
+        return tokens.evaluate_all("spans => spans.map(s => [s.textContent, getComputedStyle(s).color])")
+
+    as_python = colours(0)
+    assert colours(1) == as_python and len({colour for _, colour in as_python}) > 3
+    assert toggle(0, "Add %%distributed") == f"%%distributed\n{code}"
+    expect(marked).to_have_count(2)
+    assert colours(0) == as_python
+    assert toggle(0, "Remove %%distributed") == code
+    expect(marked).to_have_count(1)
+    assert toggle(1, "Remove %%distributed") == code
+    assert toggle(1, "Add %%distributed") == flagged.lstrip()
+
+    cell(2).locator(".jp-InputPrompt").click()
+    bench.notebook.command("notebook:select-all")
+    bench.notebook.command("ezpz-nb:toggle-distributed")
+    assert [bench.source(index) for index in range(6)] == [
+        f"%%distributed\n{code}",
+        flagged.lstrip(),
+        "%%distributed\npass",
+        "%%distributed\n%%distributed_other\npass",
+        "pass",
+        "%%distributed",
+    ]
+    expect(marked).to_have_count(4)
