@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import placement
 from ezpz_nb.history import runfile, values
-from ezpz_nb.history.service import PENDING_LIMIT, service
+from ezpz_nb.history.service import DEFAULT_SITE, PENDING_LIMIT, service
 from ezpz_nb.history.settings import to_plain
 from ezpz_nb.history.stream import Stream
 from ezpz_nb.history.tracker import Tracker, open_sinks
@@ -239,7 +239,7 @@ def _site(name: str | None) -> str:
         return f"name={name}"
     frame: Any = sys._getframe(2)
     if frame.f_globals is globals():
-        return "log"
+        return DEFAULT_SITE
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}:{frame.f_lineno}"
 
 

@@ -122,9 +122,11 @@ def _parse_header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, Any
     if (
         not isinstance(header, dict)
         or header.get("format") != FORMAT
-        or type(header.get("version")) is not int
+        or type(header.get("version")) not in (int, float)
     ):
-        raise UsageError(f"{path} is not a run of ezpz_nb: its first line is not a {FORMAT} header in UTF-8.")
+        raise UsageError(
+            f"{path} is not a run of ezpz_nb: its first line is not the header that History writes."
+        )
     if header["version"] > VERSION:
         raise UsageError(
             f"{path} has format version {header['version']}, and this ezpz_nb reads up to {VERSION}. "
@@ -160,7 +162,7 @@ def read_rows(path: Path) -> Iterator[ParsedRow]:
 
 
 def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[ParsedRow]:
-    torn = None
+    torn, is_cut = None, False
     for number, line in lines:
         if not line.strip(" \t\r\n\0"):  # a crash can leave a block of zeros
             continue
@@ -168,11 +170,12 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
             torn = None
             continue
         if torn is not None:
-            raise UsageError(f"Line {torn} of {source} is not JSON. Mend or delete that line.")
+            is_cut = False
+            break
         try:
             row = json.loads(line)
         except ValueError:
-            torn = number
+            torn, is_cut = number, not line.endswith("\n")
             continue
         try:
             step, rank, metrics = row["step"], row["rank"], row["metrics"]
@@ -188,3 +191,5 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
                 "numeric metrics. Mend or delete that line."
             ) from None
         yield parsed
+    if torn is not None and not is_cut:
+        raise UsageError(f"Line {torn} of {source} is not JSON. Mend or delete that line.")

@@ -27,6 +27,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 if TYPE_CHECKING:
     from ezpz_nb.history.gatherer import Gatherer, RunOptions
 
+DEFAULT_SITE = "log"
 PENDING_LIMIT = 20_000  # rows; beyond it the training thread waits for the packer
 _BATCH_VALUES = 20_000  # keeps a batch far below the store's limit of 8 MB a value
 _DOZE = 5.0  # seconds between rank 0's polls while no cell runs
@@ -103,6 +104,7 @@ class Service:
         if self.rank == 0 or (not shared and options.path is not None):
             run = self.gatherer.open(key, name, self.world_size if shared else 1, options)
         stream = Stream(key, name, self.rank, shared, run)
+        stream.keeps_rows = self.publish is None or site != DEFAULT_SITE  # nobody could ask for those
         self._last_opened = stream.opened
         if self.publish is None and (run is None or shared):
             link.find_store()
@@ -215,7 +217,8 @@ class Service:
                         continue
                     if stream.shared and self._shipper is not None:
                         self._shipper.sender.outbox.put(encode(batch))
-                    stream.keep(batch.text)
+                    if stream.keeps_rows:
+                        stream.keep(batch.text)
             finally:
                 self.packs += 1
             self._link.poke()

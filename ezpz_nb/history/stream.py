@@ -28,6 +28,7 @@ class Stream:
         self.shared = shared
         self.run = run
         self.opened = time.monotonic()
+        self.keeps_rows = True
         self.axes: dict[str, Axis] = {}
         self._lock = threading.Lock()
         self._rows: Any = None

@@ -55,18 +55,16 @@ class Table:
     @classmethod
     def from_rows(cls, rows: Iterable[ParsedRow], first: Sequence[str] = ()) -> Table:
         numbers: dict[str, array[float]] = {}
-        order: dict[str, tuple[int, int]] = {}
+        order: dict[str, object] = dict.fromkeys(first)  # then rank 0's, whichever rank came first
         whole = {}
         for step, rank, time, metrics in rows:
             for key, value in metrics.items():
                 if key not in numbers:
-                    numbers[key], whole[key], order[key] = array("d"), type(value) is int, (rank, len(order))
-                elif rank == 0 and order[key][0]:  # rank 0's order, whichever rank came first
-                    order[key] = (0, len(order) + sum(map(len, numbers.values())) + list(metrics).index(key))
+                    numbers[key], whole[key] = array("d"), type(value) is int
                 numbers[key].extend((rank, step, time, value))
-        keys = dict.fromkeys(
-            [*(key for key in first if key in numbers), *sorted(numbers, key=order.__getitem__)]
-        )
+            if rank == 0:
+                order.update(metrics)
+        keys = [key for key in {**order, **numbers} if key in numbers]
         return cls({key: _column(numbers[key], whole[key]) for key in keys})
 
     def values_of(self, rank: int) -> dict[str, list[float]]:

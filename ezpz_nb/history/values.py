@@ -26,7 +26,7 @@ def to_scalar(key: str, value: Any) -> Any:
             raise UsageError(
                 f"Cannot log {key!r}: this {value.dtype} tensor on {value.device} has no real value."
             )
-        if not value.is_cpu:
+        if not value.is_cpu and not value.is_mps:  # Metal cannot be used from a second thread
             return value.detach().reshape(()).clone()  # the caller may go on to change it in place
         value = value.item()
     elif type(value) is not int and hasattr(value, "shape"):

@@ -39,6 +39,7 @@ class Metrics:
     def __init__(self) -> None:
         self.latest: Path | None = None
         self.seen: dict[Path, None] = {}  # oldest first
+        self._names: dict[str, str] = {}  # by path; rank 0 knows a run only by its first name
 
     def open(self, output: Output, status: Callable[[], ClusterStatus]) -> CellDashboard:
         return CellDashboard(self, output, status)
@@ -55,7 +56,13 @@ class Metrics:
 
         return serve(self, line)
 
+    def rename(self, path: Path, name: str) -> None:
+        self._names[str(path)] = name
+        dashboard_widget.rename(path, name)
+
     def note(self, runs: list[RunView]) -> None:
+        for run in runs:
+            run["name"] = self._names.get(run["path"], run["name"])
         for path in [Path(run["path"]) for run in runs if run["path"]]:
             self.seen.pop(path, None)
             self.seen[path], self.latest = None, path
@@ -200,6 +207,7 @@ class CellDashboard:
         style = self.style or view.Style()
         runs = [
             {
+                "id": dashboard_widget.run_id(run["path"]),
                 "name": run["name"],
                 "progress": view.progress(run),
                 "curves": [

@@ -68,7 +68,7 @@ def serve(metrics: Metrics, line: str) -> pd.DataFrame | None:
     if options.list:
         return _list_runs(metrics)
     if options.name is not None:
-        _rename(find_run(metrics, options.run), options.name)
+        _rename(metrics, find_run(metrics, options.run), options.name)
     elif plot:
         _plot(metrics, options)
     else:
@@ -149,7 +149,7 @@ def _list_runs(metrics: Metrics) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["name", "started", "ranks", "path"])
 
 
-def _rename(path: Path, name: str) -> None:
+def _rename(metrics: Metrics, path: Path, name: str) -> None:
     if not name.strip():
         raise UsageError("A run's name cannot be empty.")
     before = runfile.read_header(path)["name"]
@@ -157,6 +157,7 @@ def _rename(path: Path, name: str) -> None:
         runfile.rename(path, name)
     except OSError as error:
         raise UsageError(f"Cannot rename the run in {path}: {error.strerror}.") from None
+    metrics.rename(path, plain(name, 80))
     print(f"Run {plain(before)} is now {plain(name)}.")
 
 
@@ -191,6 +192,8 @@ def _plot(metrics: Metrics, options: argparse.Namespace) -> None:
     if len(paths) > MAX_RUNS_SHOWN:
         raise UsageError(f"One chart holds up to {MAX_RUNS_SHOWN} runs, not {len(paths)}.")
     runs = [read_table(path).to_run(runfile.read_header(path)["name"]) for path in paths]
+    for run, path in zip(runs, paths):
+        run.path = path
     known = list(dict.fromkeys(key for run in runs for key in run.curves))
     if not known:
         raise UsageError("That run has no rows yet, so there is nothing to draw.")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gzip
 import threading
+import zlib
 from collections.abc import Callable
 from importlib import resources, util
 from pathlib import Path
@@ -39,6 +40,17 @@ def send(identity: str, state: str, write: Callable[[str, str], None]) -> bool:
         return True
 
 
+def run_id(path: object) -> str:
+    """What the page knows a run by, whatever its name."""
+    return f"{zlib.crc32(ascii(str(path)).encode()):08x}"
+
+
+def rename(path: Path, name: str) -> None:
+    with _lock:
+        if _widget is not None:
+            _widget.names = {**_widget.names, run_id(path): name}
+
+
 def _plotly_source() -> bytes:
     spec = util.find_spec("plotly")  # reading its file spares the kernel the import
     path = Path(spec.origin).parent / "package_data" / "plotly.min.js" if spec and spec.origin else None
@@ -61,6 +73,7 @@ def _make_widget() -> Any:
         "sheet": traitlets.Unicode((assets / "dashboard.css").read_text(encoding="utf-8")).tag(sync=True),
         "colours": traitlets.Tuple(default_value=COLOURS).tag(sync=True),
         "library": traitlets.Bytes(gzip.compress(_plotly_source(), compresslevel=1)).tag(sync=True),
+        "names": traitlets.Dict().tag(sync=True),
         "slots": traitlets.Int(_SLOTS).tag(sync=True),
         **{f"slot{slot}": traitlets.Unicode().tag(sync=True) for slot in range(_SLOTS)},
     }

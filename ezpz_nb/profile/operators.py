@@ -36,6 +36,7 @@ def fold(events: Sequence[Event]) -> list[Operator]:
     table: dict[str, Operator] = {}
     launched_by: dict[int, Operator] = {}
     open_on: dict[int, list[tuple[float, Operator]]] = {}
+    async_until: dict[str, float] = {}
     on_host = (event for event in events if not event.on_device)
     for event in sorted(on_host, key=lambda event: (event.start, -event.length)):
         stack = open_on.setdefault(event.thread, [])
@@ -49,6 +50,9 @@ def fold(events: Sequence[Event]) -> list[Operator]:
         name = "ProfilerStep" if event.name.startswith("ProfilerStep#") else event.name
         op = table.get(name) or table.setdefault(name, empty_operator(name))
         seconds = event.length / 1e6
+        if event.is_async:  # collectives overlap, and the time that they share counts once
+            end, covered = event.start + event.length, max(async_until.get(name, 0.0), event.start)
+            seconds, async_until[name] = max(0.0, end - covered) / 1e6, max(end, covered)
         op["calls"] = (op["calls"] or 0) + 1
         op["flops"] += event.flops
         op["self_seconds"] += seconds

@@ -64,6 +64,7 @@ class PythonRecorder:
         session.sample_count = len(stacks)
         lines = ConsoleRenderer(unicode=True, color=False).render(session).splitlines() if stacks else []
         tree = [line for line in lines if line.lstrip(" │├└─")[:1].isdigit() or "frames hidden]" in line]
+        tree[:1] = [line.replace("<cell>  cell", "<cell>") for line in tree[:1]]
         in_collectives = sum(spent for stack, spent in stacks.items() if _is_collective(stack))
         report = Report(
             kind="python",

@@ -71,6 +71,7 @@ class Profile:
                 f"Traces for Perfetto: {folder.relative_to(here) if folder.is_relative_to(here) else folder}"
             )
         comparison = self._comparison
+        trees = {rank: self._reports[rank]["tree"] for rank in (self.rank, self.slowest) if rank is not None}
         return profiles.ProfileView(
-            self._reports[self.rank], comparison.ranks, comparison.slowest, comparison.verdict, notes
+            self._reports[self.rank], comparison.ranks, comparison.slowest, comparison.verdict, notes, trees
         )

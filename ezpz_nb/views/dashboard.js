@@ -6,7 +6,9 @@ const KEPT_STATES = 64;
 const REST = 15; // after drawing for 1 ms, new points wait this many: the browser may share cores with the ranks
 
 // One for the page: each kernel loads this module anew, and an element can be defined only once.
-const page = (globalThis.ezpzDashboards1 ??= { states: new Map(), charts: new Map(), hosts: new Set() });
+const page = (globalThis.ezpzDashboards1 ??= { states: new Map(), charts: new Map(), hosts: new Set(), names: {} });
+
+const nameOf = (run) => page.names[run.id] ?? run.name;
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -185,15 +187,15 @@ class Chart {
     this.stale = false;
     this.width = this.root.clientWidth;
     const others = this.comparable(state);
-    const shown = [...state.runs, ...others.filter((run) => this.compared.has(run.name))];
+    const shown = [...state.runs, ...others.filter((run) => this.compared.has(run.id))];
     const colourOf = (run) => shown.includes(run) && page.colours[shown.indexOf(run) % page.colours.length];
     this.runs.replaceChildren(
       ...state.runs.map((run) =>
-        element("div", "", dot(colourOf(run)), element("b", "", run.name), element("span", "", run.progress)),
+        element("div", "", dot(colourOf(run)), element("b", "", nameOf(run)), element("span", "", run.progress)),
       ),
     );
-    refill(this.compare, others.map((run) => [run.name, colourOf(run)]), () =>
-      others.length ? ["Compare with", ...others.map((run) => this.compareButton(run.name, colourOf(run)))] : [],
+    refill(this.compare, others.map((run) => [run.id, nameOf(run), colourOf(run)]), () =>
+      others.length ? ["Compare with", ...others.map((run) => this.compareButton(run, colourOf(run)))] : [],
     );
     this.drawPanels(state, shown, colourOf);
     refill(this.strip, state.strip, () => state.strip.map((cell) => rankCell(cell, state.strip.length > 8)));
@@ -204,23 +206,23 @@ class Chart {
   // The latest runs of this kernel's other dashboards that share a metric with this one.
   comparable(state) {
     const keys = new Set(state.runs.flatMap((run) => run.curves.map((curve) => curve.key)));
-    const byName = new Map();
+    const byId = new Map();
     for (const other of [...page.states.values()].sort((a, b) => a.sent - b.sent)) {
       if (other.feed !== state.feed) continue;
       for (const run of other.runs) {
-        byName.delete(run.name);
-        if (run.curves.some((curve) => keys.has(curve.key))) byName.set(run.name, run);
+        byId.delete(run.id);
+        if (run.curves.some((curve) => keys.has(curve.key))) byId.set(run.id, run);
       }
     }
-    state.runs.forEach((run) => byName.delete(run.name));
-    return [...byName.values()].reverse().filter((run, place) => place < 6 || this.compared.has(run.name));
+    state.runs.forEach((run) => byId.delete(run.id));
+    return [...byId.values()].reverse().filter((run, place) => place < 6 || this.compared.has(run.id));
   }
 
-  compareButton(name, colour) {
-    const button = element("button", "", ...(colour ? [dot(colour)] : []), name);
+  compareButton(run, colour) {
+    const button = element("button", "", ...(colour ? [dot(colour)] : []), nameOf(run));
     button.setAttribute("aria-pressed", String(Boolean(colour)));
     button.onclick = () => {
-      if (!this.compared.delete(name)) this.compared.add(name);
+      if (!this.compared.delete(run.id)) this.compared.add(run.id);
       this.request();
     };
     return button;
@@ -241,7 +243,7 @@ class Chart {
         this.grid.append(this.panels.get(key).root);
       }
       const entries = shown.flatMap((run) =>
-        run.curves.filter((curve) => curve.key === key).map((curve) => ({ name: run.name, colour: colourOf(run), curve })),
+        run.curves.filter((curve) => curve.key === key).map((curve) => ({ name: nameOf(run), colour: colourOf(run), curve })),
       );
       this.panels.get(key).draw(entries, this.options, Math.max(80, width - 22), width > 400 ? 190 : 150);
     }
@@ -325,6 +327,12 @@ function install(model) {
 export default {
   initialize({ model }) {
     if (!page.loading) install(model);
+    const rename = () => {
+      Object.assign(page.names, model.get("names"));
+      for (const charts of page.charts.values()) charts.forEach((chart) => chart.request());
+    };
+    model.on("change:names", rename);
+    rename();
     const feed = Symbol("kernel");
     for (let slot = 0; slot < model.get("slots"); slot++) {
       const read = () => receive(model.get(`slot${slot}`), feed);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ezpz_nb.protocol.profile import Operator, Report
@@ -41,6 +41,7 @@ class ProfileView:
     slowest: int | None
     verdict: str
     notes: Sequence[str]
+    trees: Mapping[int, str]  # of that rank and the slowest
 
 
 def as_text(view: ProfileView) -> str:
@@ -85,7 +86,11 @@ def _heading(view: ProfileView) -> str:
 
 
 def _tree(view: ProfileView) -> str:
-    return "\n".join(map(plain, view.report["tree"].splitlines()))
+    return "\n\n".join(
+        "\n".join([f"Calls on rank {rank}, in seconds", *map(plain, tree.splitlines())])
+        for rank, tree in view.trees.items()
+        if tree
+    )
 
 
 def _notes(view: ProfileView) -> list[str]:

@@ -24,7 +24,7 @@ SECOND = """%%distributed
 history = ezpz.History(name="<b>second</b>")
 for step in range(50):
     history.update({"loss": float("nan") if (step, rank) == (7, 1) else 2 / (1 + step)})"""
-CELLS = ["%load_ext ezpz_nb\n%ezpz_cluster start -n 2", TRAIN, SECOND]
+CELLS = ["%load_ext ezpz_nb\n%ezpz_cluster start -n 2", TRAIN, SECOND, "%ezpz_metrics --run -2 --name first"]
 LINES = "node => node.data.filter(trace => trace.meta === 'line')"
 
 
@@ -100,7 +100,9 @@ def test_an_earlier_run_can_be_overlaid_and_a_nan_is_flagged(notebook, saved):
     output.scroll_into_view_if_needed()
     expect(output.locator(".ezpz-live-flag")).to_have_text("NaN first at step 7 on rank 1")
     expect(output.locator(".ezpz-live-runs b")).to_have_text("<b>second</b>")
-    output.locator(".ezpz-live-compare button").click()
+    notebook.run(3)
+    output.scroll_into_view_if_needed()
+    output.get_by_role("button", name="first").click()
     wait_for_plot(notebook, f"node => ({LINES})(node).length === 2", cell=2)
 
 

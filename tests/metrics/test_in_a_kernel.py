@@ -134,11 +134,9 @@ def test_both_profiles_name_the_rank_that_was_slowed(nb):
     assert nb.value("bool(p.ranks.waiting[0] > p.ranks.waiting[1] and p.ranks.other[1] > 0.7)")
     assert nb.value("[path.stat().st_size > 0 for path in p.trace_paths]") == [True, True]
 
-    assert "rank 1 is the slowest" in nb.run(f"%%distributed --profile python{TRAIN}").text
-    tree = nb.run(
-        f"%%distributed --ranks 1 --profile python{TRAIN.replace('model(', '(').split('.sum')[0]}"
-    ).text
-    assert "load_batch" in tree and "interactiveshell" not in tree
+    text = nb.run(f"%%distributed --profile python{TRAIN}").text
+    assert "rank 1 is the slowest" in text and "interactiveshell" not in text
+    assert "load_batch" in text.partition("Calls on rank 1")[2]
     nb.run("%%distributed\ndel model")
 
 

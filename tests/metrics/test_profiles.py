@@ -75,6 +75,11 @@ def test_the_timeline_counts_overlaps_once_and_only_exposed_collectives(spans):
     assert (compute[-1], collectives[-1]) == pytest.approx((len(seconds[0]), len(seconds[1] - seconds[0])))
 
 
+def test_collectives_that_overlap_do_not_take_longer_than_the_cell():
+    (op,) = operators.fold([event("gloo:all_reduce", start, 3, start, is_async=True) for start in (1, 2)])
+    assert (op["calls"], op["self_seconds"], op["total_seconds"]) == (2, 4, 4)
+
+
 def test_on_an_accelerator_the_devices_kernels_count():
     events = [
         event("aten::mm", 0, 0.1, number=7),

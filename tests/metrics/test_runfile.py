@@ -85,6 +85,7 @@ def test_a_killed_run_can_still_be_renamed():
         (TEXT.replace("1.25", '"high"'), "Line 3 .* numeric"),
         (TEXT.replace('"step":2', '"step":2.5'), "Line 4 .* whole step"),
         (TEXT.replace('"step":2', '"step":1e30'), "Line 4 .* whole step"),
+        (TEXT[:-1] + ",\n", "Line 4 .* not JSON"),
         (TEXT + TEXT, "Line 5"),
     ],
 )
