@@ -93,7 +93,7 @@ class _Launch:
                 process = subprocess.Popen(
                     command.argv,
                     env={**command.env, CONTACT: self.lines.contact},
-                    stdin=None if index == 0 and _may_read_input() else subprocess.DEVNULL,
+                    stdin=self._input() if index == 0 else subprocess.DEVNULL,
                     stderr=writer,
                     start_new_session=True,  # the terminal's Ctrl-C comes here only, and goes on once
                 )
@@ -102,6 +102,25 @@ class _Launch:
                     f"Cannot run {command.argv[0]} ({error.strerror}): check --launcher."
                 ) from None
             self.processes.append(process)
+        os.close(writer)
+
+    def _input(self) -> int | None:
+        """A terminal is relayed, because Open MPI will not read one from another session."""
+        if not os.isatty(0):
+            return None
+        if not _in_foreground():
+            return subprocess.DEVNULL
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        self.selector.register(0, selectors.EVENT_READ, lambda: self._copy_typing(writer))
+        return reader
+
+    def _copy_typing(self, writer: int) -> None:
+        with contextlib.suppress(OSError):
+            if _in_foreground() and (typed := os.read(0, 4096)):
+                os.write(writer, typed)
+                return
+        self.selector.unregister(0)
         os.close(writer)
 
     def _watch(self) -> int | None:
@@ -178,10 +197,9 @@ class _Launch:
             sys.stderr.buffer.flush()
 
 
-def _may_read_input() -> bool:
-    """A launcher reads its input at once, and in the background would take what is typed to the shell."""
+def _in_foreground() -> bool:
     try:
-        return not os.isatty(0) or os.tcgetpgrp(0) == os.getpgrp()
+        return os.tcgetpgrp(0) == os.getpgrp()
     except OSError:
         return False
 

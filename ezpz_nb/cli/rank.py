@@ -17,7 +17,7 @@ import sys
 
 from ezpz_nb.cli.script import NOTICE
 from ezpz_nb.job import launcher_rank
-from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent
+from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children
 
 CONTACT = "EZPZ_NB_SUPERVISOR"  # address, port and token
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -54,15 +54,6 @@ def _call(contact: str) -> socket.socket | None:
     return line
 
 
-def _exit_code(child: subprocess.Popen[bytes]) -> int | None:
-    """Collect the rank, and any orphans that have come to this process."""
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == child.pid:
-                child.returncode = os.waitstatus_to_exitcode(ended[1])
-    return child.returncode
-
-
 def _follow(line: socket.socket, child: subprocess.Popen[bytes], woken: int, notices: socket.socket) -> None:
     """Return when the rank has succeeded, or the line has closed."""
     waiting = select.poll()
@@ -77,7 +68,8 @@ def _follow(line: socket.socket, child: subprocess.Popen[bytes], woken: int, not
                 return
             was_running = child.returncode is None
             if descriptor == woken:
-                if _exit_code(child) is not None and was_running:
+                child.returncode = reap_children().get(child.pid, child.returncode)
+                if was_running and child.returncode is not None:
                     line.sendall(f"ended {child.returncode}\n".encode())
             elif descriptor == notices.fileno():
                 line.sendall(f"failing {numbers[0]}\n".encode())

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pexpect
 import psutil
 import pytest
 
@@ -169,6 +170,24 @@ def test_signals_reach_every_rank_once_and_nothing_is_left(start, launcher, tmp_
     assert (process.stdout.read(), process.wait()) == ('["term"]\n' * 2, 3)
     assert alive(others) == []
     assert not any((tmp_path / "home" / "runs").iterdir())
+
+
+@every_launcher
+def test_a_terminal_can_type_to_rank_0_and_press_ctrl_c(launcher):
+    path = script("""
+        try:
+            say("heard " + input() if rank == 0 else "idle")
+            time.sleep(600)
+        except KeyboardInterrupt:
+            time.sleep(0.2)
+            say("interrupted")
+    """)
+    terminal = pexpect.spawn(COMMAND[0], [*COMMAND[1:], "launch", "--launcher", launcher, path], timeout=60)
+    terminal.sendline("hello")
+    for _ in range(2):
+        terminal.expect(["heard hello", "idle"])
+    terminal.sendintr()
+    assert (terminal.read().count(b"interrupted"), terminal.wait()) == (2, 0)
 
 
 def test_a_second_ctrl_c_ends_ranks_that_ignore_the_first(start):
