@@ -54,6 +54,7 @@ def main(folder: Path, log: int) -> None:
     agent = Agent(folder, settings, log)
     gc.freeze()
     gc.enable()
+    write_report(log, "serving", os.getpid())
     agent.serve()
 
 

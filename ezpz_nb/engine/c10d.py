@@ -159,9 +159,9 @@ def renew(group: Any, store: Any, checked: bool) -> None:
         for device in devices:
             group._register_backend(device, dist.ProcessGroup.BackendType(state.next_type), backend)
         state.next_type += 1
-    group._set_group_name(name)
-    if description is not None:
-        group._set_group_desc(description)
+    for setter, value in (("_set_group_name", name), ("_set_group_desc", description)):
+        if hasattr(group, setter):
+            getattr(group, setter)(value)
 
 
 def around_group_creation(wrapper: Callable[[Callable[[], Any], str, list[int]], Any]) -> None:

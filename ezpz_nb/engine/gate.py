@@ -35,9 +35,13 @@ class Gate:
         verdict, pause = f"{key}/verdict", 0.0005
         if self._store.add(key, 1) == size:
             self._store.compare_set(verdict, "", "go")
-        while not (self.closed or self._interrupts.pending or self._store.check([verdict])):
+        while not (self.closed or self._interrupts.pending or self._is_set(verdict)):
             time.sleep(pause)
             pause = min(pause * 2, 0.02)
         if self._store.compare_set(verdict, "", "stop") != b"go":
             self._interrupts.check()
             raise GroupAbandoned("Another rank will not join this process group.")
+
+    def _is_set(self, key: str) -> bool:
+        # Store.check() is missing from torch 2.1. For a missing key this sets nothing, and returns "?".
+        return self._store.compare_set(key, "?", "?") != b"?"

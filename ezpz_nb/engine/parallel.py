@@ -99,7 +99,6 @@ class Channel:
                 registered.set_exception(StartError(f"Could not register with the controller: {error!r}"))
                 return
             engine.kernel._publish_status = lambda *_, **__: None  # two messages a request, for nobody
-            engine.kernel.control_handlers[REQUEST] = lambda *_: None  # the kernel will call again
             registered.set_result(engine.kernel)
             await asyncio.Event().wait()
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import pickle
-import zlib
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,68 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ezpz_nb.engine import c10d, training_state
 from ezpz_nb.engine.census import Census, GradScaler, Steps
+from ezpz_nb.engine.replica_state import Copier, digest
 
 _PARAMETERS = "parameters"
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """Stands for a tensor in a state that is sent ahead of its tensors."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    on_cpu: bool
-
-
-def _map_leaves(state: Any, kind: type, change: Any) -> Any:
-    if isinstance(state, kind):
-        return change(state)
-    if type(state) is dict:
-        return {key: _map_leaves(value, kind, change) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(_map_leaves(value, kind, change) for value in state)
-    return state
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().to_dense().contiguous().view(-1)
-    if flat.element_size() >= 4:
-        return int(flat.view(torch.int32).sum(dtype=torch.int32))
-    return int(flat.view(torch.int16 if flat.element_size() == 2 else torch.uint8).sum())
-
-
-def _digest(state: Any) -> int:
-    if isinstance(state, torch.Tensor):
-        return _checksum(state)
-    if isinstance(state, dict):
-        summary: Any = sorted((repr(key), _digest(value)) for key, value in state.items())
-    elif isinstance(state, (list, tuple)):
-        summary = [_digest(value) for value in state]
-    else:  # other objects have an address in their repr, which differs between equal replicas
-        summary = state if isinstance(state, (int, float, str)) else None
-    return zlib.crc32(repr(summary).encode())
-
-
-def _broadcast_state(state: Any, source: int, group: Any, device: torch.device) -> Any:
-    """Return the source's nested `state` on every member, sending tensors one at a time."""
-    tensors: list[torch.Tensor] = []
-
-    def set_aside(tensor: torch.Tensor) -> _Slot:
-        tensors.append(tensor.detach().to_dense())
-        return _Slot(tuple(tensor.shape), tensor.dtype, tensor.device.type == "cpu")
-
-    def receive(slot: _Slot) -> torch.Tensor:
-        tensor = torch.empty(slot.shape, dtype=slot.dtype, device=device)
-        dist.broadcast(tensor, source, group)
-        return tensor.cpu() if slot.on_cpu else tensor
-
-    outline = [pickle.dumps(_map_leaves(state, torch.Tensor, set_aside))]
-    dist.broadcast_object_list(outline, source, group, device)
-    if dist.get_rank() != source:
-        return _map_leaves(pickle.loads(outline[0]), _Slot, receive)
-    for tensor in tensors:
-        dist.broadcast(tensor.to(device).contiguous(), source, group)
-    return state
 
 
 def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -112,7 +50,7 @@ class Replicas:
                 "asynchronous": c10d.is_asynchronous(ddp.process_group),
                 "steps": sum(count.done for count in steps),
                 "torn": any(count.torn for count in steps),
-                "digests": {name: _digest(self._state(part)) for name, part in parts.items() if compare},
+                "digests": {name: digest(self._state(part)) for name, part in parts.items() if compare},
             }
         optimizers = self._census.living(Optimizer)
         replicated.update(id(optimizer.optim) for optimizer in optimizers if hasattr(optimizer, "optim"))
@@ -141,25 +79,25 @@ class Replicas:
             failed += [self._name(root) for root in roots if not training_state.reset_fsdp(root)]
         return failed
 
-    def align(self, key: str, source: int, names: list[str]) -> None:
+    def align(self, key: str, source: int, names: list[str], secret: str) -> None:
         """Make the named parts of this rank's replica of a model equal to those on `source`."""
         ddp = self._models().get(key)
         if ddp is None:
             return
-        parts, group, receiving = self._parts(ddp), ddp.process_group, dist.get_rank() != source
+        parts, receiving = self._parts(ddp), dist.get_rank() != source
         parameters = _shared_parameters(ddp)
-        device = parameters[0].device
+        copier = Copier(source, ddp.process_group, parameters[0].device, secret.encode())
         for name in names:
             if name == _PARAMETERS:
                 for parameter in parameters:
                     # A gradient that this rank has not applied yet would otherwise be applied twice.
                     state = [] if receiving else [parameter, parameter.grad]
-                    value, gradient = _broadcast_state(state, source, group, device)
+                    value, gradient = copier.copy(state)
                     if receiving:
                         parameter.detach().copy_(value)
                         parameter.grad = gradient
                 continue
-            state = _broadcast_state(None if receiving else self._state(parts[name]), source, group, device)
+            state = copier.copy(None if receiving else self._state(parts[name]))
             if receiving and state:
                 parts[name].load_state_dict(state)
 

@@ -75,6 +75,9 @@ class CellView:
     def text(self) -> str:
         return "".join(self._transcript)
 
+    def holds_from_before(self, moment: float) -> bool:
+        return self._folder.oldest_arrival() < moment
+
     def add(self, rank: int, event: Text | Display | Clear, now: float) -> None:
         if isinstance(event, Text):
             self._add_text(rank, event, now)

@@ -112,12 +112,22 @@ class Cluster:
         background: bool = False,
     ) -> CellResult | None:
         """Run IPython code on the ranks. Raise CellError if it fails. `background` returns None at once."""
-        cell = self._dispatcher.submit(self._require_world(), source, ranks, timeout, profile, background)
-        return None if background else cell.wait()
+        world, earlier = self._require_world(), self._dispatcher.latest
+        try:
+            cell = self._dispatcher.submit(world, source, ranks, timeout, profile, background)
+            if not background:
+                return cell.wait()
+            cell.sent.wait()  # so that a push that follows finds the ranks in the cell
+            return None
+        except KeyboardInterrupt:  # Stop came before the wait began
+            if (begun := self._dispatcher.active) is None or begun is earlier:
+                raise
+            begun.stop()
+            return begun.wait()
 
     def wait(self) -> CellResult | None:
         """Wait for the latest background cell, and raise its error even if it failed earlier."""
-        cell = self._dispatcher.background
+        cell = self._dispatcher.active or self._dispatcher.background
         if cell is None:
             self._require_world()
             return None

@@ -22,6 +22,7 @@ from ezpz_nb.protocol.files import write_private
 
 HEARTBEAT_SECONDS = 1
 MISSED_HEARTBEATS = 12
+FIRST_HEARTBEAT_SECONDS = 30
 _OVERRIDDEN = (
     "next_port",
     "save_connection_dict",
@@ -49,6 +50,12 @@ class _Controller(app.IPController):
     def launch_broadcast_schedulers(self, monitor_url: str, children: list[Any]) -> None:
         """Requests go straight to each engine."""
 
+    def _report_silent_engine(self, heart: bytes) -> None:
+        # The heart monitor misses only hearts that it has heard, and a host can vanish before that.
+        if engine := self.hub.incoming_registrations.pop(heart, None):
+            content = {"id": engine.id, "uuid": engine.uuid}
+            self.session.send(self.hub.notifier, "unregistration_notification", content=content)
+
     def serve(self) -> None:
         app.Process = threading.Thread  # the heart monitor needs no process of its own
         self.init_hub()
@@ -57,6 +64,7 @@ class _Controller(app.IPController):
         self.hub.monitor.socket.unsubscribe(b"")
         self.hub.monitor.socket.subscribe(b"heartmonitor")
         self.hub.resubmit.close()
+        self.hub._purge_stalled_registration = self._report_silent_engine
         self.hub.engine_state_file = ""
         for relay in (*self.children, self.heartmonitor_process):
             relay.start()
@@ -79,7 +87,7 @@ def main(folder: Path, address: str) -> None:
         broadcast_scheduler_depth=0,
         engine_ip=address,
         location=address,
-        registration_timeout=600,
+        registration_timeout=FIRST_HEARTBEAT_SECONDS,
     )
     logging.disable(logging.WARNING)  # the log is for the user, and the hub's news of each engine is not
     controller.folder = folder

@@ -48,15 +48,15 @@ class Dispatcher:
         self.failed_rank: int | None = None
         self.background: RunningCell | None = None  # the latest, until somebody waits for it
         self._status = status
-        self._latest: RunningCell | None = None
+        self.latest: RunningCell | None = None
 
     @property
     def active(self) -> RunningCell | None:
-        cell = self._latest
+        cell = self.latest
         return cell if cell and not cell.done.is_set() else None
 
     def forget_ranks(self) -> None:
-        self._latest = self.failed_rank = None
+        self.latest = self.failed_rank = None
 
     def submit(
         self,
@@ -125,10 +125,10 @@ class Dispatcher:
             world, world.last_cell, ranks, output, dashboard, shell.user_ns if shell else (), timeout
         )
         cell.background = background
-        self._latest = cell
+        cell.start(send, self._remember)
+        self.latest = cell
         if background:
             self.background = cell
-        cell.start(send, self._remember)
         return cell
 
     def _remember(self, cell: RunningCell) -> None:

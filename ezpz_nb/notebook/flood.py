@@ -8,6 +8,7 @@ from typing import TextIO
 
 MAX_LINES = 2000
 MAX_CHARACTERS = 200_000
+_MAX_KEPT = 20_000  # a cell that keeps clearing its output never reaches the cap
 _TAIL_LINES = 10
 _TAIL_WIDTH = 500
 
@@ -48,7 +49,7 @@ class FloodLog:
         self._lines[rank] += body.count("\n") + 1
         label = f"[{rank}] "
         self._kept.append(label + body.replace("\n", "\n" + label) + "\n")
-        if self._file or self.problem:
+        if self._file or self.problem or len(self._kept) > _MAX_KEPT:
             self.spill()
 
     def hide(self, rank: int, stream: str, text: str) -> None:

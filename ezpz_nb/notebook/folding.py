@@ -36,6 +36,9 @@ class Folder(Generic[Item]):
     def finish(self, rank: int) -> None:
         self._open.discard(rank)
 
+    def oldest_arrival(self) -> float:
+        return min((queue[0][2] for queue in self._queues.values()), default=float("inf"))
+
     def take(self, now: float, everything: bool = False) -> list[tuple[list[int], Item]]:
         """Return the items whose time has come, each as its lowest rank gave it, with all who gave it."""
         taken: list[tuple[list[int], Item]] = []
@@ -64,7 +67,7 @@ class Folder(Generic[Item]):
         soloist, streak = self._solo
         if streak >= _SOLO_STREAK and self._queues.keys() == {soloist}:
             return now - _SHORT_HOLD_SECONDS
-        oldest = min(queue[0][2] for queue in self._queues.values())
+        oldest = self.oldest_arrival()
         return now - HOLD_SECONDS + _TOGETHER_SECONDS if now - oldest >= HOLD_SECONDS else float("-inf")
 
     def _is_due(self, rank: int, cutoff: float) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 
 from ezpz_nb import job
-from ezpz_nb.notebook import arguments, assist, starting
+from ezpz_nb.notebook import arguments, assist, panel, queueing, starting
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.output import current_output
 from ezpz_nb.notebook.routing import Router, in_place_of_magic
@@ -158,3 +158,5 @@ def register(shell: Any) -> None:
     assist.hint_at_remote_names(shell, magics.cluster)
     if kernel := getattr(shell, "kernel", None):
         assist.answer_from_ranks(kernel, magics.cluster, magics.router)
+        queueing.keep_cells_sent_after_stop(kernel, magics.cluster.stopped_at)
+    panel.install(shell, magics.cluster)

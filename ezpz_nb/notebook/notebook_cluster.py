@@ -84,6 +84,10 @@ class NotebookCluster(Cluster):
     def pull_many(self, names: list[str], ranks: Sequence[int] | None) -> list[dict[str, Any]]:
         return self._pull(names, ranks)
 
+    def stopped_at(self) -> float | None:
+        cell = self._dispatcher.latest
+        return cell.stopped_at if cell else None
+
     def serve_metrics(self, line: str) -> Any:
         return self._dispatcher.metrics.magic(line)
 

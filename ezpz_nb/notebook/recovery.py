@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import Collection
 
@@ -18,7 +19,7 @@ SAVE_AND_RESTART = "Save what you need with %ezpz_pull or from a cell, then run 
 def recover(world: World, damage: Damage, ran: Collection[int]) -> list[str]:
     """Repair the world, whose ranks are all idle. Return what the user should know."""
     if world.lost_collectives:
-        return []
+        return [world.lost_collectives] if damage.everything_closed else []
     try:
         rebuilt = _repair_groups(world, damage)
         return _mend_models(world, rebuilt, damage.active, ran)
@@ -78,5 +79,5 @@ def _mend_models(world: World, rebuilt: set[str] | None, active: bool, ran: Coll
     if touched:  # so that backends drop a half-done accumulation together
         link.ask(ranks, "note_fault").all(world.patience)
     for key, source, parts in remedy.copies:
-        link.ask(ranks, "align", key=key, source=source, names=parts).all()
+        link.ask(ranks, "align", key=key, source=source, names=parts, secret=secrets.token_hex()).all()
     return remedy.notes

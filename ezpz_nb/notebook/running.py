@@ -57,6 +57,8 @@ class RunningCell:
         self.running = set(ranks)
         self.background = False
         self.reported = False  # whether the user has been given its outcome
+        self.stopped_at: float | None = None
+        self.sent = threading.Event()
         self.done = threading.Event()
         self.result: CellResult | None = None
         self.error: BaseException | None = None
@@ -76,7 +78,7 @@ class RunningCell:
         self._raised: dict[int, str] = {}
         self._finished: dict[int, events.Finished] = {}
         self._trouble_since: float | None = None
-        self._give_up_at = math.inf
+        self._give_up_at = self._first_metrics = math.inf
 
     def start(self, send: Callable[[], None], on_end: Callable[[RunningCell], None]) -> None:
         """`send` makes the ranks run the cell, or tell how they ended it."""
@@ -99,6 +101,7 @@ class RunningCell:
                     self._answer(prompt)
             except KeyboardInterrupt:
                 stops += 1
+                self.stopped_at = self.stopped_at or time.time()
                 self.stop()
             except queue.Empty:
                 self.background = True
@@ -127,6 +130,7 @@ class RunningCell:
     def _coordinate(self, send: Callable[[], None], on_end: Callable[[RunningCell], None]) -> None:
         try:
             send()
+            self.sent.set()
             self._follow()
             self._conclude()
         except BaseException as error:
@@ -138,6 +142,7 @@ class RunningCell:
         finally:
             self._world.listener = None
             on_end(self)
+            self.sent.set()
             self.done.set()
             self._for_waiter.put(None)
 
@@ -165,6 +170,7 @@ class RunningCell:
         elif isinstance(event, (events.Text, events.Display, events.Clear)):
             self._view.add(rank, event, now)
         elif isinstance(event, events.Metrics):
+            self._first_metrics = min(self._first_metrics, now)
             self._dashboard.feed(event.payload)
         elif isinstance(event, events.Prompt):
             self._prompter.add(rank, event, now)
@@ -197,7 +203,9 @@ class RunningCell:
 
     def _tick(self, now: float) -> None:
         self._view.flush(now)
-        self._dashboard.tick()
+        # The chart appears below what was printed before the first step.
+        if not self._view.holds_from_before(self._first_metrics):
+            self._dashboard.tick()
         if self._timeout and now - self._began > self._timeout and not self._outcome.stopped_by:
             self._stop(f"Stopped by --timeout after {self._timeout:g} s.", unattended=True)
         if not self._outcome.stopped_by:

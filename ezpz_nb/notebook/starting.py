@@ -137,24 +137,27 @@ class _Arrival:
         self._plan = plan
         self._deadline = time.monotonic() + plan.start_timeout
         self._ranks_by_process: dict[tuple[str, int], int | None] = {}
+        self._serving = 0
         self._loaded: list[int | None] = []
 
     def wait(self) -> dict[int, Any]:
         info = None
-        while info is None or len(self._loaded) < self._world.size:
-            self._check(set(self._loaded))
+        while info is None or self._serving < self._world.size:
+            self._check()
             if info is None and (info := read_if_present(self._world.folder.path / CLIENT_CONNECTION)):
                 self._world.connect(info)
             time.sleep(0.02)
-        return greet(self._world, self._world.alive, lambda: self._check(None))
+        return greet(self._world, self._world.alive, self._check)
 
-    def _check(self, arrived: set[int | None] | None) -> bool:
+    def _check(self) -> bool:
         for report in self._world.log.new_reports():
             process = (report["host"], report["pid"])
             if report["kind"] == "started":
                 self._ranks_by_process[process] = report["rank"]
             elif report["kind"] == "loaded":
                 self._loaded.append(self._ranks_by_process.get(process))
+            elif report["kind"] == "serving":
+                self._serving += 1
             else:
                 rank = self._ranks_by_process.get(process)
                 who = (
@@ -167,16 +170,16 @@ class _Arrival:
                 where = "" if "role" in report else f" on {report['host']}"
                 raise self._failure(f"{who}{where} {describe_exit(report['code'])}")
         self._show_progress(len(self._loaded))
-        if arrived is not None and job.launcher_is_stuck(self._world.log.text()):
-            raise self._failure(self._name_missing(arrived))
+        if job.launcher_is_stuck(self._world.log.text()):
+            raise self._failure(self._name_missing())
         if not self._world.is_supervised():
             raise self._failure("their supervisor ended")
         if time.monotonic() > self._deadline:
-            raise self._failure(f"{self._name_missing(arrived)} within {self._plan.start_timeout:.0f} s")
+            raise self._failure(f"{self._name_missing()} within {self._plan.start_timeout:.0f} s")
         return True
 
-    def _name_missing(self, arrived: set[int | None] | None) -> str:
-        missing = [] if arrived is None else [rank for rank in range(self._world.size) if rank not in arrived]
+    def _name_missing(self) -> str:
+        missing = sorted(set(range(self._world.size)).difference(self._loaded))
         if not missing:
             return "all were launched, but they did not reach each other and the controller"
         return f"{self._plan.name_ranks(missing)} did not come"

@@ -1,5 +1,7 @@
 """Errors, Stop and hangs cost nothing that is in memory. How fast is measured in benchmarks/."""
 
+import time
+
 import pytest
 
 from tests.notebook.helpers import (
@@ -101,6 +103,17 @@ def test_stop_ends_the_cell_and_the_next_one_runs(nb, code):
     following = nb.send("%%distributed\ndist.barrier(); kept")
     assert nb.finish(following, timeout=30).text == "[0-1] 'yes'\n"
     assert cell.reply["ename"] == "CellInterrupted" and "Variables are kept" in cell.error
+
+
+def test_stop_discards_the_cells_sent_before_it_and_runs_those_sent_after(nb):
+    cell = nb.send("%%distributed\nprint('begun')\ndist.recv(torch.ones(1), 1 - rank)", stop_on_error=True)
+    queued = nb.send("print('from Run All')", stop_on_error=True)
+    nb.wait_for_text(cell, "begun")
+    time.sleep(0.5)
+    nb.interrupt()
+    later = nb.send("%distributed dist.barrier(); 1", stop_on_error=True)
+    assert nb.finish(later).text == "[0-1] 1\n"
+    assert nb.finish(queued).reply["status"] == "aborted"
 
 
 def test_stop_lets_the_cells_own_handler_finish(nb):

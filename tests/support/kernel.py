@@ -60,6 +60,7 @@ class Kernel:
         self.manager = KernelManager(**manager_options)
         argv = [*prefix, python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
+        argv.append("--log-level=ERROR")
         self.manager.start_kernel(cwd=str(cwd), env={**os.environ, **(env or {})})
         self.client = self.manager.client()
         self.client.start_channels()
@@ -68,8 +69,8 @@ class Kernel:
         self.prompts = []
         self.answers = []
 
-    def send(self, code):
-        cell = Cell(self.client.execute(code, allow_stdin=True, stop_on_error=False))
+    def send(self, code, stop_on_error=False):
+        cell = Cell(self.client.execute(code, allow_stdin=True, stop_on_error=stop_on_error))
         self.cells[cell.msg_id] = cell
         return cell
 

@@ -1,0 +1,43 @@
+"""Measure ezpz_nb beside its peers, and print a Markdown table: `python -m benchmarks [NAME ...]`."""
+
+from __future__ import annotations
+
+import argparse
+
+from benchmarks import logging_cost, output_replay, overhead, scale, transfers
+from benchmarks.bench import HEADING
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        overhead.startup,
+        overhead.cell,
+        transfers.transfer,
+        logging_cost.log,
+        logging_cost.training,
+        overhead.rest,
+        overhead.growth,
+        logging_cost.long_run,
+        scale.faults,
+        scale.scale,
+        output_replay.replay,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)"
+    )
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"unknown benchmark {min(unknown)!r}: choose from {', '.join(BENCHMARKS)}")
+    print(HEADING)
+    for name in names:
+        for row in BENCHMARKS[name]():
+            print(row.markdown(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
