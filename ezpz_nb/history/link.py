@@ -1,7 +1,7 @@
 """Batches travel to rank 0 through the job's key-value store, outside any process group.
 
 A rank stores each batch under its own next number, and then its status. Rank 0 polls one counter,
-reads the statuses when that has moved, and deletes the batches that it takes.
+reads the statuses when that has moved, deletes the batches that it takes, and notes how far it got.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ class Sender:
         self.outbox = Outbox()
         self.sent = 0
         self._limit = _IN_STORE_LIMIT // world_size
-        self._untaken: deque[tuple[str, int]] = deque()
+        self._untaken: deque[int] = deque()  # the sizes of the batches last sent
         self._untaken_bytes = 0
         self._posted: tuple[Any, Status] | None = None
 
@@ -117,11 +117,10 @@ class Sender:
 
     def post(self, store: Any, answering: int, present: bool = True, ended: int = -1) -> None:
         while (message := self.outbox.peek()) is not None and self._has_room(store):
-            key = f"batch/{self.rank}/{self.sent + 1}"
-            store.set(key, message)
+            store.set(f"batch/{self.rank}/{self.sent + 1}", message)
             self.outbox.pop()
             self.sent += 1
-            self._untaken.append((key, len(message)))
+            self._untaken.append(len(message))
             self._untaken_bytes += len(message)
         status = (
             Status(self.sent, answering, present, ended) if message is None else Status(self.sent, 0, True)
@@ -137,11 +136,16 @@ class Sender:
         return self.sent < self.outbox.count
 
     def all_taken(self, store: Any) -> bool:
-        return not self.is_held_up() and not (self._untaken and store.check([self._untaken[-1][0]]))
+        return not self.is_held_up() and self._taken(store) >= self.sent
+
+    def _taken(self, store: Any) -> int:
+        return int(store.add(f"taken/{self.rank}", 0))
 
     def _has_room(self, store: Any) -> bool:
-        while self._untaken_bytes > self._limit and not store.check([self._untaken[0][0]]):
-            self._untaken_bytes -= self._untaken.popleft()[1]
+        if self._untaken_bytes > self._limit:
+            waiting = max(0, self.sent - self._taken(store))
+            while len(self._untaken) > waiting:
+                self._untaken_bytes -= self._untaken.popleft()
         return self._untaken_bytes <= self._limit
 
 
@@ -173,12 +177,13 @@ class Receiver:
             for rank, status in self.statuses.items()
             for number in range(self.taken[rank] + 1, status.sent + 1)
         ]
-        if keys and not store.check(keys):  # they went to a store that has since closed
-            keys = [key for key in keys if store.check([key])]
         messages = [bytes(message) for message in store.multi_get(keys)] if keys else []
-        self.taken = {rank: max(status.sent, self.taken[rank]) for rank, status in self.statuses.items()}
+        moved = {rank: each.sent for rank, each in self.statuses.items() if each.sent > self.taken[rank]}
+        self.taken.update(moved)
         self._seen = (store, posts)
         with contextlib.suppress(RuntimeError):  # what has been read is kept even if the store now fails
             for key in keys:
                 store.delete_key(key)
+            if moved:
+                store.multi_set([f"taken/{rank}" for rank in moved], list(map(str, moved.values())))
         return messages

@@ -85,7 +85,8 @@ def _split_time(reports: Mapping[int, Report]) -> list[RankTime]:
 
     compute, collectives = spent("compute"), spent("collectives")
     communication = float(collectives.min())
-    backward = np.array([reports[rank]["synced_backward"] for rank in ranks])
+    backward = np.array([reports[rank]["backward"] for rank in ranks])
+    backward *= any(report["synced"] for report in reports.values())
     hidden = np.minimum(backward - backward.min(), compute)
     compute -= hidden
     waiting = collectives - communication + hidden + np.maximum(window - left, 0)

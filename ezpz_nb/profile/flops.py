@@ -38,7 +38,7 @@ def estimate_model_flops(model: Any, input_shape: Sequence[int], backward: bool 
         name: weight.detach().requires_grad_(weight.requires_grad)
         for name, weight in model.named_parameters()
     }
-    counter = FlopCounterMode(display=False, custom_mapping=_cpu_attention())
+    counter = FlopCounterMode(display=False, custom_mapping=_attention())
     with harmless_run(model, input_shape) as example, torch.enable_grad(), counter:
         outputs = torch.func.functional_call(model, weights, (example,))
         losses = [output.sum() for output in _tensors(outputs) if output.requires_grad]
@@ -47,8 +47,8 @@ def estimate_model_flops(model: Any, input_shape: Sequence[int], backward: bool 
     return int(counter.get_total_flops())
 
 
-def _cpu_attention() -> dict[Any, Any]:
-    """torch counts fused attention on accelerators, and gives none for the CPU's."""
+def _attention() -> dict[Any, Any]:
+    """torch has no count for the CPU's fused attention, and for the others' counts recomputation too."""
     import torch
 
     def products(query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any) -> int:
@@ -59,12 +59,12 @@ def _cpu_attention() -> dict[Any, Any]:
     ) -> int:
         return 2 * products(query, key, value)
 
-    name, aten = "_scaled_dot_product_flash_attention_for_cpu", torch.ops.aten
-    return (
-        {getattr(aten, name): products, getattr(aten, f"{name}_backward"): backward}
-        if hasattr(aten, name)
-        else {}
-    )
+    aten, formulas = torch.ops.aten, {}
+    for kind in ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"):
+        for suffix, formula in (("", products), ("_backward", backward)):
+            if hasattr(aten, name := f"_scaled_dot_product_{kind}{suffix}"):
+                formulas[getattr(aten, name)] = formula
+    return formulas
 
 
 def _tensors(value: Any) -> Iterator[Any]:

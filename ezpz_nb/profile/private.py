@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -150,6 +151,14 @@ def quiet_torch() -> Iterator[None]:
         yield
     finally:
         level.value = before
+
+
+def collectives_so_far() -> int:
+    """In the default process group; 0 if that cannot be told."""
+    try:
+        return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
+    except (AttributeError, KeyError, RuntimeError):
+        return 0
 
 
 def live_samples(profiler: Any) -> list[tuple[list[str], float]]:

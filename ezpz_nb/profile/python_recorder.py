@@ -42,7 +42,7 @@ class PythonRecorder:
         self._thread = threading.Thread(target=self._keep_small, name="ezpz-profile", daemon=True)
 
     def start(self) -> None:
-        self._started = time.time()
+        self._started, self._collectives = time.time(), private.collectives_so_far()
         self._thread.start()
         self._profiler.start()
 
@@ -52,6 +52,7 @@ class PythonRecorder:
         finally:
             self._done.set()
         self._stopped = time.time()
+        self._collectives = private.collectives_so_far() - self._collectives
 
     def report(self) -> Report:
         from pyinstrument.renderers import ConsoleRenderer, HTMLRenderer
@@ -74,7 +75,8 @@ class PythonRecorder:
             seconds=seconds,
             compute=[0.0, max(0.0, seconds - in_collectives)],
             collectives=[0.0, in_collectives],
-            synced_backward=_synced_backward(stacks),
+            backward=sum(spent for stack, spent in stacks.items() if "run_backward\0" in stack[-1]),
+            synced=self._collectives > 1 or any(_DDP in frame for stack in stacks for frame in stack),
             ops=_functions(stacks),
             tree="\n".join(tree[:_TREE_LINES] + (["…"] if len(tree) > _TREE_LINES else [])),
             traces=[],
@@ -115,13 +117,6 @@ class PythonRecorder:
 def _is_collective(stack: Stack) -> bool:
     in_python = any(marker in frame for frame in stack for marker in _COLLECTIVES)
     return in_python or stack[-1].partition("\0")[0].endswith(_BUILT_IN_COLLECTIVES)
-
-
-def _synced_backward(stacks: dict[Stack, float]) -> float:
-    """DDP waits for its peers inside backward(), in C++."""
-    if not any(_DDP in frame for stack in stacks for frame in stack):
-        return 0.0
-    return sum(seconds for stack, seconds in stacks.items() if "run_backward\0" in stack[-1])
 
 
 def _name(frame: str) -> str:

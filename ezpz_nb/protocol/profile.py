@@ -24,7 +24,9 @@ class Report(TypedDict):
     # Seconds spent so far, at evenly spaced times from the start to the end of the recording.
     compute: list[float]
     collectives: list[float]  # in a collective, with no compute to hide it
-    synced_backward: float  # seconds in a backward pass whose waiting the profiler cannot see
+    # Python's profiler cannot see into backward(), where DDP waits for its peers.
+    backward: float  # seconds
+    synced: bool  # whether the ranks seem to have met in there
     ops: list[Operator]
     tree: str
     traces: list[str]

@@ -28,7 +28,7 @@ def event(name, start, length, thread=1, on_device=False, is_async=False, number
 def report(rank, compute, collectives, seconds=10.0, **more):
     return {
         **{"kind": "torch", "rank": rank, "start": 100.0, "recorded": seconds, "seconds": seconds},
-        **{"compute": [0, compute], "collectives": [0, collectives], "synced_backward": 0.0},
+        **{"compute": [0, compute], "collectives": [0, collectives], "backward": 0.0, "synced": False},
         **{"ops": [], "tree": "", "traces": [], "notes": [], **more},
     }
 
@@ -110,6 +110,16 @@ def test_nobody_is_blamed_for_jitter_or_for_a_slow_network():
     ):
         assert profile.slowest is None and "No single rank" in repr(profile)
     assert "Waiting for the rest: rank 3" in repr(profile_of(*(report(r, 1, 8 * (r == 3)) for r in range(4))))
+
+
+def test_pythons_profile_finds_the_waiting_in_backward_only_if_the_ranks_met_there():
+    def slowest(synced):
+        spent = {0: 8.0, 1: 8.0, 2: 1.0}
+        return profile_of(
+            *(report(r, 10, 0, kind="python", backward=spent[r], synced=synced and r == 1) for r in spent)
+        ).slowest
+
+    assert (slowest(True), slowest(False)) == (2, None)
 
 
 def test_a_rank_that_ends_late_is_the_slowest_without_any_collective():

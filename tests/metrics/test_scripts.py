@@ -145,7 +145,10 @@ def test_the_rank_slowed_on_purpose_is_named(job, name):
 def test_the_schedule_gives_a_trace_a_cycle_and_rank(job):
     traces = sorted(path.name for path in (job[0] / "scheduled").glob("*.gz"))
     assert traces == [f"rank{rank}-step{step}.trace.json.gz" for rank in range(3) for step in (3, 6)]
-    events = json.loads(gzip.decompress((job[0] / "scheduled" / traces[0]).read_bytes()))["traceEvents"]
+    events = json.loads(gzip.decompress((job[0] / "scheduled" / traces[0]).read_bytes()))
+    events = (
+        events["traceEvents"] if isinstance(events, dict) else events
+    )  # torch without Kineto writes a list
     assert sum(event["name"] == "aten::addmm" for event in events) == 2
     assert [path.name for path in (job[0] / "zero").glob("*.gz")] == ["rank0.trace.json.gz"]
 
