@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz_nb.backends import checkpoint, modules, precision, tensor_files
+from ezpz_nb.backends import checkpoint, modules, precision, replicas, tensor_files
 from ezpz_nb.backends.data import ShardedLoader
 from ezpz_nb.backends.options import Options
 from ezpz_nb.dist import collectives, devices, mesh, placement, setup_torch, world
+from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
 
@@ -32,6 +34,7 @@ class Backend(ABC):
     name: ClassVar[str]
     distributed: ClassVar[bool] = True
     checkpoint_format: ClassVar[str]
+    _mends_replicas = False  # the notebook's engine does it for DDP, and shards have no replicas
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -55,6 +58,7 @@ class Backend(ABC):
         self._batches = 0  # counted by step() since the last update
         self._has_gradients = False
         self._paused = False
+        self._faulted = False
         self._spoilt: Exception | None = None
         if options.sync_batch_norm and self.world_size > 1:
             modules.require_gpu_for_batch_norm(self.device)
@@ -95,7 +99,7 @@ class Backend(ABC):
         self._parameters = {modules.plain_name(name): each for name, each in model.named_parameters()}
         _owners[model] = (self.name, weakref.ref(self))
         self.steps = self._batches = 0
-        self._has_gradients = False
+        self._has_gradients = self._faulted = False
         self._clear_gradients()
         self._prepare_batch()
         return self.model, self.optimizer
@@ -110,6 +114,7 @@ class Backend(ABC):
             ) from self._spoilt
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise UsageError("backward takes the loss: a one-element tensor that the model has computed.")
+        self._rejoin()
         with self._reset_on_error():
             self._backward(loss, retain_graph)
         self._has_gradients = self._has_gradients or not self._paused
@@ -154,6 +159,11 @@ class Backend(ABC):
             self._spoilt = None
         except Exception as error:  # the fault that led here is the one to report now
             self._spoilt = error
+
+    def after_fault(self) -> None:
+        """The notebook's engine calls this on every rank after a cell has failed on any."""
+        self.reset()
+        self._faulted = self.world_size > 1
 
     def mean(self, value: Any) -> Any:
         """Average a tensor or number over the replicas, detached and in float32.
@@ -201,14 +211,14 @@ class Backend(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Collective: a copy of the whole model's weights on the CPU, for the unwrapped model to load."""
         self._require_model("state_dict")
-        return {
-            modules.plain_name(name): tensor_files.whole_copy(value)
-            for name, value in self._module.state_dict().items()
-        }
+        self._rejoin()
+        weights = self._module.state_dict(keep_vars=True)
+        return {modules.plain_name(name): self._whole_copy(value) for name, value in weights.items()}
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> Path:
         """Collective: write the model, the optimizer and rank 0's `extra` to a folder, atomically."""
         self._require_model("save")
+        self._rejoin()
         facts = {"format": self.checkpoint_format, "backend": self.name, "world_size": self.world_size}
         with checkpoint.writing(path, self.distributed, {**facts, "steps": self.steps}, extra) as draft:
             draft.facts.update(self._write(draft.folder))
@@ -262,6 +272,22 @@ class Backend(ABC):
 
     @abstractmethod
     def _read(self, saved: checkpoint.Saved) -> None: ...
+
+    def _whole_copy(self, value: Any) -> Any:
+        return tensor_files.whole_copy(value)
+
+    def _rejoin(self) -> None:
+        """After a fault, one rank may have made an update that another has not."""
+        if not self._faulted:
+            return
+        steps = replicas.gather(self.steps, None)
+        self.steps = max(steps)
+        if self._mends_replicas:
+            team = dist.get_process_group_ranks(self._replicas)
+            source = max(team, key=steps.__getitem__)
+            if replicas.mend(self._parameters.values(), self.optimizer, source, self._replicas):
+                notice(f"The replicas had come apart: rank {source}'s weights and optimizer were copied.")
+        self._faulted = False
 
     def _check_optimizer(self, model: nn.Module, optimizer: Any) -> None:
         if isinstance(optimizer, Optimizer):

@@ -66,7 +66,7 @@ class ShardedLoader(DataLoader):
         """Choose the next pass's order, as when resuming."""
         self._epoch = epoch
 
-    def reset(self) -> None:
+    def after_fault(self) -> None:
         """A failed cell may leave some ranks a pass ahead, so all go on from an order that none has used."""
         self._faults += 1
         self._epoch = self._faults * _EPOCHS_APART

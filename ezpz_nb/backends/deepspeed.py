@@ -41,6 +41,7 @@ class DeepSpeedBackend(Backend):
         self.config = deepspeed_config.build_config(options, replicas, self.device.type)
         self._layer_drop = _read_layer_drop(self.config.pop("progressive_layer_drop", {}))
         self._stage = deepspeed_config.zero_stage(self.config)
+        self._mends_replicas = self._stage == 0
         self._dtype = precision.low_dtype(deepspeed_config.precision_of(self.config), self.device)
         self._groups = _Groups if self._layout.size("tp") > 1 else None
         try:
@@ -95,7 +96,7 @@ class DeepSpeedBackend(Backend):
             mpu=self._groups,
         )
         if self._layer_drop:
-            engine.register_forward_pre_hook(partial(_pass_theta, **self._layer_drop), with_kwargs=True)
+            engine.register_forward_pre_hook(partial(_pass_theta, self._layer_drop), with_kwargs=True)
         # ZeRO's wrapper is no torch optimizer, so a scheduler would refuse it. They share their groups.
         return engine, engine.basic_optimizer
 
@@ -128,13 +129,9 @@ class DeepSpeedBackend(Backend):
         self._clear_gradients()
         deepspeed_private.drop_unfinished_step(self.model)
 
-    def state_dict(self) -> dict[str, Any]:
-        self._require_model("state_dict")
-        weights = {}
-        for name, value in self._module.state_dict(keep_vars=True).items():
-            with self._deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):
-                weights[modules.plain_name(name)] = value.detach().to("cpu", copy=True)
-        return weights
+    def _whole_copy(self, value: Any) -> Any:
+        with self._deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):
+            return super()._whole_copy(value)
 
     def _shapes(self) -> dict[str, list[int]]:
         return {name: list(getattr(each, "ds_shape", each.shape)) for name, each in self._parameters.items()}
@@ -202,8 +199,9 @@ def _require_layer_drop_keywords(model: nn.Module) -> None:
         ) from None
 
 
-def _pass_theta(engine: Any, args: Any, kwargs: dict, *, theta: float, gamma: float) -> tuple[Any, dict]:
+def _pass_theta(schedule: dict[str, float], engine: Any, args: Any, kwargs: dict) -> tuple[Any, dict]:
     if not engine.module.training:
         return args, kwargs
+    theta, gamma = schedule["theta"], schedule["gamma"]
     keep = (1 - theta) * math.exp(-gamma * engine.global_steps) + theta
     return args, {**kwargs, "progressive_layer_drop": True, "pld_theta": keep}

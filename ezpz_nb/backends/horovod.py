@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from ezpz_nb.backends import modules, precision
+from ezpz_nb.backends import modules, precision, replicas
 from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import HorovodOptions
 from ezpz_nb.backends.stepping import SteppingBackend
@@ -22,6 +21,7 @@ _WHEN_TOLD = sys.maxsize
 
 class HorovodBackend(SteppingBackend):
     name = "horovod"
+    _mends_replicas = True
     options: HorovodOptions
 
     def __init__(self, options: HorovodOptions) -> None:
@@ -42,7 +42,8 @@ class HorovodBackend(SteppingBackend):
         optimizer = build_optimizer(optimizer, model.to(self.device))
         modules.require_same_model([*model.parameters(), *model.buffers()], None)
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-        _broadcast_optimizer(optimizer)
+        # Horovod's own function first takes a step to create the state, which changes the training.
+        replicas.broadcast_optimizer(optimizer, 0, None)
         distributed = hvd.DistributedOptimizer(
             optimizer,
             named_parameters=model.named_parameters(),
@@ -80,22 +81,6 @@ class HorovodBackend(SteppingBackend):
     def _discard(self) -> None:
         self.optimizer.set_backward_passes_per_step(_WHEN_TOLD)
         super()._discard()
-
-
-def _broadcast_optimizer(optimizer: Optimizer) -> None:
-    """Horovod's own function first takes a step to create the state, which changes the training."""
-    state = collectives.broadcast(_on_cpu(optimizer.state_dict()))
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(state)
-    for group, loaded in zip(groups, optimizer.param_groups):  # a scheduler may hold the old groups
-        group.update(loaded)
-    optimizer.param_groups = groups
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
-    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def convert_batch_norms(module: Any, synchronized: type) -> nn.Module:

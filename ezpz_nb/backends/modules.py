@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ezpz_nb.backends.replicas import broadcast_tensors
 from ezpz_nb.dist.collectives import wire_device
 from ezpz_nb.protocol.errors import UsageError
 
@@ -107,11 +108,7 @@ def broadcast_weights(model: nn.Module, group: Any) -> None:
         return
     tensors = [local(tensor) for tensor in chain(model.parameters(), model.buffers())]
     require_same_model(tensors, group)
-    for tensor in tensors:
-        sent = tensor.to(wire_device(group)).contiguous()
-        dist.broadcast(sent, dist.get_global_rank(group, 0), group)
-        if sent is not tensor:
-            tensor.copy_(sent)
+    broadcast_tensors(tensors, dist.get_global_rank(group, 0), group)
 
 
 def require_same_model(tensors: list[torch.Tensor], group: Any) -> None:

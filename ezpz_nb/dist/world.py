@@ -84,14 +84,14 @@ def reopen(generation: int) -> None:
 
 
 def watch_faults(watcher: Any) -> None:
-    """Call `watcher.reset()` after each failed cell, for as long as the watcher lives."""
+    """Call `watcher.after_fault()` after each failed cell, for as long as the watcher lives."""
     _state.watchers.add(watcher)
 
 
 def note_fault() -> None:
     """The engine calls this on every rank after a cell failed on any: they stopped at different places."""
     for watcher in list(_state.watchers):
-        watcher.reset()
+        watcher.after_fault()
 
 
 def store_address() -> tuple[str, int] | None:

@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import numpy
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -137,7 +136,6 @@ def _reopened():
 
 
 def test_the_world_can_be_made_again(two):
-    pytest.importorskip("deepspeed")
     assert two.same(_reopened) == (2, b"here", 2, True)
 
 

@@ -94,6 +94,11 @@ def test_no_sync_schedulers_and_faults(ranks):
         assert result["weights"] == accumulated
 
 
+def test_replicas_that_a_fault_left_apart_are_mended(ranks):
+    result = ranks.same(with_horovod.train_as_in_a_notebook, training.train_after_one_rank_missed_an_update)
+    assert (result["steps"], result["weights"]) == (5, near(reference(range(5), "adamw")["weights"]))
+
+
 def test_optimizer_state_is_broadcast(ranks):
     assert ranks.same(with_horovod.with_a_used_optimizer) == near(reference(range(4), "adamw")["weights"])
 

@@ -5,8 +5,6 @@ import pytest
 from tests.library import training
 from tests.library.training import reference
 
-pytest.importorskip("deepspeed")
-
 BACKENDS = {
     "single": ("single", {}),
     "ddp": ("ddp", {}),
@@ -83,13 +81,17 @@ def test_a_scheduler_reaches_the_optimizer(two, name, options):
     assert weights == pytest.approx(reference(range(2))["weights"], abs=1e-5)
 
 
-@each(BACKENDS)
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_is_close_but_not_equal(two, name, options, precision):
-    if (name, precision) == ("deepspeed", "fp16"):
-        pytest.skip("DeepSpeed has no fp16 on the CPU")
+@each(
+    {
+        f"{precision}-{key}": (name, {**options, "precision": precision})
+        for precision in ("bf16", "fp16")
+        for key, (name, options) in BACKENDS.items()
+        if (name, precision) != ("deepspeed", "fp16")  # which it lacks on the CPU
+    }
+)
+def test_mixed_precision_is_close_but_not_equal(two, name, options):
     loop = {"gradient_accumulation_steps": 2, "clip_norm": 0.2}
-    result = two.same(training.train, name, range(6), precision=precision, **options, **loop)
+    result = two.same(training.train, name, range(6), **options, **loop)
     expected = reference(range(6), **loop)
     for key in ("losses", "weights", "norms"):
         assert result[key] == pytest.approx(expected[key], abs=0.01), key
@@ -102,3 +104,10 @@ def test_a_fault_costs_only_the_unfinished_update(two, name, options, where):
     result = two.same(training.train_through_fault, name, where, **options)
     expected = reference(range(6), gradient_accumulation_steps=2)
     assert result["weights"] == pytest.approx(expected["weights"], abs=1e-5)
+
+
+def test_replicas_that_a_fault_left_apart_are_mended(two):
+    result = two.same(training.train_after_one_rank_missed_an_update, "deepspeed")
+    assert "rank 1's weights and optimizer were copied" in result["said"]
+    assert result["steps"] == 5
+    assert result["weights"] == pytest.approx(reference(range(5), "adamw")["weights"], abs=1e-5)

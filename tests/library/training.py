@@ -1,5 +1,7 @@
 """One training loop, and the plain PyTorch that it must equal. The Horovod environment imports this too."""
 
+import contextlib
+import io
 from functools import partial
 
 import torch
@@ -155,6 +157,21 @@ def train_through_fault(name, where, **options):
             hook.remove()
             ezpz.dist.world.note_fault()
         return loop(backend, range(2, 6))
+
+
+def train_after_one_rank_missed_an_update(name, **options):
+    """As when Stop reaches rank 0 just before its optimizer's step, and rank 1 just after."""
+    with start(name, optimizer="adamw", **options) as backend:
+        loop(backend, range(2))
+        hook = backend.optimizer.register_step_pre_hook(_fail if backend.rank == 0 else lambda *_: None)
+        backend.backward(loss_of(backend, 2))
+        with contextlib.suppress(Fault):
+            backend.step()
+        hook.remove()
+        ezpz.dist.world.note_fault()
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            backend.state_dict()
+        return {"said": said.getvalue(), **loop(backend, range(3, 5)), "steps": backend.steps}
 
 
 def _trap(output):
