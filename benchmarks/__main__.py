@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import logging_cost, output_replay, overhead, scale, transfers
+from benchmarks import logging_cost, metrics_replay, output_replay, overhead, scale, transfers
 from benchmarks.bench import HEADING
 
 BENCHMARKS = {
@@ -21,6 +21,7 @@ BENCHMARKS = {
         scale.faults,
         scale.scale,
         output_replay.replay,
+        metrics_replay.gathering,
     )
 }
 

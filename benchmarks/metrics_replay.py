@@ -3,22 +3,21 @@
 Real: each rank's batching and sending, a TCPStore on loopback, rank 0's gathering, the run's file,
 the snapshots, and the dashboard's drawing and rate limit. Simulated: the ranks, which take turns in
 one process; the clock of the run; and the browser, which only counts what it is sent.
-
-    python benchmarks/metrics_replay.py [--ranks 1024] [--seconds 20] [--rate 10] [--metrics 5]
 """
 
 from __future__ import annotations
 
-import argparse
 import json
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from benchmarks.bench import Row
 from ezpz_nb.history import courier
 from ezpz_nb.history.batch import encode, make_batch
 from ezpz_nb.history.gatherer import Gatherer, RunOptions
@@ -143,15 +142,19 @@ def _loopback_store() -> Any:
     return dist.TCPStore("127.0.0.1", port, 1, True, master_listen_fd=listener.detach())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    for name, default in {"ranks": 1024, "seconds": 20, "rate": 10, "metrics": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    for name, figure in replay(**vars(parser.parse_args())).items():
-        print(f"{name:<34}{figure:>14,.{3 if name.endswith('load') else 0}f}")
-
-
-if __name__ == "__main__":
-    main()
+def gathering() -> Iterator[Row]:
+    small, large = replay(32), replay(1024)
+    assert large["rows_written"] == large["rows_logged"]
+    for measure, name, unit, scale in (
+        ("rank 0's CPU", "rank0_load", "% of a core", 100),
+        ("the kernel's CPU", "kernel_load", "% of a core", 100),
+        ("the busiest second to the browser", "browser_peak_bytes_per_second", "kB", 1e-3),
+    ):
+        yield Row(
+            f"1,024 ranks logging: {measure}",
+            scale * large[name],
+            unit,
+            "32 ranks",
+            scale * small[name],
+            "simulated",
+        )
