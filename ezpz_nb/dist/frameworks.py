@@ -12,7 +12,7 @@ from ezpz_nb.dist import deepspeed_private, devices, placement
 from ezpz_nb.protocol.errors import StartError, UsageError
 
 _REMEDIES = {
-    "deepspeed": 'DeepSpeed is not installed: run pip install "ezpz_nb[deepspeed]".',
+    "deepspeed": "DeepSpeed is not installed: run pip install deepspeed.",
     "horovod": "Horovod is not installed: take it from your site's modules, or from conda-forge "
     "(python=3.9 horovod pytorch=2.1).",
     "tensorflow": "TensorFlow is not installed: install the version that your Horovod was built for.",

@@ -123,7 +123,7 @@ def _digits() -> Data:
     try:
         from sklearn.datasets import load_digits
     except ImportError:
-        raise UsageError('digits needs scikit-learn: run pip install "ezpz_nb[examples]".') from None
+        raise UsageError("digits needs scikit-learn: run pip install scikit-learn.") from None
     digits = load_digits()
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0)).numpy()
     train, test = (
@@ -145,7 +145,7 @@ def _from_folders(name: str, root: Path) -> Data:
     try:
         from ezpz_nb.examples.image_folders import ClassFolders
     except ImportError as error:
-        raise UsageError(f'{name} needs torchvision ({error}): run pip install "ezpz_nb[vision]".') from None
+        raise UsageError(f"{name} needs torchvision ({error}): run pip install torchvision.") from None
     train = ClassFolders(base / "train", None)
     test = ClassFolders(held_out, train.class_to_idx)
     return Data(name, train, test, train.shape, len(train.classes), f"from {base}")

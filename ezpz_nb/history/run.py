@@ -142,9 +142,7 @@ class History:
         try:
             import xarray
         except ImportError:
-            raise UsageError(
-                'get_dataset needs xarray: pip install "ezpz_nb[xarray]". Or call to_dataframe.'
-            ) from None
+            raise UsageError("get_dataset needs xarray: pip install xarray. Or call to_dataframe.") from None
         frame = self._table().after_warmup(warmup).frame()
         names = {column: str(column).replace("/", "_") for column in frame}  # NetCDF forbids the slash
         if len(set(names.values())) == len(names):

@@ -82,5 +82,5 @@ def add_config(run: Any, config: Any) -> None:
 
 def explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in ("wandb", "tensorboard"):
-        return f'{error.name} is not installed (pip install "ezpz_nb[{error.name}]").'
+        return f"{error.name} is not installed (pip install {error.name})."
     return f"{type(error).__name__}: {error}"

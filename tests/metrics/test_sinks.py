@@ -86,7 +86,7 @@ def test_backends_that_are_unknown_missing_or_disabled(monkeypatch, capsys):
     assert capsys.readouterr().err == ""
     monkeypatch.setenv("WANDB_DISABLED", "false")
     assert ezpz.History(project_name="p").update({"x": 1}) == "x=1"
-    assert 'pip install "ezpz_nb[wandb]"' in capsys.readouterr().err
+    assert "pip install wandb" in capsys.readouterr().err
 
 
 def wandb_records(path):
