@@ -88,6 +88,22 @@ def pull_parser() -> Parser:
     return parser
 
 
+def metrics_parser() -> Parser:
+    parser = Parser("%ezpz_metrics")
+    add = parser.add_argument
+    add("--run", metavar="RUN", help="another run: its name, its path, or -2 for the one before the latest")
+    add("--per-rank", action="store_true", help="one row a step and rank")
+    add("--list", action="store_true", help="list the runs")
+    add("--name", help="give the run a name")
+    add("--plot", action="store_true", help="draw the run; each option below implies it")
+    add("--overlay", nargs="+", metavar="RUN", default=[], help="draw these runs with it")
+    add("--keys", nargs="+", metavar="NAME", default=[], help="draw these metrics only")
+    add("--log-scale", action="store_true", help="logarithmic y axes")
+    add("--smoothing", type=float, metavar="S", help="from 0 (none) to below 1")
+    add("-h", "--help", action="store_true", help="show this")
+    return parser
+
+
 _LEADING_FLAG = re.compile(
     r"\s*(--(?:ranks|timeout)[= ]\s*\S+|--profile(?:[= ]\s*(?:torch|python)(?=\s))?|--\w\S*)"
 )

@@ -8,9 +8,10 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.notebook import dashboard_widget
+from ezpz_nb.notebook.output import Output
 from ezpz_nb.protocol.metrics import RunView
 from ezpz_nb.protocol.status import ClusterStatus
 
@@ -18,19 +19,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from ezpz_nb.views.dashboard import StripCell, Style
-
-
-class Output(Protocol):
-    """Where one cell's output goes."""
-
-    @property
-    def rich(self) -> bool: ...
-
-    def display(self, bundle: dict, metadata: dict | None = None, display_id: str | None = None) -> None: ...
-
-    def update(self, bundle: dict, display_id: str, metadata: dict | None = None) -> None: ...
-
-    def write(self, text: str, stream: str = "stdout") -> None: ...
 
 
 class Metrics:
@@ -46,13 +34,13 @@ class Metrics:
 
     def frame(self, per_rank: bool = False, run: str | None = None) -> pd.DataFrame:
         """The latest run, or the one with this name or path, as far as it has been written."""
-        from ezpz_nb.notebook.dashboard_magic import find_run, read_table
+        from ezpz_nb.notebook.metrics_magic import find_run, read_table
 
         return read_table(find_run(self, run)).frame(per_rank)
 
     def magic(self, line: str) -> Any:
         """Serve `%ezpz_metrics`."""
-        from ezpz_nb.notebook.dashboard_magic import serve
+        from ezpz_nb.notebook.metrics_magic import serve
 
         return serve(self, line)
 

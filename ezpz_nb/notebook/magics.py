@@ -104,8 +104,9 @@ class EzpzMagics(Magics):
             self.shell.user_ns[name] = [values[name] for values in pulled] if flags.all else pulled[0][name]
 
     @line_magic
+    @_with_flags(arguments.metrics_parser())
     def ezpz_metrics(self, line: str) -> Any:
-        """Return the latest run as a DataFrame: %ezpz_metrics [--per-rank] [--run NAME]. Try --help."""
+        """Return the latest run as a DataFrame."""
         return self.cluster.serve_metrics(line)
 
     @line_magic

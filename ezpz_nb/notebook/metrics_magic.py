@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history import runfile
+from ezpz_nb.notebook.arguments import metrics_parser
+from ezpz_nb.notebook.output import current_output
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.status import ClusterStatus
 from ezpz_nb.views.text import plain
@@ -19,38 +20,9 @@ if TYPE_CHECKING:
     from ezpz_nb.notebook.dashboard import Metrics
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[0].upper()}{message[1:]}. See %ezpz_metrics --help.")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(
-        "%ezpz_metrics", description="The latest run as a DataFrame.", add_help=False, allow_abbrev=False
-    )
-    add = parser.add_argument
-    add("--run", metavar="RUN", help="another run: its name, its path, or -2 for the one before the latest")
-    add("--per-rank", action="store_true", help="one row a step and rank")
-    add("--list", action="store_true", help="list the runs")
-    add("--name", help="give the run a name")
-    add("--plot", action="store_true", help="draw the run; each option below implies it")
-    add("--overlay", nargs="+", metavar="RUN", default=[], help="draw these runs with it")
-    add("--keys", nargs="+", metavar="NAME", default=[], help="draw these metrics only")
-    add("--log-scale", action="store_true", help="logarithmic y axes")
-    add("--smoothing", type=float, metavar="S", help="from 0 (none) to below 1")
-    add("-h", "--help", action="store_true", help="show this")
-    return parser
-
-
 def serve(metrics: Metrics, line: str) -> pd.DataFrame | None:
-    parser = _parser()
-    try:
-        words = shlex.split(line)
-    except ValueError as error:
-        parser.error(str(error))
-    if "#" in words:
-        words = words[: words.index("#")]
-    options = parser.parse_args(words)
+    parser = metrics_parser()
+    options = parser.read(line)
     if options.help:
         print(parser.format_help())
         return None
@@ -161,26 +133,6 @@ def _rename(metrics: Metrics, path: Path, name: str) -> None:
     print(f"Run {plain(before)} is now {plain(name)}.")
 
 
-class _HereOutput:
-    """The output of the cell that is running."""
-
-    def __init__(self) -> None:
-        from IPython import get_ipython
-
-        self.rich = hasattr(get_ipython(), "kernel")
-
-    def display(self, bundle: dict, metadata: dict | None = None, display_id: str | None = None) -> None:
-        from IPython.display import display
-
-        display(bundle, raw=True)
-
-    def update(self, bundle: dict, display_id: str, metadata: dict | None = None) -> None:
-        self.display(bundle)
-
-    def write(self, text: str, stream: str = "stdout") -> None:
-        print(text, end="")
-
-
 def _plot(metrics: Metrics, options: argparse.Namespace) -> None:
     from ezpz_nb.history.gatherer import MAX_RUNS_SHOWN, make_snapshot
     from ezpz_nb.views.dashboard import Style
@@ -200,6 +152,6 @@ def _plot(metrics: Metrics, options: argparse.Namespace) -> None:
     for key in options.keys:
         if key not in known:
             raise UsageError(f"There is no metric {key!r}: choose from {plain(', '.join(known), 400)}.")
-    dashboard = metrics.open(_HereOutput(), lambda: ClusterStatus("idle"))
+    dashboard = metrics.open(current_output(), lambda: ClusterStatus("idle"))
     dashboard.style = Style(options.log_scale, smoothing)
     dashboard.show([run for run in make_snapshot(runs, options.keys)["runs"] if run["curves"]])
