@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+QUICKSTART, *OTHERS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = [QUICKSTART, *(pytest.param(path, marks=pytest.mark.examples) for path in OTHERS)]
 DOWNLOADS_A_MODEL = "09_fine_tune_gpt2.ipynb"
 
 
