@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 
+import ezpz_nb
 from benchmarks import logging_cost, metrics_replay, output_replay, overhead, scale, transfers
 from benchmarks.bench import HEADING
 
@@ -34,6 +36,7 @@ def main() -> None:
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {min(unknown)!r}: choose from {', '.join(BENCHMARKS)}")
+    compileall.compile_dir(ezpz_nb.__path__[0], quiet=1)  # as pip does for the peers, but not for a checkout
     print(HEADING)
     for name in names:
         for row in BENCHMARKS[name]():

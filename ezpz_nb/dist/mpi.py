@@ -23,6 +23,9 @@ def connect(launch: Launch) -> Any:
     if optional and running_world() is None:
         return None  # the variables are enough, and MPI can hang on a plugin that does not suit it
     _refuse_in_a_ranks_child()
+    if (launch.local_world_size or 1) > (os.cpu_count() or 1):
+        # Ranks that wait in MPICH would otherwise spin, on cores that the late ones need.
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -12,13 +12,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 
 from ezpz_nb.job import launcher_rank
-from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.protocol.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 from ezpz_nb.protocol.reports import write_report
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 _READ_BYTES = 1 << 16
 _TAIL_LINES = 8
 
@@ -40,9 +39,7 @@ def _last_lines(descriptor: int) -> list[str]:
 
 def main(folder: str) -> None:
     launcher = os.getppid()
-    stop_signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: stop_signals.append(number))
+    signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP)
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # hydra's news of a failed rank; the engine inherits this
     adopt_orphans()
@@ -62,13 +59,13 @@ def main(folder: str) -> None:
             preexec_fn=die_with_parent,
         )
         write_report(log, "started", engine.pid, rank=launcher_rank(os.environ))
-        while not stop_signals and os.getppid() == launcher:
+        while not signals.told_to_stop and os.getppid() == launcher:
             code = reap_children().get(engine.pid)
             if code is not None:
                 engine.returncode = code
                 output = "\n".join([*_last_lines(out.fileno()), *_last_lines(err.fileno())])
                 write_report(log, "ended", engine.pid, output, code=code)
-            time.sleep(_POLL_SECONDS)
+            signals.wait(_POLL_SECONDS)
 
     from ezpz_nb.job.processes import end_processes, process_tree
 

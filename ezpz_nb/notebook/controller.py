@@ -12,6 +12,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+if __name__ == "__main__":
+    sys.modules["numpy"] = None  # type: ignore[assignment]  # only the task scheduler uses it, and none runs
+
 import zmq
 from ipyparallel.controller import app
 from IPython.core.profiledir import ProfileDir

@@ -19,10 +19,10 @@ import psutil
 
 from ezpz_nb.job.processes import end_processes, process_tree
 from ezpz_nb.notebook.folder import ClusterFolder, remove_old_logs
-from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.protocol.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 from ezpz_nb.protocol.reports import write_report
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 
 
 class _Lease:
@@ -35,9 +35,9 @@ class _Lease:
         self._last_owned = time.monotonic()
 
     def holds(self) -> bool:
-        if not self._is_owned():
+        if not (owned := self._is_owned()):
             self._owner = self._folder.owner()  # a new kernel may have attached
-        if self._is_owned():
+        if owned or self._is_owned():
             self._last_owned = time.monotonic()
             return True
         return time.monotonic() - self._last_owned < self._keep
@@ -51,9 +51,7 @@ class _Lease:
 
 
 def main(folder: ClusterFolder) -> None:
-    stop_signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda number, _: stop_signals.append(number))
+    signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
     adopt_orphans()
     orders = json.load(sys.stdin)
     lease = _Lease(folder, orders["keep"])
@@ -63,13 +61,13 @@ def main(folder: ClusterFolder) -> None:
             child = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
             children[child.pid] = (role, child)
         remove_old_logs()
-        while not stop_signals and lease.holds():
+        while not signals.told_to_stop and lease.holds():
             for pid, code in reap_children().items():
                 if pid in children:
                     role, child = children.pop(pid)
                     child.returncode = code
                     write_report(1, "exited", pid, role=role, code=code)
-            time.sleep(_POLL_SECONDS)
+            signals.wait(_POLL_SECONDS)
     finally:
         # SIGTERM goes to the launcher first, so that it can end its ranks on other hosts.
         everyone = process_tree(os.getpid())[1:]

@@ -19,6 +19,7 @@ from ezpz_nb.protocol.events import Died, Event, Finished, Vitals
 
 # Longer than the supervisor itself allows the launcher.
 _SUPERVISOR_GRACE_SECONDS = 8.0
+_TICKS_A_SUPERVISOR_CHECK = 4  # the check is most of what an idle kernel does
 
 
 @dataclass
@@ -59,6 +60,7 @@ class World:
         self.link: Link
         self._supervisor = supervisor
         self._connected = self._watching = False
+        self._ticks = 0
         self._lock = threading.Lock()
 
     @property
@@ -152,7 +154,8 @@ class World:
                         self.note_death(rank, describe_exit(report["code"]), report["output"])
             elif report["kind"] == "exited":
                 self._lose_all(f"was lost when the {report['role']} {describe_exit(report['code'])}")
-        if not self.is_supervised():
+        self._ticks += 1
+        if self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and not self.is_supervised():
             self._lose_all("was lost when the cluster's supervisor ended")
 
     def _lose_all(self, cause: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import select
 import signal
 
 _PR_SET_PDEATHSIG = 1
@@ -20,6 +21,26 @@ def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent ends, so that they can still be found."""
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class SignalWaiter:
+    """Sleeps until a child ends or one of `stop_signals` arrives. For the main thread of a helper process."""
+
+    def __init__(self, *stop_signals: int) -> None:
+        self.told_to_stop = False
+        self._readable, writable = os.pipe()
+        os.set_blocking(writable, False)
+        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in stop_signals:
+            signal.signal(number, self._stop)
+
+    def wait(self, seconds: float) -> None:
+        if select.select([self._readable], [], [], seconds)[0]:
+            os.read(self._readable, 4096)
+
+    def _stop(self, *_: object) -> None:
+        self.told_to_stop = True
 
 
 def reap_children() -> dict[int, int]:
