@@ -17,7 +17,7 @@ from ezpz_nb.job import launcher_rank
 from ezpz_nb.protocol.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 from ezpz_nb.protocol.reports import write_report
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 _READ_BYTES = 1 << 16
 _TAIL_LINES = 8
 

@@ -21,6 +21,8 @@ from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Event, Reply
 from ezpz_nb.protocol.ranks import name_ranks
 
+_TICK_SECONDS = 0.5
+
 
 class Answers:
     """The replies to one request, as they come in."""
@@ -141,14 +143,14 @@ class Link:
             poller.register(notices, zmq.POLLIN)
             due = 0.0
             while True:
-                for socket, _ in poller.poll(250):
+                for socket, _ in poller.poll(int(1000 * _TICK_SECONDS)):
                     frames = socket.recv_multipart()
                     if socket is iopub:
                         self._take_events(frames[-1])
                     else:
                         self._take_notice(frames)
                 if time.monotonic() >= due:
-                    due = time.monotonic() + 0.2
+                    due = time.monotonic() + 0.9 * _TICK_SECONDS
                     self._on_tick()
 
     def _take_events(self, data: bytes) -> None:

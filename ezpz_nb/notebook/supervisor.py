@@ -22,7 +22,7 @@ from ezpz_nb.notebook.folder import ClusterFolder, remove_old_logs
 from ezpz_nb.protocol.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 from ezpz_nb.protocol.reports import write_report
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 
 
 class _Lease:

@@ -19,7 +19,7 @@ from ezpz_nb.protocol.events import Died, Event, Finished, Vitals
 
 # Longer than the supervisor itself allows the launcher.
 _SUPERVISOR_GRACE_SECONDS = 8.0
-_TICKS_A_SUPERVISOR_CHECK = 4  # the check is most of what an idle kernel does
+_TICKS_A_SUPERVISOR_CHECK = 2  # the check is most of what an idle kernel does
 
 
 @dataclass
