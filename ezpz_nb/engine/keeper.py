@@ -29,7 +29,7 @@ def _last_lines(descriptor: int) -> list[str]:
     text, crash, dump = (
         text.rpartition("Fatal Python error") if "Fatal Python error" in text else (text, "", "")
     )
-    frames = list(filter(None, (crash + dump).splitlines()))
+    frames = list(filter(None, (crash + dump.partition("Extension modules:")[0]).splitlines()))
     in_cell = [index for index, line in enumerate(frames) if "<ipython-input-" in line]
     frames = frames[: in_cell[0] + 1 if in_cell else _TAIL_LINES]
     if len(frames) > _TAIL_LINES:

@@ -70,7 +70,7 @@ class Replicas:
     def reset(self, keys: Collection[str], sharded: bool) -> list[str]:
         """Make models forget their half-done iteration. Return the names of those that cannot."""
         failed = []
-        for key, ddp in self._models().items():
+        for key, ddp in sorted(self._models().items()):  # a reset communicates, so all go in one order
             training_state.agree_on_buffers(ddp)
             if key in keys and not training_state.reset_ddp(ddp):
                 failed.append(self._name(ddp))

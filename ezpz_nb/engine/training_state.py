@@ -5,6 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from ezpz_nb.backends.torch_private import drop_whole_gradients
 
 
@@ -26,9 +29,20 @@ def reset_ddp(ddp: Any) -> bool:
     """Forget the iteration. All replicas must do so together. Return whether this torch can."""
     if not hasattr(ddp, "_update_process_group"):
         return not is_in_backward(ddp)
+    settled = torch.tensor(int(ddp._has_rebuilt_buckets), device=ddp.device)
+    dist.all_reduce(settled, dist.ReduceOp.MIN, ddp.process_group)
     ddp._update_process_group(ddp.process_group)
+    if not settled:
+        _agree_on_buckets(ddp)
     ddp.require_backward_grad_sync = True
     return True
+
+
+def _agree_on_buckets(ddp: Any) -> None:
+    # DDP's second forward broadcasts a new layout of gradients, and a fault can leave some ranks without it.
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+    ddp._update_process_group(ddp.process_group)  # so that it still learns the order of a real backward
 
 
 def agree_on_buffers(ddp: Any) -> None:

@@ -89,6 +89,17 @@ def test_training_goes_on_after_a_fault_in_each_phase(lab, kind):
     assert distance_from_one_process(lab, 2 if kind == "tp" else 3) < 1e-6
 
 
+@pytest.mark.parametrize("absent", [0, 1, 2, 3])
+def test_a_fault_while_ddp_regroups_its_gradients(lab, absent):
+    # The second forward broadcasts a new layout of buckets, which reaches some ranks and not others.
+    build(lab, "ddp")
+    fails_on_ranks(
+        lab, f"for turn in range(2): assert (turn, rank) != (1, {absent}); step(model, optimizer, rows)"
+    )
+    on_ranks(lab, "for _ in range(3): step(model, optimizer, rows)")
+    assert distance_from_one_process(lab, 4) < 1e-6
+
+
 def test_replicas_are_brought_back_in_step_and_the_user_is_told(lab):
     build(lab, "ddp", "torch.optim.Adam(model.parameters(), lr=0.1)")
     on_ranks(lab, "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.9**epoch)")
