@@ -109,8 +109,14 @@ def px_notebook() -> contextlib.AbstractContextManager[Notebook]:
     return _notebook("%%px", start, "cluster.stop_cluster_sync()")
 
 
-def under_mpiexec(code: str) -> str:
-    """Run code on two bare ranks, and return what they print."""
+def under_mpiexec(code: str, ranks: int = 2) -> str:
+    """Run code on bare ranks, and return what they print."""
     script = f"{JOIN_BY_HAND}{code}\nimport os; dist.barrier(); os._exit(0)"
-    command = [MPIEXEC, "-n", "2", sys.executable, "-u", "-c", script]
+    command = [MPIEXEC, "-n", str(ranks), sys.executable, "-u", "-c", script]
     return subprocess.run(command, capture_output=True, text=True, timeout=600).stdout
+
+
+def bare_start_seconds(ranks: int = 2) -> float:
+    began = time.time()
+    report = f"{FIRST_COLLECTIVE}if rank == 0: print(__import__('time').time())"
+    return float(under_mpiexec(report, ranks)) - began

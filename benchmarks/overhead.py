@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.bench import FIRST_COLLECTIVE, Notebook, Row, ezpz_notebook, px_notebook, under_mpiexec
+from benchmarks.bench import Notebook, Row, bare_start_seconds, ezpz_notebook, px_notebook
 
 MB = 1e6
 
@@ -17,10 +17,7 @@ def startup() -> Iterator[Row]:
         for times, contender in ((ours, ezpz_notebook), (px, px_notebook)):
             with contender() as notebook:
                 times.append(notebook.start_seconds)
-        began = time.time()
-        bare.append(
-            float(under_mpiexec(f"{FIRST_COLLECTIVE}if rank == 0: print(__import__('time').time())")) - began
-        )
+        bare.append(bare_start_seconds())
     measure = "`%load_ext` to the first all_reduce"
     yield Row(measure, median(ours), "s", "`%%px`", median(px), "≤ 0.5")
     yield Row(measure, median(ours), "s", "bare `mpiexec`", median(bare), "aim 1.25")

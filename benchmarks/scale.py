@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.bench import Notebook, Row, ezpz_notebook
+from benchmarks.bench import Notebook, Row, bare_start_seconds, ezpz_notebook
 
 ERROR = "%%distributed\nif rank == 1: raise ValueError\ndist.barrier()"
 BUSY_CELL = """import time
@@ -31,7 +31,13 @@ def _until_stopped(notebook: Notebook, code: str) -> float:
     return time.perf_counter() - began
 
 
+def _start_seconds(ranks: int) -> float:
+    with ezpz_notebook(ranks) as ours:
+        return ours.start_seconds
+
+
 def _figures(ranks: int) -> dict[tuple[str, str], float]:
+    starts = [_start_seconds(ranks) for _ in range(2)]
     with ezpz_notebook(ranks) as ours:
         latency = 1000 * median(ours.on_ranks("pass") for _ in range(100))
         recovery = median(_until_failure(ours, ERROR) for _ in range(5))
@@ -39,7 +45,7 @@ def _figures(ranks: int) -> dict[tuple[str, str], float]:
         ours.browser_bytes = 0
         seconds = ours.on_ranks(BUSY_CELL)
         return {
-            ("start-up", "s"): ours.start_seconds,
+            ("start-up", "s"): median([*starts, ours.start_seconds]),
             ("a trivial cell", "ms"): latency,
             ("recovery from an error", "s"): recovery,
             ("to the browser", "kB/s"): ours.browser_bytes / seconds / 1000,
@@ -49,7 +55,10 @@ def _figures(ranks: int) -> dict[tuple[str, str], float]:
 def scale() -> Iterator[Row]:
     base = _figures(2)
     for ranks in (8, 32):
-        for (name, unit), value in _figures(ranks).items():
+        figures = _figures(ranks)
+        floor = bare_start_seconds(ranks)
+        yield Row(f"{ranks} ranks: start-up", figures["start-up", "s"], "s", "bare `mpiexec`", floor)
+        for (name, unit), value in figures.items():
             target = "flat" if unit == "kB/s" else f"≤ {ranks // 2}"
             yield Row(f"{ranks} ranks: {name}", value, unit, "2 ranks", base[name, unit], target)
 
