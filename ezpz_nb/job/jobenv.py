@@ -157,6 +157,6 @@ def _read(path: Path) -> SavedJob:
         per_host = {len(allocation.slots), len(allocation.cpus)} <= {0, len(allocation.hosts)}
         if known and per_host and all(name.isidentifier() for name, _ in variables):
             return SavedJob(path, allocation, end_time, record["saved_on"], record["nodefile"])
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         pass
     raise UsageError(f"The saved job {path} is damaged: remove it, and run `ezpz-nb jobenv save` again.")

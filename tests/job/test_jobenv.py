@@ -78,6 +78,7 @@ def test_saving_needs_a_job(site):
         ({"hosts": ["-x"]}, "damaged"),
         ({"variables": {"A;B": "1"}}, "damaged"),
         ({"slots": [1]}, "damaged"),
+        ({"slots": [float("inf"), 1]}, "damaged"),
     ],
 )
 def test_a_newer_or_damaged_file_is_refused(site, change, message):
