@@ -74,7 +74,25 @@ def _meet_by_mpi(comm: Any, port: int | None, timeout: float) -> Meeting:
     address = comm.bcast(offer)
     if isinstance(address, EzpzError):
         raise address
-    return Meeting(place, masks, store or _connect(address, timeout), address)
+    store = store or _connect(address, timeout)
+    _drive_mpi_until_all_have_met(comm, store, timeout)
+    return Meeting(place, masks, store, address)
+
+
+def _drive_mpi_until_all_have_met(comm: Any, store: Any, timeout: float) -> None:
+    """A message may move only while its sender is inside MPI, though the call that sent it has returned."""
+    key, deadline, pause = "ezpz_nb/met", time.monotonic() + timeout, 0.001
+    met = store.add(key, 1)
+    while met % comm.Get_size():
+        if time.monotonic() > deadline:
+            raise StartError(
+                f"Not all ranks reached rank 0 within {timeout:g} s: "
+                "name a network that all nodes share in EZPZ_NB_INTERFACE."
+            )
+        comm.Iprobe()
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+        met = store.add(key, 0)
 
 
 def _meet_by_variables(launch: Launch, port: int | None, timeout: float) -> Meeting:

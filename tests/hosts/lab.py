@@ -114,7 +114,9 @@ class Lab:
     def prefix(self, host, cwd=None):
         """Return the words that run a command on a host."""
         enter = ["nsenter", f"--target={self.pids[host]}", "--net", "--uts", "--ipc", "--mount", "--pid"]
-        return [*enter, f"--wdns={cwd or self.root}", "env", f"SLURM_CONF={self.env['SLURM_CONF']}"]
+        # The hosts share this machine's cores, which MPICH cannot know, so a waiting rank must sleep.
+        variables = [f"SLURM_CONF={self.env['SLURM_CONF']}", "MPIR_CVAR_ENABLE_HEAVY_YIELD=1"]
+        return [*enter, f"--wdns={cwd or self.root}", "env", *variables]
 
     def run(self, host, *command, cwd=None, env=None, timeout=90):
         return subprocess.run(
