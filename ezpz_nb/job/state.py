@@ -11,6 +11,7 @@ from typing import Any
 
 from ezpz_nb.job.hostfile import read_text
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.files import replace_privately
 
 
 def state_home(environ: Mapping[str, str] | None = None) -> Path:
@@ -49,14 +50,9 @@ def create_run_dir(path: Path) -> Path:
 
 
 def write_whole(path: Path, text: str) -> Path:
-    """Write a private file so that a reader sees all of it or none."""
-    temporary = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(text)
-        os.replace(temporary, path)
+        replace_privately(path, text)
     except OSError as error:
-        temporary.unlink(missing_ok=True)
         raise UsageError(
             f"Cannot write {path} ({error.strerror}): check its folder and your quota."
         ) from None

@@ -1,4 +1,4 @@
-"""The small JSON files in a cluster's folder, which other processes read while we write."""
+"""Small files, such as those in a cluster's folder, which other processes read while we write."""
 
 from __future__ import annotations
 
@@ -12,11 +12,19 @@ ENGINE_CONNECTION = "ipcontroller-engine.json"
 CLIENT_CONNECTION = "ipcontroller-client.json"
 
 
+def replace_privately(path: Path, text: str) -> None:
+    """Write a file that only this user can read, so that a reader sees all of it or none."""
+    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(text)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_private(path: Path, content: dict[str, Any]) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(content, file)
-    os.replace(draft, path)
+    replace_privately(path, json.dumps(content))
 
 
 def read_if_present(path: Path) -> dict[str, Any] | None:
