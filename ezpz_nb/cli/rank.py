@@ -17,7 +17,7 @@ import sys
 
 from ezpz_nb.cli.script import NOTICE
 from ezpz_nb.job import launcher_rank
-from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children, wake_on_signals
 
 CONTACT = "EZPZ_NB_SUPERVISOR"  # address, port and token
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -30,17 +30,6 @@ def keep_alive(line: socket.socket) -> None:
     for option, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 4)):
         if hasattr(socket, option):
             line.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-
-
-def wake_on_signals(numbers: tuple[signal.Signals, ...]) -> int:
-    """Return a descriptor from which each of these signals can be read as one byte."""
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in numbers:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still holds
-            signal.signal(number, lambda *_: None)
-    return reader
 
 
 def _call(contact: str) -> socket.socket | None:

@@ -23,15 +23,23 @@ def adopt_orphans() -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def wake_on_signals(numbers: tuple[signal.Signals, ...]) -> int:
+    """Return a descriptor from which each of these signals can be read as one byte."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in numbers:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still holds
+            signal.signal(number, lambda *_: None)
+    return reader
+
+
 class SignalWaiter:
     """Sleeps until a child ends or one of `stop_signals` arrives. For the main thread of a helper process."""
 
     def __init__(self, *stop_signals: int) -> None:
         self.told_to_stop = False
-        self._readable, writable = os.pipe()
-        os.set_blocking(writable, False)
-        signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._readable = wake_on_signals((signal.SIGCHLD,))
         for number in stop_signals:
             signal.signal(number, self._stop)
 
