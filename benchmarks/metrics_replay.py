@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from benchmarks.bench import Row
 from ezpz_nb.history import courier
@@ -99,7 +98,6 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
             dashboard.feed(json.loads(snapshots.pop()))
         dashboard.tick()
 
-    process = psutil.Process()
     with tempfile.TemporaryDirectory() as folder:
         run = gatherer.open("run", None, ranks, RunOptions(path=Path(folder, "metrics.jsonl")))
         for tick in range(1, ticks + 1):
@@ -109,25 +107,18 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
             if tick % 5 == 0 or tick == ticks:
                 timed("rank 0", gather)
             timed("kernel", draw)
-            if tick == ticks // 2:
-                halfway = process.memory_info().rss
         timed("kernel", dashboard.close)
-        growth = process.memory_info().rss - halfway
         with open(run.path or "", "rb") as file:
-            rows, file_bytes = sum(1 for _ in file) - 1, file.tell()
+            rows = sum(1 for _ in file) - 1
     updates, peak_bytes = browser.busiest_second()
     return {
-        "ranks": ranks,
         "rows_logged": sum(logged),
         "rows_written": rows,
         "rank0_load": spent["rank 0"] / seconds,
         "kernel_load": spent["kernel"] / seconds,
-        "file_bytes_per_second": file_bytes / seconds,
-        "browser_bytes_per_second": sum(size for _, size in browser.messages) / seconds,
         "browser_peak_bytes_per_second": peak_bytes,
         "browser_peak_updates_per_second": updates,
         "saved_bytes": browser.messages[-1][1],
-        "second_half_growth_bytes": growth,
     }
 
 
