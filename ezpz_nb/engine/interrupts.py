@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import signal
 import sys
 import threading
@@ -17,10 +18,20 @@ from ezpz_nb.engine import stacks
 
 # How long Stop waits for an optimizer step, an exception handler or the engine's own code to end.
 _PATIENCE_SECONDS = 0.5
+# A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
+_IMPORT_PATIENCE_SECONDS = 30.0
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
 
 def _in_optimizer_step(frame: FrameType) -> bool:
     return frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith("optimizer.py")
+
+
+def _in_library_import(frame: FrameType) -> bool:
+    code, caller = frame.f_code, frame.f_back
+    imported = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
+    # IPython tries only once to load a magic.
+    return (imported or code.co_name == "load_lazy") and bool(_INSTALLED.search(code.co_filename))
 
 
 class Interrupts:
@@ -92,8 +103,13 @@ class Interrupts:
         requested_at = self._requested_at
         if requested_at is None or not self.armed or self._postponed or frame is None:
             return
-        if time.monotonic() - requested_at < _PATIENCE_SECONDS:
-            frames = list(stacks.outwards(frame))
+        frames = list(stacks.outwards(frame))
+        if any(each.f_code is self._on_unraisable.__code__ for each in frames):  # it would be dropped there
+            return
+        waited = time.monotonic() - requested_at
+        if waited < _IMPORT_PATIENCE_SECONDS and any(map(_in_library_import, frames)):
+            return
+        if waited < _PATIENCE_SECONDS:
             in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
             # A loop that prints takes the signal in our write(), where it lets go of the GIL.
             delicate = stacks.in_engine(frame) and frame.f_code.co_name != "write"

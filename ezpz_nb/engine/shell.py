@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import psutil
 from IPython.core import page
 from IPython.core.async_helpers import get_asyncio_loop
 from IPython.core.displayhook import DisplayHook
@@ -35,6 +36,15 @@ def _jsonable(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_jsonable(item) for item in value]
     return value if value is None or isinstance(value, (str, int, float)) else json_default(value)
+
+
+def _end_children(keep: list[psutil.Process]) -> None:
+    for child in set(psutil.Process().children()) - set(keep):
+        with contextlib.suppress(psutil.Error):
+            for member in [*child.children(recursive=True), child]:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            child.wait(1)
 
 
 class _Publisher(DisplayPublisher):
@@ -156,11 +166,15 @@ class ZMQRankShell(InteractiveShell):
             self.interrupts.awaiting = False
 
     def _stoppable(self, run: Callable[[str], Any], command: str) -> Any:
+        """IPython carries on with the cell after Stop, or fails if the command had not quite started."""
+        earlier = psutil.Process().children()
         self.interrupts.delivered = False
-        result = run(command)
-        if self.interrupts.delivered:  # IPython ends the command, and would carry on with the cell
-            raise KeyboardInterrupt
-        return result
+        try:
+            return run(command)
+        finally:
+            if self.interrupts.delivered:
+                _end_children(keep=earlier)
+                raise KeyboardInterrupt from None
 
     def system(self, cmd: str) -> None:  # type: ignore[override]
         self.user_ns["_exit_code"] = self._stoppable(process.system, self.var_expand(cmd, depth=1))

@@ -105,6 +105,58 @@ def test_stop_ends_the_cell_and_the_next_one_runs(nb, code):
     assert cell.reply["ename"] == "CellInterrupted" and "Variables are kept" in cell.error
 
 
+STOP_NOW = """import os, psutil, sys, time
+def stop_now():
+    get_ipython().interrupts.request(get_ipython().outbox.cell)
+    time.sleep(30)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "moment"),
+    [
+        ("!sleep 600", "('_spawn', 'call')"),
+        ("!sleep 600", "('_spawn', 'return')"),
+        ("!sleep 600", "('expect_loop', 'call')"),
+        ("lines = !sleep 600", "('_execute_child', 'return')"),
+        ("lines = !sleep 600; sleep 600", "('_communicate', 'call')"),
+    ],
+)
+def test_stop_while_a_shell_command_starts(nb, command, moment):
+    watch = (
+        f"sys.setprofile(lambda frame, event, _: (frame.f_code.co_name, event) == {moment} and stop_now())"
+    )
+    cell = fails_on_ranks(nb, f"{STOP_NOW}{watch}\n{command}\nprint('went on')", "--timeout 20")
+    assert cell.error.startswith("Ranks 0-1 raised KeyboardInterrupt") and "went on" not in cell.text
+    sleepers = "[p.pid for p in psutil.Process().children(True) if p.status() != 'zombie' and '600' in str(p.cmdline())]"
+    assert by_rank(nb, sleepers) == [[], []]
+
+
+def test_stop_that_lands_in_a_finalizer_is_sent_again(nb):
+    code = """def dawdle(frame, event, _):  # so that Stop comes again before the first has been dealt with
+    if (frame.f_code.co_name, event) == ('start', 'return'): time.sleep(0.1)
+class Dying:
+    def __del__(self):
+        try: stop_now()
+        finally: sys.setprofile(dawdle)
+try: Dying(); time.sleep(600)
+finally: sys.setprofile(None)"""
+    cell = fails_on_ranks(nb, STOP_NOW + code, "--timeout 20")
+    assert cell.error.startswith("Ranks 0-1 raised KeyboardInterrupt") and "ignored" not in cell.text
+
+
+@pytest.mark.parametrize(("folder", "seconds", "whole"), [("site-packages", 1, True), ("own", 600, False)])
+def test_stop_waits_for_the_import_of_an_installed_package_only(nb, tmp_path, folder, seconds, whole):
+    name = f"slow_{seconds}"
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / f"{name}.py").write_text(f"import time; print('importing'); time.sleep({seconds})")
+    on_ranks(nb, f"import sys, time; sys.path.append({str(tmp_path / folder)!r})")
+    cell = nb.send(f"%%distributed\nimport {name}; time.sleep(600)")
+    nb.wait_for_text(cell, "[0-1] importing")
+    assert stop(nb, cell).reply["ename"] == "CellInterrupted"
+    assert by_rank(nb, f"{name!r} in sys.modules") == [whole, whole]
+
+
 def test_stop_discards_the_cells_sent_before_it_and_runs_those_sent_after(nb):
     cell = nb.send("%%distributed\nprint('begun')\ndist.recv(torch.ones(1), 1 - rank)", stop_on_error=True)
     queued = nb.send("print('from Run All')", stop_on_error=True)
