@@ -61,6 +61,7 @@ def _explain(ranks: int) -> float:
             "ledger": {"world": 5 + bool(rank), f"tp{rank // 8}": 9},
             "call": "barrier" * bool(rank),
             "where": "line 2",
+            "unsettled": False,
         }
         for rank in range(ranks)
     }

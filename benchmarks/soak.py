@@ -7,12 +7,14 @@ one process's after as many steps, unless the cell said that its shards stopped 
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import time
 from collections import Counter
 from statistics import median
 
 from benchmarks.bench import ezpz_notebook
+from tests.support import devices
 from tests.support.kernel import Cell, Kernel
 
 PLACES = ("before forward", "forward", "before backward", "backward", "before step", "after step")
@@ -23,7 +25,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 torch.set_default_dtype(torch.float64)
 fault, raised_at, turn = None, 0, 0
-data = torch.randn(16, 32, generator=torch.Generator().manual_seed(1))
+data = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).to(device)
 
 def trip(place):
     global raised_at
@@ -40,6 +42,7 @@ class Trip(nn.Module):
 def build(kind):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(32, 128), Trip(), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 32))
+    net.to(device)
     if kind == 'ddp':
         net = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.05)
     elif kind == 'fsdp':
@@ -129,17 +132,19 @@ def _soak(kernel: Kernel, rng: random.Random, ranks: int, kind: str, trials: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200, help="in all, over four set-ups")
+    parser.add_argument("--trials", type=int, default=200, help="in all, over both models and all sizes")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     arguments = parser.parse_args()
-    rng = random.Random(arguments.seed)
+    rng, trials = random.Random(arguments.seed), arguments.trials // (2 * len(arguments.ranks))
+    os.environ.update(devices.variables())
     print("| Model | Ranks | Faults | Replicas copied | Shards reported apart | Median | Slowest |")
     print("|---|---|---|---|---|---|---|")
-    for ranks in (2, 4):
+    for ranks in arguments.ranks:
         with ezpz_notebook(ranks) as notebook:
             notebook.kernel.run(SETUP, timeout=120)
             for kind in ("ddp", "fsdp"):
-                print(_soak(notebook.kernel, rng, ranks, kind, arguments.trials // 4), flush=True)
+                print(_soak(notebook.kernel, rng, ranks, kind, trials), flush=True)
 
 
 if __name__ == "__main__":

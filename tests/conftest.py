@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import devices
 from tests.support.kernel import Kernel
 
 settings.register_profile(
@@ -13,8 +14,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_state(tmp_path_factory):
-    """Keep clusters, logs and saved jobs out of the home folder of whoever runs the tests."""
+    """Keep clusters, logs and saved jobs out of the user's home folder, and choose the ranks' device."""
     os.environ["EZPZ_NB_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ.update(devices.variables())
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ NOTEBOOKS = [QUICKSTART, *(pytest.param(path, marks=pytest.mark.examples) for pa
 DOWNLOADS_A_MODEL = "09_fine_tune_gpt2.ipynb"
 
 
+@pytest.mark.gpu
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(notebook, tmp_path):

@@ -77,7 +77,6 @@ class FSDPBackend(SteppingBackend):
 
     def _discard(self) -> None:
         torch_private.forget_iteration(self.model)
-        torch_private.drop_whole_gradients(self.model)
         self._reshard()
         super()._discard()
 

@@ -21,6 +21,8 @@ _NCCL_DEFAULTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # Otherwise each kind of collective connects at its first use, and waits there for its peers.
+    "NCCL_RUNTIME_CONNECT": "0",
 }
 
 

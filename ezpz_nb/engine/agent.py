@@ -21,6 +21,7 @@ from ezpz_nb.dist import get_placement, world
 from ezpz_nb.engine import introspection, stacks, traffic
 from ezpz_nb.engine.cells import CellRunner
 from ezpz_nb.engine.census import Census
+from ezpz_nb.engine.device_queue import DeviceQueue
 from ezpz_nb.engine.groups import Groups
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.monitor import Monitor
@@ -62,9 +63,11 @@ class Agent:
         }
         shell.user_ns.update(standard)
         self._groups = groups = Groups(interrupts, settings["check_collectives"])
+        # Before the census, so that a step which it refuses is not counted as begun.
+        self._device_queue = device_queue = DeviceQueue(self._device, groups)
         self._census = Census()
-        self._runner = CellRunner(shell, outbox, groups, self._census.steps)
-        self._monitor = Monitor(outbox, groups, self._device, place.world_size)
+        self._runner = CellRunner(shell, outbox, groups, device_queue, self._census.steps)
+        self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one)
         replicas = Replicas(self._census, shell.user_ns)
@@ -196,14 +199,19 @@ class Agent:
 
     def _probe(self) -> dict[str, Any]:
         self._heard = True
-        return {**self._monitor.probe(), "traffic": traffic.bytes_received()}
+        return {
+            **self._monitor.probe(),
+            "traffic": traffic.bytes_received(),
+            "asynchronous": self._groups.any_asynchronous(),
+            "unsettled": self._device_queue.is_unsettled(),
+        }
 
     def _collect_metrics(self, receipts: dict[str, int], timeout: float) -> None:
         metrics.collect({int(rank): receipt for rank, receipt in receipts.items()}, timeout)
 
     def _reopen(self, generation: int) -> None:
         world.reopen(generation)
-        self._groups.check_all()
+        self._groups.adopt_all()
 
     def _exit(self) -> None:
         # Exit handlers close the user's files and runs. The interpreter's own shutdown takes a second,

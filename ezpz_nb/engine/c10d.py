@@ -22,6 +22,7 @@ from ezpz_nb.protocol.errors import EzpzError
 # A group keeps each backend under a one-byte type that cannot be used twice.
 _FIRST_FREE_TYPE, _LAST_TYPE = 7, 255
 _UNUSED_TAG = 0x0E2B2
+_ACCELERATED = ("nccl", "xccl")
 _BACKEND_CLASSES = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL", "xccl": "ProcessGroupXCCL"}
 
 
@@ -69,6 +70,29 @@ def _backends(group: Any) -> dict[str, tuple[Any, list[torch.device]]]:
 def is_asynchronous(group: Any) -> bool:
     """Whether a collective returns before it is done, so that a rank can run past one that fails."""
     return any(kind != "gloo" for kind in _backends(group))
+
+
+def has_failed(group: Any) -> bool:
+    """Whether torch's watchdog has found an error or a time-out in the group's NCCL communicators."""
+    nccl, _ = _backends(group).get("nccl", (None, None))
+    return hasattr(nccl, "get_error") and nccl.get_error().name != "SUCCESS"  # type: ignore[union-attr]
+
+
+def connect(group: Any) -> None:
+    """Collective: make the communicators now. A first use would wait for its peers where nothing frees it."""
+    for kind, (backend, devices) in sorted(_backends(group).items()):
+        if kind in _ACCELERATED and group.size() > 1:
+            backend.allreduce([torch.zeros(1, device=devices[0].type)]).wait()
+
+
+def connects_pairs(group: Any, tensor: torch.Tensor) -> bool:
+    """Whether this message would travel by a communicator of its two ranks, made for their first."""
+    return (
+        not tensor.is_cpu
+        and is_asynchronous(group)
+        and group not in internals._world.pg_coalesce_state
+        and getattr(group, "bound_device_id", None) is None
+    )
 
 
 def operations_begun(group: Any) -> int:

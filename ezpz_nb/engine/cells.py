@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.engine import failures
+from ezpz_nb.engine.device_queue import DeviceQueue
 from ezpz_nb.engine.groups import Groups
 from ezpz_nb.engine.outbox import Outbox
 from ezpz_nb.engine.shell import ZMQRankShell
@@ -19,11 +20,14 @@ from ezpz_nb.protocol.events import Finished, Raised
 
 
 class CellRunner:
-    def __init__(self, shell: ZMQRankShell, outbox: Outbox, groups: Groups, steps: Any) -> None:
+    def __init__(
+        self, shell: ZMQRankShell, outbox: Outbox, groups: Groups, queue: DeviceQueue, steps: Any
+    ) -> None:
         self.last_error: BaseException | None = None
         self._shell = shell
         self._outbox = outbox
         self._groups = groups
+        self._queue = queue
         self._steps = steps
         self._cwd = os.getcwd()
         self._path = list(sys.path)
@@ -43,6 +47,7 @@ class CellRunner:
     def run(self, cell: int, source: str, number: int, profile: str | None, traces: str) -> Finished:
         before, grad_enabled = self._groups.ledger(), torch.is_grad_enabled()
         profiler, error = None, None
+        self._queue.begin()
         try:
             if profile:
                 from ezpz_nb.profile.cell import CellProfiler
@@ -54,6 +59,7 @@ class CellRunner:
                 error = self._shell.execute(source, number)
                 if error is not None:
                     self._announce(cell, error)
+                error = self._settle(cell, error)
         except Exception as trouble:  # the profiler's
             error, profiler = error or trouble, None
         if isinstance(error, KeyboardInterrupt):  # it may have landed on the way out of no_grad()
@@ -65,10 +71,20 @@ class CellRunner:
             ledger,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,
             active=ledger != before or bool(self._steps),
+            lost_device=error is not None and self._queue.is_lost(),
             has_group=torch.distributed.is_initialized(),
             receipt=metrics.end(),
             profile=profiler.report() if profiler else None,
         )
+
+    def _settle(self, cell: int, error: BaseException | None) -> BaseException | None:
+        try:
+            self._queue.settle()
+        except RuntimeError as trouble:
+            if error is None:
+                self._announce(cell, trouble)
+                return trouble
+        return error
 
     def _announce(self, cell: int, error: BaseException) -> None:
         message = failures.message_of(error).partition("\n")[0][:200]

@@ -13,7 +13,7 @@ from ezpz_nb.engine.interrupts import Interrupts
 
 
 class GroupAbandoned(RuntimeError):
-    """A member will not come to build this process group."""
+    """A member will not come to build this process group, or to one of its collectives."""
 
 
 class Gate:

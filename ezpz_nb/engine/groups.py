@@ -22,6 +22,7 @@ class _Tally:
     def __init__(self) -> None:
         self.excess = 0
         self.messages: Counter[tuple[int, int]] = Counter()
+        self.met = {dist.get_rank()}  # the peers with which this rank has a communicator for messages
 
 
 class Groups:
@@ -32,10 +33,11 @@ class Groups:
         self._gate = Gate(self._store, interrupts)
         self._tallies: WeakKeyDictionary[Any, _Tally] = WeakKeyDictionary()
         self._rank = dist.get_rank()
+        self._aborted = False
         c10d.around_group_creation(self._create)
         for method in ("send", "recv", "recv_anysource", "monitored_barrier"):
             self._count_calls(method)
-        self.check_all()
+        self.adopt_all()
 
     def ledger(self) -> dict[str, int]:
         ledger = {NEW_GROUP: c10d.group_count()}
@@ -50,10 +52,18 @@ class Groups:
         """Free whoever waits in the named groups, or in any. Called on a side thread."""
         if names is None or NEW_GROUP in names:
             self._gate.closed = True
+        self._aborted = self._aborted or names is None
         c10d.close(list(self._chosen(names).values()))
 
     def reopen_gate(self, generation: int) -> None:
         self._gate.reopen(generation)
+        self._aborted = False
+
+    def any_asynchronous(self) -> bool:
+        return any(map(c10d.is_asynchronous, self._chosen(None).values()))
+
+    def any_aborted(self) -> bool:
+        return self._aborted or any(map(c10d.has_failed, self._chosen(None).values()))
 
     def rebuild(self, names: Collection[str] | None, group_count: int) -> None:
         """Make closed groups work again. All ranks call this with the same arguments."""
@@ -61,19 +71,24 @@ class Groups:
         for name, group in self._chosen(names).items():
             self._gate.meet(f"repair/{name}", group.size())
             self._renew(name, group)
+            c10d.connect(group)
 
-    def check_all(self) -> None:
-        """Have the groups that were made without the engine compare their collectives, if that is on."""
-        if self._checked:
-            for name, group in self._chosen(None).items():
-                self._renew(name, group)
+    def adopt_all(self) -> None:
+        """Connect the groups that were made without the engine, and check their collectives if that is on."""
+        for name, group in self._chosen(None).items():
+            self._adopt(name, group)
 
     def _chosen(self, names: Collection[str] | None) -> dict[str, Any]:
-        groups = {name: group for name, group in c10d.groups().items() if group.size() > 1}
-        # Accelerator communicators share streams, so one cannot be aborted alone.
-        if names is None or any(map(c10d.is_asynchronous, groups.values())):
-            return groups
-        return {name: group for name, group in groups.items() if name in names}
+        return {
+            name: group
+            for name, group in c10d.groups().items()
+            if group.size() > 1 and (names is None or name in names)
+        }
+
+    def _adopt(self, name: str, group: Any) -> None:
+        if self._checked:
+            self._renew(name, group)
+        c10d.connect(group)
 
     def _renew(self, name: str, group: Any) -> None:
         prefix = f"ezpz_nb/renewed/{self._gate.generation}/{name}"
@@ -84,8 +99,7 @@ class Groups:
         with self._interrupts.postponed():
             self._gate.meet(name, len(members))
             created = create()
-            if self._checked:
-                self._renew(name, created[0])
+            self._adopt(name, created[0])
         return created
 
     def _count_calls(self, method: str) -> None:
@@ -96,11 +110,16 @@ class Groups:
             tally = self._tallies.setdefault(group, _Tally())
             before = c10d.operations_begun(group)
             try:
-                return original(group, *arguments, **options)
-            finally:
-                tally.excess += c10d.operations_begun(group) - before
                 if method in ("send", "recv") and len(arguments) > 1 and isinstance(arguments[1], int):
                     peer = dist.get_global_rank(group, arguments[1])
                     tally.messages[(self._rank, peer) if method == "send" else (peer, self._rank)] += 1
+                    if peer not in tally.met and c10d.connects_pairs(group, arguments[0][0]):
+                        with self._interrupts.postponed():
+                            self._gate.meet(f"pair/{group.group_name}/{sorted((self._rank, peer))}", 2)
+                            tally.met.add(peer)
+                            return original(group, *arguments, **options)
+                return original(group, *arguments, **options)
+            finally:
+                tally.excess += c10d.operations_begun(group) - before
 
         setattr(dist.ProcessGroup, method, counted)

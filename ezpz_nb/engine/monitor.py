@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from ezpz_nb.engine import stacks
+from ezpz_nb.engine.device_queue import DeviceQueue
 from ezpz_nb.engine.groups import Groups
 from ezpz_nb.engine.outbox import Outbox
 from ezpz_nb.protocol.events import Vitals
@@ -21,10 +22,13 @@ _VITALS_A_SECOND = 256
 
 
 class Monitor:
-    def __init__(self, outbox: Outbox, groups: Groups, device: torch.device, world_size: int) -> None:
+    def __init__(
+        self, outbox: Outbox, groups: Groups, queue: DeviceQueue, device: torch.device, world_size: int
+    ) -> None:
         self.busy = threading.Event()
         self._outbox = outbox
         self._groups = groups
+        self._queue = queue
         self._device = device
         self._interval = max(1.0, world_size / _VITALS_A_SECOND)
         self._process = psutil.Process()
@@ -61,4 +65,6 @@ class Monitor:
 
     def _is_stalled(self) -> bool:
         probe = self.probe() if self.busy.is_set() else None
-        return bool(probe and probe["call"] and probe["seconds"] >= _STALLED_SECONDS)
+        if not probe or probe["seconds"] < _STALLED_SECONDS:
+            return False
+        return bool(probe["call"]) or self._queue.is_unsettled()

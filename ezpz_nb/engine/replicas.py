@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ezpz_nb.backends.torch_private import forget_iteration
 from ezpz_nb.engine import c10d, training_state
 from ezpz_nb.engine.census import Census, GradScaler, Steps
 from ezpz_nb.engine.replica_state import Copier, digest
@@ -47,7 +48,6 @@ class Replicas:
                 "name": self._name(ddp),
                 "size": ddp.process_group.size(),
                 "in_backward": training_state.is_in_backward(ddp),
-                "asynchronous": c10d.is_asynchronous(ddp.process_group),
                 "steps": sum(count.done for count in steps),
                 "torn": any(count.torn for count in steps),
                 "digests": {name: digest(self._state(part)) for name, part in parts.items() if compare},
@@ -74,9 +74,8 @@ class Replicas:
             training_state.agree_on_buffers(ddp)
             if key in keys and not training_state.reset_ddp(ddp):
                 failed.append(self._name(ddp))
-        if sharded:
-            roots = training_state.fsdp_roots()
-            failed += [self._name(root) for root in roots if not training_state.reset_fsdp(root)]
+        for root in training_state.fsdp_roots() if sharded else ():
+            forget_iteration(root)
         return failed
 
     def align(self, key: str, source: int, names: list[str], secret: str) -> None:

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.backends.torch_private import drop_whole_gradients
-
 
 def is_built(ddp: Any) -> bool:
     return "reducer" in vars(ddp)
@@ -62,12 +60,3 @@ def fsdp_roots() -> list[Any]:
 def is_mid_iteration(root: Any) -> bool:
     context = root._get_fsdp_state()._state_ctx
     return context.iter_forward_root is not None or context.post_backward_final_callback_queued
-
-
-def reset_fsdp(root: Any) -> bool:
-    """Forget the iteration. Return whether this torch can."""
-    if not hasattr(root, "reset_iter_state"):
-        return not is_mid_iteration(root)
-    root.reset_iter_state()
-    drop_whole_gradients(root)
-    return True

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ezpz_nb.dist.capture import beside_capture
+from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import format_number
 
@@ -27,7 +29,7 @@ def to_scalar(key: str, value: Any) -> Any:
                 f"Cannot log {key!r}: this {value.dtype} tensor on {value.device} has no real value."
             )
         if not value.is_cpu and not value.is_mps:  # Metal cannot be used from a second thread
-            return value.detach().reshape(()).clone()  # the caller may go on to change it in place
+            return _copy_on_device(value)
         value = value.item()
     elif type(value) is not int and hasattr(value, "shape"):
         if not hasattr(value, "item") and hasattr(value, "numpy"):  # TensorFlow
@@ -48,6 +50,14 @@ def to_scalar(key: str, value: Any) -> Any:
         f"Cannot log {key!r}: it is a {type(value).__name__}, not a real number. "
         "Log one number a key, and put settings in History(config=...)."
     )
+
+
+def _copy_on_device(value: Any) -> Any:
+    copy = value.detach().reshape(()).clone()  # the caller may go on to change it in place
+    if copy.device.type in ACCELERATORS:
+        stream = getattr(sys.modules["torch"], copy.device.type).current_stream(copy.device)
+        copy.copied = stream.record_event()
+    return copy
 
 
 def _too_many(key: str, value: Any) -> UsageError:
@@ -89,11 +99,14 @@ def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
         for key, value in row.items():
             if on_device(value):
                 places.setdefault((value.device, value.dtype), []).append((row, key))
-    for (device, _), group in places.items():
-        torch = sys.modules["torch"]
-        if device.type in ("cuda", "xpu"):  # the copies may have been queued on any stream
-            getattr(torch, device.type).synchronize(device)
-        for (row, key), number in zip(group, torch.stack([row[key] for row, key in group]).tolist()):
+    for group in places.values():
+        copies = [row[key] for row, key in group]
+        with beside_capture():
+            for copy in copies:
+                if hasattr(copy, "copied"):  # it may have been queued on any stream
+                    copy.copied.synchronize()
+            read = sys.modules["torch"].stack(copies).tolist()
+        for (row, key), number in zip(group, read):
             row[key] = to_scalar(key, number)
 
 

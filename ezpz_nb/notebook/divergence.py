@@ -34,9 +34,7 @@ def _progress(views: Views) -> str:
 
 
 def _source(views: Views) -> int:
-    # On an accelerator, a rank that got further may have stepped with gradients from an aborted collective.
-    order = 1 if any(view["asynchronous"] for view in views.values()) else -1
-    return min(views, key=lambda rank: (views[rank]["torn"], order * views[rank]["steps"], rank))
+    return min(views, key=lambda rank: (views[rank]["torn"], -views[rank]["steps"], rank))
 
 
 def decide(surveys: Mapping[int, Any], rebuilt: Collection[str] | None, ran: Collection[int]) -> Remedy:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from ezpz_nb.notebook.probing import Snapshot
 from ezpz_nb.notebook.rescue import ledgers_of
@@ -28,12 +29,18 @@ def list_by_ranks(texts: Mapping[int, str]) -> str:
     return "\n".join(lines)
 
 
+def _call_of(probe: Mapping[str, Any]) -> str:
+    # An accelerator's collective returns at once, and its rank waits in a later line.
+    return probe["call"] or ("a collective queued on its device" if probe["unsettled"] else "")
+
+
 def waiting_ranks(snapshot: Snapshot, running: Collection[int]) -> set[int]:
     ahead = ranks_ahead(ledgers_of(snapshot))
     return {
         rank
         for rank, probe in snapshot.items()
-        if rank in running and probe["call"] and (rank in ahead or probe["call"] not in ("backward", "wait"))
+        if rank in running
+        and (probe["call"] not in ("", "backward", "wait") or (rank in ahead and _call_of(probe)))
     }
 
 
@@ -44,7 +51,7 @@ def whereabouts(snapshot: Snapshot, ranks: Iterable[int], waiting: Collection[in
         if probe is None:
             places[rank] = NO_ANSWER
         else:
-            doing = f"waiting in {probe['call']}" if rank in waiting else "running"
+            doing = f"waiting in {_call_of(probe)}" if rank in waiting else "running"
             places[rank] = f"{doing} at {probe['where']}" if probe["where"] else doing
     return places
 

@@ -7,10 +7,11 @@ import time
 from collections.abc import Collection
 
 from ezpz_nb.notebook import divergence
-from ezpz_nb.notebook.rescue import QUIET_SECONDS, is_quiet, ledgers_of
+from ezpz_nb.notebook.rescue import QUIET_SECONDS, is_quiet, ledgers_of, with_neighbours
 from ezpz_nb.notebook.world import Damage, World
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ledger import NEW_GROUP, stranded_groups
+from ezpz_nb.protocol.ranks import name_ranks
 
 _QUIET_TRIES = 30
 SAVE_AND_RESTART = "Save what you need with %ezpz_pull or from a cell, then run %ezpz_cluster restart."
@@ -34,6 +35,16 @@ def recover(world: World, damage: Damage, ran: Collection[int]) -> list[str]:
         return [world.lost_collectives]
 
 
+def give_up_devices(world: World, ranks: Collection[int]) -> str:
+    """An error in a kernel spoils its process's context, and with it every communicator."""
+    world.link.tell(set(world.alive) - set(ranks), "close_groups", names=None)
+    world.lost_collectives = (
+        f"After this error the device of {name_ranks(ranks)} cannot be used again: the tensors on it and "
+        f"collectives are lost. Other variables are intact. {SAVE_AND_RESTART}"
+    )
+    return world.lost_collectives
+
+
 def reopen(world: World) -> str:
     """Give the ranks a default group again, after a cell has destroyed it."""
     world.link.ask(world.alive, "reopen", generation=world.new_generation()).all(world.patience)
@@ -46,7 +57,7 @@ def _repair_groups(world: World, damage: Damage) -> set[str] | None:
     ledgers = ledgers_of(snapshot)
     # An asynchronous collective can be left waiting although its rank has finished the cell.
     still_open = stranded_groups(ledgers, ledgers) - damage.closed
-    groups = None if damage.everything_closed else damage.closed | still_open
+    groups = None if damage.everything_closed else with_neighbours(damage.closed | still_open, snapshot)
     if groups == set():
         return groups
     for _ in range(_QUIET_TRIES if groups is not None and still_open - {NEW_GROUP} else 0):
@@ -73,7 +84,7 @@ def _mend_models(world: World, rebuilt: set[str] | None, active: bool, ran: Coll
         failed = link.ask(ranks, "reset", keys=remedy.resets, sharded=sharded).all(world.patience)
         remedy.notes += [
             f"This torch cannot make {name} forget its half-done iteration. Its parameters are intact: "
-            "copy its state_dict() into a newly wrapped model, or use torch 2.13 or later."
+            "copy its state_dict() into a newly wrapped model, or use torch 2.2 or later."
             for name in sorted({name for names in failed.values() for name in names})
         ]
     if touched:  # so that backends drop a half-done accumulation together

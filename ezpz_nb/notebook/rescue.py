@@ -1,7 +1,7 @@
 """Frees the ranks that wait for one that has failed, stopped or died.
 
-It closes only the groups in which somebody is stranded, and interrupts nobody: a rank that is busy with
-work of its own finishes it, and meets the closed group only if it goes on to use it.
+It closes only the groups in which somebody is stranded: a rank that is busy with work of its own finishes
+it, and meets the closed group only if it goes on to use it.
 """
 
 from __future__ import annotations
@@ -15,10 +15,20 @@ from ezpz_nb.protocol.ledger import Ledger, group_of, ranks_ahead, stranded_grou
 QUIET_SECONDS = 0.15
 _QUIET_BYTES = 1 << 16  # heartbeats and metrics never stop
 _MAX_WAIT_FOR_QUIET_SECONDS = 5.0
+_MAX_WAIT_FOR_DEVICES_SECONDS = 1.0
 
 
 def ledgers_of(snapshot: Snapshot) -> dict[int, Ledger]:
     return {rank: probe["ledger"] for rank, probe in snapshot.items()}
+
+
+def with_neighbours(groups: set[str], snapshot: Snapshot) -> set[str] | None:
+    """An accelerator's communicators share its queue, so all (None) are aborted if one is."""
+    return None if groups and any(probe["asynchronous"] for probe in snapshot.values()) else groups
+
+
+def _unsettled(snapshot: Snapshot) -> set[int]:
+    return {rank for rank, probe in snapshot.items() if probe["unsettled"]}
 
 
 def is_quiet(before: Snapshot, after: Snapshot, groups: Collection[str] | None) -> bool:
@@ -38,6 +48,7 @@ class Rescue:
     def __init__(self, world: World, cell: int) -> None:
         self.damage = Damage(set())
         self.latest: Snapshot = {}
+        self.ran_on: set[int] = set()  # the ranks whose devices went past an aborted collective
         self._world = world
         self._cell = cell
         self._prober = Prober(world, QUIET_SECONDS)
@@ -54,6 +65,8 @@ class Rescue:
             self._wanted_since = None
         elif self._wanted_since is None:
             self._wanted_since = now
+        elif now - self._wanted_since < _MAX_WAIT_FOR_DEVICES_SECONDS and self._may_drain(snapshot):
+            return
         elif is_quiet(before, snapshot, groups) or now - self._wanted_since > _MAX_WAIT_FOR_QUIET_SECONDS:
             self._close(groups, snapshot, running)
 
@@ -63,15 +76,21 @@ class Rescue:
         ledgers = ledgers_of(snapshot)
         # A rank in backward may just be computing; if it waits, its ledger shows it.
         blocked = any(snapshot[rank]["call"] not in ("", "backward") for rank in running if rank in snapshot)
-        if died or (stopping and (blocked or ranks_ahead(ledgers))):
+        if died or (stopping and (blocked or ranks_ahead(ledgers) or _unsettled(snapshot))):
             return None
-        return stranded_groups(ledgers, set(snapshot) - set(running)) - self.damage.closed
+        stranded = stranded_groups(ledgers, set(snapshot) - set(running)) - self.damage.closed
+        return with_neighbours(stranded, snapshot)
+
+    def _may_drain(self, snapshot: Snapshot) -> bool:
+        """Whether a device is still working on collectives that all their members have begun."""
+        return not self._world.dead and bool(_unsettled(snapshot) - ranks_ahead(ledgers_of(snapshot)))
 
     def _close(self, groups: set[str] | None, snapshot: Snapshot, running: Collection[int]) -> None:
         world = self._world
-        if world.backend != "gloo":
-            # An aborted NCCL collective returns garbage instead of raising, so its rank must not go on.
-            world.link.tell(ranks_ahead(ledgers_of(snapshot)) & set(running), "interrupt", cell=self._cell)
+        # An aborted NCCL collective returns garbage instead of raising, so its rank must not go on.
+        self.ran_on = _unsettled(snapshot)
+        ahead = {rank for rank in ranks_ahead(ledgers_of(snapshot)) if snapshot[rank]["asynchronous"]}
+        world.link.tell((self.ran_on | ahead) & set(running), "interrupt", cell=self._cell)
         world.link.tell(world.alive, "close_groups", names=None if groups is None else sorted(groups))
         self.damage.closed |= groups or set()
         self.damage.everything_closed = groups is None

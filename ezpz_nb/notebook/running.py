@@ -261,6 +261,7 @@ class RunningCell:
         outcome.failures = {
             rank: failure for rank in self._raised if rank in finished and (failure := finished[rank].failure)
         }
+        outcome.ran_on = self._rescue.ran_on
         self._recover()
         if outcome.failed:
             self.error = verdict.make_error(outcome, world, self._local_names)
@@ -296,6 +297,8 @@ class RunningCell:
         if world.dead:
             if outcome.died:
                 world.link.tell(world.alive, "close_groups", names=None)
+        elif lost := [rank for rank, end in sorted(self._finished.items()) if end.lost_device]:
+            outcome.notes.append(recovery.give_up_devices(world, lost))
         elif not world.stuck and not all(end.has_group for end in self._finished.values()):
             outcome.notes.append(recovery.reopen(world))
         elif outcome.failed:

@@ -23,6 +23,7 @@ class Outcome:
     died: list[int] = field(default_factory=list)
     stopped_by: str | None = None
     stuck: dict[int, str] = field(default_factory=dict)  # rank: where
+    ran_on: set[int] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -104,8 +105,13 @@ def make_error(outcome: Outcome, world: World, local_names: Container[str]) -> C
         if places := {rank: failure.where for rank, failure in followers.items() if failure.where}:
             lines.append(list_by_ranks({rank: f"at {where}" for rank, where in places.items()}))
     elif followers:
-        place = followers[min(followers)].where
+        place = followers[min(followers)].where or "the end of the cell."
         lines.append(f"{name_ranks(followers).capitalize()} could not go on alone, and stopped at {place}")
+    if outcome.ran_on:
+        lines.append(
+            f"On {name_ranks(outcome.ran_on)} the device went past a collective that never finished. "
+            "Tensors computed from it are not valid, but no optimizer has stepped with them."
+        )
     if outcome.stuck:
         lines += [f"Stuck, and cannot be freed: {name_ranks(outcome.stuck)}.", list_by_ranks(outcome.stuck)]
         lines.append(f"The cluster recovers if the call returns. Otherwise: {SAVE_AND_RESTART}")

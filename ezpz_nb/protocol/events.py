@@ -113,6 +113,7 @@ class Finished(CellEvent):
     failure: Failure | None = None
     active: bool = False  # communicated, or stepped an optimizer
     has_group: bool = True
+    lost_device: bool = False  # an error in a kernel has spoilt the accelerator for this process
     receipt: int = 0  # for the metrics that this rank logged
     profile: dict[str, Any] | None = None
 

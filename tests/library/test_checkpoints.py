@@ -14,6 +14,7 @@ from tests.library.ranks import refusal
 from tests.library.test_same_training import BACKENDS, each
 from tests.library.training import OPTIMIZERS, flat, load_and_train, reference, train_and_save
 
+pytestmark = pytest.mark.gpu
 PORTABLE = ("ddp", "ddp-sharded", "fsdp")
 
 

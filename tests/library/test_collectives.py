@@ -9,11 +9,15 @@ import time
 from pathlib import Path
 
 import numpy
+import pytest
 import torch
 import torch.distributed as dist
 
 import ezpz_nb as ezpz
 from tests.library.ranks import refusal
+from tests.support.devices import BACKEND
+
+pytestmark = pytest.mark.gpu
 
 
 def _reductions():
@@ -130,7 +134,7 @@ def _reopened():
     side = dist.TCPStore(*world.store_address(), is_master=False)
     side.set(f"side {ezpz.get_rank()}", "here")
     dist.destroy_process_group()
-    dist.init_process_group("gloo")  # as a library that reads the standard variables would
+    dist.init_process_group(BACKEND)  # as a library that reads the standard variables would
     ezpz.setup_torch()
     return peers, side.get("side 1"), ezpz.all_reduce(1), training.train("deepspeed", range(2)) == before
 
@@ -150,4 +154,4 @@ def _getters_on_one_rank():
 
 
 def test_getters_need_no_other_rank(two):
-    assert two.run(_getters_on_one_rank)[0] == (2, "gloo", "ezpz-nb launch -n 2", (2, 1, 1, 1))
+    assert two.run(_getters_on_one_rank)[0] == (2, BACKEND, "ezpz-nb launch -n 2", (2, 1, 1, 1))

@@ -15,6 +15,8 @@ from ezpz_nb.examples import datasets, fsdp, idx, models
 from tests.library.ranks import refusal, run_command
 from tests.library.test_datasets import DEBIAN, needs_fashion, write_set
 
+pytestmark = pytest.mark.gpu
+
 
 def _run(example, **flags):
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -5,6 +5,7 @@ import pytest
 from tests.library.ranks import ROOT
 from tests.library.training import reference
 
+pytestmark = pytest.mark.gpu
 IMPORT = f"import sys\nsys.path.append({str(ROOT)!r})\nfrom tests.library import training\nsys.path.pop()\n"
 
 

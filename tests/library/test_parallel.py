@@ -11,6 +11,7 @@ from tests.library import training
 from tests.library.ranks import refusal
 from tests.library.training import OPTIMIZERS, batch, flat
 
+pytestmark = pytest.mark.gpu
 KINDS = {"tp": "tensor", "pp": "pipeline", "cp": "context", "dp": "data"}
 NEIGHBOURS = [[0, 1], [0, 1], [2, 3], [2, 3]]
 ACROSS = [[0, 2], [1, 3], [0, 2], [1, 3]]
@@ -82,7 +83,7 @@ def _tensor_parallel(name, tp, batches, load=None, save=None, cp=1):
     losses = []
     for index in batches:
         x, y = batch(index, ezpz.get_rank() // tp, backend.world_size // tp)
-        loss = cross_entropy(model(x), y)
+        loss = cross_entropy(model(x.to(backend.device)), y.to(backend.device))
         backend.backward(loss)
         backend.step()
         losses.append(backend.mean(loss).item())
@@ -111,15 +112,13 @@ def _pipeline(schedule_name, steps):
     from torch.distributed import pipelining
 
     ezpz.setup_torch(pipeline_parallel_size=2)
-    index = ezpz.tp.get_pipeline_parallel_rank()
+    index, device = ezpz.tp.get_pipeline_parallel_rank(), ezpz.get_torch_device(as_torch_device=True)
     part = ezpz.wrap_model(mlp()[2:] if index else mlp()[:2], use_fsdp=True)
-    stage = pipelining.PipelineStage(
-        part, index, 2, torch.device("cpu"), group=ezpz.tp.get_pipeline_parallel_group()
-    )
+    stage = pipelining.PipelineStage(part, index, 2, device, group=ezpz.tp.get_pipeline_parallel_group())
     schedule = getattr(pipelining, schedule_name)(stage, n_microbatches=2, loss_fn=cross_entropy)
     optimizer, losses = OPTIMIZERS["sgd"](part.parameters()), []
     for step in range(steps):
-        x, y = batch(step, ezpz.tp.get_data_parallel_rank(), 2)
+        x, y = (each.to(device).contiguous() for each in batch(step, ezpz.tp.get_data_parallel_rank(), 2))
         if index:
             schedule.step(target=y, losses=(parts := []))
             losses.append(ezpz.all_reduce(sum(parts).item() / 2, "mean", ezpz.tp.get_data_parallel_group()))

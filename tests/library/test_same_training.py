@@ -4,7 +4,9 @@ import pytest
 
 from tests.library import training
 from tests.library.training import reference
+from tests.support.devices import ON_GPU
 
+pytestmark = pytest.mark.gpu
 BACKENDS = {
     "single": ("single", {}),
     "ddp": ("ddp", {}),
@@ -86,7 +88,7 @@ def test_a_scheduler_reaches_the_optimizer(two, name, options):
         f"{precision}-{key}": (name, {**options, "precision": precision})
         for precision in ("bf16", "fp16")
         for key, (name, options) in BACKENDS.items()
-        if (name, precision) != ("deepspeed", "fp16")  # which it lacks on the CPU
+        if (name, precision) != ("deepspeed", "fp16") or ON_GPU  # which it lacks on the CPU
     }
 )
 def test_mixed_precision_is_close_but_not_equal(two, name, options):

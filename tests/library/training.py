@@ -78,7 +78,7 @@ def start(name, optimizer="sgd", as_instance=False, seed=None, **options):
 
 def loss_of(backend, index):
     x, y = batch(index, backend.rank, backend.world_size)
-    return functional.cross_entropy(backend.model(x), y)
+    return functional.cross_entropy(backend.model(x.to(backend.device)), y.to(backend.device))
 
 
 def loop(backend, batches):

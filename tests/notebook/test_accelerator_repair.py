@@ -1,4 +1,4 @@
-"""The NCCL path of repair, against stand-ins: no accelerator is there to run the real one."""
+"""The NCCL path of repair against stand-ins, for machines with no GPU. tests/gpu runs the real one."""
 
 from datetime import timedelta
 from types import SimpleNamespace

@@ -4,7 +4,7 @@ import pytest
 
 from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, stop
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.gpu]
 
 SETUP = """
 import copy
@@ -27,7 +27,7 @@ class Trip(nn.Module):
 
 def plain():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(8, 8), Trip(), nn.Linear(8, 8), nn.Linear(8, 4))
+    return nn.Sequential(nn.Linear(8, 8), Trip(), nn.Linear(8, 8), nn.Linear(8, 4)).to(device)
 
 def build(kind):
     net = plain()
@@ -50,9 +50,9 @@ def step(model, optimizer, rows):
 def whole(model):
     return torch.cat([(p.full_tensor() if hasattr(p, 'full_tensor') else p).flatten() for p in model.parameters()])
 
-data = torch.randn(8, 8, generator=torch.Generator().manual_seed(1))
-line = init_device_mesh('cpu', (world_size,))
-meshes = {'fsdp': line, 'tp': line, 'hybrid': init_device_mesh('cpu', (2, 2), mesh_dim_names=('copies', 'shards'))}
+data = torch.randn(8, 8, generator=torch.Generator().manual_seed(1)).to(device)
+line = init_device_mesh(device.type, (world_size,))
+meshes = {'fsdp': line, 'tp': line, 'hybrid': init_device_mesh(device.type, (2, 2), mesh_dim_names=('copies', 'shards'))}
 """
 
 
@@ -87,6 +87,18 @@ def test_training_goes_on_after_a_fault_in_each_phase(lab, kind):
         assert "different steps" not in cell.error and "come apart" not in cell.error
         on_ranks(lab, "fault = None\nstep(model, optimizer, rows)")
     assert distance_from_one_process(lab, 2 if kind == "tp" else 3) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "hybrid"])
+def test_fsdp_is_reset_on_a_torch_that_has_no_call_for_it(lab, kind):
+    on_ranks(
+        lab, "from torch.distributed.fsdp import FSDPModule; call = vars(FSDPModule).get('reset_iter_state')"
+    )
+    on_ranks(lab, "if call: del FSDPModule.reset_iter_state")
+    try:
+        test_training_goes_on_after_a_fault_in_each_phase(lab, kind)
+    finally:
+        on_ranks(lab, "if call: FSDPModule.reset_iter_state = call")
 
 
 @pytest.mark.parametrize("absent", [0, 1, 2, 3])

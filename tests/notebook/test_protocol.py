@@ -76,20 +76,19 @@ def test_only_groups_that_wait_for_a_finished_rank_are_stranded():
     assert stranded_groups({0: {"g|1>0": 1}, 1: {}, 2: {}}, gone=[2]) == set()
 
 
-@pytest.mark.parametrize("asynchronous, source", [(False, 2), (True, 1)])
-def test_the_source_is_whole_and_on_an_accelerator_never_ran_past_the_fault(asynchronous, source):
+def test_the_source_has_finished_the_most_steps_and_begun_no_other():
     def survey(steps, torn=False):
-        model = {"name": "`m`", "size": 3, "in_backward": False, "asynchronous": asynchronous}
+        model = {"name": "`m`", "size": 3, "in_backward": False}
         model.update(steps=steps, torn=torn, digests={"parameters": (steps, torn)})
         return {"models": {"0@0|m": model}, "optimizers": {}}
 
-    remedy = divergence.decide({0: survey(4, torn=True), 1: survey(4), 2: survey(5)}, set(), range(3))
-    assert remedy.copies == [("0@0|m", source, ["parameters"])] and remedy.resets == []
+    remedy = divergence.decide({0: survey(5, torn=True), 1: survey(4), 2: survey(5)}, set(), range(3))
+    assert remedy.copies == [("0@0|m", 2, ["parameters"])] and remedy.resets == []
 
 
 def test_a_hang_of_a_thousand_ranks_takes_a_few_lines():
     def probe(count, call, where):
-        return {"ledger": {"all": count}, "call": call, "where": where}
+        return {"ledger": {"all": count}, "call": call, "where": where, "unsettled": False}
 
     snapshot = {rank: probe(2, "barrier", "line 3") for rank in range(1024)}
     snapshot[7] = probe(1, "", "line 2")

@@ -1,0 +1,30 @@
+"""Lets a side thread wait for a CUDA stream while another thread may be capturing a graph."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+@functools.cache
+def _exchange_mode() -> Any:
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):  # another maker's device
+        return lambda _: 0
+
+
+@contextlib.contextmanager
+def beside_capture() -> Iterator[None]:
+    """By default, CUDA cancels a capture when any thread waits for any stream."""
+    mode = ctypes.c_int(_RELAXED)
+    _exchange_mode()(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _exchange_mode()(ctypes.byref(mode))
