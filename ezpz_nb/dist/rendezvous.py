@@ -18,6 +18,7 @@ from ezpz_nb.dist import devices, mpi
 from ezpz_nb.dist.launcher import Launch, meeting_name, read_launch
 from ezpz_nb.dist.options import read_port
 from ezpz_nb.dist.placement import Placement, get_hostname, measure
+from ezpz_nb.protocol.files import write_private
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 
@@ -139,10 +140,8 @@ def _meet_by_file(launch: Launch, file: Path, one_node: bool, port: int | None, 
         address = _await_address(file, timeout, remedy)
         return _exchange(launch, _connect(address, timeout), address, timeout)
     store, address = _serve_anywhere(one_node, port, timeout)
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
     try:
-        draft.write_text(json.dumps({"version": _FILE_VERSION, "host": address[0], "port": address[1]}))
-        draft.replace(file)
+        write_private(file, {"version": _FILE_VERSION, "host": address[0], "port": address[1]})
     except OSError as error:
         raise StartError(f"Cannot write rank 0's address to {file}: {error.strerror}. {remedy}") from None
     try:

@@ -40,6 +40,25 @@ def _forget_line(buckets: np.ndarray, where: np.ndarray | slice) -> None:
     buckets[MIN, where], buckets[MAX, where], buckets[SUM:, where] = np.inf, -np.inf, 0
 
 
+class _Sample:
+    """Every rank's value at one recent step, although the ranks' rows arrive at different times."""
+
+    def __init__(self) -> None:
+        self.values: list[float] = []
+        self.step = 0
+        self._wanted_x = -math.inf
+        self._found: dict[int, list[float]] = {}  # by rank: step and value
+
+    def add(self, rank: int, series: np.ndarray, latest: dict[int, tuple[float, float]]) -> None:
+        if rank in self._found or series[0, -1] < self._wanted_x:
+            return
+        self._found[rank] = series[1:, np.searchsorted(series[0], self._wanted_x)].tolist()
+        if len(self._found) == len(latest):
+            self.step = int(self._found[min(self._found)][0])
+            self.values, self._found = [value for _, value in self._found.values()], {}
+            self._wanted_x = max(x for x, _ in latest.values()) + 1  # which no rank has sent yet
+
+
 class Curve:
     def __init__(self, key: str) -> None:
         self.key = key
@@ -50,6 +69,7 @@ class Curve:
         self.flag: Flag | None = None
         self.latest: dict[int, tuple[float, float]] = {}  # by rank: x and value
         self.clock: deque[tuple[float, float]] = deque(maxlen=20)  # recent times, and the line's x then
+        self._sample = _Sample()
         self._width = 1
         self._buckets = np.empty((9, 0))
         self._pending: list[tuple[int, np.ndarray]] = []
@@ -58,6 +78,7 @@ class Curve:
     def add(self, rank: int, series: np.ndarray, times: tuple[float, float]) -> None:
         x, step, value = series[:, -1].tolist()
         self.latest[rank] = (x, value)
+        self._sample.add(rank, series, self.latest)
         if self.rank < 0 or rank < self.rank:
             self.rank, self.count = rank, 0
             self.clock.clear()
@@ -83,20 +104,26 @@ class Curve:
 
     def view(self, buckets: int) -> CurveView:
         origin, points = self._points(buckets)
-        values = np.array([value for _, value in self.latest.values()])
-        with np.errstate(all="ignore"):
-            spread = f"{format_number(values.mean())} ± {format_number(values.std(), 2)}"
         return CurveView(
             key=plain(self.key, 80),
             rank=self.rank,
-            ranks=len(values),
+            ranks=len(self.latest),
             step=self.step,
             latest=format_number(self.latest[self.rank][1]),
-            spread=spread if len(values) > 1 else "",
+            spread=self._spread(),
             flag=self.flag,
             origin=origin,
             points=base64.b64encode(points.astype("<f4").tobytes()).decode("ascii"),
         )
+
+    def _spread(self) -> str:
+        level = len({x for x, _ in self.latest.values()}) == 1
+        values = np.array([value for _, value in self.latest.values()] if level else self._sample.values)
+        if len(values) < max(2, len(self.latest)):
+            return ""
+        with np.errstate(all="ignore"):
+            text = f"{format_number(values.mean())} ± {format_number(values.std(), 2)}"
+        return text if level else f"{text} at step {self._sample.step}"
 
     def _note_not_finite(self, rank: int, bad: np.ndarray) -> None:
         x, step, value = bad[:, 0].tolist()

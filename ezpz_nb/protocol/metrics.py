@@ -30,7 +30,7 @@ class CurveView(TypedDict):
     ranks: int  # how many ranks logged it
     step: int
     latest: str
-    spread: str  # mean and standard deviation of each rank's latest value
+    spread: str  # mean and standard deviation over the ranks, at one step
     flag: Flag | None
     origin: int  # add to x1 and x2, which would lose whole steps as large float32 numbers
     points: str  # base64 of little-endian float32 rows

@@ -18,6 +18,14 @@ def add(curve, rank, steps, values):
     curve.add(rank, np.array([steps, steps, values], dtype=float), (steps[0], steps[-1]))
 
 
+def test_the_spread_compares_the_ranks_at_one_step():
+    curve, spreads = Curve("loss"), []
+    for rank, first, end in [(0, 0, 10), (1, 0, 4), (0, 10, 25), (1, 4, 12), (1, 12, 30), (0, 25, 30)]:
+        add(curve, rank, range(first, end), [100 - step + rank for step in range(first, end)])
+        spreads.append(curve.view(10)["spread"])
+    assert spreads == ["", "", "", "90.5 ± 0.5 at step 10", "90.5 ± 0.5 at step 10", "71.5 ± 0.5"]
+
+
 def test_single_spikes_survive_a_million_steps():
     curve, steps = Curve("loss"), np.arange(1_000_000)
     own, other = np.ones(len(steps)), np.ones(len(steps))

@@ -1,12 +1,15 @@
 """The NCCL path of repair against stand-ins, for machines with no GPU. tests/gpu runs the real one."""
 
+import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ezpz_nb.engine import c10d
+from ezpz_nb.engine import c10d, device_queue
+from ezpz_nb.engine.gate import GroupAbandoned
+from ezpz_nb.notebook.rescue import Rescue
 from ezpz_nb.protocol.errors import EzpzError
 
 
@@ -72,3 +75,79 @@ def test_a_group_gets_new_backends_until_torch_has_no_room_for_more(monkeypatch)
     assert (group.backend.options._timeout, group.backend.options.group_name) == (timedelta(days=7), "3")
     with pytest.raises(EzpzError, match="249 repairs"):
         c10d.renew(group, store, checked=False)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A device whose queue stands still until `done` is set, under a rank with `counts` as its ledger."""
+    card = SimpleNamespace(done=threading.Event(), counts={"all": 0}, aborted=False, hooks=[])
+    stream = SimpleNamespace(synchronize=card.done.wait)
+    module = SimpleNamespace(current_stream=lambda _: stream, set_device=lambda _: None)
+    groups = SimpleNamespace(
+        ledger=lambda: dict(card.counts), any_asynchronous=lambda: True, any_aborted=lambda: card.aborted
+    )
+    monkeypatch.setattr(device_queue, "torch", SimpleNamespace(cuda=module))
+    monkeypatch.setattr(device_queue, "register_optimizer_step_pre_hook", card.hooks.append)
+    card.queue = device_queue.DeviceQueue(torch.device("cuda"), groups)
+    yield card
+    card.done.set()
+
+
+def test_only_a_step_that_follows_a_collective_waits_for_the_device(card):
+    (before_step,) = card.hooks
+    before_step()
+    assert not card.queue.is_unsettled()
+    card.counts["all"] += 1
+    assert card.queue.is_unsettled()
+    threading.Timer(0.1, card.done.set).start()
+    before_step()
+    assert card.done.is_set() and not card.queue.is_unsettled()
+
+
+def test_no_step_follows_an_aborted_collective(card):
+    card.counts["all"] += 1
+    card.aborted = True
+    card.done.set()
+    for _ in range(2):  # a second optimizer is refused too
+        with pytest.raises(GroupAbandoned):
+            card.hooks[0]()
+    card.queue.begin()
+    card.hooks[0]()
+
+
+def rescue_from(counts, unsettled, running, stopping=False):
+    """What the kernel tells ranks whose probes never change, and after how many seconds."""
+    told, now = {}, 0.0
+    snapshot = {
+        rank: {
+            "ledger": ledger,
+            "call": "",
+            "traffic": 0,
+            "asynchronous": True,
+            "unsettled": rank in unsettled,
+        }
+        for rank, ledger in enumerate(counts)
+    }
+    link = SimpleNamespace(
+        ask=lambda *_: SimpleNamespace(waiting=(), within=lambda _: snapshot),
+        tell=lambda ranks, operation, **details: told.update({operation: (set(ranks), *details.values())}),
+    )
+    rescue = Rescue(SimpleNamespace(link=link, alive=list(snapshot), dead={}, size=len(counts)), cell=7)
+    while not told and now < 10:
+        now += 0.05
+        rescue.tick(now, running, stopping, died=False)
+    return told, now
+
+
+def test_a_chain_of_queued_collectives_is_interrupted_before_all_groups_are_aborted():
+    counts = [{"a": 0}, {"a": 1, "b": 1}, {"b": 1}, {}]
+    told, _ = rescue_from(counts, unsettled={1, 2}, running={1, 2, 3})
+    assert list(told.items()) == [("interrupt", ({1, 2}, 7)), ("close_groups", ({0, 1, 2, 3}, None))]
+
+
+def test_devices_that_are_in_step_get_time_to_finish():
+    in_step = [{"a": 1}, {"a": 1}]
+    assert rescue_from(in_step, unsettled={0, 1}, running={0})[0] == {}
+    told, seconds = rescue_from(in_step, unsettled={0, 1}, running=set(), stopping=True)
+    assert "close_groups" in told and seconds > 1
+    assert rescue_from([{"a": 2}, {"a": 1}], unsettled={0}, running={0})[1] < 1
