@@ -6,7 +6,7 @@ import argparse
 import compileall
 
 import ezpz_nb
-from benchmarks import logging_cost, metrics_replay, output_replay, overhead, scale, transfers
+from benchmarks import gpu, logging_cost, metrics_replay, output_replay, overhead, scale, transfers
 from benchmarks.bench import HEADING
 
 BENCHMARKS = {
@@ -24,6 +24,7 @@ BENCHMARKS = {
         scale.scale,
         output_replay.replay,
         metrics_replay.gathering,
+        gpu.gpu,
     )
 }
 
@@ -31,9 +32,9 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)"
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all but gpu)"
     )
-    names = parser.parse_args().names or list(BENCHMARKS)
+    names = parser.parse_args().names or [name for name in BENCHMARKS if name != "gpu"]
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {min(unknown)!r}: choose from {', '.join(BENCHMARKS)}")
     compileall.compile_dir(ezpz_nb.__path__[0], quiet=1)  # as pip does for the peers, but not for a checkout

@@ -1,0 +1,48 @@
+"""What logging, and the wait before an optimizer's step, cost a loop on one GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from statistics import median
+from unittest import mock
+
+from benchmarks.bench import Row, ezpz_notebook
+
+# A single rank has no collectives to wait for, so the loop makes the wait that several ranks make.
+MODEL = """
+import time
+layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, device=device)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.TransformerEncoder(layer, 4))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+def train(batch, steps, way):
+    x = torch.randn(batch, 512, 1024, device=device)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for step in range(steps):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = (model(x) - x).square().mean()
+        loss.backward()
+        if way == "wait": torch.cuda.current_stream().synchronize()
+        optimizer.step()
+        if way == "log": ezpz.log(loss=loss)
+        if way == "item": loss.item()
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - began) / steps
+"""
+WAYS = {"log": "logging the loss", "wait": "waiting before each step", "item": "`loss.item()` each step"}
+
+
+def gpu() -> Iterator[Row]:
+    with mock.patch.dict(os.environ, TORCH_DEVICE="cuda"), ezpz_notebook(1) as notebook:
+        notebook.on_ranks(MODEL)
+        for batch, steps in ((16, 80), (128, 12)):
+            each_way = f"{{way: train({batch}, {steps}, way) for way in {['plain', *WAYS]}}}"
+            notebook.on_ranks(f"train({batch}, 5, 'log'); rounds = [{each_way} for _ in range(3)]")
+            notebook.timed("%ezpz_pull rounds")
+            rounds = notebook.kernel.value("rounds")
+            plain = median(times["plain"] for times in rounds)
+            for way, label in WAYS.items():
+                ours = median(times[way] for times in rounds)
+                yield Row(f"A step of batch {batch}, {label}", ours, "ms", "a plain loop", plain)
