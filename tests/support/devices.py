@@ -16,6 +16,10 @@ def variables():
     """What makes ranks use DEVICE. With too few GPUs they share one, and NCCL takes each for a host."""
     import torch
 
+    import ezpz_nb
+
+    if not ON_GPU and ezpz_nb.get_torch_device_type() == DEVICE:
+        return {}  # so that the tests also see the choice that a user gets
     if not ON_GPU or torch.cuda.device_count() >= MOST_RANKS:
         return {"TORCH_DEVICE": DEVICE}
     return {
