@@ -42,7 +42,8 @@ def find_store() -> tuple[str, int] | None:
 class Connection:
     """A client of our own, since one that another thread blocks in serves nobody else.
 
-    torch prints a C++ stack when a client finds its server gone, so an idle socket tells us first.
+    torch prints a C++ stack when a client finds its server gone, so an idle socket tells us first,
+    unless the server dies during a request.
     Raises OSError or RuntimeError if the store cannot be reached.
     """
 

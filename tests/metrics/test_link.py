@@ -1,9 +1,11 @@
 """Batches on their way through the store."""
 
+import select
+
 import torch.distributed as dist
 
 from ezpz_nb.history import link
-from ezpz_nb.history.courier import Collector
+from ezpz_nb.history.courier import Collector, Shipper
 from ezpz_nb.history.gatherer import Gatherer
 
 
@@ -21,6 +23,21 @@ def test_the_store_holds_a_bounded_amount_while_rank_0_is_away_and_nothing_is_lo
         sender.post(store, answering=0)
     assert received == messages and sender.all_taken(store)
     assert store.num_keys() <= world_size + 2
+
+
+def test_a_store_that_has_gone_is_given_up_without_a_word(monkeypatch, capfd):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    address = ("127.0.0.1", server.port)
+    monkeypatch.setattr(link, "find_store", lambda: address)
+    shipper = Shipper(1, 2, pack=lambda: None)
+    shipper.sender.outbox.put(b"first")
+    shipper.routine()
+    del server
+    assert select.select([shipper._connection._sentinel], [], [], 10)[0]
+    capfd.readouterr()
+    shipper.sender.outbox.put(b"second")
+    shipper.routine()
+    assert (shipper.leave(), shipper.sender.sent, capfd.readouterr().err) == (False, 1, "")
 
 
 def test_a_message_that_is_not_a_batch_is_skipped(capsys):
