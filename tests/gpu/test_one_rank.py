@@ -22,7 +22,6 @@ def test_a_bare_start_takes_the_gpu(one):
 
 def test_the_doctor_is_content(one):
     report = one.run("%ezpz_cluster doctor", timeout=100).text
-    print(report)
     assert "FAIL" not in report
 
 
@@ -62,10 +61,7 @@ for step in range(3):
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode={mode!r}); x += 1; time.sleep(0.5); graph.capture_end()
 graph.replay(); ezpz.log(x=x)"""
-    cell = one.run(f"%%distributed\n{code}", check=False)
-    if not cell.ok:
-        one.run("%ezpz_cluster restart")
-    assert cell.ok, cell.text
+    on_ranks(one, code)
     assert one.value(f"{METRICS}['x'].tolist()") == [0, 1, 2, 1]
 
 
@@ -78,19 +74,17 @@ def test_a_profile_has_the_time_on_the_device(one):
 first.record()
 for _ in range(100): a @ a
 last.record()"""
-    print(on_ranks(one, timed, "--profile").text)
+    on_ranks(one, timed, "--profile")
     seconds = by_rank(one, "first.elapsed_time(last) / 1000")[0]
     top = one.value("get_ipython().run_line_magic('ezpz_profile', '').ops.iloc[0].to_dict()")
     assert (top["name"], top["calls"], top["flops"]) == ("aten::mm", 100, 100 * 2 * 8192**3)
     assert seconds / 2 < top["device_seconds"] <= seconds * 1.01
     mfu = by_rank(one, f"ezpz.compute_mfu({top['flops']}, {top['device_seconds']})")[0]
-    print(mfu)
     assert mfu is None or 0 < mfu < 100
 
 
 def test_a_long_profile_is_cut_short_and_still_has_kernels(one):
     cell = on_ranks(one, "x = torch.ones(8, device=device)\nfor _ in range(300_000): x += 1", "--profile")
-    print(cell.text)
     assert "recording stopped" in cell.text
     assert (
         one.value("float(get_ipython().run_line_magic('ezpz_profile', '').ops['device_seconds'].sum())") > 0
@@ -127,7 +121,6 @@ def test_a_device_side_assert_says_what_is_lost(one):
     )
     code = "dist.barrier(); torch.ones(3, device=device)[torch.tensor([7], device=device)].item()"
     error = fails_on_ranks(one, code).error
-    print(error)
     try:
         assert "device-side assert" in error and "%ezpz_cluster restart" in error
         assert "Variables are intact" not in error

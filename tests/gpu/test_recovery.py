@@ -39,7 +39,6 @@ if rank == 1: dist.recv(total, 0); assert total == 3 * world_size"""
 def test_one_rank_raises_while_the_other_waits(nb, call):
     for _ in range(2):  # the second time, the communicators are new
         cell = fails_on_ranks(nb, f"{SETUP}kept = x + rank\nif rank == 1: raise ValueError('boom')\n{call}")
-        print(cell.text)
         assert (
             cell.text.startswith("Rank 1 raised ValueError") and "Rank 0 could not go on alone" in cell.error
         )
@@ -76,7 +75,6 @@ def test_an_error_that_strands_nobody_costs_no_repair(nb):
 def test_stop_ends_the_cell_and_the_next_one_runs(nb, code):
     on_ranks(nb, SETUP)
     cell = fails_on_ranks(nb, code, "--timeout 1")
-    print(cell.text)
     assert cell.reply["ename"] == "CellInterrupted" and "Variables are kept" in cell.error
     assert_collectives_work(nb)
 
@@ -103,7 +101,6 @@ def test_a_chain_of_waits_is_freed_and_work_of_ones_own_goes_on(nb4):
 def test_the_survivor_of_a_dead_rank_keeps_a_sound_model(nb):
     on_ranks(nb, SETUP + TRAINING)
     cell = fails_on_ranks(nb, "if rank == 1: os.kill(os.getpid(), 9)\nwhile True: step()")
-    print(cell.text)
     assert "Rank 1" in cell.error and "SIGKILL" in cell.error
     nb.run("%ezpz_pull model before")
     assert nb.value("model.weight.tolist() == before")
@@ -112,7 +109,6 @@ def test_the_survivor_of_a_dead_rank_keeps_a_sound_model(nb):
 def test_a_device_side_assert_leaves_the_other_ranks_model_sound(nb):
     on_ranks(nb, SETUP + TRAINING)
     cell = fails_on_ranks(nb, "if rank == 1: x[torch.tensor([7], device=device)]\nwhile True: step()")
-    print(cell.text)
     assert "the device of rank 1 cannot be used again" in cell.error
     nb.run("%ezpz_pull model before")
     assert nb.value("model.weight.tolist() == before")
@@ -120,8 +116,7 @@ def test_a_device_side_assert_leaves_the_other_ranks_model_sound(nb):
 
 def test_a_time_out_does_not_end_the_process(nb):
     on_ranks(nb, f"{SETUP}import datetime; brief = dist.new_group([0, 1], datetime.timedelta(seconds=2))")
-    cell = fails_on_ranks(nb, "if rank == 0: dist.all_reduce(x, group=brief)")
-    print(cell.text)
+    fails_on_ranks(nb, "if rank == 0: dist.all_reduce(x, group=brief)")
     on_ranks(nb, "dist.barrier(brief); dist.destroy_process_group(brief)")
     assert_collectives_work(nb)
 
@@ -139,5 +134,4 @@ def test_mismatched_shapes_raise_with_check_collectives(nb):
 def test_the_profile_names_a_slow_rank(nb):
     on_ranks(nb, SETUP + TRAINING)
     text = on_ranks(nb, "for _ in range(10): time.sleep(0.1 * rank); step()", "--profile").text
-    print(text)
     assert "rank 1 is the slowest" in text
