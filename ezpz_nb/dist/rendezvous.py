@@ -18,8 +18,8 @@ from ezpz_nb.dist import devices, mpi
 from ezpz_nb.dist.launcher import Launch, meeting_name, read_launch
 from ezpz_nb.dist.options import read_port
 from ezpz_nb.dist.placement import Placement, get_hostname, measure
-from ezpz_nb.protocol.files import write_private
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
+from ezpz_nb.protocol.files import write_private
 from ezpz_nb.protocol.ranks import name_ranks
 
 LOOPBACK = "127.0.0.1"
