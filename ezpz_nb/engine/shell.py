@@ -25,6 +25,7 @@ from traitlets.config import Config
 
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.outbox import Outbox
+from ezpz_nb.job.processes import end_processes
 from ezpz_nb.protocol.events import Clear, Display
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -36,15 +37,6 @@ def _jsonable(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_jsonable(item) for item in value]
     return value if value is None or isinstance(value, (str, int, float)) else json_default(value)
-
-
-def _end_children(keep: list[psutil.Process]) -> None:
-    for child in set(psutil.Process().children()) - set(keep):
-        with contextlib.suppress(psutil.Error):
-            for member in [*child.children(recursive=True), child]:
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
-            child.wait(1)
 
 
 class _Publisher(DisplayPublisher):
@@ -173,7 +165,9 @@ class ZMQRankShell(InteractiveShell):
             return run(command)
         finally:
             if self.interrupts.delivered:
-                _end_children(keep=earlier)
+                started = set(psutil.Process().children()) - set(earlier)
+                end_processes((), started)
+                psutil.wait_procs(started, timeout=1)  # nobody else would collect their exit statuses
                 raise KeyboardInterrupt from None
 
     def system(self, cmd: str) -> None:  # type: ignore[override]
