@@ -31,10 +31,9 @@ def forget_iteration(root: Any) -> None:
         root.reset_iter_state()
     elif state._is_root:
         _forget_by_hand(state)
-    for module in root.modules():
-        for group in (
-            _parameter_groups(module._get_fsdp_state()) if hasattr(module, "_get_fsdp_state") else ()
-        ):
+    sharded = [module for module in root.modules() if hasattr(module, "_get_fsdp_state")]
+    for module in sharded:
+        for group in _parameter_groups(module._get_fsdp_state()):
             for parameter in group.fsdp_params:
                 parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
