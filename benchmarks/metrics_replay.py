@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.bench import Row
-from ezpz_nb.history import courier
-from ezpz_nb.history.batch import encode, make_batch
-from ezpz_nb.history.gatherer import Gatherer, RunOptions
-from ezpz_nb.notebook.dashboard import CellDashboard, Metrics
+from ezpz_nb.history.pipeline import sender
+from ezpz_nb.history.pipeline.batch import encode, make_batch
+from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, Metrics
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
 TICK = 0.1
@@ -55,8 +55,8 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
     """`rate` is steps a second on every rank. Loads are shares of one core, over the simulated time."""
     store = _loopback_store()
     gatherer, browser = Gatherer(), Browser()
-    collector = courier.Collector(ranks, gatherer, store)
-    shippers = {rank: courier.Shipper(rank, ranks, lambda: None, store) for rank in range(1, ranks)}
+    collector = sender.Collector(ranks, gatherer, store)
+    shippers = {rank: sender.Shipper(rank, ranks, lambda: None, store) for rank in range(1, ranks)}
     status = ClusterStatus(
         "busy", tuple(RankStatus(r, "host", "cpu", r, "busy", 2**30) for r in range(ranks))
     )
@@ -65,7 +65,7 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
     random, keys = np.random.default_rng(0), [f"metric{index}" for index in range(metrics)]
     axes: list[dict[str, Any]] = [{} for _ in range(ranks)]
     logged = [0] * ranks
-    period, ticks = round(courier.interval(ranks) / TICK), round(seconds / TICK)
+    period, ticks = round(sender.interval(ranks) / TICK), round(seconds / TICK)
     spent = {"rank 0": 0.0, "kernel": 0.0}
     snapshots: list[str] = []
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Row
-from ezpz_nb.notebook import hangs
-from ezpz_nb.notebook.cell_view import CellView
-from ezpz_nb.notebook.output import Output
+from ezpz_nb.notebook.output.cell_view import CellView
+from ezpz_nb.notebook.output.target import Output
+from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.protocol import events
 
 SECONDS = 30

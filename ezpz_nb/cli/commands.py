@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from ezpz_nb import __version__
 from ezpz_nb.cli.launch import launch
 from ezpz_nb.job import jobenv
-from ezpz_nb.job.hostlist import name_hosts
-from ezpz_nb.job.options import LaunchOptions, add_launch_arguments, attach_launcher_args
+from ezpz_nb.job.hosts.hostlist import name_hosts
+from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments, attach_launcher_args
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 _PROGRAM_FORMS = "SCRIPT.py | -m MODULE | -- COMMAND"

@@ -15,14 +15,14 @@ from collections.abc import Callable, Sequence
 from ezpz_nb.cli.lines import RankLines
 from ezpz_nb.cli.outcome import Outcome, exit_code, explain
 from ezpz_nb.cli.rank import CONTACT, ENDING_SIGNALS, USER_SIGNALS
-from ezpz_nb.job.diagnose import launcher_is_stuck
-from ezpz_nb.job.options import LaunchOptions
-from ezpz_nb.job.plan import LaunchPlan, plan_launch
-from ezpz_nb.job.processes import end_process_tree, end_processes, process_tree
+from ezpz_nb.job.launch.diagnose import launcher_is_stuck
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.launch.plan import LaunchPlan, plan_launch
 from ezpz_nb.job.schedulers import require_running
-from ezpz_nb.job.state import create_run_dir, name_run_dir
 from ezpz_nb.protocol.errors import StartError
-from ezpz_nb.protocol.lifetime import adopt_orphans, wake_on_signals
+from ezpz_nb.system.lifetime import adopt_orphans, wake_on_signals
+from ezpz_nb.system.processes import end_process_tree, end_processes, process_tree
+from ezpz_nb.system.state_dir import create_run_dir, name_run_dir
 
 SECONDS_AFTER_SIGNAL = 60  # for a rank to save a checkpoint
 SECONDS_AFTER_FAILURE = 15

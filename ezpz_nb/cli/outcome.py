@@ -6,8 +6,8 @@ import signal
 from dataclasses import dataclass
 
 from ezpz_nb.cli.lines import Ending
-from ezpz_nb.job.diagnose import diagnose_launch, known_cause
-from ezpz_nb.job.plan import LaunchPlan
+from ezpz_nb.job.launch.diagnose import diagnose_launch, known_cause
+from ezpz_nb.job.launch.plan import LaunchPlan
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ezpz_nb.job.environment import launcher_rank, load_mpi_first
+from ezpz_nb.job.launch.environment import launcher_rank, load_mpi_first
 
 
 def _say(text: str) -> None:

@@ -16,8 +16,8 @@ import subprocess
 import sys
 
 from ezpz_nb.cli.script import NOTICE
-from ezpz_nb.job.environment import drop_foreign_task, launcher_rank
-from ezpz_nb.protocol.lifetime import adopt_orphans, die_with_parent, reap_children, wake_on_signals
+from ezpz_nb.job.launch.environment import drop_foreign_task, launcher_rank
+from ezpz_nb.system.lifetime import adopt_orphans, die_with_parent, reap_children, wake_on_signals
 
 CONTACT = "EZPZ_NB_SUPERVISOR"  # address, port and token
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -107,7 +107,7 @@ def main(program: list[str]) -> int:
         heard = True
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)  # raises when nothing is left, which spares the import
-        from ezpz_nb.job.processes import end_descendants
+        from ezpz_nb.system.processes import end_descendants
 
         end_descendants(os.getpid(), grace=0.5)
     # Zero even after a failure, which `ezpz-nb` has been told of: the launcher would only add noise.

@@ -16,7 +16,7 @@ import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from ezpz_nb.job.environment import load_mpi_first
+from ezpz_nb.job.launch.environment import load_mpi_first
 
 NOTICE = "EZPZ_NB_NOTICE_FD"  # to the parent: the exit code goes out, word of the launch's end comes in
 

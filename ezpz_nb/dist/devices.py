@@ -141,7 +141,7 @@ def why_no_gpu() -> str:
     """Say why torch uses none of the job's GPUs; nothing if there is none, or the CPU was asked for."""
     import torch
 
-    from ezpz_nb.job import resources
+    from ezpz_nb.job.hosts import resources
 
     promised = any(map(os.environ.get, ("EZPZ_NB_JOB_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")))
     if (

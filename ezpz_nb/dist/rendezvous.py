@@ -20,8 +20,8 @@ from ezpz_nb.dist.launcher import Launch, meeting_name, read_launch
 from ezpz_nb.dist.options import read_port
 from ezpz_nb.dist.placement import Placement, get_hostname, measure
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
-from ezpz_nb.protocol.files import write_private
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.system.files import write_private
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_NAMES = ("lo", "lo0")
@@ -130,7 +130,7 @@ def _meeting_file(launch: Launch) -> Path | None:
     name = meeting_name(launch, os.environ)
     if name is None:
         return None
-    from ezpz_nb.job.state import state_folder
+    from ezpz_nb.system.state_dir import state_folder
 
     return state_folder("rendezvous") / f"{name}.json"
 
@@ -169,7 +169,7 @@ def _serve_anywhere(one_node: bool, port: int | None, timeout: float) -> tuple[A
     if one_node and not _interface():
         host = LOOPBACK
     else:
-        from ezpz_nb.job.network import reachable_address
+        from ezpz_nb.job.hosts.network import reachable_address
 
         host = reachable_address(_interface())[1]
     wished = None if port else read_port(os.environ.get("MASTER_PORT"), "MASTER_PORT")
@@ -276,7 +276,7 @@ def _choose_interface(one_node: bool) -> None:
     elif one_node:
         env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     elif env.get("GLOO_SOCKET_IFNAME", "lo") in _LOOPBACK_NAMES:
-        from ezpz_nb.job.network import reachable_address
+        from ezpz_nb.job.hosts.network import reachable_address
 
         env["GLOO_SOCKET_IFNAME"] = reachable_address(None)[0]
     if not one_node and any(name.startswith("hsn") for _, name in socket.if_nameindex()):

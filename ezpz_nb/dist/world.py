@@ -14,7 +14,7 @@ from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.dist import devices, mesh, mpi, placement, rendezvous
 from ezpz_nb.dist.launcher import read_launch
 from ezpz_nb.dist.options import DEFAULT_TIMEOUT
-from ezpz_nb.job.environment import drop_foreign_task
+from ezpz_nb.job.launch.environment import drop_foreign_task
 from ezpz_nb.protocol.errors import EzpzError
 
 

@@ -12,10 +12,10 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz_nb.job.environment import load_mpi_first
+from ezpz_nb.job.launch.environment import load_mpi_first
 from ezpz_nb.protocol.errors import EzpzError, StartError
-from ezpz_nb.protocol.files import SETTINGS
 from ezpz_nb.protocol.reports import write_report
+from ezpz_nb.system.files import SETTINGS
 
 if TYPE_CHECKING:
     from ezpz_nb.engine.agent import Agent

@@ -19,22 +19,24 @@ import torch
 import ezpz_nb
 from ezpz_nb.dist import get_placement, world
 from ezpz_nb.dist.logs import notice
-from ezpz_nb.engine import failures, introspection, limits, stacks, traffic
-from ezpz_nb.engine.cells import CellRunner
-from ezpz_nb.engine.census import Census
-from ezpz_nb.engine.device_queue import DeviceQueue
-from ezpz_nb.engine.groups import Groups, Unwatched
+from ezpz_nb.engine import limits, stacks
+from ezpz_nb.engine.connection import Channel
+from ezpz_nb.engine.execution import failures, introspection
+from ezpz_nb.engine.execution.cells import CellRunner
+from ezpz_nb.engine.execution.outbox import Outbox
+from ezpz_nb.engine.execution.pausing import Pause
+from ezpz_nb.engine.execution.prompts import Prompts
+from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.execution.text_bars import use_text_bars
+from ezpz_nb.engine.execution.workers import send_cell_code_to_workers
+from ezpz_nb.engine.groups import traffic
+from ezpz_nb.engine.groups.device_queue import DeviceQueue
+from ezpz_nb.engine.groups.tracking import Groups, Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.monitor import Monitor
-from ezpz_nb.engine.outbox import Outbox
-from ezpz_nb.engine.parallel import Channel
-from ezpz_nb.engine.pausing import Pause
-from ezpz_nb.engine.prompts import Prompts
-from ezpz_nb.engine.replicas import Replicas
-from ezpz_nb.engine.shell import ZMQRankShell
-from ezpz_nb.engine.text_bars import use_text_bars
+from ezpz_nb.engine.training.registry import Census
+from ezpz_nb.engine.training.replicas import Replicas
 from ezpz_nb.engine.variables import Variables
-from ezpz_nb.engine.workers import send_cell_code_to_workers
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import VERSION, Failure, Finished, Metrics, Reply

@@ -14,8 +14,8 @@ import sys
 import tempfile
 
 from ezpz_nb.job import launcher_rank
-from ezpz_nb.protocol.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 from ezpz_nb.protocol.reports import write_report
+from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 
 _POLL_SECONDS = 1.0
 _READ_BYTES = 1 << 16
@@ -67,7 +67,7 @@ def main(folder: str) -> None:
                 write_report(log, "ended", engine.pid, output, code=code)
             signals.wait(_POLL_SECONDS)
 
-    from ezpz_nb.job.processes import end_processes, process_tree
+    from ezpz_nb.system.processes import end_processes, process_tree
 
     end_processes(process_tree(os.getpid())[1:], grace=0.5)
 

@@ -12,9 +12,9 @@ import torch
 
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.engine import stacks
-from ezpz_nb.engine.device_queue import DeviceQueue
-from ezpz_nb.engine.groups import Unwatched
-from ezpz_nb.engine.outbox import Outbox
+from ezpz_nb.engine.execution.outbox import Outbox
+from ezpz_nb.engine.groups.device_queue import DeviceQueue
+from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.protocol.events import Vitals
 
 _PUMP_SECONDS = 0.05

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ezpz_nb import transfer
-from ezpz_nb.job.network import reachable_address
+from ezpz_nb.job.hosts.network import reachable_address
 
 
 class Variables:

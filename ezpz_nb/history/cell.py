@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ezpz_nb.history import run
-from ezpz_nb.history.service import service
+from ezpz_nb.history.pipeline.service import service
 
 _packs_at_begin = 0
 

@@ -10,17 +10,18 @@ from time import time
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import placement
-from ezpz_nb.history import runfile, values
-from ezpz_nb.history.service import DEFAULT_SITE, PENDING_LIMIT, service
+from ezpz_nb.history import values
+from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
+from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.settings import to_plain
-from ezpz_nb.history.stream import Stream
-from ezpz_nb.history.tracker import Tracker, open_sinks
+from ezpz_nb.history.sinks.tracker import Tracker, open_sinks
+from ezpz_nb.history.storage import runfile
 from ezpz_nb.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ezpz_nb.history.table import Table
+    from ezpz_nb.history.storage.table import Table
 
 
 class History:
@@ -45,7 +46,7 @@ class History:
         backends: Any = None,
         name: str | None = None,
     ) -> None:
-        from ezpz_nb.history.gatherer import RunOptions
+        from ezpz_nb.history.pipeline.gatherer import RunOptions
 
         self.keys = [keys] if isinstance(keys, str) else list(keys or ())
         self.config = to_plain(config)
@@ -166,7 +167,7 @@ class History:
 
         It enters no collective, so rank 0 may call it alone.
         """
-        from ezpz_nb.history.report import write_outputs
+        from ezpz_nb.history.storage.report import write_outputs
 
         whole = self._table()
         table = whole.after_warmup(warmup)
@@ -218,7 +219,7 @@ class History:
         return step  # type: ignore[no-any-return]
 
     def _table(self) -> Table:
-        from ezpz_nb.history.table import Table
+        from ezpz_nb.history.storage.table import Table
 
         if self._loaded is not None:
             return Table.from_rows(runfile.read_rows(self._loaded))

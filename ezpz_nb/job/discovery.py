@@ -7,9 +7,9 @@ import socket
 from collections.abc import Mapping
 
 from ezpz_nb.job import jobenv
-from ezpz_nb.job.allocation import Allocation
-from ezpz_nb.job.hostfile import parse_hosts, read_hostfile
-from ezpz_nb.job.options import LaunchOptions
+from ezpz_nb.job.hosts.allocation import Allocation
+from ezpz_nb.job.hosts.hostfile import parse_hosts, read_hostfile
+from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers import find_job
 from ezpz_nb.protocol.errors import UsageError
 

@@ -16,19 +16,19 @@ from importlib import metadata
 from pathlib import Path
 
 from ezpz_nb import __version__
-from ezpz_nb.job import network, resources
-from ezpz_nb.job.choice import INSTALL_MPI
-from ezpz_nb.job.diagnose import known_cause, launcher_is_stuck
 from ezpz_nb.job.discovery import find_allocation
-from ezpz_nb.job.hostlist import format_counts, name_hosts
-from ezpz_nb.job.mpi import find_launchers, suits
-from ezpz_nb.job.options import LaunchOptions
-from ezpz_nb.job.plan import LaunchPlan, plan_launch
-from ezpz_nb.job.processes import end_process_tree
+from ezpz_nb.job.hosts import network, resources
+from ezpz_nb.job.hosts.hostlist import format_counts, name_hosts
+from ezpz_nb.job.launch.choice import INSTALL_MPI
+from ezpz_nb.job.launch.diagnose import known_cause, launcher_is_stuck
+from ezpz_nb.job.launch.mpi import find_launchers, suits
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.launch.plan import LaunchPlan, plan_launch
 from ezpz_nb.job.schedulers import job_status
-from ezpz_nb.job.state import create_run_dir, name_run_dir
-from ezpz_nb.job.tools import which
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.processes import end_process_tree
+from ezpz_nb.system.programs import which
+from ezpz_nb.system.state_dir import create_run_dir, name_run_dir
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ezpz_nb.job.allocation import SCHEDULER_NAMES, Allocation
-from ezpz_nb.job.environment import job_variables
-from ezpz_nb.job.hostlist import check_host
+from ezpz_nb.job.hosts.allocation import SCHEDULER_NAMES, Allocation
+from ezpz_nb.job.hosts.hostlist import check_host
+from ezpz_nb.job.launch.environment import job_variables
 from ezpz_nb.job.schedulers import find_job, job_status
-from ezpz_nb.job.state import read_versioned, state_folder, state_home, write_whole
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.state_dir import read_versioned, state_folder, state_home, write_whole
 
 VERSION = 1
 EXPORTED = "EZPZ_NB_JOBENV"

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.job.state import read_versioned, state_home
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.state_dir import read_versioned, state_home
 
 VERSION = 1
 

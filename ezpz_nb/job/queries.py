@@ -10,15 +10,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Union
 
-from ezpz_nb.job import pbs, slurm
 from ezpz_nb.job.discovery import find_allocation
-from ezpz_nb.job.environment import job_variables, launcher_rank
-from ezpz_nb.job.hostfile import read_hostfile
-from ezpz_nb.job.hostlist import check_host, same_host
-from ezpz_nb.job.options import LaunchOptions
-from ezpz_nb.job.plan import LaunchPlan, plan_launch
-from ezpz_nb.job.state import state_folder, state_home, write_whole
+from ezpz_nb.job.hosts.hostfile import read_hostfile
+from ezpz_nb.job.hosts.hostlist import check_host, same_host
+from ezpz_nb.job.launch.environment import job_variables, launcher_rank
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.launch.plan import LaunchPlan, plan_launch
+from ezpz_nb.job.schedulers import pbs, slurm
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.state_dir import state_folder, state_home, write_whole
 
 PathLike = Union[str, "os.PathLike[str]"]
 

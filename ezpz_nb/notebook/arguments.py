@@ -9,9 +9,9 @@ import shlex
 from typing import NoReturn
 
 from ezpz_nb.job import attach_launcher_args
-from ezpz_nb.job.options import LaunchOptions, add_launch_arguments
-from ezpz_nb.notebook.dispatch import PROFILERS
-from ezpz_nb.notebook.settings import Settings
+from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments
+from ezpz_nb.notebook.execution.dispatch import PROFILERS
+from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import UsageError
 
 ACTIONS = ("start", "status", "stop", "restart", "attach", "logs", "stacks", "interrupt", "wait", "doctor")

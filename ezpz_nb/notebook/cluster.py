@@ -11,14 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ezpz_nb import job
-from ezpz_nb.job.options import LaunchOptions
-from ezpz_nb.job.plan import LaunchPlan
-from ezpz_nb.notebook import attaching, exchange, hangs, starting
-from ezpz_nb.notebook.dispatch import Dispatcher, choose_ranks
-from ezpz_nb.notebook.output import Notice, current_output, current_shell
-from ezpz_nb.notebook.running import CellResult
-from ezpz_nb.notebook.settings import Settings
-from ezpz_nb.notebook.world import World
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.launch.plan import LaunchPlan
+from ezpz_nb.notebook.execution import exchange
+from ezpz_nb.notebook.execution.dispatch import Dispatcher, choose_ranks
+from ezpz_nb.notebook.execution.running import CellResult
+from ezpz_nb.notebook.output.target import Notice, current_output, current_shell
+from ezpz_nb.notebook.ranks import attaching, starting
+from ezpz_nb.notebook.ranks.settings import Settings
+from ezpz_nb.notebook.ranks.state import World
+from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus

@@ -21,7 +21,7 @@ from IPython.core.profiledir import ProfileDir
 from traitlets.config import Config
 
 from ezpz_nb.protocol.errors import StartError
-from ezpz_nb.protocol.files import write_private
+from ezpz_nb.system.files import write_private
 
 HEARTBEAT_SECONDS = 1
 MISSED_HEARTBEATS = 12

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 
 from ezpz_nb.job.doctor import FAIL, OK, WARN, Check
-from ezpz_nb.job.options import LaunchOptions
+from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.notebook.cluster import Cluster
 from ezpz_nb.protocol.errors import CellError, EzpzError
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 
-from ezpz_nb.notebook import arguments, assist, panel, queueing, starting
+from ezpz_nb.notebook import arguments
+from ezpz_nb.notebook.frontend import completion, panel, queueing
+from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.output import current_output
-from ezpz_nb.notebook.routing import Router, in_place_of_magic
+from ezpz_nb.notebook.output.target import current_output
+from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.status import status_html, status_text
 
@@ -162,8 +164,8 @@ def register(shell: Any) -> None:
     shell.register_magics(magics)
     shell.input_transformers_cleanup.append(magics.router.transform)
     shell.events.register("post_run_cell", magics.report_background_failure)
-    assist.hint_at_remote_names(shell, magics.cluster)
+    completion.hint_at_remote_names(shell, magics.cluster)
     if kernel := getattr(shell, "kernel", None):
-        assist.answer_from_ranks(kernel, magics.cluster, magics.router)
+        completion.answer_from_ranks(kernel, magics.cluster, magics.router)
         queueing.keep_cells_sent_after_stop(kernel, magics.cluster.stopped_at)
     panel.install(shell, magics.cluster)

@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ezpz_nb.notebook import attaching, starting, verdict
 from ezpz_nb.notebook.cluster import Cluster
-from ezpz_nb.notebook.output import current_output
-from ezpz_nb.notebook.settings import Settings
-from ezpz_nb.notebook.world import World
+from ezpz_nb.notebook.output.target import current_output
+from ezpz_nb.notebook.ranks import attaching, starting
+from ezpz_nb.notebook.ranks.settings import Settings
+from ezpz_nb.notebook.ranks.state import World
+from ezpz_nb.notebook.recovery import error_report
 from ezpz_nb.protocol.errors import UsageError
 
 Result = TypeVar("Result")
@@ -64,7 +65,7 @@ class NotebookCluster(Cluster):
         elif world.dead:
             starting.check_job(settings)
             raise UsageError(
-                f"{verdict.describe_deaths(world, list(world.dead))[0]} Run %ezpz_cluster restart."
+                f"{error_report.describe_deaths(world, list(world.dead))[0]} Run %ezpz_cluster restart."
             )
         else:
             current_output().write(f"Cluster ready: reusing its {world.size} rank{'s' * (world.size > 1)}.\n")

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from ezpz_nb.job.processes import end_processes, process_tree
-from ezpz_nb.notebook.folder import ClusterFolder, remove_old_logs
-from ezpz_nb.protocol.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterFolder, remove_old_logs
 from ezpz_nb.protocol.reports import write_report
+from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.system.processes import end_processes, process_tree
 
 _POLL_SECONDS = 1.0
 

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
-from ezpz_nb.job.resources import available_memory
+from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.transfer import tensors
 

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from ezpz_nb.notebook.panel_report import describe_ranks
+from ezpz_nb.notebook.frontend.panel_report import describe_ranks
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
 ENDLESS = "import time\nprint('training', flush=True)\nwhile True: time.sleep(0.05)"

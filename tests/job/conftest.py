@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from ezpz_nb.job import network, resources
+from ezpz_nb.job.hosts import network, resources
 
 SCHEDULER_PREFIXES = ("SLURM_", "PBS_", "COBALT_", "LSB_", "NGPU_", "NERSC_", "TORCH_DEVICE")
 

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import Allocation, LaunchOptions, find_allocation, job_end_time, slurm, tools
-from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.job import Allocation, LaunchOptions, find_allocation, job_end_time
+from ezpz_nb.job.schedulers import job_status, slurm
 from tests.job import qstat
 
 SLURM = {
@@ -76,7 +76,7 @@ def test_pbs_falls_back_on_qstat_whatever_its_json(site, json_text):
     "script", [None, "sleep 600", "echo nonsense", "echo 'Unknown Job Id' >&2; exit 153"]
 )
 def test_a_missing_slow_or_broken_qstat_gets_a_remedy(site, monkeypatch, script):
-    monkeypatch.setattr(tools, "TIMEOUT", 0.2)
+    monkeypatch.setattr(programs, "TIMEOUT", 0.2)
     if script:
         site.program("qstat", script)
     with pytest.raises(UsageError, match="give --hostfile"):

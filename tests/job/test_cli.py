@@ -13,7 +13,7 @@ import pexpect
 import psutil
 import pytest
 
-from ezpz_nb.job.mpi import find_library
+from ezpz_nb.job.launch.mpi import find_library
 
 OPEN_MPI = shutil.which("mpiexec.openmpi")
 needs_open_mpi = pytest.mark.skipif(not OPEN_MPI, reason="needs Debian's openmpi-bin")

@@ -1,7 +1,7 @@
 import pytest
 
 from ezpz_nb import UsageError, get_nodes_from_hostfile
-from ezpz_nb.job.hostfile import Hosts, parse_hosts, read_hostfile
+from ezpz_nb.job.hosts.hostfile import Hosts, parse_hosts, read_hostfile
 
 PLAIN = "n2\nn10\nn1\n"
 FORMS = {

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from ezpz_nb import UsageError
 from ezpz_nb.job import expand_hostlist
-from ezpz_nb.job.hostlist import expand_counts, format_counts, same_host
+from ezpz_nb.job.hosts.hostlist import expand_counts, format_counts, same_host
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import machine_for, resources
+from ezpz_nb.job import machine_for
+from ezpz_nb.job.hosts import resources
 
 
 @pytest.mark.parametrize(

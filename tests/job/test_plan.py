@@ -10,18 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import (
-    Allocation,
-    LaunchOptions,
-    choice,
-    diagnose_launch,
-    mpi,
-    network,
-    plan_launch,
-    resources,
-)
-from ezpz_nb.job.layout import lay_out
-from ezpz_nb.job.mpi import Installed, NoMpi
+from ezpz_nb.job import Allocation, LaunchOptions, diagnose_launch, plan_launch
+from ezpz_nb.job.hosts import network, resources
+from ezpz_nb.job.launch import choice, mpi
+from ezpz_nb.job.launch.layout import lay_out
+from ezpz_nb.job.launch.mpi import Installed, NoMpi
 
 BANNERS = {
     "mpich": "HYDRA build details:\n    Version:    4.2.1",

@@ -81,7 +81,7 @@ def test_launch_information(site, monkeypatch):
     assert ezpz.get_pbs_env() == {}
     monkeypatch.setenv("PBS_NODEFILE", site.file("nodes", "x3001\nx3002\nx3003\n"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr("ezpz_nb.job.network.interfaces", lambda: {"eth0": ["10.1.0.5"]})
+    monkeypatch.setattr("ezpz_nb.job.hosts.network.interfaces", lambda: {"eth0": ["10.1.0.5"]})
     info = ezpz.get_pbs_env()
     assert [info[key] for key in ("NHOSTS", "NGPU_PER_HOST", "NGPUS", "MACHINE")] == [
         "3",

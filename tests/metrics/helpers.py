@@ -6,8 +6,8 @@ import sys
 import textwrap
 import time
 
-from ezpz_nb.history.batch import make_batch
-from ezpz_nb.history.gatherer import Run, RunOptions, make_snapshot
+from ezpz_nb.history.pipeline.batch import make_batch
+from ezpz_nb.history.pipeline.gatherer import Run, RunOptions, make_snapshot
 
 
 def launch(source, folder, ranks=1, env=None):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from benchmarks.metrics_replay import replay
-from ezpz_nb.notebook.dashboard import CellDashboard, Metrics
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, Metrics
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, rank_strip

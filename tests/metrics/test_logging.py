@@ -16,8 +16,9 @@ import pytest
 import torch
 
 import ezpz_nb as ezpz
-from ezpz_nb.history import cell, runfile
-from ezpz_nb.history.service import PENDING_LIMIT, service
+from ezpz_nb.history import cell
+from ezpz_nb.history.pipeline.service import PENDING_LIMIT, service
+from ezpz_nb.history.storage import runfile
 from tests.metrics.helpers import eventually
 
 

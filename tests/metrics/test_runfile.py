@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
-from ezpz_nb.history import runfile
-from ezpz_nb.history.batch import decode, encode, make_batch
-from ezpz_nb.history.table import Table
+from ezpz_nb.history.pipeline.batch import decode, encode, make_batch
+from ezpz_nb.history.storage import runfile
+from ezpz_nb.history.storage.table import Table
 
 HEADER = '{"format":"ezpz_nb.metrics","version":1,"name":"é"}\n'
 ROWS = [f'{{"step":{step},"rank":0,"time":1.5,"metrics":{{"loss":{step}.25}}}}\n' for step in range(3)]

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import ezpz_nb as ezpz
-from ezpz_nb.job.network import free_port
+from ezpz_nb.job.hosts.network import free_port
 from tests.metrics.helpers import launch
 
 SCRIPT = """

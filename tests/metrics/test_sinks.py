@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ezpz_nb as ezpz
-from ezpz_nb.history.batch import make_batch
-from ezpz_nb.history.tracker import Tracker
+from ezpz_nb.history.pipeline.batch import make_batch
+from ezpz_nb.history.sinks.tracker import Tracker
 from tests.metrics.helpers import eventually, launch
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from ezpz_nb.compat import c10d
-from ezpz_nb.engine import device_queue
-from ezpz_nb.engine.gate import GroupAbandoned
+from ezpz_nb.engine.groups import device_queue
+from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.monitor import Monitor
-from ezpz_nb.notebook.rescue import Rescue
+from ezpz_nb.notebook.recovery.unblock import Rescue
 from ezpz_nb.protocol.errors import EzpzError
 
 

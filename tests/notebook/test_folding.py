@@ -5,11 +5,11 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ezpz_nb.notebook.cell_view import CellView
-from ezpz_nb.notebook.flood import MAX_CHARACTERS, MAX_LINES, Allowance
-from ezpz_nb.notebook.folding import HOLD_SECONDS, Folder
-from ezpz_nb.notebook.lines import Bar, LineSplitter
-from ezpz_nb.notebook.output import Output
+from ezpz_nb.notebook.output.cell_view import CellView
+from ezpz_nb.notebook.output.flood import MAX_CHARACTERS, MAX_LINES, Allowance
+from ezpz_nb.notebook.output.lines import Bar, LineSplitter
+from ezpz_nb.notebook.output.merging import HOLD_SECONDS, Folder
+from ezpz_nb.notebook.output.target import Output
 from ezpz_nb.protocol.events import Display, Text
 from ezpz_nb.protocol.ranks import parse_ranks
 

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ezpz_nb.notebook import arguments, divergence, hangs
+from ezpz_nb.notebook import arguments
+from ezpz_nb.notebook.recovery import hangs, recovery_plan
 from ezpz_nb.protocol import events
+from ezpz_nb.protocol.collective_counts import ranks_ahead, stranded_groups
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.ledger import ranks_ahead, stranded_groups
 from ezpz_nb.protocol.ranks import format_ranks, parse_ranks
 from ezpz_nb.protocol.reports import read_report, write_report
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
@@ -82,7 +83,7 @@ def test_the_source_has_finished_the_most_steps_and_begun_no_other():
         model.update(steps=steps, torn=torn, digests={"parameters": (steps, torn)})
         return {"models": {"0@0|m": model}, "optimizers": {}}
 
-    remedy = divergence.decide({0: survey(5, torn=True), 1: survey(4), 2: survey(5)}, set(), range(3))
+    remedy = recovery_plan.decide({0: survey(5, torn=True), 1: survey(4), 2: survey(5)}, set(), range(3))
     assert remedy.copies == [("0@0|m", 2, ["parameters"])] and remedy.resets == []
 
 

@@ -1,0 +1,1 @@
+"""Running a cell on a rank: its shell, output, prompts and errors."""

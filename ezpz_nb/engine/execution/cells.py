@@ -1,0 +1,92 @@
+"""Runs one cell on this rank and reports how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ezpz_nb.engine.execution import failures
+from ezpz_nb.engine.execution.outbox import Outbox
+from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.groups.device_queue import DeviceQueue
+from ezpz_nb.engine.groups.tracking import Unwatched
+from ezpz_nb.history import cell as metrics
+from ezpz_nb.protocol.events import Finished, Raised
+
+
+class CellRunner:
+    def __init__(
+        self, shell: ZMQRankShell, outbox: Outbox, groups: Unwatched, queue: DeviceQueue, steps: Any
+    ) -> None:
+        self.last_error: BaseException | None = None
+        self._shell = shell
+        self._outbox = outbox
+        self._groups = groups
+        self._queue = queue
+        self._steps = steps
+        self._cwd = os.getcwd()
+        self._path = list(sys.path)
+
+    def follow_notebook(self, cwd: str, path: list[str]) -> None:
+        """Take over what has changed in the notebook's folder and import path, keeping this rank's own."""
+        if cwd != self._cwd:
+            self._cwd = cwd
+            try:
+                os.chdir(cwd)
+            except OSError as error:
+                print(f"Staying in {os.getcwd()}: {error}", file=sys.stderr)
+        if path != self._path:
+            sys.path[:] = [*(entry for entry in sys.path if entry not in (*self._path, *path)), *path]
+            self._path = path
+
+    def run(self, cell: int, source: str, number: int, profile: str | None, traces: str) -> Finished:
+        before, grad_enabled = self._groups.ledger(), torch.is_grad_enabled()
+        profiler, error = None, None
+        self._queue.begin()
+        try:
+            if profile:
+                from ezpz_nb.profile.cell import CellProfiler
+
+                profiler = CellProfiler(profile, Path(traces))
+            with contextlib.ExitStack() as stack:
+                if profiler:
+                    stack.enter_context(profiler)
+                error = self._shell.execute(source, number)
+                if error is not None:
+                    self._announce(cell, error)
+                error = self._settle(cell, error)
+        except Exception as trouble:  # the profiler's
+            error, profiler = error or trouble, None
+        if isinstance(error, KeyboardInterrupt):  # it may have landed on the way out of no_grad()
+            torch.set_grad_enabled(grad_enabled)
+        self.last_error = error or self.last_error
+        ledger = self._groups.ledger()
+        return Finished(
+            cell,
+            ledger,
+            failure=failures.describe_failure(error, self._shell) if error is not None else None,
+            active=ledger != before or bool(self._steps),
+            lost_device=error is not None and self._queue.is_lost(),
+            has_group=torch.distributed.is_initialized(),
+            receipt=metrics.end(),
+            profile=profiler.report() if profiler else None,
+        )
+
+    def _settle(self, cell: int, error: BaseException | None) -> BaseException | None:
+        try:
+            self._queue.settle()
+        except RuntimeError as trouble:
+            if error is None:
+                self._announce(cell, trouble)
+                return trouble
+        return error
+
+    def _announce(self, cell: int, error: BaseException) -> None:
+        message = failures.message_of(error).partition("\n")[0][:200]
+        summary = f"{type(error).__name__}: {message}" if failures.kind_of(error) == "error" else ""
+        self._outbox.send(Raised(cell, summary, self._groups.ledger()))

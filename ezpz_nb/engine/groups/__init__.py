@@ -1,0 +1,1 @@
+"""Counting the operations of process groups, and closing and rebuilding the groups."""

@@ -1,0 +1,82 @@
+"""Knows whether an accelerator has carried out the collectives that this rank has queued on it.
+
+Such a collective returns at once. When it is aborted, all that was queued behind it still runs, on
+garbage. So an optimizer's step, and the end of a cell, first wait for the collectives before them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ezpz_nb.compat.c10d import pass_on
+from ezpz_nb.dist.capture import beside_capture
+from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.engine.groups.gate import GroupAbandoned
+from ezpz_nb.engine.groups.tracking import Unwatched
+
+_ANSWER_SECONDS = 0.05
+
+
+class DeviceQueue:
+    def __init__(self, device: torch.device, groups: Unwatched) -> None:
+        self._device = device
+        self._module: Any = getattr(torch, device.type) if device.type in ACCELERATORS else None
+        self._groups = groups
+        self._settled = groups.ledger()  # the operations that are known to be over
+        self._waiter = threading.Thread()
+
+    def guard_steps(self) -> None:
+        if self._module:
+            register_optimizer_step_pre_hook(self._before_step)
+
+    def begin(self) -> None:
+        if self._module:
+            self._settled = self._groups.ledger()
+
+    def settle(self) -> None:
+        """Wait for the queued collectives, and raise if they may have been aborted."""
+        if not self._module or (ledger := self._groups.ledger()) == self._settled:
+            return
+        if self._groups.any_asynchronous():
+            pass_on(self._module.current_stream(self._device).synchronize)
+            if self._groups.any_aborted():
+                raise GroupAbandoned("A collective that this rank had queued was aborted.")
+        self._settled = ledger
+
+    def is_unsettled(self) -> bool:
+        """For side threads. Asking the driver outright can block, and would hold the GIL meanwhile."""
+        if not self._module or self._groups.ledger() == self._settled or not self._groups.any_asynchronous():
+            return False
+        waiter = self._waiter
+        if not waiter.is_alive():
+            waiter = threading.Thread(target=self._wait_aside, name="device queue", daemon=True)
+            waiter.start()
+            self._waiter = waiter
+            waiter.join(_ANSWER_SECONDS)
+        return waiter.is_alive()
+
+    def is_lost(self) -> bool:
+        """Whether an error in a kernel has spoilt the device for this process."""
+        try:
+            if self._module:
+                self._module.Event().record(self._module.current_stream(self._device))
+        except RuntimeError:
+            return True
+        return False
+
+    def _wait_aside(self) -> None:
+        ledger = self._groups.ledger()
+        with contextlib.suppress(RuntimeError), beside_capture():
+            self._module.set_device(self._device)
+            self._module.current_stream(self._device).synchronize()
+            if not self._groups.any_aborted():
+                self._settled = ledger
+
+    def _before_step(self, *_: Any) -> None:
+        if not getattr(self._module, "is_current_stream_capturing", bool)():
+            self.settle()

@@ -1,0 +1,181 @@
+"""Keeps this rank's ledger of communication, and closes and rebuilds its process groups on request."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from ezpz_nb.compat import c10d
+from ezpz_nb.dist import world
+from ezpz_nb.dist.logs import notice
+from ezpz_nb.engine.groups.gate import Gate
+from ezpz_nb.engine.interrupts import Interrupts
+from ezpz_nb.protocol.collective_counts import NEW_GROUP, message_channel
+from ezpz_nb.protocol.errors import EzpzError
+
+
+class _Tally:
+    """What torch's own count of one group gets wrong: it includes calls that only some members make."""
+
+    def __init__(self) -> None:
+        self.excess = 0
+        self.messages: Counter[tuple[int, int]] = Counter()
+        self.met = {dist.get_rank()}  # the peers with which this rank has a communicator for messages
+
+
+class Unwatched:
+    """In place of `Groups` when recovery is off: it knows of no group, and changes nothing in torch."""
+
+    def ledger(self) -> dict[str, int]:
+        return {}
+
+    def refusal(self) -> str:
+        """Say why the ranks that wait for others cannot be freed; nothing if they can."""
+        return "recovery is off"
+
+    def close(self, names: Collection[str] | None) -> None:
+        pass
+
+    def any_asynchronous(self) -> bool:
+        return False
+
+    def any_aborted(self) -> bool:
+        return False
+
+    def adopt_all(self) -> None:
+        pass
+
+
+class Groups(Unwatched):
+    def __init__(self, interrupts: Interrupts, check_collectives: bool) -> None:
+        self._interrupts = interrupts
+        self._checked = check_collectives
+        self._store = world.default_store()
+        self._gate = Gate(self._store, interrupts)
+        self._tallies: WeakKeyDictionary[Any, _Tally] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+        self._rank = dist.get_rank()
+        self._aborted = False
+        c10d.around_group_creation(self._create)
+        for method in ("send", "recv", "recv_anysource", "monitored_barrier"):
+            self._count_calls(method)
+        self.adopt_all()
+
+    def ledger(self) -> dict[str, int]:
+        ledger = {NEW_GROUP: c10d.group_count()}
+        for name, group in self._counted().items():
+            tally = self._tallies.get(group) or _Tally()
+            ledger[name] = c10d.operations_begun(group) - tally.excess
+            for ends, count in list(tally.messages.items()):
+                ledger[message_channel(name, *ends)] = count
+        return ledger
+
+    def refusal(self, names: Collection[str] | None = None) -> str:
+        return next(filter(None, map(c10d.why_unclosable, self._chosen(names).values())), "")
+
+    def close(self, names: Collection[str] | None) -> None:
+        """Free whoever waits in the named groups, or in any. Called on a side thread."""
+        if refusal := self.refusal(names):
+            raise EzpzError(refusal)
+        if names is None or NEW_GROUP in names:
+            self._gate.closed = True
+        self._aborted = self._aborted or names is None
+        c10d.close(list(self._chosen(names).values()))
+
+    def reopen_gate(self, generation: int) -> None:
+        self._gate.reopen(generation)
+        self._aborted = False
+
+    def any_asynchronous(self) -> bool:
+        return any(map(c10d.is_asynchronous, self._chosen(None).values()))
+
+    def any_aborted(self) -> bool:
+        return self._aborted or any(map(c10d.has_failed, self._chosen(None).values()))
+
+    def rebuild(self, names: Collection[str] | None, group_count: int) -> None:
+        """Make closed groups work again. All ranks call this with the same arguments."""
+        c10d.set_group_count(group_count)
+        for name, group in self._chosen(names).items():
+            self._gate.meet(f"repair/{name}", group.size())
+            self._renew(name, group)
+            c10d.connect(group)
+
+    def adopt_all(self) -> None:
+        """Connect the groups that were made without the engine, and check their collectives if that is on."""
+        for name, group in self._chosen(None).items():
+            self._adopt(name, group)
+
+    def _counted(self) -> dict[str, Any]:
+        return {name: group for name, group in c10d.groups().items() if self._is_counted(group)}
+
+    def _is_counted(self, group: Any) -> bool:
+        if group not in self._known:
+            self._known[group] = not c10d.why_uncounted(group)
+        return self._known[group]
+
+    def _chosen(self, names: Collection[str] | None) -> dict[str, Any]:
+        return {
+            name: group
+            for name, group in self._counted().items()
+            if group.size() > 1 and (names is None or name in names)
+        }
+
+    def _adopt(self, name: str, group: Any) -> None:
+        if self._checked:
+            self._renew(name, group)
+        c10d.connect(group)
+
+    def _renew(self, name: str, group: Any) -> None:
+        prefix = f"ezpz_nb/renewed/{self._gate.generation}/{name}"
+        c10d.renew(group, dist.PrefixStore(prefix, self._store), self._checked)
+        self._tallies.pop(group, None)
+
+    def _create(self, create: Callable[[], Any], new: c10d.NewGroup) -> Any:
+        if self._rank not in new.members and not new.splits:
+            return create()
+        name, size = ("split", dist.get_world_size()) if new.splits else (new.name, len(new.members))
+        with self._interrupts.postponed():
+            self._gate.meet(name, size)
+            created = create()
+            if self._rank in new.members:
+                self._adopt_new(new, created[0])
+        return created
+
+    def _adopt_new(self, new: c10d.NewGroup, group: Any) -> None:
+        said_at_start = c10d.why_unclosable(dist.group.WORLD)
+        if self._is_counted(group):
+            self._adopt(new.name, group)
+        problem = c10d.why_uncounted(group) or c10d.why_unclosable(group)
+        if problem not in ("", said_at_start) and group.size() > 1 and self._rank == min(new.members):
+            notice(f"{problem}, so a fault that leaves a rank waiting may take a restart.")
+
+    def _count_calls(self, method: str) -> None:
+        original = getattr(dist.ProcessGroup, method)
+
+        @functools.wraps(original)
+        def counted(group: Any, *arguments: Any, **options: Any) -> Any:
+            if not self._is_counted(group):
+                return c10d.pass_on(original, group, *arguments, **options)
+            tally = self._tallies.setdefault(group, _Tally())
+            before = c10d.operations_begun(group)
+            if method == "monitored_barrier":  # one collective, which torch counts as messages or not at all
+                tally.excess -= 1
+            try:
+                if method in ("send", "recv") and len(arguments) > 1 and isinstance(arguments[1], int):
+                    peer = dist.get_global_rank(group, arguments[1])
+                    tally.messages[(self._rank, peer) if method == "send" else (peer, self._rank)] += 1
+                    if peer not in tally.met and c10d.connects_pairs(group, arguments[0][0]):
+                        with self._interrupts.postponed():
+                            self._gate.meet(f"pair/{group.group_name}/{sorted((self._rank, peer))}", 2)
+                            tally.met.add(peer)
+                            return c10d.pass_on(original, group, *arguments, **options)
+                return c10d.pass_on(original, group, *arguments, **options)
+            finally:
+                tally.excess += c10d.operations_begun(group) - before
+
+        setattr(dist.ProcessGroup, method, counted)

@@ -1,0 +1,1 @@
+"""The models and optimizers of a rank, and bringing replicas back in step."""

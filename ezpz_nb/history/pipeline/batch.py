@@ -1,0 +1,88 @@
+"""The rows that one rank logged to one run since the last batch, and their form on the wire."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ezpz_nb.history.storage.runfile import format_row
+
+Row = tuple[int, float, dict[str, Any]]  # step, time, metrics
+
+
+@dataclass(frozen=True)
+class Batch:
+    run: str
+    name: str | None
+    rank: int
+    text: bytes  # the lines for the run's file: each rank formats its own, to spare rank 0
+    series: dict[str, np.ndarray]  # by key, three rows: x, step, value
+    times: dict[str, tuple[float, float]]  # by key, when its first and last value were logged
+
+
+class Axis:
+    """Where one metric's steps are drawn. When steps start again, as in each epoch, x goes on."""
+
+    def __init__(self) -> None:
+        self.step = -np.inf
+        self.offset = 0.0
+
+    def place(self, steps: np.ndarray) -> np.ndarray:
+        falls = np.concatenate(([self.step], steps[:-1])) - steps
+        offsets = self.offset + np.cumsum(np.where(falls > 0, falls + 1, 0))
+        self.step, self.offset = steps[-1], offsets[-1]
+        return steps + offsets
+
+
+def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: dict[str, Axis]) -> Batch:
+    by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = {}
+    lines = []
+    for order, (step, time, metrics) in enumerate(rows):
+        keys, values = tuple(metrics), tuple(metrics.values())
+        lines.append(format_row(step, rank, time, keys, values))
+        by_keys.setdefault(keys, []).append((order, time, step, *values))
+    parts: dict[str, list[np.ndarray]] = {}
+    for keys, records in by_keys.items():
+        table = np.array(records, dtype=np.float64).T
+        for index, key in enumerate(keys, 3):
+            parts.setdefault(key, []).append(table[[0, 1, 2, index]])
+    series, times = {}, {}
+    for key, pieces in parts.items():
+        table = pieces[0]
+        if len(pieces) > 1:
+            table = np.concatenate(pieces, axis=1)
+            table = table[:, np.argsort(table[0])]
+        times[key] = (float(table[1, 0]), float(table[1, -1]))
+        table[1] = axes.setdefault(key, Axis()).place(table[2])
+        series[key] = table[1:]
+    return Batch(run, name, rank, "".join(lines).encode("ascii"), series, times)
+
+
+def encode(batch: Batch) -> bytes:
+    keys = [[key, table.shape[1], *batch.times[key]] for key, table in batch.series.items()]
+    head = json.dumps([batch.run, batch.name, batch.rank, keys]).encode("ascii")
+    return b"".join(
+        [head, b"\n", *(table.astype("<f8").tobytes() for table in batch.series.values()), batch.text]
+    )
+
+
+def decode(message: bytes) -> Batch:
+    """The store takes writes from anyone, so a message is plain data. Raises ValueError if it is not ours."""
+    try:
+        offset = message.index(b"\n") + 1
+        run, name, rank, keys = json.loads(message[:offset])
+        series, times = {}, {}
+        for key, count, first, last in keys:
+            if count < 1:
+                raise ValueError("an empty series")
+            series[str(key)] = np.frombuffer(message, "<f8", 3 * count, offset).reshape(3, count)
+            times[str(key)] = (float(first), float(last))
+            offset += 24 * count
+        return Batch(
+            str(run), None if name is None else str(name), int(rank), message[offset:], series, times
+        )
+    except (TypeError, OverflowError) as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,260 @@
+"""Rank 0's side: batches of all ranks become a file, curves and rows for the sinks."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.history.notices import warn, warn_once
+from ezpz_nb.history.storage import runfile
+from ezpz_nb.protocol.metrics import MAX_PANELS, RunView, Snapshot
+from ezpz_nb.views.text import describe_flag, plain
+
+if TYPE_CHECKING:
+    from ezpz_nb.history.pipeline.batch import Batch
+    from ezpz_nb.history.pipeline.curve import Curve
+    from ezpz_nb.history.sinks.tracker import Tracker
+
+MAX_RUNS_SHOWN = 8
+_MAX_CURVES = 1024
+_SNAPSHOT_BUCKETS = 720  # shared by all curves, which bounds a snapshot at about 35 kB
+_UNWRITTEN_LIMIT = 64 << 20
+_COUNTERS = ("iter", "epoch")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Only rank 0's own count: where a file goes never comes from the store."""
+
+    keys: tuple[str, ...] = ()
+    path: Path | None = None
+    overwrite: bool = False
+    config: Any = None
+    parent: Path = field(default_factory=runfile.RUNS_FOLDER.absolute)
+
+
+class Run:
+    def __init__(self, name: str | None, world_size: int, options: RunOptions) -> None:
+        self.name = name
+        self.world_size = world_size
+        self.options = options
+        self.path: Path | None = None
+        self.curves: dict[str, Curve] = {}
+        self.tracker: Tracker | None = None
+        self.problem = ""
+        self.early: list[Batch] = []  # for sinks that are still starting
+        self.flagged: dict[str, float] = {}
+        self._unwritten = bytearray()
+
+    def add(self, batch: Batch) -> None:
+        from ezpz_nb.history.pipeline.curve import Curve  # NumPy loads only when something is logged
+
+        if len(self._unwritten) < _UNWRITTEN_LIMIT:
+            self._unwritten += batch.text
+        for key, series in batch.series.items():
+            if key not in self.curves and len(self.curves) < _MAX_CURVES:
+                self.curves[key] = Curve(key)
+            if key in self.curves:
+                self.curves[key].add(batch.rank, series, batch.times[key])
+        if self.tracker is not None:
+            self.tracker.add(batch)
+        elif batch.rank == 0:
+            self.early.clear()  # rank 0 logs only once its sinks are open, so there will be none
+        elif sum(len(early.text) for early in self.early) < 1 << 20 and len(self.early) < 256:
+            self.early.append(batch)
+
+    def create_file(self) -> Path:
+        options, path = self.options, self.options.path
+        if path is None:
+            try:
+                folder = runfile.new_run_folder(options.parent, self.name)
+            except OSError as error:
+                folder = runfile.new_run_folder(Path(tempfile.mkdtemp(prefix="ezpz-nb-")), self.name)
+                warn_once(f"Cannot write to {options.parent} ({error.strerror}), so this run is in {folder}.")
+            path, self.name = folder / runfile.FILE_NAME, self.name or folder.name
+        self.name = self.name or (path.parent.name if path.name == runfile.FILE_NAME else path.stem)
+        header = runfile.make_header(self.name, self.world_size, options.config)
+        self.path = runfile.create(path, header, options.overwrite)
+        if self.path != path:
+            warn_once(
+                f"{path} exists, so this run is in {self.path.name}. Pass jsonl_overwrite=True to replace it."
+            )
+        return self.path
+
+    def adopt(self, options: RunOptions) -> None:
+        """Take rank 0's options, and bring along the rows of ranks that got here first."""
+        early, self.options = self.path, options
+        if early is None:
+            if options.path is not None:
+                self.create_file()
+        elif options.path is not None or options.config is not None:
+            rows = early.read_bytes().partition(b"\n")[2]
+            self.name = None if self.name == early.parent.name else self.name
+            runfile.append(self.create_file(), rows)
+            early.unlink()
+            early.parent.rmdir()
+
+    def write(self) -> None:
+        if not self._unwritten:
+            return
+        try:
+            if self.path is None or not self.path.exists():
+                self.create_file()
+            runfile.append(self.path or Path(), bytes(self._unwritten))
+        except OSError as error:
+            self.problem = (
+                f"Cannot write the run's file ({error.strerror}). Up to 64 MB of rows wait in memory."
+            )
+            warn_once(self.problem)
+        else:
+            self.problem = ""
+            self._unwritten.clear()
+
+    def is_level(self) -> bool:
+        """Whether each rank has come as far as rank 0 with the metrics that they share."""
+        return all(
+            x >= curve.latest[curve.rank][0]
+            for curve in self.curves.values()
+            for x, _ in curve.latest.values()
+        )
+
+    def panels(self) -> list[Curve]:
+        """The curves worth drawing: `keys` first, and no counters unless they are all there is."""
+        keys = [key for key in dict.fromkeys([*self.options.keys, *self.curves]) if key in self.curves]
+        drawn = [key for key in keys if key.rpartition("/")[2] not in _COUNTERS or self.curves[key].flag]
+        return [self.curves[key] for key in drawn or keys]
+
+    def view(self, curves: Sequence[Curve], buckets: int) -> RunView:
+        busiest = max(self.curves.values(), key=lambda curve: curve.count)
+        panels = self.panels()
+        notes = [self.problem] if self.problem else []
+        if any(curve.restarts for curve in curves):
+            notes.append("The step count starts again within this run, so its passes are drawn end to end.")
+        notes += [
+            f"{plain(curve.key, 80)}: {describe_flag(curve.flag)}"
+            for curve in panels
+            if curve.flag and curve not in curves
+        ][:3]
+        return RunView(
+            name=plain(self.name or "run", 80),
+            path=str(self.path or ""),
+            step=busiest.step,
+            rate=busiest.rate(),
+            curves=[curve.view(buckets) for curve in curves],
+            hidden=len(panels) - len(curves),
+            notes=notes,
+        )
+
+
+def make_snapshot(runs: Sequence[Run], keys: Sequence[str] = ()) -> Snapshot:
+    runs = [run for run in runs if run.curves][-MAX_RUNS_SHOWN:]
+    wanted = [
+        [run.curves[key] for key in keys if key in run.curves] if keys else run.panels() for run in runs
+    ]
+    share = MAX_PANELS
+    while sum(min(len(curves), share) for curves in wanted) > MAX_PANELS:
+        share -= 1
+    shown = [curves[:share] for curves in wanted]
+    buckets = min(240, _SNAPSHOT_BUCKETS // max(1, sum(map(len, shown))))
+    views = [run.view(curves, buckets) for run, curves in zip(runs, shown)]
+    for view in views if keys else ():
+        view["hidden"] = 0
+    return Snapshot(runs=views)
+
+
+class Gatherer:
+    """Thread-safe. A run lives while a History holds it, or while it is among the latest."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.changed = False
+        self._published = -math.inf
+        self._runs: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
+        self._recent: OrderedDict[str, Run] = OrderedDict()
+        self._active: dict[str, Run] = {}  # those that got rows since `begin`
+
+    def begin(self, prefix: str) -> None:
+        """Start a new dashboard, with the runs of this key prefix that faster ranks have begun already.
+
+        Takes no lock: the cell must not wait for a slow disk.
+        """
+        self._active = {key: run for key, run in list(self._active.items()) if key.startswith(prefix)}
+        self.changed, self._published = bool(self._active), -math.inf
+
+    def open(self, key: str, name: str | None, world_size: int, options: RunOptions) -> Run:
+        with self.lock:
+            run = self._run(key, name, world_size)
+            run.adopt(options)
+            return run
+
+    def take(self, batches: Sequence[Batch], world_size: int) -> None:
+        with self.lock:
+            touched = {}
+            for batch in batches:
+                run = touched[batch.run] = self._run(batch.run, batch.name, world_size)
+                if batch.run not in self._active:
+                    for curve in run.curves.values():
+                        curve.clock.clear()  # the pause between cells is not part of the rate
+                    self._active[batch.run] = run
+                run.add(batch)
+                self.changed = True
+            for run in touched.values():
+                run.write()
+            active = self._active
+            for key in list(active)[:-MAX_RUNS_SHOWN]:
+                del active[key]
+
+    def write_again(self, runs: Sequence[Run]) -> None:
+        """Try once more to write the rows that a full disk has held back."""
+        for run in [run for run in runs if run.problem]:
+            with self.lock:
+                run.write()
+
+    def active(self) -> list[Run]:
+        return list(self._active.values())
+
+    def attach(self, run: Run, tracker: Tracker) -> None:
+        """Give `run` its sinks, and them the rows of ranks that got here first."""
+        with self.lock:
+            run.tracker = tracker
+            for batch in run.early:
+                tracker.add(batch)
+            run.early.clear()
+
+    def publish(self, send: Callable[[Any], None], at_most_every: float = 0.0) -> None:
+        """Send a snapshot if there is news. Under the lock, so that an older one cannot overtake it."""
+        if not self.lock.acquire(timeout=5):
+            return
+        try:
+            if self.changed and time.monotonic() >= self._published + at_most_every:
+                self.changed, self._published = False, time.monotonic()
+                send(make_snapshot(self.active()))
+        finally:
+            self.lock.release()
+
+    def warn_of_flags(self, wait: bool) -> None:
+        """With `wait`, hold a flag back for a moment, since a slower rank may bring an earlier step."""
+        with self.lock:
+            for run in self.active():
+                for key, curve in run.curves.items():
+                    if curve.flag is not None:
+                        seen = run.flagged.setdefault(key, time.monotonic())
+                        if seen < math.inf and (not wait or time.monotonic() > seen + 1):
+                            run.flagged[key] = math.inf
+                            warn(f"{plain(key, 80)}: {describe_flag(curve.flag)}.")
+
+    def _run(self, key: str, name: str | None, world_size: int) -> Run:
+        run = self._runs.get(key) or Run(name, world_size, RunOptions())
+        self._runs[key] = self._recent[key] = run
+        self._recent.move_to_end(key)
+        if len(self._recent) > 32:
+            self._recent.popitem(last=False)
+        return run

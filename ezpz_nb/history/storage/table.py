@@ -1,0 +1,170 @@
+"""A run's rows as columns, and as DataFrames."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ezpz_nb.history.pipeline.batch import Axis, Batch
+from ezpz_nb.history.pipeline.gatherer import Run, RunOptions
+from ezpz_nb.history.storage.runfile import ParsedRow
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.views.text import format_number
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+STATISTICS = ("mean", "std", "min", "max")
+
+
+@dataclass(frozen=True)
+class Column:
+    """Every value of one metric, rank by rank, each rank's in the order logged."""
+
+    rank: np.ndarray
+    lap: np.ndarray  # how often this rank's step has failed to rise: tells apart equal steps
+    step: np.ndarray
+    time: np.ndarray
+    value: np.ndarray
+    whole: bool  # whether integers were logged
+
+    def where(self, mask: np.ndarray) -> Column:
+        return Column(
+            self.rank[mask], self.lap[mask], self.step[mask], self.time[mask], self.value[mask], self.whole
+        )
+
+
+def _column(numbers: array[float], whole: bool) -> Column:
+    records = np.frombuffer(numbers).reshape(-1, 4)
+    rank, step, time, value = records[np.argsort(records[:, 0], kind="stable")].T
+    first = np.concatenate(([True], rank[1:] != rank[:-1]))
+    laps = np.cumsum(np.concatenate(([False], step[1:] <= step[:-1])))
+    laps -= np.maximum.accumulate(np.where(first, laps, 0))
+    whole = whole and bool(np.all((np.abs(value) <= 2**53) & (value == np.floor(value))))
+    return Column(rank.astype(np.int64), laps, step.astype(np.int64), time, value, whole)
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: dict[str, Column]
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[ParsedRow], first: Sequence[str] = ()) -> Table:
+        numbers: dict[str, array[float]] = {}
+        order: dict[str, object] = dict.fromkeys(first)  # then rank 0's, whichever rank came first
+        whole = {}
+        for step, rank, time, metrics in rows:
+            for key, value in metrics.items():
+                if key not in numbers:
+                    numbers[key], whole[key] = array("d"), type(value) is int
+                numbers[key].extend((rank, step, time, value))
+            if rank == 0:
+                order.update(metrics)
+        keys = [key for key in {**order, **numbers} if key in numbers]
+        return cls({key: _column(numbers[key], whole[key]) for key in keys})
+
+    def values_of(self, rank: int) -> dict[str, list[float]]:
+        own = {key: column.value[column.rank == rank] for key, column in self.columns.items()}
+        return {
+            key: (values.astype(np.int64) if self.columns[key].whole else values).tolist()
+            for key, values in own.items()
+            if len(values)
+        }
+
+    def flags(self) -> dict[str, dict[str, Any]]:
+        """For each metric that was ever NaN or infinite: the first such value, its step and its rank."""
+        found = {}
+        for key, column in self.columns.items():
+            bad = column.where(~np.isfinite(column.value))
+            if len(bad.value):
+                first = np.lexsort((bad.rank, bad.step, bad.lap))[0]
+                value, step, rank = (
+                    format_number(bad.value[first]),
+                    int(bad.step[first]),
+                    int(bad.rank[first]),
+                )
+                found[key] = {"value": value, "step": step, "rank": rank, "count": len(bad.value)}
+        return found
+
+    def after_warmup(self, warmup: float) -> Table:
+        """Without the first `warmup` steps, or that fraction of them if it is below 1."""
+        if not isinstance(warmup, (int, float, type(None))) or not 0 <= (warmup or 0) < 2**53:
+            raise UsageError(f"warmup must be a number of steps, or a fraction below 1, not {warmup!r}.")
+        if not warmup or not self.columns:
+            return self
+        index, places = self._index(per_rank=False)
+        skipped = int(warmup * index.shape[1] if warmup < 1 else warmup)
+        kept = {key: column.where(places[key] >= skipped) for key, column in self.columns.items()}
+        return Table({key: column for key, column in kept.items() if len(column.value)})
+
+    def frame(self, per_rank: bool = False) -> pd.DataFrame:
+        import pandas as pd
+
+        index, places = self._index(per_rank)
+        size = index.shape[1]
+        data = {"step": index[1], **({"rank": index[2]} if per_rank else {})}
+        reserved = {*data, *(f"{key}/{name}" for key in self.columns for name in STATISTICS if not per_rank)}
+        for key, column in self.columns.items():
+            label = key
+            while label in reserved or (label != key and label in self.columns):
+                label += "_"
+            own = slice(None) if per_rank else column.rank == column.rank[0]
+            data[label] = _spread_out(column.value[own], places[key][own], size, column.whole)
+            if not per_rank:
+                data.update(_statistics(key, column.value, places[key], size))
+        frame = pd.DataFrame(data)
+        if flags := self.flags():
+            frame.attrs["not_finite"] = flags
+        return frame
+
+    def to_run(self, name: str) -> Run:
+        """The curves that a live dashboard would have drawn."""
+        run = Run(name, 1, RunOptions())
+        for key, column in self.columns.items():
+            starts = np.flatnonzero(np.diff(column.rank, prepend=-1))
+            for start, stop in zip(starts, [*starts[1:], len(column.rank)]):
+                steps = column.step[start:stop].astype(np.float64)
+                series = np.stack([Axis().place(steps), steps, column.value[start:stop]])
+                times = (float(column.time[start]), float(column.time[stop - 1]))
+                run.add(Batch("", name, int(column.rank[start]), b"", {key: series}, {key: times}))
+        return run
+
+    def _index(self, per_rank: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The distinct (lap, step[, rank]) in order, and the row of each column's values among them."""
+        fields = ("lap", "step", "rank")[: 3 if per_rank else 2]
+        if not self.columns:
+            return np.empty((len(fields), 0), np.int64), {}
+        columns = self.columns.values()
+        labels = np.array([np.concatenate([getattr(column, name) for column in columns]) for name in fields])
+        order = np.lexsort(labels[::-1])
+        labels = labels[:, order]
+        is_new = np.concatenate(([True], (labels[:, 1:] != labels[:, :-1]).any(axis=0)))
+        rows = np.empty_like(order)
+        rows[order] = np.cumsum(is_new) - 1
+        bounds = np.cumsum([len(column.value) for column in columns])
+        return labels[:, is_new], dict(zip(self.columns, np.split(rows, bounds[:-1])))
+
+
+def _spread_out(values: np.ndarray, rows: np.ndarray, size: int, whole: bool = False) -> np.ndarray:
+    filled = np.full(size, np.nan)
+    filled[rows] = values
+    return filled.astype(np.int64) if whole and len(rows) == size else filled
+
+
+def _statistics(key: str, values: np.ndarray, rows: np.ndarray, size: int) -> dict[str, np.ndarray]:
+    """Over the ranks that logged at each row, as NumPy gives them: a logged NaN makes all four NaN."""
+    order = np.argsort(rows, kind="stable")
+    values, rows = values[order], rows[order]
+    starts = np.flatnonzero(np.diff(rows, prepend=-1))
+    counts = np.diff(starts, append=len(rows))
+    with np.errstate(all="ignore"):
+        mean = np.add.reduceat(values, starts) / counts
+        std = np.sqrt(np.add.reduceat((values - np.repeat(mean, counts)) ** 2, starts) / counts)
+        found = mean, std, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    return {
+        f"{key}/{name}": _spread_out(result, rows[starts], size) for name, result in zip(STATISTICS, found)
+    }

@@ -1,0 +1,1 @@
+"""The hosts of a job: their names, addresses and resources."""

@@ -1,0 +1,124 @@
+"""Hostfiles and `--hosts` lists, in every launcher's dialect."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ezpz_nb.job.hosts.hostlist import MAX_HOSTS, expand_entry, quote, same_host, short_name, split_entries
+from ezpz_nb.protocol.errors import UsageError
+
+_MAX_BYTES = 256 * 2**20  # a PBS nodefile has a line for each process
+_SETTING = re.compile(r"[\s,]+(slots|cpu|count|max[-_]slots)\s*=\s*([^\s,]*)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Distinct hosts in order. `slots` is empty unless the source counts or repeats a host."""
+
+    names: tuple[str, ...]
+    slots: tuple[int, ...] = ()
+
+
+class _Tally:
+    """Hosts in the order first seen, each under the spelling first seen."""
+
+    def __init__(self) -> None:
+        self.slots: dict[str, int] = {}
+        self.spellings: dict[str, list[str]] = {}
+        self.counted = False
+        self.expanded = 0
+
+    def add_line(self, line: str) -> None:
+        for entry, count in _entries(line):
+            names = expand_entry(entry, room=MAX_HOSTS - self.expanded)
+            self.expanded += len(names) if "[" in entry else 0
+            for name in names:
+                self.add(name.lower().rstrip("."), count)
+
+    def add(self, name: str, count: int | None) -> None:
+        spellings = self.spellings.setdefault(short_name(name), [])
+        known = next((other for other in spellings if same_host(name, other)), None)
+        if known is None:
+            if len(self.slots) == MAX_HOSTS:
+                raise UsageError(f"The list passes {MAX_HOSTS:,} hosts: check that it is the right one.")
+            spellings.append(name)
+        self.counted |= known is not None or count is not None
+        self.slots[known or name] = self.slots.get(known or name, 0) + (count or 1)
+
+    def hosts(self) -> Hosts:
+        return Hosts(tuple(self.slots), tuple(self.slots.values()) if self.counted else ())
+
+
+def parse_hosts(text: str) -> Hosts:
+    """Read a list such as `a,b`, `node[01-04]` or `a:4,b:2`."""
+    tally = _Tally()
+    tally.add_line(text)
+    if not tally.slots:
+        raise UsageError("The list of hosts is empty: name at least one, as in --hosts a,b.")
+    return tally.hosts()
+
+
+def distinct_hosts(names: Iterable[str]) -> tuple[str, ...]:
+    return parse_hosts(",".join(dict.fromkeys(names))).names
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> Hosts:
+    tally = _Tally()
+    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, "hostfile")), start=1):
+        line = line.partition("#")[0].replace("\ufeff", "").strip()
+        try:
+            _refuse_prose(line)
+            tally.add_line(line)
+        except UsageError as error:
+            raise UsageError(f"Line {number} of the hostfile {os.fspath(path)}: {error}") from None
+    if not tally.slots:
+        raise UsageError(f"The hostfile {os.fspath(path)} names no host: write one on each line.")
+    return tally.hosts()
+
+
+def _refuse_prose(line: str) -> None:
+    """Words that only spaces separate are more often a title or an unknown dialect than hosts."""
+    if re.search(r"[^\s,]\s+[^\s,]", re.sub(r"\[[^\]]*\]", "", _plain_counts(line))):
+        raise UsageError(
+            f"Cannot read {quote(line)}: write one host a line, as host, host:4 or host slots=4."
+        )
+
+
+def _plain_counts(line: str) -> str:
+    """Rewrite `host slots=4 max_slots=8` and `host 4` as `host:4`."""
+    line = _SETTING.sub(lambda match: "" if match[1].lower().startswith("max") else f":{match[2]}", line)
+    return re.sub(r"\s*:\s*|\s+(?=[0-9]+$)", ":", line)
+
+
+def _entries(line: str) -> Iterator[tuple[str, int | None]]:
+    for entry in split_entries(_plain_counts(line)):
+        name, colon, count = entry.partition(":")
+        if name.isdigit() or colon and not (re.fullmatch(r"[0-9]{1,7}", count) and int(count) > 0):
+            raise UsageError(f"Cannot read {quote(entry)}: write host, host:4 or host slots=4, from 1 up.")
+        yield name, int(count) if colon else None
+
+
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """Read a file that someone may have saved as UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read the {what} {os.fspath(path)} ({error.strerror}): check its path."
+        ) from None
+    if len(data) > _MAX_BYTES:
+        raise UsageError(f"{os.fspath(path)} is too large for a {what}: check its path.")
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    return data.decode(encoding, errors="replace")

@@ -1,0 +1,1 @@
+"""From an allocation to the command that starts its ranks."""

@@ -1,0 +1,248 @@
+"""The plan of a launch: where each rank goes, and the exact commands that put it there."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ezpz_nb.job.discovery import find_allocation
+from ezpz_nb.job.hosts import network
+from ezpz_nb.job.hosts.allocation import Allocation
+from ezpz_nb.job.hosts.hostlist import format_counts, name_hosts
+from ezpz_nb.job.launch.choice import choose_launcher
+from ezpz_nb.job.launch.environment import without_stale
+from ezpz_nb.job.launch.launchers import Request, recipe_for
+from ezpz_nb.job.launch.layout import Layout, check_memory, lay_out, with_devices
+from ezpz_nb.job.launch.mpi import Installed
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.machines import Machine, machine_for
+from ezpz_nb.job.schedulers import slurm
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.system.state_dir import write_whole
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)  # complete, so it may hold secrets
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    allocation: Allocation
+    hosts: tuple[str, ...]  # those that get ranks
+    ranks_per_host: tuple[int, ...]  # one number for each of `hosts`
+    is_local: bool
+    interface: str
+    address: str  # of the calling machine, as the ranks reach it
+    launcher: Installed | None
+    library: Installed | None
+    machine: Machine | None
+    notes: tuple[str, ...]
+    commands: tuple[Command, ...]  # the launcher's, or one for each rank where there is no MPI
+    files: tuple[tuple[Path, str], ...]
+    inherited: Mapping[str, str] = field(repr=False, compare=False)
+    chosen_timeout: float | None = None
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.ranks_per_host)
+
+    @property
+    def rank_hosts(self) -> tuple[str, ...]:
+        return Layout(self.hosts, self.ranks_per_host).rank_hosts
+
+    @property
+    def uses_mpi(self) -> bool:
+        return self.launcher is not None
+
+    @property
+    def start_timeout(self) -> float:
+        """Seconds to allow: ranks on one host share its cores, and all hosts share one file system."""
+        return self.chosen_timeout or 90.0 + 5 * max(self.ranks_per_host) + 30 * (len(self.hosts) - 1) ** 0.5
+
+    def write_files(self) -> None:
+        for path, text in self.files:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_whole(path, text)
+
+    def name_ranks(self, ranks: Iterable[int]) -> str:
+        """Return `ranks 2-3 on n2`."""
+        chosen, rank_hosts = sorted(ranks), self.rank_hosts
+        return f"{name_ranks(chosen)} on {name_hosts(list(dict.fromkeys(rank_hosts[r] for r in chosen)))}"
+
+    def summary(self) -> str:
+        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        if len(self.hosts) == 1:
+            return f"{ranks} on {self.hosts[0]}"
+        counts = self.ranks_per_host
+        each = f"{counts[0]} each" if len(set(counts)) == 1 else format_counts(counts)
+        return f"{ranks} on {len(self.hosts)} hosts ({each}): {name_hosts(self.hosts)}"
+
+    def describe(self) -> str:
+        source = f", from {self.allocation.source}" if self.allocation.scheduler else ""
+        rows = [("Ranks", self.summary()), ("Allocation", f"{self.allocation}{source}")]
+        if self.machine:
+            rows.append(("Machine", self.machine.name))
+        rows.append(
+            ("Launcher", f"{self.launcher}, for {self.library}" if self.launcher else "none (no MPI)")
+        )
+        rows.append(("Network", f"{self.interface} ({self.address})"))
+        rows += [("Note", note) for note in self.notes]
+        rows += [("Hostfile", f"{path}: {name_hosts(text.splitlines())}") for path, text in self.files]
+        rows += [("Command", self.command_line(command)) for command in self.commands]
+        return "\n".join(f"{label + ':':<12}{text}" for label, text in rows)
+
+    def command_line(self, command: Command) -> str:
+        """Return the command as one could type it in the caller's shell."""
+        unset = [word for name in sorted(self.inherited) if name not in command.env for word in ("-u", name)]
+        changed = [
+            f"{name}={value}" for name, value in command.env.items() if self.inherited.get(name) != value
+        ]
+        return shlex.join(["env", *unset, *sorted(changed), *command.argv])
+
+
+def plan_launch(
+    options: LaunchOptions,
+    command: Sequence[str],
+    run_dir: Path,
+    *,
+    keep_survivors: bool = False,
+    environ: Mapping[str, str] | None = None,
+) -> LaunchPlan:
+    """Plan to run `command` as every rank. Nothing is written or started.
+
+    `keep_survivors` asks the launcher to leave the other ranks running when one dies, and to read no input.
+    """
+    inherited = dict(os.environ if environ is None else environ)
+    allocation = find_allocation(options, inherited)
+    wanted = {**inherited, **dict(allocation.variables), **dict(options.env)}
+    # A laptop may be called x1 too, so a known machine's settings apply only on several hosts or in a job.
+    on_cluster = allocation.scheduler is not None or len(allocation.hosts) > 1
+    machine = machine_for(allocation.hosts[0], wanted) if on_cluster else None
+    device = options.device or wanted.get("TORCH_DEVICE", "").lower() or None
+    if device not in ("cpu", "mps"):
+        allocation = with_devices(allocation, machine, wanted)
+    if allocation.in_step and not allocation.job_hosts:
+        allocation = replace(allocation, slots=slurm.tasks_per_node(allocation, wanted))
+    layout = lay_out(options, allocation, device)
+    is_local = all(map(network.is_this_host, layout.hosts))
+    if is_local:
+        check_memory(layout.world_size)
+
+    env = {
+        **(machine.env if machine else {}),
+        **without_stale(wanted, allocation.scheduler),
+        **dict(options.env),
+    }
+    parts = tuple(slurm.parts(wanted)) if allocation.scheduler == "slurm" else ()
+    needs_srun = bool(parts) and not set(layout.hosts) <= set(parts[0])
+    choice = choose_launcher(options.launcher, allocation, is_local, env, needs_srun)
+    if needs_srun or (
+        choice.launcher and choice.launcher.kind == "mpich" and allocation.scheduler == "slurm"
+    ):
+        # Slurm numbers a job's parts, and hydra's proxies, in its own order.
+        layout = layout.in_order_of(allocation.job_hosts or allocation.hosts)
+    interface, address = _choose_interface(options, layout, machine, is_local, wanted)
+    env.update(choice.env, EZPZ_NB_WORLD_SIZE=str(layout.world_size), EZPZ_NB_ADDRESS=address)
+    env["EZPZ_NB_MPI"] = "1" if choice.launcher else "0"
+    if any(allocation.devices):
+        env["EZPZ_NB_JOB_GPUS"] = "1"  # so that a rank which finds none says so
+    if layout.device:
+        env["TORCH_DEVICE"] = layout.device
+    if not is_local and env.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0"):
+        del env["GLOO_SOCKET_IFNAME"]
+    if options.interface:
+        env["EZPZ_NB_INTERFACE"] = env["GLOO_SOCKET_IFNAME"] = options.interface
+
+    if options.wrapper and is_local and not shutil.which(options.wrapper[0], path=env.get("PATH")):
+        raise UsageError(f"There is no program {options.wrapper[0]}: check --wrapper, or load its module.")
+    command = [*options.wrapper, *command]
+    files: tuple[tuple[Path, str], ...] = ()
+    if choice.launcher is None:
+        if options.launcher_args:
+            raise UsageError("These ranks start without a launcher: drop --launcher-args, or install MPI.")
+        commands = _plain_commands(command, env, layout.world_size, Path(run_dir).absolute())
+    else:
+        request = Request(
+            choice.launcher,
+            allocation,
+            layout,
+            env,
+            options.launcher_args,
+            str(Path(run_dir).absolute() / "hostfile"),
+            is_local,
+            keep_survivors,
+            interface,
+            address,
+            choice.pmi,
+            machine.cpu_bind.get(str(max(layout.ranks))) if machine else None,
+            "SLURM_JOB_GPUS" in wanted or "SLURM_STEP_GPUS" in wanted,
+            parts,
+        )
+        recipe = recipe_for(request)
+        env = {name: value for name, value in env.items() if name not in recipe.unset}
+        argv = (str(choice.launcher.path), *recipe.flags, *options.launcher_args, *_as_one_program(command))
+        commands = (Command(argv, {**env, **recipe.env, **dict(options.env)}),)
+        files = tuple((Path(path), text) for path, text in recipe.files.items())
+    return LaunchPlan(
+        allocation=allocation,
+        hosts=layout.hosts,
+        ranks_per_host=layout.ranks,
+        is_local=is_local,
+        interface=interface,
+        address=address,
+        launcher=choice.launcher,
+        library=choice.library,
+        machine=machine,
+        notes=(*layout.notes, *choice.notes),
+        commands=commands,
+        files=files,
+        inherited=inherited,
+        chosen_timeout=options.start_timeout,
+    )
+
+
+def _choose_interface(
+    options: LaunchOptions,
+    layout: Layout,
+    machine: Machine | None,
+    is_local: bool,
+    environ: Mapping[str, str],
+) -> tuple[str, str]:
+    if is_local:
+        if options.interface:
+            network.reachable_address(options.interface)  # refuses a misspelt name before any rank starts
+        return network.reachable_address(environ={"EZPZ_NB_ADDRESS": network.LOOPBACK})
+    name = options.interface or environ.get("EZPZ_NB_INTERFACE")
+    if not name and machine and machine.interface in network.interfaces():
+        name = machine.interface
+    interface, address = network.reachable_address(name, layout.hosts, environ)
+    if name and network.is_loopback(address):
+        raise UsageError(f"Other hosts cannot reach {interface} ({address}): choose another --interface.")
+    return interface, address
+
+
+def _plain_commands(
+    command: Sequence[str], env: Mapping[str, str], size: int, run_dir: Path
+) -> tuple[Command, ...]:
+    # Another process may take the port first, so ranks that call setup_torch meet through the file.
+    shared = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port()), **env}
+    shared.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    shared["EZPZ_NB_RENDEZVOUS"] = str(run_dir / "rendezvous.json")
+    return tuple(
+        Command(tuple(command), {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(size)
+    )
+
+
+def _as_one_program(command: Sequence[str]) -> Sequence[str]:
+    """Launchers take a lone colon to start a second program, and some drop an empty argument."""
+    if ":" in command or "" in command:
+        return ["/bin/sh", "-c", f"exec {shlex.join(command)}"]
+    return command

@@ -1,0 +1,125 @@
+"""PBS: the nodefile first, and `qstat` only where that is not enough."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
+from ezpz_nb.job.hosts.hostfile import distinct_hosts, read_hostfile
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.programs import ask, parse_duration
+
+_WAITING_STATES = {**dict.fromkeys("QHWT", "pending"), **dict.fromkeys("SU", "suspended")}
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    owner: str
+    hosts: tuple[str, ...]
+    seconds_left: int | None
+
+
+def find(environ: Mapping[str, str]) -> Allocation | None:
+    job_id, nodefile = environ.get("PBS_JOBID") or None, environ.get("PBS_NODEFILE")
+    if nodefile and (os.path.exists(nodefile) or not job_id):
+        hosts = read_hostfile(nodefile)
+        return Allocation(hosts.names, "pbs", job_id, "PBS_NODEFILE", slots=hosts.slots)
+    if not job_id:
+        return None
+    job = get_job(job_id, environ)
+    if job is None or job.state != "R" or not job.hosts:
+        raise UsageError(
+            f"PBS job {job_id} has no nodefile here, and qstat does not show it running: "
+            "give --hostfile, or unset PBS_JOBID and PBS_NODEFILE if it has finished."
+        )
+    return Allocation(job.hosts, "pbs", job_id, "qstat")
+
+
+def status(job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
+    jobs = _qstat([job_id], environ) if job_id else None
+    if jobs is None:
+        return JobStatus()
+    job = _matching(jobs, str(job_id))
+    if job is None or job.state != "R":
+        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state) if job else None)
+    return JobStatus(True, None if job.seconds_left is None else time.time() + job.seconds_left)
+
+
+def get_job(job_id: str, environ: Mapping[str, str]) -> Job | None:
+    return _matching(_qstat([job_id], environ) or [], job_id)
+
+
+def running_jobs(environ: Mapping[str, str]) -> list[Job] | None:
+    """Return this user's running jobs, or None if qstat gives no answer."""
+    user = getpass.getuser()
+    selected = ask(["qselect", "-u", user, "-s", "R"], environ)  # `qstat -u` mixes plain text into JSON
+    ids = selected.out.split() if selected and selected.ok else None
+    jobs = [] if ids == [] else _qstat(ids or [], environ)
+    return None if jobs is None else [job for job in jobs if job.state == "R" and job.owner == user]
+
+
+def _matching(jobs: Sequence[Job], job_id: str) -> Job | None:
+    return next((job for job in jobs if job.id.partition(".")[0] == job_id.partition(".")[0]), None)
+
+
+def _qstat(ids: Sequence[str], environ: Mapping[str, str]) -> list[Job] | None:
+    # Some versions have no JSON, and others break it on a quote or backslash in the job's environment.
+    for flags, parse in ((["-F", "json"], _parse_json), ([], _parse_text)):
+        answer = ask(["qstat", "-f", *flags, *ids], environ)
+        if answer is None:
+            return None
+        records = parse(answer.out)
+        if records:
+            return [_job(job_id, record) for job_id, record in records.items()]
+        if re.search("Unknown Job Id|Job has finished", answer.err, re.IGNORECASE):
+            return []
+        if answer.ok and records is not None:
+            return []
+    return None
+
+
+def _parse_json(text: str) -> dict[str, dict[str, Any]] | None:
+    try:
+        jobs = json.loads(text, strict=False).get("Jobs", {})
+        return {job_id: _flatten(record) for job_id, record in jobs.items()}
+    except (ValueError, AttributeError):
+        return None
+
+
+def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
+    flat = dict(record)
+    for group in ("Resource_List", "resources_used"):
+        flat.update({f"{group}.{name}": value for name, value in record.get(group, {}).items()})
+    return flat
+
+
+def _parse_text(text: str) -> dict[str, dict[str, Any]] | None:
+    _, *blocks = re.split(r"^Job Id:\s*", re.sub(r"\r?\n\t", "", text), flags=re.MULTILINE)
+    records = {
+        block.split()[0]: dict(re.findall(r"^ +(\S+) = (.*?)\r?$", block, re.MULTILINE))
+        for block in blocks
+        if block.strip()
+    }
+    return records if records or not text.strip() else None
+
+
+def _job(job_id: str, record: Mapping[str, Any]) -> Job:
+    chunks = [re.split("[/:]", chunk)[0] for chunk in str(record.get("exec_host", "")).split("+") if chunk]
+    limit = parse_duration(record.get("Resource_List.walltime"))
+    used = parse_duration(record.get("resources_used.walltime")) or 0
+    return Job(
+        id=job_id,
+        state=str(record.get("job_state", "")),
+        owner=str(record.get("Job_Owner", "")).partition("@")[0],
+        hosts=distinct_hosts(chunks) if chunks else (),
+        seconds_left=None if limit is None else max(0, limit - used),
+    )

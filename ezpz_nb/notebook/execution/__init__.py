@@ -1,0 +1,1 @@
+"""One cell's life, its requests for input, and push and pull."""

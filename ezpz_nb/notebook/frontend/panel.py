@@ -1,0 +1,169 @@
+"""The kernel's side of the JupyterLab panel. It does nothing until the page asks.
+
+The page asks on the control channel, which has its own thread and so answers during a busy cell. Its
+question is a `comm_info_request` for the target "ezpz_nb", which a kernel without us answers harmlessly.
+This wraps private parts of ipykernel; where they are missing, the panel is not served.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ezpz_nb.notebook import arguments
+from ezpz_nb.notebook.frontend.panel_report import describe_ranks
+from ezpz_nb.notebook.notebook_cluster import NotebookCluster
+from ezpz_nb.notebook.output.target import Bundle, Output, current_output, divert_output
+from ezpz_nb.notebook.ranks import starting
+from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.protocol.status import ClusterStatus
+
+# These four must agree with extensions/src/protocol.ts.
+_VERSION = 1
+_TARGET = "ezpz_nb"
+_REQUEST = "comm_info_request"
+_ANNOUNCEMENT = "ezpz_nb_loaded"
+
+
+def _identity(status: ClusterStatus) -> tuple[str, int] | None:
+    return (status.ranks[0].host, status.ranks[0].pid) if status.ranks else None
+
+
+class _Task(Output):
+    """One action on a thread of its own, with the text that a cell would have shown for it."""
+
+    def __init__(self, action: str, work: Callable[[], None], status: Callable[[], ClusterStatus]) -> None:
+        self.action = action
+        self.running = True
+        self._id = uuid.uuid4().hex
+        self._headline = self._text = self._error = ""
+        self._left_ranks: tuple[str, int] | None = None
+        threading.Thread(target=self._run, args=(work, status), name="ezpz_nb panel", daemon=True).start()
+
+    def write(self, text: str, stream: str = "stdout") -> None:
+        self._text += text
+
+    def display(self, bundle: Bundle, metadata: Bundle | None = None, display_id: str | None = None) -> None:
+        self._headline = bundle["text/plain"]
+
+    def outcome(self, status: ClusterStatus) -> dict[str, Any] | None:
+        if self._left_ranks != _identity(status):  # a cell has started or stopped ranks since
+            self._headline = self._text = self._error = ""
+        return self.progress()
+
+    def progress(self) -> dict[str, Any] | None:
+        text = self._error or f"{self._headline}\n{self._text}".strip()
+        return {"id": self._id, "text": text, "failed": bool(self._error)} if text else None
+
+    def _run(self, work: Callable[[], None], status: Callable[[], ClusterStatus]) -> None:
+        divert_output(self)
+        try:
+            work()
+        except Exception as error:
+            self._error = str(error) if isinstance(error, EzpzError) else f"{type(error).__name__}: {error}"
+        finally:
+            self._left_ranks, self.running = _identity(status()), False
+
+
+class _Panel:
+    def __init__(self, shell: Any, cluster: NotebookCluster) -> None:
+        self._shell, self._cluster = shell, cluster
+        self._task: _Task | None = None
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        if request.get("version") != _VERSION:
+            return {"version": _VERSION}  # the page explains the difference
+        refusal = None
+        if action := request.get("action"):
+            try:
+                self._begin(str(action), str(request.get("flags", "")))
+            except UsageError as error:
+                refusal = str(error)
+        task = self._task
+        pending = task.action if task and task.running else None  # read first: its end changes the status
+        status, page = self._cluster.status(), request.get("page")
+        return {
+            "version": _VERSION,
+            "pending": pending,
+            "notice": None if task is None else task.progress() if pending else task.outcome(status),
+            "refusal": refusal,
+            **describe_ranks(status, str(request.get("filter", "")), page if isinstance(page, int) else 0),
+        }
+
+    def _begin(self, action: str, flags: str) -> None:
+        earlier = self._task if self._task and self._task.running else None
+        work = {
+            "start": lambda: self._start(self._expand(flags)),
+            "interrupt": lambda: self._interrupt(earlier),
+            "restart": self._restart,
+            "stop": lambda: self._stop(earlier),
+        }
+        if action not in work:
+            raise UsageError(f"The panel cannot {action!r}: it can {', '.join(work)}.")
+        if earlier and action in ("start", "restart"):
+            raise UsageError(f"Wait for the {earlier.action} that is under way, then {action}.")
+        self._task = _Task(action, work[action], self._cluster.status)
+
+    def _expand(self, _flags: str) -> str:
+        return self._shell.var_expand(_flags)  # it sees this frame's names too, so they must hide none
+
+    def _start(self, flags: str) -> None:
+        parsed = arguments.cluster_parser().read(f"start {flags}")
+        if parsed.name:
+            raise UsageError(f"Start takes flags such as -n 4, not {parsed.name!r}.")
+        settings = arguments.settings_from(parsed)
+        if parsed.dry_run:
+            current_output().write(starting.plan_for(settings).describe())
+        else:
+            self._cluster.start_with(settings)
+
+    def _interrupt(self, earlier: _Task | None) -> None:
+        while (earlier and earlier.running) or self._cluster.status().state == "starting":
+            self._cluster.cancel_start()
+            time.sleep(0.05)
+        status = self._cluster.status()
+        if status.background:  # a local cell may be running, and must go on
+            self._cluster.stop_background_cell()
+        elif status.state == "busy" and (main := threading.main_thread().ident):
+            signal.pthread_kill(main, signal.SIGINT)  # as Stop does: the cell may be waiting for input
+
+    def _restart(self) -> None:
+        if not self._cluster.status().ranks:
+            raise UsageError("No cluster is running: start one.")
+        self._interrupt(None)
+        self._cluster.restart_with(None)
+
+    def _stop(self, earlier: _Task | None) -> None:
+        self._interrupt(earlier)
+        self._cluster.stop()
+
+
+def _is_ours(message: dict[str, Any] | None) -> bool:
+    return bool(message and message.get("content", {}).get("target_name") == _TARGET)
+
+
+def install(shell: Any, cluster: NotebookCluster) -> None:
+    kernel: Any = getattr(shell, "kernel", None)
+    answer_others = getattr(kernel, "control_handlers", {}).get(_REQUEST)
+    publish_status = getattr(kernel, "_publish_status", None)
+    if answer_others is None or publish_status is None:
+        return
+    panel = _Panel(shell, cluster)
+
+    def answer(stream: Any, identities: Any, message: dict[str, Any]) -> Any:
+        if not _is_ours(message):
+            return answer_others(stream, identities, message)
+        content = {"status": "ok", "comms": {}, _TARGET: panel.answer(message["content"])}
+        return kernel.session.send(stream, "comm_info_reply", content, message, identities)
+
+    def publish_status_of_others(status: str, channel: str, *more: Any, **options: Any) -> None:
+        # An "idle" after each of our answers would make a busy kernel look idle to every front end.
+        if channel != "control" or not _is_ours(kernel.get_parent("control")):
+            publish_status(status, channel, *more, **options)
+
+    kernel.control_handlers[_REQUEST], kernel._publish_status = answer, publish_status_of_others
+    kernel.session.send(kernel.iopub_socket, _ANNOUNCEMENT, {})  # it has no parent, so no cell gets it

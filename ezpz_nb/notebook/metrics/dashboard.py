@@ -1,0 +1,247 @@
+"""The kernel's side of metrics: the dashboard under a cell, and the runs that it has seen."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.notebook.metrics import dashboard_widget
+from ezpz_nb.notebook.output.target import Output
+from ezpz_nb.protocol.metrics import RunView
+from ezpz_nb.protocol.status import ClusterStatus
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ezpz_nb.views.dashboard import StripCell, Style
+
+
+class Metrics:
+    """One a kernel. It outlives the ranks: the runs are files."""
+
+    def __init__(self) -> None:
+        self.latest: Path | None = None
+        self.seen: dict[Path, None] = {}  # oldest first
+        self._names: dict[str, str] = {}  # by path; rank 0 knows a run only by its first name
+
+    def open(self, output: Output, status: Callable[[], ClusterStatus]) -> CellDashboard:
+        return CellDashboard(self, output, status)
+
+    def frame(self, per_rank: bool = False, run: str | None = None) -> pd.DataFrame:
+        """The latest run, or the one with this name or path, as far as it has been written."""
+        from ezpz_nb.notebook.metrics.magic import find_run, read_table
+
+        return read_table(find_run(self, run)).frame(per_rank)
+
+    def magic(self, line: str) -> Any:
+        """Serve `%ezpz_metrics`."""
+        from ezpz_nb.notebook.metrics.magic import serve
+
+        return serve(self, line)
+
+    def rename(self, path: Path, name: str) -> None:
+        self._names[str(path)] = name
+        dashboard_widget.rename(path, name)
+
+    def note(self, runs: list[RunView]) -> None:
+        for run in runs:
+            run["name"] = self._names.get(run["path"], run["name"])
+        for path in [Path(run["path"]) for run in runs if run["path"]]:
+            self.seen.pop(path, None)
+            self.seen[path], self.latest = None, path
+        while len(self.seen) > 256:
+            del self.seen[next(iter(self.seen))]
+
+
+class Traffic:
+    """Holds what reaches the browser to 4 messages and 100 kB in any second."""
+
+    MESSAGES, BYTES = 4, 100_000
+    ENVELOPE = 700  # bytes of headers round each message
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._sent: deque[tuple[float, int]] = deque(maxlen=self.MESSAGES)
+
+    def delay(self, *sizes: int) -> float:
+        """Seconds until messages of these sizes may all go."""
+        count, total = len(sizes), sum(sizes) + self.ENVELOPE * len(sizes)
+        for when, size in reversed(self._sent):
+            count, total = count + 1, total + size + self.ENVELOPE
+            if count > self.MESSAGES or total > self.BYTES:
+                return max(0.0, when + 1.05 - self._clock())
+        return 0.0
+
+    def is_quiet(self) -> bool:
+        return not self.delay(self.BYTES)
+
+    def record(self, size: int) -> None:
+        self._sent.append((self._clock(), size))
+
+
+class CellDashboard:
+    """Keeps one output up to date, and is used from one thread.
+
+    The output is always a static picture, which is what gets saved. A browser also gets the points,
+    through a widget that has no view, and draws the live chart in the picture's place.
+    """
+
+    LIVE_EVERY, PICTURE_EVERY, TEXT_EVERY = 0.5, 5.0, 5.0
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        output: Output,
+        status: Callable[[], ClusterStatus],
+        clock: Callable[[], float] = time.monotonic,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.style: Style | None = None
+        self._metrics, self._output, self._status = metrics, output, status
+        self._clock, self._sleep = clock, sleep
+        # Takes the points to the page, and says whether it could. None where there is no page.
+        self.feed_page = dashboard_widget.send if output.rich and _has_browser() else None
+        self._identity = ""
+        self._runs: list[RunView] = []
+        self._strip: list[StripCell] = []
+        self._traffic = Traffic(clock)
+        self._first_fed = self._live_at = self._picture_at = self._strip_at = float("-inf")
+        self._live_is_stale = self._picture_is_stale = self._closed = False
+        self._sizes = (0, 0)  # of the latest live update and picture
+
+    def feed(self, payload: dict[str, Any]) -> None:
+        if payload["runs"] and not self._closed:
+            if not self._runs:
+                self._first_fed = self._clock()
+            self._runs = payload["runs"]
+            self._metrics.note(self._runs)
+            self._live_is_stale = self._picture_is_stale = True
+
+    def tick(self) -> None:
+        if not self._runs or self._closed:
+            return
+        now = self._clock()
+        if not self._output.rich:
+            if self._picture_is_stale and now >= max(self._picture_at, self._first_fed - 4) + self.TEXT_EVERY:
+                from ezpz_nb.views.dashboard import as_line
+
+                self._output.write(as_line(self._runs) + "\n")
+                self._picture_at, self._picture_is_stale = now, False
+            return
+        if now < self._first_fed + 0.2:  # a short cell is drawn once, at its end
+            return
+        if now >= self._strip_at + 2:
+            self._read_strip()
+        # Early on the picture comes more often: some front ends show nothing else.
+        picture_due = self._picture_at + min(self.PICTURE_EVERY, max(1, (now - self._first_fed) / 3))
+        live_due = self._live_at + 0.9 * self.LIVE_EVERY
+        if self._picture_is_stale and now >= picture_due:
+            if self._has_room(self._sizes[1]):
+                self._send_picture(self._picture())
+        elif self.feed_page and self._live_is_stale and now >= live_due and self._has_room(self._sizes[0]):
+            self._send_live(self._live())
+
+    def close(self) -> None:
+        if self._runs and not self._closed:
+            self._read_strip()
+            self.show(self._runs)
+        self._closed = True
+
+    def show(self, runs: list[RunView]) -> None:
+        """Draw the last state now."""
+        self._runs, self._closed = runs, True
+        if not self._output.rich:
+            from ezpz_nb.views.dashboard import as_text
+
+            self._output.write(as_text(runs, self._strip) + "\n")
+            return
+        if self.feed_page:
+            self._send_live(self._live())
+        self._send_picture(self._picture())
+
+    def _has_room(self, size: int) -> bool:
+        closing = [min(each, 22_000) for each in self._sizes]  # so that the cell's end seldom has to wait
+        return not self._traffic.delay(size, *closing) or self._traffic.is_quiet()
+
+    def _read_strip(self) -> None:
+        from ezpz_nb.views.dashboard import rank_strip
+
+        strip, self._strip_at = rank_strip(self._status().ranks), self._clock()
+        if [cell["state"] for cell in strip] != [cell["state"] for cell in self._strip]:
+            self._live_is_stale = self._picture_is_stale = True
+        self._strip = strip
+
+    def _name(self) -> str:
+        self._identity = self._identity or uuid.uuid4().hex
+        return self._identity
+
+    def _picture(self) -> dict[str, str]:
+        from ezpz_nb.views import dashboard as view
+
+        return {
+            "text/html": view.as_html(self._name(), self._runs, self._strip, self.style or view.Style()),
+            "text/plain": view.as_text(self._runs, self._strip),
+        }
+
+    def _live(self) -> str:
+        from ezpz_nb.views import dashboard as view
+        from ezpz_nb.views.text import describe_flag
+
+        style = self.style or view.Style()
+        runs = [
+            {
+                "id": dashboard_widget.run_id(run["path"]),
+                "name": run["name"],
+                "progress": view.progress(run),
+                "curves": [
+                    {
+                        **curve,
+                        "flag": curve["flag"]
+                        and {"x": curve["flag"]["x"], "text": describe_flag(curve["flag"])},
+                    }
+                    for curve in run["curves"]
+                ],
+            }
+            for run in self._runs
+        ]
+        state = {"id": self._name(), "sent": time.time(), "runs": runs, "strip": self._strip}
+        state.update(notes=view.notes(self._runs), logScale=style.log_scale, smoothing=style.smoothing)
+        return json.dumps(state, separators=(",", ":"))
+
+    def _send_picture(self, bundle: dict[str, str]) -> None:
+        size = self._wait_for_room(bundle)
+        if self._sizes[1]:
+            self._output.update(bundle, self._name())
+        else:
+            self._output.display(bundle, display_id=self._name())
+        self._sizes = (self._sizes[0], size)
+        self._picture_at, self._picture_is_stale = self._clock(), False
+        self._traffic.record(size)
+
+    def _send_live(self, state: str) -> None:
+        size = self._wait_for_room(state)
+        if self.feed_page and not self.feed_page(self._name(), state, self._output.write):
+            self.feed_page = None
+        self._sizes = (size, self._sizes[1])
+        self._live_at, self._live_is_stale = self._clock(), False
+        self._traffic.record(size)
+
+    def _wait_for_room(self, content: object) -> int:
+        size = len(json.dumps(content))
+        if delay := self._traffic.delay(size):
+            self._sleep(delay)
+        return size
+
+
+def _has_browser() -> bool:
+    """nbconvert, papermill and nbval take no input. They would save the plotting library in the notebook."""
+    from IPython import get_ipython
+
+    kernel = getattr(get_ipython(), "kernel", None)
+    request = kernel.get_parent() if hasattr(kernel, "get_parent") else None  # type: ignore[union-attr]
+    return kernel is not None and bool((request or {}).get("content", {}).get("allow_stdin", True))

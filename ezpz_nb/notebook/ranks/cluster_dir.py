@@ -1,0 +1,73 @@
+"""A cluster's private folder: its log, who runs it, and which kernel owns it."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_present, write_private
+from ezpz_nb.system.state_dir import state_home
+
+RECORD_VERSION = 1
+KIND = "cluster"
+_KEEP_LOGS_SECONDS = 7 * 24 * 3600
+
+
+def identify(process: psutil.Process) -> list[float]:
+    # The time since boot, which unlike the time of day does not move when the clock is set.
+    return [process.pid, round(process.create_time() - psutil.boot_time(), 2)]
+
+
+def find_process(identity: list[float] | None) -> psutil.Process | None:
+    """Return the very process that `identify` described, if it still runs."""
+    with contextlib.suppress(psutil.Error):
+        if identity:
+            process = psutil.Process(int(identity[0]))
+            if abs(identify(process)[1] - identity[1]) <= 1.5 and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+    return None
+
+
+@dataclass(frozen=True)
+class ClusterFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "launch.log"
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_private(self.path / "cluster.json", {"version": RECORD_VERSION, **record})
+
+    def read_record(self) -> dict[str, Any] | None:
+        return read_if_present(self.path / "cluster.json")
+
+    def claim(self) -> None:
+        write_private(self.path / "owner.json", {"process": identify(psutil.Process())})
+
+    def owner(self) -> psutil.Process | None:
+        return find_process((read_if_present(self.path / "owner.json") or {}).get("process"))
+
+    def retire(self) -> None:
+        """Remove the keys and leave the logs."""
+        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, "cluster.json", "owner.json"):
+            (self.path / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self.path / "ended").touch()
+
+
+def all_folders() -> list[ClusterFolder]:
+    return [ClusterFolder(path) for path in sorted((state_home() / "runs").glob(f"{KIND}-*"))]
+
+
+def remove_old_logs() -> None:
+    for folder in all_folders():
+        with contextlib.suppress(OSError):
+            if time.time() - (folder.path / "ended").stat().st_mtime > _KEEP_LOGS_SECONDS:
+                shutil.rmtree(folder.path)

@@ -1,0 +1,54 @@
+"""Everything that a user can ask of a cluster."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ezpz_nb.dist import check_parallel_sizes, normalize_backend
+from ezpz_nb.dist.seeds import read_seed
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.protocol.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Settings:
+    launch: LaunchOptions
+    backend: str = "ddp"
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    seed: int | None = None
+    keep: float = 0.0  # minutes
+    check_collectives: bool = False
+    recovery: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "backend", normalize_backend(self.backend))
+        if self.seed is not None:
+            object.__setattr__(self, "seed", read_seed(self.seed))
+        if not isinstance(self.keep, (int, float)) or not 0 <= self.keep < math.inf:
+            raise UsageError(f"--keep takes a number of minutes, such as 30, not {self.keep!r}.")
+        if self.check_collectives and not self.recovery:
+            raise UsageError(
+                "--check-collectives changes torch's groups, and --no-recovery forbids that: drop one."
+            )
+
+    def for_ranks(self, world_size: int) -> dict[str, Any]:
+        """Return the arguments of `setup_torch`, having checked them against the world's size."""
+        check_parallel_sizes(world_size, self.tp, self.pp, self.cp)
+        return {
+            "backend": self.backend,
+            "seed": self.seed,
+            "tensor_parallel_size": self.tp,
+            "pipeline_parallel_size": self.pp,
+            "context_parallel_size": self.cp,
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Settings:
+        return cls(**{**fields, "launch": LaunchOptions(**fields["launch"])})

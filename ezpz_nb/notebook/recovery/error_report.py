@@ -1,0 +1,135 @@
+"""Words the one error with which a failed cell ends: first causes in full, what followed in a line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ezpz_nb.notebook.ranks.state import World
+from ezpz_nb.notebook.recovery.hangs import list_by_ranks
+from ezpz_nb.notebook.recovery.repair import SAVE_AND_RESTART
+from ezpz_nb.protocol.errors import CellError, CellInterrupted, RankDied
+from ezpz_nb.protocol.events import Failure
+from ezpz_nb.protocol.ranks import name_ranks
+
+_MAX_CAUSES = 4
+_ANSI = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@dataclass
+class Outcome:
+    failures: dict[int, Failure] = field(default_factory=dict)  # in the order in which they were raised
+    died: list[int] = field(default_factory=list)
+    stopped_by: str | None = None
+    stuck: dict[int, str] = field(default_factory=dict)  # rank: where
+    ran_on: set[int] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.failures or self.died or self.stopped_by)
+
+
+def _heading(text: str) -> str:
+    return f"\x1b[1m{text[0].upper()}{text[1:]}\x1b[0m"
+
+
+def _summary(failure: Failure) -> str:
+    return f"{failure.ename}: {failure.evalue}" if failure.evalue else failure.ename
+
+
+def _hint(failure: Failure, local_names: Container[str]) -> list[str]:
+    name = failure.missing_name
+    if name and name in local_names:
+        return [f"`{name}` is defined in the notebook, not on the ranks: copy it with %ezpz_push {name}"]
+    if "initialize the default process group twice" in failure.evalue:
+        return ["The ranks have their process group already: drop this call, or use ezpz.setup_torch()."]
+    return []
+
+
+def _describe_causes(causes: Mapping[int, Failure], local_names: Container[str]) -> list[str]:
+    alike: dict[tuple[str, str], list[int]] = {}
+    for rank, failure in causes.items():
+        alike.setdefault((failure.ename, failure.where), []).append(rank)
+    lines = []
+    for ranks in list(alike.values())[:_MAX_CAUSES]:
+        shown = causes[min(ranks)]
+        same = [rank for rank in ranks if causes[rank].evalue == shown.evalue]
+        lines += [_heading(f"{name_ranks(same)} raised {shown.ename}:")]
+        lines += [shown.traceback or "\n".join(filter(None, (shown.where, _summary(shown))))]
+        if others := {rank: causes[rank].evalue.partition("\n")[0] for rank in ranks if rank not in same}:
+            lines += [f"The same line raised {shown.ename} elsewhere:", list_by_ranks(others)]
+        lines += _hint(shown, local_names)
+    rest = [rank for ranks in list(alike.values())[_MAX_CAUSES:] for rank in ranks]
+    if rest:
+        lines += ["Other errors:", list_by_ranks({rank: _summary(causes[rank])[:200] for rank in rest})]
+    return lines
+
+
+def describe_deaths(world: World, ranks: Sequence[int], with_output: bool = True) -> list[str]:
+    if ranks and (ending := world.job_ending()):
+        return [f"{ending}, and its ranks with it."]
+    alike: dict[tuple[str, str], list[int]] = {}
+    for rank in ranks:
+        alike.setdefault((world.members[rank].host, world.dead[rank].cause), []).append(rank)
+    lines = []
+    for (host, cause), group in list(alike.items())[:_MAX_CAUSES]:
+        who = name_ranks(group).capitalize()
+        lines.append(f"{who} on {host}{': each' if len(group) > 1 else ''} {cause}.")
+        if with_output and (output := world.dead[group[0]].last_output):
+            lines += ["Its last output:", *(f"  {line}" for line in output.splitlines()[-25:])]
+    if len(alike) > _MAX_CAUSES:
+        lines.append(f"In all, {name_ranks(ranks)} are dead.")
+    return lines
+
+
+def advise_after_death(world: World) -> str:
+    if world.job_ending():
+        return "Their variables are lost. Get a new job, and start the cluster from inside it."
+    if not world.free:
+        return "No rank is left. Run %ezpz_cluster restart."
+    first = world.free[0]
+    return (
+        f"The variables of {name_ranks(world.free)} are intact, but collectives are lost. Save what you need "
+        f"with %ezpz_pull NAME --rank {first} or %%distributed --ranks {first}, "
+        "then run %ezpz_cluster restart."
+    )
+
+
+def make_error(outcome: Outcome, world: World, local_names: Container[str]) -> CellError:
+    failures = outcome.failures
+    causes = {rank: failure for rank, failure in failures.items() if failure.kind == "error"}
+    if not causes and not outcome.died and not outcome.stopped_by:
+        causes = dict(failures)
+    followers = {rank: failure for rank, failure in failures.items() if rank not in causes}
+    lines = describe_deaths(world, outcome.died) + _describe_causes(causes, local_names)
+    if outcome.stopped_by:
+        lines.append(_heading(outcome.stopped_by) + ("" if outcome.stuck else " Variables are kept."))
+        if places := {rank: failure.where for rank, failure in followers.items() if failure.where}:
+            lines.append(list_by_ranks({rank: f"at {where}" for rank, where in places.items()}))
+    elif followers:
+        place = followers[min(followers)].where or "the end of the cell."
+        lines.append(f"{name_ranks(followers).capitalize()} could not go on alone, and stopped at {place}")
+    if outcome.ran_on:
+        lines.append(
+            f"On {name_ranks(outcome.ran_on)} the device went past a collective that never finished. "
+            "Tensors computed from it are not valid, but no optimizer has stepped with them."
+        )
+    if outcome.stuck:
+        lines += [f"Stuck, and cannot be freed: {name_ranks(outcome.stuck)}.", list_by_ranks(outcome.stuck)]
+        lines.append(f"The cluster recovers if the call returns. Otherwise: {SAVE_AND_RESTART}")
+    if outcome.died:
+        lines.append(advise_after_death(world))
+    elif world.dead and any(failure.kind == "communication" for failure in failures.values()):
+        lines += [*describe_deaths(world, list(world.dead), with_output=False), advise_after_death(world)]
+    report = "\n".join([*lines, *outcome.notes])
+    if outcome.died:
+        return RankDied(_ANSI.sub("", report), tuple(outcome.died), report=report)
+    if not causes:
+        return CellInterrupted(
+            _ANSI.sub("", report), tuple(sorted(failures)), "KeyboardInterrupt", report=report
+        )
+    first = next(iter(causes.values()))
+    ranks = tuple(sorted(rank for rank, each in causes.items() if _summary(each) == _summary(first)))
+    return CellError(_ANSI.sub("", report), ranks, first.ename, first.evalue, report)

@@ -1,0 +1,1 @@
+"""Processes, private files and other programs."""

@@ -1,0 +1,79 @@
+"""The user's private folder, which every node of a cluster sees."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.job.hosts.hostfile import read_text
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.files import replace_privately
+
+
+def state_home(environ: Mapping[str, str] | None = None) -> Path:
+    """Return `$EZPZ_NB_HOME`, else `~/.ezpz_nb`. It may not exist yet."""
+    home = (os.environ if environ is None else environ).get("EZPZ_NB_HOME") or "~/.ezpz_nb"
+    return Path(os.path.abspath(os.path.expanduser(home)))
+
+
+def state_folder(name: str, environ: Mapping[str, str] | None = None) -> Path:
+    home = state_home(environ)
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home / name).mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise _unwritable(home, error) from None
+    return home / name
+
+
+def name_run_dir(kind: str) -> Path:
+    """Choose a folder for one run, without creating it."""
+    return state_home() / "runs" / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
+def new_run_dir(kind: str) -> Path:
+    """Create a folder under `runs/` that no one else can read or will be given."""
+    return create_run_dir(name_run_dir(kind))
+
+
+def create_run_dir(path: Path) -> Path:
+    state_folder("runs")
+    try:
+        path.mkdir(mode=0o700)
+    except OSError as error:
+        raise _unwritable(path.parent, error) from None
+    return path
+
+
+def write_whole(path: Path, text: str) -> Path:
+    try:
+        replace_privately(path, text)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path} ({error.strerror}): check its folder and your quota."
+        ) from None
+    return path
+
+
+def read_versioned(path: Path, what: str, version: int) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, what))
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"The {what} {path} is not valid JSON ({error.msg}, line {error.lineno}): mend or remove it."
+        ) from None
+    if not isinstance(data, dict) or not isinstance(data.get("version"), int):
+        raise UsageError(f'The {what} {path} should be an object with "version": {version}.')
+    if data["version"] > version:
+        raise UsageError(f"The {what} {path} has format {data['version']}: upgrade ezpz_nb to read it.")
+    return data
+
+
+def _unwritable(path: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"Cannot write in {path} ({error.strerror}): set EZPZ_NB_HOME to a folder that every host can write."
+    )
