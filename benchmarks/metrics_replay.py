@@ -20,7 +20,7 @@ from benchmarks.bench import Row
 from ezpz_nb.history.pipeline import sender
 from ezpz_nb.history.pipeline.batch import encode, make_batch
 from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
-from ezpz_nb.notebook.metrics.dashboard import CellDashboard, Metrics
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
 TICK = 0.1
@@ -60,7 +60,7 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
     status = ClusterStatus(
         "busy", tuple(RankStatus(r, "host", "cpu", r, "busy", 2**30) for r in range(ranks))
     )
-    dashboard = CellDashboard(Metrics(), browser, lambda: status, lambda: browser.now, browser.sleep)
+    dashboard = CellDashboard(SeenRuns(), browser, lambda: status, lambda: browser.now, browser.sleep)
     dashboard.feed_page = lambda _, state, __: browser.receive(state)
     random, keys = np.random.default_rng(0), [f"metric{index}" for index in range(metrics)]
     axes: list[dict[str, Any]] = [{} for _ in range(ranks)]

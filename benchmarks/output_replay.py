@@ -58,7 +58,7 @@ def _replay(ranks: int, own_lines: bool) -> tuple[float, float]:
 def _explain(ranks: int) -> float:
     snapshot = {
         rank: {
-            "ledger": {"world": 5 + bool(rank), f"tp{rank // 8}": 9},
+            "counts": {"world": 5 + bool(rank), f"tp{rank // 8}": 9},
             "call": "barrier" * bool(rank),
             "where": "line 2",
             "unsettled": False,

@@ -23,6 +23,7 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.events import EVENTS, REQUEST, engine_identity
+from ezpz_nb.protocol.requests import Message
 from ezpz_nb.system.files import ENGINE_CONNECTION, read_if_present
 
 _OVERRIDDEN = ("init_connector", "init_signal", "redirect_output", "register", "load_connection_file")
@@ -57,7 +58,7 @@ def _wait_for_controller(folder: Path) -> dict[str, Any]:
         time.sleep(0.02)
 
 
-class Channel:
+class Connection:
     """Requests in and events out, through the controller."""
 
     def __init__(self, folder: Path, rank: int, shell: Any, log: int) -> None:
@@ -102,7 +103,7 @@ class Channel:
 
         asyncio.run(serve())
 
-    def listen(self, handle: Callable[[dict[str, Any]], None]) -> None:
+    def listen(self, handle: Callable[[Message], None]) -> None:
         """Call `handle` on the control thread with each request."""
         self._kernel.control_handlers[REQUEST] = lambda _, __, message: handle(message["content"])
 

@@ -13,9 +13,11 @@ import torch
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution.outbox import Outbox
+from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.protocol.events import Vitals
+from ezpz_nb.protocol.replies import Whereabouts
 
 _PUMP_SECONDS = 0.05
 _STALLED_SECONDS = 3.0
@@ -49,18 +51,20 @@ class Monitor:
             with contextlib.suppress(RuntimeError):  # a kernel's error has spoilt the device
                 self._device_memory = getattr(torch, self._device.type).memory_allocated(self._device)
 
-    def probe(self) -> dict[str, Any]:
-        """Say where the main thread is, for how long it has been seen there, and what it has begun."""
-        frames, ledger, now = stacks.main_frames(), self._groups.ledger(), time.monotonic()
-        place = (self._outbox.cell, ledger, [(id(frame), line) for frame, line in frames])
-        if place != self._place:
-            self._place, self._arrived = place, now
+    def probe(self) -> Whereabouts:
+        frames = stacks.main_frames()
         return {
-            "ledger": ledger,
+            "counts": self._groups.counts(),
             "call": stacks.communication_call(frames),
             "where": stacks.cell_line(frames),
-            "seconds": now - self._arrived,
+            "traffic": traffic.bytes_received(),
+            "asynchronous": self._groups.any_asynchronous(),
+            "unsettled": self._queue.is_unsettled(),
+            "refusal": self._groups.refusal(),
         }
+
+    def send_vitals(self) -> None:
+        self._outbox.send_ahead(Vitals(*self.memory(), stalled=self._is_stalled()))
 
     def _watch(self) -> None:
         due = 0.0
@@ -70,10 +74,15 @@ class Monitor:
                 self._outbox.pump()
             if time.monotonic() >= due:
                 due = time.monotonic() + self._interval
-                self._outbox.send_ahead(Vitals(*self.memory(), stalled=self._is_stalled()))
+                self.send_vitals()
 
     def _is_stalled(self) -> bool:
-        probe = self.probe() if self.busy.is_set() else None
-        if not probe or probe["seconds"] < _STALLED_SECONDS:
+        if not self.busy.is_set():
             return False
-        return bool(probe["call"]) or self._queue.is_unsettled()
+        frames, now = stacks.main_frames(), time.monotonic()
+        place = (self._outbox.cell, self._groups.counts(), [(id(frame), line) for frame, line in frames])
+        if place != self._place:
+            self._place, self._arrived = place, now
+        if now - self._arrived < _STALLED_SECONDS:
+            return False
+        return bool(stacks.communication_call(frames)) or self._queue.is_unsettled()

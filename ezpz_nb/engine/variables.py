@@ -6,6 +6,7 @@ from typing import Any
 
 from ezpz_nb import transfer
 from ezpz_nb.job.hosts.network import reachable_address
+from ezpz_nb.protocol.replies import Ticket
 
 
 class Variables:
@@ -16,7 +17,7 @@ class Variables:
         self._offer: transfer.Offer | None = None
         self._staged: dict[str, Any] = {}
 
-    def offer(self, names: list[str], local: bool, gather: bool) -> dict[str, Any] | None:
+    def offer(self, names: list[str], local: bool, gather: bool) -> Ticket | None:
         """Make variables ready to be fetched. Return None if other ranks must help to gather them."""
         self.discard()
         try:
@@ -26,13 +27,7 @@ class Variables:
         self._offer = transfer.Offer(parcels, None if local else reachable_address(self._interface)[1])
         return self._offer.ticket
 
-    def list_shards(self, names: list[str]) -> list[Any]:
-        return transfer.list_shards(self._namespace, names)
-
-    def help_gather(self, names: list[str]) -> None:
-        transfer.help_gather(self._namespace, names)
-
-    def stage(self, ticket: dict[str, Any], sharers: int) -> None:
+    def stage(self, ticket: Ticket, sharers: int) -> None:
         self.discard()
         self._staged = transfer.fetch(ticket, sharers, self._standard)
 

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 from ezpz_nb.job import attach_launcher_args
 from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments
-from ezpz_nb.notebook.execution.dispatch import PROFILERS
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.profile import PROFILERS
 
 ACTIONS = ("start", "status", "stop", "restart", "attach", "logs", "stacks", "interrupt", "wait", "doctor")
 

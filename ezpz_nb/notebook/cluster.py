@@ -5,25 +5,31 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import platform
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from ezpz_nb import job
+import ezpz_nb
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan
-from ezpz_nb.notebook.execution import exchange
-from ezpz_nb.notebook.execution.dispatch import Dispatcher, choose_ranks
-from ezpz_nb.notebook.execution.running import CellResult
+from ezpz_nb.notebook.execution import exchange, waiting
+from ezpz_nb.notebook.execution.cell import Cell, CellResult
+from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.notebook.output.target import Notice, current_output, current_shell
 from ezpz_nb.notebook.ranks import attaching, starting
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.notebook.ranks.state import World
 from ezpz_nb.notebook.recovery import hangs
+from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
-from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.protocol.status import ClusterStatus
 
 _QUICK_ANSWER_SECONDS = 1.0
 
@@ -56,10 +62,9 @@ class Cluster:
         self._settings = Settings(
             LaunchOptions(n, **launch), backend, tp, pp, cp, seed, keep, check_collectives, recovery
         )
-        self._dispatcher = Dispatcher(self.status)
-        self._world: World | None = None
-        self._job_end: float | None = None
-        self._starting = self._start_cancelled = False
+        self._log, self._runs = EventLog(), SeenRuns()  # both outlive the ranks
+        self._coordinator = Coordinator(Ranks(shared_owner(), self._log))  # each launch gets a new one
+        self._background: Cell | None = None  # the latest, until somebody waits for it
 
     def __enter__(self) -> Cluster:
         return self.start()
@@ -69,29 +74,28 @@ class Cluster:
 
     @property
     def world_size(self) -> int:
-        return self._require_world().size
+        return self._require_ranks().state.size
 
     def start(self) -> Cluster:
         """Start the ranks, unless they are running. It returns with all of them ready, or raises."""
-        if self._world is None:
+        if self._coordinator.ranks.state.phase != "running":
             self._start(self._settings)
         return self
 
     def stop(self) -> None:
         """End the ranks and every process that they started."""
-        world, cell = self._world, self._dispatcher.active
-        if world is None:
+        coordinator, ranks = self._coordinator, self._coordinator.ranks
+        if ranks.state.phase != "running":
             return
         atexit.unregister(self._stop_at_exit)
+        if cell := coordinator.active:
+            cell.reported = True
         try:
-            if cell:
-                cell.reported = True
-                cell.stop()
-                cell.done.wait(2.0)
+            ranks.owner.run(coordinator.shut_down())
         finally:
-            self._world = None
-            self._dispatcher.forget_ranks()
-            world.end([rank for rank in world.free if not (cell and rank in cell.running)])
+            ranks.owner.post(ranks.change.stopped)
+            ranks.transport.end()
+            ranks.owner.call(ranks.disconnect)
 
     def restart(self) -> Cluster:
         """Replace the ranks with new ones, whatever state they are in. Their variables are lost."""
@@ -116,48 +120,44 @@ class Cluster:
         background: bool = False,
     ) -> CellResult | None:
         """Run IPython code on the ranks. Raise CellError if it fails. `background` returns None at once."""
-        world, earlier = self._require_world(), self._dispatcher.latest
+        self._require_ranks()
+        coordinator = self._coordinator
+        cell = self._new_cell(
+            source=source, ranks=ranks, timeout=timeout, profile=profile, background=background
+        )
         try:
-            cell = self._dispatcher.submit(world, source, ranks, timeout, profile, background)
-            if not background:
-                return cell.wait()
-            cell.sent.wait()  # so that a push that follows finds the ranks in the cell
-            return None
-        except KeyboardInterrupt:  # Stop came before the wait began
-            if (begun := self._dispatcher.active) is None or begun is earlier:
-                raise
-            begun.stop()
-            return begun.wait()
+            return waiting.submit(coordinator, cell)
+        finally:
+            if coordinator.accepted(cell) and not cell.reported:  # also when a second Stop left it running
+                self._background = cell
 
     def wait(self) -> CellResult | None:
         """Wait for the latest background cell, and raise its error even if it failed earlier."""
-        cell = self._dispatcher.active or self._dispatcher.background
+        cell = self._coordinator.active or self._background
         if cell is None:
-            self._require_world()
+            self._require_ranks()
             return None
         try:
-            return cell.wait()
+            return waiting.attend(self._coordinator, cell)
         finally:
-            if cell.done.is_set():
-                self._dispatcher.background = None
+            self._background = None if cell.outcome else cell
 
     def interrupt(self) -> None:
         """End the background cell as Stop would. Raise only if that cost more than the rest of the cell."""
-        world = self._require_world()
-        if cell := self._dispatcher.active:
-            cell.stop(unattended=True)
+        ranks, coordinator = self._require_ranks(), self._coordinator
+        ranks.owner.post(partial(coordinator.interrupt, coordinator.active, unattended=True))
         try:
             self.wait()
         except CellInterrupted as stopped:
-            if world.stuck:
+            if ranks.state.stuck:
                 raise
             current_output().write(f"{stopped}\n")
 
     def push(self, variables: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Set variables on every rank."""
-        world = self._require_world()
-        choose_ranks(world, world.free or None)
-        exchange.push(world, self._dispatcher.active, {**(variables or {}), **more})
+        ranks = self._require_ranks()
+        choose_ranks(ranks, ranks.state.free or None)
+        exchange.push(ranks, {**(variables or {}), **more})
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """Return a rank's variable: on the CPU, unwrapped, and whole if it is sharded."""
@@ -169,116 +169,125 @@ class Cluster:
 
     def debug(self, rank: int | None = None) -> None:
         """Open the post-mortem debugger on a rank, by default the one that failed last."""
-        if rank is None and self._dispatcher.failed_rank is None:
+        if rank is None and self._coordinator.failed_rank is None:
             raise UsageError("No cell has failed on the ranks, so there is nothing to debug.")
-        rank = self._dispatcher.failed_rank if rank is None else rank
+        rank = self._coordinator.failed_rank if rank is None else rank
         self.run("get_ipython().post_mortem()", ranks=[rank or 0])
 
     def metrics(self, per_rank: bool = False, run: str | None = None) -> Any:
         """Return the latest run, or the named one, as a DataFrame."""
-        return self._dispatcher.metrics.frame(per_rank=per_rank, run=run)
+        from ezpz_nb.notebook.metrics.runs import find_run, read_table
+
+        return read_table(find_run(self._runs, run)).frame(per_rank)
 
     def profile(self) -> Any:
         """Return the latest profile."""
-        if self._dispatcher.profile is None:
+        if self._coordinator.profile is None:
             raise UsageError("There is no profile yet: run a cell with %%distributed --profile.")
-        return self._dispatcher.profile
+        return self._coordinator.profile
 
     def status(self, refresh: bool = False) -> ClusterStatus:
         """Return the state of every rank. Memory may be seconds old, unless `refresh` asks them."""
-        world, cell = self._world, self._dispatcher.active
-        if world is None:
-            return ClusterStatus("starting" if self._starting else "stopped")
-        if refresh:
-            for rank, memory in world.link.ask(world.free, "memory").within(_QUICK_ANSWER_SECONDS).items():
-                world.members[rank].memory, world.members[rank].device_memory = memory
-        running = set(cell.running) if cell else set()
-        ranks = tuple(
-            RankStatus(
-                rank,
-                each.host,
-                each.device,
-                each.pid,
-                world.state_of(rank, running),
-                each.memory,
-                each.device_memory,
-            )
-            for rank, each in sorted(world.members.items())
-        )
-        broken = world.dead or world.stuck or world.lost_collectives
-        time_left = self._job_end - time.time() if self._job_end else None
-        state = "busy" if cell else "broken" if broken else "idle"
-        return ClusterStatus(state, ranks, time_left, bool(cell and cell.background))
+        ranks = self._coordinator.ranks
+        if refresh and ranks.state.phase == "running":
+            ranks.owner.run(ranks.poll(ranks.state.free, requests.SendVitals(), _QUICK_ANSWER_SECONDS))
+        return ranks.state.status()
 
     def stacks(self) -> str:
         """Return where each rank is now, with equal stacks shown once."""
-        world = self._require_world()
-        answers = world.link.ask(world.alive, "stack").within(2 * _QUICK_ANSWER_SECONDS)
-        stacks = {rank: ["dead"] if rank in world.dead else answers.get(rank) for rank in range(world.size)}
-        return hangs.fold_stacks(stacks)
+        ranks = self._require_ranks()
+        stacks = ranks.owner.run(ranks.poll(ranks.state.alive, requests.Stack(), 2 * _QUICK_ANSWER_SECONDS))
+        state = ranks.state
+        return hangs.fold_stacks(
+            {rank: ["dead"] if rank in state.dead else stacks.get(rank) for rank in range(state.size)}
+        )
 
     def logs(self) -> str:
-        """Return what the launcher and the controller have written."""
-        log = self._require_world().log
-        return f"{log.path}:\n{log.text(last=200) or '(nothing to report)'}"
+        """Return the latest launcher's output, and the events of every start so far."""
+        ranks, events = self._coordinator.ranks, self._log.text()
+        if not events:
+            self._require_ranks()
+        system = f"ezpz_nb {ezpz_nb.__version__}, Python {platform.python_version()}, {platform.platform()}"
+        launcher = f"{ranks.transport.report()}\n\n" if ranks.state.size else ""
+        return f"{launcher}Events ({system}):\n{events}"
 
-    def _require_world(self) -> World:
-        if self._world is None:
+    def _require_ranks(self) -> Ranks:
+        ranks = self._coordinator.ranks
+        if ranks.state.phase != "running":
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
             raise UsageError(f"No cluster is running: start one with {how}.")
-        return self._world
+        return ranks
 
-    def _pull(self, names: list[str], ranks: Sequence[int] | None) -> list[dict[str, Any]]:
-        world, cell = self._require_world(), self._dispatcher.active
-        chosen = choose_ranks(world, ranks)
-        if cell is None:
-            self._dispatcher.repair_if_due(world)
-        return exchange.pull(world, cell, names, chosen)
+    def _new_cell(self, **details: Any) -> Cell:
+        output, shell = current_output(), current_shell()
+        dashboard = CellDashboard(self._runs, output, self.status)
+        return Cell(output, dashboard, shell.user_ns if shell else (), **details)
+
+    def _new_ranks(self) -> Ranks:
+        self._coordinator = Coordinator(Ranks(shared_owner(), self._log), self._coordinator.profile)
+        return self._coordinator.ranks
+
+    def _pull(self, names: list[str], wanted: Sequence[int] | None) -> list[dict[str, Any]]:
+        ranks = self._require_ranks()
+        chosen = choose_ranks(ranks, wanted)
+        if not ranks.state.in_cell:
+            ranks.owner.run(self._coordinator.repair(current_output()))
+        return exchange.pull(ranks, names, chosen)
 
     def _start(self, settings: Settings) -> None:
-        output, began = current_output(), time.monotonic()
+        ranks, output, began = self._new_ranks(), current_output(), time.monotonic()
         progress = Notice(output)
 
         def show_progress(plan: LaunchPlan, count: int) -> None:
-            if self._start_cancelled:
+            if ranks.state.phase == "cancelling":
                 raise KeyboardInterrupt
             progress.show(f"Starting: {count} of {plan.world_size} ranks", at_most_every=0.25)
 
-        self._starting, self._start_cancelled = True, False
+        self._log.add("cluster", f"starting, with {settings.describe()}")
         try:
-            world, plan, printed = starting.start(settings, show_progress)
-        except KeyboardInterrupt:
-            raise StartError("The start was stopped, and its processes have been ended.") from None
-        finally:
-            self._starting = False
-        self._adopt(world, settings)
-        devices = "/".join(sorted({member.device.partition(":")[0] for member in world.members.values()}))
-        seconds = time.monotonic() - began
-        progress.show(f"Cluster ready: {plan.summary()} ({devices}, {world.backend}), in {seconds:.1f} s.")
-        for note in filter(None, (*plan.notes, printed)):
+            ranks.owner.call(ranks.change.start_began)
+            plan, greetings = starting.start(ranks, settings, show_progress)
+        except BaseException as error:
+            ranks.owner.call(ranks.change.stopped)
+            # The command is in the log already, without the values of --env.
+            lines = [line for line in str(error).splitlines() if not line.startswith("Command: ")]
+            self._log.add("fault", "\n".join([f"the start ended with {type(error).__name__}", *lines]))
+            if isinstance(error, KeyboardInterrupt):
+                raise StartError("The start was stopped, and its processes have been ended.") from None
+            raise
+        self._adopt(ranks, settings)
+        devices = "/".join(sorted({each["device"].partition(":")[0] for each in greetings.values()}))
+        backend, seconds = greetings[0]["backend"], time.monotonic() - began
+        progress.show(f"Cluster ready: {plan.summary()} ({devices}, {backend}), in {seconds:.1f} s.")
+        printed = (
+            line for each in greetings.values() for line in (*each["output"].splitlines(), *each["limits"])
+        )
+        for note in filter(None, (*plan.notes, "\n".join(dict.fromkeys(printed)))):
             output.write(f"{note}\n")
 
     def _attach(self, name: str | None) -> None:
-        world, settings, greetings = attaching.attach(name)
-        self._adopt(world, settings)
-        output = current_output()
-        output.write(
-            f"Attached to {world.folder.path.name}, with the variables of {name_ranks(world.alive)}.\n"
-        )
-        if self._dispatcher.take_over(world, greetings):
-            output.write("Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n")
+        ranks, cell = self._new_ranks(), self._new_cell()
+        settings, greetings = attaching.attach(ranks, name)
+        name = ranks.transport.directory.name
+        self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")
+        cell.output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
+        self._adopt(ranks, settings)
+        if ranks.owner.call(lambda: self._coordinator.take_over(cell, greetings)):
+            self._background = cell
+            cell.output.write(
+                "Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n"
+            )
 
-    def _adopt(self, world: World, settings: Settings) -> None:
-        self._world, self._settings, self._job_end = world, settings, None
+    def _adopt(self, ranks: Ranks, settings: Settings) -> None:
+        self._settings = settings
         if not settings.keep:
             atexit.register(self._stop_at_exit, os.getpid())
-        # On a thread, since the scheduler may take seconds.
-        threading.Thread(target=self._find_job_end, args=(world,), daemon=True).start()
 
-    def _find_job_end(self, world: World) -> None:
-        with contextlib.suppress(EzpzError):
-            world.allocation = world.allocation or job.find_allocation(self._settings.launch)
-            self._job_end = job.job_end_time(world.allocation)
+        def find_job_end() -> None:
+            with contextlib.suppress(EzpzError):
+                ranks.owner.post(partial(ranks.change.job_end_found, ranks.transport.job_end()))
+
+        threading.Thread(target=find_job_end, daemon=True).start()  # the scheduler may take seconds
 
     def _stop_at_exit(self, owner: int) -> None:
         if os.getpid() == owner:

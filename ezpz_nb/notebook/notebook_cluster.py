@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from ezpz_nb.notebook.cluster import Cluster
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.notebook.ranks import attaching, starting
+from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.notebook.ranks.state import World
 from ezpz_nb.notebook.recovery import error_report
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.requests import Request, Value
 
 Result = TypeVar("Result")
 _KEYSTROKE_SECONDS = 1.5
@@ -31,29 +32,32 @@ def _exclusive(method: Callable[..., Result]) -> Callable[..., Result]:
 class NotebookCluster(Cluster):
     def __init__(self) -> None:
         super().__init__()
-        self.changing = threading.RLock()  # the side panel starts and stops ranks from a thread of its own
+        # The side panel starts and stops ranks from a thread of its own, and a cell waits until it has done.
+        self.changing = threading.RLock()
 
     @_exclusive
     def stop(self) -> None:
         super().stop()
 
     @_exclusive
-    def _require_world(self) -> World:
-        return super()._require_world()
+    def _require_ranks(self) -> Ranks:
+        return super()._require_ranks()
 
     def cancel_start(self) -> None:
-        self._start_cancelled = True
+        ranks = self._coordinator.ranks
+        ranks.owner.post(ranks.change.start_cancelled)
 
     def stop_background_cell(self) -> None:
         """Stop it without waiting. The outcome goes under that cell."""
-        if (cell := self._dispatcher.active) and cell.background:
+        coordinator = self._coordinator
+        if (cell := coordinator.active) and coordinator.ranks.state.background:
             cell.reported = True
-            cell.stop(unattended=True)
+            coordinator.ranks.owner.post(lambda: coordinator.interrupt(cell, unattended=True))
 
     @_exclusive
     def start_with(self, settings: Settings) -> None:
-        world = self._world
-        if world is None:
+        ranks = self._coordinator.ranks
+        if (state := ranks.state).phase != "running":
             if settings.keep and attaching.kept_clusters():
                 current_output().write("A kept cluster is waiting too: %ezpz_cluster attach would find it.\n")
             self._start(settings)
@@ -62,13 +66,13 @@ class NotebookCluster(Cluster):
                 "The cluster is running with other flags: %ezpz_cluster restart with the new ones "
                 "replaces it, and its variables."
             )
-        elif world.dead:
+        elif state.dead:
             starting.check_job(settings)
             raise UsageError(
-                f"{error_report.describe_deaths(world, list(world.dead))[0]} Run %ezpz_cluster restart."
+                f"{error_report.describe_deaths(ranks, list(state.dead))[0]} Run %ezpz_cluster restart."
             )
         else:
-            current_output().write(f"Cluster ready: reusing its {world.size} rank{'s' * (world.size > 1)}.\n")
+            current_output().write(f"Cluster ready: reusing its {state.size} rank{'s' * (state.size > 1)}.\n")
 
     @_exclusive
     def restart_with(self, settings: Settings | None) -> None:
@@ -80,7 +84,7 @@ class NotebookCluster(Cluster):
 
     @_exclusive
     def attach_here(self, name: str | None) -> None:
-        if self._world:
+        if self._coordinator.ranks.state.phase == "running":
             raise UsageError("This notebook has a cluster already: run %ezpz_cluster stop first.")
         self._attach(name)
 
@@ -88,23 +92,26 @@ class NotebookCluster(Cluster):
         return self._pull(names, ranks)
 
     def stopped_at(self) -> float | None:
-        cell = self._dispatcher.latest
-        return cell.stopped_at if cell else None
+        latest = self._coordinator.latest
+        return latest.cell.stopped_at if latest else None
 
     def serve_metrics(self, line: str) -> Any:
-        return self._dispatcher.metrics.magic(line)
+        from ezpz_nb.notebook.metrics.magic import serve
+
+        return serve(self._runs, line)
 
     def unreported_failure(self) -> BaseException | None:
         """Return, once, the error of a background cell that nobody has waited for."""
-        cell = self._dispatcher.background
-        if cell and cell.done.is_set() and cell.error and not cell.reported:
+        cell = self._background
+        if cell and isinstance(cell.outcome, Exception) and not cell.reported:
             cell.reported = True
-            return cell.error
+            return cell.outcome
         return None
 
-    def ask_first_rank(self, operation: str, even_if_busy: bool = False, **arguments: Any) -> Any:
+    def ask_first_rank(self, request: Request[Value], even_if_busy: bool = False) -> Value | None:
         """Return rank 0's answer, or None if it cannot give one at once."""
-        world, cell = self._world, self._dispatcher.active
-        if not world or 0 not in world.free or (cell and 0 in cell.running and not even_if_busy):
+        ranks = self._coordinator.ranks
+        state = ranks.state
+        if state.phase != "running" or 0 not in state.free or (0 in state.running and not even_if_busy):
             return None
-        return world.link.ask([0], operation, **arguments).within(_KEYSTROKE_SECONDS).get(0)
+        return ranks.owner.run(ranks.poll([0], request, _KEYSTROKE_SECONDS)).get(0)

@@ -6,7 +6,6 @@ The commands arrive on standard input, because their environments may hold secre
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import signal
@@ -15,9 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
-
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterFolder, remove_old_logs
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, is_running, remove_old_logs
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 from ezpz_nb.system.processes import end_processes, process_tree
@@ -28,29 +25,22 @@ _POLL_SECONDS = 1.0
 class _Lease:
     """Runs out `keep` seconds after the last owner has gone."""
 
-    def __init__(self, folder: ClusterFolder, keep: float) -> None:
+    def __init__(self, folder: ClusterDir, keep: float) -> None:
         self._folder = folder
         self._keep = keep
         self._owner = folder.owner()
         self._last_owned = time.monotonic()
 
     def holds(self) -> bool:
-        if not (owned := self._is_owned()):
+        if not (owned := is_running(self._owner)):
             self._owner = self._folder.owner()  # a new kernel may have attached
-        if owned or self._is_owned():
+        if owned or is_running(self._owner):
             self._last_owned = time.monotonic()
             return True
         return time.monotonic() - self._last_owned < self._keep
 
-    def _is_owned(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return bool(
-                self._owner and self._owner.is_running() and self._owner.status() != psutil.STATUS_ZOMBIE
-            )
-        return False
 
-
-def main(folder: ClusterFolder) -> None:
+def main(folder: ClusterDir) -> None:
     signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
     adopt_orphans()
     orders = json.load(sys.stdin)
@@ -78,4 +68,4 @@ def main(folder: ClusterFolder) -> None:
 
 
 if __name__ == "__main__":
-    main(ClusterFolder(Path(sys.argv[1])))
+    main(ClusterDir(Path(sys.argv[1])))

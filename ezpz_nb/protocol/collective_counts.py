@@ -1,6 +1,6 @@
 """Who waits for whom, worked out from each rank's count of the operations that it has begun.
 
-A ledger maps a channel to a count. A channel is a process group (`GROUP`), the messages from one of
+`Counts` maps a channel to a count. A channel is a process group (`GROUP`), the messages from one of
 its members to another (`GROUP|SENDER>RECEIVER`), or `NEW_GROUP`. Ranks that are in step have equal
 counts on every channel that they share.
 """
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
-Ledger = Mapping[str, int]
+Counts = Mapping[str, int]
 NEW_GROUP = "new_group"
 
 
@@ -21,32 +21,32 @@ def group_of(channel: str) -> str:
     return channel.partition("|")[0]
 
 
-def _counts_by_channel(ledgers: Mapping[int, Ledger]) -> dict[str, dict[int, int]]:
+def _counts_by_channel(by_rank: Mapping[int, Counts]) -> dict[str, dict[int, int]]:
     channels: dict[str, dict[int, int]] = {}
-    for rank, ledger in ledgers.items():
-        for channel, count in ledger.items():
+    for rank, own in by_rank.items():
+        for channel, count in own.items():
             channels.setdefault(channel, {})[rank] = count
     for channel, counts in channels.items():
         # The other end has no entry until its first message.
         for end in channel.partition("|")[2].split(">"):
-            if end and int(end) in ledgers:
+            if end and int(end) in by_rank:
                 counts.setdefault(int(end), 0)
     return channels
 
 
-def _leads(ledgers: Mapping[int, Ledger], others: Collection[int]) -> Iterator[tuple[str, int]]:
+def _leads(by_rank: Mapping[int, Counts], others: Collection[int]) -> Iterator[tuple[str, int]]:
     """Yield each channel and rank that has begun something which one of `others` has not."""
-    for channel, counts in _counts_by_channel(ledgers).items():
+    for channel, counts in _counts_by_channel(by_rank).items():
         floor = min((count for rank, count in counts.items() if rank in others), default=None)
         if floor is not None:
             yield from ((channel, rank) for rank, count in counts.items() if count > floor)
 
 
-def stranded_groups(ledgers: Mapping[int, Ledger], gone: Collection[int]) -> set[str]:
+def blocked_groups(by_rank: Mapping[int, Counts], gone: Collection[int]) -> set[str]:
     """Name the groups in which some rank waits for one that will begin nothing more."""
-    return {group_of(channel) for channel, _ in _leads(ledgers, gone)}
+    return {group_of(channel) for channel, _ in _leads(by_rank, gone)}
 
 
-def ranks_ahead(ledgers: Mapping[int, Ledger]) -> set[int]:
+def ranks_ahead(by_rank: Mapping[int, Counts]) -> set[int]:
     """Find the ranks that have begun an operation which a peer has not."""
-    return {rank for _, rank in _leads(ledgers, ledgers)}
+    return {rank for _, rank in _leads(by_rank, by_rank)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 # The kernel that attaches to a kept cluster must speak the same version.
-VERSION = 1
+VERSION = 2
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 
@@ -24,7 +24,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Reply(Event):
-    request: str
+    request: str  # empty for the error of a request whose reply nobody awaits
     value: Any = None
     error: str | None = None
 
@@ -94,7 +94,6 @@ class Raised(CellEvent):
     """Sent ahead of `Finished`, so that peers are freed while the traceback is formatted."""
 
     summary: str
-    ledger: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -109,13 +108,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class Finished(CellEvent):
-    ledger: dict[str, int]
     failure: Failure | None = None
     active: bool = False  # communicated, or stepped an optimizer
     has_group: bool = True
     lost_device: bool = False  # an error in a kernel has spoilt the accelerator for this process
     receipt: int = 0  # for the metrics that this rank logged
-    profile: dict[str, Any] | None = None
+    profile: Any = None
 
 
 _TYPES = {

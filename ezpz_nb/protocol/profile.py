@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+PROFILERS = ("torch", "python")
+
 
 class Operator(TypedDict):
     name: str

@@ -19,6 +19,7 @@ from typing import Any
 import zmq
 
 from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.protocol.replies import Ticket
 from ezpz_nb.transfer import tensors
 from ezpz_nb.transfer.packing import Parcel, blaming, check_room, unpack
 
@@ -46,9 +47,9 @@ class Offer:
             key, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_server = True
             socket.bind(f"tcp://{address}:*")
-        self.ticket = {
+        self.ticket: Ticket = {
             "url": socket.getsockopt_string(zmq.LAST_ENDPOINT),
-            "key": key and key.decode(),
+            "key": key.decode() if key else None,
             "parcels": [
                 [one.name, len(one.body), list(map(len, one.buffers)), list(map(len, one.storages))]
                 for one in parcels
@@ -75,7 +76,7 @@ class Offer:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _fill(ticket: Mapping[str, Any], pieces: list[memoryview]) -> None:
+def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
     def chunks() -> Iterator[tuple[int, int]]:
         for index, piece in enumerate(pieces):
             yield from ((index, offset) for offset in range(0, len(piece), _CHUNK_BYTES))
@@ -105,9 +106,7 @@ def _fill(ticket: Mapping[str, Any], pieces: list[memoryview]) -> None:
             receive()
 
 
-def fetch(
-    ticket: Mapping[str, Any], sharers: int = 1, defaults: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+def fetch(ticket: Ticket, sharers: int = 1, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Return the offered variables by name. `sharers` processes on this host are fetching them."""
     needed = 0
     for name, body, buffers, storages in ticket["parcels"]:

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from benchmarks.metrics_replay import replay
-from ezpz_nb.notebook.metrics.dashboard import CellDashboard, Metrics
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
+from ezpz_nb.notebook.metrics.magic import serve
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, rank_strip
@@ -22,6 +23,10 @@ from ezpz_nb.views.text import escape_markdown
 from tests.metrics.helpers import picture_in, snapshot
 
 HOSTILE = "<img src=x onerror=alert(1)>'\"&]]>\x1b[2J\n\ud800"
+
+
+class Metrics(SeenRuns):
+    magic = serve
 
 
 class Page:

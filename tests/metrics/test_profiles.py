@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 import ezpz_nb as ezpz
 from ezpz_nb.compat import profiler as private
 from ezpz_nb.compat.profiler import Event
-from ezpz_nb.notebook.profiles import make_profile
 from ezpz_nb.profile import operators, python_recorder
 from ezpz_nb.profile.cell import CellProfiler
+from ezpz_nb.profile.result import Profile
 from tests.metrics.helpers import eventually, picture_in
 
 
@@ -35,7 +35,7 @@ def report(rank, compute, collectives, seconds=10.0, **more):
 
 
 def profile_of(*reports):
-    return make_profile({report["rank"]: report for report in reports})
+    return Profile({report["rank"]: report for report in reports})
 
 
 def trace_events(path):
@@ -151,7 +151,7 @@ def test_a_failing_cell_gives_its_profile_with_names_as_text():
         with torch.profiler.record_function('<script>"x"'):
             torch.ones(4, 4) @ torch.ones(4, 4)
             raise ZeroDivisionError
-    profile = make_profile({0: json.loads(json.dumps(profiler.report()))})
+    profile = Profile({0: json.loads(json.dumps(profiler.report()))})
     assert profile.ops.set_index("name").loc["aten::mm", ["calls", "flops"]].tolist() == [1, 128]
     assert {'<script>"x"', "aten::mm"} <= {each["name"] for each in trace_events(profile.trace_paths[0])}
     html = profile._repr_mimebundle_()["text/html"]
@@ -170,7 +170,7 @@ def test_a_long_cell_stops_recording_and_goes_on(monkeypatch, counter):
                 (weight * 2).sum().backward()
         assert not torch.autograd._profiler_enabled()
         torch.cos(weight)
-    profile = make_profile({0: profiler.report()})
+    profile = Profile({0: profiler.report()})
     assert "aten::mul" in set(profile.ops["name"]) and "aten::cos" not in set(profile.ops["name"])
     assert "the first" in repr(profile) and "EZPZ_NB_PROFILE_EVENTS" in repr(profile)
     with CellProfiler("torch", Path("traces")) as again:
@@ -192,7 +192,7 @@ def test_an_unwritable_folder_costs_only_the_trace():
     Path("file").touch()
     with CellProfiler("torch", Path("file/traces")) as profiler:
         torch.ones(1)
-    profile = make_profile({0: profiler.report()})
+    profile = Profile({0: profiler.report()})
     assert profile.trace_paths == [] and len(profile.ops) and "Cannot write a trace" in repr(profile)
 
 
@@ -208,7 +208,7 @@ def test_pythons_call_tree_and_its_samples_do_not_pile_up():
     oldest = samples[0]
     eventually(lambda: nap() or samples[0] is not oldest)
     recorder.stop()
-    profile = make_profile({0: recorder.report()})
+    profile = Profile({0: recorder.report()})
     functions = profile.ops.set_index("name")["total_seconds"]
     napped = functions[functions.index.str.startswith("nap (test_profiles.py")].item()
     assert " nap " in profile.tree and napped >= 0.05

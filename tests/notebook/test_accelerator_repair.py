@@ -11,7 +11,9 @@ from ezpz_nb.compat import c10d
 from ezpz_nb.engine.groups import device_queue
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.monitor import Monitor
-from ezpz_nb.notebook.recovery.unblock import Rescue
+from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.state import ClusterState
+from ezpz_nb.notebook.recovery.unblock import Unblocker
 from ezpz_nb.protocol.errors import EzpzError
 
 
@@ -92,12 +94,12 @@ def test_a_group_gets_new_backends_until_torch_has_no_room_for_more(kind, monkey
 
 @pytest.fixture
 def card(monkeypatch):
-    """A device whose queue stands still until `done` is set, under a rank with `counts` as its ledger."""
+    """A device whose queue stands still until `done` is set, under a rank with `counts` as its counts."""
     card = SimpleNamespace(done=threading.Event(), counts={"all": 0}, aborted=False, hooks=[])
     stream = SimpleNamespace(synchronize=card.done.wait)
     module = SimpleNamespace(current_stream=lambda _: stream, set_device=lambda _: None)
     groups = SimpleNamespace(
-        ledger=lambda: dict(card.counts), any_asynchronous=lambda: True, any_aborted=lambda: card.aborted
+        counts=lambda: dict(card.counts), any_asynchronous=lambda: True, any_aborted=lambda: card.aborted
     )
     monkeypatch.setattr(device_queue, "torch", SimpleNamespace(cuda=module))
     monkeypatch.setattr(device_queue, "register_optimizer_step_pre_hook", card.hooks.append)
@@ -129,42 +131,45 @@ def test_no_step_follows_an_aborted_collective(card):
     card.hooks[0]()
 
 
-def rescue_from(counts, unsettled, running, stopping=False):
+def unblock_from(counts, unsettled, running, stopping=False):
     """What the kernel tells ranks whose probes never change, and after how many seconds."""
     told, now = {}, 0.0
     snapshot = {
         rank: {
-            "ledger": ledger,
+            "counts": own,
+            "refusal": "",
             "call": "",
             "traffic": 0,
             "asynchronous": True,
             "unsettled": rank in unsettled,
         }
-        for rank, ledger in enumerate(counts)
+        for rank, own in enumerate(counts)
     }
-    link = SimpleNamespace(
-        ask=lambda *_: SimpleNamespace(waiting=(), within=lambda _: snapshot),
-        tell=lambda ranks, operation, **details: told.update({operation: (set(ranks), *details.values())}),
+    ranks = SimpleNamespace(
+        ask=lambda *_: SimpleNamespace(waiting=(), values=snapshot),
+        tell=lambda ranks, request: told.update({request.operation: (set(ranks), *vars(request).values())}),
+        state=ClusterState(size=len(counts)),
+        log=EventLog(),
     )
-    rescue = Rescue(SimpleNamespace(link=link, alive=list(snapshot), dead={}, size=len(counts)), cell=7)
+    unblocker = Unblocker(ranks, cell=7)
     while not told and now < 10:
         now += 0.05
-        rescue.tick(now, running, stopping, died=False)
+        unblocker.tick(now, running, stopping, died=False)
     return told, now
 
 
 def test_a_chain_of_queued_collectives_is_interrupted_before_all_groups_are_aborted():
     counts = [{"a": 0}, {"a": 1, "b": 1}, {"b": 1}, {}]
-    told, _ = rescue_from(counts, unsettled={1, 2}, running={1, 2, 3})
+    told, _ = unblock_from(counts, unsettled={1, 2}, running={1, 2, 3})
     assert list(told.items()) == [("interrupt", ({1, 2}, 7)), ("close_groups", ({0, 1, 2, 3}, None))]
 
 
 def test_devices_that_are_in_step_get_time_to_finish():
     in_step = [{"a": 1}, {"a": 1}]
-    assert rescue_from(in_step, unsettled={0, 1}, running={0})[0] == {}
-    told, seconds = rescue_from(in_step, unsettled={0, 1}, running=set(), stopping=True)
+    assert unblock_from(in_step, unsettled={0, 1}, running={0})[0] == {}
+    told, seconds = unblock_from(in_step, unsettled={0, 1}, running=set(), stopping=True)
     assert "close_groups" in told and seconds > 1
-    assert rescue_from([{"a": 2}, {"a": 1}], unsettled={0}, running={0})[1] < 1
+    assert unblock_from([{"a": 2}, {"a": 1}], unsettled={0}, running={0})[1] < 1
 
 
 def test_only_the_main_thread_asks_the_allocator(monkeypatch):

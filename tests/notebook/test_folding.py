@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ezpz_nb.notebook.output.cell_view import CellView
 from ezpz_nb.notebook.output.flood import MAX_CHARACTERS, MAX_LINES, Allowance
 from ezpz_nb.notebook.output.lines import Bar, LineSplitter
-from ezpz_nb.notebook.output.merging import HOLD_SECONDS, Folder
+from ezpz_nb.notebook.output.merging import HOLD_SECONDS, OutputMerger
 from ezpz_nb.notebook.output.target import Output
 from ezpz_nb.protocol.events import Display, Text
 from ezpz_nb.protocol.ranks import parse_ranks
@@ -35,7 +35,7 @@ class Page(Output):
 
 @given(STEPS)
 def test_every_rank_gets_back_its_own_items_in_order(steps):
-    folder, now, taken = Folder(range(4)), 0.0, []
+    folder, now, taken = OutputMerger(range(4)), 0.0, []
     for rank, item, pause in steps:
         folder.add(rank, item, item, now)
         now += pause
@@ -50,7 +50,7 @@ def test_every_rank_gets_back_its_own_items_in_order(steps):
 def test_equal_sequences_fold_whole_however_they_interleave(items, random):
     turns = [rank for rank in range(3) for _ in items]
     random.shuffle(turns)
-    folder, sources, taken = Folder(range(3)), [iter(items) for _ in range(3)], []
+    folder, sources, taken = OutputMerger(range(3)), [iter(items) for _ in range(3)], []
     for rank in turns:
         item = next(sources[rank])
         folder.add(rank, item, item, 0)
@@ -59,7 +59,7 @@ def test_equal_sequences_fold_whole_however_they_interleave(items, random):
 
 
 def test_a_rank_that_prints_alone_is_soon_not_kept_waiting():
-    folder = Folder(range(2))
+    folder = OutputMerger(range(2))
     for step in range(3):
         folder.add(0, step, step, 2 * step)
         assert folder.take(2 * step + 0.5) == []

@@ -1,4 +1,4 @@
-"""The small parsers, and the decisions that recovery takes from ledgers and surveys."""
+"""The small parsers, and the decisions that recovery takes from counts and surveys."""
 
 import shlex
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ezpz_nb.notebook import arguments
 from ezpz_nb.notebook.recovery import hangs, recovery_plan
 from ezpz_nb.protocol import events
-from ezpz_nb.protocol.collective_counts import ranks_ahead, stranded_groups
+from ezpz_nb.protocol.collective_counts import blocked_groups, ranks_ahead
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import format_ranks, parse_ranks
 from ezpz_nb.protocol.reports import read_report, write_report
@@ -52,7 +52,7 @@ def test_the_line_form_parts_flags_from_code(line, parts):
 def test_events_survive_the_wire(text):
     sent = [
         events.Text(1, "stdout", text),
-        events.Finished(1, {"0@0": 2}, events.Failure("error", "E", text, "")),
+        events.Finished(1, events.Failure("error", "E", text, "")),
     ]
     assert events.decode(events.encode(3, sent)) == (3, sent)
 
@@ -68,13 +68,13 @@ def test_a_report_is_one_short_line_with_the_end_of_the_output(tmp_path_factory,
     assert (report["pid"], report["code"]) == (7, -9) and (text * times).endswith(report["output"])
 
 
-def test_only_groups_that_wait_for_a_finished_rank_are_stranded():
+def test_only_groups_that_wait_for_a_finished_rank_are_blocked():
     ledgers = {0: {"all": 5, "pair": 1}, 1: {"all": 5, "pair": 2, "other": 9}, 2: {"all": 5, "other": 8}}
-    assert stranded_groups(ledgers, gone=[0]) == {"pair"}
-    assert stranded_groups(ledgers, gone=[1]) == set()
+    assert blocked_groups(ledgers, gone=[0]) == {"pair"}
+    assert blocked_groups(ledgers, gone=[1]) == set()
     assert ranks_ahead(ledgers) == {1}
-    assert stranded_groups({0: {"g|1>0": 1}, 1: {}, 2: {}}, gone=[1]) == {"g"}
-    assert stranded_groups({0: {"g|1>0": 1}, 1: {}, 2: {}}, gone=[2]) == set()
+    assert blocked_groups({0: {"g|1>0": 1}, 1: {}, 2: {}}, gone=[1]) == {"g"}
+    assert blocked_groups({0: {"g|1>0": 1}, 1: {}, 2: {}}, gone=[2]) == set()
 
 
 def test_the_source_has_finished_the_most_steps_and_begun_no_other():
@@ -89,7 +89,7 @@ def test_the_source_has_finished_the_most_steps_and_begun_no_other():
 
 def test_a_hang_of_a_thousand_ranks_takes_a_few_lines():
     def probe(count, call, where):
-        return {"ledger": {"all": count}, "call": call, "where": where, "unsettled": False}
+        return {"counts": {"all": count}, "call": call, "where": where, "unsettled": False}
 
     snapshot = {rank: probe(2, "barrier", "line 3") for rank in range(1024)}
     snapshot[7] = probe(1, "", "line 2")

@@ -17,6 +17,7 @@ from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.events import Finished, Raised
+from ezpz_nb.protocol.requests import Run
 
 
 class CellRunner:
@@ -44,19 +45,20 @@ class CellRunner:
             sys.path[:] = [*(entry for entry in sys.path if entry not in (*self._path, *path)), *path]
             self._path = path
 
-    def run(self, cell: int, source: str, number: int, profile: str | None, traces: str) -> Finished:
-        before, grad_enabled = self._groups.ledger(), torch.is_grad_enabled()
+    def run(self, request: Run) -> Finished:
+        cell = request.cell
+        before, grad_enabled = self._groups.counts(), torch.is_grad_enabled()
         profiler, error = None, None
         self._queue.begin()
         try:
-            if profile:
+            if request.profile:
                 from ezpz_nb.profile.cell import CellProfiler
 
-                profiler = CellProfiler(profile, Path(traces))
+                profiler = CellProfiler(request.profile, Path(request.traces))
             with contextlib.ExitStack() as stack:
                 if profiler:
                     stack.enter_context(profiler)
-                error = self._shell.execute(source, number)
+                error = self._shell.execute(request.source, request.number)
                 if error is not None:
                     self._announce(cell, error)
                 error = self._settle(cell, error)
@@ -65,12 +67,10 @@ class CellRunner:
         if isinstance(error, KeyboardInterrupt):  # it may have landed on the way out of no_grad()
             torch.set_grad_enabled(grad_enabled)
         self.last_error = error or self.last_error
-        ledger = self._groups.ledger()
         return Finished(
             cell,
-            ledger,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,
-            active=ledger != before or bool(self._steps),
+            active=self._groups.counts() != before or bool(self._steps),
             lost_device=error is not None and self._queue.is_lost(),
             has_group=torch.distributed.is_initialized(),
             receipt=metrics.end(),
@@ -89,4 +89,4 @@ class CellRunner:
     def _announce(self, cell: int, error: BaseException) -> None:
         message = failures.message_of(error).partition("\n")[0][:200]
         summary = f"{type(error).__name__}: {message}" if failures.kind_of(error) == "error" else ""
-        self._outbox.send(Raised(cell, summary, self._groups.ledger()))
+        self._outbox.send(Raised(cell, summary))

@@ -7,8 +7,10 @@ from typing import Any
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.utils.tokenutil import token_at_cursor
 
+from ezpz_nb.protocol.replies import Completions
 
-def complete(shell: Any, code: str, cursor: int) -> dict[str, Any]:
+
+def complete(shell: Any, code: str, cursor: int) -> Completions:
     with provisionalcompleter():
         found = list(rectify_completions(code, shell.Completer.completions(code, cursor)))
     start, end = (found[0].start, found[0].end) if found else (cursor, cursor)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from ezpz_nb.engine.interrupts import Interrupts
+from ezpz_nb.protocol.replies import HoldPoint
 
 
 class Pause:
@@ -38,7 +38,7 @@ class Pause:
         finally:
             self.held = False
 
-    def hold_at(self, position: int = 0) -> dict[str, Any]:
+    def hold_at(self, position: int) -> HoldPoint:
         """Stop at `position`, or at the next step if that is behind; and say where this rank is."""
         self._target = position
         return {"position": self._position, "step": self._step, "held": self.held}

@@ -27,7 +27,7 @@ class DeviceQueue:
         self._device = device
         self._module: Any = getattr(torch, device.type) if device.type in ACCELERATORS else None
         self._groups = groups
-        self._settled = groups.ledger()  # the operations that are known to be over
+        self._settled = groups.counts()  # the operations that are known to be over
         self._waiter = threading.Thread()
 
     def guard_steps(self) -> None:
@@ -36,21 +36,21 @@ class DeviceQueue:
 
     def begin(self) -> None:
         if self._module:
-            self._settled = self._groups.ledger()
+            self._settled = self._groups.counts()
 
     def settle(self) -> None:
         """Wait for the queued collectives, and raise if they may have been aborted."""
-        if not self._module or (ledger := self._groups.ledger()) == self._settled:
+        if not self._module or (counts := self._groups.counts()) == self._settled:
             return
         if self._groups.any_asynchronous():
             pass_on(self._module.current_stream(self._device).synchronize)
             if self._groups.any_aborted():
                 raise GroupAbandoned("A collective that this rank had queued was aborted.")
-        self._settled = ledger
+        self._settled = counts
 
     def is_unsettled(self) -> bool:
         """For side threads. Asking the driver outright can block, and would hold the GIL meanwhile."""
-        if not self._module or self._groups.ledger() == self._settled or not self._groups.any_asynchronous():
+        if not self._module or self._groups.counts() == self._settled or not self._groups.any_asynchronous():
             return False
         waiter = self._waiter
         if not waiter.is_alive():
@@ -70,12 +70,12 @@ class DeviceQueue:
         return False
 
     def _wait_aside(self) -> None:
-        ledger = self._groups.ledger()
+        counts = self._groups.counts()
         with contextlib.suppress(RuntimeError), beside_capture():
             self._module.set_device(self._device)
             self._module.current_stream(self._device).synchronize()
             if not self._groups.any_aborted():
-                self._settled = ledger
+                self._settled = counts
 
     def _before_step(self, *_: Any) -> None:
         if not getattr(self._module, "is_current_stream_capturing", bool)():

@@ -1,4 +1,4 @@
-"""Keeps this rank's ledger of communication, and closes and rebuilds its process groups on request."""
+"""Counts the operations that this rank begins in each process group, and closes and rebuilds the groups."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Tally:
 class Unwatched:
     """In place of `Groups` when recovery is off: it knows of no group, and changes nothing in torch."""
 
-    def ledger(self) -> dict[str, int]:
+    def counts(self) -> dict[str, int]:
         return {}
 
     def refusal(self) -> str:
@@ -66,14 +66,14 @@ class Groups(Unwatched):
             self._count_calls(method)
         self.adopt_all()
 
-    def ledger(self) -> dict[str, int]:
-        ledger = {NEW_GROUP: c10d.group_count()}
+    def counts(self) -> dict[str, int]:
+        counts = {NEW_GROUP: c10d.group_count()}
         for name, group in self._counted().items():
             tally = self._tallies.get(group) or _Tally()
-            ledger[name] = c10d.operations_begun(group) - tally.excess
+            counts[name] = c10d.operations_begun(group) - tally.excess
             for ends, count in list(tally.messages.items()):
-                ledger[message_channel(name, *ends)] = count
-        return ledger
+                counts[message_channel(name, *ends)] = count
+        return counts
 
     def refusal(self, names: Collection[str] | None = None) -> str:
         return next(filter(None, map(c10d.why_unclosable, self._chosen(names).values())), "")

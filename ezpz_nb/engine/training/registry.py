@@ -33,7 +33,7 @@ class Steps:
         return self.begun != self.done
 
 
-class Census:
+class TrainingRegistry:
     def __init__(self) -> None:
         self.steps: WeakKeyDictionary[Any, Steps] = WeakKeyDictionary()  # in the latest cell
         self._cell = 0

@@ -15,8 +15,9 @@ from ezpz_nb.backends.modules import is_instance, wrapper_of
 from ezpz_nb.compat import c10d, fsdp
 from ezpz_nb.compat import ddp as reducers
 from ezpz_nb.compat.abilities import RESET_FSDP
-from ezpz_nb.engine.training.registry import Census, GradScaler, Steps
+from ezpz_nb.engine.training.registry import GradScaler, Steps, TrainingRegistry
 from ezpz_nb.engine.training.replica_state import Copier, digest
+from ezpz_nb.protocol.replies import ModelSurvey, OptimizerSurvey, TrainingSurvey
 
 _PARAMETERS = "parameters"
 
@@ -36,13 +37,13 @@ def _shared_parameters(ddp: Any) -> list[torch.Tensor]:
 
 
 class Replicas:
-    def __init__(self, census: Census, namespace: dict[str, Any]) -> None:
-        self._census = census
+    def __init__(self, registry: TrainingRegistry, namespace: dict[str, Any]) -> None:
+        self._registry = registry
         self._namespace = namespace
 
-    def survey(self, compare: bool) -> dict[str, Any]:
+    def survey(self, compare: bool) -> TrainingSurvey:
         """Describe each DDP model, and how far each optimizer that is not a replica's has stepped."""
-        models = {}
+        models: dict[str, ModelSurvey] = {}
         replicated: set[int] = set()
         for key, ddp in self._models().items():
             parts = self._parts(ddp)
@@ -56,10 +57,10 @@ class Replicas:
                 "torn": any(count.torn for count in steps),
                 "digests": {name: digest(self._state(part)) for name, part in parts.items() if compare},
             }
-        optimizers = self._census.living(Optimizer)
+        optimizers = self._registry.living(Optimizer)
         replicated.update(id(optimizer.optim) for optimizer in optimizers if hasattr(optimizer, "optim"))
-        others = {
-            self._census.label(optimizer): {
+        others: dict[str, OptimizerSurvey] = {
+            self._registry.label(optimizer): {
                 "name": self._name(optimizer),
                 "sharded": hasattr(optimizer, "optim") or any(map(_is_shard, _parameters_of(optimizer))),
                 "steps": self._steps(optimizer).done,
@@ -88,7 +89,7 @@ class Replicas:
             failed += [self._name(model) for model in models if wrapper_of(model) == "fsdp"]
         return failed
 
-    def align(self, key: str, source: int, names: list[str], secret: str) -> None:
+    def resync(self, key: str, source: int, names: list[str], secret: str) -> None:
         """Make the named parts of this rank's replica of a model equal to those on `source`."""
         ddp = self._models().get(key)
         if ddp is None:
@@ -113,8 +114,8 @@ class Replicas:
     def _models(self) -> dict[str, Any]:
         names = {group: name for name, group in c10d.groups().items()}
         return {
-            f"{names[ddp.process_group]}|{self._census.label(ddp)}": ddp
-            for ddp in self._census.living(DistributedDataParallel)
+            f"{names[ddp.process_group]}|{self._registry.label(ddp)}": ddp
+            for ddp in self._registry.living(DistributedDataParallel)
             if reducers.is_built(ddp) and ddp.process_group in names
         }
 
@@ -124,25 +125,25 @@ class Replicas:
         if any(map(_is_shard, parameters)):
             return {}
         own = set(map(id, parameters))
-        everyone = self._census.living(Optimizer)
+        everyone = self._registry.living(Optimizer)
         # ZeroRedundancyOptimizer and the optimizer inside it hold a different share on each rank.
         shares = {id(part) for each in everyone if hasattr(each, "optim") for part in (each, each.optim)}
         trainers = [each for each in everyone if own.intersection(map(id, _parameters_of(each)))]
         schedulers = [
             scheduler
-            for scheduler in self._census.living(LRScheduler)
+            for scheduler in self._registry.living(LRScheduler)
             if any(getattr(scheduler, "optimizer", None) is trainer for trainer in trainers)
         ]
         optimizers = [trainer for trainer in trainers if id(trainer) not in shares]
-        scalers = [scaler for scaler in self._census.living(GradScaler) if vars(scaler)]  # built
-        return {_PARAMETERS: parameters, **self._census.label_among([*optimizers, *schedulers, *scalers])}
+        scalers = [scaler for scaler in self._registry.living(GradScaler) if vars(scaler)]  # built
+        return {_PARAMETERS: parameters, **self._registry.label_among([*optimizers, *schedulers, *scalers])}
 
     @staticmethod
     def _state(part: Any) -> Any:
         return part if isinstance(part, list) else part.state_dict()
 
     def _steps(self, optimizer: Any) -> Steps:
-        return self._census.steps.get(optimizer) or Steps()
+        return self._registry.steps.get(optimizer) or Steps()
 
     def _name(self, item: Any) -> str:
         names = (name for name, value in list(self._namespace.items()) if value is item and name[0] != "_")

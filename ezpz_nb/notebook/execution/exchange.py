@@ -1,51 +1,55 @@
-"""The kernel's side of push and pull."""
+"""The kernel's side of push and pull. The bytes move on the caller's thread, and requests on the owner's."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ezpz_nb import transfer
-from ezpz_nb.notebook.execution.running import RunningCell
-from ezpz_nb.notebook.ranks.state import Damage, World
-from ezpz_nb.notebook.recovery import repair
+from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
+from ezpz_nb.notebook.ranks.state import Damage
+from ezpz_nb.notebook.recovery.repair import repair_if_due
+from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.requests import Request, Value
 
 _STEP_SECONDS = 60.0
 
 
-def _ask(world: World, ranks: Sequence[int], operation: str, /, **arguments: Any) -> dict[int, Any]:
+def _ask(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> dict[int, Value]:
     try:
-        return world.link.ask(ranks, operation, **arguments).all()
+        return ranks.owner.run(ranks.call(chosen, request, UNTIL_STOPPED))  # the variables may be of any size
     except EzpzError as error:
         raise UsageError(str(error)) from None
 
 
+def _tell(ranks: Ranks, chosen: Iterable[int], request: Request[None]) -> None:
+    ranks.owner.post(lambda: ranks.tell(chosen, request))
+
+
 @contextlib.contextmanager
-def at_one_step(world: World, cell: RunningCell | None, ranks: Sequence[int]) -> Iterator[None]:
-    """Hold those of `ranks` that are running `cell` at one logged step."""
-    if cell is None:
-        yield
-        return
-    chosen = set(ranks) & set(cell.running)
+def at_one_step(ranks: Ranks, chosen: Sequence[int]) -> Iterator[None]:
+    """Hold those of `chosen` that are running a cell at one logged step."""
+    busy = ranks.state.running.intersection(chosen)
     try:
-        _hold(world, cell, chosen)
+        if busy:
+            _hold(ranks, busy)
         yield
     finally:
-        world.link.tell(chosen, "release")
+        _tell(ranks, busy, requests.Release())
 
 
-def _hold(world: World, cell: RunningCell, ranks: set[int]) -> None:
+def _hold(ranks: Ranks, busy: frozenset[int]) -> None:
     # No rank passes its next step until the furthest one's position is known.
-    places = world.link.ask(ranks, "hold").all(_STEP_SECONDS)
-    target = max((place["position"] for place in places.values()), default=0) + 1
+    places = ranks.owner.run(ranks.call(busy, requests.Hold(), _STEP_SECONDS))
+    target = max(place["position"] for place in places.values()) + 1
     deadline = time.monotonic() + _STEP_SECONDS
-    while ranks := ranks & set(cell.running):
-        places = world.link.ask(ranks, "hold", position=target).all(_STEP_SECONDS)
+    while busy := busy & ranks.state.running:
+        places = ranks.owner.run(ranks.call(busy, requests.Hold(target), _STEP_SECONDS))
         late = [rank for rank, place in places.items() if not place["held"] or place["position"] < target]
         if not late:
             if len({place["step"] for place in places.values()}) == 1:
@@ -62,61 +66,64 @@ def _hold(world: World, cell: RunningCell, ranks: set[int]) -> None:
         time.sleep(0.01)
 
 
-def push(world: World, cell: RunningCell | None, values: Mapping[str, Any]) -> None:
+def push(ranks: Ranks, values: Mapping[str, Any]) -> None:
     """Set the variables on every rank, or on none."""
-    ranks = world.free
-    offer = transfer.Offer(transfer.pack(values, list(values)), world.address)
-    sharers = max(Counter(world.members[rank].host for rank in ranks).values(), default=1)
-    with contextlib.closing(offer), at_one_step(world, cell, ranks):
+    free = ranks.state.free
+    offer = transfer.Offer(transfer.pack(values, list(values)), ranks.transport.address)
+    sharers = max(Counter(ranks.state.members[rank].host for rank in free).values(), default=1)
+    with contextlib.closing(offer), at_one_step(ranks, free):
         try:
-            _ask(world, ranks, "stage", ticket=offer.ticket, sharers=sharers)
+            _ask(ranks, free, requests.Stage(offer.ticket, sharers))
         except BaseException:
-            world.link.tell(ranks, "discard")
+            _tell(ranks, free, requests.Discard())
             raise
-        _ask(world, ranks, "commit")
+        _ask(ranks, free, requests.Commit())
 
 
-def pull(
-    world: World, cell: RunningCell | None, names: list[str], ranks: Sequence[int]
-) -> list[dict[str, Any]]:
-    """Return the variables of each of `ranks`."""
+def pull(ranks: Ranks, names: list[str], chosen: Sequence[int]) -> list[dict[str, Any]]:
+    """Return the variables of each of `chosen`."""
     # A rank that holds whole values can be read while the others run, even if they log nothing.
-    with at_one_step(world, cell, ranks):
-        pulled = [_fetch(world, names, rank, gather=False) for rank in ranks]
+    with at_one_step(ranks, chosen):
+        pulled = [_fetch(ranks, names, rank, gather=False) for rank in chosen]
     if None in pulled:
-        with at_one_step(world, cell, world.alive):
-            _check_shards(world, names)
-            pulled = [_gather(world, cell, names, rank) for rank in ranks]
+        with at_one_step(ranks, ranks.state.alive):
+            _check_shards(ranks, names)
+            pulled = [_gather(ranks, names, rank) for rank in chosen]
     return [values for values in pulled if values is not None]
 
 
-def _fetch(world: World, names: list[str], rank: int, gather: bool) -> dict[str, Any] | None:
+def _fetch(ranks: Ranks, names: list[str], rank: int, gather: bool) -> dict[str, Any] | None:
     try:
-        ticket = _ask(world, [rank], "offer", names=names, local=world.address is None, gather=gather)[rank]
+        ticket = _ask(ranks, [rank], requests.Offer(names, ranks.transport.address is None, gather))[rank]
         return transfer.fetch(ticket) if ticket else None
     finally:
-        world.link.tell([rank], "discard")
+        _tell(ranks, [rank], requests.Discard())
 
 
-def _check_shards(world: World, names: list[str]) -> None:
-    listed = ", ".join(f"`{name}`" for name in names)
-    if len(world.free) < world.size or world.lost_collectives:
+def _check_shards(ranks: Ranks, names: list[str]) -> None:
+    listed, state = ", ".join(f"`{name}`" for name in names), ranks.state
+    if len(state.free) < state.size or state.lost_collectives:
         raise UsageError(
             f"Gathering {listed} takes every rank, and not all can help: save each rank's shards from a cell."
         )
-    shards = _ask(world, world.alive, "list_shards", names=names)
+    shards = _ask(ranks, state.alive, requests.ListShards(names))
     if any(described != shards[0] for described in shards.values()):
         raise UsageError(f"The ranks differ in how {listed} is sharded: gather it in a cell, and pull that.")
 
 
-def _gather(world: World, cell: RunningCell | None, names: list[str], rank: int) -> dict[str, Any] | None:
-    helpers = world.link.ask([other for other in world.alive if other != rank], "help_gather", names=names)
+def _gather(ranks: Ranks, names: list[str], rank: int) -> dict[str, Any] | None:
+    helpers = ranks.owner.call(lambda: ranks.ask(set(ranks.state.alive) - {rank}, requests.HelpGather(names)))
+
+    async def free_helpers() -> None:
+        await helpers.within(1.0)
+        if helpers.waiting and not ranks.state.in_cell:  # they are in a collective that `rank` has left
+            ranks.change.damaged(Damage(None, False, ()))
+            await repair_if_due(ranks)
+
     try:
-        values = _fetch(world, names, rank, gather=True)
-        helpers.all()
+        values = _fetch(ranks, names, rank, gather=True)
+        ranks.owner.run(helpers.all(UNTIL_STOPPED))
     except EzpzError:
-        helpers.within(1.0)
-        if helpers.waiting and cell is None:  # they are in a collective that `rank` has left
-            repair.recover(world, Damage(set(), everything_closed=True), ())
+        ranks.owner.run(free_helpers())
         raise
     return values

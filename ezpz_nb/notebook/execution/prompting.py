@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ezpz_nb.notebook.ranks.connection import Link
+from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.protocol.events import Prompt
+from ezpz_nb.protocol.requests import Answer
 
 # How long a rank at a breakpoint waits for a lower one to reach it too.
 _BREAKPOINT_SECONDS = 1.0
@@ -20,8 +21,8 @@ class Question:
 
 
 class Prompter:
-    def __init__(self, link: Link, ask_user: Callable[[Prompt], None]) -> None:
-        self._link = link
+    def __init__(self, ranks: Ranks, ask_user: Callable[[Prompt], None]) -> None:
+        self._ranks = ranks
         self._ask_user = ask_user
         self._waiting: dict[str, Question] = {}
         self._answers: dict[str, str | None] = {}  # for ranks that ask later
@@ -34,7 +35,7 @@ class Prompter:
 
     def add(self, rank: int, prompt: Prompt, now: float) -> None:
         if prompt.kind != "debugger" and prompt.key in self._answers:
-            self._link.tell([rank], "answer", key=prompt.key, text=self._answers[prompt.key])
+            self._ranks.tell([rank], Answer(prompt.key, self._answers[prompt.key]))
         else:
             self._waiting.setdefault(prompt.key, Question(prompt, [], now)).ranks.append(rank)
 
@@ -44,7 +45,7 @@ class Prompter:
         self._debugging = None if key == self._debugging else self._debugging
         if question := self._waiting.pop(key, None):
             self._answers[key] = text
-            self._link.tell(question.ranks, "answer", key=key, text=text)
+            self._ranks.tell(question.ranks, Answer(key, text))
 
     def tick(self, now: float, running: Collection[int]) -> None:
         for key, question in self._waiting.items():
@@ -59,4 +60,4 @@ class Prompter:
                 if lowest <= min(running, default=lowest) or now - question.since > _BREAKPOINT_SECONDS:
                     self._debugging = key
                     question.ranks.remove(lowest)
-                    self._link.tell([lowest], "answer", key=key, text="debug")
+                    self._ranks.tell([lowest], Answer(key, "debug"))

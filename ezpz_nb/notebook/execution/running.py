@@ -1,318 +1,253 @@
-"""One cell on its way: a thread of its own takes the ranks' events and sees the cell to its end.
-
-The notebook's thread only waits, so Stop cannot leave this state half changed, and a background cell is
-a cell that nobody waits for.
-"""
+"""Takes the ranks' events during one cell, and sees the cell to its end. It runs on the owner's thread."""
 
 from __future__ import annotations
 
-import getpass
 import math
-import queue
-import threading
-import time
-from collections.abc import Callable, Container
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from typing import Any
 
+from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.prompting import Prompter
 from ezpz_nb.notebook.output.cell_view import CellView
-from ezpz_nb.notebook.output.target import Notice, Output
-from ezpz_nb.notebook.ranks.state import World
+from ezpz_nb.notebook.output.target import Notice
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery import error_report, hangs, repair
 from ezpz_nb.notebook.recovery.probing import Prober
-from ezpz_nb.notebook.recovery.unblock import Rescue
-from ezpz_nb.protocol import events
+from ezpz_nb.notebook.recovery.unblock import Unblocker
+from ezpz_nb.protocol import events, requests
 from ezpz_nb.protocol.errors import CellInterrupted
 
+SECOND_STOP_SECONDS = 1.0
 _TICK_SECONDS = 0.05
 _SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
-_SECOND_STOP_SECONDS = 1.0
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class CellResult:
-    """A cell that succeeded. `text` is its output as the notebook shows it."""
-
-    ranks: tuple[int, ...]
-    text: str
-    seconds: float
-    profile: Any = None
+_WENT_ON = "Some ranks had to wait for the others, and went on."
 
 
 class RunningCell:
-    def __init__(
-        self,
-        world: World,
-        cell: int,
-        ranks: tuple[int, ...],
-        output: Output,
-        dashboard: Any,
-        local_names: Container[str] = (),
-        timeout: float | None = None,
-    ) -> None:
-        self.ranks = ranks
-        self.running = set(ranks)
-        self.background = False
-        self.reported = False  # whether the user has been given its outcome
-        self.stopped_at: float | None = None
-        self.sent = threading.Event()
-        self.done = threading.Event()
-        self.result: CellResult | None = None
-        self.error: BaseException | None = None
+    def __init__(self, ranks: Ranks, cell: Cell, chosen: tuple[int, ...]) -> None:
+        self.cell = cell
+        self.sent = False
         self.profile: Any = None
-        self._world, self._cell, self._output, self._dashboard = world, cell, output, dashboard
-        self._local_names = local_names
-        self._timeout = timeout
-        self._began = time.monotonic()
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._for_waiter: queue.SimpleQueue[events.Prompt | None] = queue.SimpleQueue()
-        self._view = CellView(output, ranks, world.folder.path / f"cell-{cell}.log", world.size > 1)
-        self._notice = Notice(output)
-        self._rescue = Rescue(world, cell)
-        self._hang_prober = Prober(world, 1.0)
-        self._prompter = Prompter(world.link, self._ask_user)
+        self.prompter = Prompter(ranks, self._ask_user)
+        self._ranks, self._chosen, self._number = ranks, chosen, ranks.state.last_cell
+        log_path = ranks.transport.directory / f"cell-{self._number}.log"
+        self._view = CellView(cell.output, chosen, log_path, ranks.state.size > 1)
+        self._notice = Notice(cell.output)
+        self._unblocker = Unblocker(ranks, self._number)
+        self._hang_prober = Prober(ranks, 1.0)
         self._outcome = error_report.Outcome()
         self._raised: dict[int, str] = {}
         self._finished: dict[int, events.Finished] = {}
-        self._trouble_since: float | None = None
-        self._give_up_at = self._first_metrics = math.inf
+        self._concluded = False
+        self._began = self._trouble_since = self._give_up_at = self._first_metrics = math.inf
 
-    def start(self, send: Callable[[], None], on_end: Callable[[RunningCell], None]) -> None:
+    async def run(self, send: Callable[[], None]) -> CellResult:
         """`send` makes the ranks run the cell, or tell how they ended it."""
-        self._world.listener = lambda rank, event: self._inbox.put(lambda: self._take(rank, event))
-        threading.Thread(
-            target=self._coordinate, args=(send, on_end), name="ezpz_nb cell", daemon=True
-        ).start()
+        ranks = self._ranks
+        if self._outcome.stopped_by:  # during a repair that was due
+            raise CellInterrupted(
+                "Stopped before the cell began. Variables are kept.", (), "KeyboardInterrupt"
+            )
+        ranks.inbox.clear()
+        ranks.inbox.extend((rank, death) for rank, death in ranks.state.dead.items() if rank in self._chosen)
+        send()
+        ranks.change.cell_sent(self._chosen)
+        self.sent, self._began = True, ranks.now()
+        ranks.wake()
+        await self._follow()
+        await self._collect_metrics()
+        return await self._conclude()
 
-    def stop(self, unattended: bool = False) -> None:
-        self._inbox.put(lambda: self._stop("Stopped.", unattended))
+    def stop(self, reason: str, unattended: bool) -> None:
+        if self._concluded or self.cell.outcome:
+            return
+        now = self._ranks.now()
+        self._ranks.log.add("fault", "Stopped again." if self._outcome.stopped_by else reason)
+        if self._outcome.stopped_by:
+            self._give_up_at = min(self._give_up_at, now + SECOND_STOP_SECONDS)
+        else:
+            self._outcome.stopped_by, self._trouble_since = reason, now
+        if unattended:  # nobody is there to press Stop again
+            self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
+        self._ranks.tell(self._working, requests.Interrupt(self._number))
 
-    def wait(self) -> CellResult:
-        """Block until the cell ends, passing on Stop and answering requests for input."""
-        self.background, stops = False, 0
-        while not self.done.is_set():
-            try:
-                # A repair that hangs must not take the prompt for good either.
-                prompt = self._for_waiter.get(timeout=None if stops < 2 else 3 * _SECOND_STOP_SECONDS)
-                if prompt:
-                    self._answer(prompt)
-            except KeyboardInterrupt:
-                stops += 1
-                self.stopped_at = self.stopped_at or time.time()
-                self.stop()
-            except queue.Empty:
-                self.background = True
-                raise CellInterrupted(
-                    "The ranks are still recovering. Use %ezpz_cluster wait, or %ezpz_cluster restart."
-                ) from None
-        self.reported = True
-        if self.error:
-            raise self.error
-        assert self.result
-        return self.result
+    @property
+    def _running(self) -> frozenset[int]:
+        return self._ranks.state.running
 
-    def _answer(self, prompt: events.Prompt) -> None:
-        try:
-            text = getpass.getpass(prompt.text) if prompt.kind == "password" else input(prompt.text)
-        except (EOFError, NotImplementedError, OSError):  # nbconvert, or a script without a terminal
-            text = None
-        self._inbox.put(lambda: self._prompter.settle(prompt.key, text))
+    @property
+    def _working(self) -> frozenset[int]:
+        return self._running.difference(self._raised)
 
     def _ask_user(self, prompt: events.Prompt) -> None:
-        self._view.flush(time.monotonic(), everything=True)
-        if self.background:
+        self._view.flush(self._ranks.now(), everything=True)
+        if self._ranks.state.background:
             self._notice.show("The cell asks for input: run %ezpz_cluster wait to answer.")
-        self._for_waiter.put(prompt)
+        self.cell.prompts.put(prompt)
 
-    def _coordinate(self, send: Callable[[], None], on_end: Callable[[RunningCell], None]) -> None:
-        try:
-            send()
-            self.sent.set()
-            self._follow()
-            self._conclude()
-        except BaseException as error:
-            self.error = error
-            self._world.stuck.update(dict.fromkeys(self.running, self._cell))
-        try:
-            if self.error and self.background:
-                self._output.write(f"{getattr(self.error, 'report', None) or self.error}\n", "stderr")
-        finally:
-            self._world.listener = None
-            on_end(self)
-            self.sent.set()
-            self.done.set()
-            self._for_waiter.put(None)
+    async def _follow(self) -> None:
+        ranks, next_tick = self._ranks, self._began + _TICK_SECONDS
+        while self._running and ranks.now() < self._give_up_at:
+            if (
+                not await ranks.until(lambda: ranks.inbox, next_tick - ranks.now())
+                or ranks.now() >= next_tick
+            ):
+                self._take_events()
+                self._tick(ranks.now())
+                next_tick = ranks.now() + _TICK_SECONDS
+            self._take_events()
+        self._take_events()
 
-    def _follow(self) -> None:
-        for rank in self.running & set(self._world.dead):
-            self._take(rank, self._world.dead[rank])
-        next_tick = time.monotonic() + _TICK_SECONDS
-        while self.running and (now := time.monotonic()) < self._give_up_at:
-            if now >= next_tick:
-                self._tick(now)
-                next_tick = time.monotonic() + _TICK_SECONDS
-            try:
-                self._inbox.get(timeout=max(0, next_tick - time.monotonic()))()
-            except queue.Empty:
-                continue
+    def _take_events(self) -> None:
+        while self._ranks.inbox:
+            self._take(*self._ranks.inbox.popleft(), self._ranks.now())
 
-    def _take(self, rank: int, event: events.Event) -> None:
-        now = time.monotonic()
+    def _take(self, rank: int, event: events.Event, now: float) -> None:
         if isinstance(event, events.Died):
             self._outcome.died.append(rank)
-            self._leave(rank, now)
-            self._trouble_since = self._trouble_since or now
-        elif not isinstance(event, events.CellEvent) or event.cell != self._cell:
+            self._view.finish(rank, now)
+            self._trouble_since = min(self._trouble_since, now)
+        elif isinstance(event, events.Reply):
+            self._view.add(rank, events.Text(self._number, "stderr", f"ezpz_nb: {event.error}\n"), now)
+        elif not isinstance(event, events.CellEvent) or event.cell != self._number:
             return
         elif isinstance(event, (events.Text, events.Display, events.Clear)):
             self._view.add(rank, event, now)
         elif isinstance(event, events.Metrics):
             self._first_metrics = min(self._first_metrics, now)
-            self._dashboard.feed(event.payload)
+            self.cell.dashboard.feed(event.payload)
         elif isinstance(event, events.Prompt):
-            self._prompter.add(rank, event, now)
-            self._prompter.tick(now, self.running)
+            self.prompter.add(rank, event, now)
+            self.prompter.tick(now, self._running)
         elif isinstance(event, events.Resumed):
-            self._prompter.settle(event.key, None)
+            self.prompter.settle(event.key, None)
         elif isinstance(event, events.Raised):
             self._raised[rank] = event.summary
-            self._trouble_since = self._trouble_since or now
-        elif isinstance(event, events.Finished) and rank in self.running:
+            self._trouble_since = min(self._trouble_since, now)
+            self._ranks.log.add(
+                "fault", f"raised {event.summary}" if event.summary else "was cut off", [rank]
+            )
+        elif isinstance(event, events.Finished) and rank not in self._outcome.died:
             self._finished[rank] = event
-            self._leave(rank, now)
+            self._view.finish(rank, now)
             if event.failure:
                 self._raised.setdefault(rank, event.failure.ename)
-                self._trouble_since = self._trouble_since or now
-
-    def _leave(self, rank: int, now: float) -> None:
-        self.running.discard(rank)
-        self._view.finish(rank, now)
-
-    def _stop(self, reason: str, unattended: bool) -> None:
-        now = time.monotonic()
-        if self._outcome.stopped_by:
-            self._give_up_at = min(self._give_up_at, now + _SECOND_STOP_SECONDS)
-        else:
-            self._outcome.stopped_by, self._trouble_since = reason, now
-        if unattended:  # nobody is there to press Stop again
-            self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
-        self._world.link.tell(self.running - set(self._raised), "interrupt", cell=self._cell)
+                self._trouble_since = min(self._trouble_since, now)
 
     def _tick(self, now: float) -> None:
+        outcome, timeout = self._outcome, self.cell.timeout
         self._view.flush(now)
         # The chart appears below what was printed before the first step.
         if not self._view.holds_from_before(self._first_metrics):
-            self._dashboard.tick()
-        if self._timeout and now - self._began > self._timeout and not self._outcome.stopped_by:
-            self._stop(f"Stopped by --timeout after {self._timeout:g} s.", unattended=True)
-        if not self._outcome.stopped_by:
-            self._prompter.tick(now, self.running)
-        if self._trouble_since:
-            working = self.running - set(self._raised)
-            self._rescue.tick(now, working, bool(self._outcome.stopped_by), bool(self._outcome.died))
-            if self._rescue.refusal and all(self._world.members[rank].stalled for rank in self.running):
+            self.cell.dashboard.tick()
+        if not self._running:
+            return
+        if timeout and now - self._began > timeout and not outcome.stopped_by:
+            self.stop(f"Stopped by --timeout after {timeout:g} s.", unattended=True)
+        if not outcome.stopped_by:
+            self.prompter.tick(now, self._running)
+        stalled = [self._ranks.state.members[rank].vitals.stalled for rank in self._running]
+        if self._trouble_since < math.inf:
+            self._unblocker.tick(now, self._working, bool(outcome.stopped_by), bool(outcome.died))
+            if self._unblocker.refusal and all(stalled):
                 self._give_up_at = now
-            elif working and now - self._trouble_since > _SLOW_SECONDS:
-                self._notice.show(self._describe_delay(working))
-        elif not self._prompter.busy:
-            self._watch_for_hang(now)
+            elif self._working and now - self._trouble_since > _SLOW_SECONDS:
+                self._notice.show(self._describe_delay())
+        elif not self.prompter.busy:
+            self._watch_for_hang(now, any(stalled))
 
-    def _places(self, ranks: set[int]) -> dict[int, str]:
-        snapshot = self._rescue.latest
-        return hangs.whereabouts(snapshot, ranks, hangs.waiting_ranks(snapshot, ranks))
+    def _places(self, ranks: Collection[int]) -> dict[int, str]:
+        probes = self._unblocker.latest
+        return hangs.whereabouts(probes, ranks, hangs.waiting_ranks(probes, ranks))
 
-    def _describe_delay(self, working: set[int]) -> str:
-        places = hangs.list_by_ranks(self._places(working))
+    def _describe_delay(self) -> str:
+        places = hangs.list_by_ranks(self._places(self._working))
         if self._outcome.stopped_by:
             return f"Not stopped yet:\n{places}\nStop again to get the prompt back."
-        causes = error_report.describe_deaths(self._world, self._outcome.died, with_output=False)
-        causes += [
-            f"{ranks.capitalize()} raised {summary}"
-            for ranks, summary in hangs.by_ranks({rank: text for rank, text in self._raised.items() if text})[
-                :4
-            ]
-        ]
+        causes = error_report.describe_deaths(self._ranks, self._outcome.died, with_output=False)
+        errors = hangs.by_ranks({rank: text for rank, text in self._raised.items() if text})
+        causes += [f"{ranks.capitalize()} raised {summary}" for ranks, summary in errors[:4]]
         return "\n".join([*causes, "The others are finishing their own work, unless you press Stop:", places])
 
-    def _watch_for_hang(self, now: float) -> None:
-        if not any(self._world.members[rank].stalled for rank in self.running):
+    def _watch_for_hang(self, now: float, any_stalled: bool) -> None:
+        if not any_stalled:
             if self._notice.text:
-                self._notice.show("Some ranks had to wait for the others, and went on.")
+                self._notice.show(_WENT_ON)
             return
-        snapshot = self._hang_prober.poll(now) if now - self._began > _SLOW_SECONDS else None
-        if snapshot and (text := hangs.explain(snapshot, self._world.size, self.ranks, self.running)):
+        probes = self._hang_prober.poll(now) if now - self._began > _SLOW_SECONDS else None
+        if probes and (text := hangs.explain(probes, self._ranks.state.size, self._chosen, self._running)):
             self._view.flush(now, everything=True)
+            if self._notice.text in ("", _WENT_ON):
+                self._ranks.log.add("fault", text)
             self._notice.show(text)
 
-    def _conclude(self) -> None:
-        world, outcome = self._world, self._outcome
-        outcome.stuck = self._places(self.running)
-        world.stuck.update(dict.fromkeys(self.running, self._cell))
-        self._collect_metrics()
-        self._view.close(time.monotonic())
-        self._dashboard.close()
-        if self._notice.text and (self._trouble_since and not self._notice.text.startswith("Some ranks")):
-            self._notice.show("")  # the error says it all
-        elif self._notice.text and not outcome.failed and not self._raised:
-            self._notice.show("Some ranks had to wait for the others, and went on.")
-        self._show_profile()
-        finished = self._finished
+    async def _collect_metrics(self) -> None:
+        receipts = [(rank, end.receipt) for rank, end in self._finished.items() if end.receipt]
+        cut_short = self._outcome.died or self._running
+        if (receipts or cut_short) and 0 in self._ranks.state.free and 0 not in self._running:
+            seconds = 1.0 if cut_short else _COLLECT_SECONDS
+            await self._ranks.poll([0], requests.CollectMetrics(receipts, seconds), seconds + 1)
+            self._take_events()
+
+    async def _conclude(self) -> CellResult:
+        ranks, outcome, finished = self._ranks, self._outcome, self._finished
+        self._concluded = True
+        outcome.ran_on, outcome.stuck = self._unblocker.ran_on, self._places(self._running)
         outcome.failures = {
             rank: failure for rank in self._raised if rank in finished and (failure := finished[rank].failure)
         }
-        outcome.ran_on = self._rescue.ran_on
-        self._recover()
-        if outcome.failed:
-            self.error = error_report.make_error(outcome, world, self._local_names)
-        else:
-            for note in outcome.notes:
-                self._output.write(f"{note}\n", "stderr")
-            self.result = CellResult(
-                self.ranks, self._view.text, time.monotonic() - self._began, self.profile
+        for rank, failure in outcome.failures.items():
+            ranks.log.add(
+                "fault", f"left the cell with {failure.ename} at {failure.where or 'its end'}", [rank]
             )
-
-    def _collect_metrics(self) -> None:
-        receipts = {rank: end.receipt for rank, end in self._finished.items() if end.receipt}
-        if 0 in self._world.free and (receipts or self._outcome.died or self.running):
-            seconds = 1.0 if self._outcome.died or self.running else _COLLECT_SECONDS
-            self._world.link.ask([0], "collect_metrics", receipts=receipts, timeout=seconds).within(
-                seconds + 1
-            )
-        while not self._inbox.empty():
-            self._inbox.get()()
-        for rank in set(self._outcome.stuck) - self.running:  # it ended at the last moment
-            del self._outcome.stuck[rank]
-            self._world.stuck.pop(rank, None)
-
-    def _show_profile(self) -> None:
-        if reports := {rank: end.profile for rank, end in sorted(self._finished.items()) if end.profile}:
-            from ezpz_nb.notebook.profiles import make_profile
-
-            self.profile = make_profile(reports)
-            self._output.display(self.profile._repr_mimebundle_())
-
-    def _recover(self) -> None:
-        world, outcome, damage = self._world, self._outcome, self._rescue.damage
-        if world.dead:
-            if outcome.died:
-                world.link.tell(world.alive, "close_groups", names=None)
-        elif lost := [rank for rank, end in sorted(self._finished.items()) if end.lost_device]:
-            outcome.notes.append(repair.give_up_devices(world, lost))
-        elif not world.stuck and not all(end.has_group for end in self._finished.values()):
-            outcome.notes.append(repair.reopen(world))
-        elif outcome.failed and not world.recovers:
-            outcome.notes += [repair.NOT_RECOVERED] if world.size > 1 else []
+        for rank, place in sorted(outcome.stuck.items()):
+            ranks.log.add("recovery", f"given up as stuck: {place}", [rank])
+        ranks.change.ranks_stuck(dict.fromkeys(outcome.stuck, self._number))
+        self._note_damage()  # before anything is drawn, since that may raise
+        self._close_output()
+        if ranks.state.dead:
+            ranks.tell(ranks.state.alive if outcome.died else (), requests.CloseGroups(None))
+        elif spoilt := [rank for rank, end in sorted(finished.items()) if end.lost_device]:
+            outcome.notes.append(repair.give_up_devices(ranks, spoilt))
+        elif not ranks.state.stuck and not all(end.has_group for end in finished.values()):
+            outcome.notes.append(await repair.reopen(ranks))
+        elif outcome.failed and not ranks.state.recovers:
+            outcome.notes += [repair.NOT_RECOVERED] if ranks.state.size > 1 else []
+        elif outcome.failed and ranks.state.stuck:
+            outcome.notes += [f"{self._unblocker.refusal}."] if self._unblocker.refusal else []
         elif outcome.failed:
-            damage.active = bool(world.stuck) or any(end.active for end in self._finished.values())
-            closed = damage.closed or damage.everything_closed
-            if not closed and any(failure.kind == "communication" for failure in outcome.failures.values()):
-                damage.everything_closed = True  # a collective's own time-out closes its group
-            if world.stuck:
-                damage.everything_closed = True
-                world.damage = damage
-                outcome.notes += [f"{self._rescue.refusal}."] if self._rescue.refusal else []
-            else:
-                outcome.notes += repair.recover(world, damage, self.ranks)
+            outcome.notes += await repair.repair_if_due(ranks)
+        if outcome.failed:
+            ranks.tell(() if ranks.state.damage else ranks.state.alive, requests.Acknowledge())
+            raise error_report.make_error(outcome, ranks, self.cell.local_names)
+        for note in outcome.notes:
+            self.cell.output.write(f"{note}\n", "stderr")
+        return CellResult(self._chosen, self._view.text, ranks.now() - self._began, self.profile)
+
+    def _note_damage(self) -> None:
+        state, closed, ends = self._ranks.state, self._unblocker.closed, self._finished.values()
+        if not self._outcome.failed or not state.recovers or state.dead:
+            return
+        if state.stuck:
+            self._ranks.log.add("recovery", "the repair is put off until no rank is stuck")
+            self._ranks.change.damaged(Damage(None, True, state.alive))
+        elif all(end.has_group and not end.lost_device for end in ends):
+            if not closed and any(each.kind == "communication" for each in self._outcome.failures.values()):
+                closed = None  # a collective's own time-out closes its group
+            self._ranks.change.damaged(Damage(closed, any(end.active for end in ends), self._chosen))
+
+    def _close_output(self) -> None:
+        self._view.close(self._ranks.now())
+        self.cell.dashboard.close()
+        if self._notice.text and self._trouble_since == math.inf:
+            self._notice.show(_WENT_ON)
+        elif self._notice.text and not self._notice.text.startswith("Some ranks"):
+            self._notice.show("")  # the error says it all
+        if reports := {rank: end.profile for rank, end in sorted(self._finished.items()) if end.profile}:
+            from ezpz_nb.profile.result import Profile  # NumPy loads only when a cell is profiled
+
+            self.profile = Profile(reports)
+            self.cell.output.display(self.profile._repr_mimebundle_())

@@ -7,21 +7,16 @@ from typing import Any
 
 from ezpz_nb.notebook.frontend.routing import Router
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
+from ezpz_nb.protocol.requests import Complete, HasVariable, Inspect
 
 
 def answer_from_ranks(kernel: Any, cluster: NotebookCluster, router: Router) -> None:
     complete_locally, inspect_locally = kernel.do_complete, kernel.do_inspect
 
-    def ask(operation: str, code: str, cursor: int | None, **more: Any) -> tuple[Any, int]:
-        cursor = len(code) if cursor is None else cursor
-        start = router.remote_code_start(code, cursor)
-        if start is None:
-            return None, 0
-        return cluster.ask_first_rank(operation, code=code[start:], cursor=cursor - start, **more), start
-
     def complete(code: str, cursor_pos: int | None) -> Any:
-        found, start = ask("complete", code, cursor_pos)
-        if found is None:
+        cursor = len(code) if cursor_pos is None else cursor_pos
+        start = router.remote_code_start(code, cursor)
+        if start is None or not (found := cluster.ask_first_rank(Complete(code[start:], cursor - start))):
             return complete_locally(code, cursor_pos)
         return {
             "status": "ok",
@@ -32,7 +27,13 @@ def answer_from_ranks(kernel: Any, cluster: NotebookCluster, router: Router) -> 
         }
 
     def inspect(code: str, cursor_pos: int | None, detail_level: int = 0, *more: Any, **options: Any) -> Any:
-        bundle, _ = ask("inspect", code, cursor_pos, detail=detail_level)
+        cursor = len(code) if cursor_pos is None else cursor_pos
+        start = router.remote_code_start(code, cursor)
+        bundle = (
+            None
+            if start is None
+            else cluster.ask_first_rank(Inspect(code[start:], cursor - start, detail_level))
+        )
         if bundle is None:
             return inspect_locally(code, cursor_pos, detail_level, *more, **options)
         return {"status": "ok", "found": bool(bundle), "data": bundle, "metadata": {}}
@@ -49,7 +50,7 @@ def hint_at_remote_names(shell: Any, cluster: NotebookCluster) -> None:
         missing = (
             re.match(r"name '(\w+)' is not defined", str(error)) if isinstance(error, NameError) else None
         )
-        if missing and cluster.ask_first_rank("has", even_if_busy=True, name=missing[1]):
+        if missing and cluster.ask_first_rank(HasVariable(missing[1]), even_if_busy=True):
             hint = (
                 f"`{missing[1]}` is defined on the ranks, not in the notebook: start the cell with "
                 f"%%distributed, or copy it with %ezpz_pull {missing[1]}"

@@ -16,33 +16,16 @@ from ezpz_nb.protocol.metrics import RunView
 from ezpz_nb.protocol.status import ClusterStatus
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from ezpz_nb.views.dashboard import StripCell, Style
 
 
-class Metrics:
-    """One a kernel. It outlives the ranks: the runs are files."""
+class SeenRuns:
+    """The runs that this kernel has drawn. It outlives the ranks: the runs are files."""
 
     def __init__(self) -> None:
         self.latest: Path | None = None
-        self.seen: dict[Path, None] = {}  # oldest first
+        self.paths: dict[Path, None] = {}  # oldest first
         self._names: dict[str, str] = {}  # by path; rank 0 knows a run only by its first name
-
-    def open(self, output: Output, status: Callable[[], ClusterStatus]) -> CellDashboard:
-        return CellDashboard(self, output, status)
-
-    def frame(self, per_rank: bool = False, run: str | None = None) -> pd.DataFrame:
-        """The latest run, or the one with this name or path, as far as it has been written."""
-        from ezpz_nb.notebook.metrics.magic import find_run, read_table
-
-        return read_table(find_run(self, run)).frame(per_rank)
-
-    def magic(self, line: str) -> Any:
-        """Serve `%ezpz_metrics`."""
-        from ezpz_nb.notebook.metrics.magic import serve
-
-        return serve(self, line)
 
     def rename(self, path: Path, name: str) -> None:
         self._names[str(path)] = name
@@ -52,10 +35,10 @@ class Metrics:
         for run in runs:
             run["name"] = self._names.get(run["path"], run["name"])
         for path in [Path(run["path"]) for run in runs if run["path"]]:
-            self.seen.pop(path, None)
-            self.seen[path], self.latest = None, path
-        while len(self.seen) > 256:
-            del self.seen[next(iter(self.seen))]
+            self.paths.pop(path, None)
+            self.paths[path], self.latest = None, path
+        while len(self.paths) > 256:
+            del self.paths[next(iter(self.paths))]
 
 
 class Traffic:
@@ -95,14 +78,14 @@ class CellDashboard:
 
     def __init__(
         self,
-        metrics: Metrics,
+        seen: SeenRuns,
         output: Output,
         status: Callable[[], ClusterStatus],
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self.style: Style | None = None
-        self._metrics, self._output, self._status = metrics, output, status
+        self._seen, self._output, self._status = seen, output, status
         self._clock, self._sleep = clock, sleep
         # Takes the points to the page, and says whether it could. None where there is no page.
         self.feed_page = dashboard_widget.send if output.rich and _has_browser() else None
@@ -119,7 +102,7 @@ class CellDashboard:
             if not self._runs:
                 self._first_fed = self._clock()
             self._runs = payload["runs"]
-            self._metrics.note(self._runs)
+            self._seen.note(self._runs)
             self._live_is_stale = self._picture_is_stale = True
 
     def tick(self) -> None:

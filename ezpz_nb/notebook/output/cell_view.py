@@ -14,7 +14,7 @@ from typing import Any, Union
 
 from ezpz_nb.notebook.output.flood import Allowance, FloodLog
 from ezpz_nb.notebook.output.lines import Bar, LineSplitter
-from ezpz_nb.notebook.output.merging import Folder
+from ezpz_nb.notebook.output.merging import OutputMerger
 from ezpz_nb.notebook.output.target import Notice, Output
 from ezpz_nb.protocol.events import Clear, Display, Text
 from ezpz_nb.protocol.ranks import format_ranks
@@ -53,7 +53,7 @@ class CellView:
     def __init__(self, output: Output, ranks: Sequence[int], log_path: Path, labelled: bool = True) -> None:
         self._output = output
         self._labelled = labelled
-        self._folder: Folder[_Item] = Folder(ranks)
+        self._merger: OutputMerger[_Item] = OutputMerger(ranks)
         self._log = FloodLog(log_path)
         self._flood_notice = Notice(output)
         self._splitters: dict[tuple[int, str], LineSplitter] = defaultdict(LineSplitter)
@@ -76,7 +76,7 @@ class CellView:
         return "".join(self._transcript)
 
     def holds_from_before(self, moment: float) -> bool:
-        return self._folder.oldest_arrival() < moment
+        return self._merger.oldest_arrival() < moment
 
     def add(self, rank: int, event: Text | Display | Clear, now: float) -> None:
         if isinstance(event, Text):
@@ -85,7 +85,7 @@ class CellView:
         self._release_partials(rank, now)
         if isinstance(event, Clear):
             self._allowances.pop(rank, None)
-            self._folder.add(rank, "clear", event, now)
+            self._merger.add(rank, "clear", event, now)
         elif event.update and event.display_id:
             # A display from an earlier cell is on the page already.
             picture = self._pictures.setdefault(
@@ -100,17 +100,17 @@ class CellView:
             content = {
                 mime: value for mime, value in event.data.items() if mime != "text/plain"
             } or event.data
-            self._folder.add(rank, hashlib.sha256(json.dumps(content).encode()).digest(), picture, now)
+            self._merger.add(rank, hashlib.sha256(json.dumps(content).encode()).digest(), picture, now)
 
     def finish(self, rank: int, now: float) -> None:
         self._release_partials(rank, now)
-        self._folder.finish(rank)
+        self._merger.finish(rank)
 
     def flush(self, now: float, everything: bool = False) -> None:
         for (rank, stream), since in list(self._partial_since.items()):
             if everything or now - since > _PARTIAL_LINE_SECONDS:
                 self._release_partial(rank, stream, now)
-        taken = self._folder.take(now, everything)
+        taken = self._merger.take(now, everything)
         last_clear = max(
             (index for index, (_, item) in enumerate(taken) if isinstance(item, Clear)), default=0
         )
@@ -154,12 +154,12 @@ class CellView:
         shown, hidden = ("", text) if self._page.spent else allowance.split(text)
         *lines, rest = shown.split("\n")
         for line in [*(line + "\n" for line in lines), *filter(None, [rest])]:
-            self._folder.add(rank, (stream, line), _Line(stream, line), now)
+            self._merger.add(rank, (stream, line), _Line(stream, line), now)
         if hidden:
             self._log.spill()
             self._log.hide(rank, stream, hidden)
             if allowance.spent and not was_spent:
-                self._folder.add(rank, "overflow", _Overflow(), now)
+                self._merger.add(rank, "overflow", _Overflow(), now)
 
     def _add_bar(self, rank: int, bar: Bar, now: float) -> None:
         picture = self._open_bars.get(rank)
@@ -167,7 +167,7 @@ class CellView:
             self._bars_begun[rank] += 1
             picture = _Picture({}, display_id=uuid.uuid4().hex, bar=self._bars_begun[rank])
             self._open_bars[rank] = picture
-            self._folder.add(rank, ("bar", picture.bar), picture, now)
+            self._merger.add(rank, ("bar", picture.bar), picture, now)
         self._change(picture, {"text/plain": bar.text}, {})
         if bar.done:
             del self._open_bars[rank]
@@ -255,11 +255,11 @@ class CellView:
         )
 
     def _show_tails(self) -> None:
-        folder: Folder[_Line] = Folder(())
+        merger: OutputMerger[_Line] = OutputMerger(())
         for rank, tail in self._log.tails.items():
             for stream, line in tail:
-                folder.add(rank, (stream, line), _Line(stream, line + "\n"), 0)
-        for ranks, item in folder.take(0)[-_MAX_TAIL_LINES:]:
+                merger.add(rank, (stream, line), _Line(stream, line + "\n"), 0)
+        for ranks, item in merger.take(0)[-_MAX_TAIL_LINES:]:
             self._write(self._label(ranks), item.stream, item.text)
         self._send_lines()
 

@@ -16,7 +16,7 @@ _SOLO_STREAK = 3
 _TOGETHER_SECONDS = 0.25
 
 
-class Folder(Generic[Item]):
+class OutputMerger(Generic[Item]):
     """Each rank's order is kept. An item waits a moment for the other ranks to produce the same key."""
 
     def __init__(self, ranks: Iterable[int]) -> None:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 import socket
-import time
 from typing import Any
 
-from ezpz_nb.notebook.ranks import starting
-from ezpz_nb.notebook.ranks.cluster_dir import RECORD_VERSION, ClusterFolder, all_folders, find_process
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.cluster_dir import RECORD_VERSION, ClusterDir, all_folders, find_process
+from ezpz_nb.notebook.ranks.launch import Launch
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.notebook.ranks.state import Member, World
+from ezpz_nb.notebook.ranks.state import Member
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.errors import StartError, UsageError
-from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
+from ezpz_nb.protocol.replies import Greeting
 
 _GREETING_SECONDS = 10
 
 
-def kept_clusters() -> dict[ClusterFolder, dict[str, Any]]:
+def kept_clusters() -> dict[ClusterDir, dict[str, Any]]:
     """Return the running clusters of this host that no kernel owns."""
     records = {folder: record for folder in all_folders() if (record := folder.read_record())}
     return {
@@ -31,7 +31,7 @@ def kept_clusters() -> dict[ClusterFolder, dict[str, Any]]:
     }
 
 
-def _choose(name: str | None) -> tuple[ClusterFolder, dict[str, Any]]:
+def _choose(name: str | None) -> tuple[ClusterDir, dict[str, Any]]:
     kept = kept_clusters()
     if not kept:
         raise UsageError(
@@ -47,27 +47,26 @@ def _choose(name: str | None) -> tuple[ClusterFolder, dict[str, Any]]:
     return chosen[0], kept[chosen[0]]
 
 
-def attach(name: str | None) -> tuple[World, Settings, dict[int, Any]]:
-    """Return the world, its settings, and the greeting of each rank that answered."""
+def attach(ranks: Ranks, name: str | None) -> tuple[Settings, dict[int, Greeting]]:
+    """Connect `ranks` to a kept cluster. Return its settings, and the greeting of each rank that answered."""
     folder, record = _choose(name)
-    supervisor, info = find_process(record["supervisor"]), read_if_present(folder.path / CLIENT_CONNECTION)
     if record["version"] > RECORD_VERSION:
         raise UsageError(f"A newer ezpz_nb started {folder.path.name}: attach with that version.")
-    if not supervisor or not info:
-        raise StartError(f"{folder.path.name} has just ended: start a new cluster.")
-    world = World(folder, supervisor, len(record["members"]), record["address"])
-    world.members = {rank: Member(*fields) for rank, fields in enumerate(record["members"])}
-    world.connect(info)
-    world.watch()
-    deadline = time.monotonic() + _GREETING_SECONDS
+    settings, members = Settings.from_json(record["settings"]), [Member(*each) for each in record["members"]]
+    ended = StartError(f"{folder.path.name} has just ended: start a new cluster.")
+    if not (supervisor := find_process(record["supervisor"])):
+        raise ended
+    launch = Launch(folder, supervisor, record["address"], settings.launch, ranks.log)
+    launch.watch(dict(enumerate(members)))  # its log tells who has died meanwhile
     try:
-        time.sleep(0.3)  # for the log to tell who died meanwhile
-        greetings = starting.greet(world, world.alive, lambda: time.monotonic() < deadline)
+        ranks.owner.call(lambda: ranks.connect(launch, len(members), members))
+        if not launch.connect():
+            raise ended
+        greetings = ranks.owner.run(ranks.greet(_GREETING_SECONDS))
         if any(hello["version"] != events.VERSION for hello in greetings.values()):
             raise UsageError(f"Another version of ezpz_nb runs {folder.path.name}: attach with that version.")
     except BaseException:
-        world.link.close()
+        ranks.owner.call(ranks.disconnect)
         raise
     folder.claim()
-    world.greet(greetings)
-    return world, Settings.from_json(record["settings"]), greetings
+    return settings, greetings

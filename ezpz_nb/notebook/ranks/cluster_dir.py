@@ -24,18 +24,24 @@ def identify(process: psutil.Process) -> list[float]:
     return [process.pid, round(process.create_time() - psutil.boot_time(), 2)]
 
 
+def is_running(process: psutil.Process | None) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
 def find_process(identity: list[float] | None) -> psutil.Process | None:
     """Return the very process that `identify` described, if it still runs."""
     with contextlib.suppress(psutil.Error):
         if identity:
             process = psutil.Process(int(identity[0]))
-            if abs(identify(process)[1] - identity[1]) <= 1.5 and process.status() != psutil.STATUS_ZOMBIE:
+            if abs(identify(process)[1] - identity[1]) <= 1.5 and is_running(process):
                 return process
     return None
 
 
 @dataclass(frozen=True)
-class ClusterFolder:
+class ClusterDir:
     path: Path
 
     @property
@@ -62,8 +68,8 @@ class ClusterFolder:
             (self.path / "ended").touch()
 
 
-def all_folders() -> list[ClusterFolder]:
-    return [ClusterFolder(path) for path in sorted((state_home() / "runs").glob(f"{KIND}-*"))]
+def all_folders() -> list[ClusterDir]:
+    return [ClusterDir(path) for path in sorted((state_home() / "runs").glob(f"{KIND}-*"))]
 
 
 def remove_old_logs() -> None:

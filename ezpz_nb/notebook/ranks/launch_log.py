@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +29,15 @@ class LaunchLog:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._offset = 0
-        self._lock = threading.Lock()
 
     def new_reports(self) -> list[dict[str, Any]]:
-        with self._lock:
-            try:
-                with self.path.open("rb") as file:
-                    file.seek(self._offset)
-                    whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
-            except OSError:
-                return []
-            self._offset += len(whole_lines)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+        except OSError:
+            return []
+        self._offset += len(whole_lines)
         return list(filter(None, map(read_report, whole_lines.decode(errors="replace").split("\n"))))
 
     def text(self, last: int | None = None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ezpz_nb.dist import check_parallel_sizes, normalize_backend
@@ -46,8 +46,15 @@ class Settings:
             "context_parallel_size": self.cp,
         }
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+    def describe(self) -> str:
+        """Leaves out the values of --env, which may be secrets."""
+        fields = {
+            **vars(self),
+            **vars(self.launch),
+            "launch": None,
+            "env": [name for name, _ in self.launch.env],
+        }
+        return ", ".join(f"{name}={value}" for name, value in fields.items() if value not in (None, (), []))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Settings:

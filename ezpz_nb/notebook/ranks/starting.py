@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import queue
 import socket
 import subprocess
 import sys
 import textwrap
 import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -20,13 +22,14 @@ from ezpz_nb import job
 from ezpz_nb.job.launch.diagnose import known_cause
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
-from ezpz_nb.notebook.ranks.cluster_dir import KIND, ClusterFolder, identify
-from ezpz_nb.notebook.ranks.connection import Answers
+from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
+from ezpz_nb.notebook.ranks.cluster_dir import KIND, ClusterDir, identify, is_running
+from ezpz_nb.notebook.ranks.launch import Launch
 from ezpz_nb.notebook.ranks.launch_log import describe_exit
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.notebook.ranks.state import World
 from ezpz_nb.protocol.errors import StartError
-from ezpz_nb.system.files import CLIENT_CONNECTION, SETTINGS, read_if_present, write_private
+from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.system.files import SETTINGS, write_private
 
 _PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
 
@@ -61,16 +64,20 @@ def plan_for(settings: Settings, folder: Path | None = None) -> LaunchPlan:
 
 
 def start(
-    settings: Settings, show_progress: Callable[[LaunchPlan, int], None]
-) -> tuple[World, LaunchPlan, str]:
-    """Return the whole world, its plan and what its ranks printed; or raise, and leave no process."""
-    folder = ClusterFolder(job.new_run_dir(KIND))
+    ranks: Ranks, settings: Settings, show_progress: Callable[[LaunchPlan, int], None]
+) -> tuple[LaunchPlan, dict[int, Greeting]]:
+    """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
+    folder = ClusterDir(job.new_run_dir(KIND))
     try:
         plan = plan_for(settings, folder.path)
         require_running(plan.allocation, os.environ)
     except BaseException:
         folder.path.rmdir()
         raise
+    # The values of --env may be secrets, and the log is for bug reports.
+    ranks.log.add(
+        "cluster", replace(plan, inherited={**plan.inherited, **dict(settings.launch.env)}).describe()
+    )
     plan.write_files()
     for_ranks = {
         "world_size": plan.world_size,
@@ -91,36 +98,35 @@ def start(
             env=_environment(),
             start_new_session=True,  # out of reach of the signals that Jupyter sends the kernel's group
         )
-    supervisor.returncode = 0  # the world waits for it from here on
+    supervisor.returncode = 0  # the launch waits for it from here on
     process = psutil.Process(supervisor.pid)
-    world = World(folder, process, plan.world_size, None if plan.is_local else plan.address)
-    world.allocation = plan.allocation
+    launch = Launch(folder, process, None if plan.is_local else plan.address, settings.launch, ranks.log)
+    launch.allocation = plan.allocation
     try:
+        ranks.owner.call(lambda: ranks.connect(launch, plan.world_size))
         _give_orders(supervisor, plan, folder, settings)
-        greetings = _Arrival(world, plan, lambda count: show_progress(plan, count)).wait()
-        world.greet(greetings)
+        greetings = _Arrival(launch, plan, lambda count: show_progress(plan, count)).wait(ranks)
         folder.write_record(
             {
                 "host": socket.gethostname(),
                 "cwd": os.getcwd(),
                 "supervisor": identify(process),
-                "settings": settings.to_json(),
-                "address": world.address,
+                "settings": asdict(settings),
+                "address": launch.address,
                 "members": [[hello["host"], hello["pid"], hello["device"]] for hello in greetings.values()],
             }
         )
+        ranks.owner.call(lambda: ranks.change.greeted(greetings))
+        launch.watch(ranks.state.members)
     except BaseException:
-        world.end([])
+        launch.end()
+        ranks.owner.call(ranks.disconnect)
         raise
-    world.watch()
-    printed = dict.fromkeys(
-        line for hello in greetings.values() for line in (*hello["output"].splitlines(), *hello["limits"])
-    )
-    return world, plan, "\n".join(printed)
+    return plan, greetings
 
 
 def _give_orders(
-    supervisor: subprocess.Popen[bytes], plan: LaunchPlan, folder: ClusterFolder, settings: Settings
+    supervisor: subprocess.Popen[bytes], plan: LaunchPlan, folder: ClusterDir, settings: Settings
 ) -> None:
     commands = [("launcher", command.argv, dict(command.env)) for command in plan.commands]
     controller = _module("notebook.controller", folder.path, plan.address)
@@ -130,39 +136,30 @@ def _give_orders(
         pipe.write(json.dumps({"keep": 60 * settings.keep, "commands": commands}).encode())
 
 
-def greet(world: World, ranks: list[int], keep_trying: Callable[[], bool]) -> dict[int, Any]:
-    """Call on ranks until they answer. A request is dropped while a socket on its way is still connecting."""
-    greetings: dict[int, Any] = {}
-    calls: list[Answers] = []
-    while (missing := [rank for rank in ranks if rank not in greetings]) and keep_trying():
-        calls = [*calls[-200:], world.link.ask(missing, "hello")]
-        calls[-1].within(0.02 + len(missing) / 500)
-        for call in calls:
-            greetings.update(dict(call.values))
-    return dict(sorted(greetings.items()))
-
-
 class _Arrival:
-    def __init__(self, world: World, plan: LaunchPlan, show_progress: Callable[[int], None]) -> None:
-        self._show_progress = show_progress
-        self._world = world
-        self._plan = plan
+    """Follows a start in the launcher's log, until all ranks answer or something shows that they will not."""
+
+    def __init__(self, launch: Launch, plan: LaunchPlan, show_progress: Callable[[int], None]) -> None:
+        self._launch, self._plan, self._show_progress = launch, plan, show_progress
         self._deadline = time.monotonic() + plan.start_timeout
         self._ranks_by_process: dict[tuple[str, int], int | None] = {}
         self._serving = 0
         self._loaded: list[int | None] = []
 
-    def wait(self) -> dict[int, Any]:
-        info = None
-        while info is None or self._serving < self._world.size:
+    def wait(self, ranks: Ranks) -> dict[int, Greeting]:
+        while not self._launch.connect() or self._serving < self._plan.world_size:
             self._check()
-            if info is None and (info := read_if_present(self._world.folder.path / CLIENT_CONNECTION)):
-                self._world.connect(info)
             time.sleep(0.02)
-        return greet(self._world, self._world.alive, self._check)
+        greeting = ranks.owner.start(ranks.greet(UNTIL_STOPPED))
+        while not ranks.state.dead:
+            with contextlib.suppress(queue.Empty):
+                if len(greetings := greeting.get(timeout=0.02).result()) == self._plan.world_size:
+                    return greetings
+            self._check()
+        raise self._failure(f"{self._plan.name_ranks(ranks.state.dead)} stopped answering")
 
-    def _check(self) -> bool:
-        for report in self._world.log.new_reports():
+    def _check(self) -> None:
+        for report in self._launch.log.new_reports():
             process = (report["host"], report["pid"])
             if report["kind"] == "started":
                 self._ranks_by_process[process] = report["rank"]
@@ -172,30 +169,23 @@ class _Arrival:
                 self._serving += 1
             else:
                 rank = self._ranks_by_process.get(process)
-                who = (
-                    f"the {report['role']}"
-                    if "role" in report
-                    else "a rank"
-                    if rank is None
-                    else f"rank {rank}"
-                )
-                where = "" if "role" in report else f" on {report['host']}"
+                who = f"{'a rank' if rank is None else f'rank {rank}'} on {report['host']}"
+                who = f"the {report['role']}" if "role" in report else who
                 if report["kind"] == "failed":
-                    raise self._set_up_error(f"{who}{where}", report["output"])
-                raise self._failure(f"{who}{where} {describe_exit(report['code'])}")
+                    raise self._set_up_error(who, report["output"])
+                raise self._failure(f"{who} {describe_exit(report['code'])}")
         self._show_progress(len(self._loaded))
-        if job.launcher_is_stuck(self._world.log.text()):
+        if job.launcher_is_stuck(self._launch.log.text()):
             raise self._failure(self._name_missing())
-        if not self._world.is_supervised():
+        if not is_running(self._launch.supervisor):
             raise self._failure("their supervisor ended")
         if time.monotonic() > self._deadline:
             raise self._failure(
                 f"{self._name_missing()} within {self._plan.start_timeout:g} s (--start-timeout sets that)"
             )
-        return True
 
     def _name_missing(self) -> str:
-        missing = sorted(set(range(self._world.size)).difference(self._loaded))
+        missing = sorted(set(range(self._plan.world_size)).difference(self._loaded))
         if not missing:
             return "all were launched, but they did not reach each other and the controller"
         return f"{self._plan.name_ranks(missing)} did not come"
@@ -209,7 +199,7 @@ class _Arrival:
         return StartError("\n".join(filter(None, [*lines, cause])))
 
     def _failure(self, what: str) -> StartError:
-        log = self._world.log
+        log = self._launch.log
         tail = "".join(f"  {line}\n" for line in log.text(last=15).splitlines()) or "  (empty)\n"
         return StartError(
             f"The ranks did not start: {what}.\n"

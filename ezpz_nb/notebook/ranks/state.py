@@ -1,73 +1,54 @@
-"""The ranks of one launch, as the kernel knows them: who they are, how they fare, and how to reach them."""
+"""What the kernel knows of the ranks of one launch, and every way in which that can change."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import threading
 import time
-from collections.abc import Callable, Container
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-import psutil
-
-from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
-from ezpz_nb.job.schedulers import job_status
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterFolder
-from ezpz_nb.notebook.ranks.connection import Link
-from ezpz_nb.notebook.ranks.launch_log import LaunchLog, describe_exit
-from ezpz_nb.protocol.events import Died, Event, Finished, Vitals
-from ezpz_nb.system.processes import end_process_tree
-
-# Longer than the supervisor itself allows the launcher.
-_SUPERVISOR_GRACE_SECONDS = 8.0
-_TICKS_A_SUPERVISOR_CHECK = 2  # the check is most of what an idle kernel does
+from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.protocol.events import Died, Vitals
+from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
 
-@dataclass
+@dataclass(frozen=True)
 class Member:
     host: str
     pid: int
     device: str
-    memory: int = 0
-    device_memory: int = 0
-    stalled: bool = False
+    vitals: Vitals = Vitals(0, 0, stalled=False)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Damage:
-    """What a cell left to be repaired."""
+    """What a fault left to be repaired."""
 
-    closed: set[str]
-    everything_closed: bool = False
-    active: bool = False  # whether models may have changed
+    closed: frozenset[str] | None  # process groups; None for all
+    active: bool  # whether models may have changed
+    ran: Collection[int]  # the ranks that ran the cell
 
 
-class World:
-    def __init__(
-        self, folder: ClusterFolder, supervisor: psutil.Process, size: int, address: str | None
-    ) -> None:
-        self.folder = folder
-        self.size = size
-        self.address = address  # where ranks reach the kernel's host; None if they are all on it
-        self.log = LaunchLog(folder.log)
-        self.backend = ""
-        self.recovers = True
-        self.allocation: Allocation | None = None
-        self.members: dict[int, Member] = {}
-        self.dead: dict[int, Died] = {}
-        self.stuck: dict[int, int] = {}  # rank: the cell that it has not left
-        self.damage: Damage | None = None
-        self.lost_collectives: str | None = None  # why, after a repair has failed
-        self.last_cell = 0
-        self.listener: Callable[[int, Event], None] | None = None
-        self.link: Link
-        self._supervisor = supervisor
-        self._connected = self._watching = False
-        self._ticks = 0
-        self._job = (0, JobStatus())  # as it was when so many ranks were dead
-        self._lock = threading.Lock()
+@dataclass(frozen=True)
+class ClusterState:
+    """One moment. It never changes, so any thread may read it."""
+
+    phase: Literal["stopped", "starting", "cancelling", "running"] = "stopped"
+    size: int = 0
+    members: Mapping[int, Member] = field(default_factory=dict)
+    recovers: bool = True
+    job_end: float | None = None
+    last_cell: int = 0
+    in_cell: bool = False  # from when a cell is accepted until its outcome is known
+    background: bool = False
+    running: frozenset[int] = frozenset()
+    dead: Mapping[int, Died] = field(default_factory=dict)
+    stuck: Mapping[int, int] = field(default_factory=dict)  # rank: the cell that it has not left
+    damage: Damage | None = None
+    repairing: bool = False
+    lost_collectives: str | None = None  # why, after a repair has failed
 
     @property
     def alive(self) -> list[int]:
@@ -77,100 +58,111 @@ class World:
     def free(self) -> list[int]:
         return [rank for rank in self.alive if rank not in self.stuck]
 
-    @property
-    def patience(self) -> float:
-        """Seconds to allow for a step that all ranks take together."""
-        return 60.0 + self.size / 4
+    def status(self) -> ClusterStatus:
+        if self.phase != "running":
+            return ClusterStatus("stopped" if self.phase == "stopped" else "starting")
+        broken = self.dead or self.stuck or self.lost_collectives
+        return ClusterStatus(
+            "busy" if self.in_cell or self.repairing else "broken" if broken else "idle",
+            tuple(map(self._status_of, range(self.size))),
+            self.job_end - time.time() if self.job_end else None,
+            self.background,
+        )
 
-    def state_of(self, rank: int, running: Container[int]) -> str:
-        if rank in self.dead or rank in self.stuck:
-            return "dead" if rank in self.dead else "stuck"
-        return "idle" if rank not in running else "waiting" if self.members[rank].stalled else "busy"
+    def _status_of(self, rank: int) -> RankStatus:
+        member, vitals = self.members[rank], self.members[rank].vitals
+        at_work = ("waiting" if vitals.stalled else "busy") if rank in self.running else "idle"
+        state = "dead" if rank in self.dead else "stuck" if rank in self.stuck else at_work
+        return RankStatus(
+            rank, member.host, member.device, member.pid, state, vitals.memory, vitals.device_memory
+        )
 
-    def job_ending(self) -> str:
-        """Say that the job is over, if that is why ranks are dead. Each new death asks the scheduler."""
-        if self.allocation and self._job[0] != len(self.dead) and not self._job[1].finished:
-            self._job = (len(self.dead), job_status(self.allocation, os.environ))
-        return f"{self.allocation} {self._job[1]}" if self._job[1].finished else ""
 
-    def new_generation(self) -> int:
-        """Return a number for fresh store keys, which no kernel has used with these ranks before."""
-        return time.time_ns() // 1000
+class Transitions:
+    """Each method puts a new `state` in place of the old one, and only the owner's thread may call it."""
 
-    def connect(self, info: dict[str, Any]) -> None:
-        self.link = Link(info, self._on_event, self._on_lost, self._on_tick)
-        self._connected = True
+    def __init__(self, owner: threading.Thread, log: EventLog) -> None:
+        self.state = ClusterState()
+        self._owner, self._log = owner, log
 
-    def greet(self, greetings: dict[int, Any]) -> None:
-        for rank, hello in greetings.items():
-            self.members[rank] = Member(hello["host"], hello["pid"], hello["device"], *hello["memory"])
-            self.backend = hello["backend"]
-            self.recovers = hello.get("recovers", True)  # kept ranks may be of an earlier release
-            self.last_cell = max(self.last_cell, hello["cell"])
+    def start_began(self) -> None:
+        self._set(phase="starting")
 
-    def watch(self) -> None:
-        """From now on, the link's thread reads the log."""
-        self._watching = True
+    def start_cancelled(self) -> None:
+        if self.state.phase == "starting":
+            self._set(phase="cancelling")
 
-    def is_supervised(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return self._supervisor.is_running() and self._supervisor.status() != psutil.STATUS_ZOMBIE
-        return False
+    def connected(self, size: int, members: Sequence[Member]) -> None:
+        self._set(size=size, members=dict(enumerate(members)))
 
-    def note_death(self, rank: int, cause: str, last_output: str = "") -> None:
-        with self._lock:
-            if rank in self.dead:
-                return
-            self.dead[rank] = event = Died(cause, last_output)
-            self.stuck.pop(rank, None)
-        self.link.give_up_on(rank, f"the process {cause}.")
-        self._on_event(rank, event)
+    def greeted(self, greetings: Mapping[int, Greeting]) -> None:
+        members = dict(self.state.members)
+        for rank, each in greetings.items():
+            memory, device_memory = each["memory"]
+            members[rank] = Member(
+                each["host"], each["pid"], each["device"], Vitals(memory, device_memory, False)
+            )
+            facts = f"ready, with torch {each['torch']} and {each['backend']}"
+            self._log.add("cluster", "\n".join([facts, *each["limits"]]), [rank])
+        recovers = all(each["recovers"] for each in greetings.values())
+        last_cell = max((each["cell"] for each in greetings.values()), default=0)
+        self._set(phase="running", members=members, recovers=recovers, last_cell=last_cell)
 
-    def end(self, idle: list[int]) -> None:
-        """End every process. The `idle` ranks first get a moment to close their files."""
-        try:
-            if idle and self.is_supervised():
-                self.link.ask(idle, "exit").within(3.0)  # each one's death is its answer
-        finally:
-            self._watching = False
-            if self.is_supervised():
-                end_process_tree(self._supervisor.pid, _SUPERVISOR_GRACE_SECONDS)
-            with contextlib.suppress(psutil.Error):
-                self._supervisor.wait(0)
-            self.folder.retire()
-            if self._connected:
-                for rank in range(self.size):
-                    self.note_death(rank, "was stopped with the cluster")
-                self.link.close()
+    def job_end_found(self, job_end: float | None) -> None:
+        self._set(job_end=job_end)
 
-    def _on_event(self, rank: int, event: Event) -> None:
-        if isinstance(event, Vitals):
-            if member := self.members.get(rank):
-                member.memory, member.device_memory = event.memory, event.device_memory
-                member.stalled = event.stalled
-            return
-        if isinstance(event, Finished) and self.stuck.get(rank) == event.cell:
-            self.stuck.pop(rank, None)
-        if listener := self.listener:
-            listener(rank, event)
+    def stopped(self) -> None:
+        if self.state.phase == "running":
+            self._log.add("cluster", "stopped")
+        self._set(phase="stopped")
 
-    def _on_lost(self, rank: int) -> None:
-        self.note_death(rank, "no longer answers: its host or the network may be down")
+    def vitals_came(self, rank: int, vitals: Vitals) -> None:
+        if member := self.state.members.get(rank):
+            self._set(members={**self.state.members, rank: replace(member, vitals=vitals)})
 
-    def _on_tick(self) -> None:
-        if not self._watching:
-            return
-        for report in self.log.new_reports():
-            if report["kind"] == "ended":
-                for rank, member in self.members.items():
-                    if (member.host, member.pid) == (report["host"], report["pid"]):
-                        self.note_death(rank, describe_exit(report["code"]), report["output"])
-            elif report["kind"] == "exited":
-                self._lose_all(f"was lost when the {report['role']} {describe_exit(report['code'])}")
-        self._ticks += 1
-        if self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and not self.is_supervised():
-            self._lose_all("was lost when the cluster's supervisor ended")
+    def cell_accepted(self, is_new: bool, background: bool) -> None:
+        self._set(in_cell=True, last_cell=self.state.last_cell + is_new, background=background)
 
-    def _lose_all(self, cause: str) -> None:
-        for rank in self.alive if self._watching else ():
-            self.note_death(rank, cause, self.log.text(last=10))
+    def cell_sent(self, ranks: Collection[int]) -> None:
+        self._set(running=frozenset(ranks).difference(self.state.dead))
+
+    def cell_moved(self, background: bool) -> None:
+        self._set(background=background and self.state.in_cell)
+
+    def cell_ended(self) -> None:
+        self._set(in_cell=False, background=False)
+
+    def rank_finished(self, rank: int, cell: int) -> None:
+        if rank in self.state.running and cell == self.state.last_cell:
+            self._set(running=self.state.running - {rank})
+        elif rank in self.state.stuck and cell >= self.state.stuck[rank]:
+            self._log.add("recovery", "is no longer stuck", [rank])
+            self._release(rank)
+
+    def ranks_stuck(self, cells: Mapping[int, int]) -> None:
+        self._set(running=self.state.running.difference(cells), stuck={**self.state.stuck, **cells})
+
+    def rank_died(self, rank: int, death: Died) -> None:
+        if self.state.phase != "stopped":
+            self._log.add("death", f"{death.cause}\n{death.last_output}".strip(), [rank])
+        self._release(rank, dead={**self.state.dead, rank: death})
+
+    def damaged(self, damage: Damage) -> None:
+        self._set(damage=self.state.damage or damage)  # what had to wait covers every group already
+
+    def repair_began(self) -> None:
+        self._set(repairing=True)
+
+    def repair_ended(self) -> None:
+        self._set(repairing=False, damage=None)
+
+    def collectives_lost(self, why: str) -> None:
+        self._set(lost_collectives=why)
+
+    def _release(self, rank: int, **changes: Any) -> None:
+        stuck = {other: cell for other, cell in self.state.stuck.items() if other != rank}
+        self._set(running=self.state.running - {rank}, stuck=stuck, **changes)
+
+    def _set(self, **changes: Any) -> None:
+        assert threading.current_thread() is self._owner, "only the owner's thread changes a cluster's state"
+        self.state = replace(self.state, **changes)

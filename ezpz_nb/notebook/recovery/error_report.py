@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ezpz_nb.notebook.ranks.state import World
+from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.recovery.hangs import list_by_ranks
 from ezpz_nb.notebook.recovery.repair import SAVE_AND_RESTART
 from ezpz_nb.protocol.errors import CellError, CellInterrupted, RankDied
@@ -28,7 +28,7 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return bool(self.failures or self.died or self.stopped_by)
+        return bool(self.failures or self.died or self.stopped_by or self.stuck)
 
 
 def _heading(text: str) -> str:
@@ -67,43 +67,45 @@ def _describe_causes(causes: Mapping[int, Failure], local_names: Container[str])
     return lines
 
 
-def describe_deaths(world: World, ranks: Sequence[int], with_output: bool = True) -> list[str]:
-    if ranks and (ending := world.job_ending()):
+def describe_deaths(ranks: Ranks, dead: Sequence[int], with_output: bool = True) -> list[str]:
+    state = ranks.state
+    if dead and (ending := ranks.transport.job_ending(len(state.dead))):
         return [f"{ending}, and its ranks with it."]
     alike: dict[tuple[str, str], list[int]] = {}
-    for rank in ranks:
-        alike.setdefault((world.members[rank].host, world.dead[rank].cause), []).append(rank)
+    for rank in dead:
+        alike.setdefault((state.members[rank].host, state.dead[rank].cause), []).append(rank)
     lines = []
     for (host, cause), group in list(alike.items())[:_MAX_CAUSES]:
         who = name_ranks(group).capitalize()
         lines.append(f"{who} on {host}{': each' if len(group) > 1 else ''} {cause}.")
-        if with_output and (output := world.dead[group[0]].last_output):
+        if with_output and (output := state.dead[group[0]].last_output):
             lines += ["Its last output:", *(f"  {line}" for line in output.splitlines()[-25:])]
     if len(alike) > _MAX_CAUSES:
-        lines.append(f"In all, {name_ranks(ranks)} are dead.")
+        lines.append(f"In all, {name_ranks(dead)} are dead.")
     return lines
 
 
-def advise_after_death(world: World) -> str:
-    if world.job_ending():
+def advise_after_death(ranks: Ranks) -> str:
+    state = ranks.state
+    if ranks.transport.job_ending(len(state.dead)):
         return "Their variables are lost. Get a new job, and start the cluster from inside it."
-    if not world.free:
+    if not state.free:
         return "No rank is left. Run %ezpz_cluster restart."
-    first = world.free[0]
+    first = state.free[0]
     return (
-        f"The variables of {name_ranks(world.free)} are intact, but collectives are lost. Save what you need "
+        f"The variables of {name_ranks(state.free)} are intact, but collectives are lost. Save what you need "
         f"with %ezpz_pull NAME --rank {first} or %%distributed --ranks {first}, "
         "then run %ezpz_cluster restart."
     )
 
 
-def make_error(outcome: Outcome, world: World, local_names: Container[str]) -> CellError:
-    failures = outcome.failures
+def make_error(outcome: Outcome, ranks: Ranks, local_names: Container[str]) -> CellError:
+    failures, state = outcome.failures, ranks.state
     causes = {rank: failure for rank, failure in failures.items() if failure.kind == "error"}
     if not causes and not outcome.died and not outcome.stopped_by:
         causes = dict(failures)
     followers = {rank: failure for rank, failure in failures.items() if rank not in causes}
-    lines = describe_deaths(world, outcome.died) + _describe_causes(causes, local_names)
+    lines = describe_deaths(ranks, outcome.died) + _describe_causes(causes, local_names)
     if outcome.stopped_by:
         lines.append(_heading(outcome.stopped_by) + ("" if outcome.stuck else " Variables are kept."))
         if places := {rank: failure.where for rank, failure in followers.items() if failure.where}:
@@ -120,9 +122,9 @@ def make_error(outcome: Outcome, world: World, local_names: Container[str]) -> C
         lines += [f"Stuck, and cannot be freed: {name_ranks(outcome.stuck)}.", list_by_ranks(outcome.stuck)]
         lines.append(f"The cluster recovers if the call returns. Otherwise: {SAVE_AND_RESTART}")
     if outcome.died:
-        lines.append(advise_after_death(world))
-    elif world.dead and any(failure.kind == "communication" for failure in failures.values()):
-        lines += [*describe_deaths(world, list(world.dead), with_output=False), advise_after_death(world)]
+        lines.append(advise_after_death(ranks))
+    elif state.dead and any(failure.kind == "communication" for failure in failures.values()):
+        lines += [*describe_deaths(ranks, list(state.dead), with_output=False), advise_after_death(ranks)]
     report = "\n".join([*lines, *outcome.notes])
     if outcome.died:
         return RankDied(_ANSI.sub("", report), tuple(outcome.died), report=report)
@@ -131,5 +133,5 @@ def make_error(outcome: Outcome, world: World, local_names: Container[str]) -> C
             _ANSI.sub("", report), tuple(sorted(failures)), "KeyboardInterrupt", report=report
         )
     first = next(iter(causes.values()))
-    ranks = tuple(sorted(rank for rank, each in causes.items() if _summary(each) == _summary(first)))
-    return CellError(_ANSI.sub("", report), ranks, first.ename, first.evalue, report)
+    same = tuple(sorted(rank for rank, each in causes.items() if _summary(each) == _summary(first)))
+    return CellError(_ANSI.sub("", report), same, first.ename, first.evalue, report)

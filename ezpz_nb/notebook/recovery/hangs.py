@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
-from ezpz_nb.notebook.recovery.probing import Snapshot
-from ezpz_nb.notebook.recovery.unblock import ledgers_of
+from ezpz_nb.notebook.recovery.probing import Probes, counts_of
 from ezpz_nb.protocol.collective_counts import ranks_ahead
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.replies import Whereabouts
 
 _MAX_PLACES = 12
 NO_ANSWER = "no answer; compiled code may be holding the GIL"
@@ -29,25 +28,25 @@ def list_by_ranks(texts: Mapping[int, str]) -> str:
     return "\n".join(lines)
 
 
-def _call_of(probe: Mapping[str, Any]) -> str:
+def _call_of(probe: Whereabouts) -> str:
     # An accelerator's collective returns at once, and its rank waits in a later line.
     return probe["call"] or ("a collective queued on its device" if probe["unsettled"] else "")
 
 
-def waiting_ranks(snapshot: Snapshot, running: Collection[int]) -> set[int]:
-    ahead = ranks_ahead(ledgers_of(snapshot))
+def waiting_ranks(probes: Probes, running: Collection[int]) -> set[int]:
+    ahead = ranks_ahead(counts_of(probes))
     return {
         rank
-        for rank, probe in snapshot.items()
+        for rank, probe in probes.items()
         if rank in running
         and (probe["call"] not in ("", "backward", "wait") or (rank in ahead and _call_of(probe)))
     }
 
 
-def whereabouts(snapshot: Snapshot, ranks: Iterable[int], waiting: Collection[int]) -> dict[int, str]:
+def whereabouts(probes: Probes, ranks: Iterable[int], waiting: Collection[int]) -> dict[int, str]:
     places = {}
     for rank in ranks:
-        probe = snapshot.get(rank)
+        probe = probes.get(rank)
         if probe is None:
             places[rank] = NO_ANSWER
         else:
@@ -56,12 +55,12 @@ def whereabouts(snapshot: Snapshot, ranks: Iterable[int], waiting: Collection[in
     return places
 
 
-def explain(snapshot: Snapshot, world_size: int, chosen: Collection[int], running: Collection[int]) -> str:
+def explain(probes: Probes, world_size: int, chosen: Collection[int], running: Collection[int]) -> str:
     """Describe a wait, or return nothing if nobody waits."""
-    waiting = waiting_ranks(snapshot, running)
+    waiting = waiting_ranks(probes, running)
     if not waiting:
         return ""
-    places = whereabouts(snapshot, running, waiting)
+    places = whereabouts(probes, running, waiting)
     for rank in set(range(world_size)) - set(running):
         places[rank] = "has finished the cell" if rank in chosen else "is not running this cell (--ranks)"
     if waiting == set(running):

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from ezpz_nb.notebook.ranks.client import Ranks, Replies
+from ezpz_nb.protocol.collective_counts import Counts
+from ezpz_nb.protocol.replies import Whereabouts
+from ezpz_nb.protocol.requests import Probe
 
-from ezpz_nb.notebook.ranks.connection import Answers
-from ezpz_nb.notebook.ranks.state import World
-
-Snapshot = dict[int, dict[str, Any]]  # a rank that holds the GIL is missing from it
+Probes = dict[int, Whereabouts]  # a rank that holds the GIL is missing
 
 _ANSWER_SECONDS = 0.5
 
 
+def counts_of(probes: Probes) -> dict[int, Counts]:
+    return {rank: probe["counts"] for rank, probe in probes.items()}
+
+
 class Prober:
-    def __init__(self, world: World, interval: float) -> None:
-        self._world = world
-        self._interval = interval
-        self._answers: Answers | None = None
+    def __init__(self, ranks: Ranks, interval: float) -> None:
+        self._ranks, self._interval = ranks, interval
+        self._replies: Replies[Whereabouts] | None = None
         self._asked = float("-inf")
 
-    def poll(self, now: float) -> Snapshot | None:
-        """Return a snapshot if a new one is complete, and ask for the next when it is due."""
-        if self._answers is None:
+    def poll(self, now: float) -> Probes | None:
+        """Return a round of replies if a new one is complete, and ask for the next when it is due."""
+        if self._replies is None:
             if now - self._asked >= self._interval:
-                self._answers, self._asked = self._world.link.ask(self._world.alive, "probe"), now
+                self._replies, self._asked = self._ranks.ask(self._ranks.state.alive, Probe()), now
             return None
-        if self._answers.waiting and now - self._asked < _ANSWER_SECONDS + self._world.size / 500:
+        if self._replies.waiting and now - self._asked < _ANSWER_SECONDS + self._ranks.state.size / 500:
             return None
-        snapshot, self._answers = self._answers.within(0), None
-        return snapshot
+        probes, self._replies = self._replies.values, None
+        return probes

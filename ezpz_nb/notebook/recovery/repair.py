@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import time
 from collections.abc import Collection
 
-from ezpz_nb.notebook.ranks.state import Damage, World
+from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
+from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery import recovery_plan
-from ezpz_nb.notebook.recovery.unblock import QUIET_SECONDS, is_quiet, ledgers_of, with_neighbours
-from ezpz_nb.protocol.collective_counts import NEW_GROUP, stranded_groups
+from ezpz_nb.notebook.recovery.probing import counts_of
+from ezpz_nb.notebook.recovery.unblock import QUIET_SECONDS, Groups, is_quiet, name_groups, with_neighbours
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.collective_counts import NEW_GROUP, blocked_groups
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.requests import Request, Value
 
 _QUIET_TRIES = 30
+_STEP_SECONDS = 60.0
+_WHOLE_MODEL_SECONDS = 3600.0  # for a step that reads or copies every parameter
 SAVE_AND_RESTART = "Save what you need with %ezpz_pull or from a cell, then run %ezpz_cluster restart."
 NOT_RECOVERED = (
     "Recovery is off, so nothing was repaired or compared. If the ranks stopped at different places, their "
@@ -21,78 +28,107 @@ NOT_RECOVERED = (
 )
 
 
-def recover(world: World, damage: Damage, ran: Collection[int]) -> list[str]:
-    """Repair the world, whose ranks are all idle. Return what the user should know."""
-    if world.lost_collectives:
-        return [world.lost_collectives] if damage.everything_closed else []
+async def repair_if_due(ranks: Ranks) -> list[str]:
+    """Repair the state's damage, unless a rank is stuck or dead. Return what the user should know."""
+    await ranks.until(lambda: not ranks.state.repairing, UNTIL_STOPPED)
+    state, damage = ranks.state, ranks.state.damage
+    if not damage or state.stuck or state.dead:
+        return []
+    ranks.change.repair_began()
     try:
-        rebuilt = _repair_groups(world, damage)
-        return _mend_models(world, rebuilt, damage.active, ran)
-    except EzpzError as error:
-        world.link.tell(
-            world.alive, "close_groups", names=None
-        )  # some may be waiting for the one that failed
-        world.lost_collectives = (
-            f"The repair failed. {str(error).rstrip('.')}. Collectives are lost, and replicas have not been "
-            f"compared. Variables are intact. {SAVE_AND_RESTART}"
+        if state.lost_collectives:
+            return [state.lost_collectives] if damage.closed is None else []
+        notes = await _resync_models(ranks, await _rebuild_groups(ranks, damage.closed), damage)
+        ranks.log.add("recovery", "\n".join(["repaired", *notes]))
+        ranks.tell(state.alive, requests.Acknowledge())
+        return notes
+    except Exception as error:
+        cause = str(error) if isinstance(error, EzpzError) else repr(error)
+        why = (
+            f"The repair failed. {cause.rstrip('.')}. Collectives are lost, and replicas have not been "
+            "compared. Variables are intact."
         )
-        return [world.lost_collectives]
+        return [_give_up(ranks, ranks.state.alive, why)]
+    finally:
+        ranks.change.repair_ended()
+        ranks.wake()
 
 
-def give_up_devices(world: World, ranks: Collection[int]) -> str:
+def give_up_devices(ranks: Ranks, spoilt: Collection[int]) -> str:
     """An error in a kernel spoils its process's context, and with it every communicator."""
-    world.link.tell(set(world.alive) - set(ranks), "close_groups", names=None)
-    world.lost_collectives = (
-        f"After this error the device of {name_ranks(ranks)} cannot be used again: the tensors on it and "
-        f"collectives are lost. Other variables are intact. {SAVE_AND_RESTART}"
+    why = (
+        f"After this error the device of {name_ranks(spoilt)} cannot be used again: the tensors on it and "
+        "collectives are lost. Other variables are intact."
     )
-    return world.lost_collectives
+    return _give_up(ranks, set(ranks.state.alive) - set(spoilt), why)
 
 
-def reopen(world: World) -> str:
+async def reopen(ranks: Ranks) -> str:
     """Give the ranks a default group again, after a cell has destroyed it."""
-    world.link.ask(world.alive, "reopen", generation=world.new_generation()).all(world.patience)
+    await _step(ranks, "making a new default group", requests.Reopen(_new_generation()))
     return "The cell destroyed the default process group, so there is a new one. Wrap your models again."
 
 
-def _repair_groups(world: World, damage: Damage) -> set[str] | None:
-    link, ranks = world.link, world.alive
-    snapshot = link.ask(ranks, "probe").all(world.patience)
-    ledgers = ledgers_of(snapshot)
+def _give_up(ranks: Ranks, may_be_waiting: Collection[int], why: str) -> str:
+    ranks.tell(may_be_waiting, requests.CloseGroups(None))
+    ranks.log.add("recovery", why)
+    ranks.change.collectives_lost(advice := f"{why} {SAVE_AND_RESTART}")
+    return advice
+
+
+def _new_generation() -> int:
+    """Return a number for fresh store keys, which no kernel has used with these ranks before."""
+    return time.time_ns() // 1000
+
+
+async def _step(
+    ranks: Ranks, what: str, request: Request[Value], seconds: float = _STEP_SECONDS
+) -> dict[int, Value]:
+    ranks.log.add("recovery", what)
+    return await ranks.call(range(ranks.state.size), request, seconds + ranks.state.size / 4)
+
+
+async def _rebuild_groups(ranks: Ranks, closed: Groups) -> Groups:
+    probes = await _step(ranks, "comparing the counts of collectives", requests.Probe())
+    counts = counts_of(probes)
     # An asynchronous collective can be left waiting although its rank has finished the cell.
-    still_open = stranded_groups(ledgers, ledgers) - damage.closed
-    groups = None if damage.everything_closed else with_neighbours(damage.closed | still_open, snapshot)
+    still_open = blocked_groups(counts, counts).difference(closed or ())
+    groups = None if closed is None else with_neighbours(closed | still_open, probes)
     if groups == set():
         return groups
     for _ in range(_QUIET_TRIES if groups is not None and still_open - {NEW_GROUP} else 0):
-        time.sleep(QUIET_SECONDS)
-        before, snapshot = snapshot, link.ask(ranks, "probe").all(world.patience)
-        if is_quiet(before, snapshot, groups):
+        await asyncio.sleep(QUIET_SECONDS)
+        before, probes = probes, await _step(ranks, "waiting for transfers to end", requests.Probe())
+        if is_quiet(before, probes, groups):
             break
     names = None if groups is None else sorted(groups)
-    link.ask(ranks, "close_groups", names=names).all(world.patience)
-    link.ask(ranks, "open_gate", generation=world.new_generation()).all(world.patience)
-    group_count = max(ledger[NEW_GROUP] for ledger in ledgers.values())
-    link.ask(ranks, "rebuild", names=names, group_count=group_count).all(world.patience)
+    await _step(ranks, f"closing {name_groups(groups)}", requests.CloseGroups(names))
+    await _step(ranks, "opening the gate", requests.OpenGate(_new_generation()))
+    group_count = max(each[NEW_GROUP] for each in counts.values())
+    await _step(ranks, f"rebuilding {name_groups(groups)}", requests.RebuildGroups(names, group_count))
     return groups
 
 
-def _mend_models(world: World, rebuilt: set[str] | None, active: bool, ran: Collection[int]) -> list[str]:
-    link, ranks = world.link, world.alive
+async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[str]:
     # A typo in a cell that touched no model must not disturb a forward pass that awaits its backward.
-    touched = active or rebuilt != set()
-    surveys = link.ask(ranks, "survey", compare=touched).all()
-    remedy = recovery_plan.decide(surveys, rebuilt, ran)
+    touched = damage.active or rebuilt != set()
+    what = "comparing replicas" if touched else "no model was touched, so none is compared"
+    surveys = await _step(ranks, what, requests.Survey(touched), _WHOLE_MODEL_SECONDS)
+    plan = recovery_plan.decide(surveys, rebuilt, damage.ran)
     sharded = touched or any(survey["mid_iteration"] for survey in surveys.values())
-    if sharded or remedy.resets:
-        failed = link.ask(ranks, "reset", keys=remedy.resets, sharded=sharded).all(world.patience)
-        remedy.notes += [
+    if sharded or plan.resets:
+        what = f"resetting {', '.join([*plan.resets, *['any sharded models'] * sharded])}"
+        failed = await _step(ranks, what, requests.ResetModels(plan.resets, sharded))
+        plan.notes += [
             f"This torch cannot make {name} forget its half-done iteration. Its parameters are intact: "
             "copy its state_dict() into a newly wrapped model."
             for name in sorted({name for names in failed.values() for name in names})
         ]
-    if touched:  # so that backends drop a half-done accumulation together
-        link.ask(ranks, "note_fault").all(world.patience)
-    for key, source, parts in remedy.copies:
-        link.ask(ranks, "align", key=key, source=source, names=parts, secret=secrets.token_hex()).all()
-    return remedy.notes
+    if touched:
+        await _step(ranks, "dropping half-done accumulations", requests.NoteFault())
+    for key, source, parts in plan.copies:
+        what = f"copying {', '.join(parts)} of {key} from rank {source}"
+        await _step(
+            ranks, what, requests.Resync(key, source, parts, secrets.token_hex()), _WHOLE_MODEL_SECONDS
+        )
+    return plan.notes

@@ -1,0 +1,56 @@
+"""A cell as it passes between the thread that asks for it and the owner's thread, which runs it."""
+
+from __future__ import annotations
+
+import math
+import os
+import queue
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard
+from ezpz_nb.notebook.output.target import Output, cell_number
+from ezpz_nb.notebook.ranks.starting import import_path
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.events import Prompt
+from ezpz_nb.protocol.profile import PROFILERS
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """A cell that succeeded. `text` is its output as the notebook shows it."""
+
+    ranks: tuple[int, ...]
+    text: str
+    seconds: float
+    profile: Any = None
+
+
+@dataclass(eq=False)
+class Cell:
+    output: Output
+    dashboard: CellDashboard
+    local_names: Container[str]  # the notebook's variables, for the hint after a NameError
+    source: str = ""
+    ranks: str | Iterable[int] | None = None
+    timeout: float | None = None
+    profile: str | None = None
+    background: bool = False
+    number: int | None = field(default_factory=cell_number)
+    cwd: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=import_path)
+
+    # The owner puts requests for input here, and None once it has set the outcome.
+    prompts: queue.SimpleQueue[Prompt | None] = field(default_factory=queue.SimpleQueue)
+    outcome: CellResult | Exception | None = None
+
+    # These are for the threads that wait.
+    reported: bool = False  # whether the user has been given the outcome
+    stopped_at: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and not 0 < self.timeout < math.inf:
+            raise UsageError(f"--timeout takes a number of seconds above 0, not {self.timeout:g}.")
+        if self.profile not in (None, *PROFILERS):
+            raise UsageError(f"Unknown profiler {self.profile!r}: choose torch or python.")

@@ -1,0 +1,62 @@
+"""The notebook's thread during a cell: it passes on Stop, asks the user for input, and otherwise waits."""
+
+from __future__ import annotations
+
+import getpass
+import queue
+import time
+from functools import partial
+
+from ezpz_nb.notebook.execution.cell import Cell, CellResult
+from ezpz_nb.notebook.execution.coordinator import Coordinator
+from ezpz_nb.notebook.execution.running import SECOND_STOP_SECONDS
+from ezpz_nb.protocol.errors import CellInterrupted
+from ezpz_nb.protocol.events import Prompt
+
+
+def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
+    """Run a cell, and wait for it unless it is a background one."""
+    owner = coordinator.ranks.owner
+    try:
+        owner.run(coordinator.submit(cell))
+        return None if cell.background else _wait(coordinator, cell)
+    except KeyboardInterrupt:  # Stop came before the wait began
+        cell.stopped_at = cell.stopped_at or time.time()
+        if not owner.call(partial(coordinator.interrupt, cell)):
+            raise
+        return attend(coordinator, cell, stops=1)
+
+
+def attend(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
+    """Bring a cell to the foreground, and wait for it."""
+    coordinator.ranks.owner.post(partial(coordinator.ranks.change.cell_moved, background=False))
+    return _wait(coordinator, cell, stops)
+
+
+def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
+    ranks = coordinator.ranks
+    while cell.outcome is None:
+        try:
+            # A repair that hangs must not take the prompt for good either.
+            if prompt := cell.prompts.get(timeout=None if stops < 2 else 3 * SECOND_STOP_SECONDS):
+                ranks.owner.post(partial(coordinator.answer, cell, prompt.key, _ask_user(prompt)))
+        except KeyboardInterrupt:
+            stops, cell.stopped_at = stops + 1, cell.stopped_at or time.time()
+            ranks.owner.post(partial(coordinator.interrupt, cell))
+        except queue.Empty:
+            ranks.owner.post(partial(ranks.change.cell_moved, background=True))
+            raise CellInterrupted(
+                "The ranks are still recovering. Use %ezpz_cluster wait, or %ezpz_cluster restart."
+            ) from None
+    cell.reported = True
+    cell.prompts.put(None)  # for any other thread that waits
+    if isinstance(cell.outcome, Exception):
+        raise cell.outcome
+    return cell.outcome
+
+
+def _ask_user(prompt: Prompt) -> str | None:
+    try:
+        return getpass.getpass(prompt.text) if prompt.kind == "password" else input(prompt.text)
+    except (EOFError, NotImplementedError, OSError):  # nbconvert, or a script without a terminal
+        return None

@@ -1,0 +1,69 @@
+"""Finds a run by its name, its path or its place among the latest."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ezpz_nb.history.storage import runfile
+from ezpz_nb.notebook.metrics.dashboard import SeenRuns
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.views.text import plain
+
+if TYPE_CHECKING:
+    from ezpz_nb.history.storage.table import Table
+
+
+def headers(seen: SeenRuns) -> dict[Path, dict[str, Any]]:
+    """Headers, oldest first: the runs in this folder's outputs, and then those that this kernel has seen."""
+    found = {}
+    drawn = list(seen.paths)
+    for path in {*runfile.RUNS_FOLDER.absolute().glob(f"*/{runfile.FILE_NAME}"), *drawn}:
+        try:
+            found[path] = runfile.read_header(path)
+        except UsageError:
+            continue  # asking for it by its path says what is wrong with it
+    order = {path: place for place, path in enumerate(drawn)}
+    return dict(sorted(found.items(), key=lambda item: (order.get(item[0], -1), started_at(item[1]))))
+
+
+def started_at(header: dict[str, Any]) -> float:
+    started = header.get("started")
+    return started if isinstance(started, (int, float)) else 0
+
+
+def find_run(seen: SeenRuns, wanted: str | None) -> Path:
+    if wanted is None and seen.latest is not None:
+        if not seen.latest.exists():
+            raise UsageError(
+                f"Rank 0 wrote the latest run to {seen.latest}, which is gone or not visible from this "
+                "host. Work in a folder that the notebook and rank 0 share, or choose another run with --run."
+            )
+        return seen.latest
+    runs = headers(seen)
+    if wanted is None:
+        if not runs:
+            raise UsageError("Nothing has been logged yet: call ezpz.log(loss=...) in a %%distributed cell.")
+        return list(runs)[-1]
+    wanted = str(wanted)
+    for path, header in reversed(runs.items()):
+        if wanted in (header["name"], path.parent.name):
+            return path
+    if wanted in [str(-back) for back in range(1, len(runs) + 1)]:
+        return list(runs)[int(wanted)]
+    try:
+        if wanted and Path(wanted).expanduser().exists():
+            return runfile.locate(wanted)
+    except (OSError, RuntimeError, ValueError):
+        pass  # not a path at all
+    names = ", ".join(plain(header["name"], 40) for header in list(runs.values())[:-6:-1])
+    hint = (
+        f"The latest are {names}; %ezpz_metrics --list shows all." if runs else "Nothing has been logged yet."
+    )
+    raise UsageError(f"There is no run {plain(wanted, 80)!r}. {hint}")
+
+
+def read_table(path: Path) -> Table:
+    from ezpz_nb.history.storage.table import Table
+
+    return Table.from_rows(runfile.read_rows(path))

@@ -1,0 +1,108 @@
+"""The real transport: the processes of one launch, under their supervisor and behind their controller."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+
+import psutil
+
+from ezpz_nb import job
+from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.notebook.ranks.client import Deliver
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, is_running
+from ezpz_nb.notebook.ranks.connection import Connection
+from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.launch_log import LaunchLog, describe_exit
+from ezpz_nb.notebook.ranks.state import Member
+from ezpz_nb.protocol.events import Died
+from ezpz_nb.protocol.requests import Message
+from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
+from ezpz_nb.system.processes import end_process_tree
+
+# Longer than the supervisor itself allows the launcher.
+_SUPERVISOR_GRACE_SECONDS = 8.0
+_TICKS_A_SUPERVISOR_CHECK = 2  # the check is most of what an idle kernel does
+
+
+class Launch:
+    def __init__(
+        self,
+        folder: ClusterDir,
+        supervisor: psutil.Process,
+        address: str | None,
+        options: LaunchOptions,
+        events: EventLog,
+    ) -> None:
+        self.folder, self.directory, self.supervisor, self.address = folder, folder.path, supervisor, address
+        self.log = LaunchLog(folder.log)
+        self.allocation: Allocation | None = None
+        self._options, self._events = options, events
+        self._connection: Connection | None = None
+        self._watched: dict[tuple[str, int], int] = {}  # ranks, by host and pid
+        self._ticks = 0
+        self._job = (0, JobStatus())  # as it was when so many ranks were dead
+
+    def listen(self, deliver: Deliver) -> None:
+        self._deliver = deliver
+
+    def connect(self) -> bool:
+        """Say whether there is a connection. It takes a file that the controller writes once it is up."""
+        if not self._connection and (info := read_if_present(self.directory / CLIENT_CONNECTION)):
+            self._connection = Connection(info, self._deliver, self._look_for_deaths, self._events)
+        return bool(self._connection)
+
+    def watch(self, members: Mapping[int, Member]) -> None:
+        """From now on, the connection's thread reads the log."""
+        self._watched = {(member.host, member.pid): rank for rank, member in members.items()}
+
+    def send(self, ranks: Iterable[int], message: Message) -> None:
+        if self._connection:
+            self._connection.send(ranks, message)
+
+    def job_end(self) -> float | None:
+        self.allocation = self.allocation or job.find_allocation(self._options)
+        return job.job_end_time(self.allocation)
+
+    def job_ending(self, deaths: int) -> str:
+        if self.allocation and self._job[0] != deaths and not self._job[1].finished:
+            self._job = (deaths, job_status(self.allocation, os.environ))
+        return f"{self.allocation} {self._job[1]}" if self._job[1].finished else ""
+
+    def report(self) -> str:
+        return f"{self.log.path}:\n{self.log.text(last=200) or '(nothing to report)'}"
+
+    def end(self) -> None:
+        self._watched = {}
+        if is_running(self.supervisor):
+            end_process_tree(self.supervisor.pid, _SUPERVISOR_GRACE_SECONDS)
+        with contextlib.suppress(psutil.Error):
+            self.supervisor.wait(0)
+        self.folder.retire()
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _look_for_deaths(self) -> None:
+        if not self._watched:
+            return
+        for report in self.log.new_reports():
+            if report["kind"] == "exited":
+                self._lose_all(f"was lost when the {report['role']} {describe_exit(report['code'])}")
+            elif (
+                report["kind"] == "ended"
+                and (rank := self._watched.get((report["host"], report["pid"]))) is not None
+            ):
+                self._deliver(rank, [Died(describe_exit(report["code"]), report["output"])])
+        self._ticks += 1
+        if self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and not is_running(self.supervisor):
+            self._lose_all("was lost when the cluster's supervisor ended")
+
+    def _lose_all(self, cause: str) -> None:
+        watched, self._watched, death = self._watched, {}, Died(cause, self.log.text(last=10))
+        for rank in watched.values():
+            self._deliver(rank, [death])

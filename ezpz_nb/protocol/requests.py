@@ -1,0 +1,241 @@
+"""What the kernel asks of a rank. Each request declares its reply, and mypy holds both sides to that."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Optional, TypedDict, TypeVar
+
+from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.protocol.events import Reply, encode
+from ezpz_nb.protocol.replies import Completions, Greeting, HoldPoint, Ticket, TrainingSurvey, Whereabouts
+
+Value = TypeVar("Value")
+Kind = TypeVar("Kind")
+Handler = Callable[[dict[str, Any]], Any]
+
+
+class Message(TypedDict):
+    id: str  # empty if nobody waits for the reply
+    operation: str
+    arguments: dict[str, Any]
+
+
+class Request(Generic[Value]):
+    operation: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.operation = re.sub(r"\B(?=[A-Z])", "_", cls.__name__).lower()
+
+    def message(self, identity: str = "") -> Message:
+        return {"id": identity, "operation": self.operation, "arguments": vars(self)}
+
+    @classmethod
+    def handled_by(cls: type[Kind], handler: Callable[[Kind], Value]) -> tuple[str, Handler]:
+        """Return an entry for a rank's table of handlers."""
+        return vars(cls)["operation"], lambda arguments: handler(cls(**arguments))
+
+
+def answer(rank: int, handlers: Mapping[str, Handler], message: Message) -> bytes | None:
+    """Carry out a request, and return the encoded reply if one is awaited. An error is always told."""
+    operation, identity = message["operation"], message["id"]
+    try:
+        if operation not in handlers:
+            raise EzpzError(f"this rank does not know the request {operation!r}. Run %ezpz_cluster restart.")
+        value = handlers[operation](message["arguments"])
+        return encode(rank, [Reply(identity, value)]) if identity else None
+    except BaseException as error:  # user code runs in some handlers, and must not end the rank
+        known = isinstance(error, EzpzError)
+        text = (str(error) if known else "".join(traceback.format_exception_only(type(error), error))).strip()
+        return encode(rank, [Reply(identity, error=text if identity else f"{operation} failed: {text}")])
+
+
+# The cluster
+
+
+class Hello(Request[Greeting]):
+    """Its name and the reply's `version` never change, so that any two releases can tell each other apart."""
+
+
+class SendVitals(Request[None]):
+    """The rank sends a `Vitals` event ahead of its reply."""
+
+
+class Stack(Request[list[str]]):
+    """The lines at which the user's code stands."""
+
+
+class Exit(Request[None]):
+    """The rank's death is its answer."""
+
+
+# Cells
+
+
+@dataclass
+class BeginMetrics(Request[None]):
+    """For rank 0, which gathers the metrics of a cell even if it does not run it."""
+
+    cell: int
+    ranks: str
+
+
+@dataclass
+class Run(BeginMetrics):
+    source: str
+    number: int  # in the notebook's prompt
+    cwd: str
+    path: list[str]
+    profile: str | None
+    traces: str
+
+
+@dataclass
+class Interrupt(Request[None]):
+    cell: int
+
+
+@dataclass
+class Answer(Request[None]):
+    """The user's input for the prompt `key`."""
+
+    key: str
+    text: str | None
+
+
+@dataclass
+class CollectMetrics(Request[None]):
+    receipts: list[tuple[int, int]]  # rank and receipt
+    timeout: float
+
+
+class RepeatEnd(Request[None]):
+    """An idle rank sends its latest `Finished` again, for a kernel that has just attached."""
+
+
+@dataclass
+class Complete(Request[Completions]):
+    code: str
+    cursor: int
+
+
+@dataclass
+class Inspect(Request[dict[str, str]]):
+    code: str
+    cursor: int
+    detail: int
+
+
+@dataclass
+class HasVariable(Request[bool]):
+    name: str
+
+
+# Recovery, in the order of its steps
+
+
+class Probe(Request[Whereabouts]):
+    """Where the rank is, and which operations it has begun."""
+
+
+@dataclass
+class CloseGroups(Request[None]):
+    names: list[str] | None  # None for all
+
+
+@dataclass
+class OpenGate(Request[None]):
+    generation: int
+
+
+@dataclass
+class RebuildGroups(Request[None]):
+    names: list[str] | None
+    group_count: int
+
+
+@dataclass
+class Survey(Request[TrainingSurvey]):
+    compare: bool
+
+
+@dataclass
+class ResetModels(Request[list[str]]):
+    """The reply names the models that cannot forget their half-done iteration."""
+
+    keys: list[str]
+    sharded: bool
+
+
+class NoteFault(Request[None]):
+    """Makes the backends drop a half-done accumulation."""
+
+
+@dataclass
+class Resync(Request[None]):
+    """Copy the named parts of the model `key` from the rank `source`."""
+
+    key: str
+    source: int
+    names: list[str]
+    secret: str
+
+
+class Acknowledge(Request[None]):
+    """The kernel has finished with the latest fault, so one that attaches later need not see to it."""
+
+
+@dataclass
+class Reopen(Request[None]):
+    """Make a default group again, after a cell has destroyed it."""
+
+    generation: int
+
+
+# Push and pull
+
+
+@dataclass
+class Hold(Request[HoldPoint]):
+    """Wait at the `position`th logged step of the cell, or at the next if that is behind."""
+
+    position: int = 0
+
+
+class Release(Request[None]):
+    """Ends a `Hold`."""
+
+
+@dataclass
+class Offer(Request[Optional[Ticket]]):
+    """The reply is None if the variables are sharded, and `gather` is not set."""
+
+    names: list[str]
+    local: bool
+    gather: bool
+
+
+@dataclass
+class ListShards(Request[list[Any]]):
+    names: list[str]
+
+
+@dataclass
+class HelpGather(Request[None]):
+    names: list[str]
+
+
+@dataclass
+class Stage(Request[None]):
+    ticket: Ticket
+    sharers: int  # the ranks of one host, which share its memory
+
+
+class Commit(Request[None]):
+    """Put the staged variables into the namespace."""
+
+
+class Discard(Request[None]):
+    """Drop what was offered or staged."""
