@@ -89,6 +89,8 @@ class Coordinator:
         if ranks.state.recovers and (stuck or any(each["unrepaired"] for each in greetings.values())):
             ranks.log.add("recovery", "the earlier kernel may have left a fault unrepaired")
             ranks.change.damaged(Damage(None, True, alive))
+        if ranks.state.dead:  # the others may still be waiting for it
+            ranks.tell(alive, requests.CloseGroups(None))
         ran = {rank: each for rank, each in greetings.items() if each["ran"] == last}
         if unfinished := any(
             each["busy"] or (each["failed"] and each["unrepaired"]) for each in ran.values()
@@ -140,17 +142,15 @@ class Coordinator:
             if repair_first:
                 await self.repair(cell.output)
             outcome = await running.run(send)
+            ranks.log.add("cell", "ended well")
         except Exception as error:
             outcome = error
-            if not isinstance(error, EzpzError):
-                ranks.log.add("fault", f"ezpz_nb failed in the kernel:\n{traceback.format_exc()}")
+            report = error if isinstance(error, EzpzError) else traceback.format_exc()
+            ranks.log.add("fault", f"the cell ended with {type(error).__name__}:\n{report}")
             ranks.change.ranks_stuck(dict.fromkeys(ranks.state.running, ranks.state.last_cell))
         self.profile = running.profile or self.profile
         if isinstance(outcome, CellError) and outcome.ename and outcome.ranks:
             self.failed_rank = outcome.ranks[0]
-        ranks.log.add(
-            "cell", f"ended with {type(outcome).__name__}" if isinstance(outcome, Exception) else "ended well"
-        )
         try:
             if isinstance(outcome, Exception) and ranks.state.background:
                 cell.output.write(f"{getattr(outcome, 'report', None) or outcome}\n", "stderr")

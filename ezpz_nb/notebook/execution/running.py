@@ -23,6 +23,7 @@ _TICK_SECONDS = 0.05
 _SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
+_LOGGED_ERRORS = 16  # a cell's first; a thousand would push the cause out of the log
 _WENT_ON = "Some ranks had to wait for the others, and went on."
 
 
@@ -127,9 +128,10 @@ class RunningCell:
         elif isinstance(event, events.Raised):
             self._raised[rank] = event.summary
             self._trouble_since = min(self._trouble_since, now)
-            self._ranks.log.add(
-                "fault", f"raised {event.summary}" if event.summary else "was cut off", [rank]
-            )
+            if len(self._raised) <= _LOGGED_ERRORS:
+                self._ranks.log.add(
+                    "fault", f"raised {event.summary}" if event.summary else "was cut off", [rank]
+                )
         elif isinstance(event, events.Finished) and rank not in self._outcome.died:
             self._finished[rank] = event
             self._view.finish(rank, now)
@@ -199,13 +201,9 @@ class RunningCell:
         outcome.failures = {
             rank: failure for rank in self._raised if rank in finished and (failure := finished[rank].failure)
         }
-        for rank, failure in outcome.failures.items():
-            ranks.log.add(
-                "fault", f"left the cell with {failure.ename} at {failure.where or 'its end'}", [rank]
-            )
-        for rank, place in sorted(outcome.stuck.items()):
-            ranks.log.add("recovery", f"given up as stuck: {place}", [rank])
         ranks.change.ranks_stuck(dict.fromkeys(outcome.stuck, self._number))
+        if outcome.stuck:
+            ranks.owner.start(self._unblocker.linger())
         self._note_damage()  # before anything is drawn, since that may raise
         self._close_output()
         if ranks.state.dead:

@@ -14,7 +14,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 
 Kind = Literal["cluster", "cell", "fault", "recovery", "death"]
 MAX_ENTRIES = 200  # of each kind, so that a day of good cells pushes out neither the start nor a fault
-_MAX_CHARACTERS = 4000
+_END_CHARACTERS = 2000  # that are kept of each end of a long text
 
 
 @dataclass
@@ -38,7 +38,9 @@ class EventLog:
         self._lock = threading.Lock()
 
     def add(self, kind: Kind, text: str, ranks: Iterable[int] = ()) -> None:
-        text, ranks = text[:_MAX_CHARACTERS], set(ranks)
+        ranks = set(ranks)
+        if len(text) > 2 * _END_CHARACTERS:
+            text = f"{text[:_END_CHARACTERS]} [...] {text[-_END_CHARACTERS:]}"
         with self._lock:
             last = self._last
             if (last.kind, last.text) == (kind, text) and ranks - last.ranks:  # one line for a thousand ranks

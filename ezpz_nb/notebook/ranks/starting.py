@@ -75,9 +75,8 @@ def start(
         folder.path.rmdir()
         raise
     # The values of --env may be secrets, and the log is for bug reports.
-    ranks.log.add(
-        "cluster", replace(plan, inherited={**plan.inherited, **dict(settings.launch.env)}).describe()
-    )
+    discreet = replace(plan, inherited={**plan.inherited, **dict(settings.launch.env)})
+    ranks.log.add("cluster", f"launching\n{discreet.describe()}")
     plan.write_files()
     for_ranks = {
         "world_size": plan.world_size,

@@ -6,10 +6,12 @@ finishes it, and meets the closed group only if it goes on to use it.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Collection
 from typing import Optional
 
 from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.recovery.hangs import list_by_ranks
 from ezpz_nb.notebook.recovery.probing import Prober, Probes, counts_of
 from ezpz_nb.protocol.collective_counts import blocked_groups, group_of, ranks_ahead
 from ezpz_nb.protocol.requests import CloseGroups, Interrupt
@@ -85,12 +87,16 @@ class Unblocker:
             why = (
                 "a rank died" if died else "the cell was stopped" if stopping else "a peer has left the cell"
             )
-            self._ranks.log.add(
-                "recovery",
-                f"closing {name_groups(groups)}, because {why}{'' if quiet else ', though data still moves'}",
-            )
+            self._log(groups, why if quiet else f"{why}, though data still moves")
             self._close(groups, running)
             self.closed = None if groups is None else self.closed | groups
+
+    async def linger(self) -> None:
+        """Go on for a while after the user has taken the prompt back: stuck ranks may yet be freed."""
+        ranks, deadline = self._ranks, self._ranks.now() + 2 * _MAX_WAIT_FOR_QUIET_SECONDS
+        while ranks.state.stuck and ranks.state.last_cell == self._cell and ranks.now() < deadline:
+            self.tick(ranks.now(), ranks.state.stuck, stopping=True, died=bool(ranks.state.dead))
+            await asyncio.sleep(QUIET_SECONDS)
 
     def _may_drain(self) -> bool:
         """Whether a device is still working on collectives that all their members have begun."""
@@ -98,12 +104,21 @@ class Unblocker:
             _unsettled(self.latest) - ranks_ahead(counts_of(self.latest))
         )
 
+    def _log(self, groups: Groups, why: str) -> None:
+        uneven, places = blocked_groups(counts_of(self.latest), self.latest), {}
+        for rank, probe in self.latest.items():
+            counts = {
+                channel: count for channel, count in probe["counts"].items() if group_of(channel) in uneven
+            }
+            places[rank] = (
+                f"in {probe['call'] or 'no collective'}, having begun {counts or 'as many as its peers'}"
+            )
+        self._ranks.log.add(
+            "recovery", f"closing {name_groups(groups)}, because {why}\n{list_by_ranks(places)}"
+        )
+
     def _close(self, groups: Groups, running: Collection[int]) -> None:
         ranks, probes = self._ranks, self.latest
-        for rank, probe in sorted(probes.items()):
-            ranks.log.add(
-                "recovery", f"in {probe['call'] or 'no collective'}, having begun {probe['counts']}", [rank]
-            )
         # An aborted NCCL collective returns garbage instead of raising, so its rank must not go on.
         self.ran_on = _unsettled(probes)
         ahead = {rank for rank in ranks_ahead(counts_of(probes)) if probes[rank]["asynchronous"]}

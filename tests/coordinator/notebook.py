@@ -1,0 +1,91 @@
+"""A kernel's coordinator over simulated ranks, with a user's actions as coroutines."""
+
+import asyncio
+import threading
+
+from ezpz_nb.notebook.execution.cell import Cell
+from ezpz_nb.notebook.execution.coordinator import Coordinator
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
+from ezpz_nb.notebook.output.target import Output
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.owner import Owner
+from ezpz_nb.notebook.ranks.state import Member
+from tests.coordinator.simulation import InProcessTransport, VirtualLoop, World
+
+
+class Page(Output):
+    text = ""
+
+    def write(self, text, stream="stdout"):
+        self.text += text
+
+
+def new_cell(source="", **options):
+    page = Page()
+    return Cell(page, CellDashboard(SeenRuns(), page, None), (), source, **options)
+
+
+class Notebook:
+    def __init__(self, world, directory):
+        self.world, self.directory = world, directory
+        self.ranks = Ranks(Owner(world.loop, threading.current_thread()), EventLog())
+        self.coordinator = Coordinator(self.ranks)
+        members = [Member("node", 100 + rank.rank, "cpu") for rank in world.ranks]
+        self.ranks.connect(InProcessTransport(world, directory), len(members), members)
+
+    @property
+    def state(self):
+        return self.ranks.state
+
+    @property
+    def states(self):
+        return [rank.state for rank in self.state.status().ranks]
+
+    async def attach(self):
+        """Return the cell that the earlier kernel left, if it needs following."""
+        cell = new_cell()
+        greetings = await self.ranks.greet(10)
+        await asyncio.sleep(10 * self.world.delay())  # another thread claims the cluster meanwhile
+        return cell if self.coordinator.take_over(cell, greetings) else None
+
+    async def submit(self, source, **options):
+        await self.coordinator.submit(cell := new_cell(source, **options))
+        return cell
+
+    async def outcome(self, cell, seconds=120):
+        await self.ranks.until(lambda: cell.outcome, seconds)
+        return cell.outcome
+
+    async def run(self, source, **options):
+        return await self.outcome(await self.submit(source, **options))
+
+    def stop(self, cell):
+        self.coordinator.interrupt(cell)
+
+    def crash(self):
+        """The kernel goes, with no word to its ranks."""
+        self.ranks.transport.close()
+
+
+def simulate(scenario, directory, size=3, seed=0):
+    """Run `scenario(notebook)` on new ranks, and fail if anything raised in the background."""
+    loop, errors = VirtualLoop(), []
+    loop.set_exception_handler(lambda _, context: errors.append(context))
+
+    async def main():
+        notebook = Notebook(World(loop, size, seed), directory)
+        notebook.ranks.change.greeted(await notebook.ranks.greet(10))
+        try:
+            return await scenario(notebook)
+        finally:
+            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+
+    try:
+        result = loop.run_until_complete(main())
+    finally:
+        loop.close()
+    assert not errors
+    return result

@@ -1,0 +1,311 @@
+"""Ranks in this process, behind the real transport's interface, and a clock that skips ahead.
+
+Requests and events go through the real encoding, with seeded delays, in order for each rank. The ranks share
+one process group, which behaves as gloo's does, and one model, whose weights are a number.
+
+A cell is Python that may await `sleep(s)`, `block(s)` (deaf to Stop), `hold_gil(s)` (deaf to all),
+`all_reduce()` and `input(text)`, and call `step()`, `print(text)` and `die()`.
+"""
+
+import ast
+import asyncio
+import functools
+import json
+import random
+import selectors
+from collections import deque
+
+from ezpz_nb.protocol import events, requests
+from ezpz_nb.protocol.collective_counts import NEW_GROUP
+from ezpz_nb.protocol.errors import EzpzError
+
+GROUP = "0@0"
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Where a real loop would sleep, this one moves its clock."""
+
+    def __init__(self):
+        self.clock = 0.0
+        super().__init__(selector := selectors.SelectSelector())
+        selector.select = self._skip
+
+    def time(self):
+        return self.clock
+
+    def _skip(self, timeout):
+        assert timeout is not None and timeout < 80_000, "everything waits for ever"
+        self.clock += timeout + 1e-6
+        return []
+
+
+class Stop(BaseException):
+    """KeyboardInterrupt itself would end the event loop."""
+
+
+class ConnectionClosed(RuntimeError):
+    pass
+
+
+@functools.cache
+def compiled(source):
+    return compile(f"{source}\nawait sleep(0)", "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+class Lane:
+    """Runs callbacks after random delays, in the order in which they were given."""
+
+    def __init__(self, world):
+        self.world, self.last, self.blocked_until = world, 0.0, 0.0
+
+    def put(self, callback, *arguments):
+        loop = self.world.loop
+        self.last = max(self.last + 1e-7, loop.time() + self.world.delay(), self.blocked_until)
+        loop.call_at(self.last, callback, *arguments)
+
+
+class Rank:
+    def __init__(self, world, rank):
+        self.world, self.rank = world, rank
+        self.down, self.up, self.jobs = Lane(world), Lane(world), deque()
+        self.alive, self.busy, self.closed, self.interrupted, self.unrepaired = (
+            True,
+            False,
+            False,
+            False,
+            False,
+        )
+        self.cell = self.ran = self.weights = self.steps = 0
+        self.begun, self.call, self.answers = [], "", {}
+        self.finished, self.task = events.Finished(0), None
+        self.names = {
+            name: getattr(self, name)
+            for name in ("rank", "sleep", "block", "hold_gil", "all_reduce", "input", "step", "print", "die")
+        }
+        quick = [
+            requests.Hello.handled_by(self.greet),
+            requests.SendVitals.handled_by(lambda _: self.send(events.Vitals(10**8, 0, False))),
+            requests.Stack.handled_by(lambda _: [self.call] * bool(self.call)),
+            requests.BeginMetrics.handled_by(lambda r: setattr(self, "cell", r.cell)),
+            requests.Run.handled_by(self.accept),
+            requests.Interrupt.handled_by(
+                lambda r: setattr(self, "interrupted", self.interrupted or r.cell == self.ran)
+            ),
+            requests.Answer.handled_by(lambda r: self.answers.update({r.key: r.text})),
+            requests.RepeatEnd.handled_by(lambda _: None if self.busy else self.send(self.finished)),
+            requests.CollectMetrics.handled_by(lambda _: None),
+            requests.Probe.handled_by(self.probe),
+            requests.CloseGroups.handled_by(lambda _: vars(self).update(closed=True, unrepaired=True)),
+            requests.OpenGate.handled_by(lambda _: None),
+            requests.Acknowledge.handled_by(lambda _: setattr(self, "unrepaired", False)),
+        ]
+        self.when_idle = dict(
+            [
+                requests.Exit.handled_by(lambda _: self.die("exited with status 0")),
+                requests.RebuildGroups.handled_by(self.rebuild),
+                requests.Survey.handled_by(self.survey),
+                requests.ResetModels.handled_by(lambda _: []),
+                requests.NoteFault.handled_by(lambda _: None),
+                requests.Resync.handled_by(lambda r: setattr(self, "weights", world.ranks[r.source].weights)),
+            ]
+        )
+        self.handlers = {**dict(quick), **self.when_idle}
+
+    def receive(self, message):
+        self.world.heard.append((self.rank, message["operation"]))
+        if self.busy and message["operation"] in self.when_idle:
+            self.jobs.append(message)
+        elif self.alive:
+            self.up.blocked_until = self.world.loop.time() + self.world.slow.get(message["operation"], 0)
+            if reply := requests.answer(self.rank, self.handlers, message):
+                self.up.put(self.world.arrive, reply)
+            self.world.stir()
+
+    def send(self, event):
+        if self.alive:
+            self.up.put(self.world.arrive, events.encode(self.rank, [event]))
+
+    def greet(self, _):
+        return {
+            **{
+                "version": events.VERSION,
+                "host": "node",
+                "pid": 100 + self.rank,
+                "device": "cpu",
+                "torch": "2",
+            },
+            **{"backend": "gloo", "memory": [0, 0], "output": "", "recovers": True, "limits": []},
+            **{"cell": self.cell, "ran": self.ran, "busy": self.busy},
+            **{"failed": bool(self.finished.failure), "unrepaired": self.unrepaired},
+        }
+
+    def probe(self, _):
+        counts = {NEW_GROUP: 1, GROUP: len(self.begun)}
+        fixed = {"where": "line 1", "traffic": 0, "asynchronous": False, "unsettled": False, "refusal": ""}
+        return {"counts": counts, "call": self.call, **fixed}
+
+    def rebuild(self, _):
+        if any(peer.call == "all_reduce" for peer in self.world.ranks):
+            raise EzpzError("a group was rebuilt while a rank was in it")
+        self.closed, self.begun = False, []
+
+    def survey(self, request):
+        model = {"name": "`model`", "size": len(self.world.ranks), "in_backward": False, "torn": False}
+        model.update(steps=self.steps, digests={"parameters": self.weights} if request.compare else {})
+        return {"models": {f"{GROUP}|model": model}, "optimizers": {}, "mid_iteration": False}
+
+    def accept(self, request):
+        assert not self.busy, "a cell was sent to a rank that is still in another"
+        self.cell = self.ran = request.cell
+        self.busy, self.interrupted, self.steps = True, False, 0
+        self.task = self.world.loop.create_task(self.run(request))
+
+    async def run(self, request):
+        failure, before = None, len(self.begun)
+        try:
+            await eval(compiled(request.source), self.names)
+        except (Exception, Stop) as error:
+            kind = {Stop: "interrupt", ConnectionClosed: "communication"}.get(type(error), "error")
+            name = "KeyboardInterrupt" if kind == "interrupt" else type(error).__name__
+            failure = events.Failure(kind, name, str(error), "line 1")
+            self.send(events.Raised(request.cell, f"{name}: {error}" * (kind == "error")))
+            await asyncio.sleep(self.world.delay())
+        self.finished = events.Finished(
+            request.cell, failure, active=bool(self.steps) or len(self.begun) > before
+        )
+        self.busy, self.unrepaired = False, self.unrepaired or bool(failure)
+        self.send(self.finished)
+        while self.jobs:
+            self.receive(self.jobs.popleft())
+
+    async def wait(self, condition, call="", seconds=10**4):
+        self.call, loop = call, self.world.loop
+        deadline = loop.time() + seconds
+        timers = [loop.call_at(deadline, self.world.stir)]
+        timers += [loop.call_later(3.5, self.send, events.Vitals(0, 0, True))] if call else []
+        try:
+            while not condition() and loop.time() < deadline - 1e-6:
+                self.world.sleepers.append(future := loop.create_future())
+                await future
+        finally:
+            self.call = ""
+            for timer in timers:
+                timer.cancel()
+            if call and loop.time() > deadline - seconds + 3.5:
+                self.send(events.Vitals(0, 0, False))
+
+    def check(self):
+        if self.interrupted:
+            self.interrupted = False
+            raise Stop
+
+    async def sleep(self, seconds):
+        await self.wait(lambda: self.interrupted, seconds=seconds)
+        self.check()
+
+    async def block(self, seconds):
+        await self.wait(lambda: False, "MPI recv", seconds)
+        self.check()
+
+    async def hold_gil(self, seconds):
+        self.down.blocked_until = self.world.loop.time() + seconds
+        await self.wait(lambda: False, seconds=seconds)
+        self.check()
+
+    async def all_reduce(self):
+        self.check()
+        peers, place = self.world.ranks, len(self.begun)
+        self.begun.append(self.ran)
+        self.world.stir()
+
+        def broken():
+            return any(peer.closed or (not peer.alive and self.world.sockets_close) for peer in peers)
+
+        await self.wait(lambda: broken() or all(len(peer.begun) > place for peer in peers), "all_reduce")
+        if broken():
+            raise ConnectionClosed("Connection closed by peer")
+        if len({peer.begun[place] for peer in peers}) > 1:
+            self.world.mismatches.append((self.rank, self.ran))
+        self.check()
+
+    async def input(self, text):
+        self.send(events.Prompt(self.ran, key := f"{self.ran}:{text}", "input", text))
+        await self.wait(lambda: self.interrupted or key in self.answers)
+        self.check()
+        return self.answers[key]
+
+    def step(self):
+        self.weights, self.steps = self.weights + 1, self.steps + 1
+
+    def print(self, text):
+        self.send(events.Text(self.ran, "stdout", f"{text}\n"))
+
+    def die(self, cause="was killed by SIGKILL"):
+        if self.alive:
+            self.alive = False
+            if self.task:
+                self.task.cancel()
+            self.world.stir()
+            # The news comes through the launcher's log, and may overtake the rank's last events.
+            self.world.loop.call_later(20 * self.world.delay(), self.world.announce, self.rank, cause)
+
+
+class World:
+    """The ranks. They outlive a kernel, and each kernel reaches them through a Transport of its own."""
+
+    def __init__(self, loop, size, seed=0, longest_delay=0.03):
+        self.loop, self.random, self.longest_delay = loop, random.Random(seed), longest_delay
+        self.sockets_close = self.random.random() < 0.5  # they do not when a host vanishes
+        self.slow = {}  # seconds, by operation
+        self.deliver, self.deaths, self.sleepers, self.heard, self.mismatches = None, {}, [], [], []
+        self.ranks = [Rank(self, rank) for rank in range(size)]
+
+    def delay(self):
+        return self.longest_delay * self.random.random() ** 4
+
+    def stir(self):
+        sleepers, self.sleepers = self.sleepers, []
+        for future in sleepers:
+            if not future.done():
+                future.set_result(None)
+
+    def arrive(self, data):
+        if self.deliver:
+            self.deliver(*events.decode(data))
+
+    def announce(self, rank, cause):
+        self.deaths[rank] = cause
+        if self.deliver:
+            self.deliver(rank, [events.Died(cause)])
+
+
+class InProcessTransport:
+    address = None
+
+    def __init__(self, world, directory):
+        self.world, self.directory, self.open = world, directory, True
+
+    def listen(self, deliver):
+        self.world.deliver = deliver
+        for rank, cause in self.world.deaths.items():
+            self.world.announce(rank, cause)
+
+    def send(self, ranks, message):
+        for rank in [self.world.ranks[rank] for rank in ranks if self.open]:
+            rank.down.put(rank.receive, json.loads(json.dumps(message)))
+
+    def job_end(self):
+        return None
+
+    def job_ending(self, deaths):
+        return ""
+
+    def report(self):
+        return "no launcher"
+
+    def end(self):
+        for rank in self.world.ranks:
+            self.world.loop.call_soon_threadsafe(rank.die)
+
+    def close(self):
+        self.open, self.world.deliver = False, None
