@@ -1,6 +1,8 @@
 """A kernel's coordinator over simulated ranks, with a user's actions as coroutines."""
 
 import asyncio
+import functools
+import inspect
 import threading
 
 from ezpz_nb.notebook.execution.cell import Cell
@@ -89,3 +91,15 @@ def simulate(scenario, directory, size=3, seed=0):
         loop.close()
     assert not errors
     return result
+
+
+def simulated(test):
+    """Make a pytest test of a coroutine whose first argument is a Notebook with three ranks."""
+
+    def run(tmp_path, **parameters):
+        for seed in range(3):
+            simulate(functools.partial(test, **parameters), tmp_path, seed=seed)
+
+    notebook, *rest = inspect.signature(test).parameters.values()
+    run.__signature__ = inspect.Signature([notebook.replace(name="tmp_path"), *rest])
+    return run

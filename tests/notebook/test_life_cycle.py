@@ -53,6 +53,16 @@ def test_status_and_dry_run(nb):
     assert re.search(r"mpiexec -n 3 .*ezpz_nb.engine.keeper", nb.run("%ezpz_cluster -n 3 --dry-run").text)
 
 
+def test_a_request_or_a_message_that_is_not_understood_costs_nothing(nb):
+    ask = f"""from ezpz_nb.protocol.requests import Request
+class Unknown(Request): pass
+ranks = {CLUSTER}._coordinator.ranks
+ranks.owner.run(ranks.call([0, 1], Unknown(), 30))"""
+    assert "On ranks 0-1: this rank does not know the request 'unknown'" in nb.fail(ask).error
+    assert on_ranks(nb, "get_ipython().outbox._send(b'not JSON'); print('after')").text == "[0-1] after\n"
+    assert "could not read a message" in nb.run("%ezpz_cluster logs").text
+
+
 def test_our_sockets_are_on_loopback_and_our_files_are_private(nb):
     folder = folder_of(nb)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
@@ -84,6 +94,8 @@ def test_a_start_beside_another_notebook_and_its_stop(nb, new_kernel):
     assert "sleep" not in str(descendants(kernel)) and not any(map(is_alive, processes))
     assert kernel.value("open('note.txt').read()") == "kept"
     assert not list(folder.glob("ipcontroller-*"))
+    logs = kernel.run("%ezpz_cluster logs").text
+    assert "GREETING" in logs and "a b#c" not in logs.partition("Events (")[2] and logs.endswith("stopped\n")
     assert_collectives_work(nb)
 
 
@@ -92,6 +104,8 @@ def test_a_failed_or_stopped_start_leaves_no_process(new_kernel, tmp_path):
     error = kernel.fail("%ezpz_cluster start -n 2 --launcher-args=--no-such-flag").error
     assert "the launcher exited" in error and "Command: " in error and error.count("no-such-flag") >= 2
     assert descendants(kernel) == []
+    launcher, _, events = kernel.run("%ezpz_cluster logs").text.partition("Events (ezpz_nb")
+    assert "no-such-flag" in launcher and "Command: " in events and "the launcher exited" in events
 
     (tmp_path / "torch.py").write_text("raise ImportError('a broken torch')")
     kernel.run(f"import sys; sys.path.insert(0, {str(tmp_path)!r})")

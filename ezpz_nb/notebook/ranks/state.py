@@ -66,7 +66,7 @@ class ClusterState:
             "busy" if self.in_cell or self.repairing else "broken" if broken else "idle",
             tuple(map(self._status_of, range(self.size))),
             self.job_end - time.time() if self.job_end else None,
-            self.background,
+            self.background or (self.repairing and not self.in_cell),
         )
 
     def _status_of(self, rank: int) -> RankStatus:

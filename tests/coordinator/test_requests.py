@@ -1,0 +1,107 @@
+"""Every request gets a reply, every wait ends, and the event log says what happened."""
+
+import asyncio
+import threading
+
+import pytest
+
+from ezpz_nb.notebook.ranks.event_log import MAX_ENTRIES, EventLog
+from ezpz_nb.notebook.ranks.state import Transitions
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.errors import EzpzError
+from tests.coordinator.notebook import simulated
+
+
+class FromTheFuture(requests.Request):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("handler", "complaint"),
+    [
+        (None, "On ranks 0-2: this rank does not know the request 'from_the_future'"),
+        (lambda _: 1 / 0, "On ranks 0-2: ZeroDivisionError"),
+        (lambda _: exit(3), "On ranks 0-2: SystemExit"),
+        (lambda _: {1, 2}, "On ranks 0-2: TypeError"),  # a reply that JSON cannot carry
+    ],
+)
+@simulated
+async def test_an_unknown_or_failing_request_gets_an_error(notebook, handler, complaint):
+    for rank in notebook.world.ranks if handler else ():
+        rank.handlers.update([FromTheFuture.handled_by(handler)])
+    with pytest.raises(EzpzError, match=complaint):
+        await notebook.ranks.call(range(3), FromTheFuture(), 60)
+
+
+@simulated
+async def test_the_error_of_a_request_that_nobody_awaits_is_shown_and_logged(notebook):
+    cell = await notebook.submit("await sleep(1)")
+    notebook.ranks.tell([1], FromTheFuture())
+    assert "[1] ezpz_nb: from_the_future failed" in (await notebook.outcome(cell)).text
+    assert "rank 1: from_the_future failed" in notebook.ranks.log.text()
+
+
+@simulated
+async def test_a_wait_ends_at_its_deadline_or_with_a_death_or_with_the_cluster(notebook):
+    ranks = notebook.ranks
+    await notebook.submit("await hold_gil(1000 * rank)")
+    await asyncio.sleep(1)
+    with pytest.raises(EzpzError, match="No answer within 5 s from ranks 1-2"):
+        await ranks.call(range(3), requests.Probe(), 5)
+    assert list(await ranks.poll(range(3), requests.Probe(), 5)) == [0]
+    for rank, end, cause in (
+        (1, notebook.world.ranks[1].die, "SIGKILL"),
+        (2, ranks.disconnect, "was stopped"),
+    ):
+        notebook.world.loop.call_later(1, end)
+        for _ in ("while it is awaited", "and afterwards"):
+            with pytest.raises(EzpzError, match=f"On rank {rank}: the process .*{cause}"):
+                await ranks.call([rank], requests.Probe(), float("inf"))
+
+
+def test_only_the_owner_changes_the_state():
+    transitions = Transitions(threading.Thread(), EventLog())
+    with pytest.raises(AssertionError, match="only the owner"):
+        transitions.start_began()
+    assert transitions.state.phase == "stopped"
+
+
+@simulated
+async def test_a_state_once_read_stays_as_it_was(notebook):
+    before = notebook.state
+    status = before.status()
+    await notebook.run("if rank: die()\nawait sleep(1)")
+    assert notebook.states == ["idle", "dead", "dead"] and before.status() == status
+
+
+@simulated
+async def test_the_log_tells_a_fault_from_its_cause_to_its_repair(notebook):
+    await notebook.run("if rank != 1: step()\n1 / (rank - 1)\nawait all_reduce()")
+    log = notebook.ranks.log.text()
+    story = [
+        "cell      ranks 0-2: began In[1]",
+        "fault     rank 1: raised ZeroDivisionError",
+        "recovery  closing groups 0@0, because a peer has left the cell",
+        "ranks 0,2: in all_reduce, having begun {'0@0': 1}",
+        "rebuilding groups 0@0",
+        "copying parameters of 0@0|model from rank 0",
+        "repaired",
+        "the cell ended with CellError",
+    ]
+    places = [log.index(line) for line in story]
+    assert places == sorted(places)
+
+
+def test_the_log_is_bounded_and_good_cells_push_out_neither_the_start_nor_a_fault():
+    log = EventLog()
+    log.add("cluster", "starting")
+    for rank in range(1024):
+        log.add("death", "was killed", [rank])
+    log.add("fault", f"first{'.' * 10**6}last")
+    for number in range(10_000):
+        log.add("cell", f"began In[{number}]", [0])
+    left_out, start, deaths, fault, *cells = log.text().splitlines()
+    assert left_out == f"({10_000 - MAX_ENTRIES:,} older events are left out)"
+    assert start.endswith("starting") and deaths.endswith("ranks 0-1023: was killed")
+    assert "first" in fault and fault.endswith("last") and len(fault) < 5000
+    assert len(cells) == MAX_ENTRIES and cells[-1].endswith("rank 0: began In[9999]")
