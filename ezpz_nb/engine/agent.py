@@ -72,7 +72,7 @@ class Agent:
             limits.require_checked_collectives()
         watched = Groups(interrupts, settings["check_collectives"]) if self._recovers else None
         self._groups = groups = watched or Unwatched()
-        self._device_queue = device_queue = DeviceQueue(self._device, groups)
+        device_queue = DeviceQueue(self._device, groups)
         self._registry = TrainingRegistry()
         if watched:
             device_queue.guard_steps()  # first, so that a step which it refuses is not counted as begun

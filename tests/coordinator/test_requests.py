@@ -1,7 +1,9 @@
 """Every request gets a reply, every wait ends, and the event log says what happened."""
 
 import asyncio
+import re
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -105,3 +107,11 @@ def test_the_log_is_bounded_and_good_cells_push_out_neither_the_start_nor_a_faul
     assert start.endswith("starting") and deaths.endswith("ranks 0-1023: was killed")
     assert "first" in fault and fault.endswith("last") and len(fault) < 5000
     assert len(cells) == MAX_ENTRIES and cells[-1].endswith("rank 0: began In[9999]")
+
+
+def test_the_agent_handles_every_request():
+    declared = {
+        name for name, kind in vars(requests).items() if isinstance(getattr(kind, "operation", 0), str)
+    }
+    agent = (Path(requests.__file__).parents[1] / "engine" / "agent.py").read_text()
+    assert set(re.findall(r"requests\.(\w+)\.handled_by", agent)) == declared and len(declared) > 30

@@ -114,8 +114,8 @@ class Ranks:
         self.transport.send(ranks, request.message())
 
     def ask(self, ranks: Iterable[int], request: Request[Value]) -> Replies[Value]:
-        replies: Replies[Value] = Replies(self, ranks)
-        self._pending[identity := uuid.uuid4().hex] = replies
+        identity = uuid.uuid4().hex
+        replies = self._pending[identity] = Replies[Value](self, ranks)
         for rank, death in self.state.dead.items():
             replies.settle(rank, error=f"the process {death.cause}.")
         self.transport.send(sorted(replies.waiting), request.message(identity))
