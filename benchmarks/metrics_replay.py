@@ -20,6 +20,7 @@ from benchmarks.bench import Row
 from ezpz_nb.history.pipeline import sender
 from ezpz_nb.history.pipeline.batch import encode, make_batch
 from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
+from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
@@ -65,7 +66,7 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
     random, keys = np.random.default_rng(0), [f"metric{index}" for index in range(metrics)]
     axes: list[dict[str, Any]] = [{} for _ in range(ranks)]
     logged = [0] * ranks
-    period, ticks = round(sender.interval(ranks) / TICK), round(seconds / TICK)
+    period, ticks = round(batch_interval(ranks) / TICK), round(seconds / TICK)
     spent = {"rank 0": 0.0, "kernel": 0.0}
     snapshots: list[str] = []
 

@@ -76,9 +76,8 @@ class History:
                 f"Cannot write the run to {path}: {error.strerror}. Choose another place."
             ) from None
         run = self._stream.run
-        self.tracker = Tracker(
-            make_sinks(run) if run and rank == 0 else [], service.world_size if shared else 1
-        )
+        opened = make_sinks(lambda: run.path or run.create_file()) if run and rank == 0 else []
+        self.tracker = Tracker(opened, service.world_size if shared else 1)
         if run is not None and self.tracker.sinks:
             service.gatherer.attach(run, self.tracker)
             service.hook_exit()

@@ -30,11 +30,10 @@ def test_a_sink_gets_each_step_once_with_the_ranks_combined():
     values[1, 3] = math.nan
     tracker = Tracker([sink], world_size=3)
     for rank in (2, 0, 1):
-        tracker.add(
-            make_batch("run", None, rank, [(s, 0.0, {"x": float(values[rank, s])}) for s in range(4)], {})
-        )
+        rows = [(step, 0.0, {"x": float(values[rank, step])}) for step in range(4)]
+        tracker.add(rank, make_batch("run", None, rank, rows, {}).series)
     eventually(lambda: len(sink.rows) == 4)
-    tracker.add(make_batch("run", None, 1, [(9, 0.0, {"late": 1})], {}))
+    tracker.add(1, make_batch("run", None, 1, [(9, 0.0, {"late": 1})], {}).series)
     tracker.finish()
     assert [step for step, _ in sink.rows] == [0, 1, 2, 3, 9] and sink.finished == 1
     for step, row in sink.rows[:4]:

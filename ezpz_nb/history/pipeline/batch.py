@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ezpz_nb.history.storage.curve import Axis
 from ezpz_nb.history.storage.runfile import format_row
 
 Row = tuple[int, float, dict[str, Any]]  # step, time, metrics
@@ -21,20 +22,6 @@ class Batch:
     text: bytes  # the lines for the run's file: each rank formats its own, to spare rank 0
     series: dict[str, np.ndarray]  # by key, three rows: x, step, value
     times: dict[str, tuple[float, float]]  # by key, when its first and last value were logged
-
-
-class Axis:
-    """Where one metric's steps are drawn. When steps start again, as in each epoch, x goes on."""
-
-    def __init__(self) -> None:
-        self.step = -np.inf
-        self.offset = 0.0
-
-    def place(self, steps: np.ndarray) -> np.ndarray:
-        falls = np.concatenate(([self.step], steps[:-1])) - steps
-        offsets = self.offset + np.cumsum(np.where(falls > 0, falls + 1, 0))
-        self.step, self.offset = steps[-1], offsets[-1]
-        return steps + offsets
 
 
 def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: dict[str, Axis]) -> Batch:

@@ -15,19 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.storage import runfile
-from ezpz_nb.protocol.metrics import MAX_PANELS, RunView, Snapshot
+from ezpz_nb.history.storage.run_curves import RunCurves
+from ezpz_nb.protocol.metrics import MAX_PANELS, Snapshot
 from ezpz_nb.views.text import describe_flag, plain
 
 if TYPE_CHECKING:
     from ezpz_nb.history.pipeline.batch import Batch
-    from ezpz_nb.history.pipeline.curve import Curve
     from ezpz_nb.history.sinks.tracker import Tracker
 
 MAX_RUNS_SHOWN = 8
-_MAX_CURVES = 1024
 _SNAPSHOT_BUCKETS = 720  # shared by all curves, which bounds a snapshot at about 35 kB
 _UNWRITTEN_LIMIT = 64 << 20
-_COUNTERS = ("iter", "epoch")
 
 
 @dataclass(frozen=True)
@@ -41,31 +39,25 @@ class RunOptions:
     parent: Path = field(default_factory=runfile.RUNS_FOLDER.absolute)
 
 
-class Run:
+class Run(RunCurves):
+    """A live run on the rank that writes its file, which also feeds its curves and its sinks."""
+
     def __init__(self, name: str | None, world_size: int, options: RunOptions) -> None:
-        self.name = name
+        super().__init__(name)
         self.world_size = world_size
-        self.options = options
-        self.path: Path | None = None
-        self.curves: dict[str, Curve] = {}
+        self.options, self.first_keys = options, options.keys
         self.tracker: Tracker | None = None
-        self.problem = ""
         self.early: list[Batch] = []  # for sinks that are still starting
         self.flagged: dict[str, float] = {}
         self._unwritten = bytearray()
 
     def add(self, batch: Batch) -> None:
-        from ezpz_nb.history.pipeline.curve import Curve  # NumPy loads only when something is logged
-
         if len(self._unwritten) < _UNWRITTEN_LIMIT:
             self._unwritten += batch.text
         for key, series in batch.series.items():
-            if key not in self.curves and len(self.curves) < _MAX_CURVES:
-                self.curves[key] = Curve(key)
-            if key in self.curves:
-                self.curves[key].add(batch.rank, series, batch.times[key])
+            self.extend(key, batch.rank, series, batch.times[key])
         if self.tracker is not None:
-            self.tracker.add(batch)
+            self.tracker.add(batch.rank, batch.series)
         elif batch.rank == 0:
             self.early.clear()  # rank 0 logs only once its sinks are open, so there will be none
         elif sum(len(early.text) for early in self.early) < 1 << 20 and len(self.early) < 256:
@@ -91,7 +83,7 @@ class Run:
 
     def adopt(self, options: RunOptions) -> None:
         """Take rank 0's options, and bring along the rows of ranks that got here first."""
-        early, self.options = self.path, options
+        early, self.options, self.first_keys = self.path, options, options.keys
         if early is None:
             if options.path is not None:
                 self.create_file()
@@ -126,35 +118,8 @@ class Run:
             for x, _ in curve.latest.values()
         )
 
-    def panels(self) -> list[Curve]:
-        """The curves worth drawing: `keys` first, and no counters unless they are all there is."""
-        keys = [key for key in dict.fromkeys([*self.options.keys, *self.curves]) if key in self.curves]
-        drawn = [key for key in keys if key.rpartition("/")[2] not in _COUNTERS or self.curves[key].flag]
-        return [self.curves[key] for key in drawn or keys]
 
-    def view(self, curves: Sequence[Curve], buckets: int) -> RunView:
-        busiest = max(self.curves.values(), key=lambda curve: curve.count)
-        panels = self.panels()
-        notes = [self.problem] if self.problem else []
-        if any(curve.restarts for curve in curves):
-            notes.append("The step count starts again within this run, so its passes are drawn end to end.")
-        notes += [
-            f"{plain(curve.key, 80)}: {describe_flag(curve.flag)}"
-            for curve in panels
-            if curve.flag and curve not in curves
-        ][:3]
-        return RunView(
-            name=plain(self.name or "run", 80),
-            path=str(self.path or ""),
-            step=busiest.step,
-            rate=busiest.rate(),
-            curves=[curve.view(buckets) for curve in curves],
-            hidden=len(panels) - len(curves),
-            notes=notes,
-        )
-
-
-def make_snapshot(runs: Sequence[Run], keys: Sequence[str] = ()) -> Snapshot:
+def make_snapshot(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> Snapshot:
     runs = [run for run in runs if run.curves][-MAX_RUNS_SHOWN:]
     wanted = [
         [run.curves[key] for key in keys if key in run.curves] if keys else run.panels() for run in runs
@@ -171,7 +136,7 @@ def make_snapshot(runs: Sequence[Run], keys: Sequence[str] = ()) -> Snapshot:
 
 
 class Gatherer:
-    """Thread-safe. A run lives while a History holds it, or while it is among the latest."""
+    """The live runs. Thread-safe. A run stays while a History holds it, or it is among the latest."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -226,7 +191,7 @@ class Gatherer:
         with self.lock:
             run.tracker = tracker
             for batch in run.early:
-                tracker.add(batch)
+                tracker.add(batch.rank, batch.series)
             run.early.clear()
 
     def publish(self, send: Callable[[Any], None], at_most_every: float = 0.0) -> None:

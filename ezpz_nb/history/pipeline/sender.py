@@ -1,4 +1,4 @@
-"""What the link thread does on a sending rank, and on rank 0."""
+"""What the store channel's thread does on a sending rank, and on rank 0."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn_once
 from ezpz_nb.history.pipeline import store_channel
+from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.ranks import name_ranks
 
 if TYPE_CHECKING:
@@ -17,28 +18,24 @@ if TYPE_CHECKING:
 _PATIENCE = 5.0  # seconds for a rank to answer, on top of its interval
 
 
-def interval(world_size: int) -> float:
-    """Seconds between a rank's batches. It grows with the world, to hold rank 0's load down."""
-    return min(max(0.5, world_size / 256), 4.0)
+class _StoreClient:
+    """Connects to the job's store when first needed, and again after a failure."""
 
-
-class _Courier:
     def __init__(self, world_size: int, store: Any = None) -> None:
         self.world_size = world_size
         self._store = store
         self._connection: store_channel.Connection | None = None
         self._retry_at = 0.0
 
+    def _answer_deadline(self) -> float:
+        return time.monotonic() + _PATIENCE + batch_interval(self.world_size)
+
     def _with_store(self, action: Callable[[Any], None]) -> bool:
         """Run `action` if the store can be reached. Its host may be dead, which others report."""
         try:
             if self._store is None:
-                address = (
-                    store_channel.find_store()
-                    if self.world_size > 1 and time.monotonic() > self._retry_at
-                    else None
-                )
-                if address is None:
+                is_due = self.world_size > 1 and time.monotonic() > self._retry_at
+                if not is_due or (address := store_channel.find_store()) is None:
                     return False
                 self._connection = store_channel.Connection(*address)
                 self._store = self._connection.store
@@ -51,8 +48,8 @@ class _Courier:
         return True
 
 
-class Shipper(_Courier):
-    """`pack` moves all that has been logged so far into the outbox."""
+class Shipper(_StoreClient):
+    """Sends a rank's batches to rank 0. `pack` moves all that has been logged so far into the outbox."""
 
     def __init__(self, rank: int, world_size: int, pack: Callable[[], object], store: Any = None) -> None:
         super().__init__(world_size, store)
@@ -66,9 +63,8 @@ class Shipper(_Courier):
         if not self._present:
             return None
         self._with_store(self._ship)
-        return (
-            0.05 if self._store is not None and self.sender.is_held_up() else 1.1 * interval(self.world_size)
-        )
+        is_held_up = self._store is not None and self.sender.is_held_up()
+        return 0.05 if is_held_up else 1.1 * batch_interval(self.world_size)
 
     def leave(self) -> bool:
         """Send the rest. Returns whether rank 0 has taken everything."""
@@ -82,7 +78,7 @@ class Shipper(_Courier):
         deadline, sent = 0.0, -1
         while self._with_store(check) and not taken[0]:
             if self.sender.sent > sent:
-                deadline, sent = time.monotonic() + _PATIENCE + interval(self.world_size), self.sender.sent
+                deadline, sent = self._answer_deadline(), self.sender.sent
             if time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -96,7 +92,9 @@ class Shipper(_Courier):
         self.sender.post(store, asked, self._present, self.ended)
 
 
-class Collector(_Courier):
+class Collector(_StoreClient):
+    """On rank 0: hands the other ranks' batches to the gatherer, and waits for those that are late."""
+
     def __init__(self, world_size: int, gatherer: Gatherer, store: Any = None) -> None:
         super().__init__(world_size, store)
         self._gatherer = gatherer
@@ -156,7 +154,7 @@ class Collector(_Courier):
                 if statuses[rank].round < asked[0] and statuses[rank].ended < self.cell
             ]
 
-        self._poll_while(late, time.monotonic() + _PATIENCE + interval(self.world_size))
+        self._poll_while(late, self._answer_deadline())
         if late():
             warn_once(f"No answer from {name_ranks(late())}, whose latest metrics may be missing.")
             self._silent.update({rank: self.receiver.statuses[rank] for rank in late()})

@@ -1,7 +1,8 @@
 """The process's two background threads: one packs what was logged, one talks to the other ranks.
 
 The training thread only appends to `pending`. Everything else happens off it, where no
-KeyboardInterrupt can land. A rank that is dead or stuck can block the link thread, but never the packer.
+KeyboardInterrupt can land. A rank that is dead or stuck can block the store channel's thread,
+but never the packer.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from ezpz_nb.dist import placement
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.pipeline import sender, store_channel
 from ezpz_nb.history.pipeline.stream import Stream
-from ezpz_nb.history.pipeline.worker import Worker
+from ezpz_nb.history.sinks.tracker import finish_all
 from ezpz_nb.history.values import read_device_values
+from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 
@@ -35,6 +37,8 @@ _STUCK = 10.0  # seconds without progress after which the packer is not waited f
 
 
 class Service:
+    """A process's metrics: the rows that wait, the threads that move them, and the work at exit."""
+
     def __init__(self) -> None:
         self.pending: deque[tuple[Stream, int, float, dict[str, Any]]] = deque()
         self.awake = False
@@ -67,11 +71,11 @@ class Service:
         if self.rank == 0:
             self._collector = sender.Collector(self.world_size, self.gatherer)
         self._packer = Worker("ezpz-metrics-packer", self._pack_routine)
-        self._link = Worker("ezpz-metrics-link", self._link_routine)
+        self._channel = Worker("ezpz-metrics-channel", self._channel_routine)
         self._pid = os.getpid()
         self.hook_exit()
         if self.rank == 0:
-            self._link.poke()
+            self._channel.poke()
 
     def hook_exit(self) -> None:
         """Be first at exit, before whatever has registered itself so far."""
@@ -82,7 +86,7 @@ class Service:
         self.cell, self.busy = cell, True
         if self._dozing:
             self._dozing = False
-            self._link.poke()
+            self._channel.poke()
         self._made_at.clear()
         if self._pid and self.rank == 0:
             self._collector.cell, self._collector.ranks = cell, ranks
@@ -112,7 +116,7 @@ class Service:
                 self._at_exit = [*self._at_exit[-63:], stream]
         if shared and self.rank != 0 and self._shipper is None:
             self._shipper = sender.Shipper(self.rank, self.world_size, self.flush)
-            self._link.poke()
+            self._channel.poke()
         return stream
 
     def attend(self) -> None:
@@ -149,7 +153,7 @@ class Service:
                     run.tracker.flush(timeout=0)
 
         self.flush()
-        self._link.call(job, timeout)
+        self._channel.call(job, timeout)
         self._tell()
         self.busy = False
 
@@ -157,7 +161,7 @@ class Service:
         """Bring this rank's rows, and on rank 0 the other ranks' too, to where `stream` reads them."""
         self.flush()
         if self.rank == 0 and stream.shared and self.world_size > 1:
-            self._link.call(lambda: self._collector.settle(stream.run, stream.opened), 40)
+            self._channel.call(lambda: self._collector.settle(stream.run, stream.opened), 40)
         if stream.run is not None:
             self.gatherer.write_again([stream.run])
 
@@ -168,15 +172,13 @@ class Service:
         self.flush()
         if in_script and self.rank == 0:
             failed = hasattr(sys, "last_value")
-            self._link.call(lambda: self._collector.see_off(self._last_opened, not failed), 1e6)
+            self._channel.call(lambda: self._collector.see_off(self._last_opened, not failed), 1e6)
         elif in_script and self._shipper is not None:
-            self._link.call(self._leave, 1e6)
+            self._channel.call(self._leave, 1e6)
         self._packer.stop(1)
-        self._link.stop(2)
+        self._channel.stop(2)
         self._pid = -1
         if self.rank == 0:
-            from ezpz_nb.history.sinks.tracker import finish_all
-
             self.gatherer.write_again(self.gatherer.active())
             if in_script:
                 self.gatherer.warn_of_flags(wait=False)
@@ -184,7 +186,7 @@ class Service:
 
     def _leave(self) -> None:
         if self._shipper is not None and not self._shipper.leave():
-            for path in filter(None, [stream.rescue(self.world_size) for stream in self._at_exit]):
+            for path in filter(None, [stream.write_own_run(self.world_size) for stream in self._at_exit]):
                 warn(f"Rank 0 did not gather all of rank {self.rank}'s metrics, so they are in {path}.")
 
     def _pack_routine(self) -> float | None:
@@ -193,7 +195,7 @@ class Service:
             return None
         self.awake = True
         self._pack()
-        return sender.interval(self.world_size)
+        return batch_interval(self.world_size)
 
     def _pack(self) -> None:
         from ezpz_nb.history.pipeline.batch import encode, make_batch
@@ -221,9 +223,9 @@ class Service:
                         stream.keep(batch.text)
             finally:
                 self.packs += 1
-            self._link.poke()
+            self._channel.poke()
 
-    def _link_routine(self) -> float | None:
+    def _channel_routine(self) -> float | None:
         was_busy = self.busy  # a cell that ends during this round is reported in the next
         pause = self._gather() if self.rank == 0 else self._shipper.routine() if self._shipper else None
         self._dozing = pause is not None  # before the check: `begin` pokes us from now on

@@ -97,6 +97,8 @@ class Outbox:
 
 @dataclass(frozen=True)
 class Status:
+    """What a rank last told rank 0 of itself."""
+
     sent: int = 0
     round: int = 0  # the latest that this rank has answered
     present: bool = False
@@ -104,6 +106,8 @@ class Status:
 
 
 class Sender:
+    """A rank's end of the channel."""
+
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank = rank
         self.outbox = Outbox()
@@ -151,6 +155,8 @@ class Sender:
 
 
 class Receiver:
+    """Rank 0's end of the channel."""
+
     def __init__(self, world_size: int) -> None:
         self.statuses = dict.fromkeys(range(1, world_size), Status())
         self.taken = dict.fromkeys(self.statuses, 0)

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb.history.storage import runfile
 
 if TYPE_CHECKING:
-    from ezpz_nb.history.pipeline.batch import Axis
     from ezpz_nb.history.pipeline.gatherer import Run
+    from ezpz_nb.history.storage.curve import Axis
 
 
 class Stream:
@@ -47,7 +47,7 @@ class Stream:
         lines = (line.decode("ascii") for chunk in self._chunks() for line in chunk)
         return runfile.parse_rows(enumerate(lines, 1), "this rank's rows")
 
-    def rescue(self, world_size: int) -> Path | None:
+    def write_own_run(self, world_size: int) -> Path | None:
         """Write the kept rows as a run of their own."""
         if self._rows is None:
             return None

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history import sinks
 from ezpz_nb.history.notices import warn, warn_once
-from ezpz_nb.history.pipeline.sender import interval
-from ezpz_nb.history.pipeline.worker import Worker
 from ezpz_nb.history.sinks import wandb_setup
+from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from ezpz_nb.history.pipeline.batch import Batch
-    from ezpz_nb.history.pipeline.gatherer import Run
+    import numpy as np
+
+    # A row for the sinks alone, or a rank and its series: by key, the three rows x, step and value.
+    _Item = dict[str, Any] | tuple[int, Mapping[str, np.ndarray]]
 
 _BACKLOG_LIMIT = 1_000_000  # values
 _worker: list[Worker] = []
@@ -29,8 +30,11 @@ _unfinished: dict[Tracker, None] = {}
 
 def open_sinks(
     backends: Any, project: str | None, config: Any, name: str | None
-) -> Callable[[Run], list[Any]]:
-    """Check `backends` now, on every rank. The function that is returned opens them, on rank 0."""
+) -> Callable[[Callable[[], Path]], list[Any]]:
+    """Check `backends` now, on every rank.
+
+    The function that is returned opens them, on rank 0. It takes one that makes and returns the run's file.
+    """
     if backends is None:
         backends = ["wandb"] if project or wandb_setup.active_run() is not None else []
     elif isinstance(backends, str):
@@ -47,15 +51,15 @@ def open_sinks(
             )
     use_wandb = "wandb" in chosen and not wandb_setup.is_disabled()
 
-    def tensorboard(run: Run) -> sinks.TensorBoardSink:
-        path, root = run.path or run.create_file(), os.environ.get("TENSORBOARD_DIR")
+    def tensorboard(path: Path) -> sinks.TensorBoardSink:
+        root = os.environ.get("TENSORBOARD_DIR")
         return sinks.TensorBoardSink(Path(root, path.parent.name) if root else path.parent / "tensorboard")
 
-    def open_all(run: Run) -> list[Any]:
+    def open_all(run_file: Callable[[], Path]) -> list[Any]:
         opened = [item for item in chosen if not isinstance(item, str)]
         for label, wanted, make in (
             ("W&B", use_wandb, lambda: sinks.WandbSink(project, config, name)),
-            ("TensorBoard", "tensorboard" in chosen, lambda: tensorboard(run)),
+            ("TensorBoard", "tensorboard" in chosen, lambda: tensorboard(run_file())),
         ):
             try:
                 opened += [make()] if wanted else []
@@ -89,7 +93,7 @@ class Tracker:
     def __init__(self, opened: list[Any], world_size: int) -> None:
         self.sinks = opened
         self._world_size = world_size
-        self._inbox: deque[Batch | dict[str, Any]] = deque()
+        self._inbox: deque[_Item] = deque()
         self._added = self._taken = 0
         self._open: dict[tuple[float, float], tuple[float, dict[str, dict[int, float]]]] = {}
         if opened:
@@ -102,8 +106,8 @@ class Tracker:
         """Send anything that the sinks accept, such as an image or text, to them alone."""
         self._put(dict(row), len(row))
 
-    def add(self, batch: Batch) -> None:
-        self._put(batch, sum(series.shape[1] for series in batch.series.values()))
+    def add(self, rank: int, by_key: Mapping[str, np.ndarray]) -> None:
+        self._put((rank, by_key), sum(series.shape[1] for series in by_key.values()))
 
     def flush(self, timeout: float = 60) -> None:
         """Send the steps that are still held back for a slower rank."""
@@ -116,7 +120,7 @@ class Tracker:
             warn(f"A metrics sink had not finished after {timeout:g} s. The run's own file is complete.")
         _unfinished.pop(self, None)
 
-    def _put(self, item: Batch | dict[str, Any], size: int) -> None:
+    def _put(self, item: _Item, size: int) -> None:
         if not self.sinks:
             return
         if self._added - self._taken > _BACKLOG_LIMIT:
@@ -133,14 +137,15 @@ class Tracker:
             item = self._inbox.popleft()
             if isinstance(item, dict):
                 self._taken += len(item)
-                self._tell_sinks(lambda sink, row=item: sink.log(dict(row), None))  # type: ignore[misc]
+                self._log(item, None)
                 continue
-            for key, series in item.series.items():
+            rank, logged = item
+            for key, series in logged.items():
                 for x, step, value in series.T.tolist():
                     by_rank = self._open.setdefault((x, step), (now, {}))[1].setdefault(key, {})
-                    self._taken += item.rank in by_rank  # logged twice at one step: the later value stands
-                    by_rank[item.rank] = value
-        overdue = now - 4 - 2 * interval(self._world_size)
+                    self._taken += rank in by_rank  # logged twice at one step: the later value stands
+                    by_rank[rank] = value
+        overdue = now - 4 - 2 * batch_interval(self._world_size)
         for place in sorted(self._open):
             since, by_key = self._open[place]
             counts = [len(by_rank) for by_rank in by_key.values()]
@@ -148,8 +153,10 @@ class Tracker:
                 break
             del self._open[place]
             self._taken += sum(counts)
-            row, step = combine(by_key, self._world_size > 1), int(place[1])
-            self._tell_sinks(lambda sink, row=row, step=step: sink.log(dict(row), step))  # type: ignore[misc]
+            self._log(combine(by_key, self._world_size > 1), int(place[1]))
+
+    def _log(self, row: dict[str, Any], step: int | None) -> None:
+        self._tell_sinks(lambda sink: sink.log(dict(row), step))
 
     def _finish(self) -> None:
         self._send(everything=True)

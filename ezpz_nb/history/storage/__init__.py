@@ -1,1 +1,1 @@
-"""A run on disk, and as tables and reports."""
+"""A run on disk, and as tables, curves and reports."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ezpz_nb.history.pipeline.batch import Axis, Batch
-from ezpz_nb.history.pipeline.gatherer import Run, RunOptions
+from ezpz_nb.history.storage.curve import Axis
+from ezpz_nb.history.storage.run_curves import RunCurves
 from ezpz_nb.history.storage.runfile import ParsedRow
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import format_number
@@ -50,6 +50,8 @@ def _column(numbers: array[float], whole: bool) -> Column:
 
 @dataclass(frozen=True)
 class Table:
+    """All of a run's values, as one column a metric."""
+
     columns: dict[str, Column]
 
     @classmethod
@@ -121,16 +123,16 @@ class Table:
             frame.attrs["not_finite"] = flags
         return frame
 
-    def to_run(self, name: str) -> Run:
+    def to_run(self, name: str) -> RunCurves:
         """The curves that a live dashboard would have drawn."""
-        run = Run(name, 1, RunOptions())
+        run = RunCurves(name)
         for key, column in self.columns.items():
             starts = np.flatnonzero(np.diff(column.rank, prepend=-1))
             for start, stop in zip(starts, [*starts[1:], len(column.rank)]):
                 steps = column.step[start:stop].astype(np.float64)
                 series = np.stack([Axis().place(steps), steps, column.value[start:stop]])
                 times = (float(column.time[start]), float(column.time[stop - 1]))
-                run.add(Batch("", name, int(column.rank[start]), b"", {key: series}, {key: times}))
+                run.extend(key, int(column.rank[start]), series, times)
         return run
 
     def _index(self, per_rank: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:

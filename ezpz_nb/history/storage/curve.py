@@ -20,6 +20,20 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 X, LOW, HIGH, X_AT_MIN, MIN, X_AT_MAX, MAX, SUM, COUNT = range(9)
 
 
+class Axis:
+    """Where one metric's steps are drawn. When steps start again, as in each epoch, x goes on."""
+
+    def __init__(self) -> None:
+        self.step = -np.inf
+        self.offset = 0.0
+
+    def place(self, steps: np.ndarray) -> np.ndarray:
+        falls = np.concatenate(([self.step], steps[:-1])) - steps
+        offsets = self.offset + np.cumsum(np.where(falls > 0, falls + 1, 0))
+        self.step, self.offset = steps[-1], offsets[-1]
+        return steps + offsets
+
+
 def _merge(buckets: np.ndarray, width: float) -> np.ndarray:
     buckets = buckets[:, np.argsort(buckets[X], kind="stable")]
     slots = buckets[X] // width

@@ -13,6 +13,11 @@ from collections.abc import Callable
 from ezpz_nb.history.notices import warn_once
 
 
+def batch_interval(world_size: int) -> float:
+    """Seconds between a rank's batches. It grows with the world, to hold rank 0's load down."""
+    return min(max(0.5, world_size / 256), 4.0)
+
+
 class Worker:
     """Runs `routine` whenever it is poked, and again after the seconds that it returns (None: never)."""
 
