@@ -1,4 +1,3 @@
 """Another name for `ezpz_nb.dist`, as in ezpz."""
 
 from ezpz_nb.dist import *  # noqa: F403
-from ezpz_nb.dist import __all__ as __all__

@@ -1,14 +1,5 @@
 """Complete training programs: `ezpz_nb.examples.fsdp`, and what it shares with `ezpz_nb.test_dist`."""
 
-from __future__ import annotations
+from ezpz_nb import _lazy_exports
 
-from importlib import import_module
-from typing import Any
-
-__all__ = ["fsdp"]
-
-
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__, __dir__, __all__ = _lazy_exports(__name__)

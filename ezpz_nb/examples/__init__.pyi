@@ -1,0 +1,3 @@
+# The public names, for type checkers and for `__init__.py`, which loads each on first use.
+
+from ezpz_nb.examples import fsdp as fsdp
