@@ -40,6 +40,8 @@ def _lazy_exports(package: str, star_modules: bool = True) -> tuple:
 
 __getattr__, __dir__, __all__ = _lazy_exports(__name__, star_modules=False)
 
+sys.modules[f"{__name__}.notebook.running"] = sys.modules[__name__]  # where 0.1.0's pickles have CellResult
+
 
 def load_ipython_extension(shell: object) -> None:
     """Register the magics. `%load_ext ezpz_nb` calls this."""
