@@ -34,6 +34,8 @@ _FACTS = {"format": str, "backend": str, "world_size": int, "steps": int, "data"
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint's data folder, and the facts in its manifest."""
+
     folder: Path
     facts: dict[str, Any]
 

@@ -15,6 +15,8 @@ _EPOCHS_APART = 100_003
 
 
 class _Share(Sampler):
+    """One rank's indices: every `size`th of an order that all ranks share."""
+
     def __init__(self, length: int, rank: int, size: int, shuffle: bool, seed: int, even: bool) -> None:
         self.total = length - length % size if even else length
         self.length, self.rank, self.size, self.shuffle, self.seed = length, rank, size, shuffle, seed

@@ -6,7 +6,7 @@ import copy
 import inspect
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -108,11 +108,8 @@ class DeepSpeedBackend(Backend):
                 f"ZeRO stage {self._stage} must exchange every batch's gradients, so it has no no_sync(): "
                 "use gradient_accumulation_steps."
             )
-        with ExitStack() as stack:
-            nested = self._paused
-            stack.enter_context(super().no_sync())
-            if not nested:
-                stack.enter_context(self.model.no_sync())
+        nested = self._paused
+        with super().no_sync(), nullcontext() if nested else self.model.no_sync():
             yield
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -85,9 +86,7 @@ def find_blocks(
             raise UsageError(f"blocks names {names}, but the model has no such part.")
         return blocks
     # A parameter that is tied to another part must stay with the root, which sees both uses.
-    uses: dict[int, int] = {}
-    for _, parameter in model.named_parameters(remove_duplicate=False):
-        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return [block for block in _members(model, least) if all(uses[id(p)] == 1 for p in block.parameters())]
 
 

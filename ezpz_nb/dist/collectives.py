@@ -32,14 +32,9 @@ def wire_device(group: Any = None) -> torch.device:
     import torch
     import torch.distributed as dist
 
-    return torch.device("cpu") if "gloo" in dist.get_backend(group) else _accelerator_or_cpu()
-
-
-def _accelerator_or_cpu() -> torch.device:
-    import torch
-
-    device = devices.own_device()
-    return device if device.type in devices.ACCELERATORS else torch.device("cpu")
+    if "gloo" not in dist.get_backend(group) and (own := devices.own_device()).type in devices.ACCELERATORS:
+        return own
+    return torch.device("cpu")
 
 
 def barrier(device: Any = None, group: Any = None, async_op: bool = False, device_ids: Any = None) -> Any:

@@ -58,6 +58,8 @@ class Layout:
 
 @dataclass
 class _Groups:
+    """One layout's process groups, valid for as long as `world` is the default group."""
+
     layout: Layout
     backends: Mapping[str, str]
     timeout: timedelta

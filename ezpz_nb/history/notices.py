@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+
+from ezpz_nb.dist.logs import notice
 
 _told: set[object] = set()
 
@@ -18,5 +19,4 @@ def warn_once(message: str, topic: object = None) -> None:
 def warn(message: str) -> None:
     # Not `warnings`: a filter could turn this into an exception in the training loop.
     with contextlib.suppress(OSError, ValueError):
-        sys.stderr.write(f"ezpz_nb: {message}\n")
-        sys.stderr.flush()
+        notice(message)

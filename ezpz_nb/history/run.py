@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import placement
 from ezpz_nb.history import values
+from ezpz_nb.history.pipeline.gatherer import RunOptions
 from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.settings import to_plain
@@ -46,8 +47,6 @@ class History:
         backends: Any = None,
         name: str | None = None,
     ) -> None:
-        from ezpz_nb.history.pipeline.gatherer import RunOptions
-
         self.keys = [keys] if isinstance(keys, str) else list(keys or ())
         self.config = to_plain(config)
         self.report_dir = None if report_dir is None else Path(report_dir).expanduser().absolute()

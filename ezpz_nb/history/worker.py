@@ -28,9 +28,6 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
-
     def poke(self) -> None:
         if self._jobs.empty():
             self._jobs.put(None)
@@ -47,7 +44,7 @@ class Worker:
                 done.release()
 
         self._jobs.put(run)
-        return self.is_alive() and done.acquire(timeout=max(timeout, 0))
+        return self._thread.is_alive() and done.acquire(timeout=max(timeout, 0))
 
     def stop(self, timeout: float) -> None:
         """End the thread. One that comes back from torch while Python shuts down aborts the process."""

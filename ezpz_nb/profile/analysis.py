@@ -21,6 +21,8 @@ _NOTABLE_SHARE, _NOTABLE_SECONDS = 0.1, 0.005  # less waiting than this is ordin
 
 @dataclass(frozen=True)
 class Comparison:
+    """Where each rank's time went, and which rank the others wait for, if any."""
+
     ranks: list[RankTime]
     slowest: int | None
     verdict: str

@@ -130,13 +130,11 @@ def _name(frame: str) -> str:
 
 
 def _functions(stacks: dict[Stack, float]) -> list[Operator]:
-    table: dict[str, Operator] = {}
     names = {frame: _name(frame) for stack in stacks for frame in set(stack)}
+    table = {name: empty_operator(name, None) for name in names.values()}
     for stack, seconds in stacks.items():
         for name in {names[frame] for frame in stack}:
-            (table.get(name) or table.setdefault(name, empty_operator(name, None)))["total_seconds"] += (
-                seconds
-            )
+            table[name]["total_seconds"] += seconds
         table[names[stack[-1]]]["self_seconds"] += seconds
     return top_operators(table.values())
 

@@ -94,14 +94,10 @@ def _tree(view: ProfileView) -> str:
 
 
 def _notes(view: ProfileView) -> list[str]:
-    hidden = len(view.ranks) - _RANKS
-    more = (
-        [f"The ranks that waited least and most are shown; .ranks has the other {hidden}."]
-        if hidden > 0
-        else []
-    )
-    none = [] if view.report["ops"] else [f"Nothing was recorded on rank {view.report['rank']}."]
-    return [*none, *more, *view.notes]
+    notes = [] if view.report["ops"] else [f"Nothing was recorded on rank {view.report['rank']}."]
+    if (hidden := len(view.ranks) - _RANKS) > 0:
+        notes.append(f"The ranks that waited least and most are shown; .ranks has the other {hidden}.")
+    return [*notes, *view.notes]
 
 
 def _shown_ranks(view: ProfileView) -> list[RankTime]:

@@ -6,6 +6,7 @@ from collections import Counter
 from html import escape
 
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.views.text import text_table
 
 _HEADINGS = ("rank", "host", "device", "pid", "state", "memory")
 _MAX_ROWS = 64
@@ -17,17 +18,9 @@ def _gigabytes(size: int) -> str:
 
 
 def _cells(rank: RankStatus) -> tuple[str, ...]:
-    memory = _gigabytes(rank.memory) + (
-        f" + {_gigabytes(rank.device_memory)} on device" if rank.device_memory else ""
-    )
-    return (
-        str(rank.rank),
-        rank.host,
-        rank.device,
-        str(rank.pid),
-        rank.state,
-        "" if rank.state == "dead" else memory,
-    )
+    on_device = f" + {_gigabytes(rank.device_memory)} on device" if rank.device_memory else ""
+    memory = "" if rank.state == "dead" else _gigabytes(rank.memory) + on_device
+    return str(rank.rank), rank.host, rank.device, str(rank.pid), rank.state, memory
 
 
 def _rows(status: ClusterStatus) -> list[tuple[str, ...]]:
@@ -53,9 +46,7 @@ def _summary(status: ClusterStatus) -> str:
 
 def status_text(status: ClusterStatus) -> str:
     rows = [_HEADINGS, *_rows(status)] if status.ranks else []
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, _summary(status)])
+    return "\n".join(filter(None, [text_table(rows, left=len(_HEADINGS)), _summary(status)]))
 
 
 def status_html(status: ClusterStatus) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # One a run, each legible on white and on black.
@@ -76,7 +76,7 @@ def file_stem(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.=-]+", "_", text).strip("._=-")[:80] or "unnamed"
 
 
-def text_table(rows: list[list[str]], left: int = 1) -> str:
+def text_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Align columns; the first `left` of them to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join(

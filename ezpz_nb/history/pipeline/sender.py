@@ -5,15 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ezpz_nb.history.notices import warn_once
 from ezpz_nb.history.pipeline import store_channel
+from ezpz_nb.history.pipeline.gatherer import Gatherer, Run
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.ranks import name_ranks
-
-if TYPE_CHECKING:
-    from ezpz_nb.history.pipeline.gatherer import Gatherer, Run
 
 _PATIENCE = 5.0  # seconds for a rank to answer, on top of its interval
 

@@ -13,21 +13,18 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ezpz_nb.dist import placement
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.pipeline import sender, store_channel
+from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.sinks.tracker import finish_all
 from ezpz_nb.history.values import read_device_values
 from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks
-
-if TYPE_CHECKING:
-    from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
 
 DEFAULT_SITE = "log"
 PENDING_LIMIT = 20_000  # rows; beyond it the training thread waits for the packer
@@ -41,6 +38,7 @@ class Service:
 
     def __init__(self) -> None:
         self.pending: deque[tuple[Stream, int, float, dict[str, Any]]] = deque()
+        self.gatherer = Gatherer()
         self.awake = False
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None
@@ -56,12 +54,6 @@ class Service:
         self._at_exit: list[Stream] = []
         self._stuck_at = -1
         self._shipper: sender.Shipper | None = None
-
-    @cached_property
-    def gatherer(self) -> Gatherer:
-        from ezpz_nb.history.pipeline.gatherer import Gatherer
-
-        return Gatherer()
 
     def start(self) -> None:
         if self._pid:

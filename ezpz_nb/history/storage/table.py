@@ -84,12 +84,8 @@ class Table:
             bad = column.where(~np.isfinite(column.value))
             if len(bad.value):
                 first = np.lexsort((bad.rank, bad.step, bad.lap))[0]
-                value, step, rank = (
-                    format_number(bad.value[first]),
-                    int(bad.step[first]),
-                    int(bad.rank[first]),
-                )
-                found[key] = {"value": value, "step": step, "rank": rank, "count": len(bad.value)}
+                place = {"step": int(bad.step[first]), "rank": int(bad.rank[first])}
+                found[key] = {"value": format_number(bad.value[first]), **place, "count": len(bad.value)}
         return found
 
     def after_warmup(self, warmup: float) -> Table:
