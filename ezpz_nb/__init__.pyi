@@ -61,7 +61,7 @@ from ezpz_nb.job import make_hostfile_from_slurm_env as make_hostfile_from_slurm
 from ezpz_nb.job import write_hostfile_from_list_of_hosts as write_hostfile_from_list_of_hosts
 from ezpz_nb.job import write_localhost_to_hostfile as write_localhost_to_hostfile
 from ezpz_nb.notebook.cluster import Cluster as Cluster
-from ezpz_nb.notebook.execution.running import CellResult as CellResult
+from ezpz_nb.notebook.execution.cell import CellResult as CellResult
 from ezpz_nb.profile import add_profiling_args as add_profiling_args
 from ezpz_nb.profile import compute_mfu as compute_mfu
 from ezpz_nb.profile import estimate_model_flops as estimate_model_flops
