@@ -17,7 +17,7 @@ from ezpz_nb.job.hosts.hostlist import check_host
 from ezpz_nb.job.launch.environment import job_variables
 from ezpz_nb.job.schedulers import find_job, job_status
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.system.state_dir import read_versioned, state_folder, state_home, write_whole
+from ezpz_nb.system.state_dir import read_text, read_versioned, state_folder, state_home, write_whole
 
 VERSION = 1
 EXPORTED = "EZPZ_NB_JOBENV"
@@ -97,7 +97,7 @@ def load(job_id: str | None, environ: Mapping[str, str]) -> SavedJob:
     if len(running) > 1:
         ids = ", ".join(str(job.allocation.job_id) for job in running)
         raise UsageError(f"Several saved jobs are running ({ids}): name one, as `ezpz-nb jobenv load JOB`.")
-    write_whole(_loaded_path(environ), running[0].path.read_text())
+    write_whole(_loaded_path(environ), read_text(running[0].path, "saved job"))
     for job in saved:
         if job not in running:
             job.path.with_suffix(".hosts").unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from pathlib import Path
@@ -10,6 +11,12 @@ from typing import Any
 SETTINGS = "settings.json"
 ENGINE_CONNECTION = "ipcontroller-engine.json"
 CLIENT_CONNECTION = "ipcontroller-client.json"
+
+
+def open_text(path: str | os.PathLike[str], errors: str = "strict") -> io.TextIOWrapper:
+    """Open a file that someone may have saved as UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    file = open(path, "rb")  # noqa: SIM115
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
 
 
 def replace_privately(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""The user's private folder, which every node of a cluster sees."""
+"""The user's private folder, which every node sees, and reading and writing with errors for the user."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.job.hosts.hostfile import read_text
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.system.files import replace_privately
+from ezpz_nb.system.files import open_text, replace_privately
+
+_MAX_CHARACTERS = 256 * 2**20  # a PBS nodefile has a line for each process
 
 
 def state_home(environ: Mapping[str, str] | None = None) -> Path:
@@ -57,6 +58,17 @@ def write_whole(path: Path, text: str) -> Path:
             f"Cannot write {path} ({error.strerror}): check its folder and your quota."
         ) from None
     return path
+
+
+def read_text(path: str | Path, what: str) -> str:
+    try:
+        with open_text(path, errors="replace") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {path} ({error.strerror}): check its path.") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise UsageError(f"{path} is too large for a {what}: check its path.")
+    return text
 
 
 def read_versioned(path: Path, what: str, version: int) -> dict[str, Any]:

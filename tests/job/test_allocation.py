@@ -6,6 +6,7 @@ import pytest
 from ezpz_nb import UsageError
 from ezpz_nb.job import Allocation, LaunchOptions, find_allocation, job_end_time
 from ezpz_nb.job.schedulers import job_status, slurm
+from ezpz_nb.system import programs
 from tests.job import qstat
 
 SLURM = {

@@ -66,6 +66,13 @@ def test_it_does_not_guess_between_running_jobs(site):
         jobenv.load("8", site.environ)
 
 
+def test_a_saved_job_that_an_editor_turned_into_utf_16_loads(site):
+    path = save(site).path
+    path.write_text(path.read_text(), encoding="utf-16")
+    jobenv.load(None, site.environ)
+    assert find_allocation(None, site.environ).hosts == ("a", "b")
+
+
 def test_saving_needs_a_job(site):
     with pytest.raises(UsageError, match="in no job"):
         jobenv.save(site.environ)

@@ -74,6 +74,17 @@ def test_a_killed_run_can_still_be_renamed():
     assert (run.name, run.history) == ('lr "0.1"', ALL)
 
 
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_run_keeps_its_name_and_can_be_renamed_in_any_encoding(encoding, bom):
+    saved = bom + (TEXT + '\n{"rename":"first"}\n').replace("\n", "\r\n")
+    run = load(saved.encode(encoding))
+    assert run.name == "first"
+    runfile.rename(run.path, "naïve")
+    assert (run.name, ezpz.History.load(run.path).history) == ("naïve", ALL)
+    assert run.path.read_bytes().decode(encoding) == saved + '\n{"rename":"na\\u00efve"}\n'
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import json
 import math
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.files import open_text
 from ezpz_nb.views.text import file_stem
 
 ParsedRow = tuple[int, int, float, dict[str, Any]]  # step, rank, time, metrics
@@ -24,7 +24,7 @@ FORMAT = "ezpz_nb.metrics"
 VERSION = 1
 FILE_NAME = "metrics.jsonl"
 RUNS_FOLDER = Path("outputs", "runs")
-_RENAME = b'\n{"rename":'
+_RENAME = '\n{"rename":'
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}  # strict JSON has none of them
 
 
@@ -93,7 +93,13 @@ def append(path: Path, text: bytes) -> None:
 
 def rename(path: Path, name: str) -> None:
     # The leading newline keeps this record clear of a row that a killed run left unfinished.
-    append(path, _RENAME + json.dumps(name).encode("ascii") + b"}\n")
+    append(path, (_RENAME + json.dumps(name) + "}\n").encode(_codec(path)))
+
+
+def _codec(path: Path) -> str:
+    """The encoding of the middle of the file. Asked past any BOM, it names the byte order and adds no BOM."""
+    with open(path, "rb") as file:
+        return json.detect_encoding(file.read(8)[4:])
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -107,9 +113,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 def _open(path: Path) -> IO[str]:
     try:
-        with open(path, "rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return open(path, encoding="utf-16" if wide else "utf-8-sig")
+        return open_text(path)
     except OSError as error:
         raise UsageError(f"Cannot read the run {path}: {error.strerror}.") from None
 
@@ -138,13 +142,12 @@ def _parse_header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, Any
 def read_header(path: Path) -> dict[str, Any]:
     """The header, under the run's latest name."""
     with _open(path) as file:
-        header = _parse_header(path, enumerate(file, 1))
+        header, codec = _parse_header(path, enumerate(file, 1)), _codec(path)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start = content.rfind(_RENAME)
-            if start >= 0:
-                content.seek(start + 1)
-                match = re.fullmatch(rb'\{"rename":("(?:[^"\\]|\\.)*")\}\s*', content.readline())
-                if match:
+            if (start := content.rfind(_RENAME.encode(codec))) >= 0:
+                end = content.find("\n".encode(codec), start + 1)
+                line = content[start : end if end >= 0 else None].decode(codec, "replace")
+                if match := re.fullmatch(r'\n\{"rename":("(?:[^"\\]|\\.)*")\}\s*', line):
                     header["name"] = json.loads(match[1])
     header["name"] = str(header.get("name") or path.parent.name)
     return header

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,8 +9,8 @@ from dataclasses import dataclass
 
 from ezpz_nb.job.hosts.hostlist import MAX_HOSTS, expand_entry, quote, same_host, short_name, split_entries
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.state_dir import read_text
 
-_MAX_BYTES = 256 * 2**20  # a PBS nodefile has a line for each process
 _SETTING = re.compile(r"[\s,]+(slots|cpu|count|max[-_]slots)\s*=\s*([^\s,]*)", re.IGNORECASE)
 
 
@@ -67,16 +66,16 @@ def distinct_hosts(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> Hosts:
-    tally = _Tally()
-    for number, line in enumerate(re.split(r"\r\n?|\n", read_text(path, "hostfile")), start=1):
+    path, tally = os.fspath(path), _Tally()
+    for number, line in enumerate(read_text(path, "hostfile").split("\n"), start=1):
         line = line.partition("#")[0].replace("\ufeff", "").strip()
         try:
             _refuse_prose(line)
             tally.add_line(line)
         except UsageError as error:
-            raise UsageError(f"Line {number} of the hostfile {os.fspath(path)}: {error}") from None
+            raise UsageError(f"Line {number} of the hostfile {path}: {error}") from None
     if not tally.slots:
-        raise UsageError(f"The hostfile {os.fspath(path)} names no host: write one on each line.")
+        raise UsageError(f"The hostfile {path} names no host: write one on each line.")
     return tally.hosts()
 
 
@@ -100,25 +99,3 @@ def _entries(line: str) -> Iterator[tuple[str, int | None]]:
         if name.isdigit() or colon and not (re.fullmatch(r"[0-9]{1,7}", count) and int(count) > 0):
             raise UsageError(f"Cannot read {quote(entry)}: write host, host:4 or host slots=4, from 1 up.")
         yield name, int(count) if colon else None
-
-
-def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """Read a file that someone may have saved as UTF-8, UTF-16 or UTF-32, with or without a BOM."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read the {what} {os.fspath(path)} ({error.strerror}): check its path."
-        ) from None
-    if len(data) > _MAX_BYTES:
-        raise UsageError(f"{os.fspath(path)} is too large for a {what}: check its path.")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding, errors="replace")
