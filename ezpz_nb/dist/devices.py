@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     import torch
 
 ACCELERATORS = ("cuda", "xpu")
-_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 def get_placement() -> Placement:
@@ -116,6 +115,8 @@ def claim_device(place: Placement) -> Placement:
     """Choose this rank's device and make it torch's current one."""
     import torch
 
+    from ezpz_nb.job.hosts.resources import VISIBILITY_VARIABLES
+
     kind, index = _wanted_device()
     device = choose_device(place)
     if kind == "mps" and device == "cpu" and place.rank == 0:
@@ -125,7 +126,7 @@ def claim_device(place: Placement) -> Placement:
     if kind in ACCELERATORS:
         usable = _count(kind) if index is None else 1
         # A launcher may give every rank a device of its own, which each then sees as device 0.
-        masked = _count(kind) == 1 and any(name in os.environ for name in (*_VISIBILITY, "SLURM_STEP_GPUS"))
+        masked = _count(kind) == 1 and bool(os.environ.keys() & {*VISIBILITY_VARIABLES, "SLURM_STEP_GPUS"})
         backend = torch.distributed.get_backend() if placement.has_group() else backend_for(kind)
         if place.local_world_size > usable and not masked and backend != "gloo":
             raise UsageError(
@@ -142,20 +143,18 @@ def why_no_gpu() -> str:
     import torch
 
     from ezpz_nb.job.hosts import resources
+    from ezpz_nb.job.schedulers import SCHEDULERS
 
-    promised = any(map(os.environ.get, ("EZPZ_NB_JOB_GPUS", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")))
-    if (
-        os.environ.get("TORCH_DEVICE")
-        or _wanted_device()[0] != "cpu"
-        or not (promised or resources.has_gpu())
-    ):
+    promises = ["EZPZ_NB_JOB_GPUS", *(name for scheduler in SCHEDULERS for name in scheduler.gpu_variables)]
+    as_wanted = os.environ.get("TORCH_DEVICE") or _wanted_device()[0] != "cpu"
+    if as_wanted or not (any(map(os.environ.get, promises)) or resources.has_gpu()):
         return ""
     built_for = resources.torch_accelerator()
     if built_for is None:
         return f"torch {torch.__version__} was built for CPUs only; install the build for your GPUs"
     if resources.count_visible(os.environ) == 0:
-        settings = ", ".join(f"{name}={os.environ[name]!r}" for name in _VISIBILITY if name in os.environ)
-        return f"they are hidden by {settings}"
+        names = [name for name in resources.VISIBILITY_VARIABLES if name in os.environ]
+        return "they are hidden by " + ", ".join(f"{name}={os.environ[name]!r}" for name in names)
     try:
         getattr(torch, "xpu" if built_for == "xpu" else "cuda").init()
     except (RuntimeError, AssertionError, AttributeError) as error:

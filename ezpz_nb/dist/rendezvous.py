@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -166,12 +166,7 @@ def _await_address(file: Path, timeout: float, remedy: str) -> tuple[str, int]:
 
 def _serve_anywhere(one_node: bool, port: int | None, timeout: float) -> tuple[Any, tuple[str, int]]:
     """Open the store where the peers can reach it, when they can still be told the address."""
-    if one_node and not _interface():
-        host = LOOPBACK
-    else:
-        from ezpz_nb.job.hosts.network import reachable_address
-
-        host = reachable_address(_interface())[1]
+    host = LOOPBACK if one_node and not _interface() else _reachable_address()[1]
     wished = None if port else read_port(os.environ.get("MASTER_PORT"), "MASTER_PORT")
     if wished:
         with suppress(StartError):  # a parent process may have left the variable, and still hold the port
@@ -263,6 +258,18 @@ def _interface() -> str | None:
     return name if name and name not in _LOOPBACK_NAMES else None
 
 
+def _reachable_address() -> tuple[str, str]:
+    from ezpz_nb.job.hosts.network import reachable_address
+    from ezpz_nb.job.schedulers import find_job
+
+    def job_hosts() -> Iterator[str]:  # a generator, since the scheduler is seldom needed and may be slow
+        with suppress(UsageError):  # a nodefile exists on the job's first host only
+            if job := find_job(os.environ):
+                yield from job.hosts
+
+    return reachable_address(_interface(), job_hosts())
+
+
 def _is_loopback(host: str) -> bool:
     return host == "localhost" or host.startswith("127.")
 
@@ -276,8 +283,6 @@ def _choose_interface(one_node: bool) -> None:
     elif one_node:
         env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     elif env.get("GLOO_SOCKET_IFNAME", "lo") in _LOOPBACK_NAMES:
-        from ezpz_nb.job.hosts.network import reachable_address
-
-        env["GLOO_SOCKET_IFNAME"] = reachable_address(None)[0]
+        env["GLOO_SOCKET_IFNAME"] = _reachable_address()[0]
     if not one_node and any(name.startswith("hsn") for _, name in socket.if_nameindex()):
         env.setdefault("NCCL_SOCKET_IFNAME", "hsn")  # Slingshot; NCCL would take the management network

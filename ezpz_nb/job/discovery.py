@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ezpz_nb.job import jobenv
 from ezpz_nb.job.hosts.allocation import Allocation
 from ezpz_nb.job.hosts.hostfile import parse_hosts, read_hostfile
-from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers import find_job
 from ezpz_nb.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    from ezpz_nb.job.launch.options import LaunchOptions
 
 
 def find_allocation(

@@ -24,7 +24,7 @@ from ezpz_nb.job.launch.diagnose import known_cause, launcher_is_stuck
 from ezpz_nb.job.launch.mpi import find_launchers, suits
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan, plan_launch
-from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.job.schedulers import SCHEDULERS, job_status
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.processes import end_process_tree
 from ezpz_nb.system.programs import which
@@ -101,7 +101,8 @@ def _scheduler(options: LaunchOptions) -> Check:
         return Check("Scheduler", FAIL, str(error))
     hosts = name_hosts(allocation.hosts)
     if allocation.scheduler is None:
-        submit = next((tool for tool in ("salloc", "qsub", "bsub") if which(tool, os.environ)), None)
+        tools = (scheduler.submit_command for scheduler in SCHEDULERS)
+        submit = next((tool for tool in tools if which(tool, os.environ)), None)
         finding = f"No job; using {allocation}: {hosts}"
         if submit and options.hosts is None and options.hostfile is None:
             remedy = (

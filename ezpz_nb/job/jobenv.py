@@ -12,23 +12,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ezpz_nb.job.hosts.allocation import SCHEDULER_NAMES, Allocation
+from ezpz_nb.job.hosts.allocation import Allocation
 from ezpz_nb.job.hosts.hostlist import check_host
-from ezpz_nb.job.launch.environment import job_variables
-from ezpz_nb.job.schedulers import find_job, job_status
+from ezpz_nb.job.schedulers import find_job, job_status, scheduler_of
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.state_dir import read_text, read_versioned, state_folder, state_home, write_whole
 
 VERSION = 1
 EXPORTED = "EZPZ_NB_JOBENV"
-
-_NODEFILE_VARIABLES = {"pbs": "PBS_NODEFILE", "cobalt": "COBALT_NODEFILE", "lsf": "LSB_DJOB_HOSTFILE"}
-_JOB_ID_VARIABLES = {
-    "slurm": "SLURM_JOB_ID",
-    "pbs": "PBS_JOBID",
-    "cobalt": "COBALT_JOBID",
-    "lsf": "LSB_JOBID",
-}
 
 
 @dataclass(frozen=True)
@@ -54,7 +45,7 @@ class SavedJob:
 
 def save(environ: Mapping[str, str]) -> SavedJob:
     job = find_job(environ)
-    if job is None or job.scheduler is None:
+    if job is None:
         raise UsageError("This shell is in no job: run `ezpz-nb jobenv save` inside salloc, qsub -I or bsub.")
     status = job_status(job, environ)
     if status.running is False:
@@ -63,10 +54,9 @@ def save(environ: Mapping[str, str]) -> SavedJob:
         )
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", f"{job.scheduler}-{job.job_id or job.hosts[0]}")
     folder = state_folder("jobs", environ)
-    variables = job_variables(job.scheduler, environ)
-    nodefile = None
-    if variable := _NODEFILE_VARIABLES.get(job.scheduler):  # the original is on the job's first node only
-        nodefile = environ.get(variable) if job.source == variable else None
+    scheduler = scheduler_of(job)
+    variables = scheduler.job_variables(environ)
+    if variable := scheduler.nodefile_variable:  # the original is on the job's first node only
         lines = [f"{host}\n" * slots for host, slots in zip(job.hosts, job.slots or [1] * len(job.hosts))]
         variables[variable] = str(write_whole(folder / f"{name}.hosts", "".join(lines)))
     record = {
@@ -79,7 +69,7 @@ def save(environ: Mapping[str, str]) -> SavedJob:
         "variables": variables,
         "end_time": status.end_time,
         "saved_on": socket.gethostname(),
-        "nodefile": nodefile,
+        "nodefile": scheduler.nodefile(job, environ),
     }
     return _read(write_whole(folder / f"{name}.json", json.dumps(record, indent=1)))
 
@@ -122,7 +112,7 @@ def exported_job(environ: Mapping[str, str]) -> Allocation | None:
     if not environ.get(EXPORTED) or not os.path.exists(environ[EXPORTED]):
         return None
     job = _read(Path(environ[EXPORTED]))
-    if environ.get(_JOB_ID_VARIABLES[str(job.allocation.scheduler)]) != job.allocation.job_id:
+    if environ.get(scheduler_of(job.allocation).job_id_variable) != job.allocation.job_id:
         return None
     return _if_running(job, environ, "open a new shell")
 
@@ -155,7 +145,7 @@ def _read(path: Path) -> SavedJob:
             variables=variables,
         )
         end_time = None if record["end_time"] is None else float(record["end_time"])
-        known = allocation.hosts and allocation.scheduler in SCHEDULER_NAMES
+        known = allocation.hosts and scheduler_of(allocation).name
         per_host = {len(allocation.slots), len(allocation.cpus)} <= {0, len(allocation.hosts)}
         if known and per_host and all(name.isidentifier() for name, _ in variables):
             return SavedJob(path, allocation, end_time, record["saved_on"], record["nodefile"])

@@ -12,29 +12,23 @@ from typing import Union
 
 from ezpz_nb.job.discovery import find_allocation
 from ezpz_nb.job.hosts.hostfile import read_hostfile
-from ezpz_nb.job.hosts.hostlist import check_host, same_host
-from ezpz_nb.job.launch.environment import job_variables, launcher_rank
+from ezpz_nb.job.hosts.hostlist import check_host
+from ezpz_nb.job.launch.environment import launcher_rank
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan, plan_launch
-from ezpz_nb.job.schedulers import pbs, slurm
+from ezpz_nb.job.schedulers import SCHEDULERS, pbs, scheduler_of, slurm
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.state_dir import state_folder, state_home, write_whole
 
 PathLike = Union[str, "os.PathLike[str]"]
-
-_SCHEDULER_MARKS = {
-    "SLURM": ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODELIST"),
-    "PBS": ("PBS_JOBID", "PBS_NODEFILE"),
-    "COBALT": ("COBALT_JOBID", "COBALT_NODEFILE"),
-    "LSF": ("LSB_JOBID", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE", "LSB_HOSTS"),
-}
+_PBS = pbs.Pbs()
 
 
 def get_scheduler() -> str:
     """Return `SLURM`, `PBS`, `COBALT` or `LSF` in a job, and `UNKNOWN` outside one."""
-    for scheduler, variables in _SCHEDULER_MARKS.items():
-        if any(map(os.environ.get, variables)):
-            return scheduler
+    for scheduler in SCHEDULERS:
+        if scheduler.in_job(os.environ):
+            return scheduler.name.upper()
     try:
         return (find_allocation().scheduler or "unknown").upper()
     except UsageError:  # the loaded job has finished
@@ -52,13 +46,14 @@ def get_hostfile_with_fallback(hostfile: PathLike | None = None) -> Path:
         read_hostfile(hostfile)
         return Path(hostfile)
     allocation = find_allocation()
-    if allocation.source in ("PBS_NODEFILE", "COBALT_NODEFILE"):
-        return Path(os.environ[allocation.source])
+    scheduler = scheduler_of(allocation)
+    if scheduler.nodefile_is_hostfile and (nodefile := scheduler.nodefile(allocation, os.environ)):
+        return Path(nodefile)
     return _write_hosts(allocation.hosts, None)
 
 
 def make_hostfile_from_slurm_env(outfile: PathLike | None = None) -> Path:
-    allocation = slurm.find(os.environ)
+    allocation = slurm.Slurm().find_job(os.environ)
     if allocation is None:
         raise UsageError("SLURM_JOB_NODELIST is not set: call this inside salloc, sbatch or srun.")
     return _write_hosts(allocation.hosts, outfile)
@@ -82,21 +77,21 @@ def write_localhost_to_hostfile(hostfile: PathLike | None = None) -> Path:
 
 
 def get_running_jobs_from_qstat() -> list[int]:
-    return [_number(job.id) for job in _running_jobs()]
+    return [pbs.job_number(job.id) for job in pbs.running_jobs(os.environ)]
 
 
 def get_pbs_jobid_from_qstat() -> int:
     """Return the number of the job in PBS_JOBID, else of the one job of yours that holds this host."""
-    return _number(os.environ.get("PBS_JOBID") or _job_on_this_host().id)
+    return pbs.job_number(os.environ.get(_PBS.job_id_variable) or pbs.job_on_this_host(os.environ).id)
 
 
 def get_pbs_nodefile_from_qstat() -> Path:
     """Return PBS_NODEFILE where it exists, else a private file of the hosts that qstat lists."""
-    nodefile = os.environ.get("PBS_NODEFILE")
+    nodefile = os.environ.get(_PBS.nodefile_variable)
     if nodefile and os.path.exists(nodefile):
         return Path(nodefile)
-    allocation = pbs.find(os.environ) if os.environ.get("PBS_JOBID") else None
-    return _write_hosts(allocation.hosts if allocation else _job_on_this_host().hosts, None)
+    job = _PBS.find_job(os.environ) if os.environ.get(_PBS.job_id_variable) else None
+    return _write_hosts((job or pbs.job_on_this_host(os.environ)).hosts, None)
 
 
 def get_pbs_launch_cmd(
@@ -126,8 +121,8 @@ def get_pbs_launch_info(hostfile: PathLike | None = None) -> dict[str, str]:
 
 def get_pbs_env(hostfile: PathLike | None = None) -> dict[str, str]:
     """Return the PBS_* variables, and in a job or with a hostfile the launch information too."""
-    variables = job_variables("pbs", os.environ)
-    known = hostfile is not None or get_scheduler() == "PBS"
+    variables = _PBS.job_variables(os.environ)
+    known = hostfile is not None or get_scheduler() == _PBS.name.upper()
     return {**variables, **get_pbs_launch_info(hostfile)} if known else variables
 
 
@@ -172,28 +167,3 @@ def _write_hosts(hosts: Sequence[str], path: PathLike | None) -> Path:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _number(job_id: str) -> int:
-    digits = job_id.partition(".")[0].partition("[")[0]
-    if not digits.isdecimal():
-        raise UsageError(f"The PBS job id {job_id!r} does not start with a number: check PBS_JOBID.")
-    return int(digits)
-
-
-def _running_jobs() -> list[pbs.Job]:
-    jobs = pbs.running_jobs(os.environ)
-    if jobs is None:
-        raise UsageError("qstat is missing, slow or unreadable here: set PBS_NODEFILE, or give a hostfile.")
-    return jobs
-
-
-def _job_on_this_host() -> pbs.Job:
-    here = socket.gethostname()
-    jobs = [job for job in _running_jobs() if any(same_host(here, host) for host in job.hosts)]
-    if len(jobs) != 1:
-        found = (
-            f"Jobs {', '.join(job.id for job in jobs)} all hold" if jobs else "No running job of yours holds"
-        )
-        raise UsageError(f"{found} {here}: set PBS_JOBID to the job that you mean.")
-    return jobs[0]

@@ -5,7 +5,8 @@ import pytest
 
 from ezpz_nb import UsageError
 from ezpz_nb.job import Allocation, LaunchOptions, find_allocation, job_end_time
-from ezpz_nb.job.schedulers import job_status, slurm
+from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.job.schedulers.slurm import Slurm
 from ezpz_nb.system import programs
 from tests.job import qstat
 
@@ -40,7 +41,7 @@ def test_slurms_task_counts_are_used_only_where_the_job_asked_for_tasks(site):
 
 
 def test_slurms_gpus_come_from_the_controller_and_else_from_variables(site):
-    job = find(site, **SLURM)
+    job, slurm = find(site, **SLURM), Slurm()
     assert slurm.count_gpus(job, {**site.environ, "SLURM_GPUS_PER_NODE": "a100:4"}) == (4, 4, 4, 4)
     details = """JobId=7 JobName=x
    JOB_GRES=gpu:11

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ezpz_nb.job.hosts.hostlist import MAX_HOSTS, expand_entry, quote, same_host, short_name, split_entries
@@ -59,10 +59,6 @@ def parse_hosts(text: str) -> Hosts:
     if not tally.slots:
         raise UsageError("The list of hosts is empty: name at least one, as in --hosts a,b.")
     return tally.hosts()
-
-
-def distinct_hosts(names: Iterable[str]) -> tuple[str, ...]:
-    return parse_hosts(",".join(dict.fromkeys(names))).names
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> Hosts:

@@ -10,7 +10,6 @@ from itertools import islice
 import psutil
 
 from ezpz_nb.job.hosts.hostlist import is_address, same_host
-from ezpz_nb.job.schedulers import find_job
 from ezpz_nb.protocol.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -44,8 +43,9 @@ def reachable_address(
 ) -> tuple[str, str]:
     """Return an interface and its address.
 
-    That is the one named (here, or in EZPZ_NB_INTERFACE), else the one with the route to the job's other
-    hosts, else the one that this host's name stands for. Ranks planned for one machine get loopback.
+    That is the one named (here, or in EZPZ_NB_INTERFACE), else the one with the route to the process that
+    planned the launch (loopback, on one machine), or to `peers`,
+    else the one that this host's name stands for.
     """
     environ = os.environ if environ is None else environ
     up = interfaces()
@@ -58,11 +58,11 @@ def reachable_address(
             )
         return interface, up[interface][0]
     owner = {address: name for name, addresses in up.items() for address in addresses}
-    if peers is None and environ.get("EZPZ_NB_ADDRESS"):
+    if environ.get("EZPZ_NB_ADDRESS"):
         source = _source_towards(environ["EZPZ_NB_ADDRESS"])
         if source in owner:
             return owner[source], source
-    others = (peer for peer in (_job_hosts(environ) if peers is None else peers) if not is_this_host(peer))
+    others = (peer for peer in peers or () if not is_this_host(peer))
     for host in (*islice(others, 2), socket.gethostname()):
         source = _source_towards(resolve(host))
         if source in owner and not is_loopback(source):
@@ -88,14 +88,6 @@ def free_port() -> int:
     with socket.socket() as listener:
         listener.bind((LOOPBACK, 0))
         return int(listener.getsockname()[1])
-
-
-def _job_hosts(environ: Mapping[str, str]) -> tuple[str, ...]:
-    try:
-        job = find_job(environ)
-    except UsageError:  # a nodefile exists on the job's first host only
-        return ()
-    return job.hosts if job else ()
 
 
 def _source_towards(address: str | None) -> str | None:

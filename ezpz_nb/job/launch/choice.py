@@ -14,9 +14,10 @@ from ezpz_nb.job.launch.mpi import (
     find_launchers,
     find_library,
     identify_launcher,
+    pmi_plugins,
     suits,
 )
-from ezpz_nb.job.schedulers import slurm
+from ezpz_nb.job.schedulers import scheduler_of
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import which
 
@@ -82,7 +83,7 @@ def _choose(wanted: str | None, allocation: Allocation, is_local: bool, environ:
         return Choice(launcher, library)
     launcher = _named(wanted, library, environ)
     if launcher.kind == "srun":
-        if allocation.scheduler != "slurm":
+        if scheduler_of(allocation).launcher != "srun":
             raise UsageError("srun would submit a new job, since these hosts are in none: run salloc first.")
         return _through_srun(launcher, library, environ)
     if suits(launcher, library) or launcher.kind == "other":
@@ -91,12 +92,14 @@ def _choose(wanted: str | None, allocation: Allocation, is_local: bool, environ:
 
 
 def _best(library: Installed, allocation: Allocation, is_local: bool, environ: Mapping[str, str]) -> Choice:
-    srun = which("srun", environ) if allocation.scheduler == "slurm" and allocation.job_id else None
+    srun = (
+        which("srun", environ) if scheduler_of(allocation).launcher == "srun" and allocation.job_id else None
+    )
     own_first = srun is None or _doubts_srun(library, allocation, environ)
     if own_first and (launcher := _own_launcher(library, environ)):
         return Choice(launcher, library)
     pmi = _SRUN_PMI.get(library.kind)
-    if srun and (pmi is None or pmi in slurm.pmi_plugins(srun, environ)):
+    if srun and (pmi is None or pmi in pmi_plugins(srun, environ)):
         return _through_srun(Installed("srun", path=srun), library, environ)
     if not own_first and (launcher := _own_launcher(library, environ)):
         return Choice(launcher, library)

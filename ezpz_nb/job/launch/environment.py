@@ -7,7 +7,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, MutableMapping
+    from collections.abc import Container, Mapping, MutableMapping
 
 # The innermost launcher first: under mpiexec in a Slurm job, Slurm's variables describe mpiexec's proxies.
 _RANK_VARIABLES = (
@@ -41,17 +41,7 @@ _STALE_PREFIXES = (
 )
 _SITE_SETTINGS = ("PMIX_MCA_", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PMI_MMAP_", "PMI_NO_")
 
-# srun reads most SLURM_* variables as options, so those of the caller's own step must not reach it.
-_SLURM_JOB_PREFIXES = ("SLURM_JOB_", "SLURM_CONF", "SLURM_SUBMIT_", "SLURM_ARRAY_", "SLURM_CLUSTER")
-_SLURM_JOB_NAMES = (
-    "SLURM_JOBID",
-    "SLURM_NODELIST",
-    "SLURM_NETWORK",
-    "SLURM_WORKING_CLUSTER",
-    "SLURM_HET_SIZE",
-)
 _SLURM_TASK_NAMES = ("PROCID", "LOCALID", "NTASKS", "NPROCS", "NTASKS_PER_NODE", "GTIDS")
-_JOB_PREFIXES = {"pbs": ("PBS_",), "cobalt": ("COBALT_",), "lsf": ("LSB_", "LSF_", "CSM_ALLOCATION_ID")}
 
 
 def launcher_rank(environ: Mapping[str, str]) -> int | None:
@@ -75,27 +65,15 @@ def load_mpi_first(environ: MutableMapping[str, str]) -> None:
         from mpi4py import MPI  # noqa: F401
 
 
-def job_variables(scheduler: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the scheduler's variables that describe the job as a whole."""
-    return {name: value for name, value in sorted(environ.items()) if _is_of_job(scheduler, name)}
-
-
-def without_stale(environ: Mapping[str, str], scheduler: str | None) -> dict[str, str]:
+def without_stale(environ: Mapping[str, str], job_variables: Container[str]) -> dict[str, str]:
     """Drop what the caller inherited as a rank, a job step, or a member of a job that is not being used."""
 
     def is_stale(name: str) -> bool:
+        # srun reads most SLURM_* variables as options, so those of the caller's own step must not reach it.
         if name.startswith(("SLURM_", "SRUN_")) and not name.startswith("SLURM_CONF"):
-            return scheduler != "slurm" or not _is_of_job("slurm", name)
+            return name not in job_variables
         return name in _STALE_NAMES or (
             name.startswith(_STALE_PREFIXES) and not name.startswith(_SITE_SETTINGS)
         )
 
     return {name: value for name, value in environ.items() if not is_stale(name)}
-
-
-def _is_of_job(scheduler: str, name: str) -> bool:
-    if scheduler != "slurm":
-        return name.startswith(_JOB_PREFIXES[scheduler])
-    return name in _SLURM_JOB_NAMES or (
-        name.startswith(_SLURM_JOB_PREFIXES) and name != "SLURM_JOB_NUM_NODES"
-    )

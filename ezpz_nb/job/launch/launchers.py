@@ -13,6 +13,7 @@ from ezpz_nb.job.hosts.network import is_this_host
 from ezpz_nb.job.hosts.resources import VISIBILITY_VARIABLES
 from ezpz_nb.job.launch.layout import Layout
 from ezpz_nb.job.launch.mpi import Installed
+from ezpz_nb.job.schedulers import scheduler_of
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import which
 
@@ -31,17 +32,18 @@ class Request:
     address: str
     pmi: str | None = None
     cpu_bind: str | None = None
-    slurm_chose_devices: bool = False
+    scheduler_chose_gpus: bool = False
     parts: tuple[tuple[str, ...], ...] = ()  # the hosts of each part of a heterogeneous job
 
     @property
-    def in_slurm(self) -> bool:
-        return self.allocation.scheduler == "slurm"
+    def via_srun(self) -> bool:
+        """Whether srun is the way to the job's hosts, for mpiexec's proxies too."""
+        return scheduler_of(self.allocation).launcher == "srun"
 
     @property
     def has_srun(self) -> bool:
         """Inside a container, Slurm's variables are there and its programs are not."""
-        return self.in_slurm and which("srun", self.environ) is not None
+        return self.via_srun and which("srun", self.environ) is not None
 
     @property
     def gpus_per_node(self) -> int | None:
@@ -146,7 +148,7 @@ def _hydra(request: Request) -> Recipe:
     else:
         hostfile = _lines(layout, "{host}:{count}")
         flags += ["-f", request.hostfile]
-        if request.in_slurm:
+        if request.via_srun:
             flags += request.unless_given(["-launcher", "slurm" if request.has_srun else "ssh"], "bootstrap")
         # The proxies call back to this address, and not to a name that may mean 127.0.1.1 or nothing.
         flags += request.unless_given(["-localhost", request.address], "iface")
@@ -157,7 +159,7 @@ def _hydra(request: Request) -> Recipe:
 
 def _intel(request: Request) -> Recipe:
     flags = ["-n", str(request.layout.world_size), "-machinefile", request.hostfile]
-    if not request.has_srun and (request.is_local or request.in_slurm):
+    if not request.has_srun and (request.is_local or request.via_srun):
         flags += request.unless_given(["-bootstrap", "fork" if request.is_local else "ssh"], "launcher")
     if not request.is_local:
         flags += request.unless_given(["-iface", request.interface])
@@ -197,7 +199,7 @@ def _open_mpi(request: Request) -> Recipe:
         for name in (daemons, "OMPI_MCA_btl_tcp_if_include"):
             if name not in request.environ and name.replace("include", "exclude") not in request.environ:
                 env[name] = request.interface
-    if request.in_slurm:  # Open MPI takes its slots from these, whatever the hostfile says
+    if request.via_srun:  # Open MPI takes its slots from these, whatever the hostfile says
         job_hosts, ranks = request.job_hosts, dict(zip(layout.hosts, layout.ranks))
         env["SLURM_TASKS_PER_NODE"] = format_counts(ranks.get(host, 1) for host in job_hosts)
         env["SLURM_NODELIST"] = request.environ.get("SLURM_JOB_NODELIST") or ",".join(job_hosts)
@@ -243,7 +245,7 @@ def _line_for_each_rank(layout: Layout) -> str:
 
 def _inner_srun(request: Request) -> dict[str, str]:
     """Options for the srun with which an mpiexec starts its proxies."""
-    if not request.in_slurm:
+    if not request.via_srun:
         return {}
     return {
         "SLURM_OVERLAP": "1",
@@ -258,7 +260,7 @@ def _set_by_slurm(request: Request) -> tuple[str, ...]:
     """Slurm tells each node its own devices; the caller's list is for one step on one node."""
     return (
         VISIBILITY_VARIABLES
-        if (request.has_srun or not request.is_local) and request.in_slurm and request.slurm_chose_devices
+        if (request.has_srun or not request.is_local) and request.via_srun and request.scheduler_chose_gpus
         else ()
     )
 

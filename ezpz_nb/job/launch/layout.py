@@ -11,7 +11,7 @@ from ezpz_nb.job.hosts.hostlist import name_hosts
 from ezpz_nb.job.hosts.network import is_this_host
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.machines import Machine
-from ezpz_nb.job.schedulers import slurm
+from ezpz_nb.job.schedulers import scheduler_of
 from ezpz_nb.protocol.errors import UsageError
 
 BYTES_PER_RANK = 300 * 10**6  # Python with torch imported
@@ -49,7 +49,7 @@ def with_devices(allocation: Allocation, machine: Machine | None, environ: Mappi
         if not override.isdecimal():
             raise UsageError(f"NGPU_PER_HOST is {override!r}: set it to a whole number, or unset it.")
         return replace(allocation, devices=(int(override),) * len(allocation.hosts))
-    if allocation.scheduler == "slurm" and (counts := slurm.count_gpus(allocation, environ)):
+    if counts := scheduler_of(allocation).count_gpus(allocation, environ):
         return replace(allocation, devices=counts, slurm_gives_gpus=True)
     if machine and machine.devices_per_node is not None:
         visible = resources.count_visible(environ)

@@ -149,6 +149,13 @@ def identify_launcher(path: str, environ: Mapping[str, str]) -> Installed:
     return Installed(_kind(banner, _LAUNCHER_SIGNS), _version(banner), path)
 
 
+def pmi_plugins(srun: str, environ: Mapping[str, str]) -> set[str]:
+    answer = ask([srun, "--mpi=list"], environ)
+    if not (answer and answer.ok):
+        return set()
+    return set(re.findall(r"\b(?:pmi2|pmix|cray_shasta)\b", answer.out + answer.err))
+
+
 def _is_pals(path: str) -> bool:
     return any(part in ("pals", "cray-pals") for part in Path(os.path.realpath(path)).parts)
 

@@ -20,7 +20,7 @@ from ezpz_nb.job.launch.layout import Layout, check_memory, lay_out, with_device
 from ezpz_nb.job.launch.mpi import Installed
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.machines import Machine, machine_for
-from ezpz_nb.job.schedulers import slurm
+from ezpz_nb.job.schedulers import scheduler_of
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.system.state_dir import write_whole
@@ -121,6 +121,7 @@ def plan_launch(
     """
     inherited = dict(os.environ if environ is None else environ)
     allocation = find_allocation(options, inherited)
+    scheduler = scheduler_of(allocation)
     wanted = {**inherited, **dict(allocation.variables), **dict(options.env)}
     # A laptop may be called x1 too, so a known machine's settings apply only on several hosts or in a job.
     on_cluster = allocation.scheduler is not None or len(allocation.hosts) > 1
@@ -129,7 +130,7 @@ def plan_launch(
     if device not in ("cpu", "mps"):
         allocation = with_devices(allocation, machine, wanted)
     if allocation.in_step and not allocation.job_hosts:
-        allocation = replace(allocation, slots=slurm.tasks_per_node(allocation, wanted))
+        allocation = replace(allocation, slots=scheduler.tasks_per_node(allocation, wanted))
     layout = lay_out(options, allocation, device)
     is_local = all(map(network.is_this_host, layout.hosts))
     if is_local:
@@ -137,15 +138,13 @@ def plan_launch(
 
     env = {
         **(machine.env if machine else {}),
-        **without_stale(wanted, allocation.scheduler),
+        **without_stale(wanted, scheduler.job_variables(wanted)),
         **dict(options.env),
     }
-    parts = tuple(slurm.parts(wanted)) if allocation.scheduler == "slurm" else ()
+    parts = scheduler.parts(wanted)
     needs_srun = bool(parts) and not set(layout.hosts) <= set(parts[0])
     choice = choose_launcher(options.launcher, allocation, is_local, env, needs_srun)
-    if needs_srun or (
-        choice.launcher and choice.launcher.kind == "mpich" and allocation.scheduler == "slurm"
-    ):
+    if needs_srun or (choice.launcher and choice.launcher.kind == "mpich" and scheduler.launcher == "srun"):
         # Slurm numbers a job's parts, and hydra's proxies, in its own order.
         layout = layout.in_order_of(allocation.job_hosts or allocation.hosts)
     interface, address = _choose_interface(options, layout, machine, is_local, wanted)
@@ -182,7 +181,7 @@ def plan_launch(
             address,
             choice.pmi,
             machine.cpu_bind.get(str(max(layout.ranks))) if machine else None,
-            "SLURM_JOB_GPUS" in wanted or "SLURM_STEP_GPUS" in wanted,
+            any(name in wanted for name in scheduler.gpu_variables),
             parts,
         )
         recipe = recipe_for(request)
@@ -222,7 +221,7 @@ def _choose_interface(
     name = options.interface or environ.get("EZPZ_NB_INTERFACE")
     if not name and machine and machine.interface in network.interfaces():
         name = machine.interface
-    interface, address = network.reachable_address(name, layout.hosts, environ)
+    interface, address = network.reachable_address(name, layout.hosts, environ={})
     if name and network.is_loopback(address):
         raise UsageError(f"Other hosts cannot reach {interface} ({address}): choose another --interface.")
     return interface, address

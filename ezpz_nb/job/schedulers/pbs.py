@@ -6,13 +6,16 @@ import getpass
 import json
 import os
 import re
+import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
-from ezpz_nb.job.hosts.hostfile import distinct_hosts, read_hostfile
+from ezpz_nb.job.hosts.hostfile import parse_hosts
+from ezpz_nb.job.hosts.hostlist import same_host
+from ezpz_nb.job.schedulers.base import Scheduler
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ask, parse_duration
 
@@ -21,6 +24,8 @@ _WAITING_STATES = {**dict.fromkeys("QHWT", "pending"), **dict.fromkeys("SU", "su
 
 @dataclass(frozen=True)
 class Job:
+    """One record of `qstat -f`."""
+
     id: str
     state: str
     owner: str
@@ -28,43 +33,61 @@ class Job:
     seconds_left: int | None
 
 
-def find(environ: Mapping[str, str]) -> Allocation | None:
-    job_id, nodefile = environ.get("PBS_JOBID") or None, environ.get("PBS_NODEFILE")
-    if nodefile and (os.path.exists(nodefile) or not job_id):
-        hosts = read_hostfile(nodefile)
-        return Allocation(hosts.names, "pbs", job_id, "PBS_NODEFILE", slots=hosts.slots)
-    if not job_id:
-        return None
-    job = get_job(job_id, environ)
-    if job is None or job.state != "R" or not job.hosts:
-        raise UsageError(
-            f"PBS job {job_id} has no nodefile here, and qstat does not show it running: "
-            "give --hostfile, or unset PBS_JOBID and PBS_NODEFILE if it has finished."
-        )
-    return Allocation(job.hosts, "pbs", job_id, "qstat")
+class Pbs(Scheduler):
+    name = "pbs"
+    submit_command = "qsub"
+    job_id_variable = "PBS_JOBID"
+    nodefile_variable = "PBS_NODEFILE"
+    prefixes = ("PBS_",)
+    nodefile_proves_running = True  # it goes with the job, and qstat may ask another server than the job's
+
+    def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
+        job_id = environ.get(self.job_id_variable)
+        if not job_id or os.path.exists(environ.get(self.nodefile_variable, "")):
+            return super().find_job(environ)
+        job = _matching(_qstat([job_id], environ) or [], job_id)
+        if job is None or job.state != "R" or not job.hosts:
+            raise UsageError(
+                f"PBS job {job_id} has no nodefile here, and qstat does not show it running: "
+                "give --hostfile, or unset PBS_JOBID and PBS_NODEFILE if it has finished."
+            )
+        return Allocation(job.hosts, self.name, job_id, "qstat")
+
+    def status(self, job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
+        jobs = _qstat([job_id], environ) if job_id else None
+        if jobs is None:
+            return JobStatus()
+        job = _matching(jobs, str(job_id))
+        if job is None or job.state != "R":
+            return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state) if job else None)
+        return JobStatus(True, None if job.seconds_left is None else time.time() + job.seconds_left)
 
 
-def status(job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
-    jobs = _qstat([job_id], environ) if job_id else None
-    if jobs is None:
-        return JobStatus()
-    job = _matching(jobs, str(job_id))
-    if job is None or job.state != "R":
-        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state) if job else None)
-    return JobStatus(True, None if job.seconds_left is None else time.time() + job.seconds_left)
-
-
-def get_job(job_id: str, environ: Mapping[str, str]) -> Job | None:
-    return _matching(_qstat([job_id], environ) or [], job_id)
-
-
-def running_jobs(environ: Mapping[str, str]) -> list[Job] | None:
-    """Return this user's running jobs, or None if qstat gives no answer."""
+def running_jobs(environ: Mapping[str, str]) -> list[Job]:
+    """Return this user's running jobs."""
     user = getpass.getuser()
     selected = ask(["qselect", "-u", user, "-s", "R"], environ)  # `qstat -u` mixes plain text into JSON
     ids = selected.out.split() if selected and selected.ok else None
     jobs = [] if ids == [] else _qstat(ids or [], environ)
-    return None if jobs is None else [job for job in jobs if job.state == "R" and job.owner == user]
+    if jobs is None:
+        raise UsageError("qstat is missing, slow or unreadable here: set PBS_NODEFILE, or give a hostfile.")
+    return [job for job in jobs if job.state == "R" and job.owner == user]
+
+
+def job_on_this_host(environ: Mapping[str, str]) -> Job:
+    here = socket.gethostname()
+    jobs = [job for job in running_jobs(environ) if any(same_host(here, host) for host in job.hosts)]
+    if len(jobs) == 1:
+        return jobs[0]
+    found = f"Jobs {', '.join(job.id for job in jobs)} all hold" if jobs else "No running job of yours holds"
+    raise UsageError(f"{found} {here}: set PBS_JOBID to the job that you mean.")
+
+
+def job_number(job_id: str) -> int:
+    digits = job_id.partition(".")[0].partition("[")[0]
+    if not digits.isdecimal():
+        raise UsageError(f"The PBS job id {job_id!r} does not start with a number: check PBS_JOBID.")
+    return int(digits)
 
 
 def _matching(jobs: Sequence[Job], job_id: str) -> Job | None:
@@ -80,9 +103,8 @@ def _qstat(ids: Sequence[str], environ: Mapping[str, str]) -> list[Job] | None:
         records = parse(answer.out)
         if records:
             return [_job(job_id, record) for job_id, record in records.items()]
-        if re.search("Unknown Job Id|Job has finished", answer.err, re.IGNORECASE):
-            return []
-        if answer.ok and records is not None:
+        is_gone = re.search("Unknown Job Id|Job has finished", answer.err, re.IGNORECASE)
+        if is_gone or (answer.ok and records is not None):
             return []
     return None
 
@@ -120,6 +142,6 @@ def _job(job_id: str, record: Mapping[str, Any]) -> Job:
         id=job_id,
         state=str(record.get("job_state", "")),
         owner=str(record.get("Job_Owner", "")).partition("@")[0],
-        hosts=distinct_hosts(chunks) if chunks else (),
+        hosts=parse_hosts(",".join(dict.fromkeys(chunks))).names if chunks else (),
         seconds_left=None if limit is None else max(0, limit - used),
     )

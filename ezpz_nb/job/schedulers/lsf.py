@@ -1,0 +1,55 @@
+"""LSF: the hosts from its variables, and the state from `bjobs`."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping
+
+from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
+from ezpz_nb.job.hosts.hostfile import parse_hosts, read_hostfile
+from ezpz_nb.job.schedulers.base import Scheduler
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.programs import ask
+
+
+class Lsf(Scheduler):
+    name = "lsf"
+    submit_command = "bsub"
+    job_id_variable = "LSB_JOBID"
+    nodefile_variable = "LSB_DJOB_HOSTFILE"
+    markers = ("LSB_MCPU_HOSTS", "LSB_HOSTS")
+    prefixes = ("LSB_", "LSF_", "CSM_ALLOCATION_ID")
+    nodefile_is_hostfile = False  # it may start with a launch node
+
+    def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
+        job_id = environ.get(self.job_id_variable)
+        if words := environ.get("LSB_MCPU_HOSTS", "").split():
+            if len(words) % 2:
+                raise UsageError(
+                    "LSB_MCPU_HOSTS does not hold pairs of host and count: give --hosts instead."
+                )
+            source = "LSB_MCPU_HOSTS"
+            hosts = parse_hosts(",".join(f"{host}:{count}" for host, count in zip(words[::2], words[1::2])))
+        elif environ.get("LSB_DJOB_HOSTFILE"):
+            source, hosts = "LSB_DJOB_HOSTFILE", read_hostfile(environ["LSB_DJOB_HOSTFILE"])
+        elif environ.get("LSB_HOSTS", "").strip():
+            source, hosts = "LSB_HOSTS", parse_hosts(environ["LSB_HOSTS"])
+        else:
+            return None
+        # Where IBM's CSM allocates whole nodes, the list starts with a launch node that runs no ranks.
+        first = 1 if "CSM_ALLOCATION_ID" in environ and len(hosts.names) > 1 else 0
+        return Allocation(hosts.names[first:], self.name, job_id, source, cpus=hosts.slots[first:])
+
+    def status(self, job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
+        answer = ask(["bjobs", "-noheader", "-o", "stat time_left", job_id], environ) if job_id else None
+        if answer and "is not found" in answer.err + answer.out:
+            return JobStatus(running=False)
+        if not (answer and answer.ok and answer.out.split()):
+            return JobStatus()
+        left = re.search(r"([0-9]+):([0-9]+)", answer.out)  # hours and minutes
+        end = time.time() + int(left[1]) * 3600 + int(left[2]) * 60 if left else None
+        state = answer.out.split()[0]
+        if state in ("PEND", "PSUSP", "WAIT", "PROV"):
+            return JobStatus(False, end, "pending")
+        return JobStatus(state == "RUN", end, "suspended" if "SUSP" in state else None)
