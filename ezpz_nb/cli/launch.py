@@ -61,6 +61,8 @@ def launch(options: LaunchOptions, program: Sequence[str], dry_run: bool) -> int
 
 
 class _Launch:
+    """The event loop of one launch: its launcher's processes, the ranks' connections and our signals."""
+
     def __init__(self, plan: LaunchPlan, woken: int) -> None:
         self.plan = plan
         self.selector = selectors.DefaultSelector()

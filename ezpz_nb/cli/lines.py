@@ -26,6 +26,8 @@ class Ending:
 
 @dataclass
 class _Line:
+    """The state of one rank's connection."""
+
     unread: bytes = b""
     trusted: bool = False
     rank: int | None = None
@@ -34,7 +36,7 @@ class _Line:
 
 
 class RankLines:
-    """Each socket is registered with the selector, with the function to call when it is readable."""
+    """The server that ranks connect to. Each socket is in the selector, with the function that reads it."""
 
     def __init__(self, address: str, world_size: int, selector: selectors.BaseSelector) -> None:
         _allow_descriptors(world_size + 256)

@@ -146,8 +146,8 @@ def why_no_gpu() -> str:
     from ezpz_nb.job.schedulers import SCHEDULERS
 
     promises = ["EZPZ_NB_JOB_GPUS", *(name for scheduler in SCHEDULERS for name in scheduler.gpu_variables)]
-    as_wanted = os.environ.get("TORCH_DEVICE") or _wanted_device()[0] != "cpu"
-    if as_wanted or not (any(map(os.environ.get, promises)) or resources.has_gpu()):
+    nothing_amiss = os.environ.get("TORCH_DEVICE") or _wanted_device()[0] != "cpu"
+    if nothing_amiss or not (any(map(os.environ.get, promises)) or resources.has_gpu()):
         return ""
     built_for = resources.torch_accelerator()
     if built_for is None:

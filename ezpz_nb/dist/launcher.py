@@ -53,6 +53,10 @@ _MARKERS = (
     ("PMI", "PMI_RANK"),
     ("PMIx", "PMIX_RANK"),
 )
+_LAUNCH_IDS = {
+    "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"),
+    "horovodrun": ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+}
 _ALONE = Launch("python", 0, 1, 0, 1, 0, 1)
 
 
@@ -63,7 +67,9 @@ def read_launch(env: Mapping[str, str]) -> Launch:
         return _read("torchrun", env)
     outer = _outer_launcher(env)
     if forced == "1":
-        return replace(outer or Launch("the launcher"), mpi=True, **_planned(env, outer))
+        launch = outer or Launch("the launcher")
+        planned = _number(env, "EZPZ_NB_WORLD_SIZE", 1)
+        return replace(launch, mpi=True, world_size=planned or launch.world_size)
     if env.get("RANK") and env.get("WORLD_SIZE"):
         plain = _read("variables", env)
         # A larger world was spawned inside the launcher's task; a smaller one is a parent's leftover.
@@ -74,24 +80,12 @@ def read_launch(env: Mapping[str, str]) -> Launch:
     return replace(outer, mpi=False) if forced == "0" else outer
 
 
-def planned_size(env: Mapping[str, str]) -> int | None:
-    """How many ranks ezpz_nb's own launcher asked for."""
-    return _number(env, "EZPZ_NB_WORLD_SIZE", 1)
-
-
 def meeting_name(launch: Launch, env: Mapping[str, str]) -> str | None:
     """A name that all ranks of this launch share with no other launch."""
-    if launch.name == "srun":
-        parts = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT")
-    elif launch.name == "horovodrun":
-        parts = ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT", "", "")
-    else:
+    parts = _LAUNCH_IDS.get(launch.name)
+    if parts is None:
         return None
     return re.sub(r"[^\w.-]", "_", "-".join([launch.name, *filter(None, map(env.get, parts))]))
-
-
-def _planned(env: Mapping[str, str], outer: Launch | None) -> dict:
-    return {"world_size": planned_size(env) or (outer.world_size if outer else None)}
 
 
 def _outer_launcher(env: Mapping[str, str]) -> Launch | None:

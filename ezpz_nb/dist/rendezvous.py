@@ -22,6 +22,7 @@ from ezpz_nb.dist.placement import Placement, get_hostname, measure
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.system.files import write_private
+from ezpz_nb.system.state_dir import state_folder
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_NAMES = ("lo", "lo0")
@@ -128,11 +129,7 @@ def _meeting_file(launch: Launch) -> Path | None:
     if os.environ.get("EZPZ_NB_RENDEZVOUS"):
         return Path(os.environ["EZPZ_NB_RENDEZVOUS"])
     name = meeting_name(launch, os.environ)
-    if name is None:
-        return None
-    from ezpz_nb.system.state_dir import state_folder
-
-    return state_folder("rendezvous") / f"{name}.json"
+    return None if name is None else state_folder("rendezvous") / f"{name}.json"
 
 
 def _meet_by_file(launch: Launch, file: Path, one_node: bool, port: int | None, timeout: float) -> Meeting:

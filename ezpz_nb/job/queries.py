@@ -101,7 +101,7 @@ def get_pbs_launch_cmd(
     hostfile: PathLike | None = None,
 ) -> str:
     """Return the launcher's command for `ngpus` ranks, ready for a program to be added."""
-    return _launch_command(_plan(ngpus, nhosts, ngpu_per_host, hostfile))
+    return shlex.join(_plan(ngpus, nhosts, ngpu_per_host, hostfile).commands[0].argv)
 
 
 def get_pbs_launch_info(hostfile: PathLike | None = None) -> dict[str, str]:
@@ -115,7 +115,7 @@ def get_pbs_launch_info(hostfile: PathLike | None = None) -> dict[str, str]:
         "NGPUS_AVAILABLE": str(sum(plan.allocation.devices)),
         "WORLD_SIZE_TOTAL": str(plan.world_size),
         "MACHINE": plan.machine.name if plan.machine else socket.gethostname(),
-        "LAUNCH_CMD": _launch_command(plan),
+        "LAUNCH_CMD": shlex.join(plan.commands[0].argv),
     }
 
 
@@ -150,10 +150,6 @@ def _plan(
         state_folder("hostfiles")
         plan.write_files()
     return plan
-
-
-def _launch_command(plan: LaunchPlan) -> str:
-    return shlex.join(plan.commands[0].argv)
 
 
 def _write_hosts(hosts: Sequence[str], path: PathLike | None) -> Path:

@@ -24,11 +24,6 @@ def end_process_tree(pid: int, grace: float = 3.0) -> None:
     end_processes(tree[:1], tree[1:], grace)
 
 
-def end_descendants(pid: int, grace: float = 3.0) -> None:
-    """End everything below a process, and leave the process itself."""
-    end_processes(process_tree(pid)[1:], grace=grace)
-
-
 def end_processes(
     roots: Iterable[psutil.Process], others: Iterable[psutil.Process] = (), grace: float = 3.0
 ) -> None:

@@ -15,6 +15,8 @@ TIMEOUT = 5.0
 
 @dataclass(frozen=True)
 class Answer:
+    """Whether a program succeeded, and what it printed."""
+
     ok: bool
     out: str = ""
     err: str = ""

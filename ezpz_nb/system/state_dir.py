@@ -23,12 +23,8 @@ def state_home(environ: Mapping[str, str] | None = None) -> Path:
 
 def state_folder(name: str, environ: Mapping[str, str] | None = None) -> Path:
     home = state_home(environ)
-    try:
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (home / name).mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise _unwritable(home, error) from None
-    return home / name
+    _make_private(home, exist_ok=True, blamed=home)
+    return _make_private(home / name, exist_ok=True, blamed=home)
 
 
 def name_run_dir(kind: str) -> Path:
@@ -43,11 +39,16 @@ def new_run_dir(kind: str) -> Path:
 
 def create_run_dir(path: Path) -> Path:
     state_folder("runs")
+    return _make_private(path, exist_ok=False, blamed=path.parent)
+
+
+def _make_private(folder: Path, exist_ok: bool, blamed: Path) -> Path:
     try:
-        path.mkdir(mode=0o700)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=exist_ok)
     except OSError as error:
-        raise _unwritable(path.parent, error) from None
-    return path
+        remedy = "set EZPZ_NB_HOME to a folder that every host can write"
+        raise UsageError(f"Cannot write in {blamed} ({error.strerror}): {remedy}.") from None
+    return folder
 
 
 def write_whole(path: Path, text: str) -> Path:
@@ -83,9 +84,3 @@ def read_versioned(path: Path, what: str, version: int) -> dict[str, Any]:
     if data["version"] > version:
         raise UsageError(f"The {what} {path} has format {data['version']}: upgrade ezpz_nb to read it.")
     return data
-
-
-def _unwritable(path: Path, error: OSError) -> UsageError:
-    return UsageError(
-        f"Cannot write in {path} ({error.strerror}): set EZPZ_NB_HOME to a folder that every host can write."
-    )

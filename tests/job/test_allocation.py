@@ -5,7 +5,7 @@ import pytest
 
 from ezpz_nb import UsageError
 from ezpz_nb.job import Allocation, LaunchOptions, find_allocation, job_end_time
-from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.job.schedulers import SCHEDULERS, job_status, require_running
 from ezpz_nb.job.schedulers.slurm import Slurm
 from ezpz_nb.system import programs
 from tests.job import qstat
@@ -101,6 +101,20 @@ def test_lsf(site):
         assert (str(job), job.hosts, job.cpus) == ("LSF job 4", ("b", "a"), (2, 1))
     site.program("bjobs", "echo 'RUN 1:30 L'")
     assert job_status(job, site.environ).end_time == pytest.approx(time.time() + 5400, abs=120)
+
+
+def test_every_scheduler_has_a_printed_name():
+    names = [str(Allocation(("a",), scheduler.name, "1")) for scheduler in SCHEDULERS]
+    assert names == ["Slurm job 1", "PBS job 1", "Cobalt job 1", "LSF job 1"]
+
+
+def test_only_the_nodefile_of_pbs_proves_that_a_job_runs(site):
+    nodes = site.file("nodes", "a\n")
+    site.program("qstat", "echo 'Unknown Job Id' >&2; exit 153")
+    site.program("bjobs", "echo 'PEND -'")
+    require_running(find(site, PBS_JOBID="5.pbs", PBS_NODEFILE=nodes), site.environ)
+    with pytest.raises(UsageError, match="LSF job 4 is still pending"):
+        require_running(find(site, LSB_JOBID="4", LSB_DJOB_HOSTFILE=nodes), site.environ)
 
 
 def test_named_hosts_narrow_the_job_and_take_its_spelling(site):

@@ -124,12 +124,8 @@ def known_cause(plan: LaunchPlan, log_text: str) -> str | None:
     for pattern, message in _CAUSES:
         if match := re.search(pattern, log_text):
             return message.format(next((group for group in match.groups() if group), "").strip())
-    if (
-        plan.launcher
-        and plan.library
-        and plan.launcher.kind != "other"
-        and not suits(plan.launcher, plan.library)
-    ):
+    launcher, library = plan.launcher, plan.library
+    if launcher and library and launcher.kind != "other" and not suits(launcher, library):
         return f"The launcher does not suit the MPI library: {_mismatch(plan)}. {DOCTOR}"
     return None
 

@@ -20,6 +20,8 @@ from ezpz_nb.system.programs import which
 
 @dataclass(frozen=True)
 class Request:
+    """All that a launcher's flags depend on."""
+
     launcher: Installed
     allocation: Allocation
     layout: Layout
@@ -69,6 +71,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The flags, changes to the environment and hostfiles with which a launcher meets a Request."""
+
     flags: list[str]
     env: Mapping[str, str] = field(default_factory=dict)
     unset: tuple[str, ...] = ()
@@ -258,11 +262,8 @@ def _inner_srun(request: Request) -> dict[str, str]:
 
 def _set_by_slurm(request: Request) -> tuple[str, ...]:
     """Slurm tells each node its own devices; the caller's list is for one step on one node."""
-    return (
-        VISIBILITY_VARIABLES
-        if (request.has_srun or not request.is_local) and request.via_srun and request.scheduler_chose_gpus
-        else ()
-    )
+    uses_steps = request.via_srun and (request.has_srun or not request.is_local)
+    return VISIBILITY_VARIABLES if uses_steps and request.scheduler_chose_gpus else ()
 
 
 def _travels(name: str) -> bool:
