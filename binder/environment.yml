@@ -15,7 +15,6 @@ dependencies:
   - ipython>=8.10
   - ipywidgets>=8
   - jupyterlab>=4
-  - matplotlib-base
   - mpi4py>=3.1
   - numpy
   - pandas

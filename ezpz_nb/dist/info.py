@@ -11,8 +11,6 @@ from ezpz_nb.dist.logs import get_logger, log_dict_as_bulleted_list
 from ezpz_nb.dist.options import normalize_framework
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
-_HOSTFILE_VARIABLES = ("PBS_NODEFILE", "COBALT_NODEFILE", "LSB_DJOB_HOSTFILE")
-
 
 def get_world_size_in_use() -> int:
     """The number of ranks."""
@@ -110,7 +108,9 @@ def _allocation(hostfile: Any) -> Any:
 
 
 def _scheduler_hostfile() -> str | None:
-    return next(filter(None, map(os.environ.get, _HOSTFILE_VARIABLES)), None)
+    from ezpz_nb.job.schedulers import SCHEDULERS
+
+    return next(filter(None, (os.environ.get(each.nodefile_variable) for each in SCHEDULERS)), None)
 
 
 def _hosts(allocation: Any) -> list[str]:

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -257,14 +257,9 @@ def _interface() -> str | None:
 
 def _reachable_address() -> tuple[str, str]:
     from ezpz_nb.job.hosts.network import reachable_address
-    from ezpz_nb.job.schedulers import find_job
+    from ezpz_nb.job.schedulers import job_hosts
 
-    def job_hosts() -> Iterator[str]:  # a generator, since the scheduler is seldom needed and may be slow
-        with suppress(UsageError):  # a nodefile exists on the job's first host only
-            if job := find_job(os.environ):
-                yield from job.hosts
-
-    return reachable_address(_interface(), job_hosts())
+    return reachable_address(_interface(), job_hosts(os.environ))
 
 
 def _is_loopback(host: str) -> bool:

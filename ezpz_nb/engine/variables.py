@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from ezpz_nb import transfer
 from ezpz_nb.job.hosts.network import reachable_address
+from ezpz_nb.job.schedulers import job_hosts
 from ezpz_nb.protocol.replies import Ticket
 
 
@@ -24,7 +26,8 @@ class Variables:
             parcels = transfer.pack(self._namespace, names, gather)
         except transfer.Sharded:
             return None
-        self._offer = transfer.Offer(parcels, None if local else reachable_address(self._interface)[1])
+        address = None if local else reachable_address(self._interface, job_hosts(os.environ))[1]
+        self._offer = transfer.Offer(parcels, address)
         return self._offer.ticket
 
     def stage(self, ticket: Ticket, sharers: int) -> None:

@@ -14,13 +14,11 @@ from typing import Any
 
 from ezpz_nb import __version__
 from ezpz_nb.dist import placement
+from ezpz_nb.job.schedulers import SCHEDULERS
 
 # Only these leave the process: the whole environment would carry secrets to W&B and into reports.
 _SHARED_VARIABLES = (
-    "SLURM_JOB_ID",
-    "PBS_JOBID",
-    "COBALT_JOBID",
-    "LSB_JOBID",
+    *(scheduler.job_id_variable for scheduler in SCHEDULERS),
     "FLUX_JOB_ID",
     "CUDA_VISIBLE_DEVICES",
     "ZE_AFFINITY_MASK",

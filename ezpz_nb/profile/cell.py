@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from ezpz_nb.profile.python_recorder import PythonRecorder
 from ezpz_nb.profile.torch_recorder import TorchRecorder
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.profile import Report
 
 
 class CellProfiler:
@@ -26,5 +26,5 @@ class CellProfiler:
         # The shell keeps a cell's error to itself, so never wait for a device that may be stuck.
         self._recorder.stop(failed=True)
 
-    def report(self) -> dict[str, Any]:
-        return dict(self._recorder.report())
+    def report(self) -> Report:
+        return self._recorder.report()

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ezpz_nb.protocol.profile import Report
+
 # The kernel that attaches to a kept cluster must speak the same version.
 VERSION = 2
 REQUEST = "ezpz_request"
@@ -113,7 +115,7 @@ class Finished(CellEvent):
     has_group: bool = True
     lost_device: bool = False  # an error in a kernel has spoilt the accelerator for this process
     receipt: int = 0  # for the metrics that this rank logged
-    profile: Any = None
+    profile: Report | None = None
 
 
 _TYPES = {

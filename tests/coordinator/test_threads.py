@@ -39,6 +39,7 @@ def press_stop_when(*conditions):
     threading.Thread(target=press, daemon=True).start()
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_stop_at_any_line_of_a_submission_leaves_the_cluster_usable(cluster):
     def stop_at(line):
         def trace(frame, event, _):

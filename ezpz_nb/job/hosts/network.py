@@ -44,8 +44,7 @@ def reachable_address(
     """Return an interface and its address.
 
     That is the one named (here, or in EZPZ_NB_INTERFACE), else the one with the route to the process that
-    planned the launch (loopback, on one machine), or to `peers`,
-    else the one that this host's name stands for.
+    planned the launch (loopback, on one machine), or to `peers`, else the one for this host's name.
     """
     environ = os.environ if environ is None else environ
     up = interfaces()

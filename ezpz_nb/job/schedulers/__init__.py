@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.schedulers.base import Scheduler
@@ -22,6 +23,13 @@ def scheduler_of(allocation: Allocation) -> Scheduler:
 
 def find_job(environ: Mapping[str, str]) -> Allocation | None:
     return next(filter(None, (scheduler.find_job(environ) for scheduler in SCHEDULERS)), None)
+
+
+def job_hosts(environ: Mapping[str, str]) -> Iterator[str]:
+    """Looks for the job only once a host is asked for."""
+    with suppress(UsageError):  # a nodefile exists on the job's first host only
+        if job := find_job(environ):
+            yield from job.hosts
 
 
 def job_status(allocation: Allocation, environ: Mapping[str, str]) -> JobStatus:
