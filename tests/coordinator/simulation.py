@@ -141,8 +141,13 @@ class Rank:
 
     def probe(self, _):
         counts = {NEW_GROUP: 1, GROUP: len(self.begun)}
-        fixed = {"where": "line 1", "traffic": 0, "asynchronous": False, "unsettled": False, "refusal": ""}
-        return {"counts": counts, "call": self.call, **fixed}
+        fixed = {
+            "where": "line 1",
+            "traffic": 0,
+            "asynchronous": False,
+            "unsettled": False,
+        }
+        return {"counts": counts, "call": self.call, "refusal": self.world.refusal, **fixed}
 
     def rebuild(self, _):
         if any(peer.call == "all_reduce" for peer in self.world.ranks):
@@ -256,6 +261,7 @@ class World:
     def __init__(self, loop, size, seed=0, longest_delay=0.03):
         self.loop, self.random, self.longest_delay = loop, random.Random(seed), longest_delay
         self.sockets_close = self.random.random() < 0.5  # they do not when a host vanishes
+        self.refusal = ""  # why groups cannot be closed
         self.slow = {}  # seconds, by operation
         self.deliver, self.deaths, self.sleepers, self.heard, self.mismatches = None, {}, [], [], []
         self.ranks = [Rank(self, rank) for rank in range(size)]

@@ -124,6 +124,14 @@ async def test_a_slow_rank_is_explained_and_left_alone(notebook):
 
 
 @simulated
+async def test_with_a_backend_that_cannot_abort_the_prompt_comes_back(notebook):
+    notebook.world.refusal = "no abort here"
+    error = str(await notebook.run("1 / (2 - rank) if rank else 0; await all_reduce()"))
+    assert "cannot be freed: ranks 0-1" in error and "no abort here" in error
+    assert (0, "close_groups") not in notebook.world.heard
+
+
+@simulated
 async def test_a_time_out_gives_up_on_a_deaf_rank_with_no_second_stop(notebook):
     error = str(await notebook.run("if rank == 2: await hold_gil(600)", timeout=5))
     assert "Stopped by --timeout after 5 s" in error and "rank 2: no answer; compiled code" in error

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.notebook.helpers import assert_collectives_work, by_rank, fails_on_ranks, on_ranks
+from tests.notebook.helpers import CLUSTER, assert_collectives_work, by_rank, fails_on_ranks, on_ranks
 
 pytestmark = pytest.mark.faults
 
@@ -89,16 +89,17 @@ def test_the_doctor_recovers_from_real_faults():
     ]
 
 
-def test_a_backend_that_cannot_abort_is_named_and_the_prompt_comes_back(own_kernel):
-    own_kernel.run("%ezpz_cluster restart -n 2")
+def test_a_backend_that_cannot_abort_is_named(nb):
     as_xccl = "c10d.why_unclosable = lambda group: 'no abort here' * (group is not dist.group.WORLD)"
-    made = on_ranks(own_kernel, f"from ezpz_nb.compat import c10d\n{as_xccl}\npair = dist.new_group([0, 1])")
-    assert "no abort here, so a fault" in made.text
-    assert "lost" not in fails_on_ranks(own_kernel, "1 / 0").error
-    assert_collectives_work(own_kernel)
-    error = fails_on_ranks(own_kernel, "1 / rank; dist.barrier(pair)").error
-    assert "cannot be freed: rank 1" in error and "no abort here" in error
-    own_kernel.run("%ezpz_cluster stop")
+    on_ranks(nb, f"from ezpz_nb.compat import c10d\nreal = c10d.why_unclosable\n{as_xccl}")
+    try:
+        assert "no abort here, so a fault" in on_ranks(nb, "pair = dist.new_group([0, 1])").text
+        assert "lost" not in fails_on_ranks(nb, "1 / 0").error
+        assert_collectives_work(nb)
+        nb.run(f"from ezpz_nb.protocol.requests import Probe; ranks = {CLUSTER}._coordinator.ranks")
+        assert nb.value("ranks.owner.run(ranks.call([1], Probe(), 30))[1]['refusal']") == "no abort here"
+    finally:
+        on_ranks(nb, "c10d.why_unclosable = real; dist.destroy_process_group(pair)")
 
 
 def test_every_rank_meets_for_a_group_that_is_split_from_the_default_one(nb4):

@@ -2,12 +2,12 @@
 
 import ast
 import os
-import queue
 import re
 import sys
 import time
 from dataclasses import dataclass, field
 
+import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -111,11 +111,11 @@ class Kernel:
         self.manager.shutdown_kernel(now=not self.manager.is_alive())
 
     def _receive(self):
-        try:
-            self._apply(self.client.get_iopub_msg(timeout=0.01))
+        channels = (self.client.iopub_channel, self.client.shell_channel, self.client.stdin_channel)
+        zmq.select([channel.socket for channel in channels], [], [], 0.01)
+        if self.client.iopub_channel.msg_ready():
+            self._apply(self.client.get_iopub_msg())
             return
-        except queue.Empty:
-            pass
         if self.client.shell_channel.msg_ready():
             reply = self.client.get_shell_msg()
             if reply["parent_header"]["msg_id"] in self.cells:
