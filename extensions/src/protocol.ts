@@ -1,4 +1,4 @@
-/** What the page and ezpz_nb/notebook/panel.py say to each other. */
+/** What the page and ezpz_nb/notebook/frontend/panel.py say to each other. */
 
 import { Kernel, KernelMessage } from '@jupyterlab/services';
 

@@ -46,6 +46,8 @@ _SET_UP_SECONDS = 120  # a device's first use loads its libraries
 
 @dataclass(frozen=True)
 class _Drill:
+    """A fault to cause on purpose, and the error that it should give."""
+
     name: str
     fault: str
     code: str

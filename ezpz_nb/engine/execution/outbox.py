@@ -26,6 +26,8 @@ _GLOO_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. 
 
 
 class _Spool:
+    """Reads what is new in the file behind standard output or error."""
+
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
         self._descriptor = os.dup(descriptor)

@@ -52,6 +52,8 @@ class Unwatched:
 
 
 class Groups(Unwatched):
+    """This rank's process groups, with recovery on."""
+
     def __init__(self, interrupts: Interrupts, check_collectives: bool) -> None:
         self._interrupts = interrupts
         self._checked = check_collectives

@@ -25,6 +25,8 @@ GradScaler: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradS
 
 @dataclass
 class Steps:
+    """How many steps an optimizer has begun, and finished, in this cell."""
+
     begun: int = 0
     done: int = 0
 

@@ -15,6 +15,8 @@ _BREAKPOINT_SECONDS = 1.0
 
 @dataclass
 class Question:
+    """One prompt, and the ranks that wait at it."""
+
     prompt: Prompt
     ranks: list[int]
     since: float

@@ -130,7 +130,7 @@ class RunningCell:
             self._trouble_since = min(self._trouble_since, now)
             if len(self._raised) <= _LOGGED_ERRORS:
                 self._ranks.log.add(
-                    "fault", f"raised {event.summary}" if event.summary else "was cut off", [rank]
+                    "fault", f"raised {event.summary}" if event.summary else "cut off", [rank]
                 )
         elif isinstance(event, events.Finished) and rank not in self._outcome.died:
             self._finished[rank] = event

@@ -14,6 +14,8 @@ _TAIL_WIDTH = 500
 
 
 class Allowance:
+    """How much more text a rank, or the whole cell, may show."""
+
     def __init__(self) -> None:
         self.spent = False
         self._lines = self._characters = 0

@@ -92,7 +92,7 @@ class Ranks:
         self.transport: Transport  # set once processes have been launched
         self.inbox: deque[tuple[int, Event]] = deque()  # for the cell that is running
         self._pending: WeakValueDictionary[str, Replies[Any]] = WeakValueDictionary()
-        self._sleepers: set[asyncio.Event] = set()
+        self._sleepers: list[asyncio.Event] = []
 
     @property
     def state(self) -> ClusterState:
@@ -144,7 +144,7 @@ class Ranks:
         """Wait for a condition that events or `wake` can bring about, and say whether it came in time."""
         deadline, news = self.now() + seconds, asyncio.Event()
         timer = self.owner.loop.call_at(deadline, news.set)
-        self._sleepers.add(news)
+        self._sleepers.append(news)
         while not (holds := bool(condition())) and self.now() < deadline - 1e-6:  # timers may be so early
             await news.wait()
             news.clear()

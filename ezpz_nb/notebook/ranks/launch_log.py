@@ -44,7 +44,8 @@ class LaunchLog:
         """Return the log for a person to read, without the reports of a good start."""
         lines: list[str] = []
         outputs = set()
-        for line in self.path.read_text(errors="replace").splitlines():
+        # A user may have cleared the folder, and deaths must be told all the same.
+        for line in self.path.read_text(errors="replace").splitlines() if self.path.exists() else ():
             report = read_report(line)
             if report is None:
                 lines.append(line)

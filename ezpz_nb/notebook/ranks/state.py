@@ -16,6 +16,8 @@ from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
 @dataclass(frozen=True)
 class Member:
+    """One rank's process."""
+
     host: str
     pid: int
     device: str
@@ -136,7 +138,7 @@ class Transitions:
         if rank in self.state.running and cell == self.state.last_cell:
             self._set(running=self.state.running - {rank})
         elif rank in self.state.stuck and cell >= self.state.stuck[rank]:
-            self._log.add("recovery", "is no longer stuck", [rank])
+            self._log.add("recovery", "no longer stuck", [rank])
             self._release(rank)
 
     def ranks_stuck(self, cells: Mapping[int, int]) -> None:

@@ -19,6 +19,8 @@ _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 
 @dataclass
 class Outcome:
+    """What went wrong in a cell, by rank."""
+
     failures: dict[int, Failure] = field(default_factory=dict)  # in the order in which they were raised
     died: list[int] = field(default_factory=list)
     stopped_by: str | None = None
