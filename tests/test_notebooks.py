@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-QUICKSTART, *OTHERS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-NOTEBOOKS = [QUICKSTART, *(pytest.param(path, marks=pytest.mark.examples) for path in OTHERS)]
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 DOWNLOADS_A_MODEL = "09_fine_tune_gpt2.ipynb"
 
 
+@pytest.mark.examples
 @pytest.mark.gpu
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
