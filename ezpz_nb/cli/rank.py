@@ -107,9 +107,9 @@ def main(program: list[str]) -> int:
         heard = True
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)  # raises when nothing is left, which spares the import
-        from ezpz_nb.system.processes import end_processes, process_tree
+        from ezpz_nb.system.processes import end_descendants
 
-        end_processes(process_tree(os.getpid())[1:], grace=0.5)
+        end_descendants(os.getpid(), grace=0.5)
     # Zero even after a failure, which `ezpz-nb` has been told of: the launcher would only add noise.
     return 0 if heard else 1
 

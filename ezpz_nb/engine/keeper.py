@@ -67,9 +67,9 @@ def main(folder: str) -> None:
                 write_report(log, "ended", engine.pid, output, code=code)
             signals.wait(_POLL_SECONDS)
 
-    from ezpz_nb.system.processes import end_processes, process_tree
+    from ezpz_nb.system.processes import end_descendants
 
-    end_processes(process_tree(os.getpid())[1:], grace=0.5)
+    end_descendants(os.getpid(), grace=0.5)
 
 
 if __name__ == "__main__":

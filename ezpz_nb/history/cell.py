@@ -36,7 +36,7 @@ def end() -> int:
 
 def collect(receipts: dict[int, int], timeout: float) -> None:
     """On rank 0, once all ranks have ended: write all that they logged, and publish the last snapshot."""
-    service.collect({int(rank): receipt for rank, receipt in receipts.items()}, timeout)
+    service.collect(receipts, timeout)
 
 
 def set_step_hook(hook: Callable[[int], None] | None) -> None:

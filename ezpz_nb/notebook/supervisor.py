@@ -14,10 +14,10 @@ import sys
 import time
 from pathlib import Path
 
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, is_running, remove_old_logs
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, remove_old_logs
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
-from ezpz_nb.system.processes import end_processes, process_tree
+from ezpz_nb.system.processes import end_descendants, end_processes, is_running, process_tree
 
 _POLL_SECONDS = 1.0
 
@@ -62,7 +62,7 @@ def main(folder: ClusterDir) -> None:
         # SIGTERM goes to the launcher first, so that it can end its ranks on other hosts.
         everyone = process_tree(os.getpid())[1:]
         end_processes([process for process in everyone if process.pid in children], everyone, grace=4.0)
-        end_processes(process_tree(os.getpid())[1:], grace=0)
+        end_descendants(os.getpid(), grace=0)
         reap_children()
         folder.retire()
 

@@ -24,6 +24,11 @@ def end_process_tree(pid: int, grace: float = 3.0) -> None:
     end_processes(tree[:1], tree[1:], grace)
 
 
+def end_descendants(pid: int, grace: float = 3.0) -> None:
+    """End everything below a process, and leave the process itself."""
+    end_processes(process_tree(pid)[1:], grace=grace)
+
+
 def end_processes(
     roots: Iterable[psutil.Process], others: Iterable[psutil.Process] = (), grace: float = 3.0
 ) -> None:
@@ -31,7 +36,7 @@ def end_processes(
 
     Exit statuses are left for the parents to collect.
     """
-    roots = [root for root in roots if _is_alive(root)]
+    roots = [root for root in roots if is_running(root)]
     known = {*others, *_with_descendants(roots)}
     for root in roots:
         with contextlib.suppress(psutil.Error):
@@ -47,19 +52,19 @@ def end_processes(
 def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     for process in processes:
-        if process not in found and _is_alive(process):
+        if process not in found and is_running(process):
             found.update(process_tree(process.pid))
     return found
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_running(process: psutil.Process | None) -> bool:
     try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
 
 
 def _wait(processes: Iterable[psutil.Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+    while any(map(is_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -92,14 +92,11 @@ class RunningCell:
     async def _follow(self) -> None:
         ranks, next_tick = self._ranks, self._began + _TICK_SECONDS
         while self._running and ranks.now() < self._give_up_at:
-            if (
-                not await ranks.until(lambda: ranks.inbox, next_tick - ranks.now())
-                or ranks.now() >= next_tick
-            ):
-                self._take_events()
+            has_events = await ranks.until(lambda: ranks.inbox, next_tick - ranks.now())
+            self._take_events()
+            if not has_events or ranks.now() >= next_tick:
                 self._tick(ranks.now())
                 next_tick = ranks.now() + _TICK_SECONDS
-            self._take_events()
         self._take_events()
 
     def _take_events(self) -> None:

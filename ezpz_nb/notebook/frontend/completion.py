@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ezpz_nb.notebook.frontend.routing import Router
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.protocol.requests import Complete, HasVariable, Inspect
+from ezpz_nb.protocol.requests import Complete, HasVariable, Inspect, Request, Value
 
 
 def answer_from_ranks(kernel: Any, cluster: NotebookCluster, router: Router) -> None:
     complete_locally, inspect_locally = kernel.do_complete, kernel.do_inspect
 
-    def complete(code: str, cursor_pos: int | None) -> Any:
-        cursor = len(code) if cursor_pos is None else cursor_pos
+    def ask(
+        request: Callable[[str, int], Request[Value]], code: str, cursor: int | None
+    ) -> tuple[Value | None, int]:
+        cursor = len(code) if cursor is None else cursor
         start = router.remote_code_start(code, cursor)
-        if start is None or not (found := cluster.ask_first_rank(Complete(code[start:], cursor - start))):
+        if start is None:
+            return None, 0
+        return cluster.ask_first_rank(request(code[start:], cursor - start)), start
+
+    def complete(code: str, cursor_pos: int | None) -> Any:
+        found, start = ask(Complete, code, cursor_pos)
+        if found is None:
             return complete_locally(code, cursor_pos)
         return {
             "status": "ok",
@@ -27,13 +37,7 @@ def answer_from_ranks(kernel: Any, cluster: NotebookCluster, router: Router) -> 
         }
 
     def inspect(code: str, cursor_pos: int | None, detail_level: int = 0, *more: Any, **options: Any) -> Any:
-        cursor = len(code) if cursor_pos is None else cursor_pos
-        start = router.remote_code_start(code, cursor)
-        bundle = (
-            None
-            if start is None
-            else cluster.ask_first_rank(Inspect(code[start:], cursor - start, detail_level))
-        )
+        bundle, _ = ask(partial(Inspect, detail=detail_level), code, cursor_pos)
         if bundle is None:
             return inspect_locally(code, cursor_pos, detail_level, *more, **options)
         return {"status": "ok", "found": bool(bundle), "data": bundle, "metadata": {}}

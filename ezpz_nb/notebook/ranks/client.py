@@ -67,6 +67,9 @@ class Replies(Generic[Value]):
             else:
                 self.errors[rank] = error
 
+    def settle_by_death(self, rank: int, death: Died) -> None:
+        self.settle(rank, error=f"the process {death.cause}.")
+
     async def within(self, seconds: float) -> dict[int, Value]:
         """Return the replies that have come after at most `seconds`."""
         await self._ranks.until(lambda: not self.waiting, seconds)
@@ -117,7 +120,7 @@ class Ranks:
         identity = uuid.uuid4().hex
         replies = self._pending[identity] = Replies[Value](self, ranks)
         for rank, death in self.state.dead.items():
-            replies.settle(rank, error=f"the process {death.cause}.")
+            replies.settle_by_death(rank, death)
         self.transport.send(sorted(replies.waiting), request.message(identity))
         return replies
 
@@ -175,6 +178,6 @@ class Ranks:
         elif isinstance(event, Died):
             self.change.rank_died(rank, event)
             for replies in list(self._pending.values()):
-                replies.settle(rank, error=f"the process {event.cause}.")
+                replies.settle_by_death(rank, event)
         if self.state.in_cell:
             self.inbox.append((rank, event))

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_present, write_private
+from ezpz_nb.system.processes import is_running
 from ezpz_nb.system.state_dir import state_home
 
 RECORD_VERSION = 1
@@ -22,12 +23,6 @@ _KEEP_LOGS_SECONDS = 7 * 24 * 3600
 def identify(process: psutil.Process) -> list[float]:
     # The time since boot, which unlike the time of day does not move when the clock is set.
     return [process.pid, round(process.create_time() - psutil.boot_time(), 2)]
-
-
-def is_running(process: psutil.Process | None) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
 
 
 def find_process(identity: list[float] | None) -> psutil.Process | None:

@@ -40,8 +40,10 @@ class Connection:
         Thread(target=self._read, name="ezpz_nb reader", daemon=True).start()
 
     def send(self, ranks: Iterable[int], message: Message) -> None:
+        if self._requests.closed or not (ranks := list(ranks)):
+            return
         frames = self._session.serialize(self._session.msg(events.REQUEST, dict(message)))
-        for rank in () if self._requests.closed else ranks:
+        for rank in ranks:
             self._requests.send_multipart([events.engine_identity(rank).encode(), *frames])
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers import job_status
 from ezpz_nb.notebook.ranks.client import Deliver
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, is_running
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
 from ezpz_nb.notebook.ranks.connection import Connection
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.launch_log import LaunchLog, describe_exit
@@ -21,7 +21,7 @@ from ezpz_nb.notebook.ranks.state import Member
 from ezpz_nb.protocol.events import Died
 from ezpz_nb.protocol.requests import Message
 from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
-from ezpz_nb.system.processes import end_process_tree
+from ezpz_nb.system.processes import end_process_tree, is_running
 
 # Longer than the supervisor itself allows the launcher.
 _SUPERVISOR_GRACE_SECONDS = 8.0

@@ -23,13 +23,14 @@ from ezpz_nb.job.launch.diagnose import known_cause
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.notebook.ranks.cluster_dir import KIND, ClusterDir, identify, is_running
+from ezpz_nb.notebook.ranks.cluster_dir import KIND, ClusterDir, identify
 from ezpz_nb.notebook.ranks.launch import Launch
 from ezpz_nb.notebook.ranks.launch_log import describe_exit
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.system.files import SETTINGS, write_private
+from ezpz_nb.system.processes import is_running
 
 _PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
 

@@ -69,21 +69,18 @@ class Unblocker:
         before, self.latest = self.latest, probes
         if self.refusal or self.closed is None:
             return
-        counts = counts_of(probes)
-        # A rank in backward may just be computing; if it waits, its counts show it.
-        in_call = any(probes[rank]["call"] not in ("", "backward") for rank in running if rank in probes)
-        groups = with_neighbours(blocked_groups(counts, set(probes) - set(running)) - self.closed, probes)
-        if died or (stopping and (in_call or ranks_ahead(counts) or _unsettled(probes))):
-            groups = None
+        groups = self._groups_to_close(running, stopping, died, self.closed)
         if groups == set():
             self._wanted_since = None
-        elif self._wanted_since is None:
-            self._wanted_since = now
-        elif now - self._wanted_since < _MAX_WAIT_FOR_DEVICES_SECONDS and self._may_drain():
             return
-        elif (
-            quiet := is_quiet(before, probes, groups)
-        ) or now - self._wanted_since > _MAX_WAIT_FOR_QUIET_SECONDS:
+        if self._wanted_since is None:
+            self._wanted_since = now
+            return
+        waited = now - self._wanted_since
+        if waited < _MAX_WAIT_FOR_DEVICES_SECONDS and self._may_drain():
+            return
+        quiet = is_quiet(before, probes, groups)
+        if quiet or waited > _MAX_WAIT_FOR_QUIET_SECONDS:
             why = (
                 "a rank died" if died else "the cell was stopped" if stopping else "a peer has left the cell"
             )
@@ -97,6 +94,16 @@ class Unblocker:
         while ranks.state.stuck and ranks.state.last_cell == self._cell and ranks.now() < deadline:
             self.tick(ranks.now(), ranks.state.stuck, stopping=True, died=bool(ranks.state.dead))
             await asyncio.sleep(QUIET_SECONDS)
+
+    def _groups_to_close(
+        self, running: Collection[int], stopping: bool, died: bool, closed: frozenset[str]
+    ) -> Groups:
+        probes, counts = self.latest, counts_of(self.latest)
+        # A rank in backward may just be computing; if it waits, its counts show it.
+        in_call = any(probes[rank]["call"] not in ("", "backward") for rank in running if rank in probes)
+        if died or (stopping and (in_call or ranks_ahead(counts) or _unsettled(probes))):
+            return None
+        return with_neighbours(blocked_groups(counts, set(probes) - set(running)) - closed, probes)
 
     def _may_drain(self) -> bool:
         """Whether a device is still working on collectives that all their members have begun."""
