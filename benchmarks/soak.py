@@ -1,7 +1,9 @@
-"""Random faults and Stops in DDP and FSDP2 training, through a real kernel: `python -m benchmarks.soak`.
+"""Random errors and Stops in the training of every kind of model, through a real kernel.
 
-After each one the cell must have ended, the variables must be the same objects, and the model must equal
-one process's after as many steps, unless the cell said that its shards stopped at different steps.
+    python -m benchmarks.soak --trials 1000
+
+After each one the cell must have ended with all ranks at one step. The soak then does what the error asks
+for, trains on, and compares all state with that of a run that was never broken.
 """
 
 from __future__ import annotations
@@ -9,95 +11,56 @@ from __future__ import annotations
 import argparse
 import os
 import random
+import re
 import time
 from collections import Counter
+from pathlib import Path
 from statistics import median
 
 from benchmarks.bench import ezpz_notebook
 from tests.support import devices
 from tests.support.kernel import Cell, Kernel
 
-PLACES = ("before forward", "forward", "before backward", "backward", "before step", "after step")
-
-SETUP = """%%distributed
-import time
-from torch import nn
-from torch.distributed.fsdp import fully_shard
-torch.set_default_dtype(torch.float64)
-fault, raised_at, turn = None, 0, 0
-data = torch.randn(16, 32, generator=torch.Generator().manual_seed(1)).to(device)
-
-def trip(place):
-    global raised_at
-    if (place, rank, turn) == fault:
-        raised_at = time.time()
-        raise ValueError('on purpose')
-
-class Trip(nn.Module):
-    def forward(self, x):
-        trip('forward')
-        x.register_hook(lambda grad: trip('backward'))
-        return x.tanh()
-
-def build(kind):
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(32, 128), Trip(), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 32))
-    net.to(device)
-    if kind == 'ddp':
-        net = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.05)
-    elif kind == 'fsdp':
-        for part in (net[0], net[2], net):
-            fully_shard(part)
-    return net, torch.optim.Adam(net.parameters(), lr=1e-4, eps=1e-3)
-
-def step(model, optimizer, x):
-    optimizer.zero_grad()
-    trip('before forward')
-    loss = (model(x) - x).square().mean()
-    trip('before backward')
-    loss.backward()
-    trip('before step')
-    optimizer.step()
-    trip('after step')
-
-def steps_of(optimizer):
-    return {int(state['step']) for state in optimizer.state.values()} or {0}
-
-def flat(tensors):
-    return torch.cat([(t.full_tensor() if hasattr(t, 'full_tensor') else t).flatten() for t in tensors])
-
-def state_of(model, optimizer):
-    return flat([*model.parameters(), *(optimizer.state[p]['exp_avg'] for p in model.parameters())])
-"""
-
-TRAIN = "for turn in range(10**9): step(model, optimizer, data[rank::world_size])"
-
-CHECK = """%%distributed
-fault = None
-assert kept == (id(model), id(optimizer), rank), 'a variable was lost'
-counts = [None] * world_size
-dist.all_gather_object(counts, steps_of(optimizer))
-apart = len(set.union(*counts)) > 1
-step(model, optimizer, data[rank::world_size])
-if not apart:
-    while steps_of(alone) != steps_of(optimizer):
-        step(reference, alone, data)
-    distance = (state_of(model, optimizer) - state_of(reference, alone)).abs().max()
-    assert distance < 1e-9, f'silently off by {distance}'
-"""
+PLACES = (
+    "before forward",
+    "forward",
+    "before backward",
+    "backward",
+    "before step",
+    "after step",
+    "at the end",
+)
+_ALWAYS = ("scheduler", "accumulation", "two")
+# What each kind of model can be trained with.
+KINDS = {
+    "ddp": (*_ALWAYS, "scaler", "average"),
+    "compiled": (*_ALWAYS, "scaler", "average"),
+    "zero": (*_ALWAYS, "scaler", "average"),
+    "fsdp2": (*_ALWAYS, "scaler"),
+    "hybrid": (*_ALWAYS, "scaler"),
+    "tp": (*_ALWAYS, "average"),
+    "fsdp1": _ALWAYS,
+    "fsdp1-orig": _ALWAYS,
+    "pipeline": _ALWAYS,
+    **{f"deepspeed{stage}": _ALWAYS for stage in range(4)},
+}
+_TRAIN = "soak.train((main, second), tally)"
+_BEHIND = re.compile(r"`(main|second)\.(\w+)` has not followed")
+_UNMENDED = re.compile(r"half updated|different steps|left alone|cannot make|without agreement|repair failed")
 
 
 def _fault(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
-    fault = (rng.choice(PLACES), rng.randrange(ranks), rng.randrange(3))
-    cell = kernel.fail(f"%%distributed\nfault = {fault}\n{TRAIN}")
+    fault = (rng.choice(PLACES), rng.randrange(ranks), rng.choice((0, 0, 1, 2, 3, 5, 8)))
+    cell = kernel.fail(f"%%distributed\nsoak.plan.fault = {fault}\n{_TRAIN}")
     ended = time.time()
-    assert cell.error.startswith(f"Rank {fault[1]} raised ValueError"), cell.text
+    assert cell.error.startswith(f"Rank {fault[1]} raised") and "on purpose" in cell.error, cell.text
+    kernel.run(f"%%distributed --ranks {fault[1]}\nraised_at = soak.plan.raised_at")
     kernel.run(f"%ezpz_pull raised_at --rank {fault[1]}")
     return cell, ended - kernel.value("raised_at")
 
 
 def _stop(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
-    cell = kernel.send(f"%%distributed\nprint('begun')\n{TRAIN}")
+    cell = kernel.send(f"%%distributed\nprint('begun')\n{_TRAIN}")
     kernel.wait_for_text(cell, "begun")
     time.sleep(rng.uniform(0, 0.1))
     began = time.time()
@@ -109,41 +72,48 @@ def _stop(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
 
 def _soak(kernel: Kernel, rng: random.Random, ranks: int, kind: str, trials: int) -> str:
     tally: Counter[str] = Counter()
-    seconds, fresh = [], True
-    for _ in range(trials):
-        if fresh or rng.random() < 0.25:  # the first iterations of a model have faults of their own
-            kernel.run(
-                f"%%distributed\nmodel, optimizer = build({kind!r}); reference, alone = build('plain')\n"
-                "kept = (id(model), id(optimizer), rank)"
-            )
+    seconds = []
+    for trial in range(trials):
+        if not trial or rng.random() < 0.3:  # the first iterations of a model have faults of their own
+            extras = sorted(extra for extra in KINDS[kind] if rng.random() < 0.6)
+            build = f"soak.build({kind!r}, set({extras}))"
+            fresh = "torch.compiler.reset(); main = second = unbroken = None; gc.collect()"
+            kernel.run(f"%%distributed\n{fresh}\nunbroken = {build}", timeout=300)
+            kernel.run(f"%%distributed\nmain, second = {build}; tally = soak.make_tally()")
         cell, took = rng.choice((_fault, _stop))(kernel, rng, ranks)
         seconds.append(took)
-        checked = kernel.run(f"{CHECK}print(apart)", check=False)
-        assert checked.ok, f"{cell.text}\n{checked.text}"
-        fresh = "True" in checked.text
-        assert not fresh or "different steps" in cell.error, f"Ranks came apart in silence:\n{cell.text}"
-        tally.update(copied="come apart" in cell.error, told=fresh)
+        story = f"{kind} with {extras}, trial {trial}:\n{cell.text}"
+        assert not _UNMENDED.search(cell.error), story
+        behind = _BEHIND.findall(cell.error)
+        for code in (f"soak.resume(main, second, tally, {behind})", "soak.compare((main, second), unbroken)"):
+            checked = kernel.run(f"%%distributed --timeout 100\n{code}", check=False, timeout=120)
+            assert checked.ok, f"{story}\n{checked.text}"
+        tally.update(copied=bool(re.search("[Cc]opied from", cell.error)), behind=bool(behind))
         kernel.cells.clear()
     return (
-        f"| {kind} | {ranks} | {trials} | {tally['copied']} | {tally['told']} "
+        f"| {kind} | {ranks} | {trials} | {tally['copied']} | {tally['behind']} "
         f"| {median(seconds):.2f} s | {max(seconds):.2f} s |"
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200, help="in all, over both models and all sizes")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--trials", type=int, default=200, help="in all, over all kinds and sizes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--kinds", nargs="+", default=list(KINDS), choices=list(KINDS))
     arguments = parser.parse_args()
-    rng, trials = random.Random(arguments.seed), arguments.trials // (2 * len(arguments.ranks))
     os.environ.update(devices.variables())
-    print("| Model | Ranks | Faults | Replicas copied | Shards reported apart | Median | Slowest |")
+    runs = [(n, kind) for n in arguments.ranks for kind in arguments.kinds if kind != "hybrid" or n % 4 == 0]
+    trials = -(-arguments.trials // len(runs))
+    print("| Model | Ranks | Faults | State copied | Named as behind | Median | Slowest |")
     print("|---|---|---|---|---|---|---|")
     for ranks in arguments.ranks:
         with ezpz_notebook(ranks) as notebook:
-            notebook.kernel.run(SETUP, timeout=120)
-            for kind in ("ddp", "fsdp"):
+            path = f"import gc, sys; sys.path.append({str(Path(__file__).parent)!r})"
+            notebook.kernel.run(f"%%distributed\n{path}\nimport soak_ranks as soak", timeout=120)
+            for kind in (kind for size, kind in runs if size == ranks):
+                rng = random.Random(f"{arguments.seed} {ranks} {kind}")
                 print(_soak(notebook.kernel, rng, ranks, kind, trials), flush=True)
 
 

@@ -15,13 +15,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz_nb.backends import checkpoint, modules, precision, replicas, tensor_files
+from ezpz_nb.backends import checkpoint, modules, precision, tensor_files
 from ezpz_nb.backends.data import ShardedLoader
 from ezpz_nb.backends.options import Options
 from ezpz_nb.dist import collectives, devices, mesh, placement, setup_torch, world
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
+from ezpz_nb.training import gradients
+from ezpz_nb.training.mending import mend_replicas
+from ezpz_nb.training.registry import registry
+from ezpz_nb.training.tensors import is_dtensor
 
 # Who wrapped each model. Neither is kept alive by this.
 _owners: weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.ref[Backend]]] = weakref.WeakKeyDictionary()
@@ -34,7 +38,8 @@ class Backend(ABC):
     name: ClassVar[str]
     distributed: ClassVar[bool] = True
     checkpoint_format: ClassVar[str]
-    _mends_replicas = False  # the notebook's engine does it for DDP, and shards have no replicas
+    _mends_replicas = False  # it holds replicas that are not DDP's
+    _shows_gradients = True  # they are in the parameters' `.grad`
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -59,6 +64,7 @@ class Backend(ABC):
         self._has_gradients = False
         self._paused = False
         self._faulted = False
+        self._stepping: tuple[int, int] | None = None  # `steps`, and the optimizer's updates, as one begins
         self._spoilt: Exception | None = None
         if options.sync_batch_norm and self.world_size > 1:
             modules.require_gpu_for_batch_norm(self.device)
@@ -96,6 +102,9 @@ class Backend(ABC):
         precision.restore_forward(model)
         self.model, self.optimizer = self._wrap(model, optimizer)
         self._module = model
+        unseen = self._mends_replicas or self._layout.size("tp") * self._layout.size("pp") > 1
+        if unseen and (part := registry.find(self.optimizer)):
+            part.steps_with_all = True
         self._parameters = {modules.plain_name(name): each for name, each in model.named_parameters()}
         _owners[model] = (self.name, weakref.ref(self))
         self.steps = self._batches = 0
@@ -127,9 +136,11 @@ class Backend(ABC):
         if not self._has_gradients:
             raise UsageError("step() needs a backward(loss) before it, outside no_sync().")
         last = self._is_last_batch()
+        self._stepping = (self.steps, registry.updates_of(self.optimizer))
         with self._reset_on_error():
             self._step(last)
         self.steps += last
+        self._stepping = None
         self._batches = 0 if last else self._batches + 1
         self._has_gradients = False
         self._prepare_batch()
@@ -162,8 +173,14 @@ class Backend(ABC):
 
     def after_fault(self) -> None:
         """The notebook's engine calls this on every rank after a cell has failed on any."""
+        if self._stepping and registry.updates_of(self.optimizer) > self._stepping[1]:
+            self.steps = self._stepping[0] + 1
+        shown = {each: each.grad for each in self._parameters.values() if self._shows_gradients}
         self.reset()
-        self._faulted = self.world_size > 1
+        for parameter, gradient in shown.items():
+            parameter.grad = gradient
+        gradients.mark_stale(shown)
+        self._faulted, self._stepping = self.world_size > 1, None
 
     def mean(self, value: Any) -> Any:
         """Average a tensor or number over the replicas, detached and in float32.
@@ -175,7 +192,7 @@ class Backend(ABC):
             return dict(zip(value, self.mean(list(value.values()))))
         if not isinstance(value, (list, tuple)):
             return self.mean([value])[0]
-        whole = [item.full_tensor() if modules.is_dtensor(item) else item for item in value]
+        whole = [item.full_tensor() if is_dtensor(item) else item for item in value]
         tensors = [torch.as_tensor(item).detach().to(self.device, torch.float32) for item in whole]
         if tensors:
             flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -280,12 +297,13 @@ class Backend(ABC):
         """After a fault, one rank may have made an update that another has not."""
         if not self._faulted:
             return
-        steps = replicas.gather(self.steps, None)
+        steps = [0] * self.world_size
+        dist.all_gather_object(steps, self.steps)
         self.steps = max(steps)
-        if self._mends_replicas:
+        if self._mends_replicas and not registry.on:  # in a notebook, they take each step together
             team = dist.get_process_group_ranks(self._replicas)
             source = max(team, key=steps.__getitem__)
-            if replicas.mend(self._parameters.values(), self.optimizer, source, self._replicas):
+            if mend_replicas(list(self._parameters.values()), self.optimizer, source, self._replicas):
                 notice(f"The replicas had come apart: rank {source}'s weights and optimizer were copied.")
         self._faulted = False
 

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ezpz_nb.backends import checkpoint, deepspeed_config, deepspeed_private, modules, precision
+from ezpz_nb.backends import checkpoint, deepspeed_config, modules, precision
 from ezpz_nb.backends.base import Backend, build_optimizer
 from ezpz_nb.backends.options import DeepSpeedOptions
-from ezpz_nb.dist import frameworks, mesh
+from ezpz_nb.dist import deepspeed_private, frameworks, mesh
 from ezpz_nb.dist.options import positive_number
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.training.deepspeed_private import drop_unfinished_step
 
 _TAG = "deepspeed"
 
@@ -31,6 +32,7 @@ class DeepSpeedBackend(Backend):
     name = "deepspeed"
     checkpoint_format = "deepspeed"
     options: DeepSpeedOptions
+    _shows_gradients = False
 
     def __init__(self, options: DeepSpeedOptions) -> None:
         super().__init__(options)
@@ -125,7 +127,7 @@ class DeepSpeedBackend(Backend):
 
     def _discard(self) -> None:
         self._clear_gradients()
-        deepspeed_private.drop_unfinished_step(self.model)
+        drop_unfinished_step(self.model)
 
     def _whole_copy(self, value: Any) -> Any:
         with self._deepspeed.zero.GatheredParameters([value], enabled=hasattr(value, "ds_id")):

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ezpz_nb.backends import modules, precision, replicas
+from ezpz_nb.backends import modules, precision
 from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import HorovodOptions
 from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.dist import collectives, frameworks, world
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.training import parts
+from ezpz_nb.training.state import Copier
 
 # Horovod exchanges a gradient after this many backward passes, or else when it is told to.
 _WHEN_TOLD = sys.maxsize
@@ -43,7 +45,7 @@ class HorovodBackend(SteppingBackend):
         modules.require_same_model([*model.parameters(), *model.buffers()], None)
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
         # Horovod's own function first takes a step to create the state, which changes the training.
-        replicas.broadcast_optimizer(optimizer, 0, None)
+        parts.Optimizer(optimizer).copy(Copier(0, None), self.device)
         distributed = hvd.DistributedOptimizer(
             optimizer,
             named_parameters=model.named_parameters(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -13,27 +12,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ezpz_nb.backends.replicas import broadcast_tensors
 from ezpz_nb.compat.spellings import COMPILED_MODULE
 from ezpz_nb.dist.collectives import wire_device
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.training.parts import Weights
+from ezpz_nb.training.state import Copier
+from ezpz_nb.training.tensors import is_dtensor, is_instance, local
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGE_LAYER = 2**20
-
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """isinstance, without importing a module that costs seconds: if it is not loaded, the answer is no."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(tensor: Any) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
 
 
 def has_dtensors(model: nn.Module) -> bool:
@@ -107,7 +95,7 @@ def broadcast_weights(model: nn.Module, group: Any) -> None:
         return
     tensors = [local(tensor) for tensor in chain(model.parameters(), model.buffers())]
     require_same_model(tensors, group)
-    broadcast_tensors(tensors, dist.get_global_rank(group, 0), group)
+    Weights(tensors).copy(Copier(dist.get_global_rank(group, 0), group), own_device())
 
 
 def require_same_model(tensors: list[torch.Tensor], group: Any) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.backends import checkpoint, clipping, modules, precision, tensor_files
+from ezpz_nb.backends import checkpoint, clipping, precision, tensor_files
 from ezpz_nb.backends.base import Backend
 from ezpz_nb.backends.options import Options
+from ezpz_nb.compat.scaling import end_iteration
 from ezpz_nb.dist import mesh
+from ezpz_nb.training.tensors import is_dtensor
 
 
 class SteppingBackend(Backend):
@@ -46,8 +48,7 @@ class SteppingBackend(Backend):
     def _discard(self) -> None:
         self._clear_gradients()
         if self._scaler:  # it remembers having unscaled, if the fault came just after
-            state, self._scaler = self._scaler.state_dict(), precision.loss_scaler(self.device)
-            self._scaler.load_state_dict(state)
+            end_iteration(self._scaler, [self.optimizer])
 
     def _holdings(self) -> tensor_files.Holdings:
         split = [name for name in ("pp", "tp") if self._layout.size(name) > 1]
@@ -69,4 +70,4 @@ class SteppingBackend(Backend):
 
 def _spans_tensor_ranks(parameter: Any) -> bool:
     peers = set(mesh.layout().peers("tp", dist.get_rank()))
-    return modules.is_dtensor(parameter) and peers <= set(parameter.device_mesh.mesh.flatten().tolist())
+    return is_dtensor(parameter) and peers <= set(parameter.device_mesh.mesh.flatten().tolist())

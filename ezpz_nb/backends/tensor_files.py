@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 from ezpz_nb.backends.checkpoint import load_object, save_object, together
-from ezpz_nb.backends.modules import is_dtensor, plain_name
+from ezpz_nb.backends.modules import plain_name
 from ezpz_nb.backends.replicas import gather
 from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.training.tensors import is_dtensor
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,30 @@ RESET_FSDP = Ability(
     ),
     Names(_FSDP_SOURCE, "reset_iter_state", since=(2, 13)),
 )
+RESET_FSDP1 = Ability(
+    "a FullyShardedDataParallel model must be wrapped again after a fault in training",
+    Names(
+        "distributed/fsdp/*.py",
+        "_is_root _handle _training_state _exec_order_data _post_backward_callback_queued "
+        "_post_backward_hook_state _post_backward_called _saved_grad_shard _ran_pre_backward_hook "
+        "_needs_pre_backward_unshard _prefetched _post_forward_index",
+    ),
+)
+RESET_PIPELINE = Ability(
+    "a pipeline schedule must be made again after a fault in training",
+    Names(
+        "distributed/pipelining/*.py", "_PipelineStageBase _PipelineSchedule _internal_losses", since=(2, 4)
+    ),
+)
+RESET_SCALER = Ability(
+    "a gradient scaler must be made again after a fault in training",
+    Names("cuda/amp/grad_scaler.py", "_per_optimizer_states", before=(2, 3)),
+    Names("amp/grad_scaler.py", "_per_optimizer_states", since=(2, 3)),
+)
+SEE_CHANGES = Ability(
+    "gradients that a failed cell added to earlier ones are not dropped: call zero_grad() after a fault",
+    Names("Tensor", "_version"),
+)
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",
     Names("storage.py", "_untyped_storage _internal"),

@@ -10,10 +10,6 @@ import torch.distributed as dist
 from ezpz_nb.compat.abilities import RESET_DDP, torch_version
 
 
-def is_built(ddp: Any) -> bool:
-    return "reducer" in vars(ddp)
-
-
 def is_in_backward(ddp: Any) -> bool:
     try:
         if RESET_DDP.on:

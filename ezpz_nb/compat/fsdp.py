@@ -1,11 +1,11 @@
-"""The private state that FSDP2 keeps within one iteration, which a fault leaves half done."""
+"""The private state that FSDP keeps within one iteration, which a fault leaves half done."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
-from ezpz_nb.compat.abilities import RESET_FSDP, torch_version
+from ezpz_nb.compat.abilities import RESET_FSDP, RESET_FSDP1, torch_version
 
 # What FSDP's objects hold only between the start of a forward pass and the end of its backward.
 _WITHIN_AN_ITERATION = {
@@ -34,10 +34,10 @@ def _parameter_groups(state: Any) -> list[Any]:
     )
 
 
-def forget_iteration(root: Any) -> None:
-    """Make FSDP forget a pass that never finished, and the gradients that were not yet scattered."""
+def forget_iteration(root: Any) -> bool:
+    """Forget a pass that never finished, and its unscattered gradients. Return whether this torch can."""
     if not RESET_FSDP.on:
-        return
+        return False
     state = root._get_fsdp_state()
     if state._is_root and hasattr(root, "reset_iter_state"):  # it fails on a model that has not run yet
         root.reset_iter_state()
@@ -51,6 +51,7 @@ def forget_iteration(root: Any) -> None:
                     parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
                     parameter._unsharded_param.grad = None
+    return True
 
 
 def _forget_by_hand(root: Any) -> None:
@@ -69,3 +70,37 @@ def _forget_by_hand(root: Any) -> None:
         part._training_state = type(part._training_state).IDLE
     for group in groups:
         group.reshard()
+
+
+def is_wrapper_built(wrapper: Any) -> bool:
+    """The functions from here on are for FullyShardedDataParallel, and those above for `fully_shard`."""
+    return "training_state" in vars(wrapper) and "params" in vars(wrapper)
+
+
+def forget_wrapper_iteration(wrapper: Any) -> bool:
+    """Reset one wrapper, and not those inside it. Return whether this torch can."""
+    if not RESET_FSDP1.on:
+        return False
+    wrapper.training_state = type(wrapper.training_state).IDLE
+    if wrapper._is_root is None:  # it has not run
+        return True
+    wrapper._post_backward_callback_queued = False
+    wrapper._exec_order_data.handles_post_forward_order.clear()
+    wrapper._exec_order_data.current_order_index = 0
+    if wrapper._handle:
+        _forget_flat_parameter(wrapper._handle)
+    return True
+
+
+def _forget_flat_parameter(handle: Any) -> None:
+    flat = handle.flat_param
+    if hooks := vars(flat).pop("_post_backward_hook_state", None):
+        hooks[-1].remove()
+    handle._training_state = type(handle._training_state).IDLE
+    handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+    handle._post_forward_index, flat._post_backward_called = None, False
+    if not handle.is_sharded(flat):
+        flat.grad = None  # it is of the whole parameter
+    vars(flat).pop("_saved_grad_shard", None)
+    handle.reshard(True)
+    handle.post_reshard()

@@ -48,3 +48,11 @@ def drop_stale_groups() -> None:
             dist.get_backend(groups._WORLD_GROUP)
         except (ValueError, RuntimeError):
             groups._WORLD_GROUP = None
+
+
+def config_keys() -> set[str]:
+    """The names that DeepSpeed's config reader knows."""
+    from deepspeed.runtime import config, constants
+
+    settings = {**vars(constants), **vars(config)}
+    return {value for name, value in settings.items() if name.isupper() and isinstance(value, str)}

@@ -33,14 +33,14 @@ from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups, Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.monitor import Monitor
-from ezpz_nb.engine.training.registry import TrainingRegistry
-from ezpz_nb.engine.training.replicas import Replicas
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.training import hooks, mending, updates
+from ezpz_nb.training.survey import Surveyor
 
 
 class Agent:
@@ -73,15 +73,15 @@ class Agent:
         watched = Groups(interrupts, settings["check_collectives"]) if self._recovers else None
         self._groups = groups = watched or Unwatched()
         device_queue = DeviceQueue(self._device, groups)
-        self._registry = TrainingRegistry()
+        self._agreement = watched.agreement if watched else None
+        self._device_queue, surveyor = device_queue, Surveyor(shell.user_ns)
         if watched:
-            device_queue.guard_steps()  # first, so that a step which it refuses is not counted as begun
-            self._registry.watch()
-        self._runner = CellRunner(shell, outbox, groups, device_queue, self._registry.steps)
+            hooks.install()
+            updates.status.permit = self._permit_update
+        self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor)
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one)
-        replicas = Replicas(self._registry, shell.user_ns)
         variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.last_error)  # type: ignore[attr-defined]
         send_cell_code_to_workers()
@@ -115,10 +115,10 @@ class Agent:
             requests.Exit.handled_by(lambda _: self._exit()),
             requests.Complete.handled_by(lambda r: introspection.complete(shell, r.code, r.cursor)),
             requests.Inspect.handled_by(lambda r: introspection.inspect(shell, r.code, r.cursor, r.detail)),
-            requests.Survey.handled_by(lambda r: replicas.survey(r.compare)),
-            requests.ResetModels.handled_by(lambda r: replicas.reset(r.keys, r.sharded)),
+            requests.Survey.handled_by(lambda r: surveyor.survey(r.compare)),
+            requests.ResetModels.handled_by(lambda r: mending.reset(surveyor, r)),
             requests.NoteFault.handled_by(lambda _: world.note_fault()),
-            requests.Resync.handled_by(lambda r: replicas.resync(r.key, r.source, r.names, r.secret)),
+            requests.Resync.handled_by(lambda r: mending.resync(surveyor, r)),
             requests.Reopen.handled_by(self._reopen),
             requests.Offer.handled_by(lambda r: variables.offer(r.names, r.local, r.gather)),
             requests.ListShards.handled_by(lambda r: transfer.list_shards(shell.user_ns, r.names)),
@@ -128,7 +128,11 @@ class Agent:
             requests.Discard.handled_by(lambda _: variables.discard()),
         ]
         if watched:
-            quick.append(requests.OpenGate.handled_by(lambda r: watched.reopen_gate(r.generation)))
+            quick += [
+                requests.OpenGate.handled_by(lambda r: watched.reopen_gate(r.generation)),
+                requests.Abandon.handled_by(lambda r: watched.agreement.abandon(r.cell, r.ranks)),
+                requests.Waive.handled_by(lambda r: watched.agreement.waive(r.cell)),
+            ]
             on_main_thread.append(
                 requests.RebuildGroups.handled_by(lambda r: watched.rebuild(r.names, r.group_count))
             )
@@ -145,6 +149,11 @@ class Agent:
         if threading.current_thread() is threading.main_thread():
             self._monitor.read_device(at_most_every=1.0)
         self._pause.on_step(step)
+
+    def _permit_update(self, team: frozenset[int]) -> None:
+        self._device_queue.settle()
+        if self._agreement:
+            self._agreement.reach(team)
 
     def _serve_one(self, timeout: float) -> None:
         with contextlib.suppress(queue.Empty), self._interrupts.postponed():
@@ -189,12 +198,13 @@ class Agent:
         self._cell = self._ran = request.cell
         self._interrupts.begin(request.cell)
         self._pause.begin()
+        if self._agreement:
+            self._agreement.begin(request.cell, parse_ranks(request.ranks, get_placement().world_size))
         self._monitor.busy.set()
         self._jobs.put(partial(self._run_cell, request))
 
     def _run_cell(self, request: requests.Run) -> None:
         self._outbox.cell = request.cell
-        self._registry.begin(request.cell)
         self._prompts.begin()
         try:
             self._runner.follow_notebook(request.cwd, request.path)
@@ -216,7 +226,7 @@ class Agent:
 
     def _interrupt(self, request: requests.Interrupt) -> None:
         self._pause.release()
-        self._interrupts.request(request.cell)
+        self._interrupts.request(request.cell, request.force)
 
     def _close_groups(self, request: requests.CloseGroups) -> None:
         self._unrepaired = True

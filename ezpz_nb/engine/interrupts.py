@@ -15,16 +15,17 @@ from typing import Any
 import psutil
 
 from ezpz_nb.engine import stacks
+from ezpz_nb.training.updates import status
 
-# How long Stop waits for an optimizer step, an exception handler or the engine's own code to end.
+# How long Stop waits for an exception handler or the engine's own code to end, or for a model's next pass.
 _PATIENCE_SECONDS = 0.5
 # A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
 _IMPORT_PATIENCE_SECONDS = 30.0
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
 
-def _in_optimizer_step(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "wrapper" and frame.f_code.co_filename.endswith("optimizer.py")
+def _in_pass(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("forward", "backward")
 
 
 def _in_library_import(frame: FrameType) -> bool:
@@ -40,6 +41,8 @@ class Interrupts:
         self.awaiting = False  # set while the event loop runs it
         self.delivered = False
         self._requested_at: float | None = None
+        self._forced = False
+        self._spared_until = 0.0  # the end of the update that Stop had to wait for
         self._postponed = 0
         self._cell = 0
         self._began = 0.0
@@ -48,6 +51,7 @@ class Interrupts:
 
     def begin(self, cell: int) -> None:
         self._cell, self._began, self._requested_at, self.delivered = cell, time.time(), None, False
+        self._forced = False
 
     def arm(self) -> None:
         signal.signal(signal.SIGINT, self._on_signal)  # an earlier cell may have replaced it
@@ -56,8 +60,9 @@ class Interrupts:
     def end(self) -> None:
         self.armed, self._requested_at, self._cell = False, None, 0
 
-    def request(self, cell: int) -> None:
-        """Interrupt `cell` if it is the one running. Called on a side thread."""
+    def request(self, cell: int, force: bool = False) -> None:
+        """Interrupt `cell` if it is running; in an update only by `force`. Called on a side thread."""
+        self._forced = self._forced or (force and cell == self._cell and self._requested_at is not None)
         if cell == self._cell and self._requested_at is None:
             self._requested_at, self.delivered = time.monotonic(), False
             threading.Thread(target=self._insist, args=(cell,), daemon=True).start()
@@ -65,6 +70,13 @@ class Interrupts:
     @property
     def pending(self) -> bool:
         return self._requested_at is not None and self.armed
+
+    @property
+    def _spares_update(self) -> bool:
+        if not status.open:
+            return False
+        # A vote ends by itself, and must not be left between its verdict and the update.
+        return not self._forced or not status.open[0].torn
 
     @contextlib.contextmanager
     def postponed(self) -> Iterator[None]:
@@ -81,8 +93,14 @@ class Interrupts:
             self._raise()
 
     def _insist(self, cell: int) -> None:
+        while self._cell == cell and self._requested_at is not None and self._spares_update:
+            self._spared_until = time.monotonic()
+            time.sleep(0.001)
         children_spared = True
         while self._cell == cell and (requested_at := self._requested_at) is not None:
+            if self._spares_update:
+                time.sleep(0.001)
+                continue
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(0.01)
             if signal.getsignal(signal.SIGINT) != self._on_signal and self.armed:
@@ -101,7 +119,7 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         requested_at = self._requested_at
-        if requested_at is None or not self.armed or self._postponed or frame is None:
+        if requested_at is None or not self.armed or self._postponed or self._spares_update or frame is None:
             return
         frames = list(stacks.outwards(frame))
         if any(each.f_code is self._on_unraisable.__code__ for each in frames):  # it would be dropped there
@@ -109,11 +127,16 @@ class Interrupts:
         waited = time.monotonic() - requested_at
         if waited < _IMPORT_PATIENCE_SECONDS and any(map(_in_library_import, frames)):
             return
+        # After an update come the scheduler, the average and the user's counters, which belong with it.
+        after_update = status.ended_at > requested_at - _PATIENCE_SECONDS
+        patient = time.monotonic() < max(requested_at, self._spared_until) + _PATIENCE_SECONDS
+        if after_update and patient and not self._forced and not any(map(_in_pass, frames)):
+            return
         if waited < _PATIENCE_SECONDS:
             in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
             # A loop that prints takes the signal in our write(), where it lets go of the GIL.
             delicate = stacks.in_engine(frame) and frame.f_code.co_name != "write"
-            if delicate or not in_user_code or sys.exc_info()[1] or any(map(_in_optimizer_step, frames)):
+            if delicate or not in_user_code or sys.exc_info()[1]:
                 return
         self._raise()
 

@@ -17,7 +17,8 @@ from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.protocol.events import Vitals
-from ezpz_nb.protocol.replies import Whereabouts
+from ezpz_nb.protocol.replies import VOTE, Whereabouts
+from ezpz_nb.training.updates import status
 
 _PUMP_SECONDS = 0.05
 _STALLED_SECONDS = 3.0
@@ -55,16 +56,20 @@ class Monitor:
         frames = stacks.main_frames()
         return {
             "counts": self._groups.counts(),
-            "call": stacks.communication_call(frames),
+            "call": self._call(frames),
             "where": stacks.cell_line(frames),
             "traffic": traffic.bytes_received(),
             "asynchronous": self._groups.any_asynchronous(),
             "unsettled": self._queue.is_unsettled(),
+            "updating": any(part.torn for part in list(status.open)),
             "refusal": self._groups.refusal(),
         }
 
     def send_vitals(self) -> None:
         self._outbox.send_ahead(Vitals(*self.memory(), stalled=self._is_stalled()))
+
+    def _call(self, frames: stacks.Frames) -> str:
+        return VOTE if self._groups.is_voting() else stacks.communication_call(frames)
 
     def _watch(self) -> None:
         due = 0.0
@@ -80,9 +85,10 @@ class Monitor:
         if not self.busy.is_set():
             return False
         frames, now = stacks.main_frames(), time.monotonic()
-        place = (self._outbox.cell, self._groups.counts(), [(id(frame), line) for frame, line in frames])
+        lines = [(id(frame), line) for frame, line in frames]
+        place = (self._outbox.cell, self._groups.counts(), status.ended_at, lines)
         if place != self._place:
             self._place, self._arrived = place, now
         if now - self._arrived < _STALLED_SECONDS:
             return False
-        return bool(stacks.communication_call(frames)) or self._queue.is_unsettled()
+        return bool(self._call(frames)) or self._queue.is_unsettled()

@@ -47,6 +47,6 @@ def blocked_groups(by_rank: Mapping[int, Counts], gone: Collection[int]) -> set[
     return {group_of(channel) for channel, _ in _leads(by_rank, gone)}
 
 
-def ranks_ahead(by_rank: Mapping[int, Counts]) -> set[int]:
-    """Find the ranks that have begun an operation which a peer has not."""
-    return {rank for _, rank in _leads(by_rank, by_rank)}
+def ranks_ahead(by_rank: Mapping[int, Counts], peers: Collection[int] | None = None) -> set[int]:
+    """Find the ranks that have begun an operation which one of `peers`, or any peer, has not."""
+    return {rank for _, rank in _leads(by_rank, by_rank if peers is None else peers)}

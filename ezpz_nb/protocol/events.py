@@ -10,7 +10,7 @@ from typing import Any
 from ezpz_nb.protocol.profile import Report
 
 # The kernel that attaches to a kept cluster must speak the same version.
-VERSION = 2
+VERSION = 3
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 
@@ -111,7 +111,7 @@ class Failure:
 @dataclass(frozen=True)
 class Finished(CellEvent):
     failure: Failure | None = None
-    active: bool = False  # communicated, or stepped an optimizer
+    active: bool = False  # communicated, or updated training state
     has_group: bool = True
     lost_device: bool = False  # an error in a kernel has spoilt the accelerator for this process
     receipt: int = 0  # for the metrics that this rank logged

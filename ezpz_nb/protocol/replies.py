@@ -7,6 +7,8 @@ from typing import Any, TypedDict
 
 from ezpz_nb.protocol.collective_counts import Counts
 
+VOTE = "the vote on an update"  # a `call`
+
 
 class Greeting(TypedDict):
     version: int
@@ -33,6 +35,7 @@ class Whereabouts(TypedDict):
     traffic: int  # bytes received
     asynchronous: bool  # its collectives are queued on a device
     unsettled: bool  # the device has not finished them
+    updating: bool  # it has begun an update of training state
     refusal: str  # why its groups cannot be closed
 
 
@@ -48,26 +51,34 @@ class Completions(TypedDict):
     end: int
 
 
-class Progress(TypedDict):
+class PartView(TypedDict):
+    """One object with training state, as one rank has it."""
+
     name: str
-    steps: int  # that its optimizers finished in this cell
+    role: str  # model, buffers, optimizer, follower, kept or module
+    model: str  # the name of what an optimizer trains
+    team: str  # the ranks that hold it between them
+    group: str  # through which it can be copied
+    together: bool  # each rank of the team has a share of its own
+    leader: str  # the key of a follower's optimizer
+    updates: int  # finished in the latest cell
     torn: bool  # another was begun
-
-
-class ModelSurvey(Progress):
-    size: int  # of its process group
-    in_backward: bool
-    digests: dict[str, Any]
-
-
-class OptimizerSurvey(Progress):
-    sharded: bool
+    owes: str  # the name of the optimizer whose last update it has not followed
+    changed: bool  # in the latest cell
+    gradients: bool  # they have changed in it
+    mid_iteration: bool
+    structure: str
+    # These are empty unless they were asked for.
+    digest: str
+    baseline: str  # the digest from before the cell changed it
+    samples: Sequence[str]  # of an optimizer's parameters: before its last update, and now
 
 
 class TrainingSurvey(TypedDict):
-    models: dict[str, ModelSurvey]
-    optimizers: dict[str, OptimizerSurvey]  # those that train no DDP model
+    cell: int  # the latest that this rank ran
+    raised: bool  # an error of its own ended that
     mid_iteration: bool  # a sharded model is
+    parts: dict[str, PartView]
 
 
 class Ticket(TypedDict):

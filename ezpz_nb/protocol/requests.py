@@ -95,6 +95,7 @@ class Run(BeginMetrics):
 @dataclass
 class Interrupt(Request[None]):
     cell: int
+    force: bool = False  # even in an update
 
 
 @dataclass
@@ -136,6 +137,21 @@ class HasVariable(Request[bool]):
 # Recovery, in the order of its steps
 
 
+@dataclass
+class Abandon(Request[None]):
+    """These ranks have failed, so no update that needs their vote is taken."""
+
+    cell: int
+    ranks: list[int]
+
+
+@dataclass
+class Waive(Request[None]):
+    """Ranks wait for votes that the cell's code will never give: update without."""
+
+    cell: int
+
+
 class Probe(Request[Whereabouts]):
     """Where the rank is, and which operations it has begun."""
 
@@ -158,15 +174,16 @@ class RebuildGroups(Request[None]):
 
 @dataclass
 class Survey(Request[TrainingSurvey]):
-    compare: bool
+    compare: list[str]  # the keys of the parts whose values are read
 
 
 @dataclass
 class ResetModels(Request[list[str]]):
-    """The reply names the models that cannot forget their half-done iteration."""
+    """Forget the half-done iteration. The reply is what the user should know."""
 
-    keys: list[str]
-    sharded: bool
+    keys: list[str]  # of DDP models
+    all_others: bool
+    stale: list[str]  # the parts whose gradients must not enter an update
 
 
 class NoteFault(Request[None]):
@@ -175,11 +192,12 @@ class NoteFault(Request[None]):
 
 @dataclass
 class Resync(Request[None]):
-    """Copy the named parts of the model `key` from the rank `source`."""
+    """Copy the part `key` from the rank `source`."""
 
     key: str
+    group: str
     source: int
-    names: list[str]
+    targets: list[int]
     secret: str
 
 

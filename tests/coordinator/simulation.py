@@ -22,6 +22,13 @@ from ezpz_nb.protocol.errors import EzpzError
 GROUP = "0@0"
 
 
+def part_view(**fields):
+    texts = dict.fromkeys(("leader", "owes", "structure", "digest", "baseline"), "")
+    flags = dict.fromkeys(("together", "torn", "changed", "gradients", "mid_iteration"), False)
+    names = {"name": "`optimizer`", "role": "optimizer", "model": "`model`", "team": "0-1", "group": GROUP}
+    return {**texts, **flags, **names, "updates": 0, "samples": ["", ""], **fields}
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Where a real loop would sleep, this one moves its clock."""
 
@@ -96,6 +103,7 @@ class Rank:
             requests.CollectMetrics.handled_by(lambda _: None),
             requests.Probe.handled_by(self.probe),
             requests.CloseGroups.handled_by(lambda _: vars(self).update(closed=True, unrepaired=True)),
+            requests.Abandon.handled_by(lambda _: None),
             requests.OpenGate.handled_by(lambda _: None),
             requests.Acknowledge.handled_by(lambda _: setattr(self, "unrepaired", False)),
         ]
@@ -106,7 +114,7 @@ class Rank:
                 requests.Survey.handled_by(self.survey),
                 requests.ResetModels.handled_by(lambda _: []),
                 requests.NoteFault.handled_by(lambda _: None),
-                requests.Resync.handled_by(lambda r: setattr(self, "weights", world.ranks[r.source].weights)),
+                requests.Resync.handled_by(self.resync),
             ]
         )
         self.handlers = {**dict(quick), **self.when_idle}
@@ -146,6 +154,7 @@ class Rank:
             "traffic": 0,
             "asynchronous": False,
             "unsettled": False,
+            "updating": False,
         }
         return {"counts": counts, "call": self.call, "refusal": self.world.refusal, **fixed}
 
@@ -155,9 +164,15 @@ class Rank:
         self.closed, self.begun = False, []
 
     def survey(self, request):
-        model = {"name": "`model`", "size": len(self.world.ranks), "in_backward": False, "torn": False}
-        model.update(steps=self.steps, digests={"parameters": self.weights} if request.compare else {})
-        return {"models": {f"{GROUP}|model": model}, "optimizers": {}, "mid_iteration": False}
+        view = part_view(team=f"0-{len(self.world.ranks) - 1}", updates=self.steps, changed=bool(self.steps))
+        if request.compare:
+            view.update(digest=str(self.weights), baseline=str(self.weights - self.steps))
+            view.update(samples=[str(self.weights - 1), str(self.weights)])
+        return {"cell": self.ran, "raised": False, "mid_iteration": False, "parts": {"optimizer": view}}
+
+    def resync(self, request):
+        source = self.world.ranks[request.source]
+        self.weights, self.steps = source.weights, source.steps
 
     def accept(self, request):
         assert not self.busy, "a cell was sent to a rank that is still in another"

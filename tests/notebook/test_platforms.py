@@ -67,12 +67,14 @@ def test_without_recovery_torch_is_as_it_was_and_a_fault_still_ends_the_cell(own
 
 def test_only_an_error_in_our_hooks_names_the_way_out(nb):
     assert "--no-recovery" not in fails_on_ranks(nb, "dist.group.WORLD.send('no tensors')").error
-    on_ranks(nb, "from ezpz_nb.engine.training import registry; steps, registry.Steps = registry.Steps, None")
+    on_ranks(nb, "from ezpz_nb.training import updates; sound, updates.parts = updates.parts, None")
     try:
-        code = "try: torch.optim.SGD([torch.ones(1)], lr=1).step()\nfinally: registry.Steps = steps"
-        assert "restart --no-recovery" in fails_on_ranks(nb, code).error
+        assert (
+            "restart --no-recovery"
+            in fails_on_ranks(nb, "torch.optim.SGD([torch.ones(1)], lr=1).step()").error
+        )
     finally:
-        on_ranks(nb, "registry.Steps = steps")
+        on_ranks(nb, "updates.parts = sound")
     assert_collectives_work(nb)
 
 

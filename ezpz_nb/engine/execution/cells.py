@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,18 +17,19 @@ from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.events import Finished, Raised
 from ezpz_nb.protocol.requests import Run
+from ezpz_nb.training.survey import Surveyor
 
 
 class CellRunner:
     def __init__(
-        self, shell: ZMQRankShell, outbox: Outbox, groups: Unwatched, queue: DeviceQueue, steps: Any
+        self, shell: ZMQRankShell, outbox: Outbox, groups: Unwatched, queue: DeviceQueue, surveyor: Surveyor
     ) -> None:
         self.last_error: BaseException | None = None
         self._shell = shell
         self._outbox = outbox
         self._groups = groups
         self._queue = queue
-        self._steps = steps
+        self._surveyor = surveyor
         self._cwd = os.getcwd()
         self._path = list(sys.path)
 
@@ -50,6 +50,7 @@ class CellRunner:
         before, grad_enabled = self._groups.counts(), torch.is_grad_enabled()
         profiler, error = None, None
         self._queue.begin()
+        self._surveyor.begin_cell(cell)
         try:
             if request.profile:
                 from ezpz_nb.profile.cell import CellProfiler
@@ -67,10 +68,11 @@ class CellRunner:
         if isinstance(error, KeyboardInterrupt):  # it may have landed on the way out of no_grad()
             torch.set_grad_enabled(grad_enabled)
         self.last_error = error or self.last_error
+        updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
         return Finished(
             cell,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,
-            active=self._groups.counts() != before or bool(self._steps),
+            active=self._groups.counts() != before or updated,
             lost_device=error is not None and self._queue.is_lost(),
             has_group=torch.distributed.is_initialized(),
             receipt=metrics.end(),

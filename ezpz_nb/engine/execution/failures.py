@@ -10,16 +10,19 @@ from collections.abc import Iterator
 from ezpz_nb.compat import c10d
 from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution.shell import ZMQRankShell
-from ezpz_nb.engine.groups import device_queue, gate, tracking
+from ezpz_nb.engine.groups import agreement, device_queue, gate, tracking
 from ezpz_nb.engine.groups.gate import GroupAbandoned
-from ezpz_nb.engine.training import registry
 from ezpz_nb.protocol.events import Failure
+from ezpz_nb.training import gradients, hooks, registry, updates
 
 _BROKEN_CONNECTION = re.compile(
     r"gloo[\\/]transport|Connection (closed|reset) by peer|caused pair closure|Timed out waiting \d+ms"
     r"|[NX]CCL (communicator was aborted|operation timed out|(Async )?[Ee]rror)"
 )
-_HOOK_FILES = {module.__file__ for module in (c10d, registry, device_queue, gate, tracking)}
+_HOOK_FILES = {
+    module.__file__
+    for module in (c10d, agreement, device_queue, gate, tracking, gradients, hooks, registry, updates)
+}
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

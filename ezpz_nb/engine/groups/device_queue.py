@@ -11,7 +11,6 @@ import threading
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.dist.capture import beside_capture
@@ -29,10 +28,6 @@ class DeviceQueue:
         self._groups = groups
         self._settled = groups.counts()  # the operations that are known to be over
         self._waiter = threading.Thread()
-
-    def guard_steps(self) -> None:
-        if self._module:
-            register_optimizer_step_pre_hook(self._before_step)
 
     def begin(self) -> None:
         if self._module:
@@ -76,7 +71,3 @@ class DeviceQueue:
             self._module.current_stream(self._device).synchronize()
             if not self._groups.any_aborted():
                 self._settled = counts
-
-    def _before_step(self, *_: Any) -> None:
-        if not getattr(self._module, "is_current_stream_capturing", bool)():
-            self.settle()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ezpz_nb.compat import c10d
 from ezpz_nb.dist import world
 from ezpz_nb.dist.logs import notice
+from ezpz_nb.engine.groups.agreement import Agreement
 from ezpz_nb.engine.groups.gate import Gate
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.protocol.collective_counts import NEW_GROUP, message_channel
@@ -47,6 +48,9 @@ class Unwatched:
     def any_aborted(self) -> bool:
         return False
 
+    def is_voting(self) -> bool:
+        return False
+
     def adopt_all(self) -> None:
         pass
 
@@ -59,6 +63,7 @@ class Groups(Unwatched):
         self._checked = check_collectives
         self._store = world.default_store()
         self._gate = Gate(self._store, interrupts)
+        self.agreement = Agreement(self._store, interrupts)
         self._tallies: WeakKeyDictionary[Any, _Tally] = WeakKeyDictionary()
         self._known: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
         self._rank = dist.get_rank()
@@ -86,6 +91,8 @@ class Groups(Unwatched):
             raise EzpzError(refusal)
         if names is None or NEW_GROUP in names:
             self._gate.closed = True
+        if names is None:
+            self.agreement.abandon_all()
         self._aborted = self._aborted or names is None
         c10d.close(list(self._chosen(names).values()))
 
@@ -98,6 +105,9 @@ class Groups(Unwatched):
 
     def any_aborted(self) -> bool:
         return self._aborted or any(map(c10d.has_failed, self._chosen(None).values()))
+
+    def is_voting(self) -> bool:
+        return self.agreement.waiting
 
     def rebuild(self, names: Collection[str] | None, group_count: int) -> None:
         """Make closed groups work again. All ranks call this with the same arguments."""

@@ -13,10 +13,11 @@ from ezpz_nb.notebook.output.target import Notice
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery import error_report, hangs, repair
-from ezpz_nb.notebook.recovery.probing import Prober
-from ezpz_nb.notebook.recovery.unblock import Unblocker
+from ezpz_nb.notebook.recovery.probing import Prober, Probes
+from ezpz_nb.notebook.recovery.unblock import Unblocker, updating
 from ezpz_nb.protocol import events, requests
 from ezpz_nb.protocol.errors import CellInterrupted
+from ezpz_nb.protocol.ranks import name_ranks
 
 SECOND_STOP_SECONDS = 1.0
 _TICK_SECONDS = 0.05
@@ -25,6 +26,15 @@ _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
 _LOGGED_ERRORS = 16  # a cell's first; a thousand would push the cause out of the log
 _WENT_ON = "Some ranks had to wait for the others, and went on."
+_UPDATE_SECONDS = 0.3  # after this long, say that Stop waits for an update
+_WAITING_FOR_UPDATE = (
+    "Stop is waiting for the update that has begun on {}.\n"
+    "A second Stop cuts it short, and leaves the model half updated."
+)
+_WAIVED = (
+    "Some ranks stepped a sharded model's optimizer while the others did not, so from then on this cell's "
+    "steps were taken without agreement."
+)
 
 
 class RunningCell:
@@ -42,7 +52,8 @@ class RunningCell:
         self._outcome = error_report.Outcome()
         self._raised: dict[int, str] = {}
         self._finished: dict[int, events.Finished] = {}
-        self._concluded = False
+        self._abandoned: set[int] = set()
+        self._concluded = self._waited_for_update = False
         self._began = self._trouble_since = self._give_up_at = self._first_metrics = math.inf
 
     async def run(self, send: Callable[[], None]) -> CellResult:
@@ -67,13 +78,14 @@ class RunningCell:
             return
         now = self._ranks.now()
         self._ranks.log.add("fault", "Stopped again." if self._outcome.stopped_by else reason)
-        if self._outcome.stopped_by:
+        if again := bool(self._outcome.stopped_by):
             self._give_up_at = min(self._give_up_at, now + SECOND_STOP_SECONDS)
+            self._unblocker.spares_updates = False
         else:
             self._outcome.stopped_by, self._trouble_since = reason, now
         if unattended:  # nobody is there to press Stop again
             self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
-        self._ranks.tell(self._working, requests.Interrupt(self._number))
+        self._ranks.tell(self._working, requests.Interrupt(self._number, force=again))
 
     @property
     def _running(self) -> frozenset[int]:
@@ -102,6 +114,12 @@ class RunningCell:
     def _take_events(self) -> None:
         while self._ranks.inbox:
             self._take(*self._ranks.inbox.popleft(), self._ranks.now())
+
+    def _abandon_updates(self) -> None:
+        gone = {*self._raised, *self._outcome.died} - self._abandoned
+        if gone and self._ranks.state.recovers:
+            self._abandoned |= gone
+            self._ranks.tell(self._working, requests.Abandon(self._number, sorted(gone)))
 
     def _take(self, rank: int, event: events.Event, now: float) -> None:
         if isinstance(event, events.Died):
@@ -150,13 +168,19 @@ class RunningCell:
             self.prompter.tick(now, self._running)
         stalled = [self._ranks.state.members[rank].vitals.stalled for rank in self._running]
         if self._trouble_since < math.inf:
+            self._abandon_updates()
             self._unblocker.tick(now, self._working, bool(outcome.stopped_by), bool(outcome.died))
+            busy = updating(self._unblocker.latest, self._working) if outcome.stopped_by else ()
             if self._unblocker.refusal and all(stalled):
                 self._give_up_at = now
+            elif busy and self._unblocker.spares_updates and now - self._trouble_since > _UPDATE_SECONDS:
+                self._waited_for_update = True
+                self._notice.show(_WAITING_FOR_UPDATE.format(name_ranks(busy)))
             elif self._working and now - self._trouble_since > _SLOW_SECONDS:
                 self._notice.show(self._describe_delay())
+                self._waive_if_in_vain(self._unblocker.latest, all(stalled))
         elif not self.prompter.busy:
-            self._watch_for_hang(now, any(stalled))
+            self._watch_for_hang(now, any(stalled), all(stalled))
 
     def _places(self, ranks: Collection[int]) -> dict[int, str]:
         probes = self._unblocker.latest
@@ -171,17 +195,28 @@ class RunningCell:
         causes += [f"{ranks.capitalize()} raised {summary}" for ranks, summary in errors[:4]]
         return "\n".join([*causes, "The others are finishing their own work, unless you press Stop:", places])
 
-    def _watch_for_hang(self, now: float, any_stalled: bool) -> None:
+    def _watch_for_hang(self, now: float, any_stalled: bool, all_stalled: bool) -> None:
         if not any_stalled:
             if self._notice.text:
                 self._notice.show(_WENT_ON)
             return
         probes = self._hang_prober.poll(now) if now - self._began > _SLOW_SECONDS else None
+        if probes and self._waive_if_in_vain(probes, all_stalled):
+            return
         if probes and (text := hangs.explain(probes, self._ranks.state.size, self._chosen, self._running)):
             self._view.flush(now, everything=True)
             if self._notice.text in ("", _WENT_ON):
                 self._ranks.log.add("fault", text)
             self._notice.show(text)
+
+    def _waive_if_in_vain(self, probes: Probes, all_stalled: bool) -> bool:
+        """Code that updates some shards and not others runs in a script, and so must run in a cell."""
+        if not all_stalled or not hangs.votes_in_vain(probes, self._working):
+            return False
+        self._ranks.tell(self._working, requests.Waive(self._number))
+        if _WAIVED not in self._outcome.notes:
+            self._outcome.notes.append(_WAIVED)
+        return True
 
     async def _collect_metrics(self) -> None:
         receipts = [(rank, end.receipt) for rank, end in self._finished.items() if end.receipt]
@@ -203,6 +238,8 @@ class RunningCell:
             ranks.owner.start(self._unblocker.linger())
         self._note_damage()  # before anything is drawn, since that may raise
         self._close_output()
+        if self._waited_for_update and self._unblocker.spares_updates:
+            outcome.notes.append("Stop waited for the update that had begun.")
         if ranks.state.dead:
             ranks.tell(ranks.state.alive if outcome.died else (), requests.CloseGroups(None))
         elif spoilt := [rank for rank, end in sorted(finished.items()) if end.lost_device]:

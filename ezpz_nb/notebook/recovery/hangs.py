@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from ezpz_nb.notebook.recovery.probing import Probes, counts_of
 from ezpz_nb.protocol.collective_counts import ranks_ahead
 from ezpz_nb.protocol.ranks import name_ranks
-from ezpz_nb.protocol.replies import Whereabouts
+from ezpz_nb.protocol.replies import VOTE, Whereabouts
 
 _MAX_PLACES = 12
 NO_ANSWER = "no answer; compiled code may be holding the GIL"
@@ -43,6 +43,12 @@ def waiting_ranks(probes: Probes, running: Collection[int]) -> set[int]:
     }
 
 
+def votes_in_vain(probes: Probes, running: Collection[int]) -> bool:
+    """Whether ranks wait to agree on an update while all others have finished, or wait elsewhere."""
+    voters = {rank for rank in running if rank in probes and probes[rank]["call"] == VOTE}
+    return bool(voters) and waiting_ranks(probes, running) == set(running)
+
+
 def whereabouts(probes: Probes, ranks: Iterable[int], waiting: Collection[int]) -> dict[int, str]:
     places = {}
     for rank in ranks:
@@ -50,7 +56,8 @@ def whereabouts(probes: Probes, ranks: Iterable[int], waiting: Collection[int]) 
         if probe is None:
             places[rank] = NO_ANSWER
         else:
-            doing = f"waiting in {_call_of(probe)}" if rank in waiting else "running"
+            doing = "updating" if probe["updating"] else "running"
+            doing = f"waiting in {_call_of(probe)}" if rank in waiting else doing
             places[rank] = f"{doing} at {probe['where']}" if probe["where"] else doing
     return places
 

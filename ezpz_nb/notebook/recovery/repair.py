@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.notebook.ranks.state import Damage
-from ezpz_nb.notebook.recovery import recovery_plan
+from ezpz_nb.notebook.recovery import recovery_plan, state_report
 from ezpz_nb.notebook.recovery.probing import counts_of
 from ezpz_nb.notebook.recovery.unblock import QUIET_SECONDS, Groups, is_quiet, name_groups, with_neighbours
 from ezpz_nb.protocol import requests
@@ -110,25 +110,28 @@ async def _rebuild_groups(ranks: Ranks, closed: Groups) -> Groups:
 
 
 async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[str]:
+    async def survey(what: str, keys: list[str]) -> recovery_plan.Surveys:
+        return await _step(ranks, what, requests.Survey(keys), _WHOLE_MODEL_SECONDS)
+
+    surveys, notes = await survey("listing training state", []), []
+    latest = max(each["cell"] for each in surveys.values())
+    ran = {rank for rank in damage.ran if surveys[rank]["cell"] == latest}
     # A typo in a cell that touched no model must not disturb a forward pass that awaits its backward.
-    touched = damage.active or rebuilt != set()
-    what = "comparing replicas" if touched else "no model was touched, so none is compared"
-    surveys = await _step(ranks, what, requests.Survey(touched), _WHOLE_MODEL_SECONDS)
-    plan = recovery_plan.decide(surveys, rebuilt, damage.ran)
-    sharded = touched or any(survey["mid_iteration"] for survey in surveys.values())
-    if sharded or plan.resets:
-        what = f"resetting {', '.join([*plan.resets, *['any sharded models'] * sharded])}"
-        failed = await _step(ranks, what, requests.ResetModels(plan.resets, sharded))
-        plan.notes += [
-            f"This torch cannot make {name} forget its half-done iteration. Its parameters are intact: "
-            "copy its state_dict() into a newly wrapped model."
-            for name in sorted({name for names in failed.values() for name in names})
-        ]
+    touched = damage.active or rebuilt != set() or recovery_plan.any_gradients(surveys)
+    if reset := recovery_plan.resets(surveys, rebuilt, touched):
+        what = f"resetting {', '.join([*reset.keys, *['any other models'] * reset.all_others])}"
+        notes = sorted({note for said in (await _step(ranks, what, reset)).values() for note in said})
     if touched:
         await _step(ranks, "dropping half-done accumulations", requests.NoteFault())
-    for key, source, parts in plan.copies:
-        what = f"copying {', '.join(parts)} of {key} from rank {source}"
-        await _step(
-            ranks, what, requests.Resync(key, source, parts, secrets.token_hex()), _WHOLE_MODEL_SECONDS
-        )
-    return plan.notes
+    keys = recovery_plan.to_compare(surveys, touched)
+    if keys or reset:
+        surveys = await survey("comparing replicas", keys)
+    copies = recovery_plan.copies(surveys, ran)
+    for copy in copies:
+        twins, secret = copy.twins, secrets.token_hex()
+        request = requests.Resync(twins.key, twins.group, copy.source, copy.targets, secret)
+        what = f"copying {twins.first['name']} ({twins.key}) from rank {copy.source}"
+        await _step(ranks, what, request, _WHOLE_MODEL_SECONDS)
+    if copies:
+        surveys = await survey("checking the copies", keys)
+    return notes + state_report.describe(copies, surveys, ran)

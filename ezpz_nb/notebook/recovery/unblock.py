@@ -14,6 +14,7 @@ from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.recovery.hangs import list_by_ranks
 from ezpz_nb.notebook.recovery.probing import Prober, Probes, counts_of
 from ezpz_nb.protocol.collective_counts import blocked_groups, group_of, ranks_ahead
+from ezpz_nb.protocol.replies import VOTE
 from ezpz_nb.protocol.requests import CloseGroups, Interrupt
 
 Groups = Optional[frozenset[str]]  # None stands for all
@@ -36,6 +37,10 @@ def _unsettled(probes: Probes) -> set[int]:
     return {rank for rank, probe in probes.items() if probe["unsettled"]}
 
 
+def updating(probes: Probes, running: Collection[int]) -> set[int]:
+    return {rank for rank, probe in probes.items() if probe["updating"] and rank in running}
+
+
 def is_quiet(before: Probes, after: Probes, groups: Groups) -> bool:
     """Whether nothing moved in `groups`. Closing in mid-transfer can leave gloo stuck."""
     for rank in before.keys() & after.keys():
@@ -51,6 +56,7 @@ class Unblocker:
     def __init__(self, ranks: Ranks, cell: int) -> None:
         self.closed: Groups = frozenset()
         self.latest: Probes = {}
+        self.spares_updates = True
         self.ran_on: set[int] = set()  # the ranks whose devices went past an aborted collective
         self._ranks, self._cell = ranks, cell
         self._prober = Prober(ranks, QUIET_SECONDS)
@@ -99,11 +105,17 @@ class Unblocker:
         self, running: Collection[int], stopping: bool, died: bool, closed: frozenset[str]
     ) -> Groups:
         probes, counts = self.latest, counts_of(self.latest)
+        gone = set(probes) - set(running)
+        # An update has collectives of its own, and closing their groups would leave it half done.
+        if self.spares_updates and not died and updating(probes, running) - ranks_ahead(counts, gone):
+            return frozenset()
         # A rank in backward may just be computing; if it waits, its counts show it.
-        in_call = any(probes[rank]["call"] not in ("", "backward") for rank in running if rank in probes)
+        in_call = any(
+            probes[rank]["call"] not in ("", "backward", VOTE) for rank in running if rank in probes
+        )
         if died or (stopping and (in_call or ranks_ahead(counts) or _unsettled(probes))):
             return None
-        return with_neighbours(blocked_groups(counts, set(probes) - set(running)) - closed, probes)
+        return with_neighbours(blocked_groups(counts, gone) - closed, probes)
 
     def _may_drain(self) -> bool:
         """Whether a device is still working on collectives that all their members have begun."""

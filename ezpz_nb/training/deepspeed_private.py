@@ -1,17 +1,17 @@
-"""The private DeepSpeed API that the backend needs."""
+"""The private DeepSpeed API through which an engine's updates are followed, and its iteration is reset."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from typing import Any
 
+ENGINES = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+UPDATE = "_take_model_step"  # step() calls it on the last batch of an accumulation
 
-def config_keys() -> set[str]:
-    """The names that DeepSpeed's config reader knows."""
-    from deepspeed.runtime import config, constants
 
-    settings = {**vars(constants), **vars(config)}
-    return {value for name, value in settings.items() if name.isupper() and isinstance(value, str)}
+def trains(engine: Any) -> bool:
+    """Whether it has an optimizer, and its constructor has finished."""
+    return vars(engine).get("optimizer") is not None and "engine_timers" in vars(engine)
 
 
 def drop_unfinished_step(engine: Any) -> None:

@@ -1,0 +1,29 @@
+"""Tells whole tensors from shards."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """isinstance, without importing a module that costs seconds: if it is not loaded, the answer is no."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain tensor with all its values here. Reading one that FSDP has freed would crash."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or hasattr(tensor, "ds_id"):
+        return False
+    return tensor.layout != torch.strided or tensor.untyped_storage().nbytes() > 0
