@@ -72,7 +72,8 @@ def pair() -> Any:
 def _distribute(kind: str, net: Any, group: Any) -> Any:
     size, device = dist.get_world_size(), own_device()
     if kind in ("ddp", "compiled", "zero"):
-        model = nn.parallel.DistributedDataParallel(net, process_group=group, bucket_cap_mb=0.001)
+        buckets = 25 if kind == "compiled" else 0.001  # the compiler refuses small ones
+        model = nn.parallel.DistributedDataParallel(net, process_group=group, bucket_cap_mb=buckets)
         return torch.compile(model, backend="aot_eager") if kind == "compiled" else model
     if kind in ("fsdp2", "hybrid"):
         from torch.distributed.fsdp import fully_shard

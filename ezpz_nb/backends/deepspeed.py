@@ -126,7 +126,6 @@ class DeepSpeedBackend(Backend):
             self.grad_norm = torch.as_tensor(self.model.get_global_grad_norm(), dtype=torch.float32)
 
     def _discard(self) -> None:
-        self._clear_gradients()
         drop_unfinished_step(self.model)
 
     def _whole_copy(self, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,10 @@ def trains(engine: Any) -> bool:
     return vars(engine).get("optimizer") is not None and "engine_timers" in vars(engine)
 
 
+def is_accumulating(engine: Any) -> bool:
+    return engine.micro_steps % engine.gradient_accumulation_steps() > 0 or engine.losses is not None
+
+
 def drop_unfinished_step(engine: Any) -> None:
     """Take the engine back to just after its last update. DeepSpeed has no call for that."""
     engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
@@ -21,6 +26,8 @@ def drop_unfinished_step(engine: Any) -> None:
     for timer in getattr(engine.timers, "timers", {}).values():
         timer.reset()
     optimizer = engine.optimizer
+    for parameter in engine.module.parameters():  # first, since ZeRO-3's own call fails on them on a CPU
+        parameter.grad = None
     optimizer.zero_grad()
     hooks = getattr(optimizer, "_backward_hook_state", None)
     if hooks is not None:
@@ -41,6 +48,8 @@ def _reset_partitioned_gradients(optimizer: Any) -> None:
     getattr(optimizer, "all_grad_tensors", {}).clear()  # from 0.17.6
     optimizer.averaged_gradients.clear()
     optimizer.reset_partition_gradient_structures()
+    optimizer.grads_in_partition, optimizer.grads_in_partition_offset = None, 0
+    optimizer.previous_reduced_grads = defaultdict(list)
     optimizer.ready_for_gradients = False
     optimizer.micro_step_id = -1
     if optimizer.cpu_offload:

@@ -16,6 +16,7 @@ from ezpz_nb.dist.logs import notice
 from ezpz_nb.training.parts import Part
 from ezpz_nb.training.tensors import local
 
+_AFRESH = "The gradients that the failed cell left were dropped, so accumulation starts afresh."
 _stale: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}  # parameter, gradient
 
 
@@ -48,6 +49,17 @@ def drop_before_update(optimizer: Part) -> None:
         _say("This update leaves out the gradients of the cell that failed: run backward again first.")
 
 
+def drop_before_forward(wrapper: torch.nn.Module) -> None:
+    """FullyShardedDataParallel takes the gradients into its flat parameters as its forward pass begins."""
+
+    def hook(*_: Any) -> None:
+        handle.remove()
+        if _drop([id(each) for each in wrapper.parameters()], zeros=False):
+            _say(_AFRESH)
+
+    handle = wrapper.register_forward_pre_hook(hook)
+
+
 def _intercept_backward() -> None:
     # A hook on each parameter would not do: FSDP adds to its shards' gradients outside autograd.
     original = torch.autograd.backward
@@ -57,7 +69,7 @@ def _intercept_backward() -> None:
         if torch.autograd.backward is backward:
             torch.autograd.backward = original
         if _drop(list(_stale), zeros=False):
-            _say("The gradients that the failed cell left were dropped, so accumulation starts afresh.")
+            _say(_AFRESH)
         return pass_on(original, *arguments, **options)
 
     vars(backward)["drops_stale_gradients"] = True

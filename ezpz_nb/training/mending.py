@@ -15,7 +15,7 @@ from ezpz_nb.compat.abilities import RESET_FSDP
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.requests import ResetModels, Resync
-from ezpz_nb.training import gradients, parts
+from ezpz_nb.training import deepspeed_private, gradients, parts
 from ezpz_nb.training.names import Names
 from ezpz_nb.training.registry import registry
 from ezpz_nb.training.state import Copier, NotCopied, digest
@@ -31,11 +31,14 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
     found, notes = surveyor.parts(names), []
 
     def attempt(item: Any, forget: Callable[[], bool], entry: str = "forward") -> None:
-        with contextlib.suppress(AttributeError, TypeError, AssertionError):  # a name has changed its meaning
+        try:
             if forget():
                 return
+            cause = ""
+        except Exception as error:  # a private name may have kept its spelling and changed its meaning
+            cause = f" ({type(error).__name__}: {error})"
         remedy = _WRAP_AGAIN if entry == "forward" else "Make it again."
-        notes.append(f"This torch cannot make {names.of(item)} forget its half-done iteration. {remedy}")
+        notes.append(f"Recovery cannot make {names.of(item)} forget its half-done iteration{cause}. {remedy}")
         setattr(item, entry, functools.partial(_refuse, notes[-1]))
 
     for key, model in sorted(found.items()):  # a reset communicates, so all go in one order
@@ -45,7 +48,7 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
                 attempt(model.item, model.forget_iteration)
     if request.all_others:
         for engine in registry.living(parts.Engine):
-            if engine.is_accumulating():
+            if deepspeed_private.is_accumulating(engine.item):
                 notes.append(f"{names.of(engine.item)} has dropped the batches since its last update.")
         for part in registry.living(parts.Part):
             if not isinstance(part, parts.Replicated):
@@ -59,6 +62,8 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
             attempt(root, functools.partial(fsdp.forget_iteration, root))
     for key in found.keys() & request.stale:
         gradients.mark_stale(found[key].parameters())
+    for wrapper in registry.living(parts.FullySharded) if request.stale else ():
+        gradients.drop_before_forward(wrapper.item)
     return notes
 
 
@@ -79,7 +84,7 @@ def resync(surveyor: Surveyor, request: Resync) -> None:
         part = surveyor.parts(Names(surveyor.namespace))[request.key]
         part.copy(copier, next((each.device for each in part.parameters()), own_device()))
         if isinstance(part, parts.Optimizer):
-            registry.first_optimizer = registry.first_optimizer or part
+            registry.note_update(part)
 
 
 def mend_replicas(parameters: list[torch.Tensor], optimizer: Any, source: int, group: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -36,6 +37,7 @@ class Part:
         self.origin = origin  # equal for the twins that the same code made on other ranks
         self.born = born  # in which cell
         self.updates = 0  # finished, over all cells
+        self.since = math.inf  # the time of the first
         self.leader: Part | None = None  # the optimizer that it follows
         self.inside: Part | None = None  # another part, whose update includes this one's
         self.timed_by: Part | None = None
@@ -275,9 +277,6 @@ class Engine(Optimizer):
 
     def parameters(self) -> list[torch.Tensor]:
         return list(self.item.module.parameters())
-
-    def is_accumulating(self) -> bool:
-        return self.item.micro_steps % self.item.gradient_accumulation_steps() > 0
 
     def forget_iteration(self) -> bool:
         deepspeed_private.drop_unfinished_step(self.item)

@@ -5,6 +5,7 @@ Objects are noted as they are made, because finding them with the garbage collec
 
 from __future__ import annotations
 
+import time
 import traceback
 import weakref
 import zlib
@@ -33,7 +34,7 @@ class Registry:
     def __init__(self) -> None:
         self.on = False  # only ranks of a notebook have faults to recover from
         self.cell = 0  # that is running
-        self.first_optimizer: Part | None = None  # to make an update in the latest cell
+        self.senior: Part | None = None  # of the optimizers in the latest cell, the first that ever updated
         self._parts: dict[tuple[int, bool], Part] = {}  # oldest first
         self._made: Counter[tuple[int, str]] = Counter()
 
@@ -59,9 +60,13 @@ class Registry:
         return [part for part in found if part.item is not None and part.is_built()]
 
     def begin_cell(self, cell: int) -> None:
-        self.cell, self.first_optimizer = cell, None
+        self.cell, self.senior = cell, None
         for part in list(self._parts.values()):
             part.begin_cell()
+
+    def note_update(self, optimizer: Part) -> None:
+        optimizer.since = min(optimizer.since, time.monotonic())
+        self.senior = min(self.senior or optimizer, optimizer, key=lambda each: each.since)
 
     def updates_of(self, item: Any) -> int:
         return part.outermost.updates if (part := self.find(item)) else 0

@@ -132,7 +132,7 @@ class _Update:
         if finished:
             part.updates, part.torn = part.updates + 1, False
             if (leader := leader_of(part)) is not None:
-                part.pace = leader.updates - part.led if part.timed_by in (None, leader) else 0
+                part.pace = leader.updates - part.led if part.timed_by is leader else leader.updates // part.updates
                 part.led, part.timed_by = leader.updates, leader
         status.ended_at = time.monotonic()
         status.open.remove(part)
@@ -142,8 +142,7 @@ def leader_of(part: Part) -> Part | None:
     """The optimizer by whose updates this part's are timed."""
     if part.leader:
         return part.leader.outermost
-    first = registry.first_optimizer
-    return first if first and part not in (first, first.timed_by) else part.timed_by
+    return part.timed_by if registry.senior in (None, part) else registry.senior
 
 
 def _prepare(part: Part, outermost: bool) -> None:
@@ -162,7 +161,7 @@ def _prepare(part: Part, outermost: bool) -> None:
         part.team, part.together = registry.team(part) if several else (frozenset(), False)
     if outermost:
         status.permit(part.team if part.together else frozenset())
-    registry.first_optimizer = registry.first_optimizer or part
+    registry.note_update(part)
     if len(part.team) > 1 and not part.together:
         take_baseline(part)
         part.sample = part.take_sample()

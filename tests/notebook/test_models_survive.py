@@ -146,13 +146,15 @@ def test_a_half_done_step_is_never_the_source(lab):
     assert distance_from_one_process(lab, 1) < 1e-6
 
 
-def test_shards_at_different_steps_are_reported(lab):
-    build(lab, "fsdp")
+@pytest.mark.parametrize("kind", ["fsdp", "hybrid", "tp"])
+def test_no_shard_takes_a_step_that_one_rank_misses(lab, kind):
+    build(lab, kind)
     error = fails_on_ranks(
         lab, "fault = 'before step'\nfor _ in range(2): step(model, optimizer, rows)"
     ).error
-    assert "different steps of `optimizer` (ranks 0,2-3: 1; rank 1: 0)" in error and "sharded" in error
+    assert "different steps" not in error and by_rank(lab, "len(optimizer.state)") == [0] * 4
     on_ranks(lab, "fault = None\nstep(model, optimizer, rows)")
+    assert distance_from_one_process(lab, 1) < 1e-6
 
 
 def test_a_typo_between_forward_and_backward_disturbs_nothing(lab):
