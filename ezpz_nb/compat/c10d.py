@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
+import os
 from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass
@@ -29,6 +31,10 @@ _ABORT_SECONDS = 30
 _NCCL = ("nccl", "nccl2")
 _ACCELERATED = (*_NCCL, "xccl")
 _KEPT_OPTIONS = ("is_high_priority_stream", "config", "lazy_init", "global_ranks_in_group", "group_name")
+# With either, gloo tells a device's connections apart by rank alone, so two backends would mix theirs up.
+_ONE_BACKEND_A_DEVICE = ("TORCH_GLOO_LAZY_INIT", "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER")
+# If connecting times out and the peer comes after all, a device that has outlived its backend crashes.
+_LEAST_TIMEOUT_TO_SHARE = timedelta(minutes=1)
 
 
 @dataclass
@@ -38,6 +44,7 @@ class _Replaced:
     checkers: list[Any]
 
 
+# Holds each group for good: freeing one waits for its old backends' workers, which may be stuck.
 _replaced: dict[Any, _Replaced] = {}
 
 
@@ -143,10 +150,12 @@ def close(chosen: list[Any]) -> None:
 
 def _close_gloo(backend: Any) -> None:
     # gloo ignores abort(), but closes all of a group's connections when a receive times out.
-    for peer in range(backend.size()):
+    # Each interface has its own, and the tag chooses among them.
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+    for peer, offset in itertools.product(range(backend.size()), range(len(interfaces))):
         if peer != backend.rank():
             with contextlib.suppress(RuntimeError):
-                backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                backend.recv([torch.empty(1)], peer, _UNUSED_TAG + offset).wait(timedelta(milliseconds=1))
 
 
 def _abort_together(backends: list[Any]) -> None:
@@ -161,7 +170,15 @@ def _abort_together(backends: list[Any]) -> None:
 
 
 def _new_gloo(store: Any, group: Any, old: Any) -> Any:
-    backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), old.options._timeout)
+    # The group never lets go of an old backend. Its options hold its device, with the descriptors and the
+    # thread that serve connections, so a backend that is given them opens none of those again.
+    shares = (
+        isinstance(old, dist.ProcessGroupGloo)
+        and old.options._timeout >= _LEAST_TIMEOUT_TO_SHARE
+        and all(os.environ.get(name, "0") == "0" for name in _ONE_BACKEND_A_DEVICE)
+    )
+    options = old.options if shares else old.options._timeout
+    backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), options)
     _copy_options(old.options, backend.options)
     if torch_version() < (2, 2):  # its count would stay 0
         backend._set_sequence_number_for_group()
@@ -183,23 +200,28 @@ def _copy_options(old: Any, new: Any) -> None:
             setattr(new, name, getattr(old, name))
 
 
+def renewals_left(group: Any) -> int:
+    next_type = _replaced[group].next_type if group in _replaced else _FIRST_FREE_TYPE
+    return (_LAST_TYPE + 1 - next_type) // len(_backends(group))
+
+
 def renew(group: Any, store: Any, checked: bool) -> None:
     """Put new backends in `group`. All members call this, with a store prefix that is new."""
     REBUILD.require()
+    if not renewals_left(group):
+        raise EzpzError(f"{torch_name()} allows no more repairs of this process group")
     state = _replaced.setdefault(group, _Replaced(_FIRST_FREE_TYPE, []))
-    state.checkers = []
+    old_checkers, state.checkers = iter(state.checkers), []
     # The group keeps these in its backend, and DeviceMesh finds a group by its name.
     name, description = internals._world.pg_names[group], getattr(group, "group_desc", None)
     for kind, (old, devices) in sorted(_backends(group).items()):
-        if state.next_type > _LAST_TYPE:
-            raise EzpzError(f"torch allows {_LAST_TYPE - _FIRST_FREE_TYPE + 1} repairs of one group")
         if kind not in ("gloo", *_ACCELERATED):
             raise EzpzError(f"ezpz_nb cannot rebuild a {kind} group")
         backend = (_new_gloo if kind == "gloo" else _new_accelerated)(
             dist.PrefixStore(kind, store), group, old
         )
         if checked:
-            checker = _new_gloo(dist.PrefixStore(f"{kind}/check", store), group, old)
+            checker = _new_gloo(dist.PrefixStore(f"{kind}/check", store), group, next(old_checkers, old))
             state.checkers.append(checker)
             backend = torch._C._distributed_c10d._ProcessGroupWrapper(backend, checker)
         for device in devices:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ezpz_nb.compat import c10d
-from ezpz_nb.engine.groups import device_queue
+from ezpz_nb.engine.groups import device_queue, tracking
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.monitor import Monitor
 from ezpz_nb.notebook.ranks.event_log import EventLog
@@ -80,15 +80,18 @@ def test_a_backend_with_no_abort_or_an_empty_one_says_so():
 
 
 @pytest.mark.parametrize("kind", [Backend, Nccl2])
-def test_a_group_gets_new_backends_until_torch_has_no_room_for_more(kind, monkeypatch):
+def test_a_group_gets_new_backends_until_torch_has_no_room_for_more(kind, monkeypatch, capsys):
     group = Group(kind())
     monkeypatch.setitem(c10d.internals._world.pg_names, group, "3")
     store = torch.distributed.HashStore()
-    for _ in range(249):
+    for done in range(1, 250):
         c10d.renew(group, store, checked=False)
+        tracking._warn_of_limits([group])
+        warning = capsys.readouterr().err
+        assert (f"still allows: {249 - done}." in warning and "restart" in warning) == (done >= 224)
     assert len(set(group.types)) == 249 and type(group.backend) is kind
     assert vars(group.backend.options) == {"_timeout": timedelta(days=7), "group_name": "3"}
-    with pytest.raises(EzpzError, match="249 repairs"):
+    with pytest.raises(EzpzError, match="no more repairs"):
         c10d.renew(group, store, checked=False)
 
 

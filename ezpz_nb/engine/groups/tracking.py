@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import resource
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import psutil
 import torch.distributed as dist
 
 from ezpz_nb.compat import c10d
@@ -17,6 +19,21 @@ from ezpz_nb.engine.groups.gate import Gate
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.protocol.collective_counts import NEW_GROUP, message_channel
 from ezpz_nb.protocol.errors import EzpzError
+
+_FEW_REPAIRS = 25
+_MOST_DESCRIPTORS = 0.75
+
+
+def _warn_of_limits(groups: Collection[Any]) -> None:
+    advice = "Save what you need, and run %ezpz_cluster restart"
+    if groups and (left := min(map(c10d.renewals_left, groups))) <= _FEW_REPAIRS:
+        notice(f"Repairs that torch still allows: {left}. After those, a fault costs collectives. {advice}.")
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if 0 < _MOST_DESCRIPTORS * limit < psutil.Process().num_fds():
+        notice(
+            f"Over {_MOST_DESCRIPTORS:.0%} of this rank's {limit} file descriptors are in use, and a repair "
+            f"fails without free ones. {advice}, or raise `ulimit -n`."
+        )
 
 
 class _Tally:
@@ -106,6 +123,7 @@ class Groups(Unwatched):
             self._gate.meet(f"repair/{name}", group.size())
             self._renew(name, group)
             c10d.connect(group)
+        _warn_of_limits(self._chosen(names).values())
 
     def adopt_all(self) -> None:
         """Connect the groups that were made without the engine, and check their collectives if that is on."""
