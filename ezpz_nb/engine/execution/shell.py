@@ -116,6 +116,12 @@ class ZMQRankShell(InteractiveShell):
             return self.error or interrupt
         return self.error or result.error_before_exec or result.error_in_exec
 
+    def forget_error(self) -> None:
+        """Drop every reference that IPython keeps to the frames of an error."""
+        self.error = self.last_execution_result = self.InteractiveTB.tb = None
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
+
     def format_error(self, error: BaseException) -> str:
         if not self._formatted:
             super().showtraceback((type(error), error, error.__traceback__), running_compiled_code=True)
