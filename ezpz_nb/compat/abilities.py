@@ -161,6 +161,11 @@ SEE_CHANGES = Ability(
     "gradients that a failed cell added to earlier ones are not dropped: call zero_grad() after a fault",
     Names("Tensor", "_version"),
 )
+RESET_LOADERS = Ability(
+    "a DataLoader must be made again after Stop",
+    Names("utils.data.dataloader", "_BaseDataLoaderIter"),
+    Names("utils/data/dataloader.py", "_iterator _reset _next_data _shutdown_workers"),
+)
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",
     Names("storage.py", "_untyped_storage _internal"),

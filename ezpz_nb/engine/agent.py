@@ -83,7 +83,7 @@ class Agent:
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one)
         variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
-        shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.last_error)  # type: ignore[attr-defined]
+        shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
         send_cell_code_to_workers()
         use_text_bars()
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))

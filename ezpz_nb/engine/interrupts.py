@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from ezpz_nb.compat import loaders
+from ezpz_nb.compat.spellings import COMPILER_FILES
 from ezpz_nb.engine import stacks
 from ezpz_nb.training.updates import status
 
@@ -22,6 +24,7 @@ _PATIENCE_SECONDS = 0.5
 # A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
 _IMPORT_PATIENCE_SECONDS = 30.0
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_WORKER = re.compile(r"from multiprocessing\.\w+ import |torch_shm_manager")
 
 
 def _in_pass(frame: FrameType) -> bool:
@@ -111,11 +114,15 @@ class Interrupts:
                 self._interrupt_new_children()
 
     def _interrupt_new_children(self) -> None:
-        # os.system() returns only when its command does. Workers from earlier cells are left alone.
-        for child in psutil.Process().children(recursive=True):
+        # os.system() returns only when its command does. Workers, forked or spawned, are left alone.
+        rank = psutil.Process()
+        for child in rank.children():
             with contextlib.suppress(psutil.Error):
-                if child.create_time() >= self._began - 1:
-                    child.send_signal(signal.SIGINT)
+                is_worker = child.cmdline() == rank.cmdline() or _WORKER.search(" ".join(child.cmdline()))
+                if child.create_time() >= self._began - 1 and not is_worker:
+                    for process in (child, *child.children(recursive=True)):
+                        with contextlib.suppress(psutil.Error):
+                            process.send_signal(signal.SIGINT)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         requested_at = self._requested_at
@@ -126,6 +133,10 @@ class Interrupts:
             return
         waited = time.monotonic() - requested_at
         if waited < _IMPORT_PATIENCE_SECONDS and any(map(_in_library_import, frames)):
+            return
+        # The compiler swallows an interrupt or turns it into an error, and patches torch while it works.
+        compiling = any(each.f_code.co_filename.endswith(COMPILER_FILES) for each in frames)
+        if waited < _IMPORT_PATIENCE_SECONDS and compiling and not self._forced:
             return
         # After an update come the scheduler, the average and the user's counters, which belong with it.
         after_update = status.ended_at > requested_at - _PATIENCE_SECONDS
@@ -138,6 +149,9 @@ class Interrupts:
             delicate = stacks.in_engine(frame) and frame.f_code.co_name != "write"
             if delicate or not in_user_code or sys.exc_info()[1]:
                 return
+            if loaders.is_delicate(frames):
+                return
+        loaders.note_stop(frames)
         self._raise()
 
     def _raise(self) -> None:

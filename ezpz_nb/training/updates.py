@@ -132,7 +132,9 @@ class _Update:
         if finished:
             part.updates, part.torn = part.updates + 1, False
             if (leader := leader_of(part)) is not None:
-                part.pace = leader.updates - part.led if part.timed_by is leader else leader.updates // part.updates
+                part.pace = (
+                    leader.updates - part.led if part.timed_by is leader else leader.updates // part.updates
+                )
                 part.led, part.timed_by = leader.updates, leader
         status.ended_at = time.monotonic()
         status.open.remove(part)

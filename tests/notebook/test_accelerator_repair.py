@@ -98,22 +98,20 @@ def test_a_group_gets_new_backends_until_torch_has_no_room_for_more(kind, monkey
 @pytest.fixture
 def card(monkeypatch):
     """A device whose queue stands still until `done` is set, under a rank with `counts` as its counts."""
-    card = SimpleNamespace(done=threading.Event(), counts={"all": 0}, aborted=False, hooks=[])
+    card = SimpleNamespace(done=threading.Event(), counts={"all": 0}, aborted=False)
     stream = SimpleNamespace(synchronize=card.done.wait)
     module = SimpleNamespace(current_stream=lambda _: stream, set_device=lambda _: None)
     groups = SimpleNamespace(
         counts=lambda: dict(card.counts), any_asynchronous=lambda: True, any_aborted=lambda: card.aborted
     )
     monkeypatch.setattr(device_queue, "torch", SimpleNamespace(cuda=module))
-    monkeypatch.setattr(device_queue, "register_optimizer_step_pre_hook", card.hooks.append)
     card.queue = device_queue.DeviceQueue(torch.device("cuda"), groups)
-    card.queue.guard_steps()
     yield card
     card.done.set()
 
 
 def test_only_a_step_that_follows_a_collective_waits_for_the_device(card):
-    (before_step,) = card.hooks
+    before_step = card.queue.settle
     before_step()
     assert not card.queue.is_unsettled()
     card.counts["all"] += 1
@@ -129,9 +127,9 @@ def test_no_step_follows_an_aborted_collective(card):
     card.done.set()
     for _ in range(2):  # a second optimizer is refused too
         with pytest.raises(GroupAbandoned):
-            card.hooks[0]()
+            card.queue.settle()
     card.queue.begin()
-    card.hooks[0]()
+    card.queue.settle()
 
 
 def unblock_from(counts, unsettled, running, stopping=False):
@@ -143,6 +141,7 @@ def unblock_from(counts, unsettled, running, stopping=False):
             "refusal": "",
             "call": "",
             "traffic": 0,
+            "updating": False,
             "asynchronous": True,
             "unsettled": rank in unsettled,
         }
@@ -164,7 +163,7 @@ def unblock_from(counts, unsettled, running, stopping=False):
 def test_a_chain_of_queued_collectives_is_interrupted_before_all_groups_are_aborted():
     counts = [{"a": 0}, {"a": 1, "b": 1}, {"b": 1}, {}]
     told, _ = unblock_from(counts, unsettled={1, 2}, running={1, 2, 3})
-    assert list(told.items()) == [("interrupt", ({1, 2}, 7)), ("close_groups", ({0, 1, 2, 3}, None))]
+    assert list(told.items()) == [("interrupt", ({1, 2}, 7, False)), ("close_groups", ({0, 1, 2, 3}, None))]
 
 
 def test_devices_that_are_in_step_get_time_to_finish():

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ezpz_nb.engine.execution import failures
+from ezpz_nb.engine.execution.aftermath import Aftermath
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
@@ -24,7 +25,7 @@ class CellRunner:
     def __init__(
         self, shell: ZMQRankShell, outbox: Outbox, groups: Unwatched, queue: DeviceQueue, surveyor: Surveyor
     ) -> None:
-        self.last_error: BaseException | None = None
+        self.aftermath = Aftermath(shell, groups)
         self._shell = shell
         self._outbox = outbox
         self._groups = groups
@@ -47,6 +48,7 @@ class CellRunner:
 
     def run(self, request: Run) -> Finished:
         cell = request.cell
+        self.aftermath.before_cell(request.source)
         before, grad_enabled = self._groups.counts(), torch.is_grad_enabled()
         profiler, error = None, None
         self._queue.begin()
@@ -67,8 +69,8 @@ class CellRunner:
             error, profiler = error or trouble, None
         if isinstance(error, KeyboardInterrupt):  # it may have landed on the way out of no_grad()
             torch.set_grad_enabled(grad_enabled)
-        self.last_error = error or self.last_error
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
+        self.aftermath.after_cell(error)
         return Finished(
             cell,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,
