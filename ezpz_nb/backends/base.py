@@ -297,8 +297,7 @@ class Backend(ABC):
         """After a fault, one rank may have made an update that another has not."""
         if not self._faulted:
             return
-        steps = [0] * self.world_size
-        dist.all_gather_object(steps, self.steps)
+        steps = collectives.gather_objects(self.steps)
         self.steps = max(steps)
         if self._mends_replicas and not registry.on:  # in a notebook, they take each step together
             team = dist.get_process_group_ranks(self._replicas)

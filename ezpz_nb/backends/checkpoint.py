@@ -22,7 +22,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.backends.replicas import gather
+from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 VERSION = 1
@@ -65,7 +65,7 @@ def together(action: Callable[[], Any], doing: str, distributed: bool, first_onl
             failure, cause = EzpzError(f"Could not {doing}{where}: {type(error).__name__}: {error}"), error
     reports: list[Any] = [(failure, result if first_only else None)]
     if distributed:
-        reports = gather(reports[0], None)
+        reports = gather_objects(reports[0], None)
     for reported, _ in reports:
         if reported is not None:
             raise reported from cause

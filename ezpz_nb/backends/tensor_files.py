@@ -16,7 +16,7 @@ from torch import nn
 
 from ezpz_nb.backends.checkpoint import load_object, save_object, together
 from ezpz_nb.backends.modules import plain_name
-from ezpz_nb.backends.replicas import gather
+from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.training.tensors import is_dtensor
 
@@ -80,7 +80,7 @@ def write(own: Holdings, folder: Path) -> None:
         if parameter in own.stateful.state
     }
     if own.own_share is not None:
-        shares = gather(state, own.optimizer.process_group)
+        shares = gather_objects(state, own.optimizer.process_group)
         state = {name: entry for share in shares for name, entry in share.items()}
     groups = [
         {**group, "params": names} for group, names in zip(own.optimizer.param_groups, own.names_by_group())

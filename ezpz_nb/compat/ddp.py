@@ -25,19 +25,21 @@ def forget_reduction(ddp: Any) -> None:
         ddp._update_process_group(ddp.process_group)
 
 
-def reset(ddp: Any) -> bool:
+def reset(ddp: Any, has_updated: bool) -> bool:
     """Forget the iteration. All replicas must do so together. Return whether this torch can."""
     if not RESET_DDP.on:
         return False
     ddp.require_backward_grad_sync = True
     if torch_version() < (2, 2):
         return _replace_reducer(ddp)
-    settled = torch.tensor(int(ddp._has_rebuilt_buckets), device=ddp.device)
-    dist.all_reduce(settled, dist.ReduceOp.MIN, ddp.process_group)
+    recording = getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
+    flags = torch.tensor([not ddp._has_rebuilt_buckets, recording, has_updated], device=ddp.device).int()
+    dist.all_reduce(flags, dist.ReduceOp.MAX, ddp.process_group)
+    unsettled, recording, has_updated = flags.tolist()
     ddp._update_process_group(ddp.process_group)
-    if not settled:
+    if unsettled:
         _agree_on_buckets(ddp)
-    return True
+    return not (unsettled and recording and not has_updated)  # a static graph is recorded only once
 
 
 def _agree_on_buckets(ddp: Any) -> None:

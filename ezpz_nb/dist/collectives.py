@@ -37,6 +37,15 @@ def wire_device(group: Any = None) -> torch.device:
     return torch.device("cpu")
 
 
+def gather_objects(value: Any, group: Any = None) -> list[Any]:
+    """Collective: return every member's value."""
+    import torch.distributed as dist
+
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
 def barrier(device: Any = None, group: Any = None, async_op: bool = False, device_ids: Any = None) -> Any:
     """Wait for the ranks of `group`, by default all. With `async_op`, return the handle to wait on."""
     import torch

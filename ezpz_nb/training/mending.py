@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import c10d, ddp, fsdp
 from ezpz_nb.compat.abilities import RESET_FSDP
+from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.requests import ResetModels, Resync
@@ -45,7 +46,10 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
         if isinstance(model, parts.Replicated):
             ddp.agree_on_buffers(model.item)
             if key in request.keys:
-                attempt(model.item, model.forget_iteration)
+                trainer = registry.trainer_of(model.item)
+                attempt(
+                    model.item, functools.partial(ddp.reset, model.item, bool(trainer and trainer.updates))
+                )
     if request.all_others:
         for engine in registry.living(parts.Engine):
             if deepspeed_private.is_accumulating(engine.item):
@@ -90,8 +94,7 @@ def resync(surveyor: Surveyor, request: Resync) -> None:
 def mend_replicas(parameters: list[torch.Tensor], optimizer: Any, source: int, group: Any) -> bool:
     """Collective, for scripts: if the replicas differ, copy those of `source`. Return whether they did."""
     both = [parts.Weights(parameters), parts.Optimizer(optimizer)]
-    digests = [None] * dist.get_world_size(group)
-    dist.all_gather_object(digests, digest([part.state() for part in both]), group)
+    digests = gather_objects(digest([part.state() for part in both]), group)
     for part in both if len(set(digests)) > 1 else ():
         part.copy(Copier(source, group), own_device())
     return len(set(digests)) > 1

@@ -217,9 +217,6 @@ class Replicated(Model):
     def is_mid_iteration(self) -> bool:
         return ddp.is_in_backward(self.item)
 
-    def forget_iteration(self) -> bool:
-        return ddp.reset(self.item)
-
 
 class Buffers(Weights):
     """Those of a DDP model. Each rank changes its own, and DDP takes its first rank's for the true ones."""

@@ -274,7 +274,8 @@ def test_a_backend_shows_failed_gradients_and_counts_a_step_that_was_taken(lab):
 def go(turns):
     for turn in turns: b.backward(loss_of(model, turn)); b.step()
 go([0]); hook = opt.register_step_post_hook(lambda *_: 1 / 0); go([1])"""
-    fails_on_ranks(lab, code)
+    error = fails_on_ranks(lab, code).error
+    assert "ZeroDivisionError" in error, error
     assert by_rank(lab, "(b.steps, model.module[0].weight.grad is not None)") == [(2, True)] * 2
     on_ranks(lab, "hook.remove(); go([2]); b.close()")
     assert is_unbroken(lab, 3)
