@@ -6,7 +6,16 @@ import argparse
 import compileall
 
 import ezpz_nb
-from benchmarks import gpu, logging_cost, metrics_replay, output_replay, overhead, scale, transfers
+from benchmarks import (
+    gpu,
+    logging_cost,
+    metrics_replay,
+    output_replay,
+    overhead,
+    scale,
+    training_state,
+    transfers,
+)
 from benchmarks.bench import HEADING
 
 BENCHMARKS = {
@@ -21,6 +30,8 @@ BENCHMARKS = {
         overhead.growth,
         logging_cost.long_run,
         scale.faults,
+        training_state.agreement,
+        training_state.deep_model,
         scale.scale,
         output_replay.replay,
         metrics_replay.gathering,
