@@ -15,6 +15,7 @@ import tempfile
 
 from ezpz_nb.job import launcher_rank
 from ezpz_nb.protocol.reports import write_report
+from ezpz_nb.system.files import END_OF_CELL
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 
 _POLL_SECONDS = 1.0
@@ -24,7 +25,7 @@ _TAIL_LINES = 8
 
 def _last_lines(descriptor: int) -> list[str]:
     start = max(0, os.fstat(descriptor).st_size - _READ_BYTES)
-    text = os.pread(descriptor, _READ_BYTES, start).decode(errors="replace")
+    text = os.pread(descriptor, _READ_BYTES, start).rpartition(END_OF_CELL)[2].decode(errors="replace")
     # A crash's dump lists frames from the innermost out. Those past the cell's are the engine's.
     text, crash, dump = (
         text.rpartition("Fatal Python error") if "Fatal Python error" in text else (text, "", "")

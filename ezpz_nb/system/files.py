@@ -2,15 +2,43 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from ezpz_nb.protocol.errors import UsageError
+
 SETTINGS = "settings.json"
 ENGINE_CONNECTION = "ipcontroller-engine.json"
 CLIENT_CONNECTION = "ipcontroller-client.json"
+# In the files behind a rank's standard output and error, it follows each cell's text. UTF-8 has no such byte.
+END_OF_CELL = b"\xfa"
+
+_FALLOC_FL_KEEP_SIZE = 1
+_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None)  # only Linux has it
+
+
+def working_dir() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise UsageError(
+            "The working directory has been deleted: move to one that exists, with %cd or os.chdir."
+        ) from None
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    path = Path(path).expanduser()
+    return path if path.is_absolute() else working_dir() / path
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Let a file grow to `size` even after its disk has filled up, if the file system can promise that."""
+    if _fallocate:
+        _fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def open_text(path: str | os.PathLike[str], errors: str = "strict") -> io.TextIOWrapper:

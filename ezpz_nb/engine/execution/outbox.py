@@ -1,12 +1,14 @@
 """Collects a rank's output and events, in order, and sends them in batches.
 
 Descriptors 1 and 2 are the keeper's files. Python, C code and subprocesses all append to them at once,
-so their order holds and nothing is lost in a crash; the outbox reads what is new.
+so their order holds and nothing is lost in a crash; the outbox reads what is new. While their disk is
+full, Python's text goes straight to the outbox.
 """
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import ctypes
 import io
 import os
@@ -14,12 +16,18 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from ezpz_nb.protocol.events import Event, Text, encode
+from ezpz_nb.system.files import END_OF_CELL
 
 _CHUNK_BYTES = 1 << 19
 _KEEP_BYTES = 1 << 23
 _LINE_BUFFERED = 1
+_NO_ROOM = (
+    "ezpz_nb: Cannot write in $TMPDIR ({}), so the output of compiled code, subprocesses and workers "
+    "may be missing. Make room there.\n"
+)
 _libc = ctypes.CDLL(None)
 # Some releases of torch print this on every rank for every group, and so after every repair.
 _GLOO_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number [\w :]+\n")
@@ -30,6 +38,7 @@ class _Spool:
 
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
+        self.trouble: OSError | None = None  # from a write during this cell
         self._descriptor = os.dup(descriptor)
         self._offset = 0
         self._seen = b""  # the bytes just before the offset
@@ -43,15 +52,39 @@ class _Spool:
         new = data[len(self._seen) :]
         self._offset += len(new)
         self._seen = data[-32:]
-        return _GLOO_CHATTER.sub("", self._decoder.decode(new))
+        return self.decode(new)
+
+    def decode(self, data: bytes) -> str:
+        return _GLOO_CHATTER.sub("", self._decoder.decode(data.replace(END_OF_CELL, b"")))
+
+    def is_behind(self, descriptor: int) -> bool:
+        return os.path.sameopenfile(descriptor, self._descriptor)
 
     def unread(self) -> int:
         return os.fstat(self._descriptor).st_size - self._offset
 
-    def trim(self) -> None:
-        if self._offset > _KEEP_BYTES and not self.unread():
-            os.ftruncate(self._descriptor, 0)
-            self._offset, self._seen = 0, b""
+    def end_cell(self) -> None:
+        """Keep the cell's text out of the keeper's report of a later death."""
+        try:
+            os.write(self._descriptor, END_OF_CELL)
+        except OSError as error:  # nothing else would show that a subprocess could not write either
+            self.trouble = error
+        if (self.trouble or self._offset > _KEEP_BYTES) and self.unread() <= len(END_OF_CELL):
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, 0)
+                self._offset, self._seen = 0, b""
+
+
+class _Buffer(io.FileIO):
+    """sys.stdout.buffer or sys.stderr.buffer."""
+
+    def __init__(self, descriptor: int, write: Callable[[int, bytes], None]) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._write = write
+
+    def write(self, data: Any) -> int:
+        self._write(self.fileno(), data := bytes(memoryview(data)))
+        return len(data)
 
 
 class _Stream(io.TextIOBase):
@@ -60,19 +93,16 @@ class _Stream(io.TextIOBase):
     encoding = "utf-8"
     errors = "backslashreplace"
 
-    def __init__(self, descriptor: int, before_write: Callable[[int], None]) -> None:
+    def __init__(self, descriptor: int, write: Callable[[int, bytes], None]) -> None:
         self._descriptor = descriptor
-        self._before_write = before_write
+        self._write = write
         self.name = "<stdout>" if descriptor == 1 else "<stderr>"
-        self.buffer = io.FileIO(descriptor, "w", closefd=False)
+        self.buffer = _Buffer(descriptor, write)
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        self._before_write(self._descriptor)
-        data = text.encode(self.encoding, self.errors)
-        while data:
-            data = data[os.write(self._descriptor, data) :]
+        self._write(self._descriptor, text.encode(self.encoding, self.errors))
         return len(text)
 
     def writable(self) -> bool:
@@ -102,12 +132,31 @@ class Outbox:
     def capture(self) -> str:
         """Take over the standard streams, and return what was written to them during start-up."""
         sys.stdout.flush()
-        sys.stdout, sys.stderr = _Stream(1, self._keep_order), _Stream(2, self._keep_order)
+        sys.stdout, sys.stderr = _Stream(1, self.write), _Stream(2, self.write)
         sys.__stdout__.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         c_stdout = ctypes.c_void_p.in_dll(_libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
         _libc.fflush(None)
         _libc.setvbuf(c_stdout, None, _LINE_BUFFERED, 0)
-        return "".join(spool.read() for spool in self._spools)
+        text = "".join(spool.read() for spool in self._spools)
+        for spool in self._spools:
+            spool.end_cell()
+        return text
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        self._keep_order(descriptor)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        except OSError as error:
+            spool = self._spools[descriptor - 1]
+            if not spool.is_behind(descriptor):  # the user's own redirection failed
+                raise
+            if os.getpid() == self._pid:
+                with self._lock:
+                    spool.trouble = error
+                    self._drain()
+                    if self.cell is not None:
+                        self._pending.append(Text(self.cell, spool.name, spool.decode(data)))
 
     def add(self, event: Event) -> None:
         """Queue an event behind all that has been written so far."""
@@ -130,10 +179,15 @@ class Outbox:
         """Send the last event of a cell."""
         _libc.fflush(None)
         with self._lock:
+            self._drain()
+            for spool in self._spools:
+                spool.end_cell()
+            if self.cell is not None and (error := self._spools[0].trouble or self._spools[1].trouble):
+                self.add(Text(self.cell, "stderr", _NO_ROOM.format(error.strerror)))
             self.send(event)
             self.cell = None
             for spool in self._spools:
-                spool.trim()
+                spool.trouble = None
 
     def pump(self) -> None:
         """Send what is waiting, up to a limit that keeps a flood from swamping the kernel."""

@@ -103,6 +103,8 @@ class Launch:
             self._lose_all("was lost when the cluster's supervisor ended")
 
     def _lose_all(self, cause: str) -> None:
-        watched, self._watched, death = self._watched, {}, Died(cause, self.log.text(last=10))
+        # What a rank wrote before an earlier death is no part of this one.
+        watched, self._watched = self._watched, {}
+        death = Died(cause, self.log.text(last=10, with_deaths=False))
         for rank in watched.values():
             self._deliver(rank, [death])

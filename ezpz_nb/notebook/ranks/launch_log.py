@@ -40,7 +40,7 @@ class LaunchLog:
         self._offset += len(whole_lines)
         return list(filter(None, map(read_report, whole_lines.decode(errors="replace").split("\n"))))
 
-    def text(self, last: int | None = None) -> str:
+    def text(self, last: int | None = None, with_deaths: bool = True) -> str:
         """Return the log for a person to read, without the reports of a good start."""
         lines: list[str] = []
         outputs = set()
@@ -53,7 +53,7 @@ class LaunchLog:
                 lines.append(f"The {report['role']} {describe_exit(report['code'])}.")
             elif report["kind"] == "failed":
                 lines += report["output"].splitlines()
-            elif report["kind"] == "ended":
+            elif report["kind"] == "ended" and with_deaths:
                 if report["output"] not in outputs:
                     outputs.add(report["output"])
                     lines += report["output"].splitlines()
