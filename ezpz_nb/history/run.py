@@ -18,6 +18,7 @@ from ezpz_nb.history.settings import to_plain
 from ezpz_nb.history.sinks.tracker import Tracker, open_sinks
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.files import absolute
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +50,7 @@ class History:
     ) -> None:
         self.keys = [keys] if isinstance(keys, str) else list(keys or ())
         self.config = to_plain(config)
-        self.report_dir = None if report_dir is None else Path(report_dir).expanduser().absolute()
+        self.report_dir = None if report_dir is None else absolute(report_dir)
         self.report_enabled = report_enabled
         self._fused = bool(distributed_history)
         self._next_step = 0
@@ -59,7 +60,7 @@ class History:
         rank = placement.get_rank()
         path = self.report_dir / runfile.FILE_NAME if self.report_dir else None
         if jsonl_path is not None:
-            path = Path(jsonl_path).expanduser().absolute()
+            path = absolute(jsonl_path)
             if path.is_dir():
                 raise UsageError(
                     f"jsonl_path must name a file, and {path} is a folder. Pass it as report_dir."

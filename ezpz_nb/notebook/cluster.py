@@ -99,7 +99,7 @@ class Cluster:
 
     def restart(self) -> Cluster:
         """Replace the ranks with new ones, whatever state they are in. Their variables are lost."""
-        starting.check_job(self._settings)
+        starting.check_start(self._settings)
         self.stop()
         return self.start()
 

@@ -15,6 +15,7 @@ from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.files import working_dir
 from ezpz_nb.views.status import status_html, status_text
 
 _CLUSTER, _CELL, _PULL = arguments.cluster_parser(), arguments.cell_parser(), arguments.pull_parser()
@@ -63,6 +64,7 @@ class EzpzMagics(Magics):
             from ezpz_nb.job.doctor import run_checks
             from ezpz_nb.notebook.drills import with_drills
 
+            working_dir()  # without one, every check that launches would fail obscurely
             checks = run_checks(settings.launch)
             for check in with_drills(checks, settings.launch) if flags.drills else checks:
                 print(check, flush=True)

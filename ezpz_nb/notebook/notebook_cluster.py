@@ -76,7 +76,7 @@ class NotebookCluster(Cluster):
 
     @_exclusive
     def restart_with(self, settings: Settings | None) -> None:
-        starting.check_job(settings or self._settings)
+        starting.check_start(settings or self._settings)
         if settings:
             starting.plan_for(settings)  # a mistake in the flags must not cost the running ranks
         self.stop()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
 import os
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +45,26 @@ def create_run_dir(path: Path) -> Path:
     return _make_private(path, exist_ok=False, blamed=path.parent)
 
 
-def _make_private(folder: Path, exist_ok: bool, blamed: Path) -> Path:
+def require_room(size: int) -> None:
+    """Only a write tells, since the free space of a disk says nothing of a quota."""
+    with writing_in(runs := state_folder("runs")), tempfile.TemporaryFile(dir=runs) as file:
+        file.write(bytes(size))
+
+
+@contextlib.contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """For work in the state folder."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=exist_ok)
+        yield
     except OSError as error:
-        remedy = "set EZPZ_NB_HOME to a folder that every host can write"
-        raise UsageError(f"Cannot write in {blamed} ({error.strerror}): {remedy}.") from None
+        remedy = "make room there, or " * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        remedy += "set EZPZ_NB_HOME to a folder that every host can write"
+        raise UsageError(f"Cannot write in {folder} ({error.strerror}): {remedy}.") from None
+
+
+def _make_private(folder: Path, exist_ok: bool, blamed: Path) -> Path:
+    with writing_in(blamed):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=exist_ok)
     return folder
 
 

@@ -28,6 +28,13 @@ _SNAPSHOT_BUCKETS = 720  # shared by all curves, which bounds a snapshot at abou
 _UNWRITTEN_LIMIT = 64 << 20
 
 
+def _runs_folder() -> Path:
+    try:
+        return runfile.RUNS_FOLDER.absolute()
+    except OSError:  # the working directory is gone, which `create_file` will find and get round
+        return runfile.RUNS_FOLDER
+
+
 @dataclass(frozen=True)
 class RunOptions:
     """Only rank 0's own count: where a file goes never comes from the store."""
@@ -36,7 +43,7 @@ class RunOptions:
     path: Path | None = None
     overwrite: bool = False
     config: Any = None
-    parent: Path = field(default_factory=runfile.RUNS_FOLDER.absolute)
+    parent: Path = field(default_factory=_runs_folder)
 
 
 class Run(RunCurves):

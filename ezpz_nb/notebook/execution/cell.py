@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import queue
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from ezpz_nb.notebook.ranks.starting import import_path
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.events import Prompt
 from ezpz_nb.protocol.profile import PROFILERS
+from ezpz_nb.system.files import working_dir
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Cell:
     profile: str | None = None
     background: bool = False
     number: int | None = field(default_factory=cell_number)
-    cwd: str = field(default_factory=os.getcwd)
+    cwd: str = field(default_factory=working_dir)
     path: list[str] = field(default_factory=import_path)
 
     # The owner puts requests for input here, and None once it has set the outcome.

@@ -13,6 +13,7 @@ from ezpz_nb.notebook.metrics.runs import find_run, headers, read_table, started
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.status import ClusterStatus
+from ezpz_nb.system.files import working_dir
 from ezpz_nb.views.text import plain
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def _list_runs(seen: SeenRuns) -> pd.DataFrame:
 
     import pandas as pd
 
-    here = Path.cwd()
+    here = Path(working_dir())
     rows = [
         (
             header["name"],

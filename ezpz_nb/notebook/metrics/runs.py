@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.notebook.metrics.dashboard import SeenRuns
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.files import absolute
 from ezpz_nb.views.text import plain
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def headers(seen: SeenRuns) -> dict[Path, dict[str, Any]]:
     """Headers, oldest first: the runs in this folder's outputs, and then those that this kernel has seen."""
     found = {}
     drawn = list(seen.paths)
-    for path in {*runfile.RUNS_FOLDER.absolute().glob(f"*/{runfile.FILE_NAME}"), *drawn}:
+    for path in {*absolute(runfile.RUNS_FOLDER).glob(f"*/{runfile.FILE_NAME}"), *drawn}:
         try:
             found[path] = runfile.read_header(path)
         except UsageError:

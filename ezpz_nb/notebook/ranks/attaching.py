@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from typing import Any
 
@@ -14,6 +13,7 @@ from ezpz_nb.notebook.ranks.state import Member
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.system.files import working_dir
 
 _GREETING_SECONDS = 10
 
@@ -40,7 +40,7 @@ def _choose(name: str | None) -> tuple[ClusterDir, dict[str, Any]]:
     if name:
         chosen = [folder for folder in kept if folder.path.name == name]
     else:
-        chosen = [folder for folder in kept if kept[folder]["cwd"] == os.getcwd()] or list(kept)
+        chosen = [folder for folder in kept if kept[folder]["cwd"] == working_dir()] or list(kept)
     if len(chosen) != 1:
         choices = "; ".join(f"{folder.path.name} (from {record['cwd']})" for folder, record in kept.items())
         raise UsageError(f"Say which cluster, with %ezpz_cluster attach NAME: {choices}.")
@@ -65,8 +65,8 @@ def attach(ranks: Ranks, name: str | None) -> tuple[Settings, dict[int, Greeting
         greetings = ranks.owner.run(ranks.greet(_GREETING_SECONDS))
         if any(hello["version"] != events.VERSION for hello in greetings.values()):
             raise UsageError(f"Another version of ezpz_nb runs {folder.path.name}: attach with that version.")
+        folder.claim()
     except BaseException:
         ranks.owner.call(ranks.disconnect)
         raise
-    folder.claim()
     return settings, greetings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import time
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import psutil
 
 from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_present, write_private
 from ezpz_nb.system.processes import is_running
-from ezpz_nb.system.state_dir import state_home
+from ezpz_nb.system.state_dir import state_home, writing_in
 
 RECORD_VERSION = 1
 KIND = "cluster"
@@ -43,14 +44,18 @@ class ClusterDir:
     def log(self) -> Path:
         return self.path / "launch.log"
 
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        with writing_in(self.path):
+            write_private(self.path / name, content)
+
     def write_record(self, record: dict[str, Any]) -> None:
-        write_private(self.path / "cluster.json", {"version": RECORD_VERSION, **record})
+        self.write("cluster.json", {"version": RECORD_VERSION, **record})
 
     def read_record(self) -> dict[str, Any] | None:
         return read_if_present(self.path / "cluster.json")
 
     def claim(self) -> None:
-        write_private(self.path / "owner.json", {"process": identify(psutil.Process())})
+        self.write("owner.json", {"process": identify(psutil.Process())})
 
     def owner(self) -> psutil.Process | None:
         return find_process((read_if_present(self.path / "owner.json") or {}).get("process"))
@@ -59,6 +64,8 @@ class ClusterDir:
         """Remove the keys and leave the logs."""
         for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, "cluster.json", "owner.json"):
             (self.path / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            os.truncate(self.log, self.log.stat().st_size)  # gives back the room that was reserved
         with contextlib.suppress(OSError):
             (self.path / "ended").touch()
 

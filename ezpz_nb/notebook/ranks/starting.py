@@ -29,10 +29,12 @@ from ezpz_nb.notebook.ranks.launch_log import describe_exit
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.system.files import SETTINGS, write_private
+from ezpz_nb.system.files import SETTINGS, reserve, working_dir
 from ezpz_nb.system.processes import is_running
+from ezpz_nb.system.state_dir import require_room, writing_in
 
 _PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
+_LOG_BYTES = 1 << 18
 
 
 def import_path() -> list[str]:
@@ -52,6 +54,17 @@ def _module(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", f"ezpz_nb.{name}", *map(str, arguments)]
 
 
+def check_folders() -> None:
+    working_dir()
+    require_room(_LOG_BYTES)
+
+
+def check_start(settings: Settings) -> None:
+    """Raise what a start would, before running ranks are ended for it."""
+    check_folders()
+    check_job(settings)
+
+
 def check_job(settings: Settings) -> None:
     require_running(job.find_allocation(settings.launch), os.environ)
 
@@ -68,6 +81,7 @@ def start(
     ranks: Ranks, settings: Settings, show_progress: Callable[[LaunchPlan, int], None]
 ) -> tuple[LaunchPlan, dict[int, Greeting]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
+    check_folders()
     folder = ClusterDir(job.new_run_dir(KIND))
     try:
         plan = plan_for(settings, folder.path)
@@ -86,10 +100,13 @@ def start(
         "check_collectives": settings.check_collectives,
         "recovery": settings.recovery,
     }
-    write_private(folder.path / SETTINGS, for_ranks)
-    (folder.path / "ipython").mkdir()
+    folder.write(SETTINGS, for_ranks)
     folder.claim()
-    with folder.log.open("ab") as log:
+    with writing_in(folder.path):
+        (folder.path / "ipython").mkdir()
+        log = folder.log.open("ab")
+    with log:
+        reserve(log.fileno(), _LOG_BYTES)  # a launcher that cannot report one rank's death ends them all
         supervisor = subprocess.Popen(
             _module("notebook.supervisor", folder.path),
             stdin=subprocess.PIPE,
@@ -109,7 +126,7 @@ def start(
         folder.write_record(
             {
                 "host": socket.gethostname(),
-                "cwd": os.getcwd(),
+                "cwd": working_dir(),
                 "supervisor": identify(process),
                 "settings": asdict(settings),
                 "address": launch.address,
