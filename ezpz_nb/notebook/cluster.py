@@ -157,7 +157,7 @@ class Cluster:
         """Set variables on every rank."""
         ranks = self._require_ranks()
         choose_ranks(ranks, ranks.state.free or None)
-        exchange.push(ranks, {**(variables or {}), **more})
+        exchange.push(ranks, {**(variables or {}), **more}, current_output())
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """Return a rank's variable: on the CPU, unwrapped, and whole if it is sharded."""
@@ -230,9 +230,12 @@ class Cluster:
     def _pull(self, names: list[str], wanted: Sequence[int] | None) -> list[dict[str, Any]]:
         ranks = self._require_ranks()
         chosen = choose_ranks(ranks, wanted)
-        if not ranks.state.in_cell:
-            ranks.owner.run(self._coordinator.repair(current_output()))
-        return exchange.pull(ranks, names, chosen)
+        try:
+            if not ranks.state.in_cell:
+                ranks.owner.run(self._coordinator.repair(current_output()))
+            return exchange.pull(ranks, names, chosen)
+        except KeyboardInterrupt:
+            raise exchange.stopped() from None
 
     def _start(self, settings: Settings) -> None:
         ranks, output, began = self._new_ranks(), current_output(), time.monotonic()

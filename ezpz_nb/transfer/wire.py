@@ -7,18 +7,20 @@ that reaches the receiver only through the controller's encrypted channel.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import struct
 import tempfile
 import threading
+import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import zmq
 
-from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.replies import Ticket
 from ezpz_nb.transfer import tensors
 from ezpz_nb.transfer.packing import Parcel, blaming, check_room, unpack
@@ -26,6 +28,8 @@ from ezpz_nb.transfer.packing import Parcel, blaming, check_room, unpack
 _CHUNK_BYTES = 1 << 21
 _CHUNKS_IN_FLIGHT = 4
 _SILENCE_SECONDS = 30
+_REDIAL_MILLISECONDS = 20
+_REFUSALS = 30  # in a row, after which the sender is gone; a busy one may refuse a few
 _ASK = struct.Struct("!QQ")  # piece, offset
 _MAX_SOCKET_FOLDER = 70  # a Unix socket's path holds about 100 bytes
 
@@ -38,11 +42,19 @@ class Offer:
         self._context = zmq.Context()
         self._folder = key = None
         socket = self._context.socket(zmq.ROUTER)
-        socket.linger = 0
+        socket.linger, socket.backlog = 0, 4096
         if address is None:
-            parent = None if len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER else "/tmp"
-            self._folder = tempfile.mkdtemp(prefix="ezpz_nb-", dir=parent)
-            socket.bind(f"ipc://{os.path.join(self._folder, 'socket')}")
+            try:
+                parent = None if len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER else "/tmp"
+                self._folder = tempfile.mkdtemp(prefix="ezpz_nb-", dir=parent)
+                socket.bind(f"ipc://{os.path.join(self._folder, 'socket')}")
+            except (OSError, zmq.ZMQError) as error:
+                socket.close()
+                self.close()
+                raise UsageError(
+                    f"Variables move through a socket in $TMPDIR, and none can be made ({error.strerror}): "
+                    "see that the folder exists and has room. Nothing was changed."
+                ) from None
         else:
             key, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_server = True
@@ -76,14 +88,35 @@ class Offer:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def _dealer() -> Iterator[tuple[zmq.Socket, zmq.Socket]]:
+    """Yield a socket, and another that gets a message whenever the first is refused a connection."""
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
+    with socket, socket.get_monitor_socket(zmq.EVENT_CONNECT_RETRIED, f"inproc://{uuid.uuid4()}") as refusals:
+        try:
+            yield socket, refusals
+        finally:
+            socket.disable_monitor()  # a report that nobody can take would block the context's thread
+
+
+def _await_chunk(socket: zmq.Socket, refusals: zmq.Socket) -> None:
+    for _ in range(_REFUSALS):
+        ready = zmq.select([socket, refusals], [], [], _SILENCE_SECONDS)[0]
+        if socket in ready:
+            return
+        if not ready:
+            raise EzpzError(f"The sender was silent for {_SILENCE_SECONDS} s. Nothing was changed.")
+        refusals.recv_multipart()
+    raise EzpzError("The sender has gone, or cannot be reached. Nothing was changed.")
+
+
 def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
     def chunks() -> Iterator[tuple[int, int]]:
         for index, piece in enumerate(pieces):
             yield from ((index, offset) for offset in range(0, len(piece), _CHUNK_BYTES))
 
-    socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)
-    with socket:
-        socket.linger = 0
+    with _dealer() as (socket, refusals):
+        socket.linger, socket.reconnect_ivl = 0, _REDIAL_MILLISECONDS
         if ticket["key"]:
             socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
             socket.curve_serverkey = ticket["key"].encode()
@@ -91,8 +124,7 @@ def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
         asked: deque[tuple[int, int]] = deque()
 
         def receive() -> None:
-            if not socket.poll(1000 * _SILENCE_SECONDS):
-                raise EzpzError(f"The sender was silent for {_SILENCE_SECONDS} s. Nothing was changed.")
+            _await_chunk(socket, refusals)
             index, offset = asked.popleft()
             chunk = socket.recv(copy=False).buffer
             pieces[index][offset : offset + len(chunk)] = chunk

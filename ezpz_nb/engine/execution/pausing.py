@@ -35,6 +35,8 @@ class Pause:
                 self.held = True
                 self._interrupts.check()
                 self._serve_one(0.005)
+            if self.held:  # after Stop, a release can overtake the request before it, which peers have served
+                self._serve_one(0)
         finally:
             self.held = False
 

@@ -5,26 +5,36 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ezpz_nb import transfer
+from ezpz_nb.notebook.output.target import Output
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery.repair import repair_if_due
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.replies import Ticket
 from ezpz_nb.protocol.requests import Request, Value
 
 _STEP_SECONDS = 60.0
 
 
-def _ask(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> dict[int, Value]:
+def stopped(outcome: str = "Nothing was changed.") -> CellInterrupted:
+    return CellInterrupted(f"Stopped. {outcome}", (), "KeyboardInterrupt")
+
+
+def _run(ranks: Ranks, work: Coroutine[Any, Any, Value]) -> Value:
     try:
-        return ranks.owner.run(ranks.call(chosen, request, UNTIL_STOPPED))  # the variables may be of any size
+        return ranks.owner.run(work)
     except EzpzError as error:
         raise UsageError(str(error)) from None
+
+
+def _ask(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> dict[int, Value]:
+    return _run(ranks, ranks.call(chosen, request, UNTIL_STOPPED))  # the variables may be of any size
 
 
 def _tell(ranks: Ranks, chosen: Iterable[int], request: Request[None]) -> None:
@@ -66,18 +76,35 @@ def _hold(ranks: Ranks, busy: frozenset[int]) -> None:
         time.sleep(0.01)
 
 
-def push(ranks: Ranks, values: Mapping[str, Any]) -> None:
-    """Set the variables on every rank, or on none."""
-    free = ranks.state.free
-    offer = transfer.Offer(transfer.pack(values, list(values)), ranks.transport.address)
-    sharers = max(Counter(ranks.state.members[rank].host for rank in free).values(), default=1)
-    with contextlib.closing(offer), at_one_step(ranks, free):
-        try:
-            _ask(ranks, free, requests.Stage(offer.ticket, sharers))
-        except BaseException:
-            _tell(ranks, free, requests.Discard())
-            raise
-        _ask(ranks, free, requests.Commit())
+def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
+    """Set the variables on every rank that can take them, or on none."""
+    state, arrived = ranks.state, False
+    free = state.free
+    sharers = max(Counter(state.members[rank].host for rank in free).values(), default=1)
+    try:
+        offer = transfer.Offer(transfer.pack(values, list(values)), ranks.transport.address)
+        with contextlib.closing(offer), at_one_step(ranks, free):
+            try:
+                _ask(ranks, free, requests.Stage(offer.ticket, sharers))
+                arrived = True
+                _ask(ranks, free, requests.Commit())
+            except BaseException:  # a second commit does no harm, and the first may not have gone out
+                _tell(ranks, free, requests.Commit() if arrived else requests.Discard())
+                raise
+    except KeyboardInterrupt:
+        raise (stopped("The variables had arrived already, and are set.") if arrived else stopped()) from None
+    finally:
+        for skipped, why in ((state.stuck, "stuck"), (state.dead, "dead")):
+            if skipped and arrived:
+                output.write(
+                    f"Only {name_ranks(free)} got {_list(values)}, and not {name_ranks(skipped)} ({why}): "
+                    "push again once %ezpz_cluster status shows all ranks idle.\n",
+                    "stderr",
+                )
+
+
+def _list(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def pull(ranks: Ranks, names: list[str], chosen: Sequence[int]) -> list[dict[str, Any]]:
@@ -88,20 +115,21 @@ def pull(ranks: Ranks, names: list[str], chosen: Sequence[int]) -> list[dict[str
     if None in pulled:
         with at_one_step(ranks, ranks.state.alive):
             _check_shards(ranks, names)
-            pulled = [_gather(ranks, names, rank) for rank in chosen]
+            pulled = [_fetch(ranks, names, rank, gather=True) for rank in chosen]
     return [values for values in pulled if values is not None]
 
 
 def _fetch(ranks: Ranks, names: list[str], rank: int, gather: bool) -> dict[str, Any] | None:
+    offer = requests.Offer(names, ranks.transport.address is None, gather)
     try:
-        ticket = _ask(ranks, [rank], requests.Offer(names, ranks.transport.address is None, gather))[rank]
+        ticket = _run(ranks, _gather(ranks, rank, offer)) if gather else _ask(ranks, [rank], offer)[rank]
         return transfer.fetch(ticket) if ticket else None
     finally:
         _tell(ranks, [rank], requests.Discard())
 
 
 def _check_shards(ranks: Ranks, names: list[str]) -> None:
-    listed, state = ", ".join(f"`{name}`" for name in names), ranks.state
+    listed, state = _list(names), ranks.state
     if len(state.free) < state.size or state.lost_collectives:
         raise UsageError(
             f"Gathering {listed} takes every rank, and not all can help: save each rank's shards from a cell."
@@ -111,19 +139,17 @@ def _check_shards(ranks: Ranks, names: list[str]) -> None:
         raise UsageError(f"The ranks differ in how {listed} is sharded: gather it in a cell, and pull that.")
 
 
-def _gather(ranks: Ranks, names: list[str], rank: int) -> dict[str, Any] | None:
-    helpers = ranks.owner.call(lambda: ranks.ask(set(ranks.state.alive) - {rank}, requests.HelpGather(names)))
-
-    async def free_helpers() -> None:
+async def _gather(ranks: Ranks, rank: int, offer: requests.Offer) -> Ticket | None:
+    """One piece of the owner's work, so that Stop cannot leave only some ranks in the collective."""
+    offered = ranks.ask([rank], offer)
+    helpers = ranks.ask(set(ranks.state.alive) - {rank}, requests.HelpGather(offer.names))
+    try:
+        ticket = (await offered.all(UNTIL_STOPPED))[rank]
+        await helpers.all(UNTIL_STOPPED)
+    except EzpzError:
         await helpers.within(1.0)
         if helpers.waiting and not ranks.state.in_cell:  # they are in a collective that `rank` has left
             ranks.change.damaged(Damage(None, False, ()))
             await repair_if_due(ranks)
-
-    try:
-        values = _fetch(ranks, names, rank, gather=True)
-        ranks.owner.run(helpers.all(UNTIL_STOPPED))
-    except EzpzError:
-        ranks.owner.run(free_helpers())
         raise
-    return values
+    return ticket
