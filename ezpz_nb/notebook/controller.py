@@ -9,6 +9,7 @@ import logging
 import socket
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +54,14 @@ class _Controller(app.IPController):
     def launch_broadcast_schedulers(self, monitor_url: str, children: list[Any]) -> None:
         """Requests go straight to each engine."""
 
-    def _report_silent_engine(self, heart: bytes) -> None:
-        # The heart monitor misses only hearts that it has heard, and a host can vanish before that.
-        if engine := self.hub.incoming_registrations.pop(heart, None):
-            content = {"id": engine.id, "uuid": engine.uuid}
-            self.session.send(self.hub.notifier, "unregistration_notification", content=content)
+    def _report_heart(self, heart: bytes, beats: bool) -> None:
+        """The hub would forget a silent engine for good, though it may only be frozen."""
+        hub = self.hub
+        if beats and heart in hub.incoming_registrations:
+            hub.finish_registration(heart)  # which sends the notice
+        elif engine := hub.incoming_registrations.get(heart) or hub.engines.get(hub.hearts.get(heart)):
+            notice = "registration_notification" if beats else "unregistration_notification"
+            self.session.send(hub.notifier, notice, content={"id": engine.id, "uuid": engine.uuid})
 
     def serve(self) -> None:
         app.Process = threading.Thread  # the heart monitor needs no process of its own
@@ -67,7 +71,10 @@ class _Controller(app.IPController):
         self.hub.monitor.socket.unsubscribe(b"")
         self.hub.monitor.socket.subscribe(b"heartmonitor")
         self.hub.resubmit.close()
-        self.hub._purge_stalled_registration = self._report_silent_engine
+        self.hub.handle_new_heart = partial(self._report_heart, beats=True)
+        self.hub.handle_stopped_heart = partial(self._report_heart, beats=False)
+        # The heart monitor misses only hearts that it has heard, and a host can vanish before that.
+        self.hub._purge_stalled_registration = self.hub.handle_stopped_heart
         self.hub.engine_state_file = ""
         for relay in (*self.children, self.heartmonitor_process):
             relay.start()

@@ -116,8 +116,16 @@ class Coordinator:
             running.prompter.settle(key, text)
 
     async def repair(self, output: Output) -> None:
-        """Finish the recovery that had to wait for a stuck rank."""
-        for note in await repair.repair_if_due(self.ranks):
+        """Finish the recovery that had to wait for a stuck or silent rank."""
+        state, notes = self.ranks.state, []
+        if state.returned:
+            self.ranks.change.returns_told()
+            notes.append(
+                f"{name_ranks(state.returned).capitalize()} fell silent and came back. A cell that was "
+                "running then may be half done there, and later cells and pushes were missed."
+            )
+            notes += [] if state.recovers else [repair.NOT_RECOVERED]
+        for note in (*notes, *await repair.repair_if_due(self.ranks)):
             output.write(f"{note}\n", "stderr")
 
     async def shut_down(self) -> None:

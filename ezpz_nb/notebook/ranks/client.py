@@ -13,12 +13,12 @@ from weakref import WeakValueDictionary
 
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.owner import Owner
-from ezpz_nb.notebook.ranks.state import ClusterState, Member, Transitions
+from ezpz_nb.notebook.ranks.state import Beating, ClusterState, Member, Silent, Transitions
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Died, Event, Finished, Reply, Vitals
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.protocol.requests import Hello, Message, Request, Value
+from ezpz_nb.protocol.requests import CloseGroups, Hello, Interrupt, Message, RepeatEnd, Request, Value
 
 Deliver = Callable[[int, Sequence[Event]], object]
 UNTIL_STOPPED = math.inf  # for a wait that the user can end
@@ -167,8 +167,23 @@ class Ranks:
             elif isinstance(event, Reply) and event.request:
                 if replies := self._pending.get(event.request):
                     replies.settle(rank, event.value, event.error)
+            elif isinstance(event, Beating):
+                if isinstance(silence := self.state.dead.get(rank), Silent):
+                    self.owner.start(self._take_back(rank, silence))
             elif not (isinstance(event, Died) and rank in self.state.dead):
                 self._note(rank, event)
+            elif isinstance(
+                self.state.dead[rank], Silent
+            ):  # now it is known how it ended, or it fell silent again
+                self.change.rank_died(rank, event)
+
+    async def _take_back(self, rank: int, silence: Silent) -> None:
+        # A cell or a repair that has counted the rank as dead ends on those terms.
+        await self.until(lambda: not self.state.in_cell and not self.state.repairing, UNTIL_STOPPED)
+        if self.state.dead.get(rank) is silence and self.state.phase == "running":
+            self.change.rank_returned(rank)
+            self.tell([rank], CloseGroups(None))  # its peers will not join what it is waiting in
+            self.tell([rank], RepeatEnd())
 
     def _note(self, rank: int, event: Event) -> None:
         if isinstance(event, Reply):
@@ -176,6 +191,8 @@ class Ranks:
         elif isinstance(event, Finished):
             self.change.rank_finished(rank, event.cell)
         elif isinstance(event, Died):
+            if isinstance(event, Silent):  # if it wakes, it must not go on with a cell that has failed
+                self.tell([rank], Interrupt(self.state.last_cell))
             self.change.rank_died(rank, event)
             for replies in list(self._pending.values()):
                 replies.settle_by_death(rank, event)

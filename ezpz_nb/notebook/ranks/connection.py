@@ -16,6 +16,7 @@ from jupyter_client.session import Session
 
 from ezpz_nb.notebook.ranks.client import Deliver
 from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.state import Beating, Silent
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.requests import Message
 
@@ -81,8 +82,9 @@ class Connection:
                 continue
             notice = self._session.deserialize(self._session.feed_identities(frames)[1])
             if notice["msg_type"] == "unregistration_notification":
-                death = events.Died("no longer answers: its host or the network may be down")
-                self._deliver(notice["content"]["id"], [death])
+                self._deliver(notice["content"]["id"], [Silent()])
+            elif notice["msg_type"] == "registration_notification":
+                self._deliver(notice["content"]["id"], [Beating()])
         if time.monotonic() >= self._tick_at:
             self._tick_at = time.monotonic() + 0.9 * _TICK_SECONDS
             self._on_tick()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ezpz_nb.notebook.ranks.event_log import EventLog
-from ezpz_nb.protocol.events import Died, Vitals
+from ezpz_nb.protocol.events import Died, Event, Vitals
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
@@ -22,6 +22,18 @@ class Member:
     pid: int
     device: str
     vitals: Vitals = Vitals(0, 0, stalled=False)
+
+
+@dataclass(frozen=True)
+class Silent(Died):
+    """A rank's heartbeats have stopped. It counts as dead for as long as that lasts."""
+
+    cause: str = "no longer answers: it may be frozen, or its host or the network down"
+
+
+@dataclass(frozen=True)
+class Beating(Event):
+    """A rank's heartbeats have begun, or begun again."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,7 @@ class ClusterState:
     running: frozenset[int] = frozenset()
     dead: Mapping[int, Died] = field(default_factory=dict)
     stuck: Mapping[int, int] = field(default_factory=dict)  # rank: the cell that it has not left
+    returned: frozenset[int] = frozenset()  # back from silence, and the user does not know yet
     damage: Damage | None = None
     repairing: bool = False
     lost_collectives: str | None = None  # why, after a repair has failed
@@ -147,7 +160,19 @@ class Transitions:
     def rank_died(self, rank: int, death: Died) -> None:
         if self.state.phase != "stopped":
             self._log.add("death", f"{death.cause}\n{death.last_output}".strip(), [rank])
-        self._release(rank, dead={**self.state.dead, rank: death})
+        self._release(rank, dead={**self.state.dead, rank: death}, returned=self.state.returned - {rank})
+
+    def rank_returned(self, rank: int) -> None:
+        """It is stuck until it tells of the end of any cell."""
+        state = self.state
+        self._log.add("recovery", "answers again", [rank])
+        dead = {other: death for other, death in state.dead.items() if other != rank}
+        self._set(dead=dead, stuck={**state.stuck, rank: 0}, returned=state.returned | {rank})
+        if state.recovers:  # no fault is noted while a rank is dead, so there may have been any
+            self._set(damage=Damage(None, True, range(state.size)))
+
+    def returns_told(self) -> None:
+        self._set(returned=frozenset())
 
     def damaged(self, damage: Damage) -> None:
         self._set(damage=self.state.damage or damage)  # what had to wait covers every group already
