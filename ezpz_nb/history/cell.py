@@ -7,6 +7,7 @@ from typing import Any
 
 from ezpz_nb.history import run
 from ezpz_nb.history.pipeline.service import service
+from ezpz_nb.protocol.metrics import RunFile
 
 _packs_at_begin = 0
 
@@ -34,9 +35,10 @@ def end() -> int:
     return service.receipt() if logged else 0
 
 
-def collect(receipts: dict[int, int], timeout: float) -> None:
+def collect(receipts: dict[int, int], timeout: float) -> list[RunFile]:
     """On rank 0, once all ranks have ended: write all that they logged, and publish the last snapshot."""
     service.collect(receipts, timeout)
+    return service.gatherer.late_files()
 
 
 def set_step_hook(hook: Callable[[int], None] | None) -> None:

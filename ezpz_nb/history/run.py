@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -223,7 +224,10 @@ class History:
         if self._loaded is not None:
             return Table.from_rows(runfile.read_rows(self._loaded))
         service.settle(self._stream)
-        return Table.from_rows(self._stream.rows(), self.keys)
+        run = self._stream.run
+        # Rows that wait for room must not move into the file while both are read.
+        with service.gatherer.lock if run and run.unwritten else contextlib.nullcontext():
+            return Table.from_rows(self._stream.rows(), self.keys)
 
 
 def _in_notebook() -> bool:

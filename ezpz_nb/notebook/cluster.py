@@ -25,6 +25,7 @@ from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.notebook.ranks.settings import Settings
+from ezpz_nb.notebook.ranks.state import Silent
 from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
@@ -32,6 +33,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.status import ClusterStatus
 
 _QUICK_ANSWER_SECONDS = 1.0
+_WRITE_SECONDS = 5.0
 
 
 class Cluster:
@@ -91,11 +93,14 @@ class Cluster:
         if cell := coordinator.active:
             cell.reported = True
         try:
+            self._latest_runs()
             ranks.owner.run(coordinator.shut_down())
         finally:
             ranks.owner.post(ranks.change.stopped)
             ranks.transport.end()
             ranks.owner.call(ranks.disconnect)
+        for file in self._runs.lose_unwritten():
+            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
 
     def restart(self) -> Cluster:
         """Replace the ranks with new ones, whatever state they are in. Their variables are lost."""
@@ -178,7 +183,7 @@ class Cluster:
         """Return the latest run, or the named one, as a DataFrame."""
         from ezpz_nb.notebook.metrics.runs import find_run, read_table
 
-        return read_table(find_run(self._runs, run)).frame(per_rank)
+        return read_table(find_run(self._latest_runs(), run)).frame(per_rank)
 
     def profile(self) -> Any:
         """Return the latest profile."""
@@ -217,6 +222,20 @@ class Cluster:
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
             raise UsageError(f"No cluster is running: start one with {how}.")
         return ranks
+
+    def _latest_runs(self) -> SeenRuns:
+        """Have rank 0 write the rows that a full disk has held back, and learn what came of it."""
+        ranks = self._coordinator.ranks
+
+        async def catch_up() -> None:
+            request = requests.CollectMetrics([], _WRITE_SECONDS)
+            self._runs.update((await ranks.poll([0], request, _WRITE_SECONDS + 1)).get(0, []))
+            if 0 in ranks.state.dead and not isinstance(ranks.state.dead[0], Silent):
+                self._runs.lose_unwritten()
+
+        if self._runs.incomplete and ranks.state.phase == "running":
+            ranks.owner.run(catch_up())
+        return self._runs
 
     def _new_cell(self, **details: Any) -> Cell:
         output, shell = current_output(), current_shell()

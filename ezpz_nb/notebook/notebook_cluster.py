@@ -98,7 +98,7 @@ class NotebookCluster(Cluster):
     def serve_metrics(self, line: str) -> Any:
         from ezpz_nb.notebook.metrics.magic import serve
 
-        return serve(self._runs, line)
+        return serve(self._latest_runs(), line)
 
     def unreported_failure(self) -> BaseException | None:
         """Return, once, the error of a background cell that nobody has waited for."""

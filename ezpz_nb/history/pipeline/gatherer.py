@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.storage.run_curves import RunCurves
-from ezpz_nb.protocol.metrics import MAX_PANELS, Snapshot
+from ezpz_nb.protocol.metrics import MAX_PANELS, RunFile, Snapshot
 from ezpz_nb.views.text import describe_flag, plain
 
 if TYPE_CHECKING:
@@ -56,11 +56,15 @@ class Run(RunCurves):
         self.tracker: Tracker | None = None
         self.early: list[Batch] = []  # for sinks that are still starting
         self.flagged: dict[str, float] = {}
-        self._unwritten = bytearray()
+        self.unwritten = bytearray()
+        self._dropped = False
+        self._folder: Path | None = None  # chosen once, however often writing in it fails
 
     def add(self, batch: Batch) -> None:
-        if len(self._unwritten) < _UNWRITTEN_LIMIT:
-            self._unwritten += batch.text
+        if len(self.unwritten) < _UNWRITTEN_LIMIT:
+            self.unwritten += batch.text
+        else:
+            self._dropped = True
         for key, series in batch.series.items():
             self.extend(key, batch.rank, series, batch.times[key])
         if self.tracker is not None:
@@ -73,20 +77,26 @@ class Run(RunCurves):
     def create_file(self) -> Path:
         options, path = self.options, self.options.path
         if path is None:
-            try:
-                folder = runfile.new_run_folder(options.parent, self.name)
-            except OSError as error:
-                folder = runfile.new_run_folder(Path(tempfile.mkdtemp(prefix="ezpz-nb-")), self.name)
-                warn_once(f"Cannot write to {options.parent} ({error.strerror}), so this run is in {folder}.")
-            path, self.name = folder / runfile.FILE_NAME, self.name or folder.name
+            folder = self._folder or self._new_folder()
+            self._folder, path = folder, folder / runfile.FILE_NAME
         self.name = self.name or (path.parent.name if path.name == runfile.FILE_NAME else path.stem)
         header = runfile.make_header(self.name, self.world_size, options.config)
         self.path = runfile.create(path, header, options.overwrite)
+        self._folder = None
         if self.path != path:
             warn_once(
                 f"{path} exists, so this run is in {self.path.name}. Pass jsonl_overwrite=True to replace it."
             )
         return self.path
+
+    def _new_folder(self) -> Path:
+        parent = self.options.parent
+        try:
+            return runfile.new_run_folder(parent, self.name)
+        except OSError as error:
+            folder = runfile.new_run_folder(Path(tempfile.mkdtemp(prefix="ezpz-nb-")), self.name)
+            warn_once(f"Cannot write to {parent} ({error.strerror}), so this run is in {folder}.")
+            return folder
 
     def adopt(self, options: RunOptions) -> None:
         """Take rank 0's options, and bring along the rows of ranks that got here first."""
@@ -102,20 +112,24 @@ class Run(RunCurves):
             early.parent.rmdir()
 
     def write(self) -> None:
-        if not self._unwritten:
+        if not self.unwritten:
             return
         try:
             if self.path is None or not self.path.exists():
                 self.create_file()
-            runfile.append(self.path or Path(), bytes(self._unwritten))
+            runfile.append(self.path or Path(), bytes(self.unwritten))
         except OSError as error:
             self.problem = (
-                f"Cannot write the run's file ({error.strerror}). Up to 64 MB of rows wait in memory."
+                f"Cannot write the run's file ({error.strerror}). Up to 64 MB of rows wait in memory "
+                "until there is room."
             )
-            warn_once(self.problem)
         else:
-            self.problem = ""
-            self._unwritten.clear()
+            self.problem = (
+                "Rows beyond 64 MB were lost while the run's file could not be written." * self._dropped
+            )
+            self.unwritten.clear()
+        if self.problem:
+            warn_once(self.problem, (self.id, self.problem))
 
     def is_level(self) -> bool:
         """Whether each rank has come as far as rank 0 with the metrics that they share."""
@@ -152,6 +166,8 @@ class Gatherer:
         self._runs: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
         self._recent: OrderedDict[str, Run] = OrderedDict()
         self._active: dict[str, Run] = {}  # those that got rows since `begin`
+        self._held: dict[str, Run] = {}  # those with rows that could not be written, from any cell
+        self._caught_up: deque[RunFile] = deque(maxlen=256)
 
     def begin(self, prefix: str) -> None:
         """Start a new dashboard, with the runs of this key prefix that faster ranks have begun already.
@@ -179,16 +195,29 @@ class Gatherer:
                 run.add(batch)
                 self.changed = True
             for run in touched.values():
-                run.write()
+                self._write(run)
             active = self._active
             for key in list(active)[:-MAX_RUNS_SHOWN]:
                 del active[key]
 
-    def write_again(self, runs: Sequence[Run]) -> None:
-        """Try once more to write the rows that a full disk has held back."""
-        for run in [run for run in runs if run.problem]:
+    def write_again(self) -> list[Run]:
+        """Try once more to write the rows that a full disk has held back. Return the runs that still wait."""
+        for run in list(self._held.values()):
             with self.lock:
-                run.write()
+                self._write(run)
+        return list(self._held.values())
+
+    def late_files(self) -> list[RunFile]:
+        return [*self._caught_up, *(run.file() for run in list(self._held.values()))]
+
+    def _write(self, run: Run) -> None:
+        run.write()
+        if run.unwritten:
+            self._held[run.id] = run
+        elif run.id in self._held:
+            self._caught_up.append(run.file())
+            del self._held[run.id]
+            self.changed = True
 
     def active(self) -> list[Run]:
         return list(self._active.values())

@@ -139,7 +139,7 @@ class Service:
             short = self._collector.wait_for(receipts, deadline - min(0.25, timeout / 4))
             if short:
                 warn(f"The last metrics of {name_ranks(short)} did not arrive in time.")
-            self.gatherer.write_again(self.gatherer.active())
+            self.gatherer.write_again()
             for run in self.gatherer.active():
                 if run.tracker is not None:
                     run.tracker.flush(timeout=0)
@@ -154,8 +154,7 @@ class Service:
         self.flush()
         if self.rank == 0 and stream.shared and self.world_size > 1:
             self._channel.call(lambda: self._collector.settle(stream.run, stream.opened), 40)
-        if stream.run is not None:
-            self.gatherer.write_again([stream.run])
+        self.gatherer.write_again()
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -170,8 +169,9 @@ class Service:
         self._packer.stop(1)
         self._channel.stop(2)
         self._pid = -1
+        for run in self.gatherer.write_again():
+            warn(f"The last rows of the run {run.name} could not be written, and are lost.")
         if self.rank == 0:
-            self.gatherer.write_again(self.gatherer.active())
             if in_script:
                 self.gatherer.warn_of_flags(wait=False)
             finish_all()
@@ -234,6 +234,7 @@ class Service:
         if self.world_size == 1 and self.publish is None:  # some launchers tell the size only at set-up
             self.world_size = self._collector.world_size = placement.current().world_size
         self._collector.poll()
+        self.gatherer.write_again()
         if self.publish is None:
             self.gatherer.warn_of_flags(wait=True)
         else:

@@ -7,9 +7,7 @@ reads the statuses when that has moved, deletes the batches that it takes, and n
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
-import tempfile
 import threading
 import weakref
 from collections import deque
@@ -18,6 +16,7 @@ from datetime import timedelta
 from typing import Any
 
 from ezpz_nb.dist import placement, rendezvous, world
+from ezpz_nb.history.storage.spill import Spill
 
 _TIMEOUT = 10  # seconds
 _POSTS = "posts"  # moves whenever any rank has posted
@@ -69,14 +68,13 @@ class Outbox:
     def __init__(self) -> None:
         self.count = 0  # of all messages ever put
         self._lock = threading.Lock()
-        self._file = tempfile.SpooledTemporaryFile(4 << 20)  # noqa: SIM115
+        self._bytes = Spill(4 << 20)
         self._sizes: deque[int] = deque()
         self._start = 0
 
     def put(self, message: bytes) -> None:
         with self._lock:
-            self._file.seek(0, os.SEEK_END)
-            self._file.write(message)
+            self._bytes.append(message)
             self._sizes.append(len(message))
             self.count += 1
 
@@ -84,15 +82,14 @@ class Outbox:
         with self._lock:
             if not self._sizes:
                 return None
-            self._file.seek(self._start)
-            return self._file.read(self._sizes[0])
+            return self._bytes.read(self._start, self._sizes[0])
 
     def pop(self) -> None:
         with self._lock:
             self._start += self._sizes.popleft()
             if not self._sizes:
                 self._start = 0
-                self._file.truncate(0)
+                self._bytes.clear()
 
 
 @dataclass(frozen=True)

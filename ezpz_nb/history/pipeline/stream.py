@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-import threading
+import itertools
 import time
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ezpz_nb.history.storage import runfile
+from ezpz_nb.history.storage.spill import Spill
 
 if TYPE_CHECKING:
     from ezpz_nb.history.pipeline.gatherer import Run
@@ -30,26 +28,22 @@ class Stream:
         self.opened = time.monotonic()
         self.keeps_rows = True
         self.axes: dict[str, Axis] = {}
-        self._lock = threading.Lock()
-        self._rows: Any = None
+        self._rows = Spill(1 << 18)
 
     def keep(self, text: bytes) -> None:
-        with self._lock:
-            if self._rows is None:
-                self._rows = tempfile.SpooledTemporaryFile(1 << 18)  # noqa: SIM115
-                weakref.finalize(self, self._rows.close).atexit = False
-            self._rows.seek(0, os.SEEK_END)
-            self._rows.write(text)
+        self._rows.append(text)
 
     def rows(self) -> Iterator[runfile.ParsedRow]:
         if self.run is not None:
-            return runfile.read_rows(self.run.path) if self.run.path else iter(())
+            held = enumerate(self.run.unwritten.decode("ascii").splitlines(keepends=True), 1)
+            written = runfile.read_rows(self.run.path) if self.run.path else ()
+            return itertools.chain(written, runfile.parse_rows(held, "the rows in memory"))
         lines = (line.decode("ascii") for chunk in self._chunks() for line in chunk)
         return runfile.parse_rows(enumerate(lines, 1), "this rank's rows")
 
     def write_own_run(self, world_size: int) -> Path | None:
         """Write the kept rows as a run of their own."""
-        if self._rows is None:
+        if not self._rows.read(0, 1):
             return None
         name = f"{self.name}-rank{self.rank}" if self.name else f"rank{self.rank}"
         folder = runfile.new_run_folder(runfile.RUNS_FOLDER, name)
@@ -59,12 +53,8 @@ class Stream:
         return path
 
     def _chunks(self) -> Iterator[list[bytes]]:
-        offset = 0
-        while self._rows is not None:
-            with self._lock:
-                self._rows.seek(offset)
-                chunk = self._rows.readlines(1 << 20)
-                offset = self._rows.tell()
-            if not chunk:
-                return
-            yield chunk
+        offset, rest = 0, b""
+        while chunk := self._rows.read(offset, 1 << 20):
+            offset += len(chunk)
+            lines, newline, rest = (rest + chunk).rpartition(b"\n")
+            yield (lines + newline).splitlines(keepends=True)

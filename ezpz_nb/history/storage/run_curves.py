@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz_nb.protocol.metrics import RunView
+from ezpz_nb.protocol.metrics import RunFile, RunView
 from ezpz_nb.views.text import describe_flag, plain
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class RunCurves:
     """One curve for each metric of a run, live or saved."""
 
     def __init__(self, name: str | None) -> None:
+        self.id = uuid.uuid4().hex
         self.name = name
         self.path: Path | None = None
         self.first_keys: tuple[str, ...] = ()
@@ -42,6 +44,10 @@ class RunCurves:
         drawn = [key for key in keys if key.rpartition("/")[2] not in _COUNTERS or self.curves[key].flag]
         return [self.curves[key] for key in drawn or keys]
 
+    def file(self) -> RunFile:
+        name = plain(self.name or "run", 80)
+        return RunFile(id=self.id, name=name, path=str(self.path or ""), problem=self.problem)
+
     def view(self, curves: Sequence[Curve], buckets: int) -> RunView:
         busiest = max(self.curves.values(), key=lambda curve: curve.count)
         panels = self.panels()
@@ -54,8 +60,7 @@ class RunCurves:
             if curve.flag and curve not in curves
         ][:3]
         return RunView(
-            name=plain(self.name or "run", 80),
-            path=str(self.path or ""),
+            **self.file(),
             step=busiest.step,
             rate=busiest.rate(),
             curves=[curve.view(buckets) for curve in curves],

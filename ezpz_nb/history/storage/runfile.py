@@ -70,11 +70,16 @@ def create(path: Path, header: dict[str, Any], overwrite: bool = False) -> Path:
     for number in itertools.count(1):
         candidate = path if number == 1 else path.with_name(f"{path.stem}-{number}{path.suffix}")
         try:
-            with open(candidate, "w" if overwrite else "x", encoding="ascii") as file:
-                file.write(json.dumps(header, separators=(",", ":")) + "\n")
+            candidate.open("w" if overwrite else "x").close()
             break
         except FileExistsError:
             continue
+    try:
+        append(candidate, json.dumps(header, separators=(",", ":")).encode() + b"\n")
+    except OSError:
+        if not overwrite:  # without its header it is no run, and the next try would have to go round it
+            candidate.unlink()
+        raise
     return candidate
 
 

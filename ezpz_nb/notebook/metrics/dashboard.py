@@ -12,20 +12,29 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.notebook.metrics import dashboard_widget
 from ezpz_nb.notebook.output.target import Output
-from ezpz_nb.protocol.metrics import RunView
+from ezpz_nb.protocol.metrics import RunFile, RunView
 from ezpz_nb.protocol.status import ClusterStatus
 
 if TYPE_CHECKING:
     from ezpz_nb.views.dashboard import StripCell, Style
+
+_LOST = "Rank 0 ended while its last rows were waiting for room on the disk."
 
 
 class SeenRuns:
     """The runs that this kernel has drawn. It outlives the ranks: the runs are files."""
 
     def __init__(self) -> None:
-        self.latest: Path | None = None
-        self.paths: dict[Path, None] = {}  # oldest first
+        self.files: dict[str, RunFile] = {}  # by id, oldest first
         self._names: dict[str, str] = {}  # by path; rank 0 knows a run only by its first name
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(file["path"]) for file in self.files.values() if file["path"]]
+
+    @property
+    def incomplete(self) -> list[RunFile]:
+        return [file for file in self.files.values() if file["problem"]]
 
     def rename(self, path: Path, name: str) -> None:
         self._names[str(path)] = name
@@ -34,11 +43,24 @@ class SeenRuns:
     def note(self, runs: list[RunView]) -> None:
         for run in runs:
             run["name"] = self._names.get(run["path"], run["name"])
-        for path in [Path(run["path"]) for run in runs if run["path"]]:
-            self.paths.pop(path, None)
-            self.paths[path], self.latest = None, path
-        while len(self.paths) > 256:
-            del self.paths[next(iter(self.paths))]
+            key = run.get("id", run["path"])  # a kept cluster may be of an earlier release
+            self.files.pop(key, None)
+            self.files[key] = RunFile(
+                id=key, name=run["name"], path=run["path"], problem=run.get("problem", "")
+            )
+        while len(self.files) > 256:
+            del self.files[next(iter(self.files))]
+
+    def update(self, files: list[RunFile]) -> None:
+        """Take news of runs that have been seen, and leave their order alone."""
+        self.files.update({file["id"]: file for file in files if file["id"] in self.files})
+
+    def lose_unwritten(self) -> list[RunFile]:
+        """The ranks are going, and with them the rows in their memory. Return the runs that this concerns."""
+        lost = [file for file in self.incomplete if file["problem"] != _LOST]
+        for file in lost:
+            file["problem"] = _LOST
+        return lost
 
 
 class Traffic:

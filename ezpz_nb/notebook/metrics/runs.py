@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.notebook.metrics.dashboard import SeenRuns
+from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import absolute
 from ezpz_nb.views.text import plain
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 def headers(seen: SeenRuns) -> dict[Path, dict[str, Any]]:
     """Headers, oldest first: the runs in this folder's outputs, and then those that this kernel has seen."""
     found = {}
-    drawn = list(seen.paths)
+    drawn = seen.paths
     for path in {*absolute(runfile.RUNS_FOLDER).glob(f"*/{runfile.FILE_NAME}"), *drawn}:
         try:
             found[path] = runfile.read_header(path)
@@ -34,13 +35,29 @@ def started_at(header: dict[str, Any]) -> float:
 
 
 def find_run(seen: SeenRuns, wanted: str | None) -> Path:
-    if wanted is None and seen.latest is not None:
-        if not seen.latest.exists():
+    """Never an earlier run in place of one that has no file, and never a part of one without a word."""
+    files = list(seen.files.values())
+    meant = files if wanted is None or str(wanted) == "-1" else [f for f in files if f["name"] == str(wanted)]
+    if meant and not meant[-1]["path"]:
+        raise UsageError(
+            f"The run {meant[-1]['name']} has no file. {meant[-1]['problem']} "
+            "%ezpz_metrics --list shows the runs that have one."
+        )
+    path = _find_file(seen, wanted)
+    for file in seen.incomplete:
+        if file["path"] == str(path):
+            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
+    return path
+
+
+def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
+    if wanted is None and seen.paths:
+        if not (latest := seen.paths[-1]).exists():
             raise UsageError(
-                f"Rank 0 wrote the latest run to {seen.latest}, which is gone or not visible from this "
+                f"Rank 0 wrote the latest run to {latest}, which is gone or not visible from this "
                 "host. Work in a folder that the notebook and rank 0 share, or choose another run with --run."
             )
-        return seen.latest
+        return latest
     runs = headers(seen)
     if wanted is None:
         if not runs:
