@@ -126,7 +126,7 @@ def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
         def receive() -> None:
             _await_chunk(socket, refusals)
             index, offset = asked.popleft()
-            chunk = socket.recv(copy=False).buffer
+            chunk = socket.recv()  # a copy, since the finalizer of a zmq.Frame would swallow Stop
             pieces[index][offset : offset + len(chunk)] = chunk
 
         for chunk in chunks():

@@ -38,13 +38,24 @@ class Owner:
         return finished
 
     def run(self, work: Coroutine[Any, Any, Value]) -> Value:
-        return self.start(work).get().result()
+        outcome = self.start(_caught(work)).get().result()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome[0]
 
     def post(self, function: Callable[[], object]) -> None:
         self.start(_called(function))
 
     def call(self, function: Callable[[], Value]) -> Value:
         return self.run(_called(function))
+
+
+async def _caught(work: Coroutine[Any, Any, Value]) -> tuple[Value] | Exception:
+    """After Stop nobody takes the error, and asyncio would print it under some later cell."""
+    try:
+        return (await work,)
+    except Exception as error:
+        return error
 
 
 async def _called(function: Callable[[], Value]) -> Value:
