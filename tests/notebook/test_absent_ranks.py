@@ -61,6 +61,23 @@ def test_stop_in_a_transfer_changes_nothing(nb, tmp_path, magic, kind):
     assert_collectives_work(nb)
 
 
+def test_a_stopped_push_leaves_no_traceback_for_a_later_cell(nb, tmp_path):
+    nb.run(f"{SLOW.format(str(tmp_path))}\nitem = 1")
+    # Keeps the ranks from fetching until the notebook has given up.
+    slow_fetch = "transfer.fetch = lambda *arguments: linger() or fetch(*arguments)"
+    on_ranks(
+        nb,
+        f"{SLOW.format(str(tmp_path))}\nfrom ezpz_nb import transfer; fetch = transfer.fetch; {slow_fetch}",
+    )
+    try:
+        cell = nb.send("%ezpz_push item")
+        eventually((tmp_path / "began").exists)
+        stop(nb, cell)
+    finally:
+        after = nb.send(f"open({str(tmp_path / 'go')!r}, 'w').close()\n%distributed transfer.fetch = fetch")
+    assert nb.finish(after).text + nb.run("import gc, time; time.sleep(0.3); gc.collect();").text == ""
+
+
 @pytest.mark.parametrize("address", [None, "127.0.0.1"])
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_receiver_does_not_wait_for_a_sender_that_has_gone(address, begun):
@@ -118,3 +135,9 @@ def test_a_frozen_rank_comes_back_and_a_death_tells_only_of_its_own_cell(new_ker
     next(process for process in descendants(kernel) if "mpiexec" in process.name()).kill()
     eventually(lambda: states(kernel) == ["dead", "dead"])
     assert "last words" not in fails_on_ranks(kernel, "pass", "--ranks 0").error
+
+
+def test_late_rows_of_an_earlier_cell_do_not_make_its_run_the_latest(nb):
+    on_ranks(nb, "from ezpz_nb.history import run; ezpz.log(old=1); earlier = run._default['run']")
+    on_ranks(nb, "ezpz.log(new=1); run.service.flush(); dist.barrier(); rank and earlier.update({'old': 2})")
+    assert nb.value("'new' in get_ipython().run_line_magic('ezpz_metrics', '')")

@@ -159,7 +159,8 @@ def make_snapshot(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> Snapsh
 class Gatherer:
     """The live runs. Thread-safe. A run stays while a History holds it, or it is among the latest."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_over: Callable[[str], bool] = lambda key: False) -> None:
+        self._is_over = is_over  # late rows of such a run are written, but do not make it the latest
         self.lock = threading.RLock()
         self.changed = False
         self._published = -math.inf
@@ -188,7 +189,7 @@ class Gatherer:
             touched = {}
             for batch in batches:
                 run = touched[batch.run] = self._run(batch.run, batch.name, world_size)
-                if batch.run not in self._active:
+                if batch.run not in self._active and not self._is_over(batch.run):
                     for curve in run.curves.values():
                         curve.clock.clear()  # the pause between cells is not part of the rate
                     self._active[batch.run] = run

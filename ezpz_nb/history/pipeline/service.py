@@ -38,7 +38,7 @@ class Service:
 
     def __init__(self) -> None:
         self.pending: deque[tuple[Stream, int, float, dict[str, Any]]] = deque()
-        self.gatherer = Gatherer()
+        self.gatherer = Gatherer(self._is_over)
         self.awake = False
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None
@@ -110,6 +110,11 @@ class Service:
             self._shipper = sender.Shipper(self.rank, self.world_size, self.flush)
             self._channel.poke()
         return stream
+
+    def _is_over(self, key: str) -> bool:
+        """Whether this is the default run of an earlier cell, whose rows a frozen rank may bring late."""
+        cell, _, site = key.partition(":")
+        return site.startswith(f"{DEFAULT_SITE}:") and cell.isdecimal() and int(cell) < self.cell
 
     def attend(self) -> None:
         """Called after a row was added while the packer slept, or when too many rows wait."""

@@ -28,7 +28,10 @@ class Member:
 class Silent(Died):
     """A rank's heartbeats have stopped. It counts as dead for as long as that lasts."""
 
-    cause: str = "no longer answers: it may be frozen, or its host or the network down"
+    cause: str = (
+        "no longer answers: it may be frozen, or its host or the network down. "
+        "If it comes back, the cluster recovers"
+    )
 
 
 @dataclass(frozen=True)
