@@ -16,6 +16,7 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import zmq
@@ -126,7 +127,7 @@ def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
         def receive() -> None:
             _await_chunk(socket, refusals)
             index, offset = asked.popleft()
-            chunk = socket.recv()  # a copy, since the finalizer of a zmq.Frame would swallow Stop
+            chunk = socket.recv(copy=False).buffer
             pieces[index][offset : offset + len(chunk)] = chunk
 
         for chunk in chunks():
@@ -155,7 +156,11 @@ def fetch(ticket: Ticket, sharers: int = 1, defaults: Mapping[str, Any] | None =
             *(memoryview(buffer) for buffer in buffers),
             *map(tensors.view_of, storages),
         ]
-    _fill(ticket, pieces)
+    # On this thread, the finalizer of a zmq.Frame would swallow Stop. The other ends when the sender closes.
+    pool = ThreadPoolExecutor(1, "fetch")
+    filled = pool.submit(_fill, ticket, pieces)
+    pool.shutdown(wait=False)
+    filled.result()
     values = {}
     for name, parts in landing.items():
         with blaming(name, "received"):
