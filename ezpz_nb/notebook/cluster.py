@@ -25,6 +25,7 @@ from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.notebook.ranks.settings import Settings
+from ezpz_nb.notebook.ranks.state import Silent
 from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
@@ -32,6 +33,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.status import ClusterStatus
 
 _QUICK_ANSWER_SECONDS = 1.0
+_WRITE_SECONDS = 5.0
 
 
 class Cluster:
@@ -91,15 +93,18 @@ class Cluster:
         if cell := coordinator.active:
             cell.reported = True
         try:
+            self._latest_runs()
             ranks.owner.run(coordinator.shut_down())
         finally:
             ranks.owner.post(ranks.change.stopped)
             ranks.transport.end()
             ranks.owner.call(ranks.disconnect)
+        for file in self._runs.lose_unwritten():
+            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
 
     def restart(self) -> Cluster:
         """Replace the ranks with new ones, whatever state they are in. Their variables are lost."""
-        starting.check_job(self._settings)
+        starting.check_start(self._settings)
         self.stop()
         return self.start()
 
@@ -157,7 +162,7 @@ class Cluster:
         """Set variables on every rank."""
         ranks = self._require_ranks()
         choose_ranks(ranks, ranks.state.free or None)
-        exchange.push(ranks, {**(variables or {}), **more})
+        exchange.push(ranks, {**(variables or {}), **more}, current_output())
 
     def pull(self, name: str, rank: int = 0) -> Any:
         """Return a rank's variable: on the CPU, unwrapped, and whole if it is sharded."""
@@ -178,7 +183,7 @@ class Cluster:
         """Return the latest run, or the named one, as a DataFrame."""
         from ezpz_nb.notebook.metrics.runs import find_run, read_table
 
-        return read_table(find_run(self._runs, run)).frame(per_rank)
+        return read_table(find_run(self._latest_runs(), run)).frame(per_rank)
 
     def profile(self) -> Any:
         """Return the latest profile."""
@@ -218,6 +223,20 @@ class Cluster:
             raise UsageError(f"No cluster is running: start one with {how}.")
         return ranks
 
+    def _latest_runs(self) -> SeenRuns:
+        """Have rank 0 write the rows that a full disk has held back, and learn what came of it."""
+        ranks = self._coordinator.ranks
+
+        async def catch_up() -> None:
+            request = requests.CollectMetrics([], _WRITE_SECONDS)
+            self._runs.update((await ranks.poll([0], request, _WRITE_SECONDS + 1)).get(0, []))
+            if 0 in ranks.state.dead and not isinstance(ranks.state.dead[0], Silent):
+                self._runs.lose_unwritten()
+
+        if self._runs.incomplete and ranks.state.phase == "running":
+            ranks.owner.run(catch_up())
+        return self._runs
+
     def _new_cell(self, **details: Any) -> Cell:
         output, shell = current_output(), current_shell()
         dashboard = CellDashboard(self._runs, output, self.status)
@@ -230,9 +249,12 @@ class Cluster:
     def _pull(self, names: list[str], wanted: Sequence[int] | None) -> list[dict[str, Any]]:
         ranks = self._require_ranks()
         chosen = choose_ranks(ranks, wanted)
-        if not ranks.state.in_cell:
-            ranks.owner.run(self._coordinator.repair(current_output()))
-        return exchange.pull(ranks, names, chosen)
+        try:
+            if not ranks.state.in_cell:
+                ranks.owner.run(self._coordinator.repair(current_output()))
+            return exchange.pull(ranks, names, chosen)
+        except KeyboardInterrupt:
+            raise exchange.stopped() from None
 
     def _start(self, settings: Settings) -> None:
         ranks, output, began = self._new_ranks(), current_output(), time.monotonic()

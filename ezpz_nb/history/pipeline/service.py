@@ -38,7 +38,7 @@ class Service:
 
     def __init__(self) -> None:
         self.pending: deque[tuple[Stream, int, float, dict[str, Any]]] = deque()
-        self.gatherer = Gatherer()
+        self.gatherer = Gatherer(self._is_over)
         self.awake = False
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None
@@ -111,6 +111,11 @@ class Service:
             self._channel.poke()
         return stream
 
+    def _is_over(self, key: str) -> bool:
+        """Whether this is the default run of an earlier cell, whose rows a frozen rank may bring late."""
+        cell, _, site = key.partition(":")
+        return site.startswith(f"{DEFAULT_SITE}:") and cell.isdecimal() and int(cell) < self.cell
+
     def attend(self) -> None:
         """Called after a row was added while the packer slept, or when too many rows wait."""
         if len(self.pending) > PENDING_LIMIT:
@@ -139,7 +144,7 @@ class Service:
             short = self._collector.wait_for(receipts, deadline - min(0.25, timeout / 4))
             if short:
                 warn(f"The last metrics of {name_ranks(short)} did not arrive in time.")
-            self.gatherer.write_again(self.gatherer.active())
+            self.gatherer.write_again()
             for run in self.gatherer.active():
                 if run.tracker is not None:
                     run.tracker.flush(timeout=0)
@@ -154,8 +159,7 @@ class Service:
         self.flush()
         if self.rank == 0 and stream.shared and self.world_size > 1:
             self._channel.call(lambda: self._collector.settle(stream.run, stream.opened), 40)
-        if stream.run is not None:
-            self.gatherer.write_again([stream.run])
+        self.gatherer.write_again()
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -170,8 +174,9 @@ class Service:
         self._packer.stop(1)
         self._channel.stop(2)
         self._pid = -1
+        for run in self.gatherer.write_again():
+            warn(f"The last rows of the run {run.name} could not be written, and are lost.")
         if self.rank == 0:
-            self.gatherer.write_again(self.gatherer.active())
             if in_script:
                 self.gatherer.warn_of_flags(wait=False)
             finish_all()
@@ -234,6 +239,7 @@ class Service:
         if self.world_size == 1 and self.publish is None:  # some launchers tell the size only at set-up
             self.world_size = self._collector.world_size = placement.current().world_size
         self._collector.poll()
+        self.gatherer.write_again()
         if self.publish is None:
             self.gatherer.warn_of_flags(wait=True)
         else:
