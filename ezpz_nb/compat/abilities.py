@@ -142,7 +142,7 @@ RESET_FSDP1 = Ability(
     "a FullyShardedDataParallel model must be wrapped again after a fault in training",
     Names(
         "distributed/fsdp/*.py",
-        "_is_root _handle _training_state _exec_order_data _post_backward_callback_queued "
+        "_handle _exec_order_data _post_backward_callback_queued "
         "_post_backward_hook_state _post_backward_called _saved_grad_shard _ran_pre_backward_hook "
         "_needs_pre_backward_unshard _prefetched _post_forward_index",
     ),

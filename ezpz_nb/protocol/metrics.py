@@ -36,9 +36,14 @@ class CurveView(TypedDict):
     points: str  # base64 of little-endian float32 rows
 
 
-class RunView(TypedDict):
+class RunFile(TypedDict):
+    id: str
     name: str
-    path: str
+    path: str  # empty until there is a file
+    problem: str  # why the file lacks rows; empty if it has all
+
+
+class RunView(RunFile):
     step: int
     rate: float | None  # steps a second
     curves: list[CurveView]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, Optional, TypedDict, TypeVar
 
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Reply, encode
+from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import Completions, Greeting, HoldPoint, Ticket, TrainingSurvey, Whereabouts
 
 Value = TypeVar("Value")
@@ -90,6 +91,7 @@ class Run(BeginMetrics):
     path: list[str]
     profile: str | None
     traces: str
+    awaits_repair: bool = False  # an earlier fault does, because a rank is stuck
 
 
 @dataclass
@@ -107,7 +109,9 @@ class Answer(Request[None]):
 
 
 @dataclass
-class CollectMetrics(Request[None]):
+class CollectMetrics(Request[list[RunFile]]):
+    """The reply tells how it now stands with the runs that could not be written at first."""
+
     receipts: list[tuple[int, int]]  # rank and receipt
     timeout: float
 

@@ -50,11 +50,15 @@ class Surveyor:
         self.namespace = namespace
         self._cell = 0
         self._raised = False
+        self._interlude: dict[Part, Any] | None = None  # set during a cell between a fault and its repair
         self._gradients = Marks(())
         self._fingerprints: dict[tuple[str, int], Any] = {}
 
-    def begin_cell(self, cell: int) -> None:
+    def begin_cell(self, cell: int, awaits_repair: bool) -> None:
         """Note how things stand, so that a fault's own doing can be told from what was there before."""
+        if awaits_repair:  # what is known of the failed cell is still needed
+            registry.cell, self._interlude = cell, {part: _progress(part) for part in registry.living(Part)}
+            return
         self._cell, self._gradients, self._fingerprints = cell, Marks(()), {}
         if not registry.on:
             return
@@ -71,7 +75,11 @@ class Surveyor:
 
     def end_cell(self, raised: bool) -> bool:
         """Return whether the cell began any update."""
-        registry.cell, self._raised = 0, raised
+        interlude, self._interlude = self._interlude, None
+        registry.cell, self._raised = 0, raised if interlude is None else self._raised
+        for part, before in (interlude or {}).items():
+            if part.item is not None and _progress(part) != before:
+                part.baseline = ""  # so it is named, and not copied
         updates.status.open.clear()
         return any(part.torn or part.updates > part.updates_before for part in registry.living(Part))
 
@@ -156,6 +164,10 @@ class Surveyor:
         if isinstance(part, (Loose, parts.Buffers)):
             return self._fingerprints.get((part.role, id(part.item))) != _fingerprint(part)
         return isinstance(part, parts.Kept) and part.baseline != updates.safe_digest(part)
+
+
+def _progress(part: Part) -> tuple[int, str]:
+    return part.updates, updates.safe_digest(part) if isinstance(part, parts.Kept) else ""
 
 
 def _models() -> Iterator[tuple[str, parts.Replicated]]:

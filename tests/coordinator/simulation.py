@@ -82,7 +82,7 @@ class Rank:
             False,
             False,
         )
-        self.cell = self.ran = self.weights = self.steps = 0
+        self.cell = self.ran = self.trained_in = self.weights = self.steps = 0
         self.begun, self.call, self.answers = [], "", {}
         self.finished, self.task = events.Finished(0), None
         self.names = {
@@ -168,7 +168,12 @@ class Rank:
         if request.compare:
             view.update(digest=str(self.weights), baseline=str(self.weights - self.steps))
             view.update(samples=[str(self.weights - 1), str(self.weights)])
-        return {"cell": self.ran, "raised": False, "mid_iteration": False, "parts": {"optimizer": view}}
+        return {
+            "cell": self.trained_in,
+            "raised": False,
+            "mid_iteration": False,
+            "parts": {"optimizer": view},
+        }
 
     def resync(self, request):
         source = self.world.ranks[request.source]
@@ -177,7 +182,9 @@ class Rank:
     def accept(self, request):
         assert not self.busy, "a cell was sent to a rank that is still in another"
         self.cell = self.ran = request.cell
-        self.busy, self.interrupted, self.steps = True, False, 0
+        self.busy, self.interrupted = True, False
+        if not request.awaits_repair:
+            self.steps, self.trained_in = 0, request.cell
         self.task = self.world.loop.create_task(self.run(request))
 
     async def run(self, request):

@@ -86,7 +86,7 @@ async def test_the_log_tells_a_fault_from_its_cause_to_its_repair(notebook):
         "recovery  closing groups 0@0, because a peer has left the cell",
         "ranks 0,2: in all_reduce, having begun {'0@0': 1}",
         "rebuilding groups 0@0",
-        "copying parameters of 0@0|model from rank 0",
+        "copying `optimizer` (optimizer) from rank 0",
         "repaired",
         "the cell ended with CellError",
     ]

@@ -127,7 +127,7 @@ def test_replicas_are_brought_back_in_step_and_the_user_is_told(lab):
     on_ranks(lab, "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.9**epoch)")
     loop = "for _ in range(3): step(model, optimizer, rows); scheduler.step()"
     error = fails_on_ranks(lab, f"fault = 'before step'\n{loop}").error
-    assert "replicas of `model` had come apart" in error and "from rank 0 to ranks 1-3" in error
+    assert "replicas of `model` had come apart" in error and "from rank 0 to rank 1." in error
     on_ranks(lab, f"fault = None\n{loop}")
     state = "(whole(model).tolist(), scheduler.last_epoch, [s['exp_avg'].tolist() for s in optimizer.state.values()])"
     replicas = by_rank(lab, state)
@@ -142,7 +142,7 @@ def test_a_half_done_step_is_never_the_source(lab):
             assert rank != 0"""
     on_ranks(lab, code)
     build(lab, "ddp", "Torn(model.parameters(), lr=0.1)")
-    assert "from rank 1 to ranks 0,2-3" in fails_on_ranks(lab, "step(model, optimizer, rows)").error
+    assert "from rank 1 to rank 0." in fails_on_ranks(lab, "step(model, optimizer, rows)").error
     assert distance_from_one_process(lab, 1) < 1e-6
 
 

@@ -1,4 +1,4 @@
-"""The small parsers, and the decisions that recovery takes from counts and surveys."""
+"""The small parsers, and the decisions that recovery takes from counts."""
 
 import shlex
 
@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ezpz_nb.notebook import arguments
-from ezpz_nb.notebook.recovery import hangs, recovery_plan
+from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.collective_counts import blocked_groups, ranks_ahead
 from ezpz_nb.protocol.errors import UsageError
@@ -77,19 +77,9 @@ def test_only_groups_that_wait_for_a_finished_rank_are_blocked():
     assert blocked_groups({0: {"g|1>0": 1}, 1: {}, 2: {}}, gone=[2]) == set()
 
 
-def test_the_source_has_finished_the_most_steps_and_begun_no_other():
-    def survey(steps, torn=False):
-        model = {"name": "`m`", "size": 3, "in_backward": False}
-        model.update(steps=steps, torn=torn, digests={"parameters": (steps, torn)})
-        return {"models": {"0@0|m": model}, "optimizers": {}}
-
-    remedy = recovery_plan.decide({0: survey(5, torn=True), 1: survey(4), 2: survey(5)}, set(), range(3))
-    assert remedy.copies == [("0@0|m", 2, ["parameters"])] and remedy.resets == []
-
-
 def test_a_hang_of_a_thousand_ranks_takes_a_few_lines():
     def probe(count, call, where):
-        return {"counts": {"all": count}, "call": call, "where": where, "unsettled": False}
+        return {"counts": {"all": count}, "call": call, "where": where, "unsettled": False, "updating": False}
 
     snapshot = {rank: probe(2, "barrier", "line 3") for rank in range(1024)}
     snapshot[7] = probe(1, "", "line 2")

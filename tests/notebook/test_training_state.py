@@ -3,7 +3,16 @@
 import pytest
 
 from ezpz_nb.compat.abilities import torch_version
-from tests.notebook.helpers import assert_collectives_work, begin, by_rank, fails_on_ranks, on_ranks, stop
+from tests.notebook.helpers import (
+    assert_collectives_work,
+    begin,
+    by_rank,
+    eventually,
+    fails_on_ranks,
+    on_ranks,
+    states,
+    stop,
+)
 
 pytestmark = [pytest.mark.faults, pytest.mark.gpu]
 
@@ -279,3 +288,22 @@ go([0]); hook = opt.register_step_post_hook(lambda *_: 1 / 0); go([1])"""
     assert by_rank(lab, "(b.steps, model.module[0].weight.grad is not None)") == [(2, True)] * 2
     on_ranks(lab, "hook.remove(); go([2]); b.close()")
     assert is_unbroken(lab, 3)
+
+
+@pytest.mark.parametrize("meanwhile", ["print(len(opt.state))", "train(model.module, opt, [7])"])
+def test_a_cell_between_a_fault_and_its_repair_spoils_nothing(lab, tmp_path, meanwhile):
+    code = f"""import os, signal
+loss_of(model, 0).backward()
+if rank == 0: opt.step(); opt.zero_grad()
+signal.signal(signal.SIGINT, signal.SIG_IGN); dist.barrier(); print('deaf')
+while rank and not os.path.exists({str(tmp_path / "go")!r}): time.sleep(0.02)"""
+    cell = begin(lab, code)
+    lab.wait_for_text(cell, "deaf")
+    lab.interrupt()
+    lab.wait_for_text(cell, "Not stopped yet")
+    assert "Stuck" in stop(lab, cell).error
+    on_ranks(lab, meanwhile, "--ranks 0")
+    (tmp_path / "go").touch()
+    eventually(lambda: states(lab) == ["idle"] * 2)
+    said = on_ranks(lab, "pass").text
+    assert is_unbroken(lab, 1) if "print" in meanwhile else "nothing was copied" in said

@@ -21,6 +21,13 @@ from ezpz_nb.protocol.requests import Run
 from ezpz_nb.training.survey import Surveyor
 
 
+def _has_working_dir() -> bool:
+    try:
+        return bool(os.getcwd())
+    except OSError:
+        return False
+
+
 class CellRunner:
     def __init__(
         self, shell: ZMQRankShell, outbox: Outbox, groups: Unwatched, queue: DeviceQueue, surveyor: Surveyor
@@ -36,12 +43,15 @@ class CellRunner:
 
     def follow_notebook(self, cwd: str, path: list[str]) -> None:
         """Take over what has changed in the notebook's folder and import path, keeping this rank's own."""
-        if cwd != self._cwd:
+        if cwd != self._cwd or not _has_working_dir():  # one that is made again is another folder
             self._cwd = cwd
             try:
                 os.chdir(cwd)
             except OSError as error:
-                print(f"Staying in {os.getcwd()}: {error}", file=sys.stderr)
+                print(
+                    f"Staying in {os.getcwd() if _has_working_dir() else 'a deleted folder'}: {error}",
+                    file=sys.stderr,
+                )
         if path != self._path:
             sys.path[:] = [*(entry for entry in sys.path if entry not in (*self._path, *path)), *path]
             self._path = path
@@ -52,7 +62,7 @@ class CellRunner:
         before, grad_enabled = self._groups.counts(), torch.is_grad_enabled()
         profiler, error = None, None
         self._queue.begin()
-        self._surveyor.begin_cell(cell)
+        self._surveyor.begin_cell(cell, request.awaits_repair)
         try:
             if request.profile:
                 from ezpz_nb.profile.cell import CellProfiler

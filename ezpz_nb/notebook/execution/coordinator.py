@@ -73,6 +73,7 @@ class Coordinator:
         def send() -> None:
             ranks.log.add("cell", f"began In[{run.number}]{' in the background' * cell.background}", chosen)
             ranks.tell({0} - set(chosen), requests.BeginMetrics(number, listed))
+            run.awaits_repair = ranks.state.damage is not None or bool(ranks.state.dead)
             ranks.tell(chosen, run)
 
         running = self._begin(cell, chosen, send)

@@ -20,11 +20,12 @@ def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
     try:
         owner.run(coordinator.submit(cell))
         return None if cell.background else _wait(coordinator, cell)
-    except KeyboardInterrupt:  # Stop came before the wait began
+    except KeyboardInterrupt:  # Stop came before the wait began, or while it was passing on an earlier one
+        stops = 2 if cell.stopped_at else 1
         cell.stopped_at = cell.stopped_at or time.time()
         if not owner.call(partial(coordinator.interrupt, cell)):
             raise
-        return attend(coordinator, cell, stops=1)
+        return attend(coordinator, cell, stops)
 
 
 def attend(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
