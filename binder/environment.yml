@@ -14,6 +14,7 @@ dependencies:
   - ipyparallel>=9.0.2
   - ipython>=8.10
   - ipywidgets>=8
+  - python-xxhash
   - wrapt
   - jupyterlab>=4
   - mpi4py>=3.1

@@ -75,6 +75,7 @@ from ezpz_nb.protocol.errors import EzpzError as EzpzError
 from ezpz_nb.protocol.errors import RankDied as RankDied
 from ezpz_nb.protocol.errors import StartError as StartError
 from ezpz_nb.protocol.errors import UsageError as UsageError
+from ezpz_nb.snapshot.reading import read_snapshot as read_snapshot
 from ezpz_nb.training.registry import keep_in_sync as keep_in_sync
 
 __version__: str

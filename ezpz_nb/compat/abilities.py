@@ -167,6 +167,10 @@ RESET_LOADERS = Ability(
     Names("utils.data.dataloader", "_BaseDataLoaderIter"),
     Names("utils/data/dataloader.py", "_iterator _reset _next_data _shutdown_workers"),
 )
+SAVE_HOOKS = Ability(
+    "snapshots leave out the hooks on tensors: register them again after a restore",
+    Names("Tensor", "_backward_hooks _post_accumulate_grad_hooks"),
+)
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",
     Names("storage.py", "_untyped_storage _internal"),

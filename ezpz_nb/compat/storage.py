@@ -19,7 +19,7 @@ def storage_of(value: Any) -> tuple[Any, Any] | None:
 
 
 def storage_key(storage: Any) -> int:
-    return storage._cdata
+    return storage._cdata if SHARE_STORAGE.on else storage.data_ptr() or id(storage)
 
 
 def typed(storage: Any, dtype: Any) -> Any:

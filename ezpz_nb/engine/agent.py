@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import platform
 import queue
 import socket
 import threading
@@ -33,6 +34,7 @@ from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups, Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.monitor import Monitor
+from ezpz_nb.engine.snapshots import Snapshots
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol import requests
@@ -82,6 +84,7 @@ class Agent:
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one)
+        self._snapshots = snapshots = Snapshots(shell, standard, surveyor, self._pause)
         variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
         send_cell_code_to_workers()
@@ -109,6 +112,9 @@ class Agent:
             requests.Acknowledge.handled_by(self._acknowledge),
             requests.Hold.handled_by(lambda r: self._pause.hold_at(r.position)),
             requests.Release.handled_by(lambda _: self._pause.release()),
+            requests.NoteCell.handled_by(lambda r: snapshots.note_cell(r.source, everywhere=False)),
+            requests.SendProgress.handled_by(lambda _: snapshots.progress()),
+            requests.EndSnapshot.handled_by(lambda r: snapshots.end(r.job)),
         ]
         # These wait until the rank is idle, or held at a step.
         on_main_thread = [
@@ -126,6 +132,11 @@ class Agent:
             requests.Stage.handled_by(lambda r: variables.stage(r.ticket, r.sharers)),
             requests.Commit.handled_by(lambda _: variables.commit()),
             requests.Discard.handled_by(lambda _: variables.discard()),
+            requests.PrepareSave.handled_by(snapshots.prepare),
+            requests.WriteSave.handled_by(snapshots.write),
+            requests.OpenSnapshot.handled_by(snapshots.open),
+            requests.LoadSnapshot.handled_by(snapshots.load),
+            requests.CommitSnapshot.handled_by(lambda _: snapshots.commit()),
         ]
         if watched:
             quick += [
@@ -148,6 +159,7 @@ class Agent:
     def _on_step(self, step: int) -> None:
         if threading.current_thread() is threading.main_thread():
             self._monitor.read_device(at_most_every=1.0)
+        self._snapshots.step = step
         self._pause.on_step(step)
 
     def _permit_update(self, team: frozenset[int]) -> None:
@@ -160,9 +172,10 @@ class Agent:
             self._jobs.get(timeout=timeout)()
 
     def _dispatch(self, message: requests.Message) -> None:
-        if message["operation"] in self._on_main_thread:
+        aside = message["arguments"].get("aside")
+        if message["operation"] in self._on_main_thread and not aside:
             self._jobs.put(partial(self._answer, message))
-        elif message["operation"] == requests.CollectMetrics.operation:  # it waits for the other ranks
+        elif aside or message["operation"] == requests.CollectMetrics.operation:  # it waits for other ranks
             threading.Thread(target=self._answer, args=(message,)).start()
         else:
             self._answer(message)
@@ -178,6 +191,7 @@ class Agent:
             "pid": os.getpid(),
             "device": str(self._device),
             "torch": torch.__version__,
+            "python": platform.python_version(),
             "backend": torch.distributed.get_backend() if torch.distributed.is_initialized() else "",
             "memory": self._monitor.memory(),
             "output": self._startup_output,
@@ -198,8 +212,10 @@ class Agent:
         self._cell = self._ran = request.cell
         self._interrupts.begin(request.cell)
         self._pause.begin()
+        chosen = parse_ranks(request.ranks, size := get_placement().world_size)
+        self._snapshots.note_cell(request.source, everywhere=len(chosen) == size)
         if self._agreement:
-            self._agreement.begin(request.cell, parse_ranks(request.ranks, get_placement().world_size))
+            self._agreement.begin(request.cell, chosen)
         self._monitor.busy.set()
         self._jobs.put(partial(self._run_cell, request))
 

@@ -15,7 +15,10 @@ def can_recover() -> bool:
 def describe(recovery: bool = True) -> list[str]:
     """`recovery` says whether the user wants it."""
     if not recovery:
-        return [*abilities.problems(), "Recovery is off: a fault that leaves a rank waiting takes a restart."]
+        return [
+            *abilities.problems(),
+            "Recovery is off: a fault that leaves a rank waiting takes restart --keep-variables.",
+        ]
     return [*abilities.problems(), *filter(None, [_backend_problem()])]
 
 
@@ -38,5 +41,5 @@ def _backend_problem() -> str:
     if problem := _why_uncounted():
         return f"{problem}, so {abilities.RECOVER.loss}."
     if dist.get_world_size() > 1 and (problem := c10d.why_unclosable(dist.group.WORLD)):
-        return f"{problem}, so a fault that leaves a rank waiting takes a restart."
+        return f"{problem}, so a fault that leaves a rank waiting takes restart --keep-variables."
     return ""

@@ -14,7 +14,21 @@ from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.profile import PROFILERS
 
-ACTIONS = ("start", "status", "stop", "restart", "attach", "logs", "stacks", "interrupt", "wait", "doctor")
+ACTIONS = (
+    "start",
+    "status",
+    "stop",
+    "restart",
+    "attach",
+    "logs",
+    "stacks",
+    "interrupt",
+    "wait",
+    "doctor",
+    "save",
+    "restore",
+    "snapshots",
+)
 
 
 def split(line: str) -> list[str]:
@@ -53,13 +67,18 @@ def cluster_parser() -> Parser:
     parser = Parser("%ezpz_cluster")
     add = parser.add_argument
     add("action", nargs="?", default="start", choices=ACTIONS, metavar="ACTION", help=", ".join(ACTIONS))
-    add("name", nargs="?", metavar="NAME", help="for attach: which kept cluster")
+    add(
+        "name", nargs="?", metavar="NAME", help="for attach: which kept cluster; for save and restore: a path"
+    )
     add_launch_arguments(parser)
     add("--backend", default="ddp", metavar="B", help="ddp (default), deepspeed or horovod")
     for flag, kind in (("--tp", "tensor"), ("--pp", "pipeline"), ("--cp", "context")):
         add(flag, type=int, default=1, metavar="N", help=f"ranks in each {kind}-parallel group")
     add("--seed", type=int, metavar="S", help="seed every rank")
     add("--keep", type=float, default=0.0, metavar="MINUTES", help="outlive the kernel for so long")
+    add("--autosave", type=float, default=0.0, metavar="MINUTES", help="save a snapshot so often")
+    add("--no-final-save", dest="final_save", action="store_false", help="save none ahead of the job's end")
+    add("--keep-variables", action="store_true", help="for restart: move the variables to the new ranks")
     add("--check-collectives", action="store_true", help="raise when ranks disagree on a collective; slower")
     add(
         "--recovery",
@@ -77,7 +96,18 @@ def cluster_parser() -> Parser:
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
-    names = ("backend", "tp", "pp", "cp", "seed", "keep", "check_collectives", "recovery")
+    names = (
+        "backend",
+        "tp",
+        "pp",
+        "cp",
+        "seed",
+        "keep",
+        "check_collectives",
+        "recovery",
+        "autosave",
+        "final_save",
+    )
     return Settings(LaunchOptions.from_args(arguments), **{name: getattr(arguments, name) for name in names})
 
 

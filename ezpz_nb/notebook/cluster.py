@@ -27,13 +27,18 @@ from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.ranks.state import Silent
 from ezpz_nb.notebook.recovery import hangs
+from ezpz_nb.notebook.snapshots.autosave import Autosaver, mention_unasked
+from ezpz_nb.notebook.snapshots.lineage import Lineage
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.status import ClusterStatus
+from ezpz_nb.snapshot import folders
+from ezpz_nb.snapshot.folders import Snapshot
 
 _QUICK_ANSWER_SECONDS = 1.0
 _WRITE_SECONDS = 5.0
+_INTERRUPT_SECONDS = 30.0
 
 
 class Cluster:
@@ -59,13 +64,26 @@ class Cluster:
         keep: float = 0.0,
         check_collectives: bool = False,
         recovery: bool = True,
+        autosave: float = 0.0,
+        final_save: bool = True,
         **launch: Any,
     ) -> None:
         self._settings = Settings(
-            LaunchOptions(n, **launch), backend, tp, pp, cp, seed, keep, check_collectives, recovery
+            LaunchOptions(n, **launch),
+            backend,
+            tp,
+            pp,
+            cp,
+            seed,
+            keep,
+            check_collectives,
+            recovery,
+            autosave,
+            final_save,
         )
         self._log, self._runs = EventLog(), SeenRuns()  # both outlive the ranks
         self._coordinator = Coordinator(Ranks(shared_owner(), self._log))  # each launch gets a new one
+        self._lineage = Lineage()
         self._background: Cell | None = None  # the latest, until somebody waits for it
 
     def __enter__(self) -> Cluster:
@@ -82,6 +100,7 @@ class Cluster:
         """Start the ranks, unless they are running. It returns with all of them ready, or raises."""
         if self._coordinator.ranks.state.phase != "running":
             self._start(self._settings)
+            mention_unasked(current_output())
         return self
 
     def stop(self) -> None:
@@ -102,11 +121,24 @@ class Cluster:
         for file in self._runs.lose_unwritten():
             current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
 
-    def restart(self) -> Cluster:
-        """Replace the ranks with new ones, whatever state they are in. Their variables are lost."""
-        starting.check_start(self._settings)
-        self.stop()
-        return self.start()
+    def restart(self, keep_variables: bool = False) -> Cluster:
+        """Replace the ranks with new ones, whatever state they are in."""
+        self._restart(self._settings, keep_variables)
+        return self
+
+    def save(self, path: str | os.PathLike[str] | None = None) -> Snapshot:
+        """Write every rank's variables to a folder, by default a new one in `outputs/snapshots`."""
+        return self._lineage.save(self._repaired_ranks(), path, current_output())
+
+    def restore(self, path: str | os.PathLike[str] | None = None) -> Snapshot:
+        """Set the ranks' variables from a snapshot, by default the latest."""
+        ranks, snapshot = self._repaired_ranks(), folders.find(path, *self._lineage.paths)
+        self._lineage.restore(ranks, snapshot, current_output())
+        return snapshot
+
+    def snapshots(self) -> list[Snapshot]:
+        """Return those in `outputs/snapshots`, and those saved or restored elsewhere; oldest first."""
+        return folders.listed(*self._lineage.paths)
 
     @classmethod
     def attach(cls, name: str | None = None) -> Cluster:
@@ -216,6 +248,34 @@ class Cluster:
         launcher = f"{ranks.transport.report()}\n\n" if ranks.state.size else ""
         return f"{launcher}Events ({system}):\n{events}"
 
+    def _restart(self, settings: Settings, keep_variables: bool) -> None:
+        def replace() -> Ranks:
+            self.stop()
+            self._start(settings)
+            return self._coordinator.ranks
+
+        starting.check_start(settings)
+        if not keep_variables:
+            replace()
+            return
+        ranks, coordinator = self._require_ranks(), self._coordinator
+        if (size := starting.plan_for(settings).world_size) != ranks.state.size:
+            raise UsageError(
+                f"--keep-variables needs as many ranks as before, and these flags give {size}: "
+                f"add -n {ranks.state.size}. Nothing was changed."
+            )
+        if cell := coordinator.active:
+            cell.reported = True
+            ranks.owner.post(partial(coordinator.interrupt, cell, unattended=True))
+            ranks.owner.run(ranks.until(lambda: not ranks.state.in_cell, _INTERRUPT_SECONDS))
+        self._lineage.hand_over(ranks, replace, current_output())
+
+    def _repaired_ranks(self) -> Ranks:
+        ranks = self._require_ranks()
+        if not ranks.state.in_cell:
+            ranks.owner.run(self._coordinator.repair(current_output()))
+        return ranks
+
     def _require_ranks(self) -> Ranks:
         ranks = self._coordinator.ranks
         if ranks.state.phase != "running":
@@ -250,9 +310,7 @@ class Cluster:
         ranks = self._require_ranks()
         chosen = choose_ranks(ranks, wanted)
         try:
-            if not ranks.state.in_cell:
-                ranks.owner.run(self._coordinator.repair(current_output()))
-            return exchange.pull(ranks, names, chosen)
+            return exchange.pull(self._repaired_ranks(), names, chosen)
         except KeyboardInterrupt:
             raise exchange.stopped() from None
 
@@ -302,6 +360,8 @@ class Cluster:
 
     def _adopt(self, ranks: Ranks, settings: Settings) -> None:
         self._settings = settings
+        self._lineage.begin(ranks.transport.directory.name)
+        Autosaver(self._coordinator, self._lineage, settings, current_output())
         if not settings.keep:
             atexit.register(self._stop_at_exit, os.getpid())
 

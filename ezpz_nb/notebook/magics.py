@@ -14,6 +14,7 @@ from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.notebook.ranks import starting
+from ezpz_nb.notebook.snapshots.lineage import list_snapshots
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import working_dir
 from ezpz_nb.views.status import status_html, status_text
@@ -46,20 +47,26 @@ class EzpzMagics(Magics):
         flags, cluster = _CLUSTER.read(line), self.cluster
         action, settings = flags.action, arguments.settings_from(flags)
         has_flags = settings != arguments.settings_from(_CLUSTER.read(""))
-        if flags.name and action != "attach":
+        if flags.name and action not in ("attach", "save", "restore"):
             raise UsageError(f"%ezpz_cluster {action} does not take {flags.name!r}: remove it.")
         if (has_flags or flags.dry_run) and action not in _TAKE_FLAGS:
             raise UsageError(f"%ezpz_cluster {action} takes no flags: remove them.")
         if flags.drills and action != "doctor":
             raise UsageError("--recovery belongs to %ezpz_cluster doctor. A cluster recovers by default.")
+        if flags.keep_variables and action != "restart":
+            raise UsageError("--keep-variables belongs to %ezpz_cluster restart.")
         if flags.dry_run:
             print(starting.plan_for(settings).describe())
         elif action == "start":
             cluster.start_with(settings)
         elif action == "restart":
-            cluster.restart_with(settings if has_flags else None)
+            cluster.restart_with(settings if has_flags else None, flags.keep_variables)
         elif action == "attach":
             cluster.attach_here(flags.name)
+        elif action in ("save", "restore"):
+            getattr(cluster, action)(flags.name)
+        elif action == "snapshots":
+            print(list_snapshots(cluster.snapshots()))
         elif action == "doctor":
             from ezpz_nb.job.doctor import run_checks
             from ezpz_nb.notebook.drills import with_drills

@@ -13,6 +13,7 @@ from ezpz_nb.notebook.ranks import attaching, starting
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.recovery import error_report
+from ezpz_nb.notebook.snapshots.autosave import mention_unasked
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.requests import Request, Value
 
@@ -61,26 +62,26 @@ class NotebookCluster(Cluster):
             if settings.keep and attaching.kept_clusters():
                 current_output().write("A kept cluster is waiting too: %ezpz_cluster attach would find it.\n")
             self._start(settings)
+            mention_unasked(current_output())
         elif settings != self._settings:
             raise UsageError(
                 "The cluster is running with other flags: %ezpz_cluster restart with the new ones "
-                "replaces it, and its variables."
+                "replaces it, and with --keep-variables keeps its variables."
             )
         elif state.dead:
             starting.check_job(settings)
             raise UsageError(
-                f"{error_report.describe_deaths(ranks, list(state.dead))[0]} Run %ezpz_cluster restart."
+                f"{error_report.describe_deaths(ranks, list(state.dead))[0]} Run %ezpz_cluster restart --keep-variables."
             )
         else:
             current_output().write(f"Cluster ready: reusing its {state.size} rank{'s' * (state.size > 1)}.\n")
 
     @_exclusive
-    def restart_with(self, settings: Settings | None) -> None:
-        starting.check_start(settings or self._settings)
+    def restart_with(self, settings: Settings | None, keep_variables: bool = False) -> None:
         if settings:
+            starting.check_start(settings)
             starting.plan_for(settings)  # a mistake in the flags must not cost the running ranks
-        self.stop()
-        self._start(settings or self._settings)
+        self._restart(settings or self._settings, keep_variables)
 
     @_exclusive
     def attach_here(self, name: str | None) -> None:

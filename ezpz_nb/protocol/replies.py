@@ -16,6 +16,7 @@ class Greeting(TypedDict):
     pid: int
     device: str
     torch: str
+    python: str
     backend: str
     memory: Sequence[int]  # bytes on the host, and on the device
     output: str  # what the rank printed as it started
@@ -79,6 +80,31 @@ class TrainingSurvey(TypedDict):
     raised: bool  # an error of its own ended that
     mid_iteration: bool  # a sharded model is
     parts: dict[str, PartView]
+
+
+class Contents(TypedDict):
+    """What a rank has pickled for a snapshot."""
+
+    blobs: dict[str, int]  # sizes, by hash
+    equal_on: dict[str, str]  # for each variable, the ranks that are known to have the same value
+    failed: dict[str, str]  # reasons, by variable
+    shards: str  # the ranks that hold shards of its variables
+    step: int | None
+    position: int | None  # of the logged step at which it is held
+    versions: Sequence[str]  # of torch and Python
+
+
+class Restored(TypedDict):
+    unsaved: dict[str, str]  # reasons, by variable
+    failed: dict[str, str]
+    # These two are for a rank that was dead.
+    older: list[str]  # taken from its own earlier snapshot
+    lost: list[str]
+
+
+class Progress(TypedDict):
+    position: int  # how many steps the cell has logged
+    bytes: int  # of the latest save or restore
 
 
 class Ticket(TypedDict):

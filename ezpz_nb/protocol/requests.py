@@ -11,7 +11,17 @@ from typing import Any, ClassVar, Generic, Optional, TypedDict, TypeVar
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Reply, encode
 from ezpz_nb.protocol.metrics import RunFile
-from ezpz_nb.protocol.replies import Completions, Greeting, HoldPoint, Ticket, TrainingSurvey, Whereabouts
+from ezpz_nb.protocol.replies import (
+    Completions,
+    Contents,
+    Greeting,
+    HoldPoint,
+    Progress,
+    Restored,
+    Ticket,
+    TrainingSurvey,
+    Whereabouts,
+)
 
 Value = TypeVar("Value")
 Kind = TypeVar("Kind")
@@ -92,6 +102,13 @@ class Run(BeginMetrics):
     profile: str | None
     traces: str
     awaits_repair: bool = False  # an earlier fault does, because a rank is stuck
+
+
+@dataclass
+class NoteCell(Request[None]):
+    """For the ranks that do not run a cell: the names that it binds may differ between ranks from now on."""
+
+    source: str
 
 
 @dataclass
@@ -261,3 +278,51 @@ class Commit(Request[None]):
 
 class Discard(Request[None]):
     """Drop what was offered or staged."""
+
+
+# Snapshots. A request with `aside` set is for a rank whose main thread is stuck.
+
+
+@dataclass
+class PrepareSave(Request[Contents]):
+    job: str
+    aside: bool
+    after_fault: bool  # models are in mid-iteration, and gradients incomplete
+
+
+@dataclass
+class WriteSave(Request[dict[str, int]]):
+    """The reply has the sizes of the rank's files."""
+
+    folder: str
+    aside: bool
+    places: dict[str, list[int]]  # for each blob: who writes it, at which offset, and how many ranks hold it
+
+
+@dataclass
+class OpenSnapshot(Request[list[Any]]):
+    """The reply lists the process groups that the rank lacks: key, members and backend."""
+
+    job: str
+    path: str
+    earlier: str | None
+
+
+@dataclass
+class LoadSnapshot(Request[Restored]):
+    groups: list[Any]  # to make first, on all ranks
+
+
+class CommitSnapshot(Request[None]):
+    """Put the loaded variables into the namespace."""
+
+
+@dataclass
+class EndSnapshot(Request[None]):
+    """Drop what a save or restore holds, and end any work on it."""
+
+    job: str
+
+
+class SendProgress(Request[Progress]):
+    pass

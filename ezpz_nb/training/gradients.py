@@ -44,6 +44,10 @@ def mark_stale(parameters: Iterable[torch.Tensor]) -> None:
         _intercept_backward()
 
 
+def is_stale(parameter: torch.Tensor) -> bool:
+    return id(parameter) in _stale and _stale[id(parameter)][1]() is parameter.grad
+
+
 def drop_before_update(optimizer: Part) -> None:
     if _stale and _drop([id(each) for each in optimizer.parameters()], zeros=True):
         _say("This update leaves out the gradients of the cell that failed: run backward again first.")

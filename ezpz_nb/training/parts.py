@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import ddp, fsdp, pipelining, scaling
 from ezpz_nb.training import deepspeed_private
-from ezpz_nb.training.state import Copier, NotCopied, sample
+from ezpz_nb.training.state import Copier, NotCopied, digest, sample
 
 Team = frozenset[int]
 
@@ -117,7 +117,7 @@ class Optimizer(Part):
         super().begin_cell()
         self.team: Team | None = None  # looked up at the cell's first update
         self.together = False
-        self.sample: list[torch.Tensor] = []  # from just before the latest update
+        self.sample: list[torch.Tensor] | str = []  # from just before the latest update; or its digest
 
     def is_built(self) -> bool:
         return bool(getattr(self.item, "param_groups", None))
@@ -135,6 +135,9 @@ class Optimizer(Part):
         for kept, loaded in zip(groups, self.item.param_groups):  # the user's code may hold the old groups
             kept.update(loaded)
         self.item.param_groups = groups
+
+    def sample_digest(self) -> str:
+        return self.sample if isinstance(self.sample, str) else digest(self.sample)
 
     def take_sample(self) -> list[torch.Tensor]:
         return sample([each for each in self.parameters() if each.requires_grad])

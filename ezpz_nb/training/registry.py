@@ -41,6 +41,7 @@ class Registry:
     def add(self, item: Any, kind: type[Kind], place: str) -> Kind:
         """`place` is what the object's twins on other ranks have in common with it."""
         key = (id(item), kind is parts.Kept)
+        self._parts.pop(key, None)
         part = self._parts[key] = kind(item, f"{type(item).__name__}:{self.cell}:{place}", self.cell)
         if hasattr(item, "__weakref__"):
             weakref.finalize(item, self._parts.pop, key, None).atexit = False

@@ -224,4 +224,4 @@ def _add_digests(view: PartView, part: Part) -> None:
     view["digest"] = updates.safe_digest(part)
     view["baseline"] = view["digest"] if part.baseline is None else part.baseline
     if isinstance(part, parts.Optimizer):
-        view["samples"] = [digest(part.sample), digest(part.take_sample())]
+        view["samples"] = [part.sample_digest(), digest(part.take_sample())]

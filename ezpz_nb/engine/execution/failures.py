@@ -57,7 +57,7 @@ def hook_hint(error: BaseException) -> str:
         return ""
     return (
         f"\nThis error arose in a hook that ezpz_nb puts into torch ({ours[-1].co_name}). "
-        "%ezpz_cluster restart --no-recovery leaves torch as it is."
+        "%ezpz_cluster restart --no-recovery --keep-variables leaves torch as it is."
     )
 
 

@@ -17,21 +17,21 @@ class Pause:
         self.held = False
         self._interrupts = interrupts
         self._serve_one = serve_one
-        self._position = 0
+        self.position = 0
         self._step: int | None = None
         self._target = math.inf
 
     def begin(self) -> None:
-        self._position, self._step = 0, None
+        self.position, self._step = 0, None
         self.release()
 
     def on_step(self, step: int) -> None:
         if step == self._step or threading.current_thread() is not threading.main_thread():
             return
         self._step = step
-        self._position += 1
+        self.position += 1
         try:
-            while self._position >= self._target:
+            while self.position >= self._target:
                 self.held = True
                 self._interrupts.check()
                 self._serve_one(0.005)
@@ -43,7 +43,7 @@ class Pause:
     def hold_at(self, position: int) -> HoldPoint:
         """Stop at `position`, or at the next step if that is behind; and say where this rank is."""
         self._target = position
-        return {"position": self._position, "step": self._step, "held": self.held}
+        return {"position": self.position, "step": self._step, "held": self.held}
 
     def release(self) -> None:
         self._target = math.inf

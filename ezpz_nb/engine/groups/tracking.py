@@ -26,7 +26,7 @@ _MOST_DESCRIPTORS = 0.75
 
 
 def _warn_of_limits(groups: Collection[Any]) -> None:
-    advice = "Save what you need, and run %ezpz_cluster restart"
+    advice = "Run %ezpz_cluster restart --keep-variables"
     if groups and (left := min(map(c10d.renewals_left, groups))) <= _FEW_REPAIRS:
         notice(f"Repairs that torch still allows: {left}. After those, a fault costs collectives. {advice}.")
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -182,7 +182,7 @@ class Groups(Unwatched):
             self._adopt(new.name, group)
         problem = c10d.why_uncounted(group) or c10d.why_unclosable(group)
         if problem not in ("", said_at_start) and group.size() > 1 and self._rank == min(new.members):
-            notice(f"{problem}, so a fault that leaves a rank waiting may take a restart.")
+            notice(f"{problem}, so a fault that leaves a rank waiting may take restart --keep-variables.")
 
     def _count_calls(self, method: str) -> None:
         original = getattr(dist.ProcessGroup, method)

@@ -36,7 +36,7 @@ def choose_ranks(ranks: Ranks, wanted: str | Iterable[int] | None) -> tuple[int,
     if stuck := [rank for rank in chosen if rank in state.stuck]:
         raise UsageError(
             f"Still stuck in an earlier cell: {name_ranks(stuck)}. %ezpz_cluster stacks shows where, and "
-            "%ezpz_cluster restart replaces all ranks."
+            "%ezpz_cluster restart --keep-variables replaces all ranks."
         )
     return chosen
 
@@ -73,6 +73,7 @@ class Coordinator:
         def send() -> None:
             ranks.log.add("cell", f"began In[{run.number}]{' in the background' * cell.background}", chosen)
             ranks.tell({0} - set(chosen), requests.BeginMetrics(number, listed))
+            ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(cell.source))
             run.awaits_repair = ranks.state.damage is not None or bool(ranks.state.dead)
             ranks.tell(chosen, run)
 

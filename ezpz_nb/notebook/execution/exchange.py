@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections import Counter
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ezpz_nb import transfer
-from ezpz_nb.notebook.output.target import Output
+from ezpz_nb.notebook.output.target import Output, current_output
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery.repair import repair_if_due
@@ -19,7 +20,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Ticket
 from ezpz_nb.protocol.requests import Request, Value
 
-_STEP_SECONDS = 60.0
+STEP_SECONDS = 60.0
 
 
 def stopped(outcome: str = "Nothing was changed.") -> CellInterrupted:
@@ -42,24 +43,48 @@ def _tell(ranks: Ranks, chosen: Iterable[int], request: Request[None]) -> None:
 
 
 @contextlib.contextmanager
-def at_one_step(ranks: Ranks, chosen: Sequence[int]) -> Iterator[None]:
-    """Hold those of `chosen` that are running a cell at one logged step."""
-    busy = ranks.state.running.intersection(chosen)
+def alone(ranks: Ranks) -> Iterator[None]:
+    """Keep cells, transfers and snapshots from coming between each other's requests."""
+    if not ranks.exchanging.acquire(timeout=1.0):
+        if threading.current_thread() is threading.main_thread():
+            current_output().write("Waiting for a snapshot to be saved.\n", "stderr")
+        ranks.exchanging.acquire()
     try:
-        if busy:
-            _hold(ranks, busy)
         yield
     finally:
-        _tell(ranks, busy, requests.Release())
+        ranks.exchanging.release()
 
 
-def _hold(ranks: Ranks, busy: frozenset[int]) -> None:
+def commit(ranks: Ranks, request: Request[None], if_stopped: str) -> None:
+    """Have every rank put loaded variables in place. A second commit does no harm."""
+    ranks.owner.post(ranks.change.variables_set)
+    try:
+        _ask(ranks, ranks.state.alive, request)
+    except KeyboardInterrupt:
+        _ask(ranks, ranks.state.alive, request)
+        raise stopped(if_stopped) from None
+
+
+@contextlib.contextmanager
+def at_one_step(ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS) -> Iterator[None]:
+    """Hold those of `chosen` that are running a cell at one logged step."""
+    with alone(ranks):
+        busy = ranks.state.running.intersection(chosen)
+        try:
+            if busy:
+                _hold(ranks, busy, patience)
+            yield
+        finally:
+            _tell(ranks, busy, requests.Release())
+
+
+def _hold(ranks: Ranks, busy: frozenset[int], patience: float) -> None:
     # No rank passes its next step until the furthest one's position is known.
-    places = ranks.owner.run(ranks.call(busy, requests.Hold(), _STEP_SECONDS))
+    places = ranks.owner.run(ranks.call(busy, requests.Hold(), STEP_SECONDS))
     target = max(place["position"] for place in places.values()) + 1
-    deadline = time.monotonic() + _STEP_SECONDS
+    deadline = time.monotonic() + patience
     while busy := busy & ranks.state.running:
-        places = ranks.owner.run(ranks.call(busy, requests.Hold(target), _STEP_SECONDS))
+        places = ranks.owner.run(ranks.call(busy, requests.Hold(target), STEP_SECONDS))
         late = [rank for rank, place in places.items() if not place["held"] or place["position"] < target]
         if not late:
             if len({place["step"] for place in places.values()}) == 1:
@@ -70,7 +95,7 @@ def _hold(ranks: Ranks, busy: frozenset[int]) -> None:
             )
         if time.monotonic() > deadline:
             raise UsageError(
-                f"No step was logged within {_STEP_SECONDS:.0f} s on {name_ranks(late)}, and variables move "
+                f"No step was logged within {patience:.0f} s on {name_ranks(late)}, and variables move "
                 "only at ezpz.log calls: call it on every rank, or run %ezpz_cluster wait first."
             )
         time.sleep(0.01)
@@ -87,6 +112,7 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
             try:
                 _ask(ranks, free, requests.Stage(offer.ticket, sharers))
                 arrived = True
+                ranks.owner.post(ranks.change.variables_set)
                 _ask(ranks, free, requests.Commit())
             except BaseException:  # a second commit does no harm, and the first may not have gone out
                 _tell(ranks, free, requests.Commit() if arrived else requests.Discard())

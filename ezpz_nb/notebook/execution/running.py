@@ -78,6 +78,7 @@ class RunningCell:
             return
         now = self._ranks.now()
         self._ranks.log.add("fault", "Stopped again." if self._outcome.stopped_by else reason)
+        self._ranks.change.cell_faulted()
         if again := bool(self._outcome.stopped_by):
             self._give_up_at = min(self._give_up_at, now + SECOND_STOP_SECONDS)
             self._unblocker.spares_updates = False
@@ -142,6 +143,7 @@ class RunningCell:
             self.prompter.settle(event.key, None)
         elif isinstance(event, events.Raised):
             self._raised[rank] = event.summary
+            self._ranks.change.cell_faulted()
             self._trouble_since = min(self._trouble_since, now)
             if len(self._raised) <= _LOGGED_ERRORS:
                 self._ranks.log.add(

@@ -9,6 +9,7 @@ from functools import partial
 
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator
+from ezpz_nb.notebook.execution.exchange import alone
 from ezpz_nb.notebook.execution.running import SECOND_STOP_SECONDS
 from ezpz_nb.protocol.errors import CellInterrupted
 from ezpz_nb.protocol.events import Prompt
@@ -18,7 +19,8 @@ def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
     """Run a cell, and wait for it unless it is a background one."""
     owner = coordinator.ranks.owner
     try:
-        owner.run(coordinator.submit(cell))
+        with alone(coordinator.ranks):
+            owner.run(coordinator.submit(cell))
         return None if cell.background else _wait(coordinator, cell)
     except KeyboardInterrupt:  # Stop came before the wait began, or while it was passing on an earlier one
         stops = 2 if cell.stopped_at else 1
@@ -47,7 +49,7 @@ def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
         except queue.Empty:
             ranks.owner.post(partial(ranks.change.cell_moved, background=True))
             raise CellInterrupted(
-                "The ranks are still recovering. Use %ezpz_cluster wait, or %ezpz_cluster restart."
+                "The ranks are still recovering. Use %ezpz_cluster wait, or restart --keep-variables."
             ) from None
     cell.reported = True
     cell.prompts.put(None)  # for any other thread that waits

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import math
+import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol
 from weakref import WeakValueDictionary
@@ -94,6 +95,7 @@ class Ranks:
         self.change = Transitions(owner.thread, log)
         self.transport: Transport  # set once processes have been launched
         self.inbox: deque[tuple[int, Event]] = deque()  # for the cell that is running
+        self.exchanging = threading.RLock()  # held by other threads, for work of several requests
         self._pending: WeakValueDictionary[str, Replies[Any]] = WeakValueDictionary()
         self._sleepers: list[asyncio.Event] = []
 
@@ -117,12 +119,23 @@ class Ranks:
         self.transport.send(ranks, request.message())
 
     def ask(self, ranks: Iterable[int], request: Request[Value]) -> Replies[Value]:
-        identity = uuid.uuid4().hex
-        replies = self._pending[identity] = Replies[Value](self, ranks)
-        for rank, death in self.state.dead.items():
-            replies.settle_by_death(rank, death)
+        identity, replies = self._expect(ranks)
         self.transport.send(sorted(replies.waiting), request.message(identity))
         return replies
+
+    def ask_each(self, asked: Mapping[int, Request[Value]]) -> Replies[Value]:
+        """Like `ask`, with a request of its own for each rank."""
+        identity, replies = self._expect(asked)
+        for rank in sorted(replies.waiting):
+            self.transport.send([rank], asked[rank].message(identity))
+        return replies
+
+    def _expect(self, ranks: Iterable[int]) -> tuple[str, Replies[Any]]:
+        identity = uuid.uuid4().hex
+        replies = self._pending[identity] = Replies[Any](self, ranks)
+        for rank, death in self.state.dead.items():
+            replies.settle_by_death(rank, death)
+        return identity, replies
 
     async def call(self, ranks: Iterable[int], request: Request[Value], seconds: float) -> dict[int, Value]:
         """Return the replies of all these ranks, or raise."""

@@ -23,13 +23,16 @@ class Settings:
     keep: float = 0.0  # minutes
     check_collectives: bool = False
     recovery: bool = True
+    autosave: float = 0.0  # minutes
+    final_save: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", normalize_backend(self.backend))
         if self.seed is not None:
             object.__setattr__(self, "seed", read_seed(self.seed))
-        if not isinstance(self.keep, (int, float)) or not 0 <= self.keep < math.inf:
-            raise UsageError(f"--keep takes a number of minutes, such as 30, not {self.keep!r}.")
+        for flag, minutes in (("--keep", self.keep), ("--autosave", self.autosave)):
+            if not isinstance(minutes, (int, float)) or not 0 <= minutes < math.inf:
+                raise UsageError(f"{flag} takes a number of minutes, such as 30, not {minutes!r}.")
         if self.check_collectives and not self.recovery:
             raise UsageError(
                 "--check-collectives changes torch's groups, and --no-recovery forbids that: drop one."

@@ -46,6 +46,7 @@ class Damage:
     closed: frozenset[str] | None  # process groups; None for all
     active: bool  # whether models may have changed
     ran: Collection[int]  # the ranks that ran the cell
+    revived: frozenset[int] = frozenset()  # new ranks in place of dead ones, whose state may be older
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class ClusterState:
     recovers: bool = True
     job_end: float | None = None
     last_cell: int = 0
+    faulted_in: int = -1  # the latest cell in which a rank failed, or that was stopped
+    changes: int = 0  # pushes and restores
     in_cell: bool = False  # from when a cell is accepted until its outcome is known
     background: bool = False
     running: frozenset[int] = frozenset()
@@ -75,6 +78,11 @@ class ClusterState:
     @property
     def free(self) -> list[int]:
         return [rank for rank in self.alive if rank not in self.stuck]
+
+    @property
+    def activity(self) -> tuple[int, int]:
+        """It moves whenever variables may have changed."""
+        return self.last_cell, self.changes
 
     def status(self) -> ClusterStatus:
         if self.phase != "running":
@@ -143,6 +151,12 @@ class Transitions:
 
     def cell_sent(self, ranks: Collection[int]) -> None:
         self._set(running=frozenset(ranks).difference(self.state.dead))
+
+    def cell_faulted(self) -> None:
+        self._set(faulted_in=self.state.last_cell)
+
+    def variables_set(self) -> None:
+        self._set(changes=self.state.changes + 1)
 
     def cell_moved(self, background: bool) -> None:
         self._set(background=background and self.state.in_cell)

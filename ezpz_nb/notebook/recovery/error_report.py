@@ -90,14 +90,13 @@ def describe_deaths(ranks: Ranks, dead: Sequence[int], with_output: bool = True)
 def advise_after_death(ranks: Ranks) -> str:
     state = ranks.state
     if ranks.transport.job_ending(len(state.dead)):
-        return "Their variables are lost. Get a new job, and start the cluster from inside it."
+        return "Get a new job, and start the cluster from inside it. %ezpz_cluster restore brings back the latest snapshot, if there is one."
     if not state.free:
-        return "No rank is left. Run %ezpz_cluster restart."
+        return "No rank is left. %ezpz_cluster restart --keep-variables goes back to the latest snapshot."
     first = state.free[0]
     return (
-        f"The variables of {name_ranks(state.free)} are intact, but collectives are lost. Save what you need "
-        f"with %ezpz_pull NAME --rank {first} or %%distributed --ranks {first}, "
-        "then run %ezpz_cluster restart."
+        f"The variables of {name_ranks(state.free)} are intact, but collectives are lost. {SAVE_AND_RESTART} "
+        f"Until then, %ezpz_pull NAME --rank {first} and %%distributed --ranks {first} work."
     )
 
 

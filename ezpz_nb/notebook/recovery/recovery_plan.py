@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ezpz_nb.protocol.collective_counts import group_of
@@ -131,14 +131,19 @@ def _may_drift(twins: Twins, touched: bool) -> bool:
     return touched and twins.role in ("model", "optimizer", "follower", "kept")
 
 
-def copies(surveys: Surveys, ran: Collection[int]) -> list[Copy]:
+def copies(surveys: Surveys, ran: Collection[int], revived: Collection[int] = ()) -> list[Copy]:
     """Choose to copy what this fault has pulled apart, and nothing else. `ran` are the cell's ranks."""
     chosen: list[Copy] = []
     for twins in match(surveys):
         sound = twins.is_whole and set(twins.team) <= set(ran) and not twins.differ_in("structure")
         if not sound or not all(twins.values("digest")) or twins.role == "model":
             continue
-        if (source := _source(twins, surveys, chosen)) is None:
+        survivors = replace(twins, views={r: view for r, view in twins.views.items() if r not in revived})
+        source = _source(survivors, surveys, chosen) if survivors.views else None
+        if source is None and len(survivors.views) < len(twins.views) and twins.role != "module":
+            level = len(set(map(_place, survivors.views.values()))) == 1 and not any(survivors.values("torn"))
+            source = min(survivors.views) if level else None
+        if source is None:
             continue
         wanted = _place(twins.views[source])
         if targets := [rank for rank, view in twins.views.items() if _place(view) != wanted]:
@@ -152,7 +157,7 @@ def _place(view: PartView) -> tuple[str, int, bool]:
 
 def _source(twins: Twins, surveys: Surveys, chosen: list[Copy]) -> int | None:
     if twins.role == "buffers":  # DDP has broadcast these in this cell, and will again
-        return min(twins.team) if all(twins.values("changed")) else None
+        return min(twins.views) if all(twins.values("changed")) else None
     if twins.differ_in("baseline") or not twins.first["baseline"]:
         return None
     if twins.role == "kept":

@@ -21,10 +21,10 @@ from ezpz_nb.protocol.requests import Request, Value
 _QUIET_TRIES = 30
 _STEP_SECONDS = 60.0
 _WHOLE_MODEL_SECONDS = 3600.0  # for a step that reads or copies every parameter
-SAVE_AND_RESTART = "Save what you need with %ezpz_pull or from a cell, then run %ezpz_cluster restart."
+SAVE_AND_RESTART = "%ezpz_cluster restart --keep-variables moves the variables to new ranks."
 NOT_RECOVERED = (
     "Recovery is off, so nothing was repaired or compared. If the ranks stopped at different places, their "
-    "collectives and models may be out of step: run %ezpz_cluster restart."
+    "collectives and models may be out of step: run %ezpz_cluster restart --keep-variables."
 )
 
 
@@ -126,7 +126,7 @@ async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[
     keys = recovery_plan.to_compare(surveys, touched)
     if keys or reset:
         surveys = await survey("comparing replicas", keys)
-    copies = recovery_plan.copies(surveys, ran)
+    copies = recovery_plan.copies(surveys, ran, damage.revived)
     for copy in copies:
         twins, secret = copy.twins, secrets.token_hex()
         request = requests.Resync(twins.key, twins.group, copy.source, copy.targets, secret)

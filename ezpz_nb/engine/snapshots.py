@@ -1,0 +1,124 @@
+"""A rank's side of the requests that save and restore its variables."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import types
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ezpz_nb.dist.devices import own_device
+from ezpz_nb.engine.execution.pausing import Pause
+from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.replies import Contents, Progress, Restored
+from ezpz_nb.training import mending
+from ezpz_nb.training.survey import Surveyor
+
+if TYPE_CHECKING:
+    from ezpz_nb.snapshot.restoring import Restore
+    from ezpz_nb.snapshot.saving import Save
+
+_IPYTHONS = re.compile(r"_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
+_CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+
+
+class _Cancelled(BaseException):
+    """Not an Exception, which would count as the failure of one variable."""
+
+
+class Snapshots:
+    def __init__(
+        self, shell: ZMQRankShell, standard: dict[str, Any], surveyor: Surveyor, pause: Pause
+    ) -> None:
+        self.step: int | None = None  # the latest that was logged
+        self._shell, self._surveyor, self._pause = shell, surveyor, pause
+        self._given = {**shell.user_ns_hidden, **standard}
+        self._cells: list[tuple[str, bool]] = []
+        self._code = {name for name, value in standard.items() if isinstance(value, _CODE)}
+        self._save: Save | None = None
+        self._restore: Restore | None = None
+        self._bytes, self._job, self._cancelled = 0, "", ""
+
+    def note_cell(self, source: str, everywhere: bool) -> None:
+        """Also for a cell that only other ranks run."""
+        if self._cells[-1:] != [(source, everywhere)]:
+            self._cells.append((source, everywhere))
+
+    def progress(self) -> Progress:
+        return {"position": self._pause.position, "bytes": self._bytes}
+
+    def end(self, job: str) -> None:
+        """Called on a side thread."""
+        self._cancelled, self._save, self._restore = job, None, None
+
+    def prepare(self, request: requests.PrepareSave) -> Contents:
+        from ezpz_nb.snapshot.saving import Save
+
+        self._begin(request.job)
+        namespace = self._shell.user_ns
+        if request.after_fault:
+            mending.reset(self._surveyor, requests.ResetModels([], True, []))
+        values = {
+            name: value
+            for name, value in list(namespace.items())
+            if not _IPYTHONS.fullmatch(name) and self._given.get(name, self) is not value
+        }
+        code = {name for name in self._plain_names() if isinstance(namespace.get(name), _CODE)}
+        with _beside(request.aside):
+            save = Save(namespace, values, code, not request.after_fault, self._advance)
+        self._save = save
+        return save.contents(self.step, self._pause.position if self._pause.held else None)
+
+    def write(self, request: requests.WriteSave) -> dict[str, int]:
+        self._advance(0)
+        assert self._save
+        with _beside(request.aside):
+            return self._save.write(Path(request.folder), request.places)
+
+    def open(self, request: requests.OpenSnapshot) -> list[Any]:
+        from ezpz_nb.snapshot.restoring import Restore
+
+        self._begin(request.job)
+        self._restore = Restore(
+            Path(request.path), Path(request.earlier) if request.earlier else None, self._advance
+        )
+        return self._restore.missing_groups()
+
+    def load(self, request: requests.LoadSnapshot) -> Restored:
+        assert self._restore
+        return self._restore.load(self._shell.user_ns, request.groups)
+
+    def commit(self) -> None:
+        restore, self._restore = self._restore, None
+        if restore:
+            restore.commit(self._shell.user_ns)
+            self.step, self._code, self._cells = restore.step, self._plain_names() | set(restore.code), []
+
+    def _plain_names(self) -> set[str]:
+        from ezpz_nb.snapshot.definitions import plain_names
+
+        return plain_names(
+            [(self._shell.transform_cell(text), every) for text, every in self._cells], self._code
+        )
+
+    def _begin(self, job: str) -> None:
+        self._job, self._bytes = job, 0
+        self._advance(0)
+
+    def _advance(self, count: int) -> None:
+        if self._cancelled == self._job:
+            raise _Cancelled
+        self._bytes += count
+
+
+def _beside(aside: bool) -> contextlib.AbstractContextManager[Any]:
+    """A stuck rank's usual stream may wait for a collective for good."""
+    device = own_device()
+    if not aside or device.type not in ("cuda", "xpu"):
+        return contextlib.nullcontext()
+    module = getattr(torch, device.type)
+    return module.stream(module.Stream(device))

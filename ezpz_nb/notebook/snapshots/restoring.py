@@ -1,0 +1,110 @@
+"""Has the ranks load a snapshot, all of them or none. It runs on the caller's thread."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from ezpz_nb.notebook.execution import exchange
+from ezpz_nb.notebook.output.target import Notice
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.state import Damage
+from ezpz_nb.notebook.recovery.repair import repair_if_due
+from ezpz_nb.notebook.snapshots import work
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.replies import Restored
+from ezpz_nb.snapshot import folders
+from ezpz_nb.snapshot.folders import Snapshot
+
+_GREETING_SECONDS = 30.0
+
+
+def check(snapshot: Snapshot, size: int) -> None:
+    if snapshot.ranks != size:
+        raise UsageError(
+            f"{folders.shown(snapshot.path)} is of {snapshot.ranks} rank(s), and the cluster has {size}: start one "
+            f"with -n {snapshot.ranks}, or read its tensors with ezpz_nb.read_snapshot. Nothing was changed."
+        )
+    snapshot.check_files()
+
+
+def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice) -> tuple[list[str], bool]:
+    """Return what the user should know, and whether every variable in the snapshot came back."""
+    state = ranks.state
+    check(snapshot, state.size)
+    if state.dead or state.stuck or state.lost_collectives:
+        raise UsageError("A restore takes working ranks: run %ezpz_cluster restart first.")
+    everyone, earlier = range(state.size), _earlier(snapshot)
+    with exchange.at_one_step(ranks, everyone), work.job(ranks) as job:
+        opening = requests.OpenSnapshot(job, str(snapshot.path), str(earlier.path) if earlier else None)
+        missing = work.ask_each(ranks, dict.fromkeys(everyone, opening), notice, "Opening the snapshot")
+        groups = sorted({group[0]: group for own in missing.values() for group in own}.values(), key=_age)
+        loaded = work.ask_each(
+            ranks, dict.fromkeys(everyone, requests.LoadSnapshot(groups)), notice, "Restoring"
+        )
+        exchange.commit(
+            ranks, requests.CommitSnapshot(), "The variables had been loaded already, and are set."
+        )
+    ranks.log.add("cluster", f"restored {snapshot.describe()}")
+    notes = [
+        *_other_versions(ranks, snapshot),
+        *work.name_failures(
+            "Not saved:",
+            {r: each["unsaved"] for r, each in loaded.items()},
+            state.size - len(snapshot.stand_ins),
+        ),
+        *work.name_failures("Not restored:", {r: each["failed"] for r, each in loaded.items()}, state.size),
+        *_describe_stand_ins(snapshot, earlier, loaded),
+    ]
+    if state.in_cell:
+        notes.append(
+            "The running cell sees the restored variables by their names. Its functions may hold the old ones."
+        )
+    elif snapshot.after_fault and state.recovers:
+        damage = Damage(frozenset(), True, everyone, frozenset(map(int, snapshot.stand_ins)))
+        ranks.owner.call(lambda: ranks.change.damaged(damage))
+        notes += ranks.owner.run(repair_if_due(ranks))
+    return notes, not any(each["failed"] for each in loaded.values())
+
+
+def _earlier(snapshot: Snapshot) -> Snapshot | None:
+    try:
+        earlier = folders.read(Path(snapshot.earlier)) if snapshot.earlier else None
+        if earlier:
+            earlier.check_files()
+    except UsageError:  # its variables are then named as lost
+        return None
+    return earlier if earlier and earlier.cluster == snapshot.cluster and not earlier.stand_ins else None
+
+
+def _age(group: list) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", group[0])]
+
+
+def _other_versions(ranks: Ranks, snapshot: Snapshot) -> Iterator[str]:
+    greeting = ranks.owner.run(ranks.call([0], requests.Hello(), _GREETING_SECONDS))[0]
+    now = {"torch": greeting["torch"], "Python": greeting["python"]}
+    for name, then in (("torch", snapshot.torch), ("Python", snapshot.python)):
+        if then != now[name]:
+            yield (
+                f"The snapshot was saved with {name} {then}, and the ranks have {now[name]}. If an object "
+                "misbehaves, build it again and load its tensors from ezpz_nb.read_snapshot."
+            )
+
+
+def _describe_stand_ins(
+    snapshot: Snapshot, earlier: Snapshot | None, loaded: Mapping[int, Restored]
+) -> Iterator[str]:
+    alike: dict[tuple[int, str, str], list[int]] = {}
+    for rank, peer in snapshot.stand_ins.items():
+        own = loaded[int(rank)]
+        alike.setdefault((peer, work.listed(own["older"]), work.listed(own["lost"])), []).append(int(rank))
+    for (peer, older, lost), ranks in alike.items():
+        yield f"{name_ranks(ranks).capitalize()} got code and replicated training state from rank {peer}."
+        if older and earlier:
+            yield f"  As they were in {earlier.describe()}: {older}."
+        if lost:
+            yield f"  Lost there, since a peer's may have differed: {lost}."

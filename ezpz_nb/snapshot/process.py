@@ -1,0 +1,65 @@
+"""What a cell can change in its process, apart from variables, that training depends on."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import linecache
+import re
+import sys
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+_CELL_FILE = "<ipython-input-"
+_CUDNN_FLAGS = ("benchmark", "deterministic", "enabled", "allow_tf32")
+
+
+def get_settings() -> dict[str, Any]:
+    """Plain values, for JSON."""
+    sources = {
+        file: "".join(linecache.getlines(file))
+        for file in list(linecache.cache)
+        if file.startswith(_CELL_FILE)
+    }
+    named = {name for source in sources.values() for name in re.findall(r"\w+(?:\.\w+)+", source)}
+    settings = {
+        "sources": sources,
+        "submodules": sorted(named & sys.modules.keys()),  # `import a.b` binds only `a`
+        "path": sys.path,
+        "hooks": RemovableHandle.next_id,
+        "dtype": str(torch.get_default_dtype())[6:],
+        "deterministic": [
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        ],
+    }
+    with contextlib.suppress(RuntimeError):  # torch refuses these once its newer switches have been used
+        settings["cudnn"] = {name: getattr(torch.backends.cudnn, name) for name in _CUDNN_FLAGS}
+        settings["matmul"] = torch.get_float32_matmul_precision()
+    return settings
+
+
+def prepare(settings: dict[str, Any]) -> None:
+    """Do what unpickling needs. None of it changes how the present variables behave."""
+    sys.path += [entry for entry in settings["path"] if entry not in sys.path]
+    for file, source in settings["sources"].items():
+        linecache.cache.setdefault(file, (len(source), None, source.splitlines(keepends=True), file))
+    for name in settings["submodules"]:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    RemovableHandle.next_id = max(RemovableHandle.next_id, settings["hooks"])  # or a new hook replaces an old
+
+
+def set_settings(settings: dict[str, Any]) -> None:
+    torch.set_default_dtype(getattr(torch, settings["dtype"]))
+    enabled, warn_only = settings["deterministic"]
+    if enabled or torch.are_deterministic_algorithms_enabled():  # the call loads the compiler
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+    with contextlib.suppress(RuntimeError, KeyError):
+        for name, value in settings["cudnn"].items():
+            if getattr(torch.backends.cudnn, name) != value:
+                setattr(torch.backends.cudnn, name, value)
+        if torch.get_float32_matmul_precision() != settings["matmul"]:
+            torch.set_float32_matmul_precision(settings["matmul"])

@@ -1,0 +1,65 @@
+"""Reads a snapshot's tensors in any process. It runs no pickle, so any version of torch or Python can."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.ranks import check_rank
+from ezpz_nb.snapshot import folders
+from ezpz_nb.snapshot.blobs import Reader
+from ezpz_nb.snapshot.objects import view
+
+
+def read_snapshot(path: folders.Where | None = None, rank: int = 0) -> Mapping[str, torch.Tensor]:
+    """Return a rank's tensors in a snapshot, by default the latest, by names such as `model.fc.weight`.
+
+    Each is read when it is asked for, onto the CPU, and whole if it was sharded.
+    """
+    snapshot = folders.find(path)
+    check_rank(rank, snapshot.ranks)
+    if str(rank) in snapshot.stand_ins:
+        raise UsageError(f"Rank {rank} was dead when {snapshot.path} was saved: choose another rank.")
+    return _Tensors(snapshot, rank)
+
+
+class _Tensors(Mapping[str, torch.Tensor]):
+    def __init__(self, snapshot: folders.Snapshot, rank: int) -> None:
+        self._reader, self._rank = Reader(snapshot.folder), rank
+        self._index = functools.cache(
+            lambda rank: folders.read_json(snapshot.folder / folders.index_file(rank))
+        )
+        self._entries = self._index(rank)["tensors"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors of {', '.join(dict.fromkeys(name.partition('.')[0] for name in self))}>"
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        entry = self._entries[name]
+        if "whole" not in entry:
+            return self._piece(self._rank, entry)
+        whole = torch.zeros(entry["whole"], dtype=getattr(torch, entry["dtype"]))
+        for rank in entry["team"]:
+            shard = self._index(rank)["tensors"][name]
+            region = tuple(slice(start, start + size) for start, size in zip(shard["at"], shard["shape"]))
+            if (piece := self._piece(rank, shard)).numel():
+                whole[region] = piece
+        return whole
+
+    def _piece(self, rank: int, entry: dict[str, Any]) -> torch.Tensor:
+        index = self._index(rank)
+        place = index["places"][index["storages"][str(entry["storage"])][0]]
+        storage = self._reader.storage(place, torch.device("cpu"))
+        if not storage.nbytes() and all(entry["shape"]):
+            raise UsageError("This tensor's memory had been freed: read the model that it belongs to.")
+        return view(storage, getattr(torch, entry["dtype"]), entry["offset"], entry["shape"], entry["stride"])

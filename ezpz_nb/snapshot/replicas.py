@@ -1,0 +1,71 @@
+"""Tells which variables other ranks hold equal copies of, and which ranks hold shards that none else has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ezpz_nb.compat.spellings import COMPILED_MODULE
+from ezpz_nb.training.parts import Team, meshes_of, team_of
+from ezpz_nb.training.registry import registry
+from ezpz_nb.training.tensors import is_instance
+
+_SPREAD = {"FullyShardedDataParallel", "DeepSpeedEngine", "PipelineStage", "ZeroRedundancyOptimizer"}
+_NOBODY: Team = frozenset()
+
+
+class Replicas:
+    def __init__(self, objects: Iterable[Any]) -> None:
+        """`objects` are all that the variables hold."""
+        self.shards: Team = _NOBODY
+        self._teams: dict[int, Team] = {}
+        by_kind: dict[type, list[Any]] = {}
+        for each in objects:
+            by_kind.setdefault(type(each), []).append(each)
+        for kind, alike in by_kind.items():
+            if _SPREAD & {base.__name__ for base in kind.__mro__}:
+                self.shards |= team_of()
+            elif issubclass(kind, torch.Tensor):
+                self.shards = self.shards.union(*meshes_of(alike))
+            elif issubclass(kind, DistributedDataParallel):
+                for model in alike:
+                    self._add(model)
+
+    def team(self, value: Any) -> Team:
+        """Return the ranks on which a value is equal by the way it is trained."""
+        kind = type(value)
+        if registry.find(value, kept=True):
+            return team_of()
+        if id(value) in self._teams:
+            return self._teams[id(value)]
+        if kind in (list, tuple, dict):
+            return self._common(value.values() if kind is dict else value)
+        if issubclass(kind, torch.optim.Optimizer):
+            return self._common(each for group in value.param_groups for each in group["params"])
+        if is_instance(value, "ezpz_nb.backends.base", "Backend") or issubclass(
+            kind, torch.optim.lr_scheduler.LRScheduler
+        ):
+            return self.team(getattr(value, "optimizer", None))
+        if (part := registry.find(value)) and part.leader:
+            return self.team(part.leader.item)
+        inner = getattr(value, COMPILED_MODULE, None) if issubclass(kind, torch.nn.Module) else None
+        return _NOBODY if inner is None else self.team(inner)
+
+    def _add(self, model: Any) -> None:
+        team = team_of(model.process_group)
+        if model.parameters_to_ignore:  # each rank has its own
+            self.shards |= team
+        else:
+            self._teams.update(dict.fromkeys(map(id, chain(model.modules(), model.parameters())), team))
+
+    def _common(self, values: Iterable[Any]) -> Team:
+        common = None
+        for value in values:
+            team = _NOBODY if type(value) in (list, tuple, dict) else self.team(value)
+            if not (common := team if common is None else common & team):
+                break
+        return common or _NOBODY
