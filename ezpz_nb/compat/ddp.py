@@ -29,7 +29,6 @@ def reset(ddp: Any, has_updated: bool) -> bool:
     """Forget the iteration. All replicas must do so together. Return whether this torch can."""
     if not RESET_DDP.on:
         return False
-    ddp.require_backward_grad_sync = True
     if torch_version() < (2, 2):
         return _replace_reducer(ddp)
     recording = getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
@@ -58,6 +57,7 @@ def _replace_reducer(ddp: Any) -> bool:
     return True
 
 
-def agree_on_buffers(ddp: Any) -> None:
+def agree_on_syncing(ddp: Any) -> None:
+    ddp.require_backward_grad_sync = True  # the fault may have come in the middle of an accumulation
     # The last forward decides whether the next one broadcasts buffers, and ranks may differ in their last.
     ddp.require_forward_param_sync = True

@@ -31,6 +31,10 @@ def _in_pass(frame: FrameType) -> bool:
     return frame.f_code.co_name in ("forward", "backward")
 
 
+def _enters_or_exits(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("__enter__", "__exit__")
+
+
 def _in_library_import(frame: FrameType) -> bool:
     code, caller = frame.f_code, frame.f_back
     imported = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
@@ -149,7 +153,8 @@ class Interrupts:
             delicate = stacks.in_engine(frame) and frame.f_code.co_name != "write"
             if delicate or not in_user_code or sys.exc_info()[1]:
                 return
-            if loaders.is_delicate(frames):
+            # A `with` that is cut short on its way in or out never undoes its change, as in no_sync().
+            if loaders.is_delicate(frames) or any(map(_enters_or_exits, frames)):
                 return
         loaders.note_stop(frames)
         self._raise()

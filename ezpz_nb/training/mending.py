@@ -44,7 +44,7 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
 
     for key, model in sorted(found.items()):  # a reset communicates, so all go in one order
         if isinstance(model, parts.Replicated):
-            ddp.agree_on_buffers(model.item)
+            ddp.agree_on_syncing(model.item)
             if key in request.keys:
                 trainer = registry.trainer_of(model.item)
                 attempt(

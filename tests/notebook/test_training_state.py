@@ -307,3 +307,20 @@ while rank and not os.path.exists({str(tmp_path / "go")!r}): time.sleep(0.02)"""
     eventually(lambda: states(lab) == ["idle"] * 2)
     said = on_ranks(lab, "pass").text
     assert is_unbroken(lab, 1) if "print" in meanwhile else "nothing was copied" in said
+
+
+def test_stop_does_not_leave_a_with_block_half_entered(lab):
+    code = """class Slow:
+    def __enter__(self):
+        global entered; entered = True
+        print('entering')
+        while not get_ipython().interrupts.pending: pass
+        time.sleep(0.05)
+    def __exit__(self, *_):
+        global entered; entered = False
+model.require_backward_grad_sync = rank == 0
+with Slow(): time.sleep(60)"""
+    cell = begin(lab, code)
+    lab.wait_for_text(cell, "entering")
+    stop(lab, cell)
+    assert by_rank(lab, "(entered, model.require_backward_grad_sync)") == [(False, True)] * 2
