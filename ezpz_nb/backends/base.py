@@ -16,9 +16,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ezpz_nb.backends import checkpoint, modules, precision, tensor_files
-from ezpz_nb.backends.data import ShardedLoader
+from ezpz_nb.backends.data import Positions, ShardedLoader
 from ezpz_nb.backends.options import Options
-from ezpz_nb.dist import collectives, devices, mesh, placement, setup_torch, world
+from ezpz_nb.dist import collectives, devices, mesh, placement, randomness, setup_torch, world
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
@@ -66,6 +66,7 @@ class Backend(ABC):
         self._faulted = False
         self._stepping: tuple[int, int] | None = None  # `steps`, and the optimizer's updates, as one begins
         self._spoilt: Exception | None = None
+        self._positions = Positions()
         if options.sync_batch_norm and self.world_size > 1:
             modules.require_gpu_for_batch_norm(self.device)
         world.watch_faults(self)
@@ -141,6 +142,7 @@ class Backend(ABC):
             self._step(last)
         self.steps += last
         self._stepping = None
+        self._positions.note_step()
         self._batches = 0 if last else self._batches + 1
         self._has_gradients = False
         self._prepare_batch()
@@ -221,9 +223,11 @@ class Backend(ABC):
         if self.batch_size_per_device is None and "batch_size" not in options:
             raise UsageError("Give batch_size here, or batch_size_per_device to get_backend.")
         options.setdefault("batch_size", self.batch_size_per_device)
-        return ShardedLoader(
+        loader = ShardedLoader(
             dataset, self._layout.coordinate("dp", self.rank), self._layout.size("dp"), **options
         )
+        self._positions.add(loader)
+        return loader
 
     def state_dict(self) -> dict[str, Any]:
         """Collective: a copy of the whole model's weights on the CPU, for the unwrapped model to load."""
@@ -233,16 +237,22 @@ class Backend(ABC):
         return {modules.plain_name(name): self._whole_copy(value) for name, value in weights.items()}
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> Path:
-        """Collective: write the model, the optimizer and rank 0's `extra` to a folder, atomically."""
+        """Collective: write all that training needs to go on, and each rank's `extra`, atomically."""
         self._require_model("save")
         self._rejoin()
         facts = {"format": self.checkpoint_format, "backend": self.name, "world_size": self.world_size}
-        with checkpoint.writing(path, self.distributed, {**facts, "steps": self.steps}, extra) as draft:
+        doing = f"save a checkpoint in {path}"
+        with checkpoint.writing(path, self.distributed, {**facts, "steps": self.steps}) as draft:
+            checkpoint.together(lambda: draft.write_extra(self.rank, extra), doing, self.distributed)
             draft.facts.update(self._write(draft.folder))
+            # Last, in case writing drew random numbers.
+            checkpoint.together(
+                lambda: draft.write_progress(self.rank, self._progress()), doing, self.distributed
+            )
         return Path(path).expanduser()
 
     def load(self, path: str | os.PathLike[str]) -> Any:
-        """Collective: restore the model and the optimizer, and return the `extra` that was saved."""
+        """Collective: go on from `save`. Return this rank's `extra`, or rank 0's if it gave none."""
         self._require_model("load")
         saved = checkpoint.find(path, self.distributed)
         if saved.facts["format"] != self.checkpoint_format:
@@ -250,10 +260,17 @@ class Backend(ABC):
                 f"{saved.facts['backend']} wrote {path}, and {self.name} cannot read it: load it with "
                 f"{saved.facts['backend']}, and carry the weights over with state_dict()."
             )
-        extra = saved.extra()
+        rank = self.rank if saved.facts["world_size"] == self.world_size else 0
+        extra, progress = checkpoint.together(
+            lambda: (saved.extra(rank), saved.progress(rank)),
+            f"load the checkpoint in {path}",
+            self.distributed,
+        )
         self._read(saved)
         self.steps = saved.facts["steps"]
         self.reset()
+        if (lost := self._resume(saved, progress)) and self.rank == 0:
+            notice(f"The checkpoint in {path} is loaded, but {'; '.join(lost)}.")
         return extra
 
     def close(self) -> None:
@@ -292,6 +309,47 @@ class Backend(ABC):
 
     def _whole_copy(self, value: Any) -> Any:
         return tensor_files.whole_copy(value)
+
+    def _sizes(self) -> str:
+        sizes = ", ".join(f"{name}={self._layout.size(name)}" for name in ("dp", "cp", "tp", "pp"))
+        return f"{self.world_size} rank(s) ({sizes})"
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "sizes": self._sizes(),
+            "random": randomness.get_state(),
+            "loaders": self._positions.state_dict(),
+            "left_early": self._positions.left_early(),
+            "accumulating": bool(self._batches or self._has_gradients),
+        }
+
+    def _resume(self, saved: checkpoint.Saved, progress: dict[str, Any] | None) -> list[str]:
+        """Restore the random state and the loaders, and list what could not be restored."""
+        if progress is None:
+            self._positions.load_state_dict({}, False)
+            return ["its version, 1, has neither random states nor the positions of loaders"]
+        lost = []
+        # Under other sizes, the ranks that must draw the same numbers are not those that did.
+        same = progress["sizes"] == self._sizes()
+        self._positions.load_state_dict(progress["loaders"], same)
+        if same:
+            randomness.set_state(progress["random"])
+            if self.device.type not in progress["random"]:
+                lost.append(f"it has no random state for {self.device.type}")
+        else:
+            lost.append(
+                f"it is of {progress['sizes']}, not {self._sizes()}, so random states are not restored "
+                "and a loader's half-done pass starts again"
+            )
+        if saved.facts["world_size"] != self.world_size:
+            lost.append("every rank gets rank 0's extra")
+        if progress["left_early"]:
+            lost.append(
+                "a loop had left its pass early, so a new pass starts (save inside the loop to finish one)"
+            )
+        if progress["accumulating"]:
+            lost.append("it was saved in mid-accumulation, without the gradients since the last update")
+        return lost
 
     def _rejoin(self) -> None:
         """After a fault, one rank may have made an update that another has not."""

@@ -1,7 +1,7 @@
 """A checkpoint's folder. It changes from the old contents to the new with one rename.
 
 path/checkpoint.json    the version, and which data folder is complete
-path/data-<id>/         the backend's files
+path/data-<id>/         the backend's files, and from version 2 each rank's own
 """
 
 from __future__ import annotations
@@ -25,10 +25,9 @@ import torch.distributed as dist
 from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "checkpoint.json"
 _DATA = re.compile(r"data-[0-9a-f]{12}")
-_EXTRA = "extra.pt"
 _FACTS = {"format": str, "backend": str, "world_size": int, "steps": int, "data": str, "files": dict}
 
 
@@ -39,8 +38,26 @@ class Saved:
     folder: Path
     facts: dict[str, Any]
 
-    def extra(self) -> Any:
-        return load_object(self.folder / _EXTRA)
+    def write_extra(self, rank: int, extra: Any) -> None:
+        if rank == 0 or extra is not None:
+            save_object(extra, self.folder / _extra_name(rank))
+
+    def extra(self, rank: int) -> Any:
+        """The rank's own, or rank 0's if it gave none."""
+        return load_object(self.folder / _extra_name(rank if _extra_name(rank) in self.facts["files"] else 0))
+
+    def write_progress(self, rank: int, progress: dict[str, Any]) -> None:
+        save_object(progress, self.folder / f"progress-{rank}.pt")
+
+    def progress(self, rank: int) -> dict[str, Any] | None:
+        """What a rank needs beside the tensors to go on exactly. Version 1 has none."""
+        if self.facts["ezpz_nb_checkpoint"] == 1:
+            return None
+        return load_object(self.folder / f"progress-{rank}.pt")
+
+
+def _extra_name(rank: int) -> str:
+    return f"extra-{rank}.pt" if rank else "extra.pt"
 
 
 def save_object(value: Any, file: Path) -> None:
@@ -73,11 +90,11 @@ def together(action: Callable[[], Any], doing: str, distributed: bool, first_onl
 
 
 @contextmanager
-def writing(path: Any, distributed: bool, facts: dict[str, Any], extra: Any) -> Iterator[Saved]:
+def writing(path: Any, distributed: bool, facts: dict[str, Any]) -> Iterator[Saved]:
     """Collective: yield a new data folder to fill. Only if all goes well does it replace the old one."""
     doing = f"save a checkpoint in {path}"
     with ExitStack() as stack:
-        folder = together(lambda: _begin(_root(path), extra, stack), doing, distributed, first_only=True)
+        folder = together(lambda: _begin(_root(path), stack), doing, distributed, first_only=True)
         draft = Saved(folder, dict(facts))
         together(lambda: _require_shared(folder), doing, distributed)
         yield draft
@@ -108,7 +125,7 @@ def _require_shared(folder: Path) -> None:
         )
 
 
-def _begin(root: Path, extra: Any, stack: ExitStack) -> Path:
+def _begin(root: Path, stack: ExitStack) -> Path:
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file, and a checkpoint is a folder: choose another path.")
     root.mkdir(parents=True, exist_ok=True)
@@ -121,7 +138,6 @@ def _begin(root: Path, extra: Any, stack: ExitStack) -> Path:
     stack.callback(_sweep, root)
     folder = root / f"data-{uuid.uuid4().hex[:12]}"
     folder.mkdir()
-    save_object(extra, folder / _EXTRA)
     return folder
 
 
@@ -171,7 +187,7 @@ def _manifest(root: Path) -> dict[str, Any]:
         raise UsageError(
             f"{file} has version {version}, and this ezpz_nb reads up to {VERSION}: upgrade ezpz_nb."
         )
-    whole = version == VERSION and all(isinstance(facts.get(key), kind) for key, kind in _FACTS.items())
+    whole = version in (1, VERSION) and all(isinstance(facts.get(key), kind) for key, kind in _FACTS.items())
     if not whole or not _DATA.fullmatch(facts["data"]):
         raise UsageError(f"{file} is damaged, or is not an ezpz_nb checkpoint's: choose another folder.")
     return facts

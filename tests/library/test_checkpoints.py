@@ -121,7 +121,7 @@ def test_a_killed_save_leaves_the_old_one_and_the_next_tidies_up(saved, tmp_path
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('{"ezpz_nb_checkpoint": 2}', "has version 2, and this ezpz_nb reads up to 1"),
+        ('{"ezpz_nb_checkpoint": 3}', "has version 3, and this ezpz_nb reads up to 2"),
         ('{"ezpz_nb_checkpoint": 1, "data": ".."}', "is damaged"),
         ('{"somebody": "else"}', "is not an ezpz_nb checkpoint"),
         ("[", "is damaged"),
