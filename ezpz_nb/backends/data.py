@@ -163,12 +163,14 @@ class _Pass:
         assert self._place is not None
         loader._open, self._unused = self._place, False
         try:
-            return next(self._batches)
-        except StopIteration:
-            loader._open = None
-            raise
-        finally:  # a batch that raised is used up too
+            batch = next(self._batches)
+        except Exception as error:  # a batch that raised is used up too; one that Stop waited for is not
             self._place[1] += loader.batch_size or 1
+            if isinstance(error, StopIteration):
+                loader._open = None
+            raise
+        self._place[1] += loader.batch_size or 1
+        return batch
 
     def __del__(self) -> None:
         if self._loader._open is self._place:  # the loop was left early

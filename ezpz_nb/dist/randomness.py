@@ -30,7 +30,7 @@ def set_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     kind = state["numpy"]["bit_generator"]
     if kind != numpy.random.get_state(legacy=False)["bit_generator"]:
-        numpy.random.set_bit_generator(getattr(numpy.random, kind)())
+        numpy.random.set_bit_generator(getattr(numpy.random, kind)())  # type: ignore[attr-defined]
     numpy.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())
     device = devices.own_device()
