@@ -71,7 +71,8 @@ class NotebookCluster(Cluster):
         elif state.dead:
             starting.check_job(settings)
             raise UsageError(
-                f"{error_report.describe_deaths(ranks, list(state.dead))[0]} Run %ezpz_cluster restart --keep-variables."
+                f"{error_report.describe_deaths(ranks, list(state.dead))[0]} "
+                "Run %ezpz_cluster restart --keep-variables."
             )
         else:
             current_output().write(f"Cluster ready: reusing its {state.size} rank{'s' * (state.size > 1)}.\n")

@@ -1,4 +1,4 @@
-"""The bytes of tensors and pickles. Each run of bytes is known by its hash, so that equal ones are stored once."""
+"""The bytes of tensors and pickles. Each blob is known by its hash, so equal ones are stored once."""
 
 from __future__ import annotations
 

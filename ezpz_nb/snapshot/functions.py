@@ -1,4 +1,4 @@
-"""Pickles the functions that cannot be imported, so that they use the globals of the process that loads them."""
+"""Pickles the functions that cannot be imported, so that they use the globals of their new process."""
 
 from __future__ import annotations
 
@@ -40,9 +40,10 @@ def reduce_function(function: FunctionType, namespace: dict[str, Any]) -> Any:
         return _undecorated, (function.__module__, function.__qualname__)
     scope: Any = function.__globals__
     if scope is not namespace:
-        if scope is not getattr(sys.modules.get(scope.get("__name__")), "__dict__", None):
+        home = scope.get("__name__")
+        if scope is not getattr(sys.modules.get(home), "__dict__", None):
             return NotImplemented  # it has globals of its own, as a pushed function does
-        scope = scope["__name__"]
+        scope = home
     state = {name: getattr(function, name) for name in _ATTRIBUTES}, vars(function)
     arguments = (function.__code__, scope, function.__name__, function.__closure__)
     return _function, arguments, state, None, None, _fill_function

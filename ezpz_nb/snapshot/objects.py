@@ -44,7 +44,7 @@ def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
     if issubclass(kind, DataLoader):
         return pickling.reduce_loader(value)
     if any(base.__name__ == "GradScaler" and base.__module__.startswith("torch.") for base in kind.__mro__):
-        state = {
+        state: Any = {
             name: defaultdict(v.default_factory) if type(v) is defaultdict else v
             for name, v in vars(value).items()
         }
@@ -83,6 +83,11 @@ def _reduce_tensor(tensor: Any, keeps_gradient: Callable[[torch.Tensor], bool]) 
     leaf = tensor.is_leaf
     gradient = tensor.grad if leaf and keeps_gradient(tensor) else None
     extras = (gradient, pickling.hooks_of(tensor) if leaf else ([], []))
+    if hasattr(tensor, "__tensor_flatten__"):  # torch itself cannot pickle a DTensor that has an offset
+        names, context = tensor.__tensor_flatten__()
+        pieces = ({name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride())
+        arguments: tuple[Any, ...] = (type(tensor), pieces, leaf and tensor.requires_grad)
+        return _wrapper, arguments, (vars(tensor), *extras), None, None, _fill_tensor
     if not is_plain(tensor):
         reduced = (tensor if leaf else tensor.detach()).__reduce_ex__(5)
         return (*reduced[:2], ({}, *extras), None, None, _fill_tensor) if len(reduced) == 2 else reduced
@@ -109,6 +114,10 @@ def _tensor(
 ) -> Any:
     tensor = view(storage, dtype, offset, shape, stride)
     return torch.nn.Parameter(tensor, trains) if parameter else tensor.requires_grad_(trains)
+
+
+def _wrapper(kind: Any, pieces: tuple[Any, ...], trains: bool) -> Any:
+    return kind.__tensor_unflatten__(*pieces).requires_grad_(trains)
 
 
 def _fill_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], Any, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A rank's side of a restore. Variables are loaded aside, and take their places only when all ranks have theirs."""
+"""A rank's side of a restore. Variables are loaded aside, and set only when all ranks have theirs."""
 
 from __future__ import annotations
 

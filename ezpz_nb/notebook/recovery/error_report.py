@@ -90,7 +90,10 @@ def describe_deaths(ranks: Ranks, dead: Sequence[int], with_output: bool = True)
 def advise_after_death(ranks: Ranks) -> str:
     state = ranks.state
     if ranks.transport.job_ending(len(state.dead)):
-        return "Get a new job, and start the cluster from inside it. %ezpz_cluster restore brings back the latest snapshot, if there is one."
+        return (
+            "Get a new job, and start the cluster from inside it. "
+            "%ezpz_cluster restore brings back the latest snapshot, if there is one."
+        )
     if not state.free:
         return "No rank is left. %ezpz_cluster restart --keep-variables goes back to the latest snapshot."
     first = state.free[0]

@@ -103,7 +103,7 @@ class Autosaver:
         return snapshot.cluster == self._lineage.name
 
     def _all_log(self) -> bool:
-        """Wait until the cell ends, or each of its ranks has logged. Holding only some would stall the rest."""
+        """Wait until the cell ends, or each of its ranks has logged: holding some would stall the rest."""
         ranks, first, began = self._ranks, None, time.time()
         cell = ranks.state.last_cell
         while (state := ranks.state).in_cell and state.last_cell == cell and state.phase == "running":

@@ -25,8 +25,8 @@ _GREETING_SECONDS = 30.0
 def check(snapshot: Snapshot, size: int) -> None:
     if snapshot.ranks != size:
         raise UsageError(
-            f"{folders.shown(snapshot.path)} is of {snapshot.ranks} rank(s), and the cluster has {size}: start one "
-            f"with -n {snapshot.ranks}, or read its tensors with ezpz_nb.read_snapshot. Nothing was changed."
+            f"{folders.shown(snapshot.path)} is of {snapshot.ranks} rank(s), and the cluster has {size}: "
+            f"start one with -n {snapshot.ranks}, or read its tensors with ezpz_nb.read_snapshot."
         )
     snapshot.check_files()
 
@@ -61,7 +61,7 @@ def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice) -> tuple[list[str]
     ]
     if state.in_cell:
         notes.append(
-            "The running cell sees the restored variables by their names. Its functions may hold the old ones."
+            "The running cell finds the restored values by name. Its functions may hold the old ones."
         )
     elif snapshot.after_fault and state.recovers:
         damage = Damage(frozenset(), True, everyone, frozenset(map(int, snapshot.stand_ins)))
