@@ -26,12 +26,18 @@ def _bound(node: ast.AST) -> Iterator[str]:
         yield (node.asname or node.name).partition(".")[0]
     elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
         yield node.id
+    elif (
+        isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and isinstance(node.value, ast.Name)
+    ):
+        yield node.value.id
     elif not isinstance(node, ast.Lambda):
         for child in ast.iter_child_nodes(node):
             yield from _bound(child)
 
 
-def _is_plain(statement: ast.stmt, code: set[str]) -> bool:
+def _is_plain(statement: ast.stmt, code: set[str], data: set[str]) -> bool:
     """Whether it defines or imports, and reads nothing but code while it does."""
     is_lambda = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Lambda)
     if not is_lambda and not isinstance(statement, (*_SCOPES, ast.ClassDef, ast.Import, ast.ImportFrom)):
@@ -44,14 +50,14 @@ def _is_plain(statement: ast.stmt, code: set[str]) -> bool:
             return False
         if isinstance(node, ast.Call) and node not in decorators and getattr(node.func, "id", "") != "field":
             return False
-        if isinstance(node, ast.Name) and node.id not in code | inner and not hasattr(builtins, node.id):
+        if isinstance(node, ast.Name) and node.id not in code | inner | (vars(builtins).keys() - data):
             return False
     return True
 
 
 def plain_names(cells: Iterable[tuple[str, bool]], known: Iterable[str]) -> set[str]:
     """`cells` are sources, oldest first, each with whether all ranks ran it. `known` held code before."""
-    code = set(known)
+    code, bound = set(known), set[str]()
     for source, everywhere in cells:
         try:
             tree = ast.parse(source)
@@ -59,6 +65,7 @@ def plain_names(cells: Iterable[tuple[str, bool]], known: Iterable[str]) -> set[
             continue
         for statement in tree.body:
             names = set(_bound(statement))
-            code = code | names if everywhere and _is_plain(statement, code) else code - names
+            code = code | names if everywhere and _is_plain(statement, code, bound) else code - names
+            bound |= names
         code -= {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     return code

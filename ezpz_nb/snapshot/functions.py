@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+CACHED = type(functools.lru_cache(len))
 _ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__")
 
 
@@ -61,6 +63,14 @@ def _function(code: CodeType, scope: Any, name: str, closure: Any) -> FunctionTy
 def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     for name, value in {**state[0], **state[1]}.items():
         setattr(function, name, value)
+
+
+def reduce_cached(wrapper: Any) -> Any:
+    return _cached, (wrapper.__wrapped__, wrapper.cache_parameters())
+
+
+def _cached(function: FunctionType, settings: dict[str, Any]) -> Any:
+    return functools.lru_cache(**settings)(function)
 
 
 def reduce_cell(cell: CellType) -> Any:

@@ -142,6 +142,8 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(value)
         if kind is types.FunctionType:
             reduced = functions.reduce_function(value, self._packer.namespace)
+        elif kind is functions.CACHED and not functions.is_importable(value):
+            reduced = functions.reduce_cached(value)
         elif kind is types.CellType:
             reduced = functions.reduce_cell(value)
         elif kind is types.CodeType:

@@ -162,3 +162,25 @@ def test_a_cluster_spans_a_heterogeneous_job(lab, tmp_path):
         ]
         kernel.run("%distributed gpus = os.environ['CUDA_VISIBLE_DEVICES']\n%ezpz_pull gpus --all")
         assert kernel.value("gpus") == ["0", "0,1", "0,1"]
+
+
+def test_the_work_outlives_a_rank_and_the_job_and_moves_to_other_hosts(lab, tmp_path):
+    where = "print(socket.gethostname(), shared.weight.sum().item())"
+    with kernel_on(lab, "login", tmp_path, *SALLOC, "--time=2") as kernel:
+        start(kernel, "--ppn 1 --launcher srun")
+        train(kernel)
+        weights = kernel.run(f"%distributed --ranks 1 {where}").text.split()[-1]
+        kernel.fail("%distributed rank and os.kill(os.getpid(), 9); dist.barrier()")
+        started = kernel.run("%ezpz_cluster restart --keep-variables", timeout=150)
+        assert "Rank 1 got code and replicated training state from rank 0" in started.text
+        assert kernel.run(f"%distributed --ranks 1 {where}").text.split()[-2:] == ["n2", weights]
+        kernel.wait_for_text(started, "The job ends soon", timeout=90)
+        kernel.run("%ezpz_cluster stop")
+    lab.wait_until_idle()
+    with kernel_on(lab, "login", tmp_path) as kernel:
+        assert "ahead of its job's end" in start(kernel, "--hosts n2:1,n1:1").text
+        kernel.run("%ezpz_cluster restore")
+        assert kernel.run(f"%distributed --ranks 1 {where}").text.split()[-2:] == ["n1", weights]
+        kernel.run("%distributed model(torch.ones(3)).sum().backward()")
+        kernel.run("%ezpz_cluster stop")
+    lab.wait_until_idle()
