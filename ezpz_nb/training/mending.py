@@ -16,7 +16,7 @@ from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.requests import ResetModels, Resync
-from ezpz_nb.training import deepspeed_private, gradients, parts
+from ezpz_nb.training import deepspeed_private, gradients, parts, pending
 from ezpz_nb.training.names import Names
 from ezpz_nb.training.registry import registry
 from ezpz_nb.training.state import Copier, NotCopied, digest
@@ -50,6 +50,7 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
                 attempt(
                     model.item, functools.partial(ddp.reset, model.item, bool(trainer and trainer.updates))
                 )
+            pending.watch(model.item, was_reset=key in request.keys)
     if request.all_others:
         for engine in registry.living(parts.Engine):
             if deepspeed_private.is_accumulating(engine.item):

@@ -13,7 +13,7 @@ import torch
 
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
-from ezpz_nb.training import gradients, parts
+from ezpz_nb.training import gradients, parts, pending
 from ezpz_nb.training.parts import Part, Team
 from ezpz_nb.training.registry import registry
 from ezpz_nb.training.state import digest
@@ -159,6 +159,7 @@ def _prepare(part: Part, outermost: bool) -> None:
         return
     gradients.drop_before_update(part)
     if part.team is None:
+        pending.check_before_update(part.parameters())
         several = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         part.team, part.together = registry.team(part) if several else (frozenset(), False)
     if outermost:

@@ -324,3 +324,18 @@ with Slow(): time.sleep(60)"""
     lab.wait_for_text(cell, "entering")
     stop(lab, cell)
     assert by_rank(lab, "(entered, model.require_backward_grad_sync)") == [(False, True)] * 2
+
+
+def test_a_forward_pass_that_only_one_rank_made_is_forgotten_by_an_accumulation(lab):
+    needs((2, 2))
+    fails_on_ranks(lab, "train(model, opt, range(3)); assert rank; loss_of(model, 7); 1 / 0")
+    code = "with model.no_sync(): (0 * loss_of(model, 0)).backward()\ntrain(model, opt, range(3, 6))"
+    on_ranks(lab, code, "--timeout 30")
+    assert is_unbroken(lab, 6)
+
+
+def test_a_backward_pass_from_before_a_fault_is_averaged_or_named(lab):
+    fails_on_ranks(lab, "train(model, opt, range(3)); loss = loss_of(model, 3); 1 / 0")
+    assert not on_ranks(lab, "loss.backward(); opt.step(); opt.zero_grad()").text and is_unbroken(lab, 4)
+    fails_on_ranks(lab, "loss = loss_of(model, 4); assert rank; dist.barrier()")
+    assert "were not averaged" in on_ranks(lab, "loss.backward(); opt.step()").text
