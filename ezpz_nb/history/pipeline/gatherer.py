@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import tempfile
 import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.storage.run_curves import RunCurves
+from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.metrics import MAX_PANELS, RunFile, Snapshot
 from ezpz_nb.views.text import describe_flag, plain
 
@@ -46,6 +49,17 @@ class RunOptions:
     parent: Path = field(default_factory=_runs_folder)
 
 
+@dataclass(frozen=True)
+class SavedRun:
+    """What another process needs to go on writing a run."""
+
+    name: str | None
+    world_size: int
+    options: RunOptions
+    path: Path | None
+    started: float | None
+
+
 class Run(RunCurves):
     """A live run on the rank that writes its file, which also feeds its curves and its sinks."""
 
@@ -57,6 +71,10 @@ class Run(RunCurves):
         self.early: list[Batch] = []  # for sinks that are still starting
         self.flagged: dict[str, float] = {}
         self.unwritten = bytearray()
+        self.started: float | None = None  # from the header: tells this run's file from a later one's
+        self.claimed = False  # by a History of this rank; until then only other ranks have spoken of it
+        self._legs = runfile.Legs()
+        self._may_be_torn = False
         self._dropped = False
         self._folder: Path | None = None  # chosen once, however often writing in it fails
 
@@ -65,8 +83,10 @@ class Run(RunCurves):
             self.unwritten += batch.text
         else:
             self._dropped = True
+        if cluster := runfile.resumed_in(batch.text):
+            self._legs.enter(batch.rank, cluster)
         for key, series in batch.series.items():
-            self.extend(key, batch.rank, series, batch.times[key])
+            self.extend(key, batch.rank, series, batch.times[key], self._legs.by_rank.get(batch.rank, 0))
         if self.tracker is not None:
             self.tracker.add(batch.rank, batch.series)
         elif batch.rank == 0:
@@ -82,7 +102,7 @@ class Run(RunCurves):
         self.name = self.name or (path.parent.name if path.name == runfile.FILE_NAME else path.stem)
         header = runfile.make_header(self.name, self.world_size, options.config)
         self.path = runfile.create(path, header, options.overwrite)
-        self._folder = None
+        self._folder, self.started = None, header["started"]
         if self.path != path:
             warn_once(
                 f"{path} exists, so this run is in {self.path.name}. Pass jsonl_overwrite=True to replace it."
@@ -101,6 +121,7 @@ class Run(RunCurves):
     def adopt(self, options: RunOptions) -> None:
         """Take rank 0's options, and bring along the rows of ranks that got here first."""
         early, self.options, self.first_keys = self.path, options, options.keys
+        self.claimed = True
         if early is None:
             if options.path is not None:
                 self.create_file()
@@ -111,12 +132,54 @@ class Run(RunCurves):
             early.unlink()
             early.parent.rmdir()
 
+    def save(self) -> SavedRun:
+        options = replace(self.options, overwrite=False)  # a file there is by then another run's
+        return SavedRun(self.name, self.world_size, options, self.path, self.started)
+
+    def resume(self, saved: SavedRun) -> None:
+        """Go on in the saved run's file, and leave it as it is until there are rows to add."""
+        from ezpz_nb.history.storage.table import Table
+
+        if not self.claimed:
+            if early := self.path:  # other ranks got here first
+                self.unwritten[:0] = early.read_bytes().partition(b"\n")[2]
+                early.unlink()
+                with contextlib.suppress(OSError):
+                    early.parent.rmdir()
+            self.name, self.options, self.first_keys = saved.name, saved.options, saved.options.keys
+            self.path, self.started, self._may_be_torn = saved.path, saved.started, True
+        if self.path is not None:
+            try:
+                header = runfile.read_header(self.path)
+            except UsageError:
+                header = {}
+            if header.get("started", math.nan) == self.started:
+                self.name = header["name"]
+            else:
+                warn(f"The run in {self.path} is gone or replaced, so it goes on without its earlier rows.")
+                self.options = replace(saved.options, path=self.path)
+                self.path, self.claimed = None, False
+        if not self.claimed:
+            self.claimed, self._legs, self.curves = True, runfile.Legs(), {}
+            try:
+                self.curves = Table.from_rows(self.rows(), legs=self._legs).to_run("").curves
+            except UsageError as error:
+                warn(f"The chart will lack the run's earlier rows. {error}")
+
+    def rows(self) -> Iterator[runfile.ParsedRow]:
+        held = enumerate(self.unwritten.decode("ascii").splitlines(keepends=True), 1)
+        written = runfile.read_rows(self.path) if self.path else ()
+        return itertools.chain(written, runfile.parse_rows(held, "the rows in memory"))
+
     def write(self) -> None:
         if not self.unwritten:
             return
         try:
             if self.path is None or not self.path.exists():
                 self.create_file()
+            elif self._may_be_torn:
+                runfile.close_torn_row(self.path)
+            self._may_be_torn = False
             runfile.append(self.path or Path(), bytes(self.unwritten))
         except OSError as error:
             self.problem = (
@@ -182,6 +245,13 @@ class Gatherer:
         with self.lock:
             run = self._run(key, name, world_size)
             run.adopt(options)
+            return run
+
+    def resume(self, key: str, saved: SavedRun) -> Run:
+        with self.lock:
+            run = self._run(key, saved.name, saved.world_size)
+            run.resume(saved)
+            self._write(run)
             return run
 
     def take(self, batches: Sequence[Batch], world_size: int) -> None:

@@ -13,7 +13,8 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import placement
 from ezpz_nb.history.notices import warn, warn_once
@@ -21,10 +22,14 @@ from ezpz_nb.history.pipeline import sender, store_channel
 from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.sinks.tracker import finish_all
+from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.values import read_device_values
 from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks
+
+if TYPE_CHECKING:
+    from ezpz_nb.history.pipeline.batch import Batch, Row
 
 DEFAULT_SITE = "log"
 PENDING_LIMIT = 20_000  # rows; beyond it the training thread waits for the packer
@@ -43,6 +48,7 @@ class Service:
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None
         self.cell = 0
+        self.cluster = os.urandom(6).hex()  # a notebook's ranks agree on one as they start
         self.busy = True  # a script always is; a notebook's rank only during a cell
         self._dozing = False
         self.rank, self.world_size = 0, 1
@@ -101,7 +107,11 @@ class Service:
             run = self.gatherer.open(key, name, self.world_size if shared else 1, options)
         stream = Stream(key, name, self.rank, shared, run)
         stream.keeps_rows = self.publish is None or site != DEFAULT_SITE  # nobody could ask for those
-        self._last_opened = stream.opened
+        return self.serve(stream)
+
+    def serve(self, stream: Stream) -> Stream:
+        """Get ready to carry the rows of `stream`."""
+        run, shared, self._last_opened = stream.run, stream.shared, stream.opened
         if self.publish is None and (run is None or shared):
             store_channel.find_store()
             if run is None and shared:
@@ -211,6 +221,8 @@ class Service:
                     if self.has_device_values:
                         read_device_values(metrics for _, _, metrics in rows)
                     batch = make_batch(stream.key, stream.name, self.rank, rows, stream.axes)
+                    if stream.resuming:
+                        batch = self._resume(stream, batch, rows[0])
                     if stream.run is not None:
                         self.gatherer.take([batch], self.world_size)
                         continue
@@ -221,6 +233,14 @@ class Service:
             finally:
                 self.packs += 1
             self._channel.poke()
+
+    def _resume(self, stream: Stream, batch: Batch, first: Row) -> Batch:
+        """Only now, with a row, is it certain that the unpickled History is in use."""
+        stream.resuming = False
+        if stream.run is not None and stream.run.tracker is not None:
+            stream.run.tracker.use(stream.own_sinks)
+        mark = runfile.format_resumed(first[0], self.rank, first[1], self.cluster)
+        return replace(batch, text=mark + batch.text)
 
     def _channel_routine(self) -> float | None:
         was_busy = self.busy  # a cell that ends during this round is reported in the next

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.storage.spill import Spill
@@ -27,17 +26,20 @@ class Stream:
         self.run = run
         self.opened = time.monotonic()
         self.keeps_rows = True
+        self.resuming = False  # it comes from a snapshot, and has packed no row yet
+        self.own_sinks: list[Any] = []  # which then take over from the run's
         self.axes: dict[str, Axis] = {}
         self._rows = Spill(1 << 18)
 
     def keep(self, text: bytes) -> None:
         self._rows.append(text)
 
+    def kept(self) -> bytes:
+        return b"".join(line for chunk in self._chunks() for line in chunk)
+
     def rows(self) -> Iterator[runfile.ParsedRow]:
         if self.run is not None:
-            held = enumerate(self.run.unwritten.decode("ascii").splitlines(keepends=True), 1)
-            written = runfile.read_rows(self.run.path) if self.run.path else ()
-            return itertools.chain(written, runfile.parse_rows(held, "the rows in memory"))
+            return self.run.rows()
         lines = (line.decode("ascii") for chunk in self._chunks() for line in chunk)
         return runfile.parse_rows(enumerate(lines, 1), "this rank's rows")
 

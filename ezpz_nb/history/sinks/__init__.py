@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ from ezpz_nb.history.sinks import wandb_setup
 class WandbSink:
     """Logs to the open W&B run, or starts one, which it then also finishes."""
 
-    def __init__(self, project: str | None, config: Any, name: str | None) -> None:
+    def __init__(self, project: str | None, config: Any, name: str | None, **earlier: Any) -> None:
         self._run = wandb_setup.active_run()
         self.owned = self._run is None
         self._defined: set[str] = set()
         if self.owned:
-            self._run = wandb_setup.start_run(project, config, name)
+            self._run = wandb_setup.start_run(project, config, name, **earlier)
         else:
             wandb_setup.add_config(self._run, config)
+        run = self._run
+        self.reopen = partial(WandbSink, run.project, None, None, entity=run.entity or None, run_id=run.id)
 
     def log(self, row: dict[str, Any], step: int | None) -> None:
         if step is None:
@@ -43,6 +46,7 @@ class TensorBoardSink:
 
         self._writer = SummaryWriter(str(folder), flush_secs=5)
         self._step = 0
+        self.reopen = partial(TensorBoardSink, folder.absolute())
 
     def log(self, row: dict[str, Any], step: int | None) -> None:
         self._step = self._step if step is None else step
@@ -54,3 +58,41 @@ class TensorBoardSink:
 
     def finish(self) -> None:
         self._writer.close()
+
+
+class Reopened:
+    """One of our sinks, from a snapshot. It opens with its first row, so an unused one leaves no trace."""
+
+    def __init__(self, reopen: partial[Any]) -> None:
+        self.reopen = reopen
+        self._sink: Any = None
+        self._tried = False
+
+    def log(self, row: dict[str, Any], step: int | None) -> None:
+        if not self._tried:
+            self._tried = True
+            self._sink = self.reopen()
+        if self._sink is not None:
+            self._sink.log(row, step)
+
+    def finish(self) -> None:
+        if self._sink is not None:
+            self._sink.finish()
+
+
+_OURS = (WandbSink, TensorBoardSink, Reopened)
+
+
+def kind_of(sink: Any) -> Any:
+    return sink.reopen.func if isinstance(sink, _OURS) else type(sink)
+
+
+def prefer_open(restored: list[Any], in_use: list[Any]) -> list[Any]:
+    """A snapshot's sinks, but with ours as they are where this process still has them."""
+    ours = {kind_of(sink): sink for sink in in_use if isinstance(sink, _OURS)}
+    return [ours.get(kind_of(sink), sink) for sink in restored]
+
+
+def for_snapshot(sink: Any) -> Any:
+    """A sink of the user's own is pickled as it is."""
+    return Reopened(sink.reopen) if isinstance(sink, _OURS) else sink

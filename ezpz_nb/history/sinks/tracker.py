@@ -91,16 +91,20 @@ class Tracker:
     """`history.tracker`. Without sinks, and on ranks other than 0, it does nothing."""
 
     def __init__(self, opened: list[Any], world_size: int) -> None:
-        self.sinks = opened
         self._world_size = world_size
         self._inbox: deque[_Item] = deque()
         self._added = self._taken = 0
         self._open: dict[tuple[float, float], tuple[float, dict[str, dict[int, float]]]] = {}
+        self.sinks: list[Any] = []
+        self.use(opened)
+
+    def use(self, opened: list[Any]) -> None:
         if opened:
             if not _worker:
                 _worker.append(Worker("ezpz-metrics-sinks", _routine))
             if any(not isinstance(sink, sinks.WandbSink) or sink.owned for sink in opened):
                 _unfinished[self] = None
+        self.sinks = sinks.prefer_open(opened, self.sinks)
 
     def log(self, row: Mapping[str, Any]) -> None:
         """Send anything that the sinks accept, such as an image or text, to them alone."""
@@ -169,7 +173,7 @@ class Tracker:
                 action(sink)
             except Exception as error:
                 warn_once(
-                    f"The metrics sink {type(sink).__name__} failed, and training goes on: "
+                    f"The metrics sink {sinks.kind_of(sink).__name__} failed, and training goes on: "
                     f"{wandb_setup.explain(error)}",
                     (id(self), id(sink), type(sink)),
                 )

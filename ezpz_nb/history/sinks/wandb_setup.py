@@ -50,6 +50,7 @@ def start_run(
     entity: str | None = None,
     outdir: str | os.PathLike[str] | None = None,
     init_timeout: float = 300,
+    run_id: str | None = None,
 ) -> Any:
     wandb: Any = import_module("wandb")
 
@@ -69,6 +70,7 @@ def start_run(
         name=name,
         dir=outdir,
         settings=wandb.Settings(init_timeout=init_timeout, console="off"),
+        **({"id": run_id, "resume": "allow"} if run_id else {}),
     )
     run.config.update({"environment": describe_environment()}, allow_val_change=True)
     add_config(run, config)

@@ -83,14 +83,19 @@ class Curve:
         self.flag: Flag | None = None
         self.latest: dict[int, tuple[float, float]] = {}  # by rank: x and value
         self.clock: deque[tuple[float, float]] = deque(maxlen=20)  # recent times, and the line's x then
+        self._end = (-math.inf, -math.inf)  # the furthest x of any rank, and its step
+        self._shifts: dict[int, float] = {0: 0}  # by leg, what is added to x
         self._sample = _Sample()
         self._width = 1
         self._buckets = np.empty((9, 0))
         self._pending: list[tuple[int, np.ndarray]] = []
         self._pending_size = 0
 
-    def add(self, rank: int, series: np.ndarray, times: tuple[float, float]) -> None:
+    def add(self, rank: int, series: np.ndarray, times: tuple[float, float], leg: int = 0) -> None:
+        if leg:
+            series = np.vstack([series[0] + self._shift(leg, series), series[1:]])
         x, step, value = series[:, -1].tolist()
+        self._end = max(self._end, (x, step))
         self.latest[rank] = (x, value)
         self._sample.add(rank, series, self.latest)
         if self.rank < 0 or rank < self.rank:
@@ -129,6 +134,16 @@ class Curve:
             origin=origin,
             points=base64.b64encode(points.astype("<f4").tobytes()).decode("ascii"),
         )
+
+    def _shift(self, leg: int, series: np.ndarray) -> float:
+        """Ranks may have ended the last leg at different steps, so all go on from the furthest."""
+        if leg not in self._shifts:
+            axis, (x, step) = Axis(), self._end
+            if self.latest:
+                axis.step, axis.offset = step, x - step
+            self._shifts[leg] = float(axis.place(series[1, :1])[0] - series[0, 0])
+            self.clock.clear()
+        return self._shifts[leg]
 
     def _spread(self) -> str:
         level = len({x for x, _ in self.latest.values()}) == 1

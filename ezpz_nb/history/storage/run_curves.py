@@ -30,13 +30,15 @@ class RunCurves:
         self.curves: dict[str, Curve] = {}
         self.problem = ""
 
-    def extend(self, key: str, rank: int, series: np.ndarray, times: tuple[float, float]) -> None:
+    def extend(
+        self, key: str, rank: int, series: np.ndarray, times: tuple[float, float], leg: int = 0
+    ) -> None:
         if key not in self.curves and len(self.curves) < _MAX_CURVES:
             from ezpz_nb.history.storage.curve import Curve  # NumPy loads only when something is logged
 
             self.curves[key] = Curve(key)
         if key in self.curves:
-            self.curves[key].add(rank, series, times)
+            self.curves[key].add(rank, series, times, leg)
 
     def panels(self) -> list[Curve]:
         """The curves worth drawing: `first_keys` first, and no counters unless they are all there is."""

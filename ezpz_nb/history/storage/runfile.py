@@ -25,7 +25,38 @@ VERSION = 1
 FILE_NAME = "metrics.jsonl"
 RUNS_FOLDER = Path("outputs", "runs")
 _RENAME = '\n{"rename":'
+_RESUMED = re.compile(rb'\{"resumed":"(\w+)"')
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}  # strict JSON has none of them
+
+
+class Resumed(dict[str, Any]):
+    """The metrics, which are none, of the row with which a rank goes on from a snapshot."""
+
+    def __init__(self, cluster: str) -> None:
+        self.cluster = cluster
+
+
+class Legs:
+    """Numbers the stretches of a run between restores, alike for all ranks, in whatever order they come."""
+
+    def __init__(self) -> None:
+        self.by_rank: dict[int, int] = {}
+        self._latest, self._cluster = 0, ""
+
+    def enter(self, rank: int, cluster: str) -> None:
+        if cluster != self._cluster or self.by_rank.get(rank, 0) == self._latest:
+            self._latest, self._cluster = self._latest + 1, cluster
+        self.by_rank[rank] = self._latest
+
+
+def format_resumed(step: int, rank: int, when: float, cluster: str) -> bytes:
+    return f'{{"resumed":"{cluster}",{format_row(step, rank, when, (), ())[1:]}'.encode("ascii")
+
+
+def resumed_in(text: bytes) -> str | None:
+    """The cluster, if these lines begin with the row of `format_resumed`."""
+    match = _RESUMED.match(text)
+    return match[1].decode("ascii") if match else None
 
 
 @lru_cache(maxsize=256)
@@ -99,6 +130,15 @@ def append(path: Path, text: bytes) -> None:
 def rename(path: Path, name: str) -> None:
     # The leading newline keeps this record clear of a row that a killed run left unfinished.
     append(path, (_RENAME + json.dumps(name) + "}\n").encode(_codec(path)))
+
+
+def close_torn_row(path: Path) -> None:
+    """Make it safe to append to a run that was killed in mid-row."""
+    with open(path, "rb") as file:
+        file.seek(-1, os.SEEK_END)
+        is_torn = file.read() != b"\n"
+    if is_torn:
+        rename(path, read_header(path)["name"])
 
 
 def _codec(path: Path) -> str:
@@ -192,6 +232,8 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
             for key, value in metrics.items():
                 if type(value) is not float and type(value) is not int:
                     metrics[key] = float(value)
+            if not metrics and "resumed" in row:
+                metrics = Resumed(str(row["resumed"]))
             parsed = int(step), int(rank), float(row["time"]), metrics
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise UsageError(

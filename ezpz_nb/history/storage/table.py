@@ -11,7 +11,7 @@ import numpy as np
 
 from ezpz_nb.history.storage.curve import Axis
 from ezpz_nb.history.storage.run_curves import RunCurves
-from ezpz_nb.history.storage.runfile import ParsedRow
+from ezpz_nb.history.storage.runfile import Legs, ParsedRow, Resumed
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import format_number
 
@@ -26,26 +26,48 @@ class Column:
     """Every value of one metric, rank by rank, each rank's in the order logged."""
 
     rank: np.ndarray
-    lap: np.ndarray  # how often this rank's step has failed to rise: tells apart equal steps
+    leg: np.ndarray  # how many restores came before
+    lap: np.ndarray  # rises when this rank's step fails to, and for all ranks in a leg that repeats steps
     step: np.ndarray
     time: np.ndarray
     value: np.ndarray
     whole: bool  # whether integers were logged
 
     def where(self, mask: np.ndarray) -> Column:
-        return Column(
-            self.rank[mask], self.lap[mask], self.step[mask], self.time[mask], self.value[mask], self.whole
-        )
+        fields = self.rank, self.leg, self.lap, self.step, self.time, self.value
+        rank, leg, lap, step, time, value = (field[mask] for field in fields)
+        return Column(rank, leg, lap, step, time, value, self.whole)
 
 
-def _column(numbers: array[float], whole: bool) -> Column:
-    records = np.frombuffer(numbers).reshape(-1, 4)
-    rank, step, time, value = records[np.argsort(records[:, 0], kind="stable")].T
-    first = np.concatenate(([True], rank[1:] != rank[:-1]))
+def _by_rank(numbers: array[float]) -> np.ndarray:
+    records = np.frombuffer(numbers).reshape(-1, 5)
+    return records[np.argsort(records[:, 0], kind="stable")].T
+
+
+def _legs_that_go_back(records: np.ndarray) -> list[float]:
+    """Those in which some rank begins at a step that some rank had reached before."""
+    rank, leg, step = records[:3]
+    if not leg.any():
+        return []
+    starts = np.flatnonzero((np.diff(rank, prepend=-1) != 0) | (np.diff(leg, prepend=-1) != 0))
+    legs, firsts, lasts = leg[starts], step[starts], step[np.append(starts[1:], len(step)) - 1]
+    order = np.unique(legs).tolist()
+    pairs = zip(order, order[1:])
+    return [new for old, new in pairs if firsts[legs == new].min() <= lasts[legs == old].max()]
+
+
+def _column(records: np.ndarray, whole: bool, going_back: list[float]) -> Column:
+    rank, leg, step, time, value = records
+    # Rows that a snapshot did not cover end unevenly, and must not share a row with their repeats.
+    attempt = np.searchsorted(going_back, leg, side="right")
+    first = (np.diff(rank, prepend=-1) != 0) | (np.diff(attempt, prepend=-1) != 0)
     laps = np.cumsum(np.concatenate(([False], step[1:] <= step[:-1])))
     laps -= np.maximum.accumulate(np.where(first, laps, 0))
+    laps += attempt.astype(np.int64) << 32
     whole = whole and bool(np.all((np.abs(value) <= 2**53) & (value == np.floor(value))))
-    return Column(rank.astype(np.int64), laps, step.astype(np.int64), time, value, whole)
+    return Column(
+        rank.astype(np.int64), leg.astype(np.int64), laps, step.astype(np.int64), time, value, whole
+    )
 
 
 @dataclass(frozen=True)
@@ -55,19 +77,27 @@ class Table:
     columns: dict[str, Column]
 
     @classmethod
-    def from_rows(cls, rows: Iterable[ParsedRow], first: Sequence[str] = ()) -> Table:
+    def from_rows(
+        cls, rows: Iterable[ParsedRow], first: Sequence[str] = (), legs: Legs | None = None
+    ) -> Table:
+        legs = legs or Legs()
         numbers: dict[str, array[float]] = {}
         order: dict[str, object] = dict.fromkeys(first)  # then rank 0's, whichever rank came first
         whole = {}
         for step, rank, time, metrics in rows:
+            if isinstance(metrics, Resumed):
+                legs.enter(rank, metrics.cluster)
+            leg = legs.by_rank.get(rank, 0)
             for key, value in metrics.items():
                 if key not in numbers:
                     numbers[key], whole[key] = array("d"), type(value) is int
-                numbers[key].extend((rank, step, time, value))
+                numbers[key].extend((rank, leg, step, time, value))
             if rank == 0:
                 order.update(metrics)
         keys = [key for key in {**order, **numbers} if key in numbers]
-        return cls({key: _column(numbers[key], whole[key]) for key in keys})
+        records = {key: _by_rank(numbers.pop(key)) for key in keys}
+        going_back = sorted({leg for each in records.values() for leg in _legs_that_go_back(each)})
+        return cls({key: _column(records[key], whole[key], going_back) for key in keys})
 
     def values_of(self, rank: int) -> dict[str, list[float]]:
         own = {key: column.value[column.rank == rank] for key, column in self.columns.items()}
@@ -123,12 +153,13 @@ class Table:
         """The curves that a live dashboard would have drawn."""
         run = RunCurves(name)
         for key, column in self.columns.items():
-            starts = np.flatnonzero(np.diff(column.rank, prepend=-1))
-            for start, stop in zip(starts, [*starts[1:], len(column.rank)]):
+            starts = np.flatnonzero(np.diff(column.rank, prepend=-1) | np.diff(column.leg, prepend=-1))
+            stretches = zip(column.leg[starts].tolist(), starts, [*starts[1:], len(column.rank)])
+            for leg, start, stop in sorted(stretches):
                 steps = column.step[start:stop].astype(np.float64)
                 series = np.stack([Axis().place(steps), steps, column.value[start:stop]])
                 times = (float(column.time[start]), float(column.time[stop - 1]))
-                run.extend(key, int(column.rank[start]), series, times)
+                run.extend(key, int(column.rank[start]), series, times, leg)
         return run
 
     def _index(self, per_rank: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:

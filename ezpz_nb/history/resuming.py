@@ -1,0 +1,78 @@
+"""How a snapshot pickles a History, so that it goes on in the same run. No rank waits for another."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from ezpz_nb.history import sinks
+from ezpz_nb.history.pipeline.gatherer import SavedRun
+from ezpz_nb.history.pipeline.service import service
+from ezpz_nb.history.pipeline.stream import Stream
+from ezpz_nb.history.run import History
+from ezpz_nb.history.sinks.tracker import Tracker
+from ezpz_nb.protocol.errors import UsageError
+
+
+@dataclass(frozen=True)
+class _SavedStream:
+    key: str
+    name: str | None
+    rank: int
+    shared: bool
+    run: SavedRun | None  # where this rank writes the file
+    rows: bytes  # where it does not
+    sinks: list[Any]
+
+
+def reduce(history: History) -> tuple[Any, ...]:
+    """The value for a pickler's `reducer_override`."""
+    attributes = dict(vars(history))
+    for name, slot in inspect.getmembers(type(history), inspect.ismemberdescriptor):
+        if not name.startswith("__") and hasattr(history, name):
+            attributes[name] = slot.__get__(history)
+    stream = attributes.pop("_stream", None)  # a loaded run has none
+    saved = None if stream is None else _save(stream, attributes.pop("tracker", None))
+    # As state, and not as arguments: an attribute or a sink may refer back to the History.
+    return _blank, (type(history),), (attributes, saved), None, None, _restore
+
+
+def _own_prefix() -> str:
+    """Cell numbers start again in each cluster, so elsewhere a key names the cluster that made it."""
+    return f"cluster-{service.cluster}/"
+
+
+def _save(stream: Stream, tracker: Tracker | None) -> _SavedStream:
+    service.flush()
+    key = stream.key if stream.key.startswith("cluster-") else _own_prefix() + stream.key
+    in_use = stream.own_sinks if stream.resuming else tracker.sinks if tracker else []
+    with service.gatherer.lock:  # another rank's rows may be creating the file
+        run = stream.run.save() if stream.run else None
+    opened = [sinks.for_snapshot(sink) for sink in in_use]
+    return _SavedStream(key, stream.name, stream.rank, stream.shared, run, stream.kept(), opened)
+
+
+def _blank(kind: type[History]) -> History:
+    return object.__new__(kind)
+
+
+def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]) -> None:
+    attributes, saved = state
+    for name, value in attributes.items():
+        object.__setattr__(history, name, value)
+    if saved is None:
+        return
+    service.start()
+    if saved.rank != service.rank:
+        raise UsageError(f"This History is rank {saved.rank}'s, and cannot go on on rank {service.rank}.")
+    key = saved.key.removeprefix(_own_prefix())
+    run = service.gatherer.resume(key, saved.run) if saved.run else None
+    stream = Stream(key, saved.name, saved.rank, saved.shared, run)
+    stream.resuming, stream.own_sinks = True, saved.sinks
+    stream.keep(saved.rows)
+    if run is not None and run.tracker is None and saved.sinks:
+        service.gatherer.attach(run, Tracker(saved.sinks, run.world_size))
+        service.hook_exit()
+    history._stream = service.serve(stream)
+    history.tracker = (run and run.tracker) or Tracker([], 1)
