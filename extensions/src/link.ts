@@ -5,7 +5,7 @@ import { Kernel } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
 import { isPython, startFlags } from './notebook';
-import { Action, ANNOUNCEMENT, ask, load, Notice, Report, VERSION } from './protocol';
+import { Action, ANNOUNCEMENT, ask, load, Notice, Question, Report, VERSION } from './protocol';
 
 const POLL_MS = 1000;
 const PENDING_POLL_MS = 250;
@@ -118,7 +118,7 @@ export class Link {
     }
   }
 
-  async act(action: Action): Promise<void> {
+  async act(action: Action, keep = false): Promise<void> {
     const kernel = this._kernel;
     if (!kernel) {
       return;
@@ -126,7 +126,7 @@ export class Link {
     this.dismissNotice();
     let failure = this.report ? null : await this._load(kernel);
     if (!failure) {
-      const answer = await this._ask(kernel, action);
+      const answer = await this._ask(kernel, { action, flags: this.flags, keep });
       if (answer === 'silent') {
         failure = `The kernel has not answered. It will ${action} when it does; if it hangs, restart the kernel.`;
       } else {
@@ -202,10 +202,10 @@ export class Link {
     this.changed.emit();
   }
 
-  private async _ask(kernel: Kernel.IKernelConnection, action?: Action): ReturnType<typeof ask> {
+  private async _ask(kernel: Kernel.IKernelConnection, order?: Partial<Question>): ReturnType<typeof ask> {
     window.clearTimeout(this._timer);
     const number = ++this._asked;
-    const question = { filter: this.filter, page: this._page, ...(action && { action, flags: this.flags }) };
+    const question = { filter: this.filter, page: this._page, ...order };
     const answer = await ask(kernel, question);
     if (number > this._answered) {
       this._answered = number;

@@ -12,18 +12,26 @@ import { Link } from './link';
 import { Action } from './protocol';
 import { ACTIONS, View } from './view';
 
-async function confirmLoss(link: Link, action: Action): Promise<boolean> {
+/** Ask what becomes of the ranks' variables. Enter never discards them. */
+async function askAboutVariables(link: Link, action: Action): Promise<'keep' | 'discard' | 'cancel'> {
   const { label } = ACTIONS[action];
   const cell = link.report?.state === 'busy' ? 'The running cell will end. ' : '';
+  const variables = `The variables on ${count(link.report?.size ?? 0, 'rank')}`;
+  const canKeep = action === 'restart';
+  const fate = canKeep ? 'can be copied to the new ranks, or discarded' : 'will be lost';
+  const choices = canKeep
+    ? [
+        Dialog.warnButton({ label: 'Discard Variables' }),
+        Dialog.okButton({ label: 'Keep Variables', actions: ['keep'] })
+      ]
+    : [Dialog.warnButton({ label })];
   const { button } = await showDialog({
     title: `${label} the ranks of ${link.notebook.title.label}?`,
-    body:
-      `${cell}The variables on ${count(link.report?.size ?? 0, 'rank')} will be lost. ` +
-      "The notebook's own variables stay.",
-    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label })],
-    defaultButton: 0
+    body: `${cell}${variables} ${fate}. The notebook's own variables stay.`,
+    buttons: [Dialog.cancelButton(), ...choices],
+    defaultButton: canKeep ? 2 : 0
   });
-  return button.accept;
+  return !button.accept ? 'cancel' : button.actions.includes('keep') ? 'keep' : 'discard';
 }
 
 /** An input that React controls must be redrawn within its own event, or its cursor jumps to the end. */
@@ -59,9 +67,13 @@ class RanksPanel extends ReactWidget {
 
   async perform(action: Action): Promise<void> {
     const link = this.link;
-    const losesVariables = (action === 'restart' || action === 'stop') && link?.report?.size;
-    if (link?.can(action) && (!losesVariables || (await confirmLoss(link, action)))) {
-      await link.act(action);
+    if (!link?.can(action)) {
+      return;
+    }
+    const endsRanks = (action === 'restart' || action === 'stop') && link.report?.size;
+    const choice = endsRanks ? await askAboutVariables(link, action) : null;
+    if (choice !== 'cancel') {
+      await link.act(action, choice === 'keep');
     }
   }
 

@@ -2,7 +2,7 @@
 
 import { Kernel, KernelMessage } from '@jupyterlab/services';
 
-export const VERSION = 1;
+export const VERSION = 2;
 export const ANNOUNCEMENT = 'ezpz_nb_loaded';
 const TARGET = 'ezpz_nb';
 const PATIENCE_MS = 5000;
@@ -16,6 +16,8 @@ export interface Question {
   page: number;
   action?: Action;
   flags?: string;
+  /** Whether a restart keeps the ranks' variables. */
+  keep?: boolean;
 }
 
 export interface Rank {

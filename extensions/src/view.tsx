@@ -16,7 +16,7 @@ interface Props {
 export const ACTIONS: Record<Action, { label: string; caption: string }> = {
   start: { label: 'Start', caption: 'Start the ranks' },
   interrupt: { label: 'Interrupt', caption: "End the ranks' cell, and keep their variables" },
-  restart: { label: 'Restart', caption: 'Replace the ranks with new ones' },
+  restart: { label: 'Restart', caption: 'Replace the ranks, and keep or discard their variables' },
   stop: { label: 'Stop', caption: 'End the ranks' }
 };
 
@@ -52,13 +52,16 @@ function advice(link: Link): string | null {
 }
 
 function adviseOnDamage({ counts, size }: Report): string {
+  const restart = 'Restart replaces all ranks, and can keep';
   if (counts.dead) {
-    const rescue = counts.dead < size ? "%ezpz_pull can still copy the survivors' variables. " : '';
-    return `${rescue}Restart replaces all ranks.`;
+    return counts.dead < size
+      ? `${restart} the survivors' variables. A dead rank's come from a replica or a snapshot.`
+      : `${restart} the variables of the latest snapshot, if there is one.`;
   }
-  return counts.stuck
-    ? '%ezpz_cluster stacks shows where ranks are stuck. Restart replaces all ranks.'
-    : 'Collectives no longer work. Pull what you need, then restart.';
+  const cause = counts.stuck
+    ? '%ezpz_cluster stacks shows where ranks are stuck.'
+    : 'Collectives no longer work.';
+  return `${cause} ${restart} their variables.`;
 }
 
 function ActionButton({ link, perform, action }: Props & { action: Action }): React.ReactElement {

@@ -78,7 +78,8 @@ class Workbench:
 
     def answer_dialog(self, name):
         dialog = self.page.locator(".jp-Dialog")
-        expect(dialog).to_contain_text("variables on 2 ranks will be lost")
+        fate = "will be lost" if name == "Stop" else "can be copied to the new ranks, or discarded"
+        expect(dialog).to_contain_text(f"variables on 2 ranks {fate}")
         dialog.get_by_role("button", name=name).click()
 
     def pids(self):
@@ -182,11 +183,23 @@ def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     expect(ranks.headline).to_have_text("Busy")
 
     ranks.button("Restart").click()
-    ranks.answer_dialog("Restart")
+    ranks.answer_dialog("Discard Variables")
     expect(output).to_contain_text("Stopped")
     expect(ranks.headline).to_have_text("Idle")
     assert not set(ranks.pids()) & set(before)
     expect(ranks.run("%distributed print('time' in dir(), world_size)")).to_contain_text("False 2")
+
+
+def test_a_variable_survives_restart_with_keeping(ranks):
+    before = ranks.pids()
+    ranks.run("%%distributed\nsurvivor = 41 + rank")
+    ranks.button("Restart").click()
+    expect(ranks.page.get_by_role("button", name="Keep Variables")).to_be_focused()
+    ranks.page.keyboard.press("Enter")
+    expect(ranks.panel.locator(f"tr[title*='process {before[0]} ']")).to_have_count(0)
+    expect(ranks.headline).to_have_text("Idle")
+    assert not set(ranks.pids()) & set(before)
+    expect(ranks.run("%distributed --ranks 1 print('kept', survivor)")).to_contain_text("kept 42")
 
 
 def test_a_dead_rank_is_shown_and_stop_ends_a_background_cell(ranks):

@@ -19,7 +19,7 @@ def ask_control(kernel, content):
 
 
 def ask(kernel, **question):
-    return ask_control(kernel, {"target_name": "ezpz_nb", "version": 1, **question})["ezpz_nb"]
+    return ask_control(kernel, {"target_name": "ezpz_nb", "version": 2, **question})["ezpz_nb"]
 
 
 def await_report(kernel, condition):
@@ -63,7 +63,7 @@ def test_questions_publish_nothing_and_other_targets_are_answered_as_before(nb):
 
 def test_bad_requests_change_nothing(nb):
     before = [rank["pid"] for rank in ask(nb)["ranks"]]
-    assert ask(nb, version=2, action="stop") == {"version": 1}
+    assert ask(nb, version=1, action="stop") == {"version": 2}
     assert "cannot 'explode'" in ask(nb, action="explode")["refusal"]
     for flags, cause in [("-n 1", "running with other flags"), ("now", "not 'now'"), ("'", "quotes")]:
         notice = act(nb, "start", flags=flags)["notice"]
@@ -122,6 +122,27 @@ def test_restart_works_during_a_background_cell(nb, local_cell):
     assert report["counts"] == {"idle": 2} and not before & {rank["pid"] for rank in report["ranks"]}
     assert "Cluster ready" in report["notice"]["text"]
     assert end_local_cell().text == "local\n"
+
+
+def test_a_refusal_to_keep_variables_is_shown_after_its_notes(nb):
+    nb.run(
+        "from ezpz_nb.notebook.output import target\n"
+        "from ezpz_nb.protocol import errors\n"
+        "def refuse(settings, keep):\n"
+        "    progress = target.Notice(target.current_output())\n"
+        "    progress.show('Saving')\n"
+        "    target.current_output().write(f'keep={keep}\\n', 'stderr')\n"
+        "    progress.show('Saved')\n"
+        "    target.Notice(target.current_output()).show('Checking')\n"
+        "    raise errors.UsageError('No room.')\n"
+        "patched = get_ipython().magics_manager.registry['EzpzMagics'].cluster\n"
+        "patched.restart_with = refuse"
+    )
+    try:
+        notice = act(nb, "restart", keep=True)["notice"]
+    finally:
+        nb.run("del patched.restart_with")
+    assert notice["failed"] and notice["text"] == "Saved\nkeep=True\nChecking\nNo room."
 
 
 def world(size):

@@ -23,7 +23,7 @@ from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.status import ClusterStatus
 
 # These four must agree with extensions/src/protocol.ts.
-_VERSION = 1
+_VERSION = 2
 _TARGET = "ezpz_nb"
 _REQUEST = "comm_info_request"
 _ANNOUNCEMENT = "ezpz_nb_loaded"
@@ -40,31 +40,36 @@ class _Task(Output):
         self.action = action
         self.running = True
         self._id = uuid.uuid4().hex
-        self._headline = self._text = self._error = ""
+        self._parts: dict[object, str] = {}  # in order; a display that is updated keeps its place
+        self._failed = False
         self._left_ranks: tuple[str, int] | None = None
         threading.Thread(target=self._run, args=(work, status), name="ezpz_nb panel", daemon=True).start()
 
     def write(self, text: str, stream: str = "stdout") -> None:
-        self._text += text
+        self._parts[object()] = text
 
     def display(self, bundle: Bundle, metadata: Bundle | None = None, display_id: str | None = None) -> None:
-        self._headline = bundle["text/plain"]
+        self._parts[display_id or object()] = f"{bundle['text/plain']}\n"
+
+    def update(self, bundle: Bundle, display_id: str, metadata: Bundle | None = None) -> None:
+        self.display(bundle, metadata, display_id)
 
     def outcome(self, status: ClusterStatus) -> dict[str, Any] | None:
         if self._left_ranks != _identity(status):  # a cell has started or stopped ranks since
-            self._headline = self._text = self._error = ""
+            self._parts = {}
         return self.progress()
 
     def progress(self) -> dict[str, Any] | None:
-        text = self._error or f"{self._headline}\n{self._text}".strip()
-        return {"id": self._id, "text": text, "failed": bool(self._error)} if text else None
+        text = "".join(self._parts.copy().values()).strip()
+        return {"id": self._id, "text": text, "failed": self._failed} if text else None
 
     def _run(self, work: Callable[[], None], status: Callable[[], ClusterStatus]) -> None:
         divert_output(self)
         try:
             work()
         except Exception as error:
-            self._error = str(error) if isinstance(error, EzpzError) else f"{type(error).__name__}: {error}"
+            self._failed = True
+            self.write(str(error) if isinstance(error, EzpzError) else f"{type(error).__name__}: {error}")
         finally:
             self._left_ranks, self.running = _identity(status()), False
 
@@ -80,7 +85,7 @@ class _Panel:
         refusal = None
         if action := request.get("action"):
             try:
-                self._begin(str(action), str(request.get("flags", "")))
+                self._begin(str(action), str(request.get("flags", "")), bool(request.get("keep")))
             except UsageError as error:
                 refusal = str(error)
         task = self._task
@@ -94,12 +99,12 @@ class _Panel:
             **describe_ranks(status, str(request.get("filter", "")), page if isinstance(page, int) else 0),
         }
 
-    def _begin(self, action: str, flags: str) -> None:
+    def _begin(self, action: str, flags: str, keep_variables: bool) -> None:
         earlier = self._task if self._task and self._task.running else None
         work = {
             "start": lambda: self._start(self._expand(flags)),
             "interrupt": lambda: self._interrupt(earlier),
-            "restart": self._restart,
+            "restart": lambda: self._restart(keep_variables),
             "stop": lambda: self._stop(earlier),
         }
         if action not in work:
@@ -131,11 +136,11 @@ class _Panel:
         elif status.state == "busy" and (main := threading.main_thread().ident):
             signal.pthread_kill(main, signal.SIGINT)  # as Stop does: the cell may be waiting for input
 
-    def _restart(self) -> None:
+    def _restart(self, keep_variables: bool) -> None:
         if not self._cluster.status().ranks:
             raise UsageError("No cluster is running: start one.")
         self._interrupt(None)
-        self._cluster.restart_with(None)
+        self._cluster.restart_with(None, keep_variables)
 
     def _stop(self, earlier: _Task | None) -> None:
         self._interrupt(earlier)
