@@ -13,6 +13,7 @@ from benchmarks import (
     output_replay,
     overhead,
     scale,
+    snapshots,
     training_state,
     transfers,
 )
@@ -32,6 +33,8 @@ BENCHMARKS = {
         scale.faults,
         training_state.agreement,
         training_state.deep_model,
+        snapshots.snapshot,
+        snapshots.dead_rank,
         scale.scale,
         output_replay.replay,
         metrics_replay.gathering,

@@ -1,4 +1,4 @@
-"""Random errors and Stops in the training of every kind of model, through a real kernel.
+"""Random errors, Stops and killed ranks in the training of every kind of model, through a real kernel.
 
     python -m benchmarks.soak --trials 1000
 
@@ -46,11 +46,26 @@ KINDS = {
 }
 _TRAIN = "soak.train((main, second), tally)"
 _BEHIND = re.compile(r"`(main|second)\.(\w+)` has not followed")
-_UNMENDED = re.compile(r"half updated|different steps|left alone|cannot make|without agreement|repair failed")
+_UNMENDED = re.compile(
+    r"half updated|different steps|left alone|cannot make|without agreement|repair failed|Not saved|Not restored|Lost there"
+)
+
+
+def _place(rng: random.Random, ranks: int) -> tuple[str, int, int]:
+    return rng.choice(PLACES), rng.randrange(ranks), rng.choice((0, 0, 1, 2, 3, 5, 8))
+
+
+def _kill(kernel: Kernel, rng: random.Random, ranks: int) -> Cell:
+    kernel.run("%ezpz_cluster save soak")
+    cell = kernel.fail(
+        f"%%distributed\nsoak.plan.fault, soak.plan.kills = {_place(rng, ranks)}, True\n{_TRAIN}"
+    )
+    assert cell.reply["ename"] == "RankDied", cell.text
+    return kernel.run("%ezpz_cluster restart --keep-variables", timeout=300)
 
 
 def _fault(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
-    fault = (rng.choice(PLACES), rng.randrange(ranks), rng.choice((0, 0, 1, 2, 3, 5, 8)))
+    fault = _place(rng, ranks)
     cell = kernel.fail(f"%%distributed\nsoak.plan.fault = {fault}\n{_TRAIN}")
     ended = time.time()
     assert cell.error.startswith(f"Rank {fault[1]} raised") and "on purpose" in cell.error, cell.text
@@ -70,35 +85,41 @@ def _stop(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
     return cell, time.time() - began
 
 
-def _soak(kernel: Kernel, rng: random.Random, ranks: int, kind: str, trials: int) -> str:
+def _soak(kernel: Kernel, rng: random.Random, ranks: int, kind: str, trials: int, kills: int) -> str:
     tally: Counter[str] = Counter()
     seconds = []
-    for trial in range(trials):
+    for trial in range(trials + kills):
         if not trial or rng.random() < 0.3:  # the first iterations of a model have faults of their own
             extras = sorted(extra for extra in KINDS[kind] if rng.random() < 0.6)
             build = f"soak.build({kind!r}, set({extras}))"
             fresh = "torch.compiler.reset(); main = second = unbroken = None; gc.collect()"
             kernel.run(f"%%distributed\n{fresh}\nunbroken = {build}", timeout=300)
             kernel.run(f"%%distributed\nmain, second = {build}; tally = soak.make_tally()")
-        cell, took = rng.choice((_fault, _stop))(kernel, rng, ranks)
-        seconds.append(took)
+        if trial < trials:
+            cell, took = rng.choice((_fault, _stop))(kernel, rng, ranks)
+            seconds.append(took)
+        else:
+            cell = _kill(kernel, rng, ranks)
         story = f"{kind} with {extras}, trial {trial}:\n{cell.text}"
-        assert not _UNMENDED.search(cell.error), story
-        behind = _BEHIND.findall(cell.error)
+        assert not _UNMENDED.search(cell.text), story
+        behind = _BEHIND.findall(cell.text)
         for code in (f"soak.resume(main, second, tally, {behind})", "soak.compare((main, second), unbroken)"):
             checked = kernel.run(f"%%distributed --timeout 100\n{code}", check=False, timeout=120)
             assert checked.ok, f"{story}\n{checked.text}"
-        tally.update(copied=bool(re.search("[Cc]opied from", cell.error)), behind=bool(behind))
+        tally.update(copied=bool(re.search("[Cc]opied from", cell.text)), behind=bool(behind))
         kernel.cells.clear()
     return (
-        f"| {kind} | {ranks} | {trials} | {tally['copied']} | {tally['behind']} "
+        f"| {kind} | {ranks} | {trials} | {kills} | {tally['copied']} | {tally['behind']} "
         f"| {median(seconds):.2f} s | {max(seconds):.2f} s |"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--trials", type=int, default=200, help="in all, over all kinds and sizes")
+    parser.add_argument(
+        "--trials", type=int, default=200, help="errors and Stops in all, over all kinds and sizes"
+    )
+    parser.add_argument("--kills", type=int, default=1, help="after those, for each kind and size")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--kinds", nargs="+", default=list(KINDS), choices=list(KINDS))
@@ -106,15 +127,15 @@ def main() -> None:
     os.environ.update(devices.variables())
     runs = [(n, kind) for n in arguments.ranks for kind in arguments.kinds if kind != "hybrid" or n % 4 == 0]
     trials = -(-arguments.trials // len(runs))
-    print("| Model | Ranks | Faults | State copied | Named as behind | Median | Slowest |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Model | Ranks | Errors and Stops | Kills | State copied | Named as behind | Median | Slowest |")
+    print("|---|---|---|---|---|---|---|---|")
     for ranks in arguments.ranks:
         with ezpz_notebook(ranks) as notebook:
             path = f"import gc, sys; sys.path.append({str(Path(__file__).parent)!r})"
             notebook.kernel.run(f"%%distributed\n{path}\nimport soak_ranks as soak", timeout=120)
             for kind in (kind for size, kind in runs if size == ranks):
                 rng = random.Random(f"{arguments.seed} {ranks} {kind}")
-                print(_soak(notebook.kernel, rng, ranks, kind, trials), flush=True)
+                print(_soak(notebook.kernel, rng, ranks, kind, trials, arguments.kills), flush=True)
 
 
 if __name__ == "__main__":

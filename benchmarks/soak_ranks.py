@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import signal
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,7 @@ WIDTH = 16
 @dataclass
 class Plan:
     fault: tuple[str, int, int] | None = None  # the place, the rank, and how often it passes there first
+    kills: bool = False
     raised_at: float = 0.0
 
 
@@ -31,6 +34,8 @@ def trip(place: str) -> None:
     if plan.fault and plan.fault[:2] == (place, dist.get_rank()):
         plan.fault = (place, dist.get_rank(), plan.fault[2] - 1)
         if plan.fault[2] < 0:
+            if plan.kills:
+                os.kill(os.getpid(), signal.SIGKILL)
             plan.raised_at = time.time()
             raise ValueError("on purpose")
 

@@ -44,3 +44,18 @@ def own_kernel(tmp_path_factory, private_state):
     with contextlib.closing(Kernel(tmp_path_factory.mktemp("own"))) as kernel:
         kernel.run("%load_ext ezpz_nb")
         yield kernel
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    """Make kernels of a test's own, with the extension loaded."""
+    kernels = []
+
+    def make(**options):
+        kernels.append(Kernel(tmp_path, **options))
+        kernels[-1].run("%load_ext ezpz_nb")
+        return kernels[-1]
+
+    yield make
+    for kernel in kernels:
+        kernel.close()

@@ -8,7 +8,8 @@ from typing import Any
 from ezpz_nb.training import parts
 from ezpz_nb.training.registry import registry
 
-_CARRIED = ("updates", "updates_before", "torn", "baseline", "led", "pace", "steps_with_all")
+_CARRIED = ("updates", "updates_before", "torn", "baseline", "led", "pace", "born", "steps_with_all")
+_LINKS = ("leader", "inside", "timed_by")
 
 
 def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -18,8 +19,8 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
             "at": references[id(part.item)],
             "kind": type(part).__name__,
             "origin": part.origin,
-            "leader": references.get(id(part.leader.item)) if part.leader else None,
-            "inside": references.get(id(part.inside.item)) if part.inside else None,
+            **{name: (other := getattr(part, name)) and references.get(id(other.item)) for name in _LINKS},
+            "senior": part is registry.senior,
             "sample": part.sample_digest() if isinstance(part, parts.Optimizer) else "",
             **{name: getattr(part, name, None) for name in _CARRIED},
         }
@@ -40,5 +41,6 @@ def restore(records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, An
         vars(part).update({name: record[name] for name in _CARRIED}, sample=record["sample"])
         # Cells are numbered afresh in a new cluster, and would give other objects the same origin.
         part.origin = record["origin"] if "/" in record["origin"] else f"{cluster}/{record['origin']}"
-        part.leader, part.inside = (registry.find(item_at(record[name])) for name in ("leader", "inside"))
-        part.timed_by = part.leader
+        vars(part).update({name: registry.find(item_at(record[name])) for name in _LINKS})
+        if record["senior"]:
+            registry.note_update(part)

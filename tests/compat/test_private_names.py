@@ -89,8 +89,14 @@ numbers = torch.arange(3) + rank
 """
 
 
+# The training above does not reach the code of these abilities, so one name of each shows as much as all.
+UNREACHED = {key: name for key, name in NEEDED if re.match("RESET_(FSDP1|PIPELINE|LOADERS)|SAVE_", key)}
+
+
 @pytest.mark.names
-@pytest.mark.parametrize("key, name", NEEDED)
+@pytest.mark.parametrize(
+    "key, name", [(key, name) for key, name in NEEDED if UNREACHED.get(key, name) == name]
+)
 def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, name, tmp_path):
     hide(name, tmp_path)
     started = own_kernel.run(f"%ezpz_cluster restart -n 2 --env PYTHONPATH={tmp_path}").text

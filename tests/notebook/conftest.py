@@ -3,21 +3,6 @@ import pytest
 from tests.support.kernel import Kernel
 
 
-@pytest.fixture
-def new_kernel(tmp_path):
-    """Make kernels of a test's own, with the extension loaded."""
-    kernels = []
-
-    def make(**options):
-        kernels.append(Kernel(tmp_path, **options))
-        kernels[-1].run("%load_ext ezpz_nb")
-        return kernels[-1]
-
-    yield make
-    for kernel in kernels:
-        kernel.close()
-
-
 @pytest.fixture(scope="session")
 def kernel_with_four_ranks(tmp_path_factory, private_state):
     kernel = Kernel(tmp_path_factory.mktemp("four"))
