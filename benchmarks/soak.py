@@ -47,7 +47,8 @@ KINDS = {
 _TRAIN = "soak.train((main, second), tally)"
 _BEHIND = re.compile(r"`(main|second)\.(\w+)` has not followed")
 _UNMENDED = re.compile(
-    r"half updated|different steps|left alone|cannot make|without agreement|repair failed|Not saved|Not restored|Lost there"
+    r"half updated|different steps|left alone|cannot make|without agreement|repair failed|"
+    "Not saved|Not restored|Lost there"
 )
 
 
@@ -71,6 +72,7 @@ def _fault(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]
     assert cell.error.startswith(f"Rank {fault[1]} raised") and "on purpose" in cell.error, cell.text
     kernel.run(f"%%distributed --ranks {fault[1]}\nraised_at = soak.plan.raised_at")
     kernel.run(f"%ezpz_pull raised_at --rank {fault[1]}")
+    kernel.run(f"%%distributed --ranks {fault[1]}\ndel raised_at")
     return cell, ended - kernel.value("raised_at")
 
 

@@ -136,7 +136,7 @@ class Restore:
 
     def commit(self, namespace: dict[str, Any]) -> None:
         for source in filter(None, (self._own, self._main)):
-            records.restore(source.index["parts"], source.objects, source.cluster)
+            records.restore(source.index["parts"], source.objects, source.cluster, source is self._own)
         process.set_settings(self._main.index["process"])
         if random := self._values.pop(RANDOM, None):
             randomness.set_state(random)

@@ -81,14 +81,15 @@ class Part:
     def copy(self, copier: Copier, device: torch.device) -> None:
         """Collective: take the source's state, and its counts."""
         if dist.get_rank() == copier.source:
-            copier.send(lambda: [self.state(), self.updates - self.updates_before, self.led, self.pace])
+            copier.send(lambda: [self.state(), self.updates, self.updates_before, self.led, self.pace])
             return
-        state, in_cell, self.led, self.pace = copier.receive([self.state()], device)
+        state, *counts = copier.receive([self.state()], device)
         try:
             self.load(state)
         except Exception as error:
             raise NotCopied(f"The state of rank {copier.source} cannot be loaded: {error}") from error
-        self.updates, self.torn = self.updates_before + in_cell, False
+        self.updates, self.updates_before, self.led, self.pace = counts
+        self.torn = False
 
 
 def _overwrite(tensors: Iterable[torch.Tensor], values: Iterable[torch.Tensor]) -> None:

@@ -29,7 +29,11 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def restore(records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, Any]], cluster: str) -> None:
+def restore(
+    records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, Any]], cluster: str, is_older: bool
+) -> None:
+    """If the records are older than the other ranks', what they say of their latest cell is left out."""
+
     def item_at(reference: Sequence[Any] | None) -> Any:
         return objects.get(reference[0], {}).get(reference[1]) if reference else None
 
@@ -42,5 +46,7 @@ def restore(records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, An
         # Cells are numbered afresh in a new cluster, and would give other objects the same origin.
         part.origin = record["origin"] if "/" in record["origin"] else f"{cluster}/{record['origin']}"
         vars(part).update({name: registry.find(item_at(record[name])) for name in _LINKS})
-        if record["senior"]:
+        if is_older:
+            part.begin_cell()
+        elif record["senior"]:
             registry.note_update(part)

@@ -139,7 +139,7 @@ class Surveyor:
     def _view(self, part: Part, names: Names, keys: dict[int, str]) -> PartView:
         team, together = _team(part)
         parameters, in_cell = part.parameters(), part.updates - part.updates_before
-        trains = part.role == "optimizer" and (in_cell or part.torn) and parameters
+        trains = part.role == "optimizer" and parameters
         return {
             "name": names.of(part.item),
             "role": part.role,

@@ -169,7 +169,10 @@ def test_replicas_inside_an_object_are_brought_up_to_date(lab):
     lab.run("%ezpz_cluster save")
     step = "box.model(torch.ones(8, device=device)).sum().backward(); box.opt.step()"
     fails_on_ranks(lab, f"for _ in range(3): {step}\nrank and {KILL}; dist.barrier()")
-    assert "copied from rank 0 to rank 1" in lab.run("%ezpz_cluster restart --keep-variables").text
+    assert (
+        "from rank 0 to rank 1: `box.model` and `box.opt`"
+        in lab.run("%ezpz_cluster restart --keep-variables").text
+    )
     one, other = by_rank(
         lab, "[(each.sum().item(), int(box.opt.state[each]['step'])) for each in box.model.parameters()]"
     )

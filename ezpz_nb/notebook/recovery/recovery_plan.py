@@ -53,6 +53,7 @@ class Copy:
     twins: Twins
     source: int
     targets: list[int]
+    revives: bool  # its targets are all new ranks, in place of dead ones
 
 
 def match(surveys: Surveys) -> list[Twins]:
@@ -147,7 +148,7 @@ def copies(surveys: Surveys, ran: Collection[int], revived: Collection[int] = ()
             continue
         wanted = _place(twins.views[source])
         if targets := [rank for rank, view in twins.views.items() if _place(view) != wanted]:
-            chosen.append(Copy(twins, source, targets))
+            chosen.append(Copy(twins, source, targets, set(targets) <= set(revived)))
     return chosen
 
 

@@ -46,8 +46,10 @@ def _copied(copies: list[Copy]) -> Iterator[str]:
     for copy in copies:
         twins, route = copy.twins, f"from rank {copy.source} to {name_ranks(copy.targets)}"
         view = twins.views[copy.source]
-        if twins.role == "optimizer":
-            model = view["model"] or next(filter(None, twins.values("model")))
+        if twins.role == "optimizer" and copy.revives:
+            alike.setdefault(route, []).extend([view["model"] or "its model", view["name"]])
+        elif twins.role == "optimizer":
+            model = view["model"]
             yield (
                 f"The replicas of {model} had come apart (steps of {view['name']} in this cell: "
                 f"{_progress(twins, twins.views)}). Its parameters and optimizer state were copied {route}. "
