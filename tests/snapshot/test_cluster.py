@@ -245,7 +245,7 @@ def test_autosave_keeps_two_and_outlives_the_kernel(new_kernel, tmp_path):
     assert_all_end(processes)
     assert len(saved(tmp_path)) in (2, 3)  # the kill may fall before the oldest is removed
     later = new_kernel()
-    assert "%ezpz_cluster restore brings it back" in later.run("%ezpz_cluster start -n 2").text
+    assert "%ezpz_cluster restore outputs/snapshots/" in later.run("%ezpz_cluster start -n 2").text
     later.run("%ezpz_cluster restore")
     assert by_rank(later, "schedule.last_epoch") == [saved(tmp_path)[-1].step] * 2
 

@@ -69,6 +69,7 @@ class ClusterState:
     returned: frozenset[int] = frozenset()  # back from silence, and the user does not know yet
     damage: Damage | None = None
     repairing: bool = False
+    spoilt: frozenset[int] = frozenset()  # the ranks whose devices cannot be used again
     lost_collectives: str | None = None  # why, after a repair has failed
 
     @property
@@ -199,6 +200,9 @@ class Transitions:
 
     def repair_ended(self) -> None:
         self._set(repairing=False, damage=None)
+
+    def devices_spoilt(self, ranks: Collection[int]) -> None:
+        self._set(spoilt=self.state.spoilt.union(ranks))
 
     def collectives_lost(self, why: str) -> None:
         self._set(lost_collectives=why)

@@ -60,6 +60,7 @@ def give_up_devices(ranks: Ranks, spoilt: Collection[int]) -> str:
         f"After this error the device of {name_ranks(spoilt)} cannot be used again: the tensors on it and "
         "collectives are lost. Other variables are intact."
     )
+    ranks.change.devices_spoilt(spoilt)
     return _give_up(ranks, set(ranks.state.alive) - set(spoilt), why)
 
 

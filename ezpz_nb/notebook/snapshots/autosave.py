@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 import threading
 import time
 from collections import Counter
@@ -36,9 +37,10 @@ def mention_unasked(output: Output) -> None:
     """At a start: point to work that an earlier cluster has left in this folder."""
     found = folders.listed()
     if found and found[-1].reason != "save":
+        path = shlex.quote(folders.shown(found[-1].path))
         why = "ahead of its job's end" if found[-1].reason == JOB_END else "without being asked"
         output.write(
-            f"An earlier cluster saved {found[-1].describe()} {why}: %ezpz_cluster restore brings it back.\n"
+            f"An earlier cluster saved {found[-1].describe()} {why}: %ezpz_cluster restore {path} brings it back.\n"
         )
 
 
@@ -73,6 +75,7 @@ class Autosaver:
             state.dead
             or state.stuck
             or state.damage
+            or state.lost_collectives
             or (not state.in_cell and state.activity == self._lineage.saved_at)
         ):
             return False

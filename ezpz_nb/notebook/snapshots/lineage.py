@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -49,7 +50,7 @@ class Lineage:
     ) -> tuple[Snapshot, list[str]]:
         with exchange.alone(ranks):
             state = ranks.state
-            earlier = self.latest() if state.dead or state.stuck else None
+            earlier = self.latest() if state.dead or state.stuck or state.spoilt else None
             snapshot, notes = saving.save(
                 ranks, saving.Order(reason, self.name, path, earlier, patience), notice
             )
@@ -106,7 +107,7 @@ class Lineage:
             whole = self.restore(replace(), snapshot, output, text)
         except (EzpzError, KeyboardInterrupt) as error:
             kind = CellInterrupted if isinstance(error, KeyboardInterrupt) else type(error)
-            path = folders.shown(snapshot.path)
+            path = shlex.quote(folders.shown(snapshot.path))
             raise kind(
                 f"{str(error) or 'Stopped.'}\nThe variables are safe: %ezpz_cluster restore {path}"
             ) from None

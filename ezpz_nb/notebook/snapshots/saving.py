@@ -83,7 +83,7 @@ def _answering(ranks: Ranks) -> set[int]:
     silent = set(state.stuck) - set(
         ranks.owner.run(ranks.poll(state.stuck, requests.SendProgress(), _ANSWER_SECONDS))
     )
-    if not (present := set(state.alive) - silent):
+    if not (present := set(state.alive) - silent - state.spoilt):
         raise ShardsGone("No rank can answer.")
     return present
 
