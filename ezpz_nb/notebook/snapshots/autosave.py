@@ -40,7 +40,8 @@ def mention_unasked(output: Output) -> None:
         path = shlex.quote(folders.shown(found[-1].path))
         why = "ahead of its job's end" if found[-1].reason == JOB_END else "without being asked"
         output.write(
-            f"An earlier cluster saved {found[-1].describe()} {why}: %ezpz_cluster restore {path} brings it back.\n"
+            f"An earlier cluster saved {found[-1].describe()} {why}: "
+            f"%ezpz_cluster restore {path} brings it back.\n"
         )
 
 
