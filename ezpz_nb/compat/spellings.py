@@ -3,6 +3,7 @@
 COMPILED_MODULE = "_orig_mod"
 COMPILER_PACKAGE = "torch._dynamo"
 COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")  # that run only while it compiles
+COMPILED_CALL_FILE = "_dynamo/eval_frame.py"
 FSDP_ATTRIBUTES = "__composable_api_state_key"  # a prefix
 BACKWARD_FRAME = "_engine_run_backward"
 DDP_COLLECTIVES = ("_broadcast_coalesced", "_rebuild_buckets")

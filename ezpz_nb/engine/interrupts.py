@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from ezpz_nb.compat import loaders
-from ezpz_nb.compat.spellings import COMPILER_FILES
+from ezpz_nb.compat.spellings import COMPILED_CALL_FILE, COMPILER_FILES
 from ezpz_nb.engine import stacks
 from ezpz_nb.training.updates import status
 
@@ -31,8 +31,11 @@ def _in_pass(frame: FrameType) -> bool:
     return frame.f_code.co_name in ("forward", "backward")
 
 
-def _enters_or_exits(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("__enter__", "__exit__")
+def _is_delicate(frame: FrameType) -> bool:
+    # A `with` that is cut short on its way in or out never undoes its change, as in no_sync(). And in a
+    # compiled call, Python is also called from C++ that expects no exception.
+    code = frame.f_code
+    return code.co_name in ("__enter__", "__exit__") or code.co_filename.endswith(COMPILED_CALL_FILE)
 
 
 def _in_library_import(frame: FrameType) -> bool:
@@ -49,7 +52,7 @@ class Interrupts:
         self.delivered = False
         self._requested_at: float | None = None
         self._forced = False
-        self._spared_until = 0.0  # the end of the update that Stop had to wait for
+        self._spared_until = 0.0  # the end of the update, import or compilation that Stop had to wait for
         self._postponed = 0
         self._cell = 0
         self._began = 0.0
@@ -135,29 +138,30 @@ class Interrupts:
         frames = list(stacks.outwards(frame))
         if any(each.f_code is self._on_unraisable.__code__ for each in frames):  # it would be dropped there
             return
-        waited = time.monotonic() - requested_at
-        if waited < _IMPORT_PATIENCE_SECONDS and any(map(_in_library_import, frames)):
-            return
+        now = time.monotonic()
+        if now < requested_at + _IMPORT_PATIENCE_SECONDS and self._must_not_be_cut(frames):
+            self._spared_until = now
+        elif now > max(requested_at, self._spared_until) + _PATIENCE_SECONDS or self._is_good_place(frames):
+            loaders.note_stop(frames)
+            self._raise()
+
+    def _must_not_be_cut(self, frames: list[FrameType]) -> bool:
         # The compiler swallows an interrupt or turns it into an error, and patches torch while it works.
         compiling = any(each.f_code.co_filename.endswith(COMPILER_FILES) for each in frames)
-        if waited < _IMPORT_PATIENCE_SECONDS and compiling and not self._forced:
-            return
+        return (compiling and not self._forced) or any(map(_in_library_import, frames))
+
+    def _is_good_place(self, frames: list[FrameType]) -> bool:
         # After an update come the scheduler, the average and the user's counters, which belong with it.
-        after_update = status.ended_at > requested_at - _PATIENCE_SECONDS
-        patient = time.monotonic() < max(requested_at, self._spared_until) + _PATIENCE_SECONDS
-        if after_update and patient and not self._forced and not any(map(_in_pass, frames)):
-            return
-        if waited < _PATIENCE_SECONDS:
-            in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
-            # A loop that prints takes the signal in our write(), where it lets go of the GIL.
-            delicate = stacks.in_engine(frame) and frame.f_code.co_name != "write"
-            if delicate or not in_user_code or sys.exc_info()[1]:
-                return
-            # A `with` that is cut short on its way in or out never undoes its change, as in no_sync().
-            if loaders.is_delicate(frames) or any(map(_enters_or_exits, frames)):
-                return
-        loaders.note_stop(frames)
-        self._raise()
+        after_update = status.ended_at > (self._requested_at or 0) - _PATIENCE_SECONDS
+        if after_update and not self._forced and not any(map(_in_pass, frames)):
+            return False
+        in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
+        # A loop that prints takes the signal in our write(), where it lets go of the GIL.
+        in_ours = stacks.in_engine(frames[0]) and frames[0].f_code.co_name != "write"
+        delicate = (
+            in_ours or sys.exc_info()[1] or loaders.is_delicate(frames) or any(map(_is_delicate, frames))
+        )
+        return in_user_code and not delicate
 
     def _raise(self) -> None:
         self._requested_at, self.delivered = None, True

@@ -41,7 +41,8 @@ def message_of(error: BaseException) -> str:
 
 
 def kind_of(error: BaseException) -> str:
-    if isinstance(error, KeyboardInterrupt):
+    # Python makes a SystemError of an interrupt that compiled code did not expect.
+    if isinstance(error.__cause__ if isinstance(error, SystemError) else error, KeyboardInterrupt):
         return "interrupt"
     for link in _chain(error):
         if isinstance(link, GroupAbandoned) or _BROKEN_CONNECTION.search(message_of(link)):
