@@ -113,7 +113,7 @@ RESET_DDP = Ability(
     Names("distributed.Reducer", "_check_reducer_finalized _push_all_rebuilt_params _rebuild_buckets"),
     Names(_DDP_SOURCE, "_has_rebuilt_buckets"),
     Names(_DDP, "_update_process_group", since=(2, 2)),
-    Names(_DDP_SOURCE, "_static_graph_delay_allreduce_enqueued", since=(2, 2)),
+    Names(_DDP_SOURCE, "_static_graph_delay_allreduce_enqueued"),
     Names(_DDP, "_build_params_for_reducer _ddp_init_helper _get_ddp_logging_data", before=(2, 2)),
     Names("distributed.Reducer", "_remove_autograd_hooks", before=(2, 2)),
 )

@@ -29,16 +29,18 @@ def reset(ddp: Any, has_updated: bool) -> bool:
     """Forget the iteration. All replicas must do so together. Return whether this torch can."""
     if not RESET_DDP.on:
         return False
-    if torch_version() < (2, 2):
-        return _replace_reducer(ddp)
     recording = getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
     flags = torch.tensor([not ddp._has_rebuilt_buckets, recording, has_updated], device=ddp.device).int()
     dist.all_reduce(flags, dist.ReduceOp.MAX, ddp.process_group)
     unsettled, recording, has_updated = flags.tolist()
+    if unsettled and recording and not has_updated:  # a static graph is recorded only once
+        return False
+    if torch_version() < (2, 2):
+        return _replace_reducer(ddp)
     ddp._update_process_group(ddp.process_group)
     if unsettled:
         _agree_on_buckets(ddp)
-    return not (unsettled and recording and not has_updated)  # a static graph is recorded only once
+    return True
 
 
 def _agree_on_buckets(ddp: Any) -> None:
