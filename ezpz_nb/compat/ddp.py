@@ -36,7 +36,7 @@ def reset(ddp: Any, has_updated: bool) -> bool:
     if unsettled and recording and not has_updated:  # a static graph is recorded only once
         return False
     if torch_version() < (2, 2):
-        return _replace_reducer(ddp)
+        return _replace_reducer(ddp, unsettled)
     ddp._update_process_group(ddp.process_group)
     if unsettled:
         _agree_on_buckets(ddp)
@@ -50,9 +50,9 @@ def _agree_on_buckets(ddp: Any) -> None:
     ddp._update_process_group(ddp.process_group)  # so that it still learns the order of a real backward
 
 
-def _replace_reducer(ddp: Any) -> bool:
+def _replace_reducer(ddp: Any, unsettled: bool) -> bool:
     if ddp.static_graph or ddp._get_ddp_logging_data().get("comm_hook"):  # a new reducer would lose these
-        return not is_in_backward(ddp)
+        return not (ddp.static_graph or unsettled or is_in_backward(ddp))
     ddp.reducer._remove_autograd_hooks()
     ddp._ddp_init_helper(*ddp._build_params_for_reducer(), {}, False)
     ddp._has_rebuilt_buckets = False

@@ -263,7 +263,7 @@ def test_a_static_graph_trains_on_or_says_what_to_rebuild(lab, turn):
     on_ranks(lab, "model = DDP(make(), static_graph=True); opt = Adam(model.parameters(), 0.01)")
     code = f"train(model, opt, range({turn})); loss = loss_of(model, {turn}); assert rank; loss.backward()"
     error = fails_on_ranks(lab, code).error
-    if turn == 0:
+    if turn == 0 or torch_version() < (2, 2):
         assert "cannot make `model` forget" in error
         assert "newly wrapped model" in fails_on_ranks(lab, "train(model, opt, [0])").error
         on_ranks(lab, "model = DDP(model.module, static_graph=True)")
