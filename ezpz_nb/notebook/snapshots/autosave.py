@@ -72,13 +72,10 @@ class Autosaver:
         """Return whether there is no need to try again soon."""
         ranks, began = self._ranks, time.time()
         state = ranks.state
-        if (
-            state.dead
-            or state.stuck
-            or state.damage
-            or state.lost_collectives
-            or (not state.in_cell and state.activity == self._lineage.saved_at)
-        ):
+        # A broken cluster's snapshot would push out a whole one, but it is better than none at the job's end.
+        if reason == AUTOSAVE and (state.dead or state.stuck or state.damage or state.lost_collectives):
+            return False
+        if not state.in_cell and state.activity == self._lineage.saved_at:
             return False
         try:
             if state.in_cell and not self._all_log():

@@ -48,7 +48,8 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
         with exchange.at_one_step(ranks, sorted(present), order.patience):
             asked = {rank: requests.PrepareSave(job, rank in aside, after_fault) for rank in present}
             contents = work.ask_each(ranks, asked, notice, "Reading the variables")
-            _require_one_moment(ranks, contents, state.last_cell)
+            if order.reason != "restart":  # that has stopped the cell itself
+                _require_one_moment(ranks, contents, state.last_cell)
             stand_ins = _stand_ins(contents, state.size)
             places, total = _share_out(contents)
             _require_room(
