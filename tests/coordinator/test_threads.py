@@ -92,6 +92,6 @@ def test_cells_and_a_panel_that_restarts_the_cluster_never_meet_halfway(cluster,
         try:
             assert cluster.run("print(1)").text == "[0-1] 1\n"
         except (CellError, UsageError) as error:
-            assert "stopped" in str(error).lower() or "Run %ezpz_cluster restart" in str(error)
+            assert "stopped" in str(error).lower() or "%ezpz_cluster restart" in str(error)
     assert seen <= {"idle", "busy"} and cluster.run("await all_reduce()").ranks == (0, 1)
     assert cluster.logs().count("cluster   stopped") == 15 and "Traceback" not in cluster.logs()

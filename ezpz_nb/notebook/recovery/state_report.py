@@ -66,7 +66,10 @@ def _unfinished(twins: Twins, ran: Collection[int]) -> str:
     views = {rank: view for rank, view in twins.views.items() if rank in ran}
     if torn := [rank for rank, view in views.items() if view["torn"]]:
         what = views[torn[0]]["model"] or "it"
-        return f"An update of {name} was cut short on {name_ranks(torn)}, so take it that {what} is half updated: {_REMEDY}"
+        return (
+            f"An update of {name} was cut short on {name_ranks(torn)}, "
+            f"so take it that {what} is half updated: {_REMEDY}"
+        )
     if role in ("optimizer", "follower") and len({view["updates"] for view in views.values()}) > 1:
         return (
             f"Ranks stopped at different steps of {name} ({_progress(twins, ran)}). {_why_not_copied(twins)}"
