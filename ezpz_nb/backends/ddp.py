@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ezpz_nb.backends import tensor_files
+from ezpz_nb.backends import checkpoint, tensor_files
 from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import DDPOptions
 from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.backends.wrap import replicate
-from ezpz_nb.compat.ddp import forget_reduction
+from ezpz_nb.compat.ddp import forget_reduction, gradient_order, set_order
+from ezpz_nb.dist.collectives import gather_objects
 
 
 class DDPBackend(SteppingBackend):
@@ -54,6 +57,17 @@ class DDPBackend(SteppingBackend):
         if isinstance(self.model, DistributedDataParallel):
             forget_reduction(self.model)
         super()._discard()
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        leads = isinstance(self.model, DistributedDataParallel) and dist.get_rank(self._replicas) == 0
+        orders = gather_objects(gradient_order(self.model) if leads else None)
+        return {**super()._write(folder), "gradient_orders": orders}
+
+    def _read(self, saved: checkpoint.Saved) -> None:
+        super()._read(saved)
+        orders = saved.facts.get("gradient_orders", ())
+        if isinstance(self.model, DistributedDataParallel) and len(orders) == self.world_size:
+            set_order(self.model, orders[dist.get_process_group_ranks(self._replicas)[0]])
 
     def _holdings(self) -> tensor_files.Holdings:
         holdings = super()._holdings()

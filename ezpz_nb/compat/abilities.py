@@ -114,8 +114,7 @@ RESET_DDP = Ability(
     Names(_DDP_SOURCE, "_has_rebuilt_buckets"),
     Names(_DDP, "_update_process_group", since=(2, 2)),
     Names(_DDP_SOURCE, "_static_graph_delay_allreduce_enqueued", since=(2, 2)),
-    Names(_DDP, "_build_params_for_reducer _ddp_init_helper _get_ddp_logging_data", before=(2, 2)),
-    Names("distributed.Reducer", "_remove_autograd_hooks", before=(2, 2)),
+    Names(_DDP, "_ddp_init_helper", before=(2, 2)),
 )
 RESET_FSDP = Ability(
     "an FSDP2 model must be sharded again after a fault in training",
@@ -170,6 +169,18 @@ RESET_LOADERS = Ability(
 SAVE_HOOKS = Ability(
     "snapshots leave out the hooks on tensors: register them again after a restore",
     Names("Tensor", "_backward_hooks _post_accumulate_grad_hooks"),
+)
+ORDER_DDP = Ability(
+    "a restored DDP model may differ in its last bits, and needs its communication hook registered again",
+    Names(_DDP, "_build_params_for_reducer _get_ddp_logging_data"),
+    Names("distributed.Reducer", "_remove_autograd_hooks"),
+    Names(_DDP_SOURCE, "_comm_hooks", since=(2, 3)),
+)
+READ_FSDP1 = Ability(
+    "read_snapshot gives only each rank's flat share of a FullyShardedDataParallel model",
+    Names(
+        "distributed/fsdp/*.py", "_local_shard _param_infos _shapes _shard_param_infos _shared_param_infos"
+    ),
 )
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ezpz_nb.compat.abilities import RESET_FSDP, RESET_FSDP1, torch_version
+from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP, RESET_FSDP1, torch_version
 
 # What FSDP's objects hold only between the start of a forward pass and the end of its backward.
 _WITHIN_AN_ITERATION = {
@@ -104,3 +104,17 @@ def _forget_flat_parameter(handle: Any) -> None:
     vars(flat).pop("_saved_grad_shard", None)
     handle.reshard(True)
     handle.post_reshard()
+
+
+def flat_shards(wrapper: Any) -> dict[tuple[int, str], tuple[Any, Any, int]]:
+    """By a module's id and a parameter's name in it: this rank's slice, the whole shape, and the offset."""
+    if not (READ_FSDP1.on and RESET_FSDP1.on and wrapper._handle):
+        return {}
+    flat, shards = wrapper._handle.flat_param, {}
+    own = getattr(flat, "_local_shard", flat).detach()  # the first forward pass sets it
+    for (name, module, _), shape, share in zip(flat._param_infos, flat._shapes, flat._shard_param_infos):
+        piece = own.narrow(0, share.offset_in_shard or 0, share.numel_in_shard or 0)
+        shards[id(module), name] = (piece, shape, share.intra_param_start_idx or 0)
+    for tied in flat._shared_param_infos:
+        shards[id(tied.module), tied.param_name] = shards[id(tied.prim_module), tied.prim_param_name]
+    return shards

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ezpz_nb.compat import c10d
+from ezpz_nb.compat import c10d, ddp
 from ezpz_nb.compat.abilities import SAVE_HOOKS
 
 # What unpickling leaves for when a whole variable is there, since parts of it may refer to each other.
@@ -19,11 +19,15 @@ _CONTRACT = "torch.distributed._composable.contract"
 _KEYS = ("STATE_KEY", "REGISTRY_KEY")  # attributes of an FSDP2 module, whose names each process draws anew
 
 
-def hooks_of(tensor: Any) -> tuple[list[Any], list[Any]]:
-    """Return a tensor's hooks on its gradient, and those after its accumulation."""
-    if not SAVE_HOOKS.on:
-        return [], []
-    return [*(tensor._backward_hooks or {}).values()], [*(tensor._post_accumulate_grad_hooks or {}).values()]
+def hooks_of(tensor: Any) -> dict[str, Any]:
+    """The very dicts, by attribute, since the hooks' handles refer to them."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks") if SAVE_HOOKS.on else ()
+    return {name: hooks for name in names if (hooks := getattr(tensor, name))}
+
+
+def attributes_of(tensor: Any) -> dict[str, Any]:
+    """Without the node of the graph that FullyShardedDataParallel holds from forward to backward."""
+    return {name: each for name, each in vars(tensor).items() if name != "_post_backward_hook_state"}
 
 
 def reduce_loader(loader: Any) -> Any:
@@ -34,6 +38,10 @@ def reduce_loader(loader: Any) -> Any:
 def reduce_distributed(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, DistributedDataParallel):
+        if not ddp.can_renew(value):
+            raise TypeError(
+                "its DDP has a hook inside torch that cannot be set again: keep its .module, and wrap that again"
+            )
         state = {name: each for name, each in vars(value).items() if name not in ("reducer", "logger")}
         return _blank, (kind,), state, None, None, _fill_ddp
     if issubclass(kind, torch.nn.Module) and hasattr(kind, "_get_fsdp_state"):
@@ -47,7 +55,13 @@ def reduce_distributed(value: Any) -> Any:
             {name: _by_group(each) if "dim_group" in name else each for name, each in kept.items()},
         )
     if kind.__name__ in ("Stream", "Event") and kind.__module__.startswith("torch"):
+        if getattr(value, "stream_id", None) == 0 and value.device.type != "cpu":
+            return getattr(torch, value.device.type).current_stream, ()  # the one that computes
         return kind, ()
+    if kind.__name__.endswith("FSDPDeviceHandle"):  # until it is filled, its __getattr__ never ends
+        return _blank, (kind,), vars(value), None, None, _fill
+    if kind.__name__ == "PowerSGDState":  # its own __getstate__ drops its group
+        return _blank, (kind,), {name: getattr(value, name) for name in kind.__slots__}, None, None, _fill
     return NotImplemented
 
 
@@ -55,10 +69,14 @@ def _blank(kind: type) -> Any:
     return object.__new__(kind)
 
 
-def _fill_ddp(ddp: Any, state: dict[str, Any]) -> None:
-    vars(ddp).update(state)
-    fresh = {"_has_rebuilt_buckets": False, "_static_graph_delay_allreduce_enqueued": False}
-    unfinished.append(functools.partial(DistributedDataParallel.__setstate__, ddp, {**state, **fresh}))
+def _fill(value: Any, state: dict[str, Any]) -> None:
+    for name, each in state.items():
+        setattr(value, name, each)
+
+
+def _fill_ddp(model: Any, state: dict[str, Any]) -> None:
+    vars(model).update(state)
+    unfinished.append(functools.partial(ddp.renew, model))
 
 
 def _reduce_sharded(module: Any) -> Any:

@@ -1,6 +1,8 @@
 """Private names that are only compared with what torch shows: in attributes, frames and operators."""
 
 COMPILED_MODULE = "_orig_mod"
+COMPILED_CALL = "_compiled_call_impl"
+WRAPPED_MODULES = (COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 COMPILER_PACKAGE = "torch._dynamo"
 COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")  # that run only while it compiles
 FSDP_ATTRIBUTES = "__composable_api_state_key"  # a prefix

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import threading
+import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,15 +14,17 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ezpz_nb.compat import pickling
+from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.dist import placement, world
 from ezpz_nb.dist.devices import own_device
+from ezpz_nb.snapshot import deepspeed_private, functions
 from ezpz_nb.training.tensors import is_instance
 
 _LOCKS: dict[type, Callable[[], Any]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
 }
+_CACHED = type(functools.cache(len))
 
 
 def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
@@ -41,6 +45,9 @@ def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
     if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
         # Its own __getstate__ drops its hooks, a subclass's attributes, and what a scheduler has put there.
         return _optimizer, (kind,), vars(value), None, None, _fill
+    if kind is types.MethodType and isinstance(value.__self__, torch.optim.Optimizer):
+        if getattr(type(value.__self__), value.__name__, None) is value.__func__:
+            return _method, (value.__self__, value.__name__)
     if issubclass(kind, DataLoader):
         return pickling.reduce_loader(value)
     if any(base.__name__ == "GradScaler" and base.__module__.startswith("torch.") for base in kind.__mro__):
@@ -65,7 +72,14 @@ def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
             value.shape,
             order,
         )
-    return pickling.reduce_distributed(value)
+    if kind is _CACHED and not functions.is_importable(value):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    reduced = pickling.reduce_distributed(value)
+    if reduced is NotImplemented:
+        reduced = deepspeed_private.reduce(value)
+    if reduced is NotImplemented and issubclass(kind, torch.nn.Module):
+        return compiling.reduce(value)
+    return reduced
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -80,9 +94,12 @@ def _reduce_tensor(tensor: Any, keeps_gradient: Callable[[torch.Tensor], bool]) 
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         return _same, (tensor.wait(),)
     # The graph behind a result is not kept. Without requires_grad, backward says so and does not just pass.
-    leaf = tensor.is_leaf
+    try:
+        leaf = tensor.is_leaf
+    except RuntimeError:  # a view whose base has changed since, as FullyShardedDataParallel leaves them
+        leaf = False
     gradient = tensor.grad if leaf and keeps_gradient(tensor) else None
-    extras = (gradient, pickling.hooks_of(tensor) if leaf else ([], []))
+    extras = (gradient, pickling.hooks_of(tensor) if leaf else {})
     if hasattr(tensor, "__tensor_flatten__"):  # torch itself cannot pickle a DTensor that has an offset
         names, context = tensor.__tensor_flatten__()
         pieces = ({name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride())
@@ -98,7 +115,7 @@ def _reduce_tensor(tensor: Any, keeps_gradient: Callable[[torch.Tensor], bool]) 
         type(tensor) is torch.nn.Parameter,
         leaf and tensor.requires_grad,
     )
-    return _tensor, arguments, (vars(tensor), *extras), None, None, _fill_tensor
+    return _tensor, arguments, (pickling.attributes_of(tensor), *extras), None, None, _fill_tensor
 
 
 def view(storage: Any, dtype: torch.dtype, offset: int, shape: Any, stride: Any) -> torch.Tensor:
@@ -121,18 +138,23 @@ def _wrapper(kind: Any, pieces: tuple[Any, ...], trains: bool) -> Any:
 
 
 def _fill_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], Any, Any]) -> None:
-    attributes, gradient, (on_gradient, on_accumulation) = state
+    attributes, gradient, hooks = state
     vars(tensor).update(attributes)
-    if gradient is not None:
+    if gradient is not None and (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
+        data, tensor.data = tensor.data, gradient  # a shard that accumulates the gradient of its whole
+        tensor.grad, tensor.data = gradient, data
+    elif gradient is not None:
         tensor.grad = gradient
-    for hook in on_gradient:
-        tensor.register_hook(hook)
-    for hook in on_accumulation:
-        tensor.register_post_accumulate_grad_hook(hook)
+    for name, each in hooks.items():
+        setattr(tensor, name, each)
 
 
 def _same(value: Any) -> Any:
     return value
+
+
+def _cached(function: Any, settings: dict[str, Any]) -> Any:
+    return functools.lru_cache(**settings)(function)
 
 
 def _generator(device: torch.device, state: torch.Tensor) -> torch.Generator:
@@ -155,6 +177,11 @@ def _optimizer(kind: Any) -> Any:
     optimizer = _new(kind)
     torch.optim.Optimizer.__setstate__(optimizer, {"defaults": {}})  # it makes the class run step hooks
     return optimizer
+
+
+def _method(optimizer: Any, name: str) -> Any:
+    """A class's `step` gets its hooks only with its first instance."""
+    return types.MethodType(getattr(type(optimizer), name), optimizer)
 
 
 def _fill(value: Any, state: dict[str, Any]) -> None:

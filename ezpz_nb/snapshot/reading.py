@@ -49,11 +49,15 @@ class _Tensors(Mapping[str, torch.Tensor]):
         if "whole" not in entry:
             return self._piece(self._rank, entry)
         whole = torch.zeros(entry["whole"], dtype=getattr(torch, entry["dtype"]))
+        target, filled = whole.view(-1) if entry.get("flat") else whole, 0
         for rank in entry["team"]:
-            shard = self._index(rank)["tensors"][name]
-            region = tuple(slice(start, start + size) for start, size in zip(shard["at"], shard["shape"]))
-            if (piece := self._piece(rank, shard)).numel():
-                whole[region] = piece
+            if shard := self._index(rank)["tensors"].get(name):
+                region = tuple(slice(start, start + size) for start, size in zip(shard["at"], shard["shape"]))
+                if (piece := self._piece(rank, shard)).numel():
+                    target[region] = piece
+                    filled += piece.numel()
+        if filled < whole.numel():
+            raise UsageError(f"Some shards of {name} are not in this snapshot: read an earlier one.")
         return whole
 
     def _piece(self, rank: int, entry: dict[str, Any]) -> torch.Tensor:
