@@ -116,6 +116,11 @@ def rebuild() -> None:
         build(_groups.layout, _groups.backends, _groups.timeout)
 
 
+def describe() -> tuple[tuple[int, ...], dict[str, str]] | None:
+    """The last layout's sizes and backends, even if its groups have been closed."""
+    return (_groups.layout.shape, dict(_groups.backends)) if _groups else None
+
+
 def forget() -> None:
     global _groups
     _groups = None

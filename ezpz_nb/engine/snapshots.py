@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ezpz_nb.compat import compiling, ddp
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
@@ -42,6 +43,8 @@ class Snapshots:
         self._save: Save | None = None
         self._restore: Restore | None = None
         self._bytes, self._job, self._cancelled = 0, "", ""
+        compiling.watch()
+        ddp.watch_hooks()
 
     def note_cell(self, source: str, everywhere: bool) -> None:
         """Also for a cell that only other ranks run."""

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ezpz_nb.dist import mesh, world
+
 _CELL_FILE = "<ipython-input-"
 _CUDNN_FLAGS = ("benchmark", "deterministic", "enabled", "allow_tf32")
 
@@ -28,6 +30,7 @@ def get_settings() -> dict[str, Any]:
         "sources": sources,
         "submodules": sorted(named & sys.modules.keys()),  # `import a.b` binds only `a`
         "path": sys.path,
+        "layout": mesh.describe(),
         "hooks": RemovableHandle.next_id,
         "dtype": str(torch.get_default_dtype())[6:],
         "deterministic": [
@@ -53,6 +56,10 @@ def prepare(settings: dict[str, Any]) -> None:
 
 
 def set_settings(settings: dict[str, Any]) -> None:
+    """Collective, if a cell had changed the parallel sizes."""
+    if settings["layout"] and mesh.exists():
+        shape, backends = settings["layout"]
+        mesh.build(mesh.Layout(tuple(shape)), backends, world.timeout())
     torch.set_default_dtype(getattr(torch, settings["dtype"]))
     enabled, warn_only = settings["deterministic"]
     if enabled or torch.are_deterministic_algorithms_enabled():  # the call loads the compiler

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -94,6 +95,11 @@ class Restore:
         )
         self.code: list[str] = self._main.index["code"]
         self._values: dict[str, Any] = {}
+        self._records_of = functools.cache(
+            lambda rank: folders.read_json(
+                snapshot.folder / folders.index_file(snapshot.stand_ins.get(str(rank), rank))
+            )["parts"]
+        )
 
     def missing_groups(self) -> list[GroupSpec]:
         present = known_groups()
@@ -136,7 +142,7 @@ class Restore:
 
     def commit(self, namespace: dict[str, Any]) -> None:
         for source in filter(None, (self._own, self._main)):
-            records.restore(source.index["parts"], source.objects, source.cluster)
+            records.restore(source.index["parts"], source.objects, source.cluster, self._records_of)
         process.set_settings(self._main.index["process"])
         if random := self._values.pop(RANDOM, None):
             randomness.set_state(random)

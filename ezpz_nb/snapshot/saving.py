@@ -47,7 +47,8 @@ class Save:
         packer = Packer(namespace, groups, lambda tensor: with_gradients and not gradients.is_stale(tensor))
         packer.pack({**values, RANDOM: randomness.get_state()})
         self.failed, pickled = packer.failed, packer.pickled
-        replicas = Replicas(each for variable in pickled.values() for each in variable.objects)
+        objects = [each for variable in pickled.values() for each in variable.objects]
+        replicas = Replicas(objects)
         self._shards = replicas.shards
         self._blobs: dict[str, Any] = {}
         used = {number for variable in pickled.values() for number in variable.storages}
@@ -68,7 +69,9 @@ class Save:
                 for variable in pickled.values()
                 for key in variable.groups
             },
-            "tensors": catalogue.list_tensors({n: v for n, v in values.items() if n in pickled}, storages),
+            "tensors": catalogue.list_tensors(
+                {n: v for n, v in values.items() if n in pickled}, storages, objects
+            ),
             "parts": records.describe(packer.references),
             "code": sorted(code),
             "failed": packer.failed,

@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.compat import pickling
+from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.snapshot import functions, objects
 
@@ -140,6 +140,10 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is types.FunctionType and not functions.is_importable(value):
+            reduced = compiling.reduce(value)
+            if reduced is not NotImplemented:
+                return reduced
         if kind is types.FunctionType:
             reduced = functions.reduce_function(value, self._packer.namespace)
         elif kind is types.CellType:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ezpz_nb.compat import ddp
 from ezpz_nb.training import parts
 from ezpz_nb.training.registry import registry
 
@@ -21,6 +22,7 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
             "leader": references.get(id(part.leader.item)) if part.leader else None,
             "inside": references.get(id(part.inside.item)) if part.inside else None,
             "sample": part.sample_digest() if isinstance(part, parts.Optimizer) else "",
+            "order": ddp.gradient_order(part.item) if isinstance(part, parts.Replicated) else None,
             **{name: getattr(part, name, None) for name in _CARRIED},
         }
         for part in registry.living(parts.Part)
@@ -28,7 +30,14 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def restore(records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, Any]], cluster: str) -> None:
+def restore(
+    records: list[dict[str, Any]],
+    objects: Mapping[str, Mapping[int, Any]],
+    cluster: str,
+    records_of: Callable[[int], list[dict[str, Any]]],
+) -> None:
+    """`records_of` reads another rank's records."""
+
     def item_at(reference: Sequence[Any] | None) -> Any:
         return objects.get(reference[0], {}).get(reference[1]) if reference else None
 
@@ -42,3 +51,7 @@ def restore(records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, An
         part.origin = record["origin"] if "/" in record["origin"] else f"{cluster}/{record['origin']}"
         part.leader, part.inside = (registry.find(item_at(record[name])) for name in ("leader", "inside"))
         part.timed_by = part.leader
+        if isinstance(part, parts.Replicated):  # all take their first rank's order, as DDP itself does
+            twins = (each for each in records_of(min(part.members())) if each["origin"] == record["origin"])
+            if order := next(twins, {}).get("order"):
+                ddp.set_order(part.item, order)
