@@ -7,6 +7,8 @@ import importlib
 import sys
 from typing import Any
 
+import torch
+
 from ezpz_nb.compat import pickling
 from ezpz_nb.dist.frameworks import start_deepspeed
 from ezpz_nb.training.deepspeed_private import ENGINES
@@ -35,7 +37,9 @@ def reduce(value: Any) -> Any:
         }
         for module in _SETTINGS
     }
-    state = (vars(value), settings, sys.modules[_PARTITIONS].Init.param_id)
+    linear = torch.nn.functional.linear  # ZeRO 3 replaces it for good, which changes the order of gradients
+    patched = linear if str(linear.__module__).startswith("deepspeed") else None
+    state = (vars(value), settings, sys.modules[_PARTITIONS].Init.param_id, patched)
     return _new, (_Start(), type(value)), state, None, None, _fill
 
 
@@ -50,8 +54,9 @@ def _new(_: Any, kind: Any) -> Any:
     return kind.__new__(kind)
 
 
-def _fill(value: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], int]) -> None:
-    attributes, settings, numbered = state
+def _fill(value: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]], int, Any]) -> None:
+    attributes, settings, numbered, linear = state
+    torch.nn.functional.linear = linear or torch.nn.functional.linear
     vars(value).update(attributes)
     for module, saved in settings.items():
         present = vars(importlib.import_module(module))
