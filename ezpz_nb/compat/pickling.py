@@ -40,7 +40,7 @@ def reduce_distributed(value: Any) -> Any:
     if issubclass(kind, DistributedDataParallel):
         if not ddp.can_renew(value):
             raise TypeError(
-                "its DDP has a hook inside torch that cannot be set again: keep its .module, and wrap that again"
+                "its DDP has a built-in hook that cannot be saved: keep its .module, and wrap that again"
             )
         state = {name: each for name, each in vars(value).items() if name not in ("reducer", "logger")}
         return _blank, (kind,), state, None, None, _fill_ddp

@@ -46,8 +46,8 @@ def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
         # Its own __getstate__ drops its hooks, a subclass's attributes, and what a scheduler has put there.
         return _optimizer, (kind,), vars(value), None, None, _fill
     if kind is types.MethodType and isinstance(value.__self__, torch.optim.Optimizer):
-        if getattr(type(value.__self__), value.__name__, None) is value.__func__:
-            return _method, (value.__self__, value.__name__)
+        own = getattr(type(value.__self__), getattr(value, "__name__", ""), None) is value.__func__
+        return (_method, (value.__self__, value.__name__)) if own else NotImplemented
     if issubclass(kind, DataLoader):
         return pickling.reduce_loader(value)
     if any(base.__name__ == "GradScaler" and base.__module__.startswith("torch.") for base in kind.__mro__):

@@ -10,7 +10,7 @@ import ezpz_nb
 from ezpz_nb.compat.abilities import torch_version
 from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, stop
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.timeout(400)]
 
 DDP = ["ddp", "hooked", "power", "static", "views", "unused", "zero", "b-ddp", "b-shard", "b-bf16"]
 DEEPSPEED = ["deepspeed0", "deepspeed1", "deepspeed2", "deepspeed3", "b-deepspeed"]
