@@ -79,7 +79,8 @@ def _tensors(name: str, value: Any, depth: int, seen: set[int], slices: _Slices)
     if issubclass(kind, (torch.Tensor, _Slice)):
         yield name, _partition(value) if hasattr(value, "ds_tensor") else value
     elif depth and id(value) not in seen and (inside := _inside(value, slices)):
-        seen.add(id(value))
+        if not issubclass(kind, torch.nn.Module):  # a model is listed under each of its names
+            seen.add(id(value))
         for key, each in inside:
             if type(each) not in (int, float, str):
                 yield from _tensors(f"{name}.{key}", each, depth - 1, seen, slices)

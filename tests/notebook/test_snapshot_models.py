@@ -192,4 +192,4 @@ if rank == 1:
     text = own_kernel.run("%ezpz_cluster restart --keep-variables").text
     assert "trainer" not in text, text
     same = by_rank(own_kernel, "[go_on(trainer) for trainer in trainers]") == expected
-    assert same and by_rank(own_kernel, "dist.get_world_size(ezpz.get_tensor_parallel_group())") == [2, 2]
+    assert same and by_rank(own_kernel, "sys.modules['ezpz_nb.dist.mesh'].layout().size('tp')") == [2, 2]
