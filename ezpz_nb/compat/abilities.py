@@ -182,6 +182,10 @@ READ_FSDP1 = Ability(
         "distributed/fsdp/*.py", "_local_shard _param_infos _shapes _shard_param_infos _shared_param_infos"
     ),
 )
+SAVE_COMPILED = Ability(
+    "a model on which compile() was called must be compiled again after a restore",
+    Names("nn.Module", "_compiled_call_impl"),
+)
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",
     Names("storage.py", "_untyped_storage _internal"),

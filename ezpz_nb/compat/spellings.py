@@ -2,7 +2,7 @@
 
 COMPILED_MODULE = "_orig_mod"
 COMPILED_CALL = "_compiled_call_impl"
-WRAPPED_MODULES = (COMPILED_MODULE, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+WRAPPED_MODULES = (COMPILED_MODULE, "fsdp_wrapped_module", "checkpoint_wrapped_module")  # suffixes
 COMPILER_PACKAGE = "torch._dynamo"
 COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")  # that run only while it compiles
 FSDP_ATTRIBUTES = "__composable_api_state_key"  # a prefix

@@ -95,7 +95,9 @@ def _partition(parameter: Any) -> _Slice:
 
 def _weights(module: Any, slices: _Slices) -> Iterator[tuple[str, Any]]:
     for path, part in module.named_modules(remove_duplicate=False):
-        prefix = "".join(f"{name}." for name in path.split(".") if name and name not in WRAPPED_MODULES)
+        prefix = "".join(
+            f"{name}." for name in path.split(".") if name and not name.endswith(WRAPPED_MODULES)
+        )
         own = dict(chain(part.named_parameters("", False, False), part.named_buffers("", False, False)))
         own.update(slices.get(id(part), {}))
         yield from ((prefix + name, each) for name, each in own.items())
