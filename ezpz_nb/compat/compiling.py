@@ -36,7 +36,7 @@ def reduce(value: Any) -> Any:
         if not value.__code__.co_filename.endswith("_dynamo/eval_frame.py") or "__wrapped__" not in own:
             return NotImplemented
         if any(name.endswith("dynamo_disable") for name in own):
-            return torch.compiler.disable, (value.__wrapped__,)
+            return torch.compiler.disable, (own["__wrapped__"],)
     elif own.get(COMPILED_CALL):  # Module.compile() sets it, and Module.__getstate__ drops it
         return _blank, (type(value),), own, None, None, _fill
     elif type(value).__name__ != "OptimizedModule" or not hasattr(value, COMPILED_MODULE):

@@ -97,7 +97,7 @@ class Restore:
         self._values: dict[str, Any] = {}
         self._records_of = functools.cache(
             lambda rank: folders.read_json(
-                snapshot.folder / folders.index_file(snapshot.stand_ins.get(str(rank), rank))
+                snapshot.folder / folders.index_file(snapshot.stand_ins.get(str(rank), int(rank)))
             )["parts"]
         )
 
