@@ -18,7 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.compat import pickling
+from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.snapshot import functions, objects
 
@@ -26,7 +26,7 @@ Reference = tuple[str, int]  # a variable, and a place in its pickle's memo; or 
 WHOLE = -1
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range, slice})
 _CONSTANTS = (
-    *(enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.CodeType),
+    *(enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.CodeType, types.MethodDescriptorType),
     *(torch.dtype, torch.device, torch.layout, torch.Size, torch.memory_format),
 )
 
@@ -35,6 +35,8 @@ def _has_identity(value: Any) -> bool:
     """Whether it matters that all who hold this object get the same one back."""
     kind = type(value)
     if kind in _ATOMS or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
+        return False
+    if issubclass(kind, type) and value.__module__ == "builtins":  # such as the type of methods
         return False
     return not issubclass(kind, (type, types.FunctionType)) or not functions.is_importable(value)
 
@@ -140,6 +142,10 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is types.FunctionType and not functions.is_importable(value):
+            reduced = compiling.reduce(value)
+            if reduced is not NotImplemented:
+                return reduced
         if kind is types.FunctionType:
             reduced = functions.reduce_function(value, self._packer.namespace)
         elif kind is functions.CACHED and not functions.is_importable(value):

@@ -14,7 +14,7 @@ import wrapt
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler, swa_utils
 
-from ezpz_nb.compat import c10d, pipelining
+from ezpz_nb.compat import c10d, compiling, ddp, pipelining
 from ezpz_nb.training import deepspeed_private, parts, updates
 from ezpz_nb.training.registry import call_site, registry
 
@@ -24,6 +24,8 @@ _FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDat
 
 def install() -> None:
     registry.on = True
+    compiling.watch()
+    ddp.watch_hooks()
     for method in ("__init__", "__setstate__"):
         _wrap(DistributedDataParallel, method, _replicate)
     _watch(torch.optim.Optimizer, parts.Optimizer, step=updates.optimizer_step)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ezpz_nb.compat import ddp
 from ezpz_nb.training import parts
 from ezpz_nb.training.registry import registry
 
@@ -22,6 +23,7 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
             **{name: (other := getattr(part, name)) and references.get(id(other.item)) for name in _LINKS},
             "senior": part is registry.senior,
             "sample": part.sample_digest() if isinstance(part, parts.Optimizer) else "",
+            "order": ddp.gradient_order(part.item) if isinstance(part, parts.Replicated) else None,
             **{name: getattr(part, name, None) for name in _CARRIED},
         }
         for part in registry.living(parts.Part)
@@ -30,9 +32,17 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[dict[str, Any]]:
 
 
 def restore(
-    records: list[dict[str, Any]], objects: Mapping[str, Mapping[int, Any]], cluster: str, is_older: bool
+    records: list[dict[str, Any]],
+    objects: Mapping[str, Mapping[int, Any]],
+    cluster: str,
+    is_older: bool,
+    records_of: Callable[[int], list[dict[str, Any]]],
 ) -> None:
-    """If the records are older than the other ranks', what they say of their latest cell is left out."""
+    """`records_of` reads another rank's. Of records older than theirs, the latest cell is left out."""
+
+    def origin_of(record: dict[str, Any]) -> str:
+        # Cells are numbered afresh in a new cluster, and would give other objects the same origin.
+        return record["origin"] if "/" in record["origin"] else f"{cluster}/{record['origin']}"
 
     def item_at(reference: Sequence[Any] | None) -> Any:
         return objects.get(reference[0], {}).get(reference[1]) if reference else None
@@ -43,10 +53,13 @@ def restore(
     added = [(record, registry.add(item, getattr(parts, record["kind"]), "")) for record, item in found]
     for record, part in added:
         vars(part).update({name: record[name] for name in _CARRIED}, sample=record["sample"])
-        # Cells are numbered afresh in a new cluster, and would give other objects the same origin.
-        part.origin = record["origin"] if "/" in record["origin"] else f"{cluster}/{record['origin']}"
+        part.origin = origin_of(record)
         vars(part).update({name: registry.find(item_at(record[name])) for name in _LINKS})
         if is_older:
             part.begin_cell()
         elif record["senior"]:
             registry.note_update(part)
+        if isinstance(part, parts.Replicated):  # all take their first rank's order, as DDP itself does
+            twins = (each for each in records_of(min(part.members())) if origin_of(each) == part.origin)
+            if order := next(twins, {}).get("order"):
+                ddp.set_order(part.item, order)

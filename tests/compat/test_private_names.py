@@ -90,7 +90,9 @@ numbers = torch.arange(3) + rank
 
 
 # The training above does not reach the code of these abilities, so one name of each shows as much as all.
-UNREACHED = {key: name for key, name in NEEDED if re.match("RESET_(FSDP1|PIPELINE|LOADERS)|SAVE_", key)}
+UNREACHED = {
+    key: name for key, name in NEEDED if re.match("RESET_(FSDP1|PIPELINE|LOADERS)|SAVE_|READ_|ORDER_", key)
+}
 
 
 @pytest.mark.names

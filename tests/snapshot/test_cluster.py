@@ -199,7 +199,6 @@ shards = distribute_tensor(torch.arange(5.0), init_device_mesh(device.type, (2,)
         assert not cell.ok and "5" in on_ranks(lab, "print(schedule.last_epoch)", "--ranks 0").text
 
 
-@pytest.mark.faults
 @pytest.mark.parametrize("flags", ["", "--no-recovery"])
 def test_a_stuck_rank_hands_its_variables_over(lab, tmp_path, flags):
     if flags:
