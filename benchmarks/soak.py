@@ -131,13 +131,12 @@ def main() -> None:
     trials = -(-arguments.trials // len(runs))
     print("| Model | Ranks | Errors and Stops | Kills | State copied | Named as behind | Median | Slowest |")
     print("|---|---|---|---|---|---|---|---|")
-    for ranks in arguments.ranks:
-        with ezpz_notebook(ranks) as notebook:
-            path = f"import gc, sys; sys.path.append({str(Path(__file__).parent)!r})"
+    path = f"import gc, sys; sys.path.append({str(Path(__file__).parent)!r})"
+    for ranks, kind in runs:
+        with ezpz_notebook(ranks) as notebook:  # a new cluster, since torch allows a group only 249 repairs
             notebook.kernel.run(f"%%distributed\n{path}\nimport soak_ranks as soak", timeout=120)
-            for kind in (kind for size, kind in runs if size == ranks):
-                rng = random.Random(f"{arguments.seed} {ranks} {kind}")
-                print(_soak(notebook.kernel, rng, ranks, kind, trials, arguments.kills), flush=True)
+            rng = random.Random(f"{arguments.seed} {ranks} {kind}")
+            print(_soak(notebook.kernel, rng, ranks, kind, trials, arguments.kills), flush=True)
 
 
 if __name__ == "__main__":
