@@ -31,6 +31,8 @@ def cluster(monkeypatch, tmp_path):
 
 
 def press_stop_when(*conditions):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+
     def press():
         for condition in conditions:
             eventually(condition)
