@@ -26,6 +26,7 @@ step()"""
 
 
 def _ours(notebook: Notebook) -> tuple[float, float]:
+    notebook.timed("!rm -rf kept *.pt")  # neither side pays for deleting the last round's files
     saving, save_peak = peak_during(notebook, "%ezpz_cluster save kept")
     notebook.on_ranks("del state")
     loading, load_peak = peak_during(notebook, "%ezpz_cluster restore kept")

@@ -11,7 +11,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -30,8 +30,7 @@ class NotCopied(EzpzError):
     """A state could not be read, pickled or loaded. The ranks are still in step with each other."""
 
 
-@dataclass(frozen=True)
-class _Slot:
+class _Slot(NamedTuple):
     """Stands for a tensor in a state that is sent ahead of its tensors."""
 
     shape: tuple[int, ...]
@@ -39,10 +38,14 @@ class _Slot:
     on_cpu: bool
 
 
+def _is_function(value: Any) -> bool:
+    return callable(value) and inspect.isroutine(value)
+
+
 def _map_leaves(state: Any, change: Callable[[Any, tuple], Any], path: tuple = ()) -> Any:
     """Rebuild containers, leaving out functions: a bound method would drag its object along."""
     if isinstance(state, dict):
-        kept = {key: value for key, value in state.items() if not inspect.isroutine(value)}
+        kept = {key: value for key, value in state.items() if not _is_function(value)}
         rebuilt = state.copy()
         rebuilt.clear()
         for key, value in kept.items():
@@ -61,13 +64,15 @@ def _with_attributes_of(old: Any, new: Any) -> Any:
 
 def _leaves(state: Any, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
     """Yield each value with its path, in an order that does not depend on how a dict was filled."""
-    if isinstance(state, Mapping):
+    if isinstance(state, torch.Tensor):
+        yield path, state
+    elif isinstance(state, Mapping):
         for key in sorted(state, key=repr):
             yield from _leaves(state[key], (*path, key))
     elif type(state) in (list, tuple):
         for index, value in enumerate(state):
             yield from _leaves(value, (*path, index))
-    elif not inspect.isroutine(state):
+    elif not _is_function(state):
         yield path, state
 
 
@@ -93,7 +98,8 @@ def _split(flat: torch.Tensor, limit: int) -> Sequence[torch.Tensor]:
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return local(tensor).to_dense().contiguous()
+    plain = local(tensor)
+    return (plain if plain.layout == torch.strided else plain.to_dense()).contiguous()
 
 
 def _joined(batch: list[torch.Tensor]) -> torch.Tensor:
@@ -150,12 +156,14 @@ class Copier:
     def send(self, state: Callable[[], Any]) -> None:
         """All members raise NotCopied if `state` raises, or gives what cannot be pickled."""
         tensors: list[torch.Tensor] = []
+        slots: dict[_Slot, _Slot] = {}
 
         def set_aside(value: Any, _: tuple) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
             tensors.append(_dense(value))
-            return _Slot(tuple(value.shape), value.dtype, value.is_cpu)
+            slot = _Slot(tuple(value.shape), value.dtype, value.is_cpu)
+            return slots.setdefault(slot, slot)  # so that equal ones are pickled once
 
         try:
             outline = cloudpickle.dumps(_map_leaves(state(), set_aside))

@@ -95,8 +95,9 @@ class Surveyor:
             stem = part.origin
             if isinstance(part, parts.Optimizer):
                 trained = [owners[id(model)] for model in registry.owners(part) if id(model) in owners]
-                stem = f"{stem}:{format_ranks(registry.team(part)[0])}:{trained}"
-                stem += f":{_positions(part)}" if trained and not registry.team(part)[1] else ""
+                team, together = registry.team(part)
+                stem = f"{stem}:{format_ranks(team)}:{trained}"
+                stem += f":{_positions(part)}" if trained and not together else ""
             seen[stem] += 1
             found[f"{part.role}:{stem}:{seen[stem]}"] = part
         return {**found, **self._unhooked(names)}
@@ -180,7 +181,9 @@ def _models() -> Iterator[tuple[str, parts.Replicated]]:
 def _positions(optimizer: parts.Optimizer) -> str:
     """Which of its models' parameters an optimizer trains."""
     own = set(map(id, optimizer.parameters()))
-    return digest([id(each) in own for model in registry.owners(optimizer) for each in model.parameters()])
+    return digest(
+        bytes(id(each) in own for model in registry.owners(optimizer) for each in model.parameters()).hex()
+    )
 
 
 def _team(part: Part) -> tuple[Team, bool]:

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
 def is_instance(value: Any, module: str, name: str) -> bool:
     """isinstance, without importing a module that costs seconds: if it is not loaded, the answer is no."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_dtensor(tensor: Any) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return type(tensor) not in _PLAIN and is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -24,6 +27,6 @@ def local(tensor: Any) -> torch.Tensor:
 
 def is_whole(tensor: torch.Tensor) -> bool:
     """Whether it is a plain tensor with all its values here. Reading one that FSDP has freed would crash."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or hasattr(tensor, "ds_id"):
+    if type(tensor) not in _PLAIN or tensor.is_meta or hasattr(tensor, "ds_id"):
         return False
     return tensor.layout != torch.strided or tensor.untyped_storage().nbytes() > 0
