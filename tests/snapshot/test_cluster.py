@@ -228,9 +228,10 @@ def test_autosave_keeps_two_and_outlives_the_kernel(new_kernel, tmp_path):
     kernel = new_kernel()
     kernel.run("%ezpz_cluster start -n 2 --autosave 0.005")
     on_ranks(kernel, TRAINING)
-    eventually(lambda: saved(tmp_path))
+    eventually(lambda: kernel.value(f"{CLUSTER}._lineage.saved_at") == (1, 0))  # after the cell, not in it
+    latest = saved(tmp_path)[-1]
     time.sleep(1)
-    assert [each.step for each in saved(tmp_path)] == [3]  # nothing has run since
+    assert saved(tmp_path)[-1] == latest and latest.step == 3  # nothing has run since
     on_ranks(kernel, "while True: train(1); time.sleep(0.01)", "--background")
     seen = set()
     eventually(
