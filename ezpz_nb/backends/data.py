@@ -58,6 +58,7 @@ class ShardedLoader(DataLoader):
     _rest: tuple[int, int] | None = None  # the same, of a saved pass that the next one is to finish
     _trained: list[int] | None = None  # `_open` at the last step
     _began = False
+    _noted = 0  # the world's count of faults when `_faults` last moved
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class ShardedLoader(DataLoader):
             raise UsageError(f"{len(dataset)} sample(s) are too few for {size} data-parallel ranks.")
         self._share = _Share(len(dataset), rank, size, shuffle, seed, even)
         self._epoch = 0
-        self._faults = 0
+        self._faults, self._noted = 0, world.count_faults()
         super().__init__(dataset, sampler=self._share, **loader_options)
         Positions().add(self)
         world.watch_faults(self)
@@ -100,7 +101,8 @@ class ShardedLoader(DataLoader):
     def after_fault(self) -> None:
         """A failed cell may leave some ranks a pass ahead, so all go on from an order that none has used."""
         self._positions.take(self)
-        self._faults += 1
+        self._faults += max(1, world.count_faults() - self._noted)  # one from an older snapshot catches up
+        self._noted = world.count_faults()
         self._epoch = self._faults * _EPOCHS_APART
         self._open = self._rest = None
 

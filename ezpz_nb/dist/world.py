@@ -25,6 +25,7 @@ class _State:
     timeout: float = DEFAULT_TIMEOUT
     openings: int = 0
     held: bool = False
+    faults: int = 0
     opened: tuple[weakref.ref[Any], Any] | None = None  # the latest default group made here, and its store
     watchers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
@@ -93,8 +94,16 @@ def watch_faults(watcher: Any) -> None:
 
 def note_fault() -> None:
     """The engine calls this on every rank after a cell failed on any: they stopped at different places."""
+    _state.faults += 1
     for watcher in list(_state.watchers):
         watcher.after_fault()
+
+
+def count_faults(restored: int | None = None) -> int:
+    """How many faults have been noted, which is the same on all ranks. A snapshot carries it over."""
+    if restored is not None:
+        _state.faults = restored
+    return _state.faults
 
 
 def default_store() -> Any:

@@ -31,6 +31,7 @@ def get_settings() -> dict[str, Any]:
         "submodules": sorted(named & sys.modules.keys()),  # `import a.b` binds only `a`
         "path": sys.path,
         "layout": mesh.describe(),
+        "faults": world.count_faults(),
         "hooks": RemovableHandle.next_id,
         "dtype": str(torch.get_default_dtype())[6:],
         "deterministic": [
@@ -60,6 +61,7 @@ def set_settings(settings: dict[str, Any]) -> None:
     if settings["layout"] and mesh.exists():
         shape, backends = settings["layout"]
         mesh.build(mesh.Layout(tuple(shape)), backends, world.timeout())
+    world.count_faults(restored=settings["faults"])
     torch.set_default_dtype(getattr(torch, settings["dtype"]))
     enabled, warn_only = settings["deterministic"]
     if enabled or torch.are_deterministic_algorithms_enabled():  # the call loads the compiler

@@ -71,6 +71,16 @@ class _Source:
                 self.failed[name] = variables.explain(error)
         return {name: self.objects[name][WHOLE] for name in saved if name in wanted and name in self.objects}
 
+    def substitute(self, values: Mapping[str, Any]) -> None:
+        """Have the variables that hold one of these, or one of its attributes, get the newer one."""
+        for name, value in values.items():
+            places, newer = (
+                self.index["variables"].get(name, {}).get("attributes", {}),
+                variables.attributes_of(value),
+            )
+            self.objects[name] = {int(index): newer[key] for index, key in places.items() if key in newer}
+            self.objects[name][WHOLE] = value
+
     def _storage(self, number: int) -> Any:
         if number not in self._storages:
             key, kind = self.index["storages"][str(number)]
@@ -123,7 +133,7 @@ class Restore:
         failed = {name: why for name, why in main.failed.items() if name in names}
         older: dict[str, Any] = {}
         if own:
-            own.objects = {name: {WHOLE: value} for name, value in self._values.items()}
+            own.substitute(self._values)
             older = own.load(own.index["variables"].keys() - self._values, namespace, groups)
             self._values.update(older)
         lost = [

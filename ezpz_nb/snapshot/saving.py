@@ -58,6 +58,7 @@ class Save:
                 name: {
                     "body": self._add(variable.body),
                     "buffers": [*map(self._add, variable.buffers)],
+                    "attributes": variable.attributes,
                     "needs": sorted(variable.needs),
                     "equal_on": format_ranks(team_of() if name in code else replicas.team(values.get(name))),
                 }

@@ -41,6 +41,11 @@ def _has_identity(value: Any) -> bool:
     return not issubclass(kind, (type, types.FunctionType)) or not functions.is_importable(value)
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    kind = type(value)
+    return dict(vars(value)) if kind.__dictoffset__ and not issubclass(kind, (type, types.ModuleType)) else {}
+
+
 def explain(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0].rstrip(".")[:200]
     return (
@@ -57,6 +62,7 @@ class Pickled:
     storages: set[int]
     needs: set[str]  # other variables
     groups: set[str]
+    attributes: dict[int, str] = field(default_factory=dict)  # of the value, by their places in the memo
     objects: list[Any] = field(default_factory=list)  # all that it has brought along
 
 
@@ -98,9 +104,12 @@ class Packer:
     def _keep(self, name: str, value: Any, pickler: _Pickler) -> None:
         buffers = [buffer.raw() for buffer in pickler.buffers]
         kept = Pickled(pickler.body.getbuffer(), buffers, pickler.storages, pickler.needs, pickler.groups)
+        attributes = {id(each): attribute for attribute, each in attributes_of(value).items()}
         for key, (index, each) in pickler.memo.copy().items():
             if _has_identity(each):
                 self.references[key] = (name, WHOLE if each is value else index)
+                if key in attributes:
+                    kept.attributes[index] = attributes[key]
                 kept.objects.append(each)  # so that no other object gets its id
         self.pickled[name] = kept
 

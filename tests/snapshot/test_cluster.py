@@ -146,7 +146,7 @@ def test_a_background_cell_is_saved_and_restored_at_one_step(lab):
 
 @pytest.mark.faults
 def test_a_dead_rank_gets_the_replica_and_its_own_older_variables(lab):
-    on_ranks(lab, "def own(r=rank): return r\nholder = [rank, opt]; inner = [rank, opt.param_groups]")
+    on_ranks(lab, "def own(r=rank): return r\nholder = [rank, opt]; inner = [rank, opt.param_groups[0]]")
     lab.run("%ezpz_cluster save")
     on_ranks(lab, "mine += '!'; newer = rank")
     error = fails_on_ranks(lab, f"train(2); train(1, lambda: rank or {KILL}); dist.barrier()").error
@@ -162,6 +162,27 @@ def test_a_dead_rank_gets_the_replica_and_its_own_older_variables(lab):
     )
     assert found == [(6, "part-0", 0, None, 0, True), (6, "part-1!", 1, 1, 1, True)]
     assert len(set(by_rank(lab, "(train(2), weights())[1]"))) == 1
+
+
+def test_a_dead_ranks_backend_loader_and_history_go_on_with_its_peers(lab):
+    code = """b = ezpz.get_backend('ddp', batch_size_per_device=2)
+net, _ = b.wrap(nn.Linear(1, 1), lambda parameters: torch.optim.Adam(parameters))
+loader, history = b.loader(torch.arange(8.0)[:, None]), ezpz.History()
+def one_pass():
+    seen = []
+    for x in loader:
+        b.backward(net(x.to(device)).sum()); b.step(); history.update({'x': 1}, step=b.steps)
+        seen += x.flatten().tolist()
+    return seen
+one_pass();"""
+    on_ranks(lab, code)
+    lab.run("%ezpz_cluster save")
+    fails_on_ranks(lab, "one_pass(); 1 / 0")
+    fails_on_ranks(lab, f"one_pass(); rank or {KILL}; dist.barrier()")
+    assert "Lost" not in lab.run("%ezpz_cluster restart --keep-variables").text
+    first, second = by_rank(lab, "(one_pass(), b.rank, b.steps, loader._epoch, net.module.weight.item())")
+    assert sorted(first[0] + second[0]) == [*range(8)] and (first[1], second[1]) == (0, 1)
+    assert first[2:] == second[2:] and first[2] == 8
 
 
 def test_replicas_inside_an_object_are_brought_up_to_date(lab):
