@@ -50,6 +50,12 @@ def reset(ddp: Any, has_updated: bool) -> bool:
     return True
 
 
+def retire(ddp: Any) -> None:
+    """For one that cannot be reset. Its hooks would go on reducing, beside those of a new wrapper."""
+    if ORDER_DDP.on:
+        ddp.reducer._remove_autograd_hooks()
+
+
 def _agree_on_buckets(ddp: Any) -> None:
     # DDP's second forward broadcasts a new layout of gradients, and a fault can leave some ranks without it.
     ddp.reducer._push_all_rebuilt_params()

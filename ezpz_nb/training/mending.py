@@ -40,6 +40,8 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
             cause = f" ({type(error).__name__}: {error})"
         remedy = _WRAP_AGAIN if entry == "forward" else "Make it again."
         notes.append(f"Recovery cannot make {names.of(item)} forget its half-done iteration{cause}. {remedy}")
+        if isinstance(item, torch.nn.parallel.DistributedDataParallel):
+            ddp.retire(item)
         setattr(item, entry, functools.partial(_refuse, notes[-1]))
 
     for key, model in sorted(found.items()):  # a reset communicates, so all go in one order
