@@ -117,7 +117,11 @@ def test_a_frozen_rank_comes_back_and_a_death_tells_only_of_its_own_cell(new_ker
     kernel = new_kernel()
     kernel.run(f"{IMPATIENT}\n%ezpz_cluster start -n 2")
     pid = by_rank(kernel, "__import__('os').getpid()")[1]
-    cell = begin(kernel, "import os, time; kept = rank\nwhile True: dist.barrier(); time.sleep(0.01)")
+    # Outside a collective, since closing gloo's connections in mid-transfer can leave the rank stuck.
+    cell = begin(
+        kernel, "import os, time; kept = rank\nif rank: print('out'); time.sleep(600)\ndist.barrier()"
+    )
+    kernel.wait_for_text(cell, "out")
     os.kill(pid, signal.SIGSTOP)
     try:
         assert "no longer answers" in kernel.finish(cell).error
