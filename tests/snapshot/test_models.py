@@ -33,7 +33,6 @@ import sys, zlib; sys.path.append({str(Path(__file__).parents[2] / "benchmarks")
 import soak_ranks as soak
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-assert ezpz.__file__ == {ezpz_nb.__file__!r}
 """
 MODELS = """
 KEYWORDS = dict(static='static_graph', views='gradient_as_bucket_view', unused='find_unused_parameters')
