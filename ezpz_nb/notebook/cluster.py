@@ -20,6 +20,7 @@ from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.notebook.output.target import Notice, current_output, current_shell
+from ezpz_nb.notebook.output.unattended import Unattended
 from ezpz_nb.notebook.ranks import attaching, starting
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.event_log import EventLog
@@ -32,6 +33,7 @@ from ezpz_nb.notebook.snapshots.lineage import Lineage
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
@@ -346,21 +348,32 @@ class Cluster:
             output.write(f"{note}\n")
 
     def _attach(self, name: str | None) -> None:
-        ranks, cell = self._new_ranks(), self._new_cell()
-        settings, greetings = attaching.attach(ranks, name)
-        name = ranks.transport.directory.name
+        ranks, cell, output = self._new_ranks(), self._new_cell(), current_output()
+        settings, greetings = attaching.attach(ranks, name, Notice(output).show)
+        name, unattended = ranks.transport.directory.name, Unattended(ranks.transport.directory)
         self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")
-        cell.output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
-        self._adopt(ranks, settings)
-        if ranks.owner.call(lambda: self._coordinator.take_over(cell, greetings)):
+        output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
+        if missed := unattended.take_text():
+            output.write(missed)
+        error = unattended.take_error()
+        if self._follow(ranks, cell, settings, greetings):
+            output.write("Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n")
+        elif error:
+            cell.outcome, self._background = error, cell
+            output.write("Its last cell has failed: %ezpz_cluster wait gives the outcome.\n")
+
+    def _follow(
+        self, ranks: Ranks, cell: Cell, settings: Settings, greetings: Mapping[int, Greeting]
+    ) -> bool:
+        """Go on from where an earlier kernel left off, and say whether its last cell is unfinished."""
+        if unfinished := ranks.owner.call(lambda: self._coordinator.take_over(cell, greetings)):
             self._background = cell
-            cell.output.write(
-                "Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n"
-            )
+        self._adopt(ranks, settings)
+        return unfinished
 
     def _adopt(self, ranks: Ranks, settings: Settings) -> None:
         self._settings = settings
-        self._lineage.begin(ranks.transport.directory.name)
+        self._lineage.begin(ranks.transport.directory)
         Autosaver(self._coordinator, self._lineage, settings, current_output())
         if not settings.keep:
             atexit.register(self._stop_at_exit, os.getpid())

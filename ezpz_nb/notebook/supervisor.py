@@ -1,6 +1,7 @@
 """The parent of a cluster's processes: `python -m ezpz_nb.notebook.supervisor FOLDER`.
 
 It ends them all when it is told to, or when the kernel that owns them is gone, however that came about.
+A kept cluster gets a caretaker until then.
 The commands arrive on standard input, because their environments may hold secrets.
 """
 
@@ -20,6 +21,7 @@ from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent
 from ezpz_nb.system.processes import end_descendants, end_processes, is_running, process_tree
 
 _POLL_SECONDS = 1.0
+_RETRY_SECONDS = 60.0
 
 
 class _Lease:
@@ -28,23 +30,47 @@ class _Lease:
     def __init__(self, folder: ClusterDir, keep: float) -> None:
         self._folder = folder
         self._keep = keep
-        self._owner = folder.owner()
+        self._owner = folder.holder("owner")
         self._last_owned = time.monotonic()
+        self.owned = True
 
     def holds(self) -> bool:
         if not (owned := is_running(self._owner)):
-            self._owner = self._folder.owner()  # a new kernel may have attached
-        if owned or is_running(self._owner):
+            self._owner = self._folder.holder("owner")  # a new kernel may have attached
+        self.owned = owned or is_running(self._owner)
+        if self.owned:
             self._last_owned = time.monotonic()
             return True
         return time.monotonic() - self._last_owned < self._keep
+
+
+class _Caretaking:
+    """Keeps one caretaker running for as long as no kernel wants the cluster."""
+
+    def __init__(self, folder: ClusterDir) -> None:
+        self._folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
+        self._not_before = 0.0
+
+    def provide(self) -> None:
+        if not self._process and time.monotonic() >= self._not_before and not self._folder.is_wanted():
+            argv = [sys.executable, "-m", "ezpz_nb.notebook.caretaker", str(self._folder.path)]
+            try:
+                self._process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
+            except OSError:  # too many processes, say, which must not cost the ranks
+                self._not_before = time.monotonic() + _RETRY_SECONDS
+
+    def note_exit(self, pid: int, code: int) -> None:
+        if self._process and self._process.pid == pid:
+            self._process.returncode, self._process = code, None
+            self._not_before = time.monotonic() + _RETRY_SECONDS * bool(code)
 
 
 def main(folder: ClusterDir) -> None:
     signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
     adopt_orphans()
     orders = json.load(sys.stdin)
-    lease = _Lease(folder, orders["keep"])
+    lease, caretaking = _Lease(folder, orders["keep"]), _Caretaking(folder)
     children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
     try:
         for role, argv, env in orders["commands"]:
@@ -53,10 +79,13 @@ def main(folder: ClusterDir) -> None:
         remove_old_logs()
         while not signals.told_to_stop and lease.holds():
             for pid, code in reap_children().items():
+                caretaking.note_exit(pid, code)
                 if pid in children:
                     role, child = children.pop(pid)
                     child.returncode = code
                     write_report(1, "exited", pid, role=role, code=code)
+            if not lease.owned:
+                caretaking.provide()
             signals.wait(_POLL_SECONDS)
     finally:
         # SIGTERM goes to the launcher first, so that it can end its ranks on other hosts.

@@ -103,6 +103,7 @@ class Rank:
             requests.CollectMetrics.handled_by(lambda _: None),
             requests.Probe.handled_by(self.probe),
             requests.CloseGroups.handled_by(lambda _: vars(self).update(closed=True, unrepaired=True)),
+            requests.Release.handled_by(lambda _: None),
             requests.NoteCell.handled_by(lambda _: None),
             requests.Abandon.handled_by(lambda _: None),
             requests.OpenGate.handled_by(lambda _: None),

@@ -8,6 +8,7 @@ import pytest
 
 from tests.hosts.lab import IN_A_STEP, SALLOC
 from tests.hosts.notebook import count_ranks, kernel_on, train
+from tests.notebook.helpers import eventually
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(240)]
 
@@ -29,6 +30,13 @@ sys.stdout.buffer.write(b"".join(frames))
 
 def start(kernel, flags=""):
     return kernel.run(f"%ezpz_cluster start {flags}", timeout=150)
+
+
+def allocate(lab, *flags):
+    """Return the id of a job that outlives any kernel, and the variables that put a kernel in it."""
+    granted = lab.run("login", "salloc", "--nodes=2", "--no-shell", *flags).stderr
+    job = re.search(r"Granted job allocation ([0-9]+)", granted)[1]
+    return job, {"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "n[1-2]"}
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
@@ -138,11 +146,8 @@ def test_failed_starts_are_named_long_before_the_time_out(lab, tmp_path):
 
 @pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
 def test_a_cancelled_job_is_named_and_restart_refuses(lab, tmp_path, launcher):
-    granted = lab.run("login", "salloc", "--nodes=2", "--no-shell").stderr
-    job = re.search(r"Granted job allocation ([0-9]+)", granted)[1]
-    with kernel_on(
-        lab, "login", tmp_path, env={"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "n[1-2]"}
-    ) as kernel:
+    job, in_job = allocate(lab)
+    with kernel_on(lab, "login", tmp_path, env=in_job) as kernel:
         start(kernel, f"--ppn 1 --launcher {launcher}")
         lab.run("login", "scancel", job)
         error = kernel.fail("%distributed import time; time.sleep(50)").error
@@ -166,16 +171,20 @@ def test_a_cluster_spans_a_heterogeneous_job(lab, tmp_path):
 
 def test_the_work_outlives_a_rank_and_the_job_and_moves_to_other_hosts(lab, tmp_path):
     where = "print(socket.gethostname(), shared.weight.sum().item())"
-    with kernel_on(lab, "login", tmp_path, *SALLOC, "--time=2") as kernel:
-        start(kernel, "--ppn 1 --launcher srun")
+    job, in_job = allocate(lab, "--time=2")
+    with kernel_on(lab, "login", tmp_path, env=in_job) as kernel:
+        start(kernel, "--ppn 1 --launcher srun --keep 2")
         train(kernel)
         weights = kernel.run(f"%distributed --ranks 1 {where}").text.split()[-1]
         kernel.fail("%distributed rank and os.kill(os.getpid(), 9); dist.barrier()")
         started = kernel.run("%ezpz_cluster restart --keep-variables", timeout=150)
         assert "Rank 1 got code and replicated training state from rank 0" in started.text
         assert kernel.run(f"%distributed --ranks 1 {where}").text.split()[-2:] == ["n2", weights]
-        kernel.wait_for_text(started, "The job ends soon", timeout=90)
+    eventually(lambda: list(tmp_path.glob("outputs/snapshots/*/snapshot.json")), 90)  # with no kernel
+    with kernel_on(lab, "login", tmp_path, env=in_job) as kernel:
+        assert "The job ends soon" in kernel.run("%ezpz_cluster attach").text
         kernel.run("%ezpz_cluster stop")
+    lab.run("login", "scancel", job)
     lab.wait_until_idle()
     with kernel_on(lab, "login", tmp_path) as kernel:
         assert "ahead of its job's end" in start(kernel, "--hosts n2:1,n1:1").text

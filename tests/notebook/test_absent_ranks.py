@@ -113,6 +113,7 @@ def test_a_push_names_the_rank_that_it_skips(nb):
     assert by_rank(nb, "rate") == [2, 1]
 
 
+@pytest.mark.restarts
 def test_a_frozen_rank_comes_back_and_a_death_tells_only_of_its_own_cell(new_kernel):
     kernel = new_kernel()
     kernel.run(f"{IMPATIENT}\n%ezpz_cluster start -n 2")

@@ -80,6 +80,7 @@ def test_our_sockets_are_on_loopback_and_our_files_are_private(nb):
     assert {address.ip for address in addresses} == {"127.0.0.1"}
 
 
+@pytest.mark.restarts
 def test_a_start_beside_another_notebook_and_its_stop(nb, new_kernel):
     kernel = new_kernel()
     assert "%ezpz_cluster start" in fails_on_ranks(kernel, "1").error
@@ -99,6 +100,7 @@ def test_a_start_beside_another_notebook_and_its_stop(nb, new_kernel):
     assert_collectives_work(nb)
 
 
+@pytest.mark.restarts
 def test_a_failed_or_stopped_start_leaves_no_process(new_kernel, tmp_path):
     kernel = new_kernel()
     error = kernel.fail("%ezpz_cluster start -n 2 --launcher-args=--no-such-flag").error
@@ -120,6 +122,7 @@ def test_a_failed_or_stopped_start_leaves_no_process(new_kernel, tmp_path):
 
 
 @pytest.mark.faults
+@pytest.mark.restarts
 def test_ranks_die_and_the_survivors_keep_their_variables(new_kernel):
     kernel = new_kernel()
     kernel.run("%ezpz_cluster start -n 3")
@@ -160,6 +163,7 @@ def test_ranks_die_and_the_survivors_keep_their_variables(new_kernel):
 
 @pytest.mark.faults
 @pytest.mark.parametrize("ending", ["killed", "restarted"])
+@pytest.mark.restarts
 def test_no_process_outlives_the_kernel(new_kernel, ending):
     kernel = new_kernel()
     kernel.run("%ezpz_cluster start -n 2")
@@ -175,6 +179,7 @@ def test_no_process_outlives_the_kernel(new_kernel, ending):
 
 
 @pytest.mark.faults
+@pytest.mark.restarts
 def test_a_kept_cluster_is_found_again_and_then_expires(new_kernel, tmp_path):
     first, second = new_kernel(), new_kernel()
     assert "No kept cluster" in second.fail("%ezpz_cluster attach").error

@@ -46,6 +46,7 @@ def test_the_start_has_the_time_that_it_is_given(own_kernel):
     )
 
 
+@pytest.mark.restarts
 def test_without_recovery_torch_is_as_it_was_and_a_fault_still_ends_the_cell(own_kernel, nb):
     on_ranks(nb, PATCHES)
     assert min(by_rank(nb, "patches")) >= 9
@@ -79,6 +80,7 @@ def test_only_an_error_in_our_hooks_names_the_way_out(nb):
 
 
 @pytest.mark.gpu
+@pytest.mark.restarts
 def test_the_doctor_recovers_from_real_faults():
     command = [sys.executable, "-m", "ezpz_nb", "doctor", "--recovery", "-n", "2"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=110)

@@ -91,6 +91,7 @@ class Coordinator:
         if ranks.state.recovers and (stuck or any(each["unrepaired"] for each in greetings.values())):
             ranks.log.add("recovery", "the earlier kernel may have left a fault unrepaired")
             ranks.change.damaged(Damage(None, True, alive))
+        ranks.tell(alive, requests.Release())  # it may have gone in the middle of a save or a push
         if ranks.state.dead:  # the others may still be waiting for it
             ranks.tell(alive, requests.CloseGroups(None))
         ran = {rank: each for rank, each in greetings.items() if each["ran"] == last}

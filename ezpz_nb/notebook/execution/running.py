@@ -88,6 +88,12 @@ class RunningCell:
             self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
         self._ranks.tell(self._working, requests.Interrupt(self._number, force=again))
 
+    def flush(self) -> None:
+        """Show what has been held back to be merged."""
+        if not self._concluded:
+            self._take_events()
+            self._view.flush(self._ranks.now(), everything=True)
+
     @property
     def _running(self) -> frozenset[int]:
         return self._ranks.state.running

@@ -8,7 +8,7 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -19,6 +19,7 @@ from ezpz_nb.system.state_dir import state_home, writing_in
 RECORD_VERSION = 1
 KIND = "cluster"
 _KEEP_LOGS_SECONDS = 7 * 24 * 3600
+Role = Literal["owner", "attaching", "caretaker"]
 
 
 def identify(process: psutil.Process) -> list[float]:
@@ -54,11 +55,18 @@ class ClusterDir:
     def read_record(self) -> dict[str, Any] | None:
         return read_if_present(self.path / "cluster.json")
 
-    def claim(self) -> None:
-        self.write("owner.json", {"process": identify(psutil.Process())})
+    def take_role(self, role: Role) -> None:
+        self.write(f"{role}.json", {"process": identify(psutil.Process())})
 
-    def owner(self) -> psutil.Process | None:
-        return find_process((read_if_present(self.path / "owner.json") or {}).get("process"))
+    def drop_role(self, role: Role) -> None:
+        (self.path / f"{role}.json").unlink(missing_ok=True)
+
+    def holder(self, role: Role) -> psutil.Process | None:
+        return find_process((read_if_present(self.path / f"{role}.json") or {}).get("process"))
+
+    def is_wanted(self) -> bool:
+        """Whether a kernel has the cluster, or is about to. It is the owner before it stops attaching."""
+        return bool(self.holder("attaching") or self.holder("owner"))
 
     def retire(self) -> None:
         """Remove the keys and leave the logs."""

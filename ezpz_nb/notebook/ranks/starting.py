@@ -101,7 +101,7 @@ def start(
         "recovery": settings.recovery,
     }
     folder.write(SETTINGS, for_ranks)
-    folder.claim()
+    folder.take_role("owner")
     with writing_in(folder.path):
         (folder.path / "ipython").mkdir()
         log = folder.log.open("ab")

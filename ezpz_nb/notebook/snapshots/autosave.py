@@ -51,15 +51,15 @@ class Autosaver:
     ) -> None:
         self._coordinator, self._ranks, self._lineage = coordinator, coordinator.ranks, lineage
         self._interval = 60 * settings.autosave or math.inf
-        self._final = settings.final_save
+        self._final = settings.final_save and JOB_END not in lineage.times
         self._output, self._notice = output, Notice(output)
-        self._began = time.time()
+        self._began = lineage.times["start"]
         self._told: set[str] = set()
         if settings.autosave or settings.final_save:
             threading.Thread(target=self._run, name="autosave", daemon=True).start()
 
     def _run(self) -> None:
-        due = time.time() + self._interval
+        due = self._lineage.times.get(AUTOSAVE, self._began) + self._interval
         while (state := self._ranks.state).phase == "running":
             time.sleep(min(_TICK_SECONDS, self._interval))
             end = state.job_end if self._final and state.job_end else math.inf
@@ -81,7 +81,8 @@ class Autosaver:
             if state.in_cell and not self._all_log():
                 return False
             patience = exchange.STEP_SECONDS + 3 * (time.time() - began)
-            snapshot, notes = self._lineage.take(ranks, reason, None, None, patience)
+            with exchange.alone(ranks):
+                self._save(reason, patience)
         except (EzpzError, OSError) as error:
             if (
                 ranks.state.phase != "running"
@@ -89,16 +90,18 @@ class Autosaver:
             ):
                 return False
             self._warn(f"The {reason}'s snapshot was not taken. {error}")
-            return True
+        return True
+
+    def _save(self, reason: str, patience: float) -> None:
+        snapshot, notes = self._lineage.take(self._ranks, reason, None, None, patience)
         own = [each for each in folders.listed() if each.reason == AUTOSAVE and self._is_own(each)]
         for old in own[:-_KEPT]:
             old.remove()
-        ranks.owner.post(lambda: self._notice.show(f"Saved unasked: {snapshot.describe()}."))
+        self._ranks.owner.post(lambda: self._notice.show(f"Saved unasked: {snapshot.describe()}."))
         if reason == JOB_END:
             self._warn(f"The job ends soon, so the variables were saved to {snapshot.describe()}.")
         if notes:
             self._warn("\n".join(notes))
-        return True
 
     def _is_own(self, snapshot: folders.Snapshot) -> bool:
         return snapshot.cluster == self._lineage.name

@@ -15,6 +15,7 @@ from ezpz_nb.notebook.snapshots import restoring, saving
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.system.files import read_if_present, write_private
 from ezpz_nb.views.text import format_bytes, plain, text_table
 
 
@@ -23,10 +24,28 @@ class Lineage:
         self.name = ""
         self.paths: set[Path] = set()  # all that this kernel has saved or restored
         self.saved_at: tuple[int, int] | None = None  # the `activity` of the latest save between cells
+        self.times: dict[str, float] = {}  # when these ranks began, and their latest save for each reason
         self._restored: Path | None = None
+        self._file = Path()
 
-    def begin(self, name: str) -> None:
-        self.name, self._restored, self.saved_at = name, None, (0, 0)
+    def begin(self, folder: Path) -> None:
+        """Take up the ranks whose folder this is. An earlier kernel of theirs has left what it knew there."""
+        self._file = folder / "lineage.json"
+        if earlier := read_if_present(self._file):
+            self.name, self.times, self.saved_at = earlier["name"], earlier["times"], None
+            self._restored = earlier["restored"] and Path(earlier["restored"])
+            self.paths.update(map(Path, earlier["paths"]))
+        else:
+            self.name, self._restored, self.saved_at = folder.name, None, (0, 0)
+            self.times = {"start": time.time()}
+            self._write()
+
+    def _write(self) -> None:
+        restored, paths = self._restored and str(self._restored), list(map(str, self.paths))
+        with contextlib.suppress(OSError):  # only a later kernel needs it
+            write_private(
+                self._file, {"name": self.name, "times": self.times, "restored": restored, "paths": paths}
+            )
 
     def latest(self) -> Snapshot | None:
         """Return the latest snapshot of these variables that has every rank in it."""
@@ -56,6 +75,8 @@ class Lineage:
             )
             self.paths.add(snapshot.path)
             self.saved_at = None if state.in_cell else state.activity
+            self.times[reason] = time.time()
+            self._write()
         return snapshot, notes
 
     def save(self, ranks: Ranks, path: folders.Where | None, output: Output) -> Snapshot:
@@ -85,6 +106,7 @@ class Lineage:
         _tell(output, notes)
         # Snapshots that these ranks took before are of other variables now.
         self.name, self._restored = f"{self.name.partition('+')[0]}+{snapshot.files}", snapshot.path
+        self._write()
         return whole
 
     def hand_over(self, ranks: Ranks, replace: Callable[[], Ranks], output: Output) -> None:
@@ -112,6 +134,7 @@ class Lineage:
                 f"{str(error) or 'Stopped.'}\nThe variables are safe: %ezpz_cluster restore {path}"
             ) from None
         self.name, self._restored = name, restored
+        self._write()
         if snapshot is not earlier and whole:
             snapshot.remove()
             self.saved_at = None

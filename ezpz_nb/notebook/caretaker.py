@@ -1,0 +1,56 @@
+"""Stands in for a kept cluster's kernel while it has none: `python -m ezpz_nb.notebook.caretaker FOLDER`.
+
+It follows the running cell, repairs its faults and takes the snapshots that fall due.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from ezpz_nb.notebook.cluster import Cluster
+from ezpz_nb.notebook.output.target import divert_output
+from ezpz_nb.notebook.output.unattended import Unattended
+from ezpz_nb.notebook.ranks import attaching
+from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
+from ezpz_nb.protocol.errors import CellError, EzpzError
+
+_POLL_SECONDS = 0.2
+
+
+class _Caretaker(Cluster):
+    def serve(self, folder: ClusterDir) -> None:
+        divert_output(output := Unattended(folder.path))
+        ranks = self._new_ranks()
+        self._follow(ranks, self._new_cell(), *attaching.connect(ranks, folder))
+        while not folder.is_wanted():
+            time.sleep(_POLL_SECONDS)
+        with ranks.exchanging:  # a save ends first
+            ranks.owner.run(self._leave(output))
+
+    async def _leave(self, output: Unattended) -> None:
+        ranks = self._coordinator.ranks
+        await ranks.until(lambda: not ranks.state.repairing, UNTIL_STOPPED)
+        if cell := self._background:
+            if latest := self._coordinator.accepted(cell):
+                latest.flush()
+            if isinstance(cell.outcome, CellError):
+                output.keep_error(cell.outcome)
+        os._exit(0)  # from the owner's thread, so that nothing more is begun
+
+
+def main(folder: ClusterDir) -> None:
+    # A kernel says that it is coming and then looks for a caretaker, so one of the two sees the other.
+    try:
+        folder.take_role("caretaker")
+        if not folder.is_wanted():
+            _Caretaker().serve(folder)
+    except EzpzError as error:
+        sys.exit(f"Nothing looks after these ranks until a kernel attaches. {error}")
+
+
+if __name__ == "__main__":
+    main(ClusterDir(Path(sys.argv[1])))
