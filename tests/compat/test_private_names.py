@@ -42,11 +42,11 @@ def private_names(path):
             yield name
 
 
-def hide(name, folder):
+def hide(names, folder):
     copy = shutil.copytree(PACKAGE, folder / "ezpz_nb")
     for path in (copy / "compat").glob("*.py"):
         before = r"\b" if path.name == "abilities.py" else '(?<=[."])'
-        path.write_text(re.sub(rf"{before}{name}\b", f"{name}_gone", path.read_text()))
+        path.write_text(re.sub(rf"{before}({'|'.join(names)})\b", r"\1_gone", path.read_text()))
 
 
 @pytest.mark.faults
@@ -89,20 +89,14 @@ numbers = torch.arange(3) + rank
 """
 
 
-# The training above does not reach the code of these abilities, so one name of each shows as much as all.
-UNREACHED = {
-    key: name for key, name in NEEDED if re.match("RESET_(FSDP1|PIPELINE|LOADERS)|SAVE_|READ_|ORDER_", key)
-}
-
-
 @pytest.mark.names
-@pytest.mark.parametrize(
-    "key, name", [(key, name) for key, name in NEEDED if UNREACHED.get(key, name) == name]
-)
-def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, name, tmp_path):
-    hide(name, tmp_path)
+@pytest.mark.parametrize("key", dict(NEEDED))
+def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, tmp_path):
+    """Any one name turns the ability off, so the ranks must then do without all of them."""
+    names = [name for each, name in NEEDED if each == key]
+    hide(names, tmp_path)
     started = own_kernel.run(f"%ezpz_cluster restart -n 2 --env PYTHONPATH={tmp_path}").text
-    assert started.count(f"{name}_gone") >= 1 and started.count(ABILITIES[key].loss) == 1
+    assert all(f"{name}_gone" in started for name in names) and started.count(ABILITIES[key].loss) == 1
     on_ranks(own_kernel, f"sharded = {key == 'RESET_FSDP'}{TRAINING}")
     own_kernel.run("%ezpz_pull numbers --rank 1")
     assert own_kernel.value("numbers.tolist()") == [1, 2, 3]
@@ -113,7 +107,7 @@ def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, name, tmp
     if key == "RECOVER":
         assert "Recovery is off" in error and "Stuck, and cannot be freed: rank 0" in error
     elif key == "REBUILD":
-        assert f"{name}_gone" in error and by_rank(own_kernel, "numbers.tolist()") == [[0, 1, 2], [1, 2, 3]]
+        assert f"{names[0]}_gone" in error and by_rank(own_kernel, "numbers.tolist()") == [[0, 1, 2], [1, 2, 3]]
     elif key in ("RESET_DDP", "RESET_FSDP"):
         assert re.search("cannot make `(model|net)` forget", error)
         assert_collectives_work(own_kernel)
@@ -123,7 +117,7 @@ def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, name, tmp
 
 @pytest.mark.names
 def test_the_doctor_says_it_too_and_its_drills_fail(own_kernel, tmp_path):
-    hide("_register_backend", tmp_path)
+    hide(["_register_backend"], tmp_path)
     report = own_kernel.run(f"%ezpz_cluster doctor --recovery -n 2 --env PYTHONPATH={tmp_path}").text
     assert re.search(r"warn +Torch .*lacks _register_backend_gone", report)
     assert re.search(r"FAIL +Error", report) and re.search(r"FAIL +Deadlock", report)
