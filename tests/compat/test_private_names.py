@@ -107,7 +107,10 @@ def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, tmp_path)
     if key == "RECOVER":
         assert "Recovery is off" in error and "Stuck, and cannot be freed: rank 0" in error
     elif key == "REBUILD":
-        assert f"{names[0]}_gone" in error and by_rank(own_kernel, "numbers.tolist()") == [[0, 1, 2], [1, 2, 3]]
+        assert f"{names[0]}_gone" in error and by_rank(own_kernel, "numbers.tolist()") == [
+            [0, 1, 2],
+            [1, 2, 3],
+        ]
     elif key in ("RESET_DDP", "RESET_FSDP"):
         assert re.search("cannot make `(model|net)` forget", error)
         assert_collectives_work(own_kernel)

@@ -192,7 +192,7 @@ def test_a_kept_cluster_is_found_again_and_then_expires(new_kernel, tmp_path):
     (tmp_path / "go").touch()
     eventually(lambda: not first.manager.is_alive())
 
-    assert "goes on in the background" in second.run("%ezpz_cluster attach").text
+    assert "wait gives the outcome" in second.run("%ezpz_cluster attach").text
     assert "Rank 0 raised ZeroDivisionError" in second.fail("%ezpz_cluster wait").error
     assert by_rank(second, "kept") == [0, 1]
     assert_collectives_work(second)

@@ -34,7 +34,7 @@ def count():
 class Slow:
     def __reduce__(self):
         if os.path.exists('slow'): open('saving', 'w').close(); wait_for('go')
-        return int, ()
+        return Slow, ()
 slow = Slow()
 """
 
@@ -65,14 +65,14 @@ def kill(kernel):
 
 
 def steps_saved(folder):
-    return {each.step for each in folders.listed(*folder.glob("outputs/snapshots/*"))}
+    return {each.step for each in folders.listed(*folder.glob("outputs/snapshots/*"))} - {None}
 
 
 def test_autosave_goes_on_with_no_kernel_and_attach_waits_for_it(keep, new_kernel, tmp_path):
     first, seen = keep("--autosave 0.005"), set()
     first.run("%ezpz_cluster save mine\n%ezpz_cluster restore mine")  # so the snapshots have another lineage
     on_ranks(first, "count()", "--background")
-    eventually(lambda: len(steps_saved(tmp_path) - {None}) == 2)
+    eventually(lambda: len(steps_saved(tmp_path)) == 2)
     _, caretaker = kill(first)
     before = max(steps_saved(tmp_path))
     eventually(lambda: seen.update(each for each in steps_saved(tmp_path) if each > before) or len(seen) > 2)
