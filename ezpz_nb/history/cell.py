@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ezpz_nb.compat.store import compare_set
 from ezpz_nb.dist import world
 from ezpz_nb.history import run
 from ezpz_nb.history.pipeline.service import service
@@ -16,7 +17,7 @@ _packs_at_begin = 0
 def connect(publish: Callable[[dict[str, Any]], None]) -> None:
     """Once, after the process group is up. `publish` takes rank 0's snapshots to the kernel."""
     service.publish, service.busy = publish, False
-    service.cluster = world.default_store().compare_set("ezpz_nb/cluster", "", service.cluster).decode()
+    service.cluster = compare_set(world.default_store(), "ezpz_nb/cluster", "", service.cluster)
     service.start()
 
 

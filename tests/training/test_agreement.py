@@ -11,6 +11,8 @@ import torch.distributed as dist
 from ezpz_nb.engine.groups.agreement import Agreement
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 
+pytestmark = pytest.mark.faults
+
 
 def run(size, act, cell_ranks=None):
     """`act(rank, turn, voters)` comes before each vote, and returns True to end its rank. Count the updates."""

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from ezpz_nb.compat.store import compare_set, peek
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.interrupts import Interrupts
 
@@ -71,7 +72,7 @@ class Agreement:
         before, began = str(done or ""), time.monotonic()
 
         def propose(value: str) -> str:
-            return self._store.compare_set(f"{key}/verdict", before, value).decode()
+            return compare_set(self._store, f"{key}/verdict", before, value)
 
         last = self._store.add(key, 1) == (done + 1) * len(team)
         verdict = propose(str(done + 1)) if last else before
@@ -83,8 +84,7 @@ class Agreement:
             else:
                 pause = max(_SHORTEST_PAUSE, _PAUSE_PER_RANK * len(team), (time.monotonic() - began) / 8)
                 time.sleep(min(pause, _LONGEST_PAUSE))
-                # Store.check() is missing from torch 2.1. For a missing key this returns "?".
-                verdict = self._store.compare_set(f"{key}/verdict", "?", "?").decode().replace("?", before)
+                verdict = peek(self._store, f"{key}/verdict")
         # A quick rank may have stopped the next round before a slow one has read the end of this.
         if verdict.startswith("stop") and int(verdict.split()[1]) <= done:
             return "stop"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ezpz_nb.compat.store import compare_set, peek
 from ezpz_nb.engine.interrupts import Interrupts
 
 
@@ -34,14 +35,10 @@ class Gate:
         key = f"ezpz_nb/gate/{self.generation}/{name}/{visit}"
         verdict, pause = f"{key}/verdict", 0.0005
         if self._store.add(key, 1) == size:
-            self._store.compare_set(verdict, "", "go")
-        while not (self.closed or self._interrupts.pending or self._is_set(verdict)):
+            compare_set(self._store, verdict, "", "go")
+        while not (self.closed or self._interrupts.pending or peek(self._store, verdict)):
             time.sleep(pause)
             pause = min(pause * 2, 0.02)
-        if self._store.compare_set(verdict, "", "stop") != b"go":
+        if compare_set(self._store, verdict, "", "stop") != "go":
             self._interrupts.check()
             raise GroupAbandoned("Another rank will not join this process group.")
-
-    def _is_set(self, key: str) -> bool:
-        # Store.check() is missing from torch 2.1. For a missing key this sets nothing, and returns "?".
-        return self._store.compare_set(key, "?", "?") != b"?"

@@ -169,10 +169,10 @@ class Receiver:
         names = [f"status/{rank}" for rank in self.statuses]
         if store is not self._seen[0]:
             for name in names:  # reading a key that is not there would block
-                store.compare_set(name, "", "0 0 0 -1")
+                store.append(name, " ")
         for rank, text in zip(self.statuses, store.multi_get(names)):
             with contextlib.suppress(ValueError):
-                sent, answered, present, ended = map(int, text.split())
+                sent, answered, present, ended = map(int, text.split() or (0, 0, 0, -1))
                 self.statuses[rank] = Status(
                     min(sent, self.taken[rank] + 100_000), answered, bool(present), ended
                 )

@@ -1,0 +1,38 @@
+"""An atomic compare-and-set in torch's key-value store."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from ezpz_nb.compat.abilities import torch_version
+
+# Older releases make the result of Store.compare_set without the GIL, which can crash the process.
+_IS_SAFE = torch_version() >= (2, 5)
+_LOCK_SECONDS = 30.0
+
+
+def compare_set(store: Any, key: str, expected: str, desired: str) -> str:
+    """Set `key` if it holds `expected`, and return what it holds now. A missing key holds ""."""
+    if _IS_SAFE:
+        return store.compare_set(key, expected, desired).decode()
+    lock, deadline = f"{key}/lock", time.monotonic() + _LOCK_SECONDS
+    while store.add(lock, 1) != 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError("A rank died or froze while it held a lock in the process group's store.")
+        time.sleep(0.001)
+    try:
+        if (value := peek(store, key)) != expected:
+            return value
+        store.set(key, desired)
+        return desired
+    finally:
+        store.set(lock, "0")
+
+
+def peek(store: Any, key: str) -> str:
+    """Like `get`, which would wait for a missing key."""
+    if _IS_SAFE:  # one round trip: for a missing key this sets nothing, and returns "?"
+        return store.compare_set(key, "?", "?").decode().replace("?", "")
+    store.append(key, "")
+    return store.get(key).decode()
