@@ -20,7 +20,7 @@ import torch
 import ezpz_nb
 from ezpz_nb import transfer
 from ezpz_nb.dist import get_placement, world
-from ezpz_nb.engine import limits, stacks
+from ezpz_nb.engine import limits, patches, stacks
 from ezpz_nb.engine.connection import Connection
 from ezpz_nb.engine.execution import failures, introspection
 from ezpz_nb.engine.execution.cells import CellRunner
@@ -29,7 +29,6 @@ from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.prompts import Prompts
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.execution.text_bars import use_text_bars
-from ezpz_nb.engine.execution.workers import send_cell_code_to_workers
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups, Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
@@ -87,7 +86,7 @@ class Agent:
         self._snapshots = snapshots = Snapshots(shell, standard, surveyor, self._pause)
         variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
-        send_cell_code_to_workers()
+        patches.install(shell)
         use_text_bars()
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))
         metrics.set_step_hook(self._on_step)
@@ -223,7 +222,7 @@ class Agent:
         self._outbox.cell = request.cell
         self._prompts.begin()
         try:
-            self._runner.follow_notebook(request.cwd, request.path)
+            self._runner.follow_notebook(request)
             self._begin_metrics(request)
             finished = self._runner.run(request)
         except BaseException as error:  # a fault of ours must not cost the rank's variables either

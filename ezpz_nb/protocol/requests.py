@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Optional, TypedDict, TypeVar
 
 from ezpz_nb.protocol.errors import EzpzError
@@ -102,6 +102,8 @@ class Run(BeginMetrics):
     profile: str | None
     traces: str
     awaits_repair: bool = False  # an earlier fault does, because a rank is stuck
+    environment: dict[str, Any] = field(default_factory=dict)
+    autoreload: dict[str, Any] | None = None
 
 
 @dataclass

@@ -41,8 +41,9 @@ class CellRunner:
         self._cwd = os.getcwd()
         self._path = list(sys.path)
 
-    def follow_notebook(self, cwd: str, path: list[str]) -> None:
+    def follow_notebook(self, request: Run) -> None:
         """Take over what has changed in the notebook's folder and import path, keeping this rank's own."""
+        cwd, path = request.cwd, request.path
         if cwd != self._cwd or not _has_working_dir():  # one that is made again is another folder
             self._cwd = cwd
             try:
