@@ -79,9 +79,11 @@ def reopen(generation: int) -> None:
 
     if _state.meeting is None:
         raise EzpzError("There is no world to reopen: call setup_torch first.")
+    held, _state.held = _state.held, False
     if dist.is_initialized():  # only some of the ranks destroyed theirs
         dist.destroy_process_group()
     _open(f"generation{generation}")
+    _state.held = held
     # Ranks may differ in how often a cell made them open the group.
     _state.openings = (generation + 1) << 32
     mesh.rebuild()
@@ -187,4 +189,5 @@ def _at_exit(pid: int) -> None:
         mpi.abort_at_exit()
         if placement.has_group() and sys.modules["torch.distributed"].get_backend() != "gloo":
             return  # destroying an accelerator's group waits for work that will never end
+    _state.held = False
     _destroy()

@@ -23,7 +23,6 @@ from ezpz_nb.training.updates import status
 _PATIENCE_SECONDS = 0.5
 # A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
 _IMPORT_PATIENCE_SECONDS = 30.0
-_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _WORKER = re.compile(r"from multiprocessing\.\w+ import |torch_shm_manager")
 
 
@@ -42,7 +41,7 @@ def _in_library_import(frame: FrameType) -> bool:
     code, caller = frame.f_code, frame.f_back
     imported = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
     # IPython tries only once to load a magic.
-    return (imported or code.co_name == "load_lazy") and bool(_INSTALLED.search(code.co_filename))
+    return (imported or code.co_name == "load_lazy") and bool(stacks.INSTALLED.search(code.co_filename))
 
 
 class Interrupts:

@@ -14,6 +14,7 @@ from types import FrameType
 from ezpz_nb import compat, training
 from ezpz_nb.compat.spellings import BACKWARD_FRAME
 
+INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _CELL_FILE = re.compile(r"<ipython-input-(\d+)-")
 _ENGINE = (os.path.dirname(__file__), *compat.__path__, *training.__path__)
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -33,6 +34,11 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def in_cell(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith("<ipython-input-")
+
+
+def in_script(frame: FrameType) -> bool:
+    """Whether it is in a cell, or in a file that `%run` runs."""
+    return in_cell(frame) or (frame.f_globals.get("__name__") == "__main__" and not in_engine(frame))
 
 
 def in_engine(frame: FrameType) -> bool:
@@ -76,8 +82,8 @@ def describe(frame: FrameType, line: int) -> str:
 
 
 def cell_line(frames: Frames) -> str:
-    """Describe the innermost line that the user wrote in a cell."""
-    return next((describe(*entry) for entry in reversed(frames) if in_cell(entry[0])), "")
+    """Describe the innermost line that the user wrote in a cell or a script."""
+    return next((describe(*entry) for entry in reversed(frames) if in_script(entry[0])), "")
 
 
 def communication_call(frames: Frames) -> str:

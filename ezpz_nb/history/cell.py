@@ -12,6 +12,7 @@ from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.protocol.metrics import RunFile
 
 _packs_at_begin = 0
+_ranks: Sequence[int] = ()
 
 
 def connect(publish: Callable[[dict[str, Any]], None]) -> None:
@@ -23,10 +24,14 @@ def connect(publish: Callable[[dict[str, Any]], None]) -> None:
 
 def begin(cell_id: int, ranks: Sequence[int]) -> None:
     """Before a cell: on the ranks that run it, and always on rank 0."""
-    global _packs_at_begin
-    _packs_at_begin = service.packs
+    global _packs_at_begin, _ranks
+    _packs_at_begin, _ranks = service.packs, ranks
     service.begin(cell_id, ranks)
     run.forget_default()
+
+
+def ranks_in_cell() -> Sequence[int]:
+    return _ranks
 
 
 def end() -> int:

@@ -27,7 +27,7 @@ def install() -> None:
     compiling.watch()
     ddp.watch_hooks()
     for method in ("__init__", "__setstate__"):
-        _wrap(DistributedDataParallel, method, _replicate)
+        wrap_method(DistributedDataParallel, method, _replicate)
     _watch(torch.optim.Optimizer, parts.Optimizer, step=updates.optimizer_step)
     for family in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
         _watch(family, parts.Scheduler, step=updates.scheduler_step)
@@ -58,7 +58,7 @@ def _watch(family: Any, kind: type[parts.Part], **hooks: Hook) -> None:
         item: Any = object.__new__(cls)
         registry.add(item, kind, call_site())
         for name, hook in hooks.items():
-            _wrap(cls, name, hook)
+            wrap_method(cls, name, hook)
         if hooks:
             updates.hide_from_compiler()
         return item
@@ -66,7 +66,7 @@ def _watch(family: Any, kind: type[parts.Part], **hooks: Hook) -> None:
     family.__new__ = staticmethod(new)
 
 
-def _wrap(cls: Any, name: str, hook: Hook) -> None:
+def wrap_method(cls: Any, name: str, hook: Hook) -> None:
     method = getattr(cls, name, None)
     if method is None or hasattr(method, "ezpz_nb_hook"):
         return

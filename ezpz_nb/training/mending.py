@@ -45,7 +45,7 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
         setattr(item, entry, functools.partial(_refuse, notes[-1]))
 
     for key, model in sorted(found.items()):  # a reset communicates, so all go in one order
-        if isinstance(model, parts.Replicated):
+        if type(model) is parts.Replicated:
             ddp.agree_on_syncing(model.item)
             if key in request.keys:
                 trainer = registry.trainer_of(model.item)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.spellings import COMPILED_MODULE
+from ezpz_nb.training.parts import FormerWrapper
 
 _LONGEST = 64  # a larger container holds data
 
@@ -40,6 +41,8 @@ class Names:
                     self.modules.setdefault(f"`{name}`", value)
 
     def of(self, item: Any) -> str:
+        if type(item) is FormerWrapper:
+            item = item.module
         return self._names.get(id(item), f"the {type(item).__name__}")
 
     def of_module_with(self, parameter: torch.Tensor) -> str:

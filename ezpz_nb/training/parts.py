@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -220,6 +220,30 @@ class Replicated(Model):
 
     def is_mid_iteration(self) -> bool:
         return ddp.is_in_backward(self.item)
+
+
+class FormerWrapper(NamedTuple):
+    """What is still asked of a DDP wrapper that is gone."""
+
+    module: Any
+    process_group: Any
+    parameters_to_ignore: Any
+    broadcast_buffers: bool
+
+
+class Unwrapped(Replicated):
+    """A model whose DDP wrapper a framework has taken off on its way out of the loop."""
+
+    def __init__(self, item: Any, origin: str = "", born: int = 0) -> None:
+        super().__init__(item.module, origin, born)
+        self._facts = [getattr(item, name) for name in FormerWrapper._fields[1:]]
+
+    @property
+    def item(self) -> Any:
+        return None if (module := self._item()) is None else FormerWrapper(module, *self._facts)
+
+    def is_mid_iteration(self) -> bool:
+        return False
 
 
 class Buffers(Weights):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ezpz_nb.compat import ddp
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.training import parts
 from ezpz_nb.training.parts import Part, Team
@@ -47,6 +48,13 @@ class Registry:
             weakref.finalize(item, self._parts.pop, key, None).atexit = False
         return part
 
+    def unwrap(self, model: Any) -> None:
+        """A DDP wrapper is being dropped. Its module stays a replica until this cell has been repaired."""
+        if part := self._parts.pop((id(model), False), None):
+            ddp.retire(model)  # a traceback may keep it alive
+            unwrapped = parts.Unwrapped(model, part.origin, part.born)
+            self._parts[id(unwrapped), False] = unwrapped
+
     def count(self, place: str) -> str:
         """Number the objects that a cell makes in one place."""
         self._made[self.cell, place] += 1
@@ -62,8 +70,10 @@ class Registry:
 
     def begin_cell(self, cell: int) -> None:
         self.cell, self.senior = cell, None
-        for part in list(self._parts.values()):
+        for key, part in list(self._parts.items()):
             part.begin_cell()
+            if isinstance(part, parts.Unwrapped):
+                self._parts.pop(key, None)
 
     def note_update(self, optimizer: Part) -> None:
         optimizer.since = min(optimizer.since, time.monotonic())

@@ -12,6 +12,7 @@ from types import FrameType
 
 from ezpz_nb.engine.execution import failures
 from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.execution.tracebacks import linked
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.protocol.errors import UsageError
 
@@ -23,21 +24,8 @@ _NO_MEMORY = re.compile(
 )
 
 
-def _linked(error: BaseException | None) -> list[BaseException]:
-    """Return the error with all its causes, contexts and members."""
-    found: dict[int, BaseException] = {}
-    waiting: list[object] = [error]
-    while waiting:
-        link = waiting.pop()
-        if isinstance(link, BaseException) and id(link) not in found:
-            found[id(link)] = link
-            members = getattr(link, "exceptions", ())
-            waiting += [link.__cause__, link.__context__, *(members if isinstance(members, tuple) else ())]
-    return list(found.values())
-
-
 def _frames(error: BaseException | None) -> set[FrameType]:
-    return {frame for link in _linked(error) for frame, _ in traceback.walk_tb(link.__traceback__)}
+    return {frame for link in linked(error) for frame, _ in traceback.walk_tb(link.__traceback__)}
 
 
 def _drop_locals(frames: set[FrameType]) -> None:
@@ -85,12 +73,12 @@ class Aftermath:
 
     def _free(self, error: BaseException) -> None:
         _drop_locals(_frames(error))
-        for link in _linked(error):  # a future or a variable may hold the error itself
+        for link in linked(error):  # a future or a variable may hold the error itself
             link.__traceback__ = None
         self._shell.forget_error()
 
     def _why_free(self, error: BaseException) -> str:
-        if any(map(_is_out_of_memory, _linked(error))):
+        if any(map(_is_out_of_memory, linked(error))):
             return "ran out of memory"
         # The rank that it waited for may have run out, and then this one is as full. It is not told which.
         # On an accelerator it is cut off by an interrupt.

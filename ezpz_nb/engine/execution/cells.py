@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 from pathlib import Path
 
 import torch
 
 from ezpz_nb.engine.execution import failures
 from ezpz_nb.engine.execution.aftermath import Aftermath
+from ezpz_nb.engine.execution.following import Follower
 from ezpz_nb.engine.execution.outbox import Outbox
-from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.events import Finished, Raised
 from ezpz_nb.protocol.requests import Run
 from ezpz_nb.training.survey import Surveyor
-
-
-def _has_working_dir() -> bool:
-    try:
-        return bool(os.getcwd())
-    except OSError:
-        return False
 
 
 class CellRunner:
@@ -38,24 +30,7 @@ class CellRunner:
         self._groups = groups
         self._queue = queue
         self._surveyor = surveyor
-        self._cwd = os.getcwd()
-        self._path = list(sys.path)
-
-    def follow_notebook(self, request: Run) -> None:
-        """Take over what has changed in the notebook's folder and import path, keeping this rank's own."""
-        cwd, path = request.cwd, request.path
-        if cwd != self._cwd or not _has_working_dir():  # one that is made again is another folder
-            self._cwd = cwd
-            try:
-                os.chdir(cwd)
-            except OSError as error:
-                print(
-                    f"Staying in {os.getcwd() if _has_working_dir() else 'a deleted folder'}: {error}",
-                    file=sys.stderr,
-                )
-        if path != self._path:
-            sys.path[:] = [*(entry for entry in sys.path if entry not in (*self._path, *path)), *path]
-            self._path = path
+        self.follow_notebook = Follower(shell).follow
 
     def run(self, request: Run) -> Finished:
         cell = request.cell
@@ -78,7 +53,7 @@ class CellRunner:
                 error = self._settle(cell, error)
         except Exception as trouble:  # the profiler's
             error, profiler = error or trouble, None
-        if isinstance(error, KeyboardInterrupt):  # it may have landed on the way out of no_grad()
+        if error is not None and is_stop(error):  # it may have landed on the way out of no_grad()
             torch.set_grad_enabled(grad_enabled)
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
         self.aftermath.after_cell(error)

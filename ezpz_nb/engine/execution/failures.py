@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.engine import stacks
-from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups import agreement, device_queue, gate, tracking
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.protocol.events import Failure
@@ -41,8 +41,7 @@ def message_of(error: BaseException) -> str:
 
 
 def kind_of(error: BaseException) -> str:
-    # Python makes a SystemError of an interrupt that compiled code did not expect.
-    if isinstance(error.__cause__ if isinstance(error, SystemError) else error, KeyboardInterrupt):
+    if is_stop(error):
         return "interrupt"
     for link in _chain(error):
         if isinstance(link, GroupAbandoned) or _BROKEN_CONNECTION.search(message_of(link)):

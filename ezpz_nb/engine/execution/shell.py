@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Coroutine
+import warnings
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 import psutil
@@ -20,10 +22,22 @@ from IPython.utils import process
 from IPython.utils.text import LSString, SList
 from traitlets.config import Config
 
+from ezpz_nb.engine.execution import scripts, tracebacks
 from ezpz_nb.engine.execution.display import Publisher, ResultHook
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.system.processes import end_processes
+
+
+def _is_success(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0) and not is_stop(error)
+
+
+def is_stop(error: BaseException) -> bool:
+    # Python makes a SystemError of an interrupt that compiled code did not expect. Lightning exits on one.
+    if isinstance(error, (SystemError, SystemExit)):
+        return isinstance(error.__cause__ or error.__context__, KeyboardInterrupt)
+    return isinstance(error, KeyboardInterrupt)
 
 
 # pandas looks for "zmq" in the name of the shell's class to decide that it may use a notebook's width.
@@ -46,6 +60,7 @@ class ZMQRankShell(InteractiveShell):
         shell.interrupts = interrupts
         shell.loop_runner = shell._run_awaiting
         shell.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
+        warnings.filterwarnings("ignore", "To exit: use")  # sys.exit() ends only the cell
         os.environ.update(PAGER="cat", GIT_PAGER="cat")
         return shell
 
@@ -62,7 +77,8 @@ class ZMQRankShell(InteractiveShell):
                 self.interrupts.armed = False
         except KeyboardInterrupt as interrupt:
             return self.error or interrupt
-        return self.error or result.error_before_exec or result.error_in_exec
+        error = self.error or result.error_before_exec or result.error_in_exec
+        return None if _is_success(error) else error
 
     def forget_error(self) -> None:
         """Drop every reference that IPython keeps to the frames of an error."""
@@ -72,7 +88,15 @@ class ZMQRankShell(InteractiveShell):
 
     def format_error(self, error: BaseException) -> str:
         if not self._formatted:
-            super().showtraceback((type(error), error, error.__traceback__), running_compiled_code=True)
+            with tracebacks.shortened(error) as hidden:
+                short = (type(error), error, error.__traceback__)
+                super().showtraceback(short, tb_offset=0, running_compiled_code=True)
+            sys.last_traceback = error.__traceback__
+            if hidden:
+                packages = ", ".join(name for name, _ in Counter(hidden).most_common(3))
+                self._formatted.append(
+                    f"{len(hidden)} frames of libraries ({packages}) are hidden: %distributed %tb shows them."
+                )
         return "\n".join(self._formatted)
 
     def showtraceback(
@@ -86,6 +110,43 @@ class ZMQRankShell(InteractiveShell):
             print("\n".join(self._formatted))
         self.error = self.error or error
         self._formatted = []
+
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        if magic_name != "run":
+            return super().run_line_magic(magic_name, line, _stack_depth + 1)
+        earlier, self.error = self.error, None
+        try:
+            with scripts.fresh_start(self.user_ns):
+                result = super().run_line_magic("run", scripts.with_flags_passed_on(line), _stack_depth + 1)
+        finally:
+            error, self.error = self.error, earlier
+        if error is not None:  # only now, so that the script's variables have been kept
+            raise error
+        return result
+
+    def new_main_mod(self, filename: str, modname: str) -> ModuleType:
+        return scripts.new_main(os.path.abspath(filename), modname)
+
+    def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **options: Any) -> None:
+        with self._keeping_error(exit_ignore, options.pop("raise_exceptions", False)):
+            super().safe_execfile(fname, *where, raise_exceptions=True, **options)
+
+    def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
+        with self._keeping_error():
+            scripts.run_module(mod_name, where)
+
+    @contextlib.contextmanager
+    def _keeping_error(self, ignore_exit: bool = False, pass_on: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if pass_on:
+                raise
+            if not _is_success(error) and (is_stop(error) or not (ignore_exit and type(error) is SystemExit)):
+                self.error = error
+
+    def init_prompts(self) -> None:
+        """With `sys.ps1` set, Lightning and others take a rank for a process that no launcher started."""
 
     def _showtraceback(self, etype: Any, evalue: BaseException, stb: list[str]) -> None:
         self._formatted = stb

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 import queue
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ezpz_nb.notebook.execution.following import autoreload_settings
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard
 from ezpz_nb.notebook.output.target import Output, cell_number
 from ezpz_nb.notebook.ranks.starting import import_path
@@ -40,6 +42,8 @@ class Cell:
     number: int | None = field(default_factory=cell_number)
     cwd: str = field(default_factory=working_dir)
     path: list[str] = field(default_factory=import_path)
+    environment: dict[str, str] = field(default_factory=os.environ.copy)
+    autoreload: dict[str, Any] | None = field(default_factory=autoreload_settings)
 
     # The owner puts requests for input here, and None once it has set the outcome.
     prompts: queue.SimpleQueue[Prompt | None] = field(default_factory=queue.SimpleQueue)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import psutil
+
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
+from ezpz_nb.notebook.execution.following import Environment
 from ezpz_nb.notebook.execution.running import RunningCell
 from ezpz_nb.notebook.output.target import Output
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
@@ -49,6 +53,7 @@ class Coordinator:
         self.profile = profile  # the latest
         self.failed_rank: int | None = None
         self.latest: RunningCell | None = None
+        self._environment = Environment(os.environ)
 
     @property
     def active(self) -> Cell | None:
@@ -69,6 +74,9 @@ class Coordinator:
         run = requests.Run(
             number, listed, cell.source, cell.number or number, cell.cwd, cell.path, cell.profile, traces
         )
+        if note := self._environment.update(cell.environment):
+            cell.output.write(f"{note}\n", "stderr")
+        run.environment, run.autoreload = self._environment.changes, cell.autoreload
 
         def send() -> None:
             ranks.log.add("cell", f"began In[{run.number}]{' in the background' * cell.background}", chosen)
@@ -84,6 +92,7 @@ class Coordinator:
         """Go on from where an earlier kernel left off. Say whether `cell` now follows its last cell."""
         ranks = self.ranks
         ranks.change.greeted(greetings)
+        self._environment = Environment(psutil.Process().environ())  # all that this kernel has set is news
         last, alive = ranks.state.last_cell, ranks.state.alive
         stuck = {rank: each["ran"] for rank, each in greetings.items() if each["busy"] and each["ran"] < last}
         stuck.update(dict.fromkeys(set(alive) - set(greetings), 0))

@@ -46,7 +46,7 @@ def _hint(failure: Failure, local_names: Container[str]) -> list[str]:
     if name and name in local_names:
         return [f"`{name}` is defined in the notebook, not on the ranks: copy it with %ezpz_push {name}"]
     if "initialize the default process group twice" in failure.evalue:
-        return ["The ranks have their process group already: drop this call, or use ezpz.setup_torch()."]
+        return ["The ranks have their process group already: drop this call, or start without --no-recovery."]
     return []
 
 

@@ -1,0 +1,59 @@
+"""Takes over what has changed in the notebook since the last cell, and keeps what this rank has changed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ezpz_nb.protocol.requests import Run
+
+
+def _has_working_dir() -> bool:
+    try:
+        return bool(os.getcwd())
+    except OSError:
+        return False
+
+
+class Follower:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._cwd = os.getcwd()
+        self._path = list(sys.path)
+        self._environment: dict[str, str | None] = {}
+        self._autoreload: dict[str, Any] | None = None
+
+    def follow(self, request: Run) -> None:
+        self._follow_folder(request.cwd)
+        if (path := request.path) != self._path:
+            sys.path[:] = [*(entry for entry in sys.path if entry not in (*self._path, *path)), *path]
+            self._path = path
+        for name, value in request.environment.items() - self._environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self._environment = request.environment
+        if request.autoreload not in (None, self._autoreload):
+            self._follow_autoreload(request.autoreload or {})
+            self._autoreload = request.autoreload
+
+    def _follow_folder(self, cwd: str) -> None:
+        if cwd != self._cwd or not _has_working_dir():  # one that is made again is another folder
+            self._cwd = cwd
+            try:
+                os.chdir(cwd)
+            except OSError as error:
+                here = os.getcwd() if _has_working_dir() else "a deleted folder"
+                print(f"Staying in {here}: {error}", file=sys.stderr)
+
+    def _follow_autoreload(self, settings: dict[str, Any]) -> None:
+        if not settings["enabled"] and self._autoreload is None:
+            return
+        self._shell.extension_manager.load_extension("autoreload")
+        reloader = self._shell.magics_manager.registry["AutoreloadMagics"]._reloader
+        vars(reloader).update(settings)
+        # An upgrade must not change the engine under a running rank.
+        ours = [name for name in sys.modules if name.partition(".")[0] == "ezpz_nb"]
+        reloader.skip_modules = dict.fromkeys([*settings["skip_modules"], *ours], True)

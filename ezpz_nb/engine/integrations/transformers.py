@@ -1,0 +1,30 @@
+"""Hugging Face's Trainer, and so TRL's: its metrics, and its step count after a fault."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ezpz_nb.compat.c10d import pass_on
+from ezpz_nb.engine.integrations import autolog
+from ezpz_nb.engine.integrations.hooking import keep_step_count, when_imported
+from ezpz_nb.training.hooks import Hook
+
+
+def watch() -> None:
+    when_imported("transformers.trainer", "Trainer", log=_log, train=_train)
+
+
+def _log(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None:
+    pass_on(method, trainer, *arguments, **options)
+    logs = arguments[0] if arguments else options["logs"]  # with what the Trainer has added
+    autolog.record(trainer, "transformers", logs, trainer.state.global_step)
+
+
+def _train(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
+    if trainer.args.world_size > 1:
+        keep_step_count(trainer, _counters)
+    return pass_on(method, trainer, *arguments, **options)
+
+
+def _counters(trainer: Any) -> list[tuple[Any, str]]:
+    return [(trainer.state, name) for name in ("global_step", "epoch")]

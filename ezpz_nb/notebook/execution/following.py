@@ -1,0 +1,45 @@
+"""The settings of the notebook that its ranks follow from cell to cell: variables and `%autoreload`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ezpz_nb.job.hosts.resources import VISIBILITY_VARIABLES
+from ezpz_nb.notebook.output.target import current_shell
+
+# A rank has read these once and for all, and takes new values when it starts.
+_READ_AT_START = re.compile(
+    "|".join([*VISIBILITY_VARIABLES, r"\w+_SOCKET_IFNAME", "TORCH_(DEVICE|BACKEND)", "EZPZ_NB_INTERFACE"])
+)
+_OF_A_RANK_OR_HOST = re.compile(
+    r"((LOCAL|NODE|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+    r"|(SLURM|SRUN|PBS|LSB|COBALT|FLUX|PMI|PMIX|OMPI|PRTE|PALS|HYDI|JSM|TORCHELASTIC|SSH|JPY|EZPZ_NB_MPI)(_\w+)?"
+    r"|MPI_LOCAL\w+|EZPZ_NB_(WORLD_SIZE|ADDRESS|RENDEZVOUS)|HOST|HOSTNAME|DISPLAY|(OLD)?PWD|XDG_RUNTIME_DIR|MPLBACKEND"
+)
+_AUTORELOAD = ("enabled", "check_all", "autoload_obj", "modules", "skip_modules")
+
+
+class Environment:
+    """What the notebook has changed in its variables since `start`."""
+
+    def __init__(self, start: Mapping[str, str]) -> None:
+        self.changes: dict[str, str | None] = {}  # None for one that was removed
+        self._seen = dict(start)
+
+    def update(self, now: Mapping[str, str]) -> str:
+        """Note what is new. Return what the user should know of changes that the ranks do not follow."""
+        changed = sorted({name for name, _ in now.items() ^ self._seen.items()})
+        self._seen = dict(now)
+        late = [name for name in changed if _READ_AT_START.fullmatch(name)]
+        followed = [name for name in changed if name not in late and not _OF_A_RANK_OR_HOST.fullmatch(name)]
+        self.changes = {**self.changes, **{name: now.get(name) for name in followed}}
+        return f"The ranks keep their own {', '.join(late)} until %ezpz_cluster restart." if late else ""
+
+
+def autoreload_settings() -> dict[str, Any] | None:
+    """Read from the extension itself, so it does not matter how that was switched on."""
+    shell = current_shell()
+    reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
+    return reloader and {name: getattr(reloader, name, False) for name in _AUTORELOAD}
