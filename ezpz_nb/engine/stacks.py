@@ -38,7 +38,9 @@ def in_cell(frame: FrameType) -> bool:
 
 def in_script(frame: FrameType) -> bool:
     """Whether it is in a cell, or in a file that `%run` runs."""
-    return in_cell(frame) or (frame.f_globals.get("__name__") == "__main__" and not in_engine(frame))
+    names = frame.f_globals  # IPython removes a script's name when it ends
+    is_main = "__file__" in names and names.get("__name__", "__main__") == "__main__"
+    return in_cell(frame) or (is_main and not in_engine(frame))
 
 
 def in_engine(frame: FrameType) -> bool:

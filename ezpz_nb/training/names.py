@@ -43,7 +43,7 @@ class Names:
     def of(self, item: Any) -> str:
         if type(item) is FormerWrapper:
             item = item.module
-        return self._names.get(id(item), f"the {type(item).__name__}")
+        return self._names.get(id(item), getattr(type(item), "described_as", f"the {type(item).__name__}"))
 
     def of_module_with(self, parameter: torch.Tensor) -> str:
         """Name the largest module that holds a parameter."""

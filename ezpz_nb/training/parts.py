@@ -40,6 +40,7 @@ class Part:
         self.since = math.inf  # the time of the first
         self.leader: Part | None = None  # the optimizer that it follows
         self.inside: Part | None = None  # another part, whose update includes this one's
+        self.nested = False  # an optimizer that another one steps, though each has state of its own
         self.timed_by: Part | None = None
         self.led = self.pace = 0  # that one's updates at this one's last, and between its last two
         self.begin_cell()

@@ -213,7 +213,7 @@ def _fingerprint(part: Part) -> tuple[int, str]:
 
 def _owed_leader(part: Part) -> Part | None:
     """Find the optimizer whose last update this part would have followed by now, going by its habit."""
-    leader = updates.leader_of(part) if part.role in ("optimizer", "follower") else None
+    leader = updates.leader_of(part) if part.role in ("optimizer", "follower") and not part.nested else None
     if leader is None or leader.item is None or part.torn or leader.updates == leader.updates_before:
         return None
     if not part.updates:

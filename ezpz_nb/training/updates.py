@@ -17,6 +17,7 @@ from ezpz_nb.training import gradients, parts, pending
 from ezpz_nb.training.parts import Part, Team
 from ezpz_nb.training.registry import registry
 from ezpz_nb.training.state import digest
+from ezpz_nb.training.tensors import is_instance
 
 
 class _Status:
@@ -38,6 +39,10 @@ def plain(method: Callable[..., Any], item: Any, /, *arguments: Any, **options: 
 
 def optimizer_step(method: Callable[..., Any], optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
     closure, update = options.get("closure", arguments[0] if arguments else None), _Update(optimizer)
+    if update.part and is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
+        # It has no state of its own, and is also stepped for the batches that only accumulate.
+        update.part.inside = registry.find(optimizer.optimizer)
+        return pass_on(method, optimizer, *arguments, **options)
     if not callable(closure) or update.part is None:
         return update.run(method, optimizer, *arguments, **options)
     # A closure holds the forward and backward passes, so as a rule the update begins only after it.
@@ -117,6 +122,7 @@ class _Update:
         if outer and (part.role != "optimizer" or getattr(outer, "together", False)):
             part.inside = outer
             return
+        part.nested = outer is not None
         status.open.append(part)  # from here on, Stop waits
         try:
             _prepare(part, outer is None)

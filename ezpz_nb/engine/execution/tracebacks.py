@@ -60,11 +60,10 @@ def shortened(error: BaseException) -> Iterator[list[str]]:
                 hidden += [each for each in run if each not in last]
                 run = last
             kept += run
-        link.__traceback__ = None
+        short = None
         for each in reversed(kept):
-            link.__traceback__ = TracebackType(
-                link.__traceback__, each.tb_frame, each.tb_lasti, each.tb_lineno
-            )
+            short = TracebackType(short, each.tb_frame, each.tb_lasti, each.tb_lineno)
+        link.__traceback__ = short
     try:
         yield [*map(_package, hidden)]
     finally:

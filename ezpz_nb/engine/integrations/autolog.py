@@ -13,8 +13,15 @@ import torch
 from ezpz_nb.history import History
 from ezpz_nb.history.pipeline.service import service
 
-# For each trainer, the cell in which it last logged and its run there.
-_runs: weakref.WeakKeyDictionary[Any, tuple[int, History]] = weakref.WeakKeyDictionary()
+
+class _Run:
+    def __init__(self, framework: str) -> None:
+        self.cell = service.cell
+        self.history = History(name=framework, backends=[])
+        self.epoch_noted_at: int | None = None
+
+
+_runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()  # each trainer's latest
 
 
 def _is_number(value: Any) -> bool:
@@ -28,7 +35,12 @@ def record(trainer: Any, framework: str, metrics: Mapping[str, Any], step: int |
     if os.environ.get("EZPZ_NB_AUTOLOG", "").strip().lower() in ("0", "false", "no", "off"):
         return
     # Made even for no metrics: ranks tell runs apart by their order, and some log on rank 0 alone.
-    if trainer not in _runs or _runs[trainer][0] != service.cell:
-        _runs[trainer] = service.cell, History(name=framework, backends=[])
-    if row := {str(key): value for key, value in metrics.items() if _is_number(value)}:
-        _runs[trainer][1].update(row, step)
+    if trainer not in _runs or _runs[trainer].cell != service.cell:
+        _runs[trainer] = _Run(framework)
+    run, row = _runs[trainer], {str(key): value for key, value in metrics.items() if _is_number(value)}
+    if "epoch" in row and step is not None:
+        if run.epoch_noted_at == step:  # every report names it, and a metric said twice makes a new row
+            del row["epoch"]
+        run.epoch_noted_at = step
+    if row:
+        run.history.update(row, step)

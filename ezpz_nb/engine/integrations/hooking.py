@@ -26,6 +26,8 @@ def when_imported(module: str, class_name: str, **hooks: Hook) -> None:
 class StepCount:
     """A trainer's place in its loop. A checkpoint records it, so it must go with the copied weights."""
 
+    described_as = "the trainer's step count"
+
     def __init__(self, trainer: Any, fields: Callable[[Any], list[tuple[Any, str]]]) -> None:
         self._fields = functools.partial(fields, weakref.proxy(trainer))
 
