@@ -65,6 +65,11 @@ def test_a_script_that_fails_ends_the_cell_and_keeps_its_variables(nb, script):
     assert_collectives_work(nb)
 
 
+def test_a_script_that_silences_ranks_does_so_only_while_it_runs(nb, script):
+    silence = "import builtins, io; builtins.print = len; sys.stdout = io.StringIO()"
+    assert on_ranks(nb, f"{script} --then '{silence}'\nprint('heard')").text == "[0-1] heard\n"
+
+
 def test_a_script_with_bad_syntax_says_where(nb, script, tmp_path):
     (tmp_path / "a_script.py").write_text("x = 1\ny = (\n")
     error = fails_on_ranks(nb, script).error

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import importlib.util
 import multiprocessing
 import re
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -27,7 +29,12 @@ def fresh_start(namespace: dict[str, Any]) -> Iterator[None]:
     method = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)  # a script may set it, which works only once
     try:
-        with preserve_keys(namespace, *_IDENTITY):
+        # Many scripts silence all ranks but the first, which must not outlast them.
+        streams, printing = (
+            preserve_keys(vars(sys), "stdout", "stderr"),
+            preserve_keys(vars(builtins), "print"),
+        )
+        with preserve_keys(namespace, *_IDENTITY), streams, printing:
             yield
     finally:
         multiprocessing.set_start_method(method, force=True)
