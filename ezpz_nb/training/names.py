@@ -52,4 +52,4 @@ class Names:
             for name, module in self.modules.items()
             if any(each is parameter for each in module.parameters())
         ]
-        return max(holders, key=lambda holder: holder[0])[1] if holders else "its model"
+        return max(holders, key=lambda holder: holder[0])[1] if holders else "the model"

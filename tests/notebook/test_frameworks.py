@@ -158,6 +158,23 @@ for step, x in enumerate(own_rows()):
     assert table(ranks, "step", "twice") == [[0, 0], [1, 2], [2, 4]]
 
 
+def test_accelerate_stays_in_step_with_its_scheduler(ranks):
+    loop = """
+import accelerate
+accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+net = torch.nn.Linear(8, 1); optimizer = torch.optim.Adam(net.parameters())
+net, optimizer, scheduler = accelerator.prepare(net, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
+for step, x in enumerate(own_rows()):
+    with accelerator.accumulate(net):
+        accelerator.backward(net(x).sum())
+        assert (step, rank) != (5, 1)
+        optimizer.step(); scheduler.step(); optimizer.zero_grad()
+"""
+    assert "nothing was copied" not in fails_on_ranks(ranks, loop).error
+    first, second = by_rank(ranks, "flat(net), scheduler.state_dict()['last_epoch']")
+    assert first == second and first[1] == 6
+
+
 def test_what_transformers_logs_is_one_row_a_step(ranks):
     on_ranks(ranks, "trainer = hf_trainer(eval_strategy='steps', eval_steps=4); trainer.train()")
     logged = by_rank(

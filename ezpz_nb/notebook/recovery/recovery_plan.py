@@ -166,12 +166,19 @@ def _source(twins: Twins, surveys: Surveys, chosen: list[Copy]) -> int | None:
     source = twins.furthest()
     lags = {twins.views[source]["updates"] - view["updates"] for view in twins.views.values()}
     # Ranks that wait for each other in every iteration cannot be further apart.
-    if twins.views[source]["torn"] or not lags <= {0, 1} or (lags == {0} and not any(twins.values("torn"))):
+    close = lags <= {0, 1, _updates_an_iteration(twins, source)}
+    if twins.views[source]["torn"] or not close or (lags == {0} and not any(twins.values("torn"))):
         return None
     if twins.leader:
         level = not twins.leader.differ_in("updates") and not any(twins.leader.values("torn"))
         return source if level or any(copy.twins is twins.leader for copy in chosen) else None
     return source if _were_equal(twins, source) else None
+
+
+def _updates_an_iteration(twins: Twins, rank: int) -> int:
+    """Accelerate steps a scheduler once for each rank."""
+    led = twins.leader.views[rank]["updates"] if twins.leader else 0
+    return twins.views[rank]["updates"] // led if led and not twins.views[rank]["updates"] % led else 1
 
 
 def _were_equal(optimizers: Twins, source: int) -> bool:
