@@ -15,6 +15,7 @@ from typing import Any
 import ezpz_nb
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan
+from ezpz_nb.notebook import kept
 from ezpz_nb.notebook.execution import exchange, waiting
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
@@ -23,6 +24,7 @@ from ezpz_nb.notebook.output.target import Notice, current_output, current_shell
 from ezpz_nb.notebook.output.unattended import Unattended
 from ezpz_nb.notebook.ranks import attaching, starting
 from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.notebook.ranks.settings import Settings
@@ -113,6 +115,7 @@ class Cluster:
         atexit.unregister(self._stop_at_exit)
         if cell := coordinator.active:
             cell.reported = True
+        self._expect_end()
         try:
             self._latest_runs()
             ranks.owner.run(coordinator.shut_down())
@@ -122,6 +125,11 @@ class Cluster:
             ranks.owner.call(ranks.disconnect)
         for file in self._runs.lose_unwritten():
             current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
+
+    def _expect_end(self) -> None:
+        """The ranks are about to be ended, so their cell must not say that its variables are kept."""
+        if cell := self._coordinator.active:
+            cell.loses_variables = True
 
     def restart(self, keep_variables: bool = False) -> Cluster:
         """Replace the ranks with new ones, whatever state they are in."""
@@ -337,6 +345,8 @@ class Cluster:
             if isinstance(error, KeyboardInterrupt):
                 raise StartError("The start was stopped, and its processes have been ended.") from None
             raise
+        if settings.keep:
+            ClusterDir(ranks.transport.directory).note_notebook(kept.this_notebook())
         self._adopt(ranks, settings)
         devices = "/".join(sorted({each["device"].partition(":")[0] for each in greetings.values()}))
         backend, seconds = greetings[0]["backend"], time.monotonic() - began
@@ -348,8 +358,10 @@ class Cluster:
             output.write(f"{note}\n")
 
     def _attach(self, name: str | None) -> None:
+        folder = kept.choose(name).folder
         ranks, cell, output = self._new_ranks(), self._new_cell(), current_output()
-        settings, greetings = attaching.attach(ranks, name, Notice(output).show)
+        settings, greetings = attaching.attach(ranks, folder, Notice(output).show)
+        folder.note_notebook(kept.this_notebook())
         name, unattended = ranks.transport.directory.name, Unattended(ranks.transport.directory)
         self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")
         output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")

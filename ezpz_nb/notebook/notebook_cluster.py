@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from ezpz_nb.notebook import kept
 from ezpz_nb.notebook.cluster import Cluster
 from ezpz_nb.notebook.output.target import current_output
-from ezpz_nb.notebook.ranks import attaching, starting
+from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.recovery import error_report
@@ -44,6 +45,9 @@ class NotebookCluster(Cluster):
     def _require_ranks(self) -> Ranks:
         return super()._require_ranks()
 
+    def expect_end(self) -> None:
+        self._expect_end()
+
     def cancel_start(self) -> None:
         ranks = self._coordinator.ranks
         ranks.owner.post(ranks.change.start_cancelled)
@@ -59,7 +63,7 @@ class NotebookCluster(Cluster):
     def start_with(self, settings: Settings) -> None:
         ranks = self._coordinator.ranks
         if (state := ranks.state).phase != "running":
-            if settings.keep and attaching.kept_clusters():
+            if settings.keep and kept.waiting():
                 current_output().write("A kept cluster is waiting too: %ezpz_cluster attach would find it.\n")
             self._start(settings)
             mention_unasked(current_output())

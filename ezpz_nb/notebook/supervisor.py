@@ -37,7 +37,9 @@ class _Lease:
     def holds(self) -> bool:
         if not (owned := is_running(self._owner)):
             self._owner = self._folder.holder("owner")  # a new kernel may have attached
-        self.owned = owned or is_running(self._owner)
+        was_owned, self.owned = self.owned, owned or is_running(self._owner)
+        if was_owned and not self.owned and self._keep:
+            self._folder.note_lease_end(time.time() + self._last_owned + self._keep - time.monotonic())
         if self.owned:
             self._last_owned = time.monotonic()
             return True

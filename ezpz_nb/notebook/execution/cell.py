@@ -52,6 +52,7 @@ class Cell:
     # These are for the threads that wait.
     reported: bool = False  # whether the user has been given the outcome
     stopped_at: float | None = None
+    loses_variables: bool = False  # it is stopped because its ranks are about to be ended
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not 0 < self.timeout < math.inf:

@@ -262,6 +262,7 @@ class RunningCell:
             outcome.notes += await repair.repair_if_due(ranks)
         if outcome.failed:
             ranks.tell(() if ranks.state.damage else ranks.state.alive, requests.Acknowledge())
+            outcome.loses_variables = self.cell.loses_variables
             raise error_report.make_error(outcome, ranks, self.cell.local_names)
         for note in outcome.notes:
             self.cell.output.write(f"{note}\n", "stderr")

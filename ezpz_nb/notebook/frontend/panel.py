@@ -139,10 +139,13 @@ class _Panel:
     def _restart(self, keep_variables: bool) -> None:
         if not self._cluster.status().ranks:
             raise UsageError("No cluster is running: start one.")
+        if not keep_variables:
+            self._cluster.expect_end()
         self._interrupt(None)
         self._cluster.restart_with(None, keep_variables)
 
     def _stop(self, earlier: _Task | None) -> None:
+        self._cluster.expect_end()
         self._interrupt(earlier)
         self._cluster.stop()
 

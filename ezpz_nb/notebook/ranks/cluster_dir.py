@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import psutil
 
+from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_present, write_private
 from ezpz_nb.system.processes import is_running
 from ezpz_nb.system.state_dir import state_home, writing_in
@@ -54,6 +55,18 @@ class ClusterDir:
 
     def read_record(self) -> dict[str, Any] | None:
         return read_if_present(self.path / "cluster.json")
+
+    def note_notebook(self, notebook: dict[str, str | None]) -> None:
+        if record := self.read_record():
+            self.write_record({**record, "notebook": notebook})
+
+    def note_lease_end(self, when: float | None) -> None:
+        with contextlib.suppress(OSError, EzpzError):  # it is only for telling
+            self.write("lease.json", {"ends": when})
+
+    def lease_end(self) -> float | None:
+        """When the supervisor will end the cluster, unless a kernel comes. None until it has missed one."""
+        return (read_if_present(self.path / "lease.json") or {}).get("ends")
 
     def take_role(self, role: Role) -> None:
         self.write(f"{role}.json", {"process": identify(psutil.Process())})

@@ -27,6 +27,7 @@ class Outcome:
     stuck: dict[int, str] = field(default_factory=dict)  # rank: where
     ran_on: set[int] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    loses_variables: bool = False
 
     @property
     def failed(self) -> bool:
@@ -111,7 +112,13 @@ def make_error(outcome: Outcome, ranks: Ranks, local_names: Container[str]) -> C
     followers = {rank: failure for rank, failure in failures.items() if rank not in causes}
     lines = describe_deaths(ranks, outcome.died) + _describe_causes(causes, local_names)
     if outcome.stopped_by:
-        lines.append(_heading(outcome.stopped_by) + ("" if outcome.stuck else " Variables are kept."))
+        fate = "" if outcome.stuck else " Variables are kept."
+        fate = (
+            " The ranks are being shut down, and their variables go with them."
+            if outcome.loses_variables
+            else fate
+        )
+        lines.append(_heading(outcome.stopped_by) + fate)
         if places := {rank: failure.where for rank, failure in followers.items() if failure.where}:
             lines.append(list_by_ranks({rank: f"at {where}" for rank, where in places.items()}))
     elif followers:

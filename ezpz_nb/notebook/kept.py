@@ -1,0 +1,129 @@
+"""The clusters that have outlived their kernel: whose they are, and how they stand."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from ezpz_nb.notebook.output.target import current_shell
+from ezpz_nb.notebook.ranks import attaching
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process
+from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.owner import shared_owner
+from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.system.files import working_dir
+
+_LOOK_SECONDS = 1.5
+
+
+def this_notebook() -> dict[str, str | None]:
+    """A kernel's connection file outlasts a restart and a renaming; the path outlasts a shutdown."""
+    shell = current_shell()
+    if getattr(shell, "kernel", None) is None:
+        return {"path": None, "kernel": None}
+    path = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+    return {"path": path or None, "kernel": getattr(shell.kernel.parent, "connection_file", None)}
+
+
+@dataclass(frozen=True)
+class KeptCluster:
+    folder: ClusterDir
+    record: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    @property
+    def size(self) -> int:
+        return len(self.record["members"])
+
+    @property
+    def notebook(self) -> str | None:
+        return self.record.get("notebook", {}).get("path")
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this very notebook had it last."""
+        theirs = self.record.get("notebook", {})
+        return any(value and value == theirs.get(key) for key, value in this_notebook().items())
+
+    @property
+    def seconds_left(self) -> float:
+        ends = self.folder.lease_end()
+        return 60.0 * self.record["settings"]["keep"] if ends is None else max(0.0, ends - time.time())
+
+    def state(self) -> str:
+        """Ask the ranks, without taking them over."""
+        ranks = Ranks(shared_owner(), EventLog())
+        try:
+            greetings = attaching.connect(ranks, self.folder, seconds=_LOOK_SECONDS)[1]
+        except EzpzError:
+            return "state unknown"
+        dead = sorted(ranks.state.dead)
+        ranks.owner.call(ranks.disconnect)
+        if dead:
+            return f"{name_ranks(dead)} dead"
+        if any(each["busy"] for each in greetings.values()):
+            return "running a cell"
+        return "idle" if len(greetings) == self.size else "not all answering"
+
+    def describe(self) -> str:
+        whose = "this notebook" if self.is_ours else self.notebook or f"a kernel in {self.record['cwd']}"
+        minutes, seconds = divmod(int(self.seconds_left), 60)
+        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        ranks = f"{self.size} rank{'s' * (self.size > 1)}"
+        return f"{self.name} of {whose} ({ranks}, {self.state()}, kept for another {left})"
+
+
+def waiting() -> list[KeptCluster]:
+    """Return the running clusters of this host that no kernel owns, oldest first."""
+    return [
+        KeptCluster(folder, record)
+        for folder in all_folders()
+        if (record := folder.read_record())
+        and record["host"] == socket.gethostname()
+        and record["settings"]["keep"]
+        and find_process(record["supervisor"])
+        and not folder.holder("owner")
+    ]
+
+
+def ours() -> KeptCluster | None:
+    return next((each for each in reversed(waiting()) if each.is_ours), None)
+
+
+def mention() -> str:
+    """Say which are waiting, and how to get them; nothing if none is."""
+    return "\n".join(
+        f"The kept cluster {each.describe()} is waiting: "
+        f"%ezpz_cluster attach{'' if each == ours() else f' {each.name}'} takes it over."
+        for each in waiting()
+    )
+
+
+def choose(name: str | None) -> KeptCluster:
+    if not (kept := waiting()):
+        raise UsageError(
+            "No kept cluster is waiting on this host: start one with %ezpz_cluster start --keep MINUTES."
+        )
+    chosen = [each for each in kept if each.name == name] if name else _meant(kept)
+    if len(chosen) != 1:
+        choices = "".join(f"\n  {each.describe()}" for each in kept)
+        raise UsageError(f"Say which cluster, with %ezpz_cluster attach NAME:{choices}")
+    return chosen[0]
+
+
+def _meant(kept: list[KeptCluster]) -> list[KeptCluster]:
+    if own := [each for each in kept if each.is_ours]:
+        return own
+    # Where a notebook has no name, as under plain Python, its folder stands for it.
+    here = this_notebook()
+    nameless = [each for each in kept if not (each.notebook and here["path"])]
+    near = [each for each in nameless if each.record["cwd"] == working_dir()]
+    return near or ([] if here["kernel"] else nameless)
