@@ -11,6 +11,7 @@ from ezpz_nb import test_dist as test_dist
 from ezpz_nb import tp as tp
 from ezpz_nb.backends import get_backend as get_backend
 from ezpz_nb.backends import wrap_model as wrap_model
+from ezpz_nb.dist import all_gather as all_gather
 from ezpz_nb.dist import all_reduce as all_reduce
 from ezpz_nb.dist import barrier as barrier
 from ezpz_nb.dist import broadcast as broadcast

@@ -1,9 +1,7 @@
 # The public names, for type checkers and for `__init__.py`, which loads each on first use.
 
 from ezpz_nb.dist import world as world
-from ezpz_nb.dist.collectives import all_reduce as all_reduce
 from ezpz_nb.dist.collectives import barrier as barrier
-from ezpz_nb.dist.collectives import broadcast as broadcast
 from ezpz_nb.dist.collectives import rank_zero_first as rank_zero_first
 from ezpz_nb.dist.devices import get_cpus_per_node as get_cpus_per_node
 from ezpz_nb.dist.devices import get_gpus_per_node as get_gpus_per_node
@@ -12,6 +10,8 @@ from ezpz_nb.dist.devices import get_torch_backend as get_torch_backend
 from ezpz_nb.dist.devices import get_torch_device as get_torch_device
 from ezpz_nb.dist.devices import get_torch_device_type as get_torch_device_type
 from ezpz_nb.dist.devices import synchronize as synchronize
+from ezpz_nb.dist.early import broadcast as broadcast
+from ezpz_nb.dist.gathering import all_gather as all_gather
 from ezpz_nb.dist.info import get_dist_info as get_dist_info
 from ezpz_nb.dist.info import get_machine as get_machine
 from ezpz_nb.dist.info import get_world_size as get_world_size
@@ -32,6 +32,7 @@ from ezpz_nb.dist.placement import get_local_rank as get_local_rank
 from ezpz_nb.dist.placement import get_node_index as get_node_index
 from ezpz_nb.dist.placement import get_num_nodes as get_num_nodes
 from ezpz_nb.dist.placement import get_rank as get_rank
+from ezpz_nb.dist.reductions import all_reduce as all_reduce
 from ezpz_nb.dist.seeds import seed_everything as seed_everything
 from ezpz_nb.dist.setup import check as check
 from ezpz_nb.dist.setup import cleanup as cleanup

@@ -201,18 +201,25 @@ class History:
         if "step" in row:
             named = row.pop("step")
             step = named if step is None else step
+        any_named = bool(row)
+        missing: tuple[str, ...] = ()
         for key, value in row.items():
-            if type(value) is not float:
+            if value is None:
+                missing += (key,)
+            elif type(value) is not float:
                 row[key] = value = values.to_scalar(key, value)
                 if type(value) is not float and type(value) is not int:
                     service.has_device_values = True
+        for key in missing:
+            del row[key]
         if step is None:
             step = row.get("iter", row.get("train/iter"))
             step = step if type(step) is int else self._next_step
         if type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
             step = values.to_step(step)
-        if row:
+        if any_named:  # a step of missing values counts too, so that the ranks stay lined up
             self._next_step = step + 1
+        if row:
             service.pending.append((self._stream, step, time(), row))
             if not service.awake or len(service.pending) > PENDING_LIMIT:
                 service.attend()

@@ -58,7 +58,7 @@ def test_scalars_of_every_kind_keep_their_value(value, kept):
 
 @pytest.mark.parametrize(
     "value",
-    [[1, 2], "1.5", None, {"a": 1}, 1j, 10**400, np.zeros(3), np.array("a"), np.array([]), np.complex64(1)]
+    [[1, 2], "1.5", {"a": 1}, 1j, 10**400, np.zeros(3), np.array("a"), np.array([]), np.complex64(1)]
     + [torch.zeros(2, 2), torch.zeros(0), torch.tensor(1j), torch.empty((), device="meta")],
     ids=lambda value: type(value).__name__,
 )
@@ -68,6 +68,19 @@ def test_anything_else_is_refused_by_its_key_and_nothing_of_that_call_is_kept(va
         ezpz.log({"loss": 2.0, "odd one": value})
     ezpz.log(loss=3.0)
     assert default_run().to_dataframe()[["step", "loss"]].values.tolist() == [[0, 1.0], [1, 3.0]]
+
+
+def test_none_is_a_missing_value():
+    ezpz.log(loss=1.0, mfu=None)
+    ezpz.log(loss=None)  # it takes its step, as it does on a rank that has a value
+    ezpz.log(loss=3.0, mfu=40.0, iter=None)
+    frame = default_run().to_dataframe()
+    assert frame[["step", "loss", "mfu"]].fillna(-1).values.tolist() == [[0, 1, -1], [2, 3, 40]]
+    assert not frame.attrs.get("not_finite") and "iter" not in frame
+    for fused in (None, True):
+        history = ezpz.History(distributed_history=fused)
+        assert history.update({"loss": 0.5, "mfu": None}) == "loss=0.5"
+        assert history.update({"mfu": None}) == "" and history.history == {"loss": [0.5]}
 
 
 def test_every_way_to_call_log():
