@@ -1,14 +1,19 @@
 # The public names, for type checkers and for `__init__.py`, which loads each on first use.
 
 from ezpz_nb import backends as backends
+from ezpz_nb import configs as configs
+from ezpz_nb import data as data
 from ezpz_nb import dist as dist
 from ezpz_nb import distributed as distributed
 from ezpz_nb import examples as examples
+from ezpz_nb import flops as flops
 from ezpz_nb import history as history
 from ezpz_nb import job as job
+from ezpz_nb import models as models
 from ezpz_nb import profile as profile
 from ezpz_nb import test_dist as test_dist
 from ezpz_nb import tp as tp
+from ezpz_nb import utils as utils
 from ezpz_nb.backends import get_backend as get_backend
 from ezpz_nb.backends import wrap_model as wrap_model
 from ezpz_nb.dist import all_gather as all_gather
@@ -46,9 +51,22 @@ from ezpz_nb.dist import setup_torch as setup_torch
 from ezpz_nb.dist import setup_torch_distributed as setup_torch_distributed
 from ezpz_nb.dist import synchronize as synchronize
 from ezpz_nb.dist import timeitlogit as timeitlogit
+from ezpz_nb.ezpz_names.figures import try_estimate as try_estimate
+from ezpz_nb.ezpz_names.values import grab_tensor as grab_tensor
+from ezpz_nb.ezpz_names.values import summarize_dict as summarize_dict
+from ezpz_nb.ezpz_names.world import get_device_properties as get_device_properties
+from ezpz_nb.ezpz_names.world import get_torch_backend_on_xpu as get_torch_backend_on_xpu
+from ezpz_nb.ezpz_names.world import init_device_mesh_safe as init_device_mesh_safe
+from ezpz_nb.ezpz_names.wrapping import TORCH_DTYPES_MAP as TORCH_DTYPES_MAP
+from ezpz_nb.ezpz_names.wrapping import resolve_fsdp_strategy as resolve_fsdp_strategy
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_ddp as wrap_model_for_ddp
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_fsdp as wrap_model_for_fsdp
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_fsdp2 as wrap_model_for_fsdp2
 from ezpz_nb.history import History as History
 from ezpz_nb.history import log as log
+from ezpz_nb.history import setup_mlflow as setup_mlflow
 from ezpz_nb.history import setup_wandb as setup_wandb
+from ezpz_nb.history import verify_wandb as verify_wandb
 from ezpz_nb.job import get_hostfile_with_fallback as get_hostfile_with_fallback
 from ezpz_nb.job import get_nodes_from_hostfile as get_nodes_from_hostfile
 from ezpz_nb.job import get_pbs_env as get_pbs_env

@@ -22,7 +22,7 @@ def wrap_model(
     use_fsdp: bool | None = None,
     dtype: str | torch.dtype | None = None,
     device_mesh: Any = None,
-    reshard_after_forward: bool = True,
+    reshard_after_forward: bool | int = True,
 ) -> Any:
     """Collective: make the model data parallel, on this rank's device and with rank 0's weights.
 
@@ -83,7 +83,7 @@ def shard(
     model: nn.Module,
     device_mesh: Any,
     dtype: torch.dtype | None,
-    reshard_after_forward: bool,
+    reshard_after_forward: bool | int,
     cpu_offload: bool = False,
     classes: tuple[type, ...] | None = None,
 ) -> nn.Module:

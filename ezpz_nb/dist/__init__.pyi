@@ -39,3 +39,31 @@ from ezpz_nb.dist.setup import cleanup as cleanup
 from ezpz_nb.dist.setup import setup_tensorflow as setup_tensorflow
 from ezpz_nb.dist.setup import setup_torch as setup_torch
 from ezpz_nb.dist.setup import setup_torch_distributed as setup_torch_distributed
+
+# isort: split
+# ezpz keeps these here. They come from the layers above, so no module of ours imports them by this path.
+from ezpz_nb.backends import wrap_model as wrap_model
+from ezpz_nb.ezpz_names.world import get_backend as get_backend
+from ezpz_nb.ezpz_names.world import get_device_properties as get_device_properties
+from ezpz_nb.ezpz_names.world import get_torch_backend_on_xpu as get_torch_backend_on_xpu
+from ezpz_nb.ezpz_names.world import init_device_mesh_safe as init_device_mesh_safe
+from ezpz_nb.ezpz_names.wrapping import TORCH_DTYPES_MAP as TORCH_DTYPES_MAP
+from ezpz_nb.ezpz_names.wrapping import resolve_fsdp_strategy as resolve_fsdp_strategy
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_ddp as wrap_model_for_ddp
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_fsdp as wrap_model_for_fsdp
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_fsdp2 as wrap_model_for_fsdp2
+from ezpz_nb.history import setup_mlflow as setup_mlflow
+from ezpz_nb.history import setup_wandb as setup_wandb
+from ezpz_nb.history import verify_wandb as verify_wandb
+from ezpz_nb.job import get_hostfile_with_fallback as get_hostfile_with_fallback
+from ezpz_nb.job import get_nodes_from_hostfile as get_nodes_from_hostfile
+from ezpz_nb.job import get_pbs_env as get_pbs_env
+from ezpz_nb.job import get_pbs_jobid_from_qstat as get_pbs_jobid_from_qstat
+from ezpz_nb.job import get_pbs_launch_cmd as get_pbs_launch_cmd
+from ezpz_nb.job import get_pbs_launch_info as get_pbs_launch_info
+from ezpz_nb.job import get_pbs_nodefile_from_qstat as get_pbs_nodefile_from_qstat
+from ezpz_nb.job import get_running_jobs_from_qstat as get_running_jobs_from_qstat
+from ezpz_nb.job import get_scheduler as get_scheduler
+from ezpz_nb.job import make_hostfile_from_slurm_env as make_hostfile_from_slurm_env
+from ezpz_nb.job import write_hostfile_from_list_of_hosts as write_hostfile_from_list_of_hosts
+from ezpz_nb.job import write_localhost_to_hostfile as write_localhost_to_hostfile

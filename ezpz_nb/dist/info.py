@@ -78,14 +78,18 @@ def get_dist_info(
     return info
 
 
-def print_dist_setup() -> str:
-    """Log and return one line that says where this rank runs."""
+def print_dist_setup(framework: str | None = None, hostfile: str | os.PathLike[str] | None = None) -> str:
+    """Log and return one line that says where this rank runs. It names what it is given, too."""
     place = devices.get_placement()
     line = (
         f"[host={place.host}][device={place.device}][backend={_backend()}]"
         f"[rank={place.rank}/{place.world_size}][local_rank={place.local_rank}/{place.local_world_size}]"
         f"[node={place.node_index}/{place.num_nodes}]"
     )
+    if framework is not None:
+        line += f"[framework={normalize_framework(framework)}]"
+    if hostfile is not None:
+        line += f"[hostfile={os.fspath(hostfile)}][hosts={placement.get_num_nodes(hostfile)}]"
     get_logger("ezpz_nb.dist").info("%s", line)
     return line
 

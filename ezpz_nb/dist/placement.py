@@ -133,9 +133,13 @@ def get_node_index() -> int:
     return current().node_index
 
 
-def get_num_nodes() -> int:
-    """The number of nodes that have ranks."""
-    return current().num_nodes
+def get_num_nodes(hostfile: str | os.PathLike[str] | None = None) -> int:
+    """The number of nodes that have ranks, or of the distinct hosts in `hostfile`."""
+    if hostfile is None:
+        return current().num_nodes
+    from ezpz_nb.job.hosts.hostfile import read_hostfile
+
+    return len(read_hostfile(hostfile).names)
 
 
 def get_hostname() -> str:

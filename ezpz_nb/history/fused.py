@@ -14,7 +14,7 @@ _SLOTS = 255  # the same size on every rank: an all_reduce of unequal sizes abor
 _COUNTERS = ("step", "iter", "epoch")
 
 
-def line_with_spreads(metrics: dict[str, Any]) -> str:
+def line_with_spreads(metrics: dict[str, Any], places: int | None = None) -> str:
     """Return `loss=0.0512(±0.003)`. If the ranks passed different keys, return this rank's own line."""
     read_device_values([metrics])
     keys = sorted(key for key in metrics if key.rpartition("/")[2] not in _COUNTERS)[:_SLOTS]
@@ -25,8 +25,10 @@ def line_with_spreads(metrics: dict[str, Any]) -> str:
         total = all_reduce(np.concatenate([[1.0], own, own * own]))
         ranks, (sums, squares) = total[0], total[1:].reshape(2, -1)
         if ranks == 1 or sums[0] != ranks * fingerprint or squares[0] != ranks * fingerprint**2:
-            return format_line(metrics)
+            return format_line(metrics, places=places)
         means = sums[1:] / ranks
         variances = squares[1:] / ranks - means**2
         spreads = np.sqrt(np.where(variances < 1e-14 * means**2, 0, variances))  # less is rounding
-    return format_line({**metrics, **dict(zip(keys, means.tolist()))}, dict(zip(keys, spreads.tolist())))
+    return format_line(
+        {**metrics, **dict(zip(keys, means.tolist()))}, dict(zip(keys, spreads.tolist())), places
+    )

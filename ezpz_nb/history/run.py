@@ -11,6 +11,8 @@ from time import time
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import placement
+from ezpz_nb.dist.logs import get_logger
+from ezpz_nb.dist.options import whole_number
 from ezpz_nb.history import values
 from ezpz_nb.history.pipeline.gatherer import RunOptions
 from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
@@ -24,6 +26,7 @@ from ezpz_nb.system.files import absolute
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ezpz_nb.history.storage.picture import Picture
     from ezpz_nb.history.storage.table import Table
 
 
@@ -32,7 +35,8 @@ class History:
 
     `keys` puts metrics first in charts. The run's file is `jsonl_path`, else `metrics.jsonl` in
     `report_dir`, else in a new folder under `outputs/runs`. `backends` names sinks: "wandb",
-    "tensorboard", or objects with `log(row, step)` and `finish()`. `name` labels the run.
+    "tensorboard", "mlflow", or objects with `log(row, step)` and `finish()`. `name` labels the run.
+    `outdir` is for W&B's and MLflow's local files, and is the default `report_dir`.
     """
 
     def __init__(
@@ -48,10 +52,12 @@ class History:
         config: Any = None,
         backends: Any = None,
         name: str | None = None,
+        outdir: str | os.PathLike[str] | None = None,
     ) -> None:
+        outdir = None if outdir is None else absolute(outdir)
         self.keys = [keys] if isinstance(keys, str) else list(keys or ())
         self.config = to_plain(config)
-        self.report_dir = None if report_dir is None else absolute(report_dir)
+        self.report_dir = outdir if report_dir is None else absolute(report_dir)
         self.report_enabled = report_enabled
         self._fused = bool(distributed_history)
         self._next_step = 0
@@ -68,7 +74,7 @@ class History:
                 )
         if path is not None and rank != 0:
             path = path.with_name(f"{path.stem}-rank{rank}{path.suffix}")
-        make_sinks = open_sinks(backends, project_name, self.config, name)
+        make_sinks = open_sinks(backends, project_name, self.config, name, outdir)
         options = RunOptions(tuple(self.keys), path, jsonl_overwrite, self.config)
         try:
             self._stream: Stream = service.open(_site(name), name, shared, options)
@@ -111,28 +117,39 @@ class History:
         """This rank's values of each metric, in the order logged."""
         return self._table().values_of(0 if self._loaded else self._stream.rank)
 
-    def update(self, metrics: Mapping[str, Any], step: int | None = None) -> str:
+    def update(
+        self,
+        metrics: Mapping[str, Any],
+        step: int | None = None,
+        *,
+        precision: int | None = None,
+        summarize: bool = True,
+    ) -> str:
         """Record one step, and return a line such as `iter=10 loss=0.0512`.
 
-        The step is `step`, else the metric "step" or "iter", else one more than the last.
+        The step is `step`, else the metric "step" or "iter", else one more than the last. A None is
+        left out. `precision` is the line's decimal places; without `summarize`, the line is empty.
         """
         if self._loaded is not None:
             raise UsageError("A loaded run is read-only: make a new History to log more.")
+        places = None if precision is None else whole_number(precision, "precision", 0)
         row = values.copy_metrics(metrics)
         shown = row.get("step")
         step = self._record(row, step)
         row = dict(row) if shown is None else {"step": step, **row}
-        if self._fused:
+        if self._fused:  # even with no line to return: another rank may want its own
             from ezpz_nb.history.fused import line_with_spreads
 
-            line = line_with_spreads(row)
+            line = line_with_spreads(row, places)
+        elif not summarize:
+            line = ""
         elif any(map(values.on_device, row.values())):
-            line = values.DeferredLine.of(row)
+            line = values.DeferredLine.of(row, places)
         else:
-            line = values.format_line(row)
+            line = values.format_line(row, places=places)
         if service.step_hook is not None:
             service.step_hook(step)
-        return line
+        return line if summarize else ""
 
     def to_dataframe(self, per_rank: bool = False) -> pd.DataFrame:
         """One row a step, or a step and rank. Rank 0 has all ranks' values; another rank has its own."""
@@ -153,6 +170,25 @@ class History:
             dimension += "_"
         return xarray.Dataset.from_dataframe(frame.rename_axis(dimension)).set_coords("step")
 
+    def plot(
+        self,
+        val: Any = None,
+        key: str | None = None,
+        warmup: float = 0,
+        *,
+        outdir: str | os.PathLike[str] | None = None,
+    ) -> Picture:
+        """Draw the run, the metric that `val` or `key` names, or the numbers in `val` under the name `key`.
+
+        With `outdir`, the charts also go to its folder `plots`.
+        """
+        from ezpz_nb.history.storage import picture
+
+        if isinstance(val, str) and key is None:
+            val, key = None, val
+        table = self._table() if val is None else picture.table_of(val, key or "value")
+        return picture.draw(table, key, warmup, None if outdir is None else absolute(outdir))
+
     def finalize(
         self,
         outdir: str | os.PathLike[str] | None = None,
@@ -162,10 +198,14 @@ class History:
         save: bool = True,
         plot: bool = True,
         env_info: Any = None,
+        *,
+        verbose: bool = False,
+        timings: Mapping[str, float] | None = None,
     ) -> pd.DataFrame:
         """Write the table, the plots and report.md on rank 0, close the sinks, and return the table.
 
-        It enters no collective, so rank 0 may call it alone.
+        It enters no collective, so rank 0 may call it alone. `timings` are seconds by name, for the report.
+        `verbose` logs the files that are written.
         """
         from ezpz_nb.history.storage.report import write_outputs
 
@@ -179,7 +219,7 @@ class History:
                 Path(outdir).expanduser() if outdir is not None else self.report_dir or (path and path.parent)
             )
             if folder is not None:
-                write_outputs(
+                written = write_outputs(
                     folder,
                     table,
                     frame,
@@ -187,10 +227,16 @@ class History:
                     table_name=(dataset_fname or "metrics") if save else None,
                     plot=plot,
                     report=self.report_enabled,
-                    sections={"Configuration": self.config, "Environment": to_plain(env_info)},
+                    sections={
+                        "Configuration": self.config,
+                        "Environment": to_plain(env_info),
+                        "Timings in seconds": to_plain(timings),
+                    },
                     flags=whole.flags(),
                     in_notebook=_in_notebook(),
                 )
+                for file in written if verbose else ():
+                    get_logger("ezpz_nb.history").info("Wrote %s", file)
         return frame
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +45,14 @@ def to_plain(value: Any, depth: int = 0) -> Any:
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         return to_plain(value.item(), depth + 1)
     return str(value)
+
+
+def flatten(content: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(content, dict):
+        for key, item in content.items():
+            yield from flatten(item, f"{path}.{key}" if path else key)
+    elif content is not None or path:
+        yield path or "value", content
 
 
 def describe_environment() -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 import sys
@@ -110,11 +111,22 @@ def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
             row[key] = to_scalar(key, number)
 
 
-def format_line(metrics: Mapping[str, Any], spreads: Mapping[str, float] | None = None) -> str:
-    """Return `iter=10 loss=0.0512`, or with spreads `iter=10 loss=0.0512(±0.003)`."""
+def format_line(
+    metrics: Mapping[str, Any], spreads: Mapping[str, float] | None = None, places: int | None = None
+) -> str:
+    """Return `iter=10 loss=0.0512`, or with spreads `iter=10 loss=0.0512(±0.003)`.
+
+    Floats have `places` decimal places, or by default four digits.
+    """
+
+    def text(value: Any, digits: int) -> str:
+        if on_device(value):
+            return "…"
+        fixed = places is not None and type(value) is float and math.isfinite(value)
+        return f"{value:.{places}f}" if fixed else format_number(value, digits)
+
     return " ".join(
-        f"{key}={'…' if on_device(value) else format_number(value)}"
-        + (f"(±{format_number(spreads[key], 2)})" if spreads and key in spreads else "")
+        f"{key}={text(value, 4)}" + (f"(±{text(spreads[key], 2)})" if spreads and key in spreads else "")
         for key, value in metrics.items()
     )
 
@@ -123,16 +135,17 @@ class DeferredLine(str):
     """A line whose accelerator values are fetched only if somebody prints or uses it."""
 
     _metrics: dict[str, Any]
+    _places: int | None
 
     @classmethod
-    def of(cls, metrics: Mapping[str, Any]) -> DeferredLine:
-        line = cls(format_line(metrics))
-        line._metrics = dict(metrics)
+    def of(cls, metrics: Mapping[str, Any], places: int | None = None) -> DeferredLine:
+        line = cls(format_line(metrics, places=places))
+        line._metrics, line._places = dict(metrics), places
         return line
 
     def __str__(self) -> str:
         read_device_values([self._metrics])
-        return format_line(self._metrics)
+        return format_line(self._metrics, places=self._places)
 
     def __radd__(self, other: str) -> str:
         return other + str(self)

@@ -20,7 +20,7 @@ from ezpz_nb.job.schedulers import SCHEDULERS, pbs, scheduler_of, slurm
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.state_dir import state_folder, state_home, write_whole
 
-PathLike = Union[str, "os.PathLike[str]"]
+PathLike = Union[str, os.PathLike[str]]
 _PBS = pbs.Pbs()
 
 
@@ -119,11 +119,17 @@ def get_pbs_launch_info(hostfile: PathLike | None = None) -> dict[str, str]:
     }
 
 
-def get_pbs_env(hostfile: PathLike | None = None) -> dict[str, str]:
-    """Return the PBS_* variables, and in a job or with a hostfile the launch information too."""
+def get_pbs_env(hostfile: PathLike | None = None, *, verbose: bool | None = None) -> dict[str, str]:
+    """Return the PBS_* variables, and in a job or with a hostfile the launch information too.
+
+    With `verbose`, rank 0 prints them.
+    """
     variables = _PBS.job_variables(os.environ)
     known = hostfile is not None or get_scheduler() == _PBS.name.upper()
-    return {**variables, **get_pbs_launch_info(hostfile)} if known else variables
+    found = {**variables, **get_pbs_launch_info(hostfile)} if known else variables
+    if verbose and not launcher_rank(os.environ):
+        print("[pbs_env]:", *(f"  {name}={value}" for name, value in found.items()), sep="\n", flush=True)
+    return found
 
 
 def _plan(

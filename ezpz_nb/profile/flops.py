@@ -113,10 +113,19 @@ def compute_tflops(model_flops: float, step_duration: float) -> float:
     return model_flops / step_duration / 1e12
 
 
-def compute_mfu(model_flops: float, step_duration: float, peak_flops: float | None = None) -> float | None:
-    """Model FLOPs utilisation in percent. None if `peak_flops` is not given and the device's is not known."""
+def compute_mfu(
+    model_flops: float,
+    step_duration: float,
+    peak_flops: float | None = None,
+    *,
+    device_name: str | None = None,
+) -> float | None:
+    """Model FLOPs utilisation in percent: of `peak_flops`, else of the named device's peak or this rank's.
+
+    None if the peak is not known.
+    """
     achieved = compute_tflops(model_flops, step_duration) * 1e12
     if peak_flops is not None and not peak_flops > 0:
         raise UsageError(f"peak_flops must be above 0, in FLOP/s, not {peak_flops!r}.")
-    peak = peak_flops or get_peak_flops()
+    peak = peak_flops or get_peak_flops(device_name)
     return None if peak is None else 100 * achieved / peak

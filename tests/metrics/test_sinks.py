@@ -77,8 +77,8 @@ def test_a_hanging_sink_holds_up_neither_training_nor_the_file():
 
 
 def test_backends_that_are_unknown_missing_or_disabled(monkeypatch, capsys):
-    with pytest.raises(ezpz.UsageError, match="Unknown backend 'mlflow'"):
-        ezpz.History(backends="wandb, MLflow")
+    with pytest.raises(ezpz.UsageError, match="Unknown backend 'comet'"):
+        ezpz.History(backends="wandb, Comet")
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setenv("WANDB_DISABLED", "true")
     assert ezpz.setup_wandb("p") is None and ezpz.History(project_name="p").tracker.sinks == []

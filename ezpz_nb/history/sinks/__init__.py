@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.history.sinks import wandb_setup
+from ezpz_nb.history.sinks.mlflow_sink import MlflowSink
 
 
 class WandbSink:
@@ -34,6 +35,9 @@ class WandbSink:
             if "*" not in key:  # W&B would read a pattern
                 self._run.define_metric(key, step_metric="step")
         self._run.log({**row, "step": step})
+
+    def watch(self, model: Any, **options: Any) -> None:
+        self._run.watch(model, **options)
 
     def finish(self) -> None:
         if self.owned:
@@ -80,7 +84,7 @@ class Reopened:
             self._sink.finish()
 
 
-_OURS = (WandbSink, TensorBoardSink, Reopened)
+_OURS = (WandbSink, TensorBoardSink, MlflowSink, Reopened)
 
 
 def kind_of(sink: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history import sinks
 from ezpz_nb.history.notices import warn, warn_once
-from ezpz_nb.history.sinks import wandb_setup
+from ezpz_nb.history.sinks import mlflow_sink, wandb_setup
 from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
 
@@ -29,7 +29,7 @@ _unfinished: dict[Tracker, None] = {}
 
 
 def open_sinks(
-    backends: Any, project: str | None, config: Any, name: str | None
+    backends: Any, project: str | None, config: Any, name: str | None, outdir: Path | None = None
 ) -> Callable[[Callable[[], Path]], list[Any]]:
     """Check `backends` now, on every rank.
 
@@ -37,6 +37,7 @@ def open_sinks(
     """
     if backends is None:
         backends = ["wandb"] if project or wandb_setup.active_run() is not None else []
+        backends += ["mlflow"] if mlflow_sink.active_run(only_ours=True) else []
     elif isinstance(backends, str):
         backends = backends.split(",")
     elif not isinstance(backends, (list, tuple, set)):
@@ -44,9 +45,9 @@ def open_sinks(
     chosen = [item.strip().lower() if isinstance(item, str) else item for item in backends]
     for item in chosen:
         is_sink = callable(getattr(item, "log", None)) and callable(getattr(item, "finish", None))
-        if not is_sink and item not in ("wandb", "tensorboard", "none", ""):
+        if not is_sink and item not in ("wandb", "tensorboard", "mlflow", "none", ""):
             raise UsageError(
-                f'Unknown backend {item!r}: choose "wandb", "tensorboard" or "none", '
+                f'Unknown backend {item!r}: choose "wandb", "tensorboard", "mlflow" or "none", '
                 "or pass an object with log(row, step) and finish()."
             )
     use_wandb = "wandb" in chosen and not wandb_setup.is_disabled()
@@ -58,8 +59,9 @@ def open_sinks(
     def open_all(run_file: Callable[[], Path]) -> list[Any]:
         opened = [item for item in chosen if not isinstance(item, str)]
         for label, wanted, make in (
-            ("W&B", use_wandb, lambda: sinks.WandbSink(project, config, name)),
+            ("W&B", use_wandb, lambda: sinks.WandbSink(project, config, name, outdir=outdir)),
             ("TensorBoard", "tensorboard" in chosen, lambda: tensorboard(run_file())),
+            ("MLflow", "mlflow" in chosen, lambda: sinks.MlflowSink(project, config, name, outdir)),
         ):
             try:
                 opened += [make()] if wanted else []
@@ -102,13 +104,21 @@ class Tracker:
         if opened:
             if not _worker:
                 _worker.append(Worker("ezpz-metrics-sinks", _routine))
-            if any(not isinstance(sink, sinks.WandbSink) or sink.owned for sink in opened):
+            if any(
+                not isinstance(sink, (sinks.WandbSink, sinks.MlflowSink)) or sink.owned for sink in opened
+            ):
                 _unfinished[self] = None
         self.sinks = sinks.prefer_open(opened, self.sinks)
 
     def log(self, row: Mapping[str, Any]) -> None:
         """Send anything that the sinks accept, such as an image or text, to them alone."""
         self._put(dict(row), len(row))
+
+    def watch(self, model: Any, **options: Any) -> None:
+        """Have the sinks that can, such as W&B, record the model's gradients or weights."""
+        if self.sinks and not any(hasattr(sink, "watch") for sink in self.sinks):
+            warn_once("None of this run's sinks can watch a model. A newly opened W&B sink can.")
+        self._tell_sinks(lambda sink: sink.watch(model, **options) if hasattr(sink, "watch") else None)
 
     def add(self, rank: int, by_key: Mapping[str, np.ndarray]) -> None:
         self._put((rank, by_key), sum(series.shape[1] for series in by_key.values()))

@@ -22,22 +22,46 @@ def is_disabled() -> bool:
     return env_flag("WANDB_DISABLED") or os.environ.get("WANDB_MODE", "").strip().lower() == "disabled"
 
 
+def verify_wandb() -> bool:
+    """Whether a W&B run could start: it is installed, not disabled, and offline or logged in."""
+    if is_disabled():
+        return False
+    try:
+        wandb: Any = import_module("wandb")
+    except ImportError:
+        return False
+    return os.environ.get("WANDB_MODE", "").strip().lower() in ("offline", "dryrun") or bool(
+        wandb.api.api_key
+    )
+
+
 def setup_wandb(
     project_name: str | None = None,
     entity: str | None = None,
     config: Any = None,
     outdir: str | os.PathLike[str] | None = None,
     init_timeout: float = 300,
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    start_method: str | None = None,
 ) -> Any:
     """Start a W&B run on rank 0, to which every History made afterwards logs, and return it.
 
     Returns None on other ranks, when W&B is disabled, and, with a warning, when it cannot start.
+    `dir` is W&B's name for `outdir`, and comes first. Only an older W&B has a `start_method`.
     """
     seconds = positive_number(init_timeout, "init_timeout")
     if is_disabled() or placement.get_rank() != 0:
         return None
     try:
-        return start_run(project_name, to_plain(config), entity=entity, outdir=outdir, init_timeout=seconds)
+        return start_run(
+            project_name,
+            to_plain(config),
+            entity=entity,
+            outdir=outdir if dir is None else dir,
+            init_timeout=seconds,
+            start_method=start_method,
+        )
     except Exception as error:
         warn(f"Training goes on without W&B, which did not start: {explain(error)}")
         return None
@@ -51,6 +75,7 @@ def start_run(
     outdir: str | os.PathLike[str] | None = None,
     init_timeout: float = 300,
     run_id: str | None = None,
+    start_method: str | None = None,
 ) -> Any:
     wandb: Any = import_module("wandb")
 
@@ -64,12 +89,17 @@ def start_run(
             wandb.tensorboard.patch(root_logdir=tensorboard_dir)
         except Exception as error:
             warn(f"W&B will not follow TENSORBOARD_DIR: {explain(error)}")
+    settings = {"init_timeout": init_timeout, "console": "off"}
+    if start_method is not None and hasattr(wandb.Settings(), "start_method"):
+        settings["start_method"] = start_method
+    elif start_method is not None:
+        warn(f"W&B {wandb.__version__} has no start_method, and starts in its own way: leave it out.")
     run = wandb.init(
         project=project,
         entity=entity,
         name=name,
         dir=outdir,
-        settings=wandb.Settings(init_timeout=init_timeout, console="off"),
+        settings=wandb.Settings(**settings),
         **({"id": run_id, "resume": "allow"} if run_id else {}),
     )
     run.config.update({"environment": describe_environment()}, allow_val_change=True)
@@ -83,6 +113,6 @@ def add_config(run: Any, config: Any) -> None:
 
 
 def explain(error: Exception) -> str:
-    if isinstance(error, ModuleNotFoundError) and error.name in ("wandb", "tensorboard"):
+    if isinstance(error, ModuleNotFoundError) and error.name in ("wandb", "tensorboard", "mlflow"):
         return f"{error.name} is not installed (pip install {error.name})."
     return f"{type(error).__name__}: {error}"

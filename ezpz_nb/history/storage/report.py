@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ezpz_nb.history.settings import describe_environment
+from ezpz_nb.history.settings import describe_environment, flatten
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.views import charts, terminal
@@ -32,25 +32,31 @@ def write_outputs(
     sections: Mapping[str, Any],
     flags: Mapping[str, Any],
     in_notebook: bool,
-) -> None:
+) -> list[Path]:
+    """Returns the files that it wrote."""
+    written: list[Path] = []
     if not (table_name or plot or report):
-        return
+        return written
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if table_name:
             path = folder / (table_name if table_name.endswith(".csv") else f"{table_name}.csv")
             frame.to_csv(path, index=False, header=[escape_csv(column) for column in frame])
-        pictures = _write_plots(folder, table, name, show=not in_notebook) if plot else {}
+            written.append(path)
+        pictures = write_plots(folder, table, name, show=not in_notebook) if plot else {}
+        written += [folder / picture for picture in pictures.values()]
         if report:
             text = "\n".join(_report_lines(name, table, len(frame), sections, flags, pictures))
             (folder / "report.md").write_text(text, encoding="utf-8")
+            written.append(folder / "report.md")
     except OSError as error:
         raise UsageError(
             f"Cannot write to {folder}: {error.strerror}. Call finalize again with another outdir."
         ) from None
+    return written
 
 
-def _write_plots(folder: Path, table: Table, name: str, show: bool) -> dict[str, str]:
+def write_plots(folder: Path, table: Table, name: str, show: bool) -> dict[str, str]:
     """Returns each metric's picture, relative to `folder`."""
     run = table.to_run(name)
     pictures: dict[str, str] = {}
@@ -98,7 +104,7 @@ def _report_lines(
     for key, flag in flags.items():
         yield f"- **Not finite:** {escape_markdown(key)}: {describe_flag(flag)}.\n"
     for title, content in sections.items():
-        rows = dict(_flatten(content))
+        rows = dict(flatten(content))
         rows = {**describe_environment(), **rows} if title == "Environment" else rows
         if rows:
             yield f"## {title}\n\n| Name | Value |\n|---|---|"
@@ -109,11 +115,3 @@ def _report_lines(
     if pictures:
         yield "## Plots\n"
         yield from (f"![{escape_markdown(key)}]({path})\n" for key, path in pictures.items())
-
-
-def _flatten(content: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(content, dict):
-        for key, item in content.items():
-            yield from _flatten(item, f"{path}.{key}" if path else key)
-    elif content is not None or path:
-        yield path or "value", content

@@ -1,0 +1,24 @@
+"""The model of ezpz's smoke test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ezpz_nb.dist.options import whole_number
+
+
+class SequentialLinearNet(nn.Module):
+    """An MLP with a ReLU after each hidden layer. With no `sizes`, one linear layer."""
+
+    def __init__(self, input_dim: int, output_dim: int, sizes: Sequence[int] | None = None) -> None:
+        super().__init__()
+        given = (input_dim, *(() if sizes is None else sizes), output_dim)
+        widths = [whole_number(width, "A layer's width") for width in given]
+        pairs = [(nn.Linear(inputs, outputs), nn.ReLU()) for inputs, outputs in zip(widths, widths[1:])]
+        # One flat list, so that ezpz's saved weights load.
+        self.layers = nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)

@@ -1,0 +1,138 @@
+"""Metrics to MLflow."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import re
+import sys
+import time
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.dist import placement
+from ezpz_nb.history.notices import warn, warn_once
+from ezpz_nb.history.settings import describe_environment, flatten, to_plain
+from ezpz_nb.history.sinks.wandb_setup import explain
+
+_set_up: set[str] = set()  # the ids of the runs that setup_mlflow has opened
+
+
+def setup_mlflow(
+    project_name: str | None = None,
+    config: Any = None,
+    outdir: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
+    """Start an MLflow run on rank 0, to which every History made afterwards logs, and return it.
+
+    `options` go to `mlflow.start_run`. Returns None on other ranks, and, with a warning, if it cannot start.
+    """
+    if placement.get_rank() != 0:
+        return None
+    try:
+        mlflow = import_module("mlflow")
+        uri = _store(outdir)
+        if uri != mlflow.get_tracking_uri():
+            mlflow.set_tracking_uri(uri)
+        elif outdir is not None and uri != _database(outdir):
+            warn(f"MLflow's tracking URI is set, so its run does not go to {outdir}.")
+        if active_run(only_ours=True) and not options.get("nested"):  # a cell that runs again
+            mlflow.end_run()
+        if project_name:
+            mlflow.set_experiment(project_name)
+        run = mlflow.start_run(**options)
+    except Exception as error:
+        warn(f"Training goes on without MLflow, which did not start: {explain(error)}")
+        return None
+    _set_up.add(run.info.run_id)
+    _add_config(mlflow.MlflowClient(), run.info.run_id, to_plain(config))
+    return run
+
+
+def active_run(only_ours: bool = False) -> Any:
+    run = getattr(sys.modules.get("mlflow"), "active_run", lambda: None)()
+    return run if run is not None and (not only_ours or run.info.run_id in _set_up) else None
+
+
+class MlflowSink:
+    """Logs to the open MLflow run, or starts one, which it then also ends.
+
+    It has a client of its own, since MLflow's open run belongs to the thread that opened it.
+    """
+
+    def __init__(
+        self,
+        project: str | None,
+        config: Any,
+        name: str | None,
+        outdir: Path | None = None,
+        earlier: tuple[str, str] | None = None,
+    ) -> None:
+        mlflow, run = import_module("mlflow"), active_run()
+        if earlier:
+            uri, self._id = earlier
+        elif run is not None:
+            uri, self._id = mlflow.get_tracking_uri(), run.info.run_id
+        else:
+            uri, self._id = _store(outdir), ""
+        self._client, self._step = mlflow.MlflowClient(uri), 0
+        self._id = self._id or self._client.create_run(self._experiment(project), run_name=name).info.run_id
+        self.owned = run is None or run.info.run_id != self._id
+        if not earlier:
+            _add_config(self._client, self._id, config)
+        self.reopen = partial(MlflowSink, None, None, None, earlier=(uri, self._id))
+
+    def log(self, row: dict[str, Any], step: int | None) -> None:
+        self._step = self._step if step is None else step
+        entities, now = import_module("mlflow.entities"), int(time.time() * 1000)
+        metrics, tags = [], []
+        for key, value in row.items():
+            if isinstance(value, str):
+                tags.append(entities.RunTag(_allowed(key), value))
+            elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+                metrics.append(entities.Metric(_allowed(key), float(value), now, self._step))
+            elif value is not None:
+                warn_once(f"MLflow takes numbers and text, so it does not get {key!r}.")
+        self._client.log_batch(self._id, metrics, tags=tags)
+
+    def finish(self) -> None:
+        if self.owned:
+            self._client.set_terminated(self._id)
+
+    def _experiment(self, project: str | None) -> str:
+        if not project and os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return os.environ["MLFLOW_EXPERIMENT_ID"]
+        name = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
+        found = self._client.get_experiment_by_name(name)
+        return found.experiment_id if found else self._client.create_experiment(name)
+
+
+def _store(outdir: str | os.PathLike[str] | None) -> str:
+    """The tracking URI that the user has set, else a database in `outdir`, else MLflow's default."""
+    mlflow = import_module("mlflow")
+    if outdir is None or mlflow.is_tracking_uri_set():
+        return mlflow.get_tracking_uri()
+    Path(outdir).expanduser().mkdir(parents=True, exist_ok=True)
+    return _database(outdir)
+
+
+def _database(outdir: str | os.PathLike[str]) -> str:
+    return f"sqlite:///{Path(outdir).expanduser().absolute() / 'mlflow.db'}"
+
+
+def _allowed(key: Any) -> str:
+    """MLflow refuses a whole row for one name with another character."""
+    return re.sub(r"[^\w\-. /]", "_", str(key))
+
+
+def _add_config(client: Any, run_id: str, config: Any) -> None:
+    entities = import_module("mlflow.entities")
+    params = [entities.Param(_allowed(key), str(value)) for key, value in flatten(config)]
+    tags = [entities.RunTag(f"environment.{key}", str(fact)) for key, fact in describe_environment().items()]
+    try:
+        client.log_batch(run_id, params=params, tags=tags)
+    except Exception as error:  # a run's parameters cannot change
+        warn(f"MLflow gets the metrics, but has refused the config: {explain(error)}")
