@@ -47,6 +47,7 @@ from ezpz_nb.ezpz_names.world import get_backend as get_backend
 from ezpz_nb.ezpz_names.world import get_device_properties as get_device_properties
 from ezpz_nb.ezpz_names.world import get_torch_backend_on_xpu as get_torch_backend_on_xpu
 from ezpz_nb.ezpz_names.world import init_device_mesh_safe as init_device_mesh_safe
+from ezpz_nb.ezpz_names.wrapping import FSDP_SHARDING_STRATEGIES as FSDP_SHARDING_STRATEGIES
 from ezpz_nb.ezpz_names.wrapping import TORCH_DTYPES_MAP as TORCH_DTYPES_MAP
 from ezpz_nb.ezpz_names.wrapping import resolve_fsdp_strategy as resolve_fsdp_strategy
 from ezpz_nb.ezpz_names.wrapping import wrap_model_for_ddp as wrap_model_for_ddp

@@ -1,6 +1,6 @@
 """ezpz's image loaders, over the examples' data. Every rank calls them.
 
-Each returns `{"train": {"data", "loader", "sampler"}, "test": ...}`. With one replica, the sampler is None.
+Each returns `{"train": {"data", "loader", "sampler"}, "test": ...}`. With one rank, the sampler is None.
 """
 
 from __future__ import annotations
@@ -152,7 +152,7 @@ def _from_folders(
         raise
     share = _share()
     # Scripts pass shuffle=False and count on ezpz's sampler. Obeying would train them one class at a time.
-    if share[0] > 1 and not shuffle:
+    if dist.get_world_size() > 1 and not shuffle:
         shuffle = True
         if dist.get_rank() == 0:
             notice(f"As in ezpz, several ranks shuffle {name}'s training images despite shuffle=False.")
@@ -179,9 +179,11 @@ def _splits(
 ) -> Splits:
     # Not ShardedLoader: ezpz's scripts call set_epoch on the sampler.
     options["pin_memory"] = pin_memory and devices.get_torch_device_type() in devices.ACCELERATORS
+    # One replica may be several ranks, whose batches must be the same.
+    sampled = share[0] > 1 or dist.get_world_size() > 1
     splits = {}
     for name, data, size, mixed in zip(("train", "test"), (train, test), batch_sizes, (shuffle, False)):
-        sampler: Any = DistributedSampler(data, *share, shuffle=mixed) if share[0] > 1 else None
+        sampler: Any = DistributedSampler(data, *share, shuffle=mixed) if sampled else None
         loader = DataLoader(data, size, mixed and sampler is None, sampler, **options)
         splits[name] = {"data": data, "loader": loader, "sampler": sampler}
     return splits

@@ -15,6 +15,12 @@ TORCH_DTYPES_MAP: dict[str, torch.dtype] = {
     name: getattr(torch, normalize_dtype(name))
     for name in ("bf16", "bfloat16", "fp16", "float16", "half", "fp32", "float32")
 }
+FSDP_SHARDING_STRATEGIES: dict[str, Any] = {
+    "full-shard": True,
+    "shard-grad-op": False,
+    "no-shard": None,
+    "hybrid-shard": "hybrid",
+}
 
 
 def wrap_model_for_ddp(model: torch.nn.Module) -> Any:
@@ -49,12 +55,7 @@ def wrap_model_for_fsdp(
 
 def resolve_fsdp_strategy(strategy: str) -> bool | int | None:
     """The `reshard_after_forward` that a strategy stands for. None means DDP."""
-    meanings = {
-        "full-shard": True,
-        "shard-grad-op": False,
-        "no-shard": None,
-        "hybrid-shard": placement.current().local_world_size,
-    }
-    if strategy not in meanings:
-        raise UsageError(f"Unknown FSDP strategy {strategy!r}: choose {', '.join(meanings)}.")
-    return meanings[strategy]
+    if strategy not in FSDP_SHARDING_STRATEGIES:
+        raise UsageError(f"Unknown FSDP strategy {strategy!r}: choose {', '.join(FSDP_SHARDING_STRATEGIES)}.")
+    meaning = FSDP_SHARDING_STRATEGIES[strategy]
+    return placement.current().local_world_size if meaning == "hybrid" else meaning
