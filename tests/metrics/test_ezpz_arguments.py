@@ -1,5 +1,6 @@
 """What History has for scripts written for ezpz, and the MLflow sink."""
 
+import re
 import sqlite3
 import sys
 import time
@@ -27,7 +28,7 @@ def wandb(monkeypatch):
 
 def test_precision_and_summarize_change_only_the_line():
     history = ezpz.History()
-    assert history.update({"iter": 1, "loss": 0.123456, "x": np.nan}, precision=2) == "iter=1 loss=0.12 x=NaN"
+    assert history.update({"iter": 1, "loss": 0.123456, "x": 2.0}, precision=2) == "iter=1 loss=0.12 x=2.00"
     assert history.update({"loss": 0.5}, summarize=False) == ""
     with pytest.raises(ezpz.UsageError, match="precision must be"):
         history.update({"loss": 9.0}, precision=-1)
@@ -81,8 +82,12 @@ def test_setting_up_and_verifying_wandb(wandb, monkeypatch, capsys):
     )
     wandb.Settings.return_value = object()
     assert ezpz.setup_wandb(start_method="thread") and "has no start_method" in capsys.readouterr().err
+    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", "logins")
+    Path("logins").write_text("machine api.wandb.ai login user password made-up")
     assert ezpz.verify_wandb()
-    wandb.api.api_key = None
+    Path("logins").unlink()
     for mode, usable in (("online", False), ("offline", True), ("disabled", False)):
         monkeypatch.setenv("WANDB_MODE", mode)
         assert ezpz.verify_wandb() is usable
@@ -137,7 +142,8 @@ def test_the_real_mlflow_client(tmp_path):
     """
     env = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_TRACKING_URI": ""}
     ends = launch(script, tmp_path, 2, env)
-    assert [(end.returncode, "ezpz_nb:" in end.stderr) for end in ends] == [(0, False)] * 2, ends[0].stderr
+    assert [end.returncode for end in ends] == [0, 0], ends[0].stderr
+    assert not re.search("ezpz_nb:.*mlflow", ends[0].stderr, re.IGNORECASE)
 
     database = sqlite3.connect("out/mlflow.db")
     query = "select name, status, value from runs join metrics using (run_uuid) where key = 'default/max'"

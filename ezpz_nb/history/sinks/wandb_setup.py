@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import netrc
 import os
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ezpz_nb.dist import placement
 from ezpz_nb.dist.options import env_flag, positive_number
@@ -24,15 +27,19 @@ def is_disabled() -> bool:
 
 def verify_wandb() -> bool:
     """Whether a W&B run could start: it is installed, not disabled, and offline or logged in."""
-    if is_disabled():
+    if is_disabled() or not (sys.modules.get("wandb") or find_spec("wandb")):
         return False
+    offline = os.environ.get("WANDB_MODE", "").strip().lower() in ("offline", "dryrun")
+    if offline or os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    # Where `wandb login` keeps the key. Asking W&B itself would fix its settings before the script has.
+    server = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     try:
-        wandb: Any = import_module("wandb")
-    except ImportError:
+        return (
+            netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").authenticators(server) is not None
+        )
+    except (OSError, netrc.NetrcParseError):
         return False
-    return os.environ.get("WANDB_MODE", "").strip().lower() in ("offline", "dryrun") or bool(
-        wandb.api.api_key
-    )
 
 
 def setup_wandb(
