@@ -12,15 +12,22 @@ import { ranksIcon } from './icon';
 import { isPython } from './notebook';
 
 const COMMAND = 'ezpz-nb:toggle-distributed';
-// IPython skips blank lines before a cell magic.
-const DISTRIBUTED = /^\s*(%%distributed(?:[ \t].*)?)(?:\r?\n|$)/;
-const LOCAL = /^\s*%%local(?:[ \t].*)?(?:\r?\n|$)/;
+// Comments and blank lines may stand above the magic, as in notebook/frontend/routing.py.
+const HEADING = /^(?:[ \t]*(?:#.*)?\r?\n)*/;
+const DISTRIBUTED = /^[ \t]*%%distributed(?:[ \t].*)?(?:\r?\n|$)/;
+const LOCAL = /^[ \t]*%%local(?:[ \t].*)?(?:\r?\n|$)/;
 
 /** A line that was removed comes back with its flags. */
 const removedLines = new WeakMap<ICellModel, string>();
 
+function findMagic(magic: RegExp, source: string): { from: number; to: number } | null {
+  const from = HEADING.exec(source)![0].length;
+  const line = magic.exec(source.slice(from));
+  return line && { from, to: from + line[0].length };
+}
+
 function isDistributed(cell: ICellModel): boolean {
-  return DISTRIBUTED.test(cell.sharedModel.getSource());
+  return findMagic(DISTRIBUTED, cell.sharedModel.getSource()) !== null;
 }
 
 function isEditableCode(cell: ICellModel): boolean {
@@ -29,20 +36,22 @@ function isEditableCode(cell: ICellModel): boolean {
 
 function setDistributed(cell: ICellModel, wanted: boolean): void {
   const source = cell.sharedModel.getSource();
-  const magic = DISTRIBUTED.exec(source);
+  const magic = findMagic(DISTRIBUTED, source);
   if (magic && !wanted) {
-    removedLines.set(cell, magic[1].trim());
-    cell.sharedModel.updateSource(0, magic[0].length, '');
+    removedLines.set(cell, source.slice(magic.from, magic.to).trim());
+    const hasComment = source.slice(0, magic.from).trim() !== '';
+    cell.sharedModel.updateSource(hasComment ? magic.from : 0, magic.to, '');
   } else if (!magic && wanted) {
     const line = removedLines.get(cell) ?? '%%distributed';
-    cell.sharedModel.updateSource(0, LOCAL.exec(source)?.[0].length ?? 0, `${line}\n`);
+    const { from, to } = findMagic(LOCAL, source) ?? { from: 0, to: 0 };
+    cell.sharedModel.updateSource(from, to, `${line}\n`);
   }
 }
 
 function magicLine(text: Text): { from: number; to: number } | null {
   for (let number = 1; number <= text.lines; number++) {
     const line = text.line(number);
-    if (line.text.trim()) {
+    if (!/^[ \t]*(#|$)/.test(line.text)) {
       return DISTRIBUTED.test(line.text) ? line : null;
     }
   }
