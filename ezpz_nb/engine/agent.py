@@ -29,6 +29,7 @@ from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.prompts import Prompts
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.execution.text_bars import use_text_bars
+from ezpz_nb.engine.execution.widgets import Widgets
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups, Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
@@ -88,6 +89,8 @@ class Agent:
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
         patches.install(shell)
         use_text_bars()
+        self._widgets = Widgets(place.rank, outbox.send_ahead)
+        self._widgets.install(shell)
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))
         metrics.set_step_hook(self._on_step)
 
@@ -104,6 +107,7 @@ class Agent:
             requests.Run.handled_by(self._accept_cell),
             requests.Interrupt.handled_by(self._interrupt),
             requests.Answer.handled_by(lambda r: self._prompts.answer(r.key, r.text)),
+            requests.TellWidget.handled_by(self._widgets.receive),
             requests.RepeatEnd.handled_by(lambda _: self._repeat_end()),
             requests.HasVariable.handled_by(lambda r: r.name in shell.user_ns),
             requests.Probe.handled_by(lambda _: self._monitor.probe()),
@@ -230,6 +234,7 @@ class Agent:
             failure = Failure("error", type(error).__name__, str(error), "", traceback.format_exc() + hint)
             finished = Finished(request.cell, failure, active=True)
         self._interrupts.end()
+        self._widgets.flush()
         self._monitor.read_device()
         self._finished, self._unrepaired = finished, self._unrepaired or bool(finished.failure)
         self._monitor.busy.clear()

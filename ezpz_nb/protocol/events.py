@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ezpz_nb.protocol.profile import Report
 VERSION = 3
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 def engine_identity(rank: int) -> str:
@@ -47,6 +49,24 @@ class Died(Event):
 
 
 @dataclass(frozen=True)
+class WidgetMessage(Event):
+    """From a widget on rank 0 to the page, in Jupyter's widget protocol."""
+
+    model: str
+    kind: str  # comm_open, comm_msg or comm_close
+    data: dict[str, Any]
+    buffers: list[str]
+
+
+@dataclass(frozen=True)
+class WidgetText(Event):
+    """How a displayed widget reads now. None says that it is closed."""
+
+    model: str
+    text: str | None
+
+
+@dataclass(frozen=True)
 class CellEvent(Event):
     cell: int
 
@@ -63,6 +83,12 @@ class Display(CellEvent):
     metadata: dict[str, Any]
     display_id: str | None = None
     update: bool = False
+
+
+@dataclass(frozen=True)
+class WidgetDisplay(CellEvent):
+    model: str
+    kind: str  # the widget's class
 
 
 @dataclass(frozen=True)
@@ -121,7 +147,16 @@ class Finished(CellEvent):
 _TYPES = {
     kind.__name__: kind
     for kind in (Reply, Vitals, Text, Display, Clear, Metrics, Prompt, Resumed, Raised, Finished)
+    + (WidgetMessage, WidgetText, WidgetDisplay)
 }
+
+
+def pack_buffers(buffers: Iterable[Any]) -> list[str]:
+    return [base64.b64encode(memoryview(buffer).tobytes()).decode() for buffer in buffers]
+
+
+def unpack_buffers(buffers: Iterable[str]) -> list[memoryview]:
+    return [memoryview(base64.b64decode(buffer)) for buffer in buffers]
 
 
 def encode(rank: int, events: Iterable[Event]) -> bytes:

@@ -107,6 +107,15 @@ class Run(BeginMetrics):
 
 
 @dataclass
+class TellWidget(Request[None]):
+    """From the page to a widget on rank 0, in Jupyter's widget protocol."""
+
+    model: str
+    data: dict[str, Any]
+    buffers: list[str]
+
+
+@dataclass
 class NoteCell(Request[None]):
     """For the ranks that do not run a cell: the names that it binds may differ between ranks from now on."""
 

@@ -164,6 +164,26 @@ def test_a_busy_cell_is_shown_live_and_can_be_interrupted_after_a_reload(ranks):
     expect(ranks.run("%distributed --ranks 1 print('kept', kept)")).to_contain_text("kept 42")
 
 
+def test_widgets_are_live_both_ways_also_after_a_reload(ranks):
+    output = ranks.run("""%%distributed
+import ipywidgets as W
+from tqdm.notebook import trange
+slider, out = W.IntSlider(3), W.Output()
+slider.observe(out.capture()(lambda change: print('<b>moved to', change.new)), 'value')
+display(slider, out)
+for _ in trange(3, ncols='100%'): pass""")
+    expect(output.locator(".progress-bar-success")).to_have_count(1)
+    output.get_by_role("slider").press("ArrowRight")
+    expect(output).to_contain_text("<b>moved to 4")
+    assert "3/3" in ranks.notebook.save().cells[0].outputs[-1].data["text/plain"]
+    ranks.notebook.reload()
+    ranks.notebook.command("ezpz-nb:show-panel")
+    output = ranks.find(".jp-Cell-outputArea").first
+    expect(output).to_contain_text("<b>moved to 4")
+    output.get_by_role("slider").press("ArrowRight")
+    expect(output).to_contain_text("<b>moved to 5")
+
+
 def test_the_panel_follows_the_active_notebook(ranks):
     ranks.open("other.ipynb", ["1"], kernel="other")
     expect(ranks.panel).to_contain_text("Ranks need a Python kernel")
@@ -175,8 +195,10 @@ def test_the_panel_follows_the_active_notebook(ranks):
 
 def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     before = ranks.pids()
-    output = ranks.run(f"%%distributed\n{ENDLESS}", wait=False)
+    slider = "display(__import__('ipywidgets').IntSlider(3))"
+    output = ranks.run(f"%%distributed\n{slider}\n{ENDLESS}", wait=False)
     expect(ranks.states).to_have_text(["busy", "busy"])
+    expect(output.get_by_role("slider")).to_have_count(1)
     ranks.button("Restart").click()
     ranks.answer_dialog("Cancel")
     assert ranks.pids() == before
@@ -185,6 +207,7 @@ def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     ranks.button("Restart").click()
     ranks.answer_dialog("Discard Variables")
     expect(output).to_contain_text("Stopped")
+    expect(output).to_contain_text("IntSlider(value=3)")  # no control is left that would do nothing
     expect(ranks.headline).to_have_text("Idle")
     assert not set(ranks.pids()) & set(before)
     expect(ranks.run("%distributed print('time' in dir(), world_size)")).to_contain_text("False 2")
@@ -288,3 +311,14 @@ def test_the_cell_button_adds_and_removes_the_line(bench):
         "%%distributed",
     ]
     expect(marked).to_have_count(4)
+
+
+def test_the_magic_is_found_below_a_comment(bench):
+    cells = ["# why\n\n%%distributed --ranks 0\npass", "# why\n%%local\npass", "pass\n%%distributed"]
+    bench.open("headings.ipynb", cells)
+    expect(bench.find(".ezpz-magic")).to_have_text(["%%distributed --ranks 0"])
+    for index, toggled in enumerate(["# why\n\npass", "# why\n%%distributed\npass"]):
+        bench.find(".jp-InputPrompt").nth(index).click()
+        bench.notebook.command("ezpz-nb:toggle-distributed")
+        assert bench.source(index) == toggled
+    expect(bench.find(".ezpz-magic")).to_have_text(["%%distributed"])

@@ -126,6 +126,42 @@ for i in tqdm(range(5), mininterval=0):
     assert re.fullmatch(r"\[0-1\] 100%\|.*\| 5/5 \[.*\]\n", cell.text), cell.text
 
 
+def test_rich_gives_one_block_and_keeps_what_is_printed(nb):
+    pytest.importorskip("rich")
+    code = """import rich.console, rich.progress
+console = rich.console.Console(force_terminal=True); dist.barrier()
+with console.status('thinking'): print('inside')
+with rich.progress.Progress(console=console) as progress:
+    tasks = [progress.add_task(name, total=30) for name in 'ab']
+    for i in range(30):
+        for task in tasks: progress.update(task, advance=1, refresh=True)
+        if i % 20 == 0: print('step', i)
+print('end')"""
+    cell = on_ranks(nb, code)
+    expected = r"\[0-1\] inside\n\[0-1\] a ━+ 100% \S+\n +b ━+ 100% \S+\n\[0-1\] step 0\n\[0-1\] step 20\n\[0-1\] end\n"
+    assert re.fullmatch(expected, cell.text), cell.text
+
+
+@pytest.mark.parametrize("heading", ["# why\n", "\n\n", " \n# why\n\n  # and how\n"])
+def test_a_heading_may_stand_above_the_magic_and_counts_as_lines(nb, heading):
+    place = "print(__import__('sys')._getframe().f_lineno)"
+    line = heading.count("\n") + 2
+    assert nb.run(f"{heading}%%distributed --ranks 1\n{place}").text == f"[1] {line}\n"
+    assert "Wall time" in nb.run(f"{heading}%%distributed\n%%time\npass").text
+    assert "no flags" in nb.fail(f"{heading}%%local --ranks 1\npass").error
+    on_ranks(nb, "only_on_the_ranks = 1")
+    code = f"{heading}%%distributed\nonly_on_the_r"
+    reply = nb.client.complete(code, reply=True, timeout=30)["content"]
+    assert reply["matches"] == ["only_on_the_ranks"] and code[reply["cursor_start"] :] == "only_on_the_r"
+    nb.run("%ezpz_auto on")
+    try:
+        assert nb.run(f"{heading}%%local\n{place}").text == f"{line}\n"
+        assert nb.run(f"{heading}%%distributed\n{place}").text == f"[0-1] {line}\n"
+        assert nb.run(f"{heading}pass\n{place}").text == f"[0-1] {line}\n"
+    finally:
+        nb.run("%ezpz_auto off")
+
+
 def test_a_flood_is_capped_and_kept_whole_in_a_file(nb):
     cell = on_ranks(nb, "for i in range(50_000): print('line', i)\nprint('the end')")
     assert len(cell.text) < 100_000 and len(cell.messages) < 200

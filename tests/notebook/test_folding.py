@@ -140,3 +140,33 @@ def test_a_flood_of_displays_is_capped_and_a_log_that_cannot_be_written_is_admit
     view.close(0)
     assert len(page.displays) == 501 and "could not be kept" in page.displays[-1]["text/plain"]
     assert page.text.endswith("[0] 1999\n")
+
+
+def erase(height):
+    return "\r\x1b[2K" + "\x1b[1A\x1b[2K" * (height - 1)
+
+
+def lines_and_last_look(writes):
+    splitter = LineSplitter()
+    parts = [part for text in writes for part in splitter.feed(text)] + splitter.release()
+    looks = [part for part in parts if isinstance(part, Bar)]
+    return "".join(part for part in parts if isinstance(part, str)), looks[-1] if looks else None
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4), st.booleans())), st.booleans())
+def test_a_redrawn_block_leaves_only_what_was_printed_above_it(frames, transient):
+    writes, printed, block = ["\x1b[?25lfirst"], "", ["first"]
+    for number, (prints, height, same_write) in enumerate([*frames, (0, 2, False)]):
+        lines, before, block = f"line {number}\n" * prints, len(block), [f"frame {number}"] * height
+        writes.append((writes.pop() if same_write else "") + erase(before) + lines + "\n".join(block))
+        printed += lines
+    writes.append("\n\x1b[?25h" + ("\r" + "\x1b[1A\x1b[2K" * 2 if transient else "") + "after\n")
+    last = Bar("" if transient else "\n".join(block), done=True)
+    assert lines_and_last_look(writes) == (printed + "after\n", last)
+
+
+def test_text_that_only_resembles_a_redrawn_block_is_kept():
+    many = "line\n" * 300
+    assert lines_and_last_look(["\x1b[?25l", many, "\x1b[?25h"]) == (many, Bar("", done=True))
+    assert lines_and_last_look([erase(1) + "1", erase(1) + "2\n", "later\n"])[0] == "2\nlater\n"
+    assert "logged" in lines_and_last_look(["\x1b[?25la\nb", "logged\n", erase(2) + "a\nb"])[0]

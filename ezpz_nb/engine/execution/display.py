@@ -6,22 +6,16 @@ from typing import Any
 
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
-from jupyter_client.jsonutil import json_default
 
-from ezpz_nb.protocol.events import Clear, Display
-
-_WIDGET = "application/vnd.jupyter.widget-view+json"
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_jsonable(item) for item in value]
-    return value if value is None or isinstance(value, (str, int, float)) else json_default(value)
+from ezpz_nb.engine.execution import output_widget
+from ezpz_nb.engine.execution.jsonable import jsonable
+from ezpz_nb.engine.execution.widgets import Widgets
+from ezpz_nb.protocol.events import WIDGET_VIEW, Clear, Display, WidgetDisplay
 
 
 class Publisher(DisplayPublisher):
+    widgets: Widgets
+
     def publish(  # type: ignore[override]
         self,
         data: dict[str, Any],
@@ -32,15 +26,22 @@ class Publisher(DisplayPublisher):
         **__: Any,
     ) -> None:
         outbox = self.shell.outbox  # type: ignore[union-attr]
-        if outbox.cell is not None:
-            # A widget's model stays on the rank, so the browser gets its text.
-            bundle = {mime: value for mime, value in data.items() if mime != _WIDGET}
-            display_id = (transient or {}).get("display_id")
-            outbox.add(Display(outbox.cell, _jsonable(bundle), _jsonable(metadata or {}), display_id, update))
+        data, metadata = jsonable(data), jsonable(metadata or {})
+        display_id = (transient or {}).get("display_id")
+        model = data.get(WIDGET_VIEW, {}).get("model_id", "")
+        kind = self.widgets.follow(model, data.get("text/plain", "")) if model else None
+        if not (kind and self.widgets.live):
+            data.pop(WIDGET_VIEW, None)
+        if output_widget.take_display(data, metadata, display_id, update) or outbox.cell is None:
+            return
+        if kind and not display_id:
+            outbox.add(WidgetDisplay(outbox.cell, model, kind))
+        else:
+            outbox.add(Display(outbox.cell, data, metadata, display_id, update))
 
     def clear_output(self, wait: bool = False) -> None:
         outbox = self.shell.outbox  # type: ignore[union-attr]
-        if outbox.cell is not None:
+        if not output_widget.take_clear(wait) and outbox.cell is not None:
             outbox.add(Clear(outbox.cell, wait))
 
 

@@ -18,6 +18,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ezpz_nb.engine.execution import output_widget
 from ezpz_nb.protocol.events import Event, Text, encode
 from ezpz_nb.system.files import END_OF_CELL
 
@@ -102,7 +103,8 @@ class _Stream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        self._write(self._descriptor, text.encode(self.encoding, self.errors))
+        if not output_widget.take_text(self.name.strip("<>"), text):
+            self._write(self._descriptor, text.encode(self.encoding, self.errors))
         return len(text)
 
     def writable(self) -> bool:
@@ -171,9 +173,9 @@ class Outbox:
             self.add(event)
             self._flush()
 
-    def send_ahead(self, event: Event) -> None:
-        """Send an event that need not wait for the output."""
-        self._send(encode(self._rank, [event]))
+    def send_ahead(self, *events: Event) -> None:
+        """Send events that need not wait for the output."""
+        self._send(encode(self._rank, events))
 
     def finish(self, event: Event) -> None:
         """Send the last event of a cell."""

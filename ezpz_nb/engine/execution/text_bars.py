@@ -1,27 +1,43 @@
-"""Makes tqdm's notebook bar a text bar, since a widget on a rank has no browser to talk to."""
+"""Keeps tqdm's automatic choice a text bar, as in a script, and gives its notebook bar a lasting text."""
 
 from __future__ import annotations
 
+import html
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+import wrapt
 
-class _Finder:
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "tqdm.notebook" else None
-        if spec and spec.loader:
-            load = spec.loader.exec_module
 
-            def load_with_text_bar(module: ModuleType) -> None:
-                load(module)
-                vars(module).update(dict.fromkeys(("tqdm", "tqdm_notebook"), sys.modules["tqdm.std"].tqdm))
+def _choose_text(autonotebook: ModuleType) -> None:
+    std = sys.modules["tqdm.std"]
+    vars(autonotebook).update(tqdm=std.tqdm, trange=std.trange)
 
-            spec.loader.exec_module = load_with_text_bar  # type: ignore[method-assign]
-        return spec
+
+def _describe(container: Any, pretty: bool = True) -> str:
+    # tqdm's own asks the iterator, which is gone after its loop, and takes pixels for columns.
+    if len(container.children) != 3:
+        return super(type(container), container).__repr__()
+    left, progress, right = container.children
+    bar = sys.modules["tqdm.std"].Bar(progress.value / (progress.max or 1))
+    return html.unescape(f"{left.value}|{bar}|{right.value}").replace("\u2007", " ")
+
+
+def _format_meter(
+    n: float, total: float | None, elapsed: float, ncols: Any = None, *more: Any, **options: Any
+) -> str:
+    # A width such as "100%" is the widget's, and some releases of tqdm try to cut the text to it.
+    columns = None if isinstance(ncols, str) else ncols
+    return sys.modules["tqdm.std"].tqdm.format_meter(n, total, elapsed, columns, *more, **options)
+
+
+def _mend(notebook: ModuleType) -> None:
+    notebook.tqdm_notebook.format_meter = staticmethod(_format_meter)
+    if container := getattr(notebook, "TqdmHBox", None):
+        container.__repr__ = _describe
 
 
 def use_text_bars() -> None:
-    sys.meta_path.insert(0, _Finder)
+    wrapt.register_post_import_hook(_choose_text, "tqdm.autonotebook")
+    wrapt.register_post_import_hook(_mend, "tqdm.notebook")

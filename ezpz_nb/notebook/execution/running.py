@@ -10,6 +10,7 @@ from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.prompting import Prompter
 from ezpz_nb.notebook.output.cell_view import CellView
 from ezpz_nb.notebook.output.target import Notice
+from ezpz_nb.notebook.output.widgets import Widgets
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery import error_report, hangs, repair
@@ -37,6 +38,12 @@ _WAIVED = (
 )
 
 
+def _widgets_of(ranks: Ranks) -> Widgets:
+    if not isinstance(ranks.widgets, Widgets):
+        ranks.widgets = Widgets(lambda request: ranks.owner.post(lambda: ranks.tell([0], request)))
+    return ranks.widgets
+
+
 class RunningCell:
     def __init__(self, ranks: Ranks, cell: Cell, chosen: tuple[int, ...]) -> None:
         self.cell = cell
@@ -45,7 +52,7 @@ class RunningCell:
         self.prompter = Prompter(ranks, self._ask_user)
         self._ranks, self._chosen, self._number = ranks, chosen, ranks.state.last_cell
         log_path = ranks.transport.directory / f"cell-{self._number}.log"
-        self._view = CellView(cell.output, chosen, log_path, ranks.state.size > 1)
+        self._view = CellView(cell.output, chosen, log_path, ranks.state.size > 1, _widgets_of(ranks))
         self._notice = Notice(cell.output)
         self._unblocker = Unblocker(ranks, self._number)
         self._hang_prober = Prober(ranks, 1.0)
@@ -137,7 +144,7 @@ class RunningCell:
             self._view.add(rank, events.Text(self._number, "stderr", f"ezpz_nb: {event.error}\n"), now)
         elif not isinstance(event, events.CellEvent) or event.cell != self._number:
             return
-        elif isinstance(event, (events.Text, events.Display, events.Clear)):
+        elif isinstance(event, (events.Text, events.Display, events.WidgetDisplay, events.Clear)):
             self._view.add(rank, event, now)
         elif isinstance(event, events.Metrics):
             self._first_metrics = min(self._first_metrics, now)

@@ -15,8 +15,9 @@ from typing import Any, Union
 from ezpz_nb.notebook.output.flood import Allowance, FloodLog
 from ezpz_nb.notebook.output.lines import Bar, LineSplitter
 from ezpz_nb.notebook.output.merging import OutputMerger
-from ezpz_nb.notebook.output.target import Notice, Output
-from ezpz_nb.protocol.events import Clear, Display, Text
+from ezpz_nb.notebook.output.target import Notice, Output, with_label
+from ezpz_nb.notebook.output.widgets import View, Widgets
+from ezpz_nb.protocol.events import Clear, Display, Text, WidgetDisplay
 from ezpz_nb.protocol.ranks import format_ranks
 
 _MAX_DISPLAYS = 500
@@ -41,16 +42,33 @@ class _Picture:
     bar: int | None = None  # the rank's first, second, ...
     label: str | None = None  # set once it is shown
 
+    def __str__(self) -> str:
+        text = _with_label(self).get("text/plain", "")
+        return f"{text}\n" if text or not self.bar else ""
+
+
+@dataclass(frozen=True)
+class _Widget:
+    model: str
+    place: tuple[str, int]  # the rank's first, second, ... of its class
+
 
 class _Overflow:
     """Marks the place from which a rank's text is only in the log."""
 
 
-_Item = Union[_Line, _Picture, Clear, _Overflow]
+_Item = Union[_Line, _Picture, _Widget, Clear, _Overflow]
 
 
 class CellView:
-    def __init__(self, output: Output, ranks: Sequence[int], log_path: Path, labelled: bool = True) -> None:
+    def __init__(
+        self,
+        output: Output,
+        ranks: Sequence[int],
+        log_path: Path,
+        labelled: bool = True,
+        widgets: Widgets | None = None,
+    ) -> None:
         self._output = output
         self._labelled = labelled
         self._merger: OutputMerger[_Item] = OutputMerger(ranks)
@@ -62,30 +80,41 @@ class CellView:
         self._page = Allowance()
         self._pictures: dict[str, _Picture] = {}
         self._changed: dict[_Picture, None] = {}
-        self._open_bars: dict[int, _Picture] = {}
+        self._open_bars: dict[tuple[int, str], _Picture] = {}
+        # With nothing below it. If it is erased, the rank's next bar takes its place.
+        self._last_bars: dict[int, _Picture] = {}
         self._bars_begun: Counter[int] = Counter()
         self._bars_shown: set[int] = set()
-        self._displays = 0
+        self._widgets = widgets or Widgets(lambda _: None)
+        self._widgets_begun: Counter[tuple[int, str]] = Counter()
+        self._widgets_shown: dict[tuple[str, int], tuple[View, str]] = {}
+        self._views: list[View] = []
+        self._displays: list[_Picture] = []
         self._next_update = 0.0
         self._open_line: tuple[str, str] | None = None
         self._batch: list[_Line] = []
-        self._transcript: list[str] = []
+        self._transcript: list[str | _Picture | View] = []
 
     @property
     def text(self) -> str:
-        return "".join(self._transcript)
+        return "".join(map(str, self._transcript))
 
     def holds_from_before(self, moment: float) -> bool:
         return self._merger.oldest_arrival() < moment
 
-    def add(self, rank: int, event: Text | Display | Clear, now: float) -> None:
+    def add(self, rank: int, event: Text | Display | WidgetDisplay | Clear, now: float) -> None:
         if isinstance(event, Text):
             self._add_text(rank, event, now)
             return
         self._release_partials(rank, now)
+        self._last_bars.pop(rank, None)
         if isinstance(event, Clear):
             self._allowances.pop(rank, None)
             self._merger.add(rank, "clear", event, now)
+        elif isinstance(event, WidgetDisplay):
+            self._widgets_begun[rank, event.kind] += 1
+            widget = _Widget(event.model, (event.kind, self._widgets_begun[rank, event.kind]))
+            self._merger.add(rank, ("widget", widget.place), widget, now)
         elif event.update and event.display_id:
             # A display from an earlier cell is on the page already.
             picture = self._pictures.setdefault(
@@ -125,6 +154,9 @@ class CellView:
 
     def close(self, now: float) -> None:
         self.flush(now, everything=True)
+        self._widgets.save_texts()
+        for view in () if self._output.rich else self._views:  # a terminal gets the last state only
+            self._output.display({"text/plain": view.text})
         if self._log.tails:
             self._tell_of_flood("It ends:")
             self._show_tails()
@@ -143,12 +175,13 @@ class CellView:
     def _add_parts(self, rank: int, stream: str, parts: list[str | Bar], now: float) -> None:
         for part in parts:
             if isinstance(part, Bar):
-                self._add_bar(rank, part, now)
+                self._add_bar(rank, stream, part, now)
             else:
                 self._add_lines(rank, stream, part, now)
 
     def _add_lines(self, rank: int, stream: str, text: str, now: float) -> None:
         self._log.record(rank, text)
+        self._last_bars.pop(rank, None)
         allowance = self._allowances[rank]
         was_spent = allowance.spent
         shown, hidden = ("", text) if self._page.spent else allowance.split(text)
@@ -161,16 +194,18 @@ class CellView:
             if allowance.spent and not was_spent:
                 self._merger.add(rank, "overflow", _Overflow(), now)
 
-    def _add_bar(self, rank: int, bar: Bar, now: float) -> None:
-        picture = self._open_bars.get(rank)
+    def _add_bar(self, rank: int, stream: str, bar: Bar, now: float) -> None:
+        picture = self._open_bars.get((rank, stream))
+        if picture is None and (last := self._last_bars.get(rank)) and not last.data:
+            picture = self._open_bars[rank, stream] = last
         if picture is None:
             self._bars_begun[rank] += 1
             picture = _Picture({}, display_id=uuid.uuid4().hex, bar=self._bars_begun[rank])
-            self._open_bars[rank] = picture
+            self._open_bars[rank, stream] = self._last_bars[rank] = picture
             self._merger.add(rank, ("bar", picture.bar), picture, now)
-        self._change(picture, {"text/plain": bar.text}, {})
+        self._change(picture, {} if bar.done and not bar.text else {"text/plain": bar.text}, {})
         if bar.done:
-            del self._open_bars[rank]
+            del self._open_bars[rank, stream]
 
     def _change(self, picture: _Picture, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         picture.data, picture.metadata = data, metadata
@@ -197,9 +232,13 @@ class CellView:
                 self._overflow(ranks, item.stream, hidden)
         elif isinstance(item, _Picture):
             self._show_picture(ranks, item)
+        elif isinstance(item, _Widget):
+            self._show_widget(ranks, item)
         elif isinstance(item, Clear):
+            while self._views:
+                self._widgets.forget(self._views.pop())
             self._batch, self._transcript, self._open_line = [], [], None
-            self._page, self._displays = Allowance(), 0
+            self._page, self._displays = Allowance(), []
             self._output.clear(item.wait)
         elif not self._flood_notice.text:
             self._tell_of_flood()
@@ -212,16 +251,40 @@ class CellView:
         if not self._flood_notice.text:
             self._tell_of_flood()
 
+    def _show_widget(self, ranks: list[int], widget: _Widget) -> None:
+        view, model = self._widgets_shown.get(widget.place, (None, ""))
+        if not self._widgets.is_open(widget.model) or (view and ranks[0]):  # a late rank's copy
+            return
+        self._end_line()
+        self._send_lines()
+        self._views = [each for each in self._views if each.text]
+        # Rank 0's widget replaces an earlier rank's text, and an inner bar takes the place of the last one.
+        if view not in self._views or (view and view.model != model):
+            last = self._transcript[-1] if self._transcript else None
+            view = last if isinstance(last, View) and not last.text else None
+        if view is None:
+            if len(self._views) >= _MAX_DISPLAYS:
+                self._hide_display(ranks, f"<{widget.place[0]}>\n")
+                return
+            self._transcript.append(view := View(self._output))
+        self._views += [] if view in self._views else [view]
+        self._widgets_shown[widget.place] = (view, widget.model)
+        self._widgets.show(view, widget.model, self._label(ranks))
+
+    def _hide_display(self, ranks: list[int], text: str) -> None:
+        for rank in ranks:
+            self._log.record(rank, text)
+        self._overflow(ranks, "stdout", text)
+
     def _show_picture(self, ranks: list[int], picture: _Picture) -> None:
         if picture.bar in self._bars_shown:  # a late rank's copy
             return
-        self._displays += 1
-        if self._displays > _MAX_DISPLAYS:
-            text = f"{picture.data.get('text/plain', '<a display>')}\n"
-            for rank in ranks:
-                self._log.record(rank, text)
-            self._overflow(ranks, "stdout", text)
+        if len(self._displays) >= _MAX_DISPLAYS:
+            self._displays = [each for each in self._displays if each.data or not each.bar]
+        if len(self._displays) >= _MAX_DISPLAYS:
+            self._hide_display(ranks, f"{picture.data.get('text/plain', '<a display>')}\n")
             return
+        self._displays.append(picture)
         picture.label = self._label(ranks)
         if picture.bar:
             self._bars_shown.add(picture.bar)
@@ -233,9 +296,8 @@ class CellView:
             self._write("", "stdout", picture.label.rstrip() + "\n")
             picture.label = ""
         self._send_lines()
-        bundle = _with_label(picture)
-        self._transcript.append(f"{bundle.get('text/plain', '')}\n")
-        self._output.display(bundle, picture.metadata, picture.display_id)
+        self._transcript.append(picture)
+        self._output.display(_with_label(picture), picture.metadata, picture.display_id)
 
     def _send_updates(self, everything: bool) -> None:
         for picture in list(self._changed):
@@ -287,4 +349,4 @@ def _with_label(picture: _Picture) -> dict[str, Any]:
     text, label = picture.data.get("text/plain"), picture.label
     if not text or not label:
         return picture.data
-    return {**picture.data, "text/plain": label + str(text).replace("\n", "\n" + " " * len(label))}
+    return {**picture.data, "text/plain": with_label(label, str(text))}

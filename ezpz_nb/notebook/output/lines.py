@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from ezpz_nb.notebook.output.redrawing import Bar, Redrawing
 
 _MAX_PARTIAL = 10_000
 # tqdm draws an inner bar by moving down, rewriting that line, and moving back up.
@@ -11,14 +12,6 @@ _INNER_BAR = re.compile(r"(\n+)\r([^\n]*?)((?:\x1b\[A)+)")
 # What follows a bar may be its end, or the start of an inner bar. Only more text can tell.
 _UNDECIDED = re.compile(r"\] *(\n+(?:\r[^\r\n]*)?)\Z")
 _TQDM = re.compile(r"(.*\[[\d:]+(?:<[\d:?]+)?, +[\d.?]+ ?\w*/\w+[^\]]*\]) *(.*)", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Bar:
-    """The present look of a line that is being redrawn."""
-
-    text: str
-    done: bool = False
 
 
 def _visible(line: str) -> str:
@@ -31,6 +24,7 @@ class LineSplitter:
         self._undecided = ""
         self._bar = ""
         self._inner: dict[int, str] = {}
+        self._redrawing = Redrawing()
 
     @property
     def has_partial(self) -> bool:
@@ -39,6 +33,12 @@ class LineSplitter:
 
     def feed(self, text: str) -> list[str | Bar]:
         """Return bars, and text that ends with a newline unless a line is very long."""
+        found: list[str | Bar] = []
+        for part in self._redrawing.feed(text):
+            found += [*self.release(), part] if isinstance(part, Bar) else self._feed(part)
+        return found
+
+    def _feed(self, text: str) -> list[str | Bar]:
         text, self._undecided = self._partial + self._undecided + text, ""
         if "\x1b[A" in text:
             text = _INNER_BAR.sub(self._take_inner, text)

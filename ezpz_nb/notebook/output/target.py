@@ -77,6 +77,10 @@ class CellOutput(Output):
         self._kernel.session.send(self._kernel.iopub_socket, kind, content, self._parent)
 
 
+def with_label(label: str, text: str) -> str:
+    return text and label + text.replace("\n", "\n" + " " * len(label))
+
+
 def current_shell() -> Any:
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if ipython else None

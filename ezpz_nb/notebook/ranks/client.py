@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import threading
+import traceback
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.owner import Owner
 from ezpz_nb.notebook.ranks.state import Beating, ClusterState, Member, Silent, Transitions
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.protocol.events import Died, Event, Finished, Reply, Vitals
+from ezpz_nb.protocol.events import Died, Event, Finished, Reply, Vitals, WidgetMessage, WidgetText
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.requests import CloseGroups, Hello, Interrupt, Message, RepeatEnd, Request, Value
@@ -49,6 +50,10 @@ class Transport(Protocol):
         """End every process. It blocks, so it is not for the owner's thread."""
 
     def close(self) -> None: ...
+
+
+class Listener(Protocol):
+    def take(self, rank: int, event: Event) -> None: ...
 
 
 class Replies(Generic[Value]):
@@ -95,6 +100,7 @@ class Ranks:
         self.change = Transitions(owner.thread, log)
         self.transport: Transport  # set once processes have been launched
         self.inbox: deque[tuple[int, Event]] = deque()  # for the cell that is running
+        self.widgets: Listener | None = None  # hears of them and of deaths, between cells too
         self.exchanging = threading.RLock()  # held by other threads, for work of several requests
         self._pending: WeakValueDictionary[str, Replies[Any]] = WeakValueDictionary()
         self._sleepers: list[asyncio.Event] = []
@@ -180,6 +186,8 @@ class Ranks:
             elif isinstance(event, Reply) and event.request:
                 if replies := self._pending.get(event.request):
                     replies.settle(rank, event.value, event.error)
+            elif isinstance(event, (WidgetMessage, WidgetText)):
+                self._tell_widgets(rank, event)
             elif isinstance(event, Beating):
                 if isinstance(silence := self.state.dead.get(rank), Silent):
                     self.owner.start(self._take_back(rank, silence))
@@ -189,6 +197,13 @@ class Ranks:
                 self.state.dead[rank], Silent
             ):  # now it is known how it ended, or it fell silent again
                 self.change.rank_died(rank, event)
+
+    def _tell_widgets(self, rank: int, event: Event) -> None:
+        try:
+            if self.widgets:
+                self.widgets.take(rank, event)
+        except Exception:  # the events behind it may end a cell
+            self.log.add("fault", f"ezpz_nb could not show a widget:\n{traceback.format_exc()}", [rank])
 
     async def _take_back(self, rank: int, silence: Silent) -> None:
         # A cell or a repair that has counted the rank as dead ends on those terms.
@@ -209,5 +224,6 @@ class Ranks:
             self.change.rank_died(rank, event)
             for replies in list(self._pending.values()):
                 replies.settle_by_death(rank, event)
+            self._tell_widgets(rank, event)
         if self.state.in_cell:
             self.inbox.append((rank, event))
