@@ -63,7 +63,6 @@ def _set_up(folder: Path, log: int) -> Agent:
     from ezpz_nb import dist
     from ezpz_nb.dist import world
     from ezpz_nb.engine.agent import Agent
-    from ezpz_nb.engine.integrations import default_group
 
     write_report(log, "loaded", os.getpid())
     dist.setup_torch(timeout=_COLLECTIVE_TIMEOUT_SECONDS, **settings["setup"])
@@ -73,8 +72,6 @@ def _set_up(folder: Path, log: int) -> Agent:
     if count.item() != settings["world_size"]:
         raise StartError(f"{count.item():.0f} ranks joined, not {settings['world_size']}.")
 
-    if settings["recovery"]:
-        default_group.adopt()
     agent = Agent(folder, settings, log)
     gc.freeze()
     gc.enable()

@@ -28,7 +28,6 @@ from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.prompts import Prompts
 from ezpz_nb.engine.execution.shell import ZMQRankShell
-from ezpz_nb.engine.execution.text_bars import use_text_bars
 from ezpz_nb.engine.execution.widgets import Widgets
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups, Unwatched
@@ -87,8 +86,7 @@ class Agent:
         self._snapshots = snapshots = Snapshots(shell, standard, surveyor, self._pause)
         variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
-        patches.install(shell)
-        use_text_bars()
+        patches.install(shell, touch_torch=settings["recovery"])
         self._widgets = Widgets(place.rank, outbox.send_ahead)
         self._widgets.install(shell)
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from ezpz_nb.engine.execution import redefinitions
 from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.execution.text_bars import use_text_bars
 from ezpz_nb.engine.execution.workers import send_cell_code_to_workers
-from ezpz_nb.engine.integrations import environment, lightning, transformers
+from ezpz_nb.engine.integrations import default_group, environment, lightning, transformers
 
 
-def install(shell: ZMQRankShell) -> None:
+def install(shell: ZMQRankShell, touch_torch: bool) -> None:
+    if touch_torch:
+        default_group.adopt()
     environment.imitate_torchrun("ezpz_nb")
     environment.hide_launcher()
     lightning.watch()
     transformers.watch()
     send_cell_code_to_workers()
+    use_text_bars()
     redefinitions.watch(shell)

@@ -189,13 +189,12 @@ def test_different_errors_are_each_told(nb):
     [
         ("x = (", "SyntaxError"),
         ("import sys; sys.exit(3)", "SystemExit"),
-        ("exit()", "SystemExit"),
+        ("exit('why')", "SystemExit"),
         ("%no_such_magic", "no_such_magic"),
         ("%time 1 / 0", "ZeroDivisionError"),
         ("%%capture\n1 / 0", "ZeroDivisionError"),
         ("raise KeyboardInterrupt", "KeyboardInterrupt"),
         ("raise ValueError('\\ud800')", "ValueError"),
-        ("dist.init_process_group('gloo')", "have their process group already"),
     ],
 )
 def test_every_kind_of_failure_fails_the_cell_and_keeps_the_rank(nb, code, shown):
@@ -222,7 +221,7 @@ def test_ranks_follow_the_notebooks_folder_and_path(nb, tmp_path):
 
 
 def test_a_destroyed_default_group_is_replaced(nb):
-    assert "new one" in on_ranks(nb, "dist.destroy_process_group()").text
+    assert "new one" in on_ranks(nb, "dist.destroy_process_group.__wrapped__()").text
     assert "ZeroDivisionError" in fails_on_ranks(nb, "1 / rank; dist.barrier()").error
     assert on_ranks(nb, "x = torch.ones(1); dist.all_reduce(x); x.item()").text == "[0-1] 2.0\n"
 

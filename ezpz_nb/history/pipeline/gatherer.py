@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 MAX_RUNS_SHOWN = 8
 _SNAPSHOT_BUCKETS = 720  # shared by all curves, which bounds a snapshot at about 35 kB
 _UNWRITTEN_LIMIT = 64 << 20
+FRAMEWORK_RUNS = ("lightning", "transformers")
 
 
 def _runs_folder() -> Path:
@@ -291,7 +292,8 @@ class Gatherer:
             self.changed = True
 
     def active(self) -> list[Run]:
-        return list(self._active.values())
+        """The last one is what `%ezpz_metrics` gives, so the user's own come after a framework's."""
+        return sorted(self._active.values(), key=lambda run: run.name not in FRAMEWORK_RUNS)
 
     def attach(self, run: Run, tracker: Tracker) -> None:
         """Give `run` its sinks, and them the rows of ranks that got here first."""
