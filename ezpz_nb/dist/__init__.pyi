@@ -1,9 +1,7 @@
 # The public names, for type checkers and for `__init__.py`, which loads each on first use.
 
 from ezpz_nb.dist import world as world
-from ezpz_nb.dist.collectives import all_reduce as all_reduce
 from ezpz_nb.dist.collectives import barrier as barrier
-from ezpz_nb.dist.collectives import broadcast as broadcast
 from ezpz_nb.dist.collectives import rank_zero_first as rank_zero_first
 from ezpz_nb.dist.devices import get_cpus_per_node as get_cpus_per_node
 from ezpz_nb.dist.devices import get_gpus_per_node as get_gpus_per_node
@@ -12,6 +10,8 @@ from ezpz_nb.dist.devices import get_torch_backend as get_torch_backend
 from ezpz_nb.dist.devices import get_torch_device as get_torch_device
 from ezpz_nb.dist.devices import get_torch_device_type as get_torch_device_type
 from ezpz_nb.dist.devices import synchronize as synchronize
+from ezpz_nb.dist.early import broadcast as broadcast
+from ezpz_nb.dist.gathering import all_gather as all_gather
 from ezpz_nb.dist.info import get_dist_info as get_dist_info
 from ezpz_nb.dist.info import get_machine as get_machine
 from ezpz_nb.dist.info import get_world_size as get_world_size
@@ -32,9 +32,39 @@ from ezpz_nb.dist.placement import get_local_rank as get_local_rank
 from ezpz_nb.dist.placement import get_node_index as get_node_index
 from ezpz_nb.dist.placement import get_num_nodes as get_num_nodes
 from ezpz_nb.dist.placement import get_rank as get_rank
+from ezpz_nb.dist.reductions import all_reduce as all_reduce
 from ezpz_nb.dist.seeds import seed_everything as seed_everything
 from ezpz_nb.dist.setup import check as check
 from ezpz_nb.dist.setup import cleanup as cleanup
 from ezpz_nb.dist.setup import setup_tensorflow as setup_tensorflow
 from ezpz_nb.dist.setup import setup_torch as setup_torch
 from ezpz_nb.dist.setup import setup_torch_distributed as setup_torch_distributed
+
+# isort: split
+# ezpz keeps these here. They come from the layers above, so no module of ours imports them by this path.
+from ezpz_nb.backends import wrap_model as wrap_model
+from ezpz_nb.ezpz_names.world import get_backend as get_backend
+from ezpz_nb.ezpz_names.world import get_device_properties as get_device_properties
+from ezpz_nb.ezpz_names.world import get_torch_backend_on_xpu as get_torch_backend_on_xpu
+from ezpz_nb.ezpz_names.world import init_device_mesh_safe as init_device_mesh_safe
+from ezpz_nb.ezpz_names.wrapping import FSDP_SHARDING_STRATEGIES as FSDP_SHARDING_STRATEGIES
+from ezpz_nb.ezpz_names.wrapping import TORCH_DTYPES_MAP as TORCH_DTYPES_MAP
+from ezpz_nb.ezpz_names.wrapping import resolve_fsdp_strategy as resolve_fsdp_strategy
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_ddp as wrap_model_for_ddp
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_fsdp as wrap_model_for_fsdp
+from ezpz_nb.ezpz_names.wrapping import wrap_model_for_fsdp2 as wrap_model_for_fsdp2
+from ezpz_nb.history import setup_mlflow as setup_mlflow
+from ezpz_nb.history import setup_wandb as setup_wandb
+from ezpz_nb.history import verify_wandb as verify_wandb
+from ezpz_nb.job import get_hostfile_with_fallback as get_hostfile_with_fallback
+from ezpz_nb.job import get_nodes_from_hostfile as get_nodes_from_hostfile
+from ezpz_nb.job import get_pbs_env as get_pbs_env
+from ezpz_nb.job import get_pbs_jobid_from_qstat as get_pbs_jobid_from_qstat
+from ezpz_nb.job import get_pbs_launch_cmd as get_pbs_launch_cmd
+from ezpz_nb.job import get_pbs_launch_info as get_pbs_launch_info
+from ezpz_nb.job import get_pbs_nodefile_from_qstat as get_pbs_nodefile_from_qstat
+from ezpz_nb.job import get_running_jobs_from_qstat as get_running_jobs_from_qstat
+from ezpz_nb.job import get_scheduler as get_scheduler
+from ezpz_nb.job import make_hostfile_from_slurm_env as make_hostfile_from_slurm_env
+from ezpz_nb.job import write_hostfile_from_list_of_hosts as write_hostfile_from_list_of_hosts
+from ezpz_nb.job import write_localhost_to_hostfile as write_localhost_to_hostfile
