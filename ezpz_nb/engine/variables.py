@@ -17,7 +17,7 @@ class Variables:
         self._standard = standard
         self._interface = interface
         self._offer: transfer.Offer | None = None
-        self._staged: dict[str, Any] = {}
+        self._staged: tuple[transfer.Arrival, dict[str, Any]] | None = None
 
     def offer(self, names: list[str], local: bool, gather: bool) -> Ticket | None:
         """Make variables ready to be fetched. Return None if other ranks must help to gather them."""
@@ -32,13 +32,17 @@ class Variables:
 
     def stage(self, ticket: Ticket, sharers: int) -> None:
         self.discard()
-        self._staged = transfer.fetch(ticket, sharers, self._standard)
+        names = [name for name, *_ in ticket["parcels"]]
+        arrival = transfer.Arrival(self._namespace, names, self._standard)
+        self._staged = arrival, transfer.fetch(ticket, sharers, self._standard, arrival)
 
-    def commit(self) -> None:
-        self._namespace.update(self._staged)
+    def commit(self) -> Any:
+        """Return the lines that the user should read."""
+        staged = self._staged
         self.discard()
+        return staged[0].commit(staged[1]) if staged else []
 
     def discard(self) -> None:
         if self._offer:
             self._offer.close()
-        self._offer, self._staged = None, {}
+        self._offer, self._staged = None, None

@@ -308,11 +308,13 @@ class Cluster:
         self._coordinator = Coordinator(Ranks(shared_owner(), self._log), self._coordinator.profile)
         return self._coordinator.ranks
 
-    def _pull(self, names: list[str], wanted: Sequence[int] | None) -> list[dict[str, Any]]:
+    def _pull(
+        self, names: list[str], wanted: Sequence[int] | None, into: dict[str, Any] | None = None
+    ) -> list[dict[str, Any]]:
         ranks = self._require_ranks()
         chosen = choose_ranks(ranks, wanted)
         try:
-            return exchange.pull(self._repaired_ranks(), names, chosen)
+            return exchange.pull(self._repaired_ranks(), names, chosen, into, as_lists=wanted is None)
         except KeyboardInterrupt:
             raise exchange.stopped() from None
 

@@ -116,9 +116,7 @@ class EzpzMagics(Magics):
         """Copy variables from a rank into the notebook, under the same names."""
         flags = _PULL.read(line)
         names = arguments.variable_names(flags.names, "%ezpz_pull")
-        pulled = self.cluster.pull_many(names, None if flags.all else [flags.rank or 0])
-        for name in names:
-            self.shell.user_ns[name] = [values[name] for values in pulled] if flags.all else pulled[0][name]
+        self.cluster.pull_into(self.shell.user_ns, names, None if flags.all else [flags.rank or 0])
 
     @line_magic
     @_with_flags(arguments.metrics_parser())

@@ -90,8 +90,9 @@ class NotebookCluster(Cluster):
             raise UsageError("This notebook has a cluster already: run %ezpz_cluster stop first.")
         self._attach(name)
 
-    def pull_many(self, names: list[str], ranks: Sequence[int] | None) -> list[dict[str, Any]]:
-        return self._pull(names, ranks)
+    def pull_into(self, namespace: dict[str, Any], names: list[str], ranks: Sequence[int] | None) -> None:
+        """With `ranks` None, each variable becomes a list by rank."""
+        self._pull(names, ranks, namespace)
 
     def stopped_at(self) -> float | None:
         latest = self._coordinator.latest

@@ -11,7 +11,7 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -21,6 +21,7 @@ import torch.distributed as dist
 from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.snapshot import functions, objects
+from ezpz_nb.transfer import classes
 
 Reference = tuple[str, int]  # a variable, and a place in its pickle's memo; or WHOLE for its value
 WHOLE = -1
@@ -35,6 +36,8 @@ def _has_identity(value: Any) -> bool:
     """Whether it matters that all who hold this object get the same one back."""
     kind = type(value)
     if kind in _ATOMS or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
+        return False
+    if value is MISSING:
         return False
     if issubclass(kind, type) and value.__module__ == "builtins":  # such as the type of methods
         return False
@@ -167,7 +170,9 @@ class _Pickler(cloudpickle.Pickler):
             raise TypeError("it holds an open file")  # cloudpickle would read it into a string
         else:
             reduced = objects.reduce(value, self._packer.keeps_gradient)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+        if reduced is NotImplemented:
+            return classes.reduce_stored(value, super().reducer_override(value))
+        return reduced
 
 
 def unpickle(body: Any, buffers: list[Any], look_up: Callable[..., Any]) -> dict[int, Any]:

@@ -15,7 +15,11 @@ import cloudpickle
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.transfer import tensors
+from ezpz_nb.transfer import classes, tensors
+from ezpz_nb.transfer.arrival import Arrival
+from ezpz_nb.transfer.fingerprints import fingerprint, look_up
+
+_ARRIVAL = object()  # stands for the receiver's Arrival
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,9 @@ class Parcel:
 
 
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, make_whole: Callable[[Any], Any]) -> None:
+    def __init__(self, make_whole: Callable[[Any], Any], with_outer: bool) -> None:
+        self.has_outer = False
+        self._with_outer = with_outer
         self.body = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.storages: dict[int, tuple[int, Any]] = {}
@@ -38,6 +44,8 @@ class _Packer(cloudpickle.Pickler):
         super().__init__(self.body, protocol=5, buffer_callback=self.buffers.append)
 
     def persistent_id(self, value: Any) -> Any:
+        if value is _ARRIVAL:
+            return "arrival"
         found = storage_of(value) if self._with_torch and "Storage" in type(value).__name__ else None
         if found is None:
             return None
@@ -47,7 +55,23 @@ class _Packer(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced = tensors.reduce(value, self._make_whole) if self._with_torch else NotImplemented
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+        if reduced is NotImplemented:
+            reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            return classes.reduce_marker(value)
+        parts = classes.take_apart(value, reduced)
+        return self._reduce_class(value, parts) if parts else reduced
+
+    def _reduce_class(self, cls: type, parts: classes.Parts) -> Any:
+        cells, name = vars(sys.modules["__main__"]), cls.__qualname__
+        is_current = look_up(cells, name) is cls
+        token = classes.origin_of(cls).token
+        sent = classes.Description(token, cls.__module__, name, cls.__bases__, fingerprint(cls), is_current)
+        # pickle finds a nested class through the outer one.
+        outer = cells[name.partition(".")[0]] if self._with_outer and is_current and "." in name else None
+        self.has_outer |= outer is not None
+        state = (_ARRIVAL, parts.content, outer)
+        return Arrival.build, (_ARRIVAL, sent, parts.frame), state, None, None, Arrival.fill
 
     def pack(self, name: str, value: Any) -> Parcel:
         # Functions from cells share one dict of globals, which the receiver may add to.
@@ -83,7 +107,13 @@ def _pack(namespace: Mapping[str, Any], name: str, make_whole: Callable[[Any], A
     if name not in namespace:
         raise UsageError(f"There is no variable `{name}`. Nothing was changed.")
     with blaming(name, "sent"):
-        return _Packer(make_whole).pack(name, namespace[name])
+        packer = _Packer(make_whole, with_outer=True)
+        try:
+            return packer.pack(name, namespace[name])
+        except Exception:
+            if not packer.has_outer:
+                raise
+        return _Packer(make_whole, with_outer=False).pack(name, namespace[name])
 
 
 def _refuse(shard: Any) -> Any:
@@ -124,12 +154,14 @@ def help_gather(namespace: Mapping[str, Any], names: Sequence[str]) -> None:
             shard.full_tensor()
 
 
-def unpack(body: Any, buffers: list[Any], storages: list[Any], defaults: Mapping[str, Any]) -> Any:
+def unpack(
+    body: Any, buffers: list[Any], storages: list[Any], defaults: Mapping[str, Any], arrival: Arrival
+) -> Any:
     """Rebuild a value. Its functions find in `defaults` the global names that did not come with them."""
 
     class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: tuple[int, Any]) -> Any:
-            return typed(storages[key[0]], key[1])
+        def persistent_load(self, key: Any) -> Any:
+            return arrival if key == "arrival" else typed(storages[key[0]], key[1])
 
     shared_globals, value = Unpacker(_Reader(body), buffers=buffers).load()
     for name, default in defaults.items():

@@ -24,6 +24,7 @@ import zmq
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.replies import Ticket
 from ezpz_nb.transfer import tensors
+from ezpz_nb.transfer.arrival import Arrival
 from ezpz_nb.transfer.packing import Parcel, blaming, check_room, unpack
 
 _CHUNK_BYTES = 1 << 21
@@ -139,7 +140,12 @@ def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
             receive()
 
 
-def fetch(ticket: Ticket, sharers: int = 1, defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def fetch(
+    ticket: Ticket,
+    sharers: int = 1,
+    defaults: Mapping[str, Any] | None = None,
+    arrival: Arrival | None = None,
+) -> dict[str, Any]:
     """Return the offered variables by name. `sharers` processes on this host are fetching them."""
     needed = 0
     for name, body, buffers, storages in ticket["parcels"]:
@@ -161,8 +167,8 @@ def fetch(ticket: Ticket, sharers: int = 1, defaults: Mapping[str, Any] | None =
     filled = pool.submit(_fill, ticket, pieces)
     pool.shutdown(wait=False)
     filled.result()
-    values = {}
+    values, arrival = {}, arrival or Arrival({})
     for name, parts in landing.items():
         with blaming(name, "received"):
-            values[name] = unpack(*parts, defaults or {})
+            values[name] = unpack(*parts, defaults or {}, arrival)
     return values

@@ -2,8 +2,32 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from typing import Any
+
+from ezpz_nb.transfer import instances
 
 
 def watch(shell: Any) -> None:
-    pass
+    known: dict[str, weakref.ref[type]] = {}  # also those whose names have been deleted
+
+    def note_classes(*_: object) -> None:
+        for name, value in list(shell.user_ns.items()):
+            if issubclass(type(value), type) and name == value.__name__:
+                known[name] = weakref.ref(value)
+
+    def report(*_: object) -> None:
+        namespace = shell.user_ns
+        replaced = [
+            old
+            for name, reference in known.items()
+            if (old := reference()) is not None and instances.is_redefinition(old, namespace.get(name))
+        ]
+        # The kernel shows a line once, however many ranks write it.
+        if replaced and (notice := instances.notice(replaced, namespace)):
+            print(notice, file=sys.stderr)
+        note_classes()
+
+    shell.events.register("pre_run_cell", note_classes)  # a push or a restore may have come between
+    shell.events.register("post_run_cell", report)

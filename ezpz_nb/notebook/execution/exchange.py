@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections import Counter
@@ -113,10 +114,11 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
                 _ask(ranks, free, requests.Stage(offer.ticket, sharers))
                 arrived = True
                 ranks.owner.post(ranks.change.variables_set)
-                _ask(ranks, free, requests.Commit())
+                notices = _ask(ranks, free, requests.Commit())
             except BaseException:  # a second commit does no harm, and the first may not have gone out
                 _tell(ranks, free, requests.Commit() if arrived else requests.Discard())
                 raise
+        _mention(notices, output)
     except KeyboardInterrupt:
         raise (stopped("The variables had arrived already, and are set.") if arrived else stopped()) from None
     finally:
@@ -129,27 +131,51 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
                 )
 
 
+def _mention(notices: Mapping[int, Any], output: Output) -> None:
+    """Write each line once, with the ranks that gave it."""
+    givers: dict[str, list[int]] = {}
+    for rank, lines in sorted(notices.items()):
+        for line in lines or ():
+            givers.setdefault(line, []).append(rank)
+    for line, who in givers.items():
+        output.write(f"On {name_ranks(who)}: {line}\n", "stderr")
+
+
 def _list(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def pull(ranks: Ranks, names: list[str], chosen: Sequence[int]) -> list[dict[str, Any]]:
-    """Return the variables of each of `chosen`."""
+def pull(
+    ranks: Ranks,
+    names: list[str],
+    chosen: Sequence[int],
+    into: dict[str, Any] | None = None,
+    as_lists: bool = False,
+) -> list[dict[str, Any]]:
+    """Return the variables of each of `chosen`, and set them in `into`, if need be as lists by rank."""
+    namespace = vars(sys.modules["__main__"]) if into is None else into  # where pickle looks for classes
+    arrival = transfer.Arrival(namespace, () if into is None or as_lists else names)
     # A rank that holds whole values can be read while the others run, even if they log nothing.
     with at_one_step(ranks, chosen):
-        pulled = [_fetch(ranks, names, rank, gather=False) for rank in chosen]
+        pulled = [_fetch(ranks, names, rank, arrival, gather=False) for rank in chosen]
     if None in pulled:
         with at_one_step(ranks, ranks.state.alive):
             _check_shards(ranks, names)
-            pulled = [_fetch(ranks, names, rank, gather=True) for rank in chosen]
-    return [values for values in pulled if values is not None]
+            pulled = [_fetch(ranks, names, rank, arrival, gather=True) for rank in chosen]
+    found = [values for values in pulled if values is not None]
+    assigned = {name: [values[name] for values in found] for name in names} if as_lists else found[0]
+    for line in arrival.commit({} if into is None else assigned):
+        current_output().write(f"{line}\n", "stderr")
+    return found
 
 
-def _fetch(ranks: Ranks, names: list[str], rank: int, gather: bool) -> dict[str, Any] | None:
+def _fetch(
+    ranks: Ranks, names: list[str], rank: int, arrival: transfer.Arrival, gather: bool
+) -> dict[str, Any] | None:
     offer = requests.Offer(names, ranks.transport.address is None, gather)
     try:
         ticket = _run(ranks, _gather(ranks, rank, offer)) if gather else _ask(ranks, [rank], offer)[rank]
-        return transfer.fetch(ticket) if ticket else None
+        return transfer.fetch(ticket, 1, None, arrival) if ticket else None
     finally:
         _tell(ranks, [rank], requests.Discard())
 

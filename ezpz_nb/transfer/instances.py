@@ -1,0 +1,90 @@
+"""Finds the variables that hold instances of classes that have been replaced, and words the notice."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+import types
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+_HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out|__\w+__")
+# Through these, everything in the process can be reached.
+_OPAQUE = (type, types.ModuleType, types.FrameType, types.TracebackType)
+_MOST_NAMES = 4
+_replaced: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def listed(names: Iterable[str]) -> str:
+    names = [f"`{name}`" for name in names]
+    return ", ".join(names[:_MOST_NAMES]) + " and more" * (len(names) > _MOST_NAMES)
+
+
+def is_redefinition(old: Any, new: Any) -> bool:
+    both = old is not new and issubclass(type(old), type) and issubclass(type(new), type)
+    return both and (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
+
+
+def notice(replaced: Collection[type], namespace: Mapping[str, Any]) -> str | None:
+    """Return one line if variables hold instances of these classes, or of earlier ones of their names."""
+    _replaced.update(replaced)
+    names = {cls.__qualname__ for cls in replaced}
+    current = set(map(id, list(namespace.values())))
+    blame = {
+        kind: cls.__qualname__
+        for cls in list(_replaced)
+        if cls in replaced or (cls.__qualname__ in names and id(cls) not in current)
+        for kind in _family(cls)
+    }
+    # This pass runs in C, and usually spares the walk.
+    if not blame or not any(type(each) in blame for each in gc.get_referrers(*blame)):
+        return None
+    holders = _holders(blame, namespace)
+    if not holders:
+        return None
+    classes = sorted({blame[kind] for kinds in holders.values() for kind in kinds})
+    one_class, one_holder = len(classes) == 1, len(holders) == 1
+    return (
+        f"{listed(classes)} {'has a new definition' if one_class else 'have new definitions'}, but "
+        f"{listed(holders)} still {'holds' if one_holder else 'hold'} instances of the old one, which keep "
+        "its code and may fail pickle and isinstance: make them again."
+    )
+
+
+def _family(cls: type, nested: bool = True) -> Iterator[type]:
+    """The class, its subclasses, and the classes defined inside it."""
+    yield cls
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
+        yield from _family(subclass, nested=False)
+    for name, inner in vars(cls).items() if nested else ():
+        if issubclass(type(inner), type) and inner.__qualname__ == f"{cls.__qualname__}.{name}":
+            yield from _family(inner)
+
+
+def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str, set[type]]:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    barren = {id(namespace), id(shell), id(namespace.get("_oh"))}
+    holders = {}
+    for name in sorted(name for name in list(namespace) if not _HISTORY.fullmatch(name)):
+        found, seen, waiting = set(), set(), [namespace.get(name)]
+        while waiting:
+            value = waiting.pop()
+            if id(value) in seen or id(value) in barren or issubclass(type(value), _OPAQUE):
+                continue
+            seen.add(id(value))
+            if type(value) in kinds:
+                found.add(type(value))
+            elif type(value) is types.FunctionType:  # without its globals
+                waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            else:
+                waiting += filter(gc.is_tracked, gc.get_referents(value))
+        if not found:
+            barren |= seen
+            continue
+        holders[name] = found
+        if len(holders) > _MOST_NAMES:
+            break
+    return holders
