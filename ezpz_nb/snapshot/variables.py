@@ -11,7 +11,7 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -37,7 +37,7 @@ def _has_identity(value: Any) -> bool:
     kind = type(value)
     if kind in _ATOMS or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
         return False
-    if value is MISSING:
+    if id(value) in classes.MARKERS:
         return False
     if issubclass(kind, type) and value.__module__ == "builtins":  # such as the type of methods
         return False

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ezpz_nb.transfer import classes, instances
-from ezpz_nb.transfer.classes import Content, Description, Frame, Origin
+from ezpz_nb.transfer.classes import Content, Description, Frame
 from ezpz_nb.transfer.fingerprints import fingerprint, look_up
 from ezpz_nb.transfer.instances import listed
 
@@ -39,7 +39,8 @@ class Arrival:
 
     def build(self, sent: Description, frame: Frame) -> type:
         """Called by the pickle, as `fill` is."""
-        known = classes.find(sent.token)
+        earlier = (each.cls for each in self._classes if each.sent.token == sent.token)
+        known = next(earlier, classes.find(sent.token))
         candidates = [look_up(self._namespace, sent.qualname), *(each.cls for each in self._classes)]
         for cls in candidates:
             if cls is not None and (cls is known or self._is_equal(cls, sent)):
@@ -47,7 +48,7 @@ class Arrival:
                 break
         cls = classes.build(frame) if known is None else known
         if known is None:
-            classes.register(cls, Origin(sent.token, sent.fingerprint.attributes))
+            classes.origin_of(cls).received = sent.fingerprint.attributes
         self._classes.append(_Class(cls, sent, is_new=known is None))
         return cls
 
@@ -65,6 +66,8 @@ class Arrival:
         self._namespace.update(values)
         settled = set(values)
         for entry in self._classes:
+            if entry.is_new:  # only now, or a move that failed would leave a half-made class to be found
+                classes.adopt(entry.cls, entry.sent.token)
             # One that its base refers to is built twice, and filled once.
             if entry.content and not entry.is_new and classes.origin_of(entry.cls).token == entry.sent.token:
                 self._update(entry)

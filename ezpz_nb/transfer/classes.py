@@ -16,6 +16,10 @@ from ezpz_nb.transfer.fingerprints import Fingerprint
 
 Frame = tuple[Callable[..., type], tuple[Any, ...], str]
 Content = tuple[Callable[..., Any], dict[str, Any], dict[str, Any]]
+# dataclasses tells fields and their defaults by the identity of these, such as MISSING.
+MARKERS = {
+    id(each): name for name, each in vars(dataclasses).items() if type(each).__module__ == "dataclasses"
+}
 
 
 @dataclasses.dataclass
@@ -55,6 +59,12 @@ def register(cls: type, origin: Origin) -> None:
     _by_token[_origins.setdefault(cls, origin).token] = cls
 
 
+def adopt(cls: type, token: str) -> None:
+    """Make it the class that this token finds."""
+    origin_of(cls).token = token
+    _by_token[token] = cls
+
+
 def find(token: str) -> type | None:
     return _by_token.get(token)
 
@@ -73,14 +83,21 @@ def take_apart(cls: Any, reduced: Any, tracked: bool = False) -> Parts | None:
         attributes = {name: each for name, each in attributes.items() if name not in cls.__members__}
         # These come from an __init__ that the frame lacks.
         members = {m.name: {k: v for k, v in vars(m).items() if not k.startswith("_")} for m in cls}
-    elif NamedTuple in arguments[2]:  # it sets the slots itself
-        arguments[3] = {name: each for name, each in arguments[3].items() if name != "__slots__"}
-    elif "__slots__" in vars(cls):
-        slots = [cls.__slots__] if isinstance(cls.__slots__, str) else cls.__slots__
-        if all(name in vars(cls) or name.startswith("__") for name in slots):
-            arguments[3] = {**arguments[3], "__slots__": cls.__slots__}
+    else:
+        arguments[3] = {**arguments[3], "__module__": cls.__module__}
+        arguments[3].pop("__slots__", None)
+        if _has_slots(cls) and NamedTuple not in arguments[2]:  # which sets them itself
+            arguments[3]["__slots__"] = cls.__slots__
     frame = (make, (*arguments, tracker if tracked else None, extra), cls.__qualname__)
     return Parts(frame, (setter, attributes, members))
+
+
+def _has_slots(cls: Any) -> bool:
+    """cloudpickle's own copy of a class has `__slots__`, but not the slots."""
+    if "__slots__" not in vars(cls):
+        return False
+    slots = [cls.__slots__] if isinstance(cls.__slots__, str) else cls.__slots__
+    return all(name in vars(cls) or name.startswith("__") for name in slots)
 
 
 def build(frame: Frame) -> type:
@@ -98,8 +115,7 @@ def fill(cls: Any, content: Content) -> None:
 
 
 def reduce_marker(value: Any) -> Any:
-    """With a copy of MISSING, each field of a dataclass would seem to have a default."""
-    return (getattr, (dataclasses, "MISSING")) if value is dataclasses.MISSING else NotImplemented
+    return (getattr, (dataclasses, MARKERS[id(value)])) if id(value) in MARKERS else NotImplemented
 
 
 def reduce_stored(value: Any, reduced: Any) -> Any:

@@ -42,11 +42,26 @@ def _is_importable(item: Any) -> bool:
     return item.__module__ == "builtins" or bool(module and look_up(vars(module), item.__qualname__) is item)
 
 
-def _attributes(cls: type) -> dict[str, Any]:
-    inherited = {name: each for base in reversed(cls.__bases__) for name, each in vars(base).items()}
+def is_hook(method: Any) -> bool:
+    """torch and a rank wrap methods such as an optimizer's `step` when a class gets its first instance."""
+    marks = vars(method) if type(method) is types.FunctionType else {}
+    return "__wrapped__" in marks and ("hooked" in marks or "ezpz_nb_hook" in marks)
+
+
+def _unhooked(method: Any) -> Any:
+    return _unhooked(method.__wrapped__) if is_hook(method) else method
+
+
+def _written(cls: type) -> dict[str, Any]:
+    return {name: _unhooked(each) for name, each in vars(cls).items()}
+
+
+def own_attributes(cls: type) -> dict[str, Any]:
+    """What its definition, or the user since, has put there."""
+    inherited = {name: each for base in reversed(cls.__mro__[1:]) for name, each in _written(base).items()}
     found = {
         name: each
-        for name, each in vars(cls).items()
+        for name, each in _written(cls).items()
         # cloudpickle leaves out what a base has too, and an empty __annotations__ appears when it is read.
         if name not in _INCIDENTAL and inherited.get(name, cls) is not each
         if name != "__annotations__" or each
@@ -100,7 +115,7 @@ class _Walk:
         if issubclass(kind, (type, types.FunctionType, CACHED)) and _is_importable(value):
             return value.__module__, value.__qualname__
         if issubclass(kind, type):
-            return value.__qualname__, value.__bases__, _attributes(value)
+            return value.__qualname__, value.__bases__, own_attributes(value)
         if kind is types.FunctionType:
             scope = value.__globals__
             if scope.get("__name__") == "__main__":
@@ -142,7 +157,7 @@ def digest(value: Any) -> str:
 def fingerprint(cls: type) -> Fingerprint:
     walk = _Walk()
     walk.enter(cls)
-    attributes = {name: walk.digest(each) for name, each in _attributes(cls).items()}
+    attributes = {name: walk.digest(each) for name, each in own_attributes(cls).items()}
     reads: dict[str, set[str]] = {}  # functions that were pushed apart have globals of their own
     for name, value in walk.reads:  # which grows meanwhile
         reads.setdefault(name, set()).add(walk.digest(value))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import re
 import sys
-import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 _HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out|__\w+__")
 # Through these, everything in the process can be reached.
-_OPAQUE = (type, types.ModuleType, types.FrameType, types.TracebackType)
+_OPAQUE = (type, ModuleType, FunctionType, FrameType, TracebackType)
 _MOST_NAMES = 4
 _replaced: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -69,18 +69,7 @@ def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str,
     barren = {id(namespace), id(shell), id(namespace.get("_oh"))}
     holders = {}
     for name in sorted(name for name in list(namespace) if not _HISTORY.fullmatch(name)):
-        found, seen, waiting = set(), set(), [namespace.get(name)]
-        while waiting:
-            value = waiting.pop()
-            if id(value) in seen or id(value) in barren or issubclass(type(value), _OPAQUE):
-                continue
-            seen.add(id(value))
-            if type(value) in kinds:
-                found.add(type(value))
-            elif type(value) is types.FunctionType:  # without its globals
-                waiting += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            else:
-                waiting += filter(gc.is_tracked, gc.get_referents(value))
+        found, seen = _search(namespace.get(name), kinds, barren)
         if not found:
             barren |= seen
             continue
@@ -88,3 +77,23 @@ def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str,
         if len(holders) > _MOST_NAMES:
             break
     return holders
+
+
+def _search(value: Any, kinds: Collection[type], barren: set[int]) -> tuple[set[type], set[int]]:
+    """Return the kinds that it holds, and the ids of all that was seen. A level at a time keeps this in C."""
+    found: set[type] = set()
+    seen: set[int] = set()
+    level = [value]
+    while level:
+        by_id = dict(zip(map(id, level), level))
+        fresh = set(by_id) - seen - barren
+        seen |= fresh
+        level = list(map(by_id.__getitem__, fresh))
+        present = set(map(type, level))
+        found.update(kind for kind in present if kind in kinds)
+        functions = [each for each in level if type(each) is FunctionType] if FunctionType in present else []
+        if ends := {kind for kind in present if kind in kinds or issubclass(kind, _OPAQUE)}:
+            level = [each for each in level if type(each) not in ends]
+        level += [(each.__closure__, each.__defaults__, each.__kwdefaults__) for each in functions]
+        level = list(filter(gc.is_tracked, gc.get_referents(*level)))
+    return found, seen

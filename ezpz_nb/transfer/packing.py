@@ -17,7 +17,7 @@ from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.transfer import classes, tensors
 from ezpz_nb.transfer.arrival import Arrival
-from ezpz_nb.transfer.fingerprints import fingerprint, look_up
+from ezpz_nb.transfer.fingerprints import fingerprint, is_hook, look_up, own_attributes
 
 _ARRIVAL = object()  # stands for the receiver's Arrival
 
@@ -70,7 +70,12 @@ class _Packer(cloudpickle.Pickler):
         # pickle finds a nested class through the outer one.
         outer = cells[name.partition(".")[0]] if self._with_outer and is_current and "." in name else None
         self.has_outer |= outer is not None
-        state = (_ARRIVAL, parts.content, outer)
+        setter, attributes, members = parts.content
+        own = own_attributes(cls)  # the receiver puts on hooks of its own
+        attributes = {
+            key: own.get(key, each) for key, each in attributes.items() if key in own or not is_hook(each)
+        }
+        state = (_ARRIVAL, (setter, attributes, members), outer)
         return Arrival.build, (_ARRIVAL, sent, parts.frame), state, None, None, Arrival.fill
 
     def pack(self, name: str, value: Any) -> Parcel:

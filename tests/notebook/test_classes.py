@@ -145,6 +145,28 @@ def test_equal_classes_that_read_different_globals_are_mentioned(lab):
     assert by_rank(lab, "isinstance(reader, Reader)") == [True, True]
 
 
+def test_the_hooks_on_an_optimizer_are_no_part_of_its_class(lab):
+    code = """class Plain(torch.optim.SGD): pass
+class Own(torch.optim.SGD):
+    def step(self): return 'own'
+both = [kind([torch.zeros(1, requires_grad=True)], 0.1) for kind in (Plain, Own)]"""
+    on_ranks(lab, code)
+    quietly(lab, "%ezpz_pull both\nassert both[1].step() == 'own'\n%ezpz_push both")
+    assert by_rank(lab, "[*map(type, both)] == [Plain, Own]") == [True, True]
+
+
+def test_a_class_that_failed_to_arrive_can_be_pushed_again(lab):
+    lab.run("""class Fails:
+    def __reduce__(self): return int, ('no',)
+class Whole:
+    part, n = Fails(), 3
+whole = Whole()""")
+    assert "`whole` cannot be received" in lab.fail("%ezpz_push whole").error
+    assert by_rank(lab, "'Whole' in globals()") == [False, False]
+    quietly(lab, "del Whole.part\n%ezpz_push whole")
+    assert by_rank(lab, "(whole.n, type(whole) is Whole)") == [(3, True)] * 2
+
+
 def test_a_nested_class_moves_even_if_its_outer_one_cannot(lab):
     code = "import threading\nclass Held:\n    lock = threading.Lock()\n    class Part: n = 3\npart = Held.Part()"
     assert "`Held` could not come along" in one_line(lab.run(f"{code}\n%ezpz_push part"))

@@ -57,3 +57,18 @@ with torch.multiprocessing.get_context('fork').Pool(1) as pool:
     assert pool.apply_async(bump, (shared,)).get(60) == Outcome(2) and shared == 2
 del pool, guard"""
     assert "Workers do not get" not in on_one_rank(nb, DEFINITIONS + code).text
+
+
+def test_a_script_with_a_spawned_pool_can_run_twice(nb, tmp_path):
+    script = tmp_path / "pooled.py"
+    script.write_text("""import multiprocessing
+class Answer: pass
+def ask(): return Answer()
+if __name__ == '__main__':
+    with multiprocessing.get_context('spawn').Pool(1) as workers:
+        answer = workers.apply_async(ask).get(60)
+    print('mine' if isinstance(answer, Answer) else 'other')""")
+    assert on_one_rank(nb, f"%run {script}\nfirst = answer").text == "[1] mine\n"
+    mine, notice = on_one_rank(nb, f"%run {script}").text.splitlines()
+    assert mine == "[1] mine" and "`Answer` has a new definition, but `first` still" in notice
+    on_one_rank(nb, "del first, answer, workers")

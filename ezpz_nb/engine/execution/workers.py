@@ -14,7 +14,7 @@ import pickle
 import sys
 import threading
 import weakref
-from multiprocessing import current_process
+from multiprocessing import current_process, spawn
 from multiprocessing.connection import Client, Listener
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -132,7 +132,21 @@ def _refuse(reason: str, /, *_: Any, **__: Any) -> None:
     raise pickle.PicklingError(reason)
 
 
+def _follow_main() -> None:
+    """multiprocessing takes __main__ for a fixed script, but IPython swaps it for %run and empties it."""
+    prepare = spawn.get_preparation_data
+
+    def prepare_anew(name: str) -> Any:
+        # A worker that has imported a script names its classes by __mp_main__.
+        main = sys.modules["__mp_main__"] = sys.modules["__main__"]
+        vars(main).setdefault("__spec__", None)
+        return prepare(name)
+
+    spawn.get_preparation_data = prepare_anew
+
+
 def send_cell_code_to_workers() -> None:
     global _lender
     _lender, scopes[CELLS] = _Lender(), vars(sys.modules["__main__"])
+    _follow_main()
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
