@@ -12,12 +12,10 @@ from ezpz_nb.notebook import arguments
 from ezpz_nb.notebook.frontend import completion, panel, queueing
 from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.notebook.snapshots.lineage import list_snapshots
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import working_dir
-from ezpz_nb.views.status import status_html, status_text
 
 _CLUSTER, _CELL, _PULL = arguments.cluster_parser(), arguments.cell_parser(), arguments.pull_parser()
 _TAKE_FLAGS = ("start", "restart", "doctor")
@@ -76,12 +74,9 @@ class EzpzMagics(Magics):
             for check in with_drills(checks, settings.launch) if flags.drills else checks:
                 print(check, flush=True)
         elif action == "status":
-            status = cluster.status(refresh=True)
-            current_output().display({"text/plain": status_text(status), "text/html": status_html(status)})
+            cluster.show_status()
         elif action == "stop":
-            was_running = bool(cluster.status().ranks)
-            cluster.stop()
-            print("Cluster stopped." if was_running else "No cluster was running.")
+            cluster.stop_and_say()
         elif action in ("logs", "stacks"):
             print(getattr(cluster, action)())
         else:
