@@ -33,7 +33,7 @@ from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.notebook.snapshots.autosave import Autosaver, mention_unasked
 from ezpz_nb.notebook.snapshots.lineage import Lineage
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
+from ezpz_nb.protocol.errors import CellError, CellInterrupted, EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus
@@ -290,7 +290,9 @@ class Cluster:
         ranks = self._coordinator.ranks
         if ranks.state.phase != "running":
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
-            raise UsageError(f"No cluster is running: start one with {how}.")
+            if own := kept.ours():
+                raise UsageError(own.invitation())
+            raise UsageError(f"No cluster is running: start one with {how}.\n{kept.mention()}".strip())
         return ranks
 
     def _latest_runs(self) -> SeenRuns:
@@ -359,22 +361,34 @@ class Cluster:
         for note in filter(None, (*plan.notes, "\n".join(dict.fromkeys(printed)))):
             output.write(f"{note}\n")
 
-    def _attach(self, name: str | None) -> None:
+    def _attach(self, name: str | None, to_end_it: bool = False) -> None:
         folder = kept.choose(name).folder
         ranks, cell, output = self._new_ranks(), self._new_cell(), current_output()
         settings, greetings = attaching.attach(ranks, folder, Notice(output).show)
         folder.note_notebook(kept.this_notebook())
         name, unattended = ranks.transport.directory.name, Unattended(ranks.transport.directory)
         self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")
-        output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
+        if not to_end_it:
+            output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
         if missed := unattended.take_text():
             output.write(missed)
         error = unattended.take_error()
         if self._follow(ranks, cell, settings, greetings):
-            output.write("Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n")
-        elif error:
+            if not any(
+                each["busy"] for each in greetings.values()
+            ):  # it has ended, and only its telling is left
+                ranks.owner.run(ranks.until(lambda: cell.outcome, _WRITE_SECONDS))
+            error = cell.outcome if isinstance(cell.outcome, CellError) else None
+            cell.reported, missed = bool(cell.outcome), str(error)
+            if not cell.outcome and not to_end_it:
+                output.write(
+                    "Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n"
+                )
+        if error and not to_end_it:
             cell.outcome, self._background = error, cell
-            output.write("Its last cell has failed: %ezpz_cluster wait gives the outcome.\n")
+            how = "was stopped" if isinstance(error, CellInterrupted) else "has failed"
+            shown = f"\n{error}" if str(error).partition("\n")[0] not in missed else ""
+            output.write(f"Its last cell {how}: %ezpz_cluster wait gives the outcome.{shown}\n")
 
     def _follow(
         self, ranks: Ranks, cell: Cell, settings: Settings, greetings: Mapping[int, Greeting]

@@ -80,6 +80,10 @@ class KeptCluster:
         ranks = f"{self.size} rank{'s' * (self.size > 1)}"
         return f"{self.name} of {whose} ({ranks}, {self.state()}, kept for another {left})"
 
+    def invitation(self) -> str:
+        name = "" if [self] == [each for each in waiting() if each.is_ours] else f" {self.name}"
+        return f"The kept cluster {self.describe()} is waiting: %ezpz_cluster attach{name} takes it over."
+
 
 def waiting() -> list[KeptCluster]:
     """Return the running clusters of this host that no kernel owns, oldest first."""
@@ -100,11 +104,7 @@ def ours() -> KeptCluster | None:
 
 def mention() -> str:
     """Say which are waiting, and how to get them; nothing if none is."""
-    return "\n".join(
-        f"The kept cluster {each.describe()} is waiting: "
-        f"%ezpz_cluster attach{'' if each == ours() else f' {each.name}'} takes it over."
-        for each in waiting()
-    )
+    return "\n".join(each.invitation() for each in waiting())
 
 
 def choose(name: str | None) -> KeptCluster:

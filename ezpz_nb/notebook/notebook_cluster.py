@@ -17,6 +17,7 @@ from ezpz_nb.notebook.recovery import error_report
 from ezpz_nb.notebook.snapshots.autosave import mention_unasked
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.requests import Request, Value
+from ezpz_nb.views.status import status_html, status_text
 
 Result = TypeVar("Result")
 _KEYSTROKE_SECONDS = 1.5
@@ -59,12 +60,38 @@ class NotebookCluster(Cluster):
             cell.reported = True
             coordinator.ranks.owner.post(lambda: coordinator.interrupt(cell, unattended=True))
 
+    def show_status(self) -> None:
+        status = self.status(refresh=True)
+        if not status.ranks and (waiting := kept.mention()):
+            current_output().write(f"{waiting}\n")
+        else:
+            current_output().display({"text/plain": status_text(status), "text/html": status_html(status)})
+
+    @_exclusive
+    def stop_and_say(self) -> None:
+        if self.status().ranks:
+            said = "Cluster stopped."
+        elif own := kept.ours():
+            said = f"Stopped the kept cluster {own.describe()}."
+            self._attach(own.name, to_end_it=True)
+        else:
+            said = f"No cluster was running.\n{kept.mention()}".strip()
+        self.stop()
+        current_output().write(f"{said}\n")
+
+    def _take_back(self) -> bool:
+        """After a restart of the kernel, new ranks would train beside this notebook's kept ones."""
+        own = None if self._coordinator.ranks.state.phase == "running" else kept.ours()
+        if own:
+            self._attach(own.name)
+        return bool(own)
+
     @_exclusive
     def start_with(self, settings: Settings) -> None:
-        ranks = self._coordinator.ranks
+        taken_back, ranks = self._take_back(), self._coordinator.ranks
         if (state := ranks.state).phase != "running":
-            if settings.keep and kept.waiting():
-                current_output().write("A kept cluster is waiting too: %ezpz_cluster attach would find it.\n")
+            if settings.keep and (waiting := kept.mention()):
+                current_output().write(f"{waiting}\n")
             self._start(settings)
             mention_unasked(current_output())
         elif settings != self._settings:
@@ -78,7 +105,9 @@ class NotebookCluster(Cluster):
                 f"{error_report.describe_deaths(ranks, list(state.dead))[0]} "
                 "Run %ezpz_cluster restart --keep-variables."
             )
-        else:
+        elif state.lost_collectives:
+            raise UsageError(state.lost_collectives)
+        elif not taken_back:
             current_output().write(f"Cluster ready: reusing its {state.size} rank{'s' * (state.size > 1)}.\n")
 
     @_exclusive
@@ -86,6 +115,7 @@ class NotebookCluster(Cluster):
         if settings:
             starting.check_start(settings)
             starting.plan_for(settings)  # a mistake in the flags must not cost the running ranks
+        self._take_back()
         self._restart(settings or self._settings, keep_variables)
 
     @_exclusive

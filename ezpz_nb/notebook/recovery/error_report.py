@@ -113,11 +113,8 @@ def make_error(outcome: Outcome, ranks: Ranks, local_names: Container[str]) -> C
     lines = describe_deaths(ranks, outcome.died) + _describe_causes(causes, local_names)
     if outcome.stopped_by:
         fate = "" if outcome.stuck else " Variables are kept."
-        fate = (
-            " The ranks are being shut down, and their variables go with them."
-            if outcome.loses_variables
-            else fate
-        )
+        if outcome.loses_variables:
+            fate = " The ranks are being shut down, and their variables go with them."
         lines.append(_heading(outcome.stopped_by) + fate)
         if places := {rank: failure.where for rank, failure in followers.items() if failure.where}:
             lines.append(list_by_ranks({rank: f"at {where}" for rank, where in places.items()}))
