@@ -9,6 +9,7 @@ import platform
 import queue
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,7 @@ from ezpz_nb.dist import get_placement, world
 from ezpz_nb.engine import limits, patches, stacks
 from ezpz_nb.engine.connection import Connection
 from ezpz_nb.engine.execution import failures, introspection
+from ezpz_nb.engine.execution.backlog import Backlog
 from ezpz_nb.engine.execution.cells import CellRunner
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.pausing import Pause
@@ -37,7 +39,7 @@ from ezpz_nb.engine.snapshots import Snapshots
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.events import VERSION, Failure, Finished, Metrics
+from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.training import hooks, mending, updates
@@ -95,6 +97,8 @@ class Agent:
         self._cell = self._ran = 0  # the latest that this rank has heard of, and was asked to run
         self._finished = Finished(0)
         self._unrepaired = False
+        self._timeout: float | None = None
+        self._began = 0.0
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # These answer at once, even during a cell, and so must be quick.
         quick = [
@@ -107,6 +111,8 @@ class Agent:
             requests.Answer.handled_by(lambda r: self._prompts.answer(r.key, r.text)),
             requests.TellWidget.handled_by(self._widgets.receive),
             requests.RepeatEnd.handled_by(lambda _: self._repeat_end()),
+            requests.Resume.handled_by(lambda _: outbox.repeat(self._unanswered)),
+            requests.Shown.handled_by(lambda r: outbox.note_shown(r.cell, r.count)),
             requests.HasVariable.handled_by(lambda r: r.name in shell.user_ns),
             requests.Probe.handled_by(lambda _: self._monitor.probe()),
             requests.CloseGroups.handled_by(self._close_groups),
@@ -203,6 +209,9 @@ class Agent:
             "busy": self._monitor.busy.is_set(),  # read before the two below, which the cell's end sets first
             "failed": bool(self._finished.failure),
             "unrepaired": self._unrepaired,
+            "unseen": self._outbox.backlog.is_open,
+            "timeout": self._timeout,
+            "elapsed": time.monotonic() - self._began,
         }
 
     def _begin_metrics(self, request: requests.BeginMetrics) -> None:
@@ -211,6 +220,8 @@ class Agent:
 
     def _accept_cell(self, request: requests.Run) -> None:
         self._cell = self._ran = request.cell
+        self._timeout, self._began = request.timeout, time.monotonic()
+        self._outbox.backlog = Backlog(request.cell, request.is_kept)
         self._interrupts.begin(request.cell)
         self._pause.begin()
         chosen = parse_ranks(request.ranks, size := get_placement().world_size)
@@ -241,6 +252,11 @@ class Agent:
     def _repeat_end(self) -> None:
         if not self._monitor.busy.is_set():
             self._outbox.send_ahead(self._finished)
+
+    def _unanswered(self) -> list[Event]:
+        if self._monitor.busy.is_set() or self._outbox.cell is not None:
+            return [prompt] if (prompt := self._prompts.open) else []
+        return [self._finished]
 
     def _interrupt(self, request: requests.Interrupt) -> None:
         self._pause.release()

@@ -36,7 +36,7 @@ class Variables:
         arrival = transfer.Arrival(self._namespace, names, self._standard)
         self._staged = arrival, transfer.fetch(ticket, sharers, self._standard, arrival)
 
-    def commit(self) -> Any:
+    def commit(self) -> list[str]:
         """Return the lines that the user should read."""
         staged = self._staged
         self.discard()

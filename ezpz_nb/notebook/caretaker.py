@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from ezpz_nb.notebook import kept
 from ezpz_nb.notebook.cluster import Cluster
 from ezpz_nb.notebook.output.target import divert_output
 from ezpz_nb.notebook.output.unattended import Unattended
@@ -27,18 +28,23 @@ class _Caretaker(Cluster):
         ranks = self._new_ranks()
         self._follow(ranks, self._new_cell(), *attaching.connect(ranks, folder))
         while not folder.is_wanted():
+            self._tell_of_end(output)
             time.sleep(_POLL_SECONDS)
         with ranks.exchanging:  # a save ends first
             ranks.owner.run(self._leave(output))
 
+    def _tell_of_end(self, output: Unattended) -> None:
+        if (cell := self._background) and cell.outcome:
+            self._background = None
+            output.write(f"The cell {kept.fate_of(cell.outcome)}, at {time.strftime('%Y-%m-%d %H:%M:%S')}.\n")
+            if isinstance(cell.outcome, CellError):
+                output.keep_error(cell.outcome)
+
     async def _leave(self, output: Unattended) -> None:
         ranks = self._coordinator.ranks
         await ranks.until(lambda: not ranks.state.repairing, UNTIL_STOPPED)
-        if cell := self._background:
-            if latest := self._coordinator.accepted(cell):
-                latest.flush()
-            if isinstance(cell.outcome, CellError):
-                output.keep_error(cell.outcome)
+        await self._coordinator.leave()
+        self._tell_of_end(output)
         os._exit(0)  # from the owner's thread, so that nothing more is begun
 
 

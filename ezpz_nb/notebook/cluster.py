@@ -33,7 +33,7 @@ from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.notebook.snapshots.autosave import Autosaver, mention_unasked
 from ezpz_nb.notebook.snapshots.lineage import Lineage
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.errors import CellError, CellInterrupted, EzpzError, StartError, UsageError
+from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus
@@ -112,7 +112,7 @@ class Cluster:
         coordinator, ranks = self._coordinator, self._coordinator.ranks
         if ranks.state.phase != "running":
             return
-        atexit.unregister(self._stop_at_exit)
+        atexit.unregister(self._at_exit)
         if cell := coordinator.active:
             cell.reported = True
         self._expect_end()
@@ -312,7 +312,9 @@ class Cluster:
     def _new_cell(self, **details: Any) -> Cell:
         output, shell = current_output(), current_shell()
         dashboard = CellDashboard(self._runs, output, self.status)
-        return Cell(output, dashboard, shell.user_ns if shell else (), **details)
+        return Cell(
+            output, dashboard, shell.user_ns if shell else (), is_kept=bool(self._settings.keep), **details
+        )
 
     def _new_ranks(self) -> Ranks:
         self._coordinator = Coordinator(Ranks(shared_owner(), self._log), self._coordinator.profile)
@@ -366,7 +368,7 @@ class Cluster:
         ranks, cell, output = self._new_ranks(), self._new_cell(), current_output()
         settings, greetings = attaching.attach(ranks, folder, Notice(output).show)
         folder.note_notebook(kept.this_notebook())
-        name, unattended = ranks.transport.directory.name, Unattended(ranks.transport.directory)
+        name, unattended = folder.path.name, Unattended(folder.path)
         self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")
         if not to_end_it:
             output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
@@ -374,21 +376,15 @@ class Cluster:
             output.write(missed)
         error = unattended.take_error()
         if self._follow(ranks, cell, settings, greetings):
-            if not any(
-                each["busy"] for each in greetings.values()
-            ):  # it has ended, and only its telling is left
+            if not any(each["busy"] for each in greetings.values()):  # only the telling of its end is left
                 ranks.owner.run(ranks.until(lambda: cell.outcome, _WRITE_SECONDS))
-            error = cell.outcome if isinstance(cell.outcome, CellError) else None
-            cell.reported, missed = bool(cell.outcome), str(error)
-            if not cell.outcome and not to_end_it:
-                output.write(
-                    "Its last cell goes on in the background: %ezpz_cluster wait gives the outcome.\n"
-                )
-        if error and not to_end_it:
+        elif error:
             cell.outcome, self._background = error, cell
-            how = "was stopped" if isinstance(error, CellInterrupted) else "has failed"
-            shown = f"\n{error}" if str(error).partition("\n")[0] not in missed else ""
-            output.write(f"Its last cell {how}: %ezpz_cluster wait gives the outcome.{shown}\n")
+        if self._background is cell and not to_end_it:
+            cell.reported = cell.outcome is not None
+            output.write(
+                f"Its last cell {kept.fate_of(cell.outcome)}: %ezpz_cluster wait gives the outcome.\n"
+            )
 
     def _follow(
         self, ranks: Ranks, cell: Cell, settings: Settings, greetings: Mapping[int, Greeting]
@@ -403,8 +399,7 @@ class Cluster:
         self._settings = settings
         self._lineage.begin(ranks.transport.directory)
         Autosaver(self._coordinator, self._lineage, settings, current_output())
-        if not settings.keep:
-            atexit.register(self._stop_at_exit, os.getpid())
+        atexit.register(self._at_exit, os.getpid())
 
         def find_job_end() -> None:
             with contextlib.suppress(EzpzError):
@@ -412,6 +407,12 @@ class Cluster:
 
         threading.Thread(target=find_job_end, daemon=True).start()  # the scheduler may take seconds
 
-    def _stop_at_exit(self, owner: int) -> None:
-        if os.getpid() == owner:
+    def _at_exit(self, owner: int) -> None:
+        latest = self._coordinator.latest
+        if os.getpid() != owner:
+            return
+        if not self._settings.keep:
             self.stop()
+        elif latest and time.time() - (latest.cell.stopped_at or 0) < _INTERRUPT_SECONDS:
+            # On a slow host, the interrupt before a restart can pass for Stop.
+            Unattended(self._coordinator.ranks.transport.directory).keep_stop(latest.cell.outcome)

@@ -14,7 +14,7 @@ from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.owner import shared_owner
-from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.system.files import working_dir
 
@@ -105,6 +105,13 @@ def ours() -> KeptCluster | None:
 def mention() -> str:
     """Say which are waiting, and how to get them; nothing if none is."""
     return "\n".join(each.invitation() for each in waiting())
+
+
+def fate_of(outcome: object) -> str:
+    """What has become of a cell that an earlier kernel began."""
+    if isinstance(outcome, Exception):
+        return "was stopped" if isinstance(outcome, CellInterrupted) else "has failed"
+    return "has ended" if outcome else "goes on in the background"
 
 
 def choose(name: str | None) -> KeptCluster:

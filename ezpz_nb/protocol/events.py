@@ -11,7 +11,7 @@ from typing import Any
 from ezpz_nb.protocol.profile import Report
 
 # The kernel that attaches to a kept cluster must speak the same version.
-VERSION = 3
+VERSION = 4
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -96,6 +96,17 @@ class Clear(CellEvent):
     wait: bool
 
 
+OUTPUT = (Text, Display, WidgetDisplay, Clear)
+
+
+@dataclass(frozen=True)
+class Resuming(CellEvent):
+    """The rank's output follows again, from the event with this number."""
+
+    first: int
+    overflowed: bool = False  # some before that one has been neither shown nor kept
+
+
 @dataclass(frozen=True)
 class Metrics(CellEvent):
     payload: dict[str, Any]
@@ -147,7 +158,7 @@ class Finished(CellEvent):
 _TYPES = {
     kind.__name__: kind
     for kind in (Reply, Vitals, Text, Display, Clear, Metrics, Prompt, Resumed, Raised, Finished)
-    + (WidgetMessage, WidgetText, WidgetDisplay)
+    + (WidgetMessage, WidgetText, WidgetDisplay, Resuming)
 }
 
 

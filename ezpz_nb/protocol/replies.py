@@ -27,6 +27,9 @@ class Greeting(TypedDict):
     busy: bool
     failed: bool  # in that cell
     unrepaired: bool  # no kernel has finished with its latest fault
+    unseen: bool  # no kernel has shown that cell's end
+    timeout: float | None
+    elapsed: float  # since it began
 
 
 class Whereabouts(TypedDict):

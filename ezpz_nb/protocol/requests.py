@@ -104,6 +104,21 @@ class Run(BeginMetrics):
     awaits_repair: bool = False  # an earlier fault does, because a rank is stuck
     environment: dict[str, Any] = field(default_factory=dict)
     autoreload: dict[str, Any] | None = None
+    is_kept: bool = False  # another kernel may follow the cell to its end
+    timeout: float | None = None  # for that one
+
+
+@dataclass
+class Shown(Request[None]):
+    """So many of the rank's output events have been shown. None stands for all, and the cell's end."""
+
+    cell: int
+    count: int | None
+
+
+@dataclass
+class Resume(Request[None]):
+    """Send again what no kernel has shown of the latest cell: output, a prompt, its end."""
 
 
 @dataclass
@@ -283,8 +298,8 @@ class Stage(Request[None]):
     sharers: int  # the ranks of one host, which share its memory
 
 
-class Commit(Request[None]):
-    """Put the staged variables into the namespace."""
+class Commit(Request[list[str]]):
+    """Put the staged variables into the namespace. The reply has the lines that the user should read."""
 
 
 class Discard(Request[None]):

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.compat.spellings import COMPILED_MODULE
-from ezpz_nb.training.parts import Team, meshes_of, team_of
+from ezpz_nb.training.parts import Team, Unwrapped, meshes_of, team_of
 from ezpz_nb.training.registry import registry
 from ezpz_nb.training.tensors import is_instance
 
@@ -33,7 +33,9 @@ class Replicas:
                 self.shards = self.shards.union(*meshes_of(alike))
             elif issubclass(kind, DistributedDataParallel):
                 for model in alike:
-                    self._add(model)
+                    self._add(model, model)
+        for part in registry.living(Unwrapped):
+            self._add(part.item, part.item.module)
 
     def team(self, value: Any) -> Team:
         """Return the ranks on which a value is equal by the way it is trained."""
@@ -55,9 +57,9 @@ class Replicas:
         inner = getattr(value, COMPILED_MODULE, None) if issubclass(kind, torch.nn.Module) else None
         return _NOBODY if inner is None else self.team(inner)
 
-    def _add(self, model: Any) -> None:
-        team = team_of(model.process_group)
-        if model.parameters_to_ignore:  # each rank has its own
+    def _add(self, wrapper: Any, model: Any) -> None:
+        team = team_of(wrapper.process_group)
+        if wrapper.parameters_to_ignore:  # each rank has its own
             self.shards |= team
         else:
             self._teams.update(dict.fromkeys(map(id, chain(model.modules(), model.parameters())), team))

@@ -100,6 +100,8 @@ class Rank:
             ),
             requests.Answer.handled_by(lambda r: self.answers.update({r.key: r.text})),
             requests.RepeatEnd.handled_by(lambda _: None if self.busy else self.send(self.finished)),
+            requests.Resume.handled_by(self.resume),
+            requests.Shown.handled_by(lambda _: None),
             requests.CollectMetrics.handled_by(lambda _: None),
             requests.Probe.handled_by(self.probe),
             requests.CloseGroups.handled_by(lambda _: vars(self).update(closed=True, unrepaired=True)),
@@ -147,7 +149,13 @@ class Rank:
             **{"backend": "gloo", "memory": [0, 0], "output": "", "recovers": True, "limits": []},
             **{"cell": self.cell, "ran": self.ran, "busy": self.busy},
             **{"failed": bool(self.finished.failure), "unrepaired": self.unrepaired},
+            **{"unseen": False, "timeout": None, "elapsed": 0},
         }
+
+    def resume(self, _):
+        self.send(events.Resuming(self.ran, 0))
+        if not self.busy:
+            self.send(self.finished)
 
     def probe(self, _):
         counts = {NEW_GROUP: 1, GROUP: len(self.begun)}

@@ -5,6 +5,7 @@ import re
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process
@@ -18,6 +19,7 @@ from tests.notebook.helpers import (
     eventually,
     is_alive,
     on_ranks,
+    stop,
 )
 
 pytestmark = pytest.mark.restarts
@@ -44,8 +46,8 @@ def keep(new_kernel):
     """Start a kept cluster, which is ended whatever becomes of the test."""
     earlier = all_folders()
 
-    def start(flags=""):
-        kernel = new_kernel()
+    def start(flags="", **options):
+        kernel = new_kernel(**options)
         kernel.run(f"%ezpz_cluster start -n 2 --keep 1 {flags}")
         on_ranks(kernel, COUNTING)
         return kernel
@@ -131,3 +133,75 @@ def test_a_fault_with_no_kernel_is_repaired_and_told_to_the_next(keep, new_kerne
     assert_collectives_work(second)
     kill(second)
     assert len(new_kernel().run("%ezpz_cluster attach").text.splitlines()) == 1  # it has all been told
+
+
+def restart(kernel):
+    """As the button does: an interrupt, a request to shut down, and a new process."""
+    kernel.manager.restart_kernel()
+    kernel.client.wait_for_ready(60)
+    kernel.run("%load_ext ezpz_nb")
+
+
+def numbers(*cells):
+    return [int(number) for cell in cells for number in re.findall(r"\[0\] tick (\d+)", cell.text)]
+
+
+def test_a_notebook_keeps_its_ranks_and_their_output_over_restarts(keep, new_kernel, tmp_path):
+    kernel = keep(env={"JPY_SESSION_NAME": "/work/first.ipynb"})
+    pids = by_rank(kernel, "os.getpid()")
+    ticking = "while not os.path.exists('go'):\n    step += 1; rank or print('tick', step); time.sleep(0.2)"
+    cells = [begin(kernel, f"{ticking}\nrank or print('tick', step + 1)")]
+    kernel.wait_for_text(cells[0], "tick 2")
+    restart(kernel)
+    named = r"cluster-\S+ of this notebook \(2 ranks, running a cell, kept for another 0:0[01]:\d\d\)"
+    assert re.search(named, kernel.run("%ezpz_cluster status").text)
+    assert re.search(named, kernel.fail("%distributed 1").error)
+
+    other = new_kernel(env={"JPY_SESSION_NAME": "/work/second.ipynb"})
+    refusal = other.fail("%ezpz_cluster attach").error
+    assert "attach NAME" in refusal and "of /work/first.ipynb" in refusal
+    assert "No cluster was running" in other.run("%ezpz_cluster stop").text
+
+    cells.append(kernel.run("%ezpz_cluster start -n 2 --keep 1"))
+    assert "goes on in the background" in cells[-1].text
+    waiting = kernel.send("print('here', flush=True)\n%ezpz_cluster wait")
+    kernel.wait_for_text(waiting, "here")
+    restart(kernel)
+    (tmp_path / "go").touch()
+    cells.append(kernel.run("%ezpz_cluster start -n 2 --keep 1\n%ezpz_cluster wait"))
+    assert by_rank(kernel, "os.getpid()") == pids
+    logs = re.findall(r"earlier lines are in (.*)\):", "".join(cell.text for cell in cells))
+    seen = {
+        *numbers(*cells),
+        *(int(n) for log in logs for n in re.findall(r"tick (\d+)", Path(log).read_text())),
+    }
+    assert seen == set(range(1, by_rank(kernel, "step")[0] + 2))
+
+    restart(kernel)
+    processes = [psutil.Process(pid) for pid in pids]
+    assert re.search("Stopped the kept cluster .*idle", kernel.run("%ezpz_cluster stop").text)
+    assert not any(map(is_alive, processes))
+
+
+def test_a_time_out_and_a_question_outlive_the_kernel(keep, new_kernel):
+    first = keep()
+    begin(first, "time.sleep(600)", "--timeout 4")
+    folder, _ = kill(first)
+    eventually((folder.path / "unattended-error.json").exists)
+    second = new_kernel()
+    said = second.run("%ezpz_cluster attach").text
+    assert (
+        "Stopped by --timeout after 4 s" in said and "time.sleep(600)" in said and "cell was stopped" in said
+    )
+
+    second.send("%distributed answer = input('which?')")
+    second.wait_until(lambda: second.prompts)
+    restart(second)
+    second.answers.append("this")
+    second.run("%ezpz_cluster attach\n%ezpz_cluster wait")
+    assert by_rank(second, "answer") == ["this"] * 2
+
+    stop(second, begin(second, "time.sleep(601)"))
+    restart(second)
+    said = second.run("%ezpz_cluster attach").text
+    assert "cell was stopped" in said and "time.sleep(601)" in said

@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ezpz_nb.engine.execution import output_widget
+from ezpz_nb.engine.execution.backlog import Backlog
 from ezpz_nb.protocol.events import Event, Text, encode
 from ezpz_nb.system.files import END_OF_CELL
 
@@ -123,6 +124,7 @@ class _Stream(io.TextIOBase):
 class Outbox:
     def __init__(self, rank: int, send: Callable[[bytes], None]) -> None:
         self.cell: int | None = None  # what is written between cells waits for the next one
+        self.backlog = Backlog()
         self._rank = rank
         self._send = send
         self._spools = (_Spool("stdout", 1), _Spool("stderr", 2))
@@ -191,6 +193,15 @@ class Outbox:
             for spool in self._spools:
                 spool.trouble = None
 
+    def note_shown(self, cell: int, count: int | None) -> None:
+        with self._lock:
+            self.backlog.note_shown(cell, count)
+
+    def repeat(self, more: Callable[[], list[Event]]) -> None:
+        """Send the backlog again, and then `more`, with nothing new in between."""
+        with self._lock:
+            self.send_ahead(*self.backlog.repeat(), *more())
+
     def pump(self) -> None:
         """Send what is waiting, up to a limit that keeps a flood from swamping the kernel."""
         with self._lock:
@@ -221,4 +232,5 @@ class Outbox:
     def _flush(self) -> None:
         if self._pending:
             events, self._pending = self._pending, []
+            self.backlog.add(events)
             self._send(encode(self._rank, events))

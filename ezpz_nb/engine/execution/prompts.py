@@ -43,6 +43,7 @@ class _Debugger(Pdb):
 class Prompts:
     def __init__(self, outbox: Outbox, interrupts: Interrupts) -> None:
         self.debugging = False
+        self.open: Prompt | None = None  # that awaits its answer
         self._outbox = outbox
         self._interrupts = interrupts
         self._answers: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
@@ -98,7 +99,14 @@ class Prompts:
         cell = self._outbox.cell
         if cell is None or os.getpid() != self._pid:
             return None
-        self._outbox.send(Prompt(cell, key, kind, text))
+        self.open = Prompt(cell, key, kind, text)
+        try:
+            self._outbox.send(self.open)
+            return self._await_answer(cell, key)
+        finally:
+            self.open = None
+
+    def _await_answer(self, cell: int, key: str) -> str | None:
         while self._outbox.cell == cell:
             self._interrupts.check()
             try:

@@ -76,6 +76,7 @@ class Coordinator:
         )
         if note := self._environment.update(cell.environment):
             cell.output.write(f"{note}\n", "stderr")
+        run.is_kept, run.timeout = cell.is_kept, cell.timeout
         run.environment, run.autoreload = self._environment.changes, cell.autoreload
 
         def send() -> None:
@@ -105,11 +106,15 @@ class Coordinator:
             ranks.tell(alive, requests.CloseGroups(None))
         ran = {rank: each for rank, each in greetings.items() if each["ran"] == last}
         if unfinished := any(
-            each["busy"] or (each["failed"] and each["unrepaired"]) for each in ran.values()
+            each["busy"] or each["unseen"] or (each["failed"] and each["unrepaired"]) for each in ran.values()
         ):
             ranks.change.cell_accepted(is_new=False, background=True)
             ranks.log.add("cell", "following the earlier kernel's last cell", ran)
-            self._begin(cell, tuple(ran), lambda: ranks.tell(ran, requests.RepeatEnd()), repair_first=False)
+            cell.is_kept, cell.timeout = True, ran[min(ran)]["timeout"]
+            running = self._begin(
+                cell, tuple(ran), lambda: ranks.tell(ran, requests.Resume()), repair_first=False
+            )
+            running.resume(ran[min(ran)]["elapsed"])
         ranks.tell(stuck, requests.RepeatEnd())  # one may have got free since the greeting
         return unfinished
 
@@ -139,6 +144,11 @@ class Coordinator:
             notes += [] if state.recovers else [repair.NOT_RECOVERED]
         for note in (*notes, *await repair.repair_if_due(self.ranks)):
             output.write(f"{note}\n", "stderr")
+
+    async def leave(self) -> None:
+        """Show what is held back, and leave the rest of the cell to whoever comes next."""
+        if self.latest and self.active:
+            await self.latest.leave()
 
     async def shut_down(self) -> None:
         """Give the cell a moment to end, and idle ranks another to close their files."""

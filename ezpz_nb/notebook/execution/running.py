@@ -8,6 +8,7 @@ from typing import Any
 
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.prompting import Prompter
+from ezpz_nb.notebook.execution.receipts import Receipts
 from ezpz_nb.notebook.output.cell_view import CellView
 from ezpz_nb.notebook.output.target import Notice
 from ezpz_nb.notebook.output.widgets import Widgets
@@ -26,7 +27,7 @@ _SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
 _LOGGED_ERRORS = 16  # a cell's first; a thousand would push the cause out of the log
-_WENT_ON = "Some ranks had to wait for the others, and went on."
+_OVERFLOWED = "ezpz_nb: Some output is missing here: there was too much to keep while no kernel listened.\n"
 _UPDATE_SECONDS = 0.3  # after this long, say that Stop waits for an update
 _WAITING_FOR_UPDATE = (
     "Stop is waiting for the update that has begun on {}.\n"
@@ -60,6 +61,9 @@ class RunningCell:
         self._raised: dict[int, str] = {}
         self._finished: dict[int, events.Finished] = {}
         self._abandoned: set[int] = set()
+        self._receipts = Receipts(ranks, self._number)
+        self._resuming: set[int] = set()  # the ranks that will send again whatever comes from them now
+        self._elapsed = 0.0
         self._concluded = self._waited_for_update = False
         self._began = self._trouble_since = self._give_up_at = self._first_metrics = math.inf
 
@@ -95,11 +99,16 @@ class RunningCell:
             self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
         self._ranks.tell(self._working, requests.Interrupt(self._number, force=again))
 
-    def flush(self) -> None:
-        """Show what has been held back to be merged."""
+    def resume(self, elapsed: float) -> None:
+        """The cell has run for so long under an earlier kernel."""
+        self._resuming, self._elapsed = set(self._chosen), elapsed
+
+    async def leave(self) -> None:
         if not self._concluded:
             self._take_events()
             self._view.flush(self._ranks.now(), everything=True)
+            self._resuming = set(self._chosen)  # so that nothing more is taken
+            await self._receipts.settle()
 
     @property
     def _running(self) -> frozenset[int]:
@@ -117,7 +126,7 @@ class RunningCell:
 
     async def _follow(self) -> None:
         ranks, next_tick = self._ranks, self._began + _TICK_SECONDS
-        while self._running and ranks.now() < self._give_up_at:
+        while (self._running or self._resuming) and ranks.now() < self._give_up_at:
             has_events = await ranks.until(lambda: ranks.inbox, next_tick - ranks.now())
             self._take_events()
             if not has_events or ranks.now() >= next_tick:
@@ -138,13 +147,22 @@ class RunningCell:
     def _take(self, rank: int, event: events.Event, now: float) -> None:
         if isinstance(event, events.Died):
             self._outcome.died.append(rank)
+            self._resuming.discard(rank)
             self._view.finish(rank, now)
             self._trouble_since = min(self._trouble_since, now)
         elif isinstance(event, events.Reply):
             self._view.add(rank, events.Text(self._number, "stderr", f"ezpz_nb: {event.error}\n"), now)
         elif not isinstance(event, events.CellEvent) or event.cell != self._number:
             return
-        elif isinstance(event, (events.Text, events.Display, events.WidgetDisplay, events.Clear)):
+        elif isinstance(event, events.Resuming):
+            self._resuming.discard(rank)
+            self._receipts.taken[rank] = event.first
+            if event.overflowed:
+                self._view.add(rank, events.Text(self._number, "stderr", _OVERFLOWED), now)
+        elif rank in self._resuming and not isinstance(event, events.Raised):
+            return
+        elif isinstance(event, events.OUTPUT):
+            self._receipts.taken[rank] += 1
             self._view.add(rank, event, now)
         elif isinstance(event, events.Metrics):
             self._first_metrics = min(self._first_metrics, now)
@@ -172,12 +190,14 @@ class RunningCell:
     def _tick(self, now: float) -> None:
         outcome, timeout = self._outcome, self.cell.timeout
         self._view.flush(now)
+        if self.cell.is_kept:
+            self._receipts.tick(now)
         # The chart appears below what was printed before the first step.
         if not self._view.holds_from_before(self._first_metrics):
             self.cell.dashboard.tick()
         if not self._running:
             return
-        if timeout and now - self._began > timeout and not outcome.stopped_by:
+        if timeout and self._elapsed + now - self._began > timeout and not outcome.stopped_by:
             self.stop(f"Stopped by --timeout after {timeout:g} s.", unattended=True)
         if not outcome.stopped_by:
             self.prompter.tick(now, self._running)
@@ -212,17 +232,22 @@ class RunningCell:
 
     def _watch_for_hang(self, now: float, any_stalled: bool, all_stalled: bool) -> None:
         if not any_stalled:
-            if self._notice.text:
-                self._notice.show(_WENT_ON)
+            self._end_notice()
             return
         probes = self._hang_prober.poll(now) if now - self._began > _SLOW_SECONDS else None
         if probes and self._waive_if_in_vain(probes, all_stalled):
             return
         if probes and (text := hangs.explain(probes, self._ranks.state.size, self._chosen, self._running)):
             self._view.flush(now, everything=True)
-            if self._notice.text in ("", _WENT_ON):
+            if not self._notice.text:
                 self._ranks.log.add("fault", text)
             self._notice.show(text)
+
+    def _end_notice(self) -> None:
+        """A wait that has ended leaves no trace, except in a terminal, which can take nothing back."""
+        if self._notice.text.startswith("Some ranks") and not self.cell.output.rich:
+            self._notice.show("The ranks went on.")
+        self._notice.show("")
 
     def _waive_if_in_vain(self, probes: Probes, all_stalled: bool) -> bool:
         """Code that updates some shards and not others runs in a script, and so must run in a cell."""
@@ -253,6 +278,7 @@ class RunningCell:
             ranks.owner.start(self._unblocker.linger())
         self._note_damage()  # before anything is drawn, since that may raise
         self._close_output()
+        self._receipts.close(self._chosen if self.cell.is_kept else ())
         if self._waited_for_update and self._unblocker.spares_updates:
             outcome.notes.append("Stop waited for the update that had begun.")
         if ranks.state.dead:
@@ -290,9 +316,9 @@ class RunningCell:
     def _close_output(self) -> None:
         self._view.close(self._ranks.now())
         self.cell.dashboard.close()
-        if self._notice.text and self._trouble_since == math.inf:
-            self._notice.show(_WENT_ON)
-        elif self._notice.text and not self._notice.text.startswith("Some ranks"):
+        if self._trouble_since == math.inf:
+            self._end_notice()
+        elif not self._notice.text.startswith("Some ranks"):
             self._notice.show("")  # the error says it all
         if reports := {rank: end.profile for rank, end in sorted(self._finished.items()) if end.profile}:
             from ezpz_nb.profile.result import Profile  # NumPy loads only when a cell is profiled

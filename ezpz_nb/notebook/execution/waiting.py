@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import getpass
 import queue
 import time
@@ -10,9 +11,13 @@ from functools import partial
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator
 from ezpz_nb.notebook.execution.exchange import alone
+from ezpz_nb.notebook.execution.receipts import is_shutting_down
 from ezpz_nb.notebook.execution.running import SECOND_STOP_SECONDS
-from ezpz_nb.protocol.errors import CellInterrupted
+from ezpz_nb.notebook.output.target import current_shell
+from ezpz_nb.protocol.errors import CellInterrupted, EzpzError
 from ezpz_nb.protocol.events import Prompt
+
+_SHUTDOWN_SECONDS = 0.5
 
 
 def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
@@ -23,6 +28,7 @@ def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
             owner.run(coordinator.submit(cell))
         return None if cell.background else _wait(coordinator, cell)
     except KeyboardInterrupt:  # Stop came before the wait began, or while it was passing on an earlier one
+        _go_on_if_restarting(coordinator, cell)
         stops = 2 if cell.stopped_at else 1
         cell.stopped_at = cell.stopped_at or time.time()
         if not owner.call(partial(coordinator.interrupt, cell)):
@@ -44,6 +50,7 @@ def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
             if prompt := cell.prompts.get(timeout=None if stops < 2 else 3 * SECOND_STOP_SECONDS):
                 ranks.owner.post(partial(coordinator.answer, cell, prompt.key, _ask_user(prompt)))
         except KeyboardInterrupt:
+            _go_on_if_restarting(coordinator, cell)
             stops, cell.stopped_at = stops + 1, cell.stopped_at or time.time()
             ranks.owner.post(partial(coordinator.interrupt, cell))
         except queue.Empty:
@@ -56,6 +63,20 @@ def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
     if isinstance(cell.outcome, Exception):
         raise cell.outcome
     return cell.outcome
+
+
+def _go_on_if_restarting(coordinator: Coordinator, cell: Cell) -> None:
+    """Jupyter interrupts a kernel just before it asks it to shut down, and that is no Stop."""
+    if not cell.is_kept or cell.stopped_at or not hasattr(current_shell(), "kernel"):
+        return
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
+    with contextlib.suppress(KeyboardInterrupt):
+        while not is_shutting_down() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    if is_shutting_down() and coordinator.accepted(cell):
+        raise EzpzError(
+            "The kernel is shutting down, and the cell goes on: %ezpz_cluster attach finds it."
+        ) from None
 
 
 def _ask_user(prompt: Prompt) -> str | None:
