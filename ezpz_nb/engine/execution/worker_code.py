@@ -112,7 +112,7 @@ def loads(data: bytes) -> Any:
     item = pickle.loads(data)
     for place, given in list(_given.items()):  # only now is each value whole
         if not given.digest:
-            _given[place] = given._replace(digest=digest(given.value))
+            _given[place] = _Given(given.cell, given.value, digest(given.value))
     return item
 
 
