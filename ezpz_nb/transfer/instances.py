@@ -66,7 +66,7 @@ def _family(cls: type, nested: bool = True) -> Iterator[type]:
 
 def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str, set[type]]:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    barren = {id(namespace), id(shell), id(namespace.get("_oh"))}
+    barren = {id(namespace), id(shell), id(namespace.get("Out"))}
     holders = {}
     for name in sorted(name for name in list(namespace) if not _HISTORY.fullmatch(name)):
         found, seen = _search(namespace.get(name), kinds, barren)
