@@ -22,7 +22,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str})
 _CODE_PARTS = "code consts names varnames freevars argcount posonlyargcount kwonlyargcount exceptiontable"
 # Python's own notes and caches. A dataclass's __doc__ may hold addresses.
 _INCIDENTAL = frozenset(
-    {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}
+    {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__"}
 )
 
 

@@ -73,7 +73,9 @@ class _Packer(cloudpickle.Pickler):
         setter, attributes, members = parts.content
         own = own_attributes(cls)  # the receiver puts on hooks of its own
         attributes = {
-            key: own.get(key, each) for key, each in attributes.items() if key in own or not is_hook(each)
+            key: own[key] if is_hook(each) else each
+            for key, each in attributes.items()
+            if key in own or not is_hook(each)
         }
         state = (_ARRIVAL, (setter, attributes, members), outer)
         return Arrival.build, (_ARRIVAL, sent, parts.frame), state, None, None, Arrival.fill
