@@ -1,4 +1,4 @@
-"""Tells a kept cluster's ranks what has been shown of their output. They keep the rest for the next kernel."""
+"""Tells a kept cluster's ranks what has been shown of their output, so that they keep the rest."""
 
 from __future__ import annotations
 
