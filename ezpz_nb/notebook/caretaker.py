@@ -5,6 +5,7 @@ It follows the running cell, repairs its faults and takes the snapshots that fal
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
@@ -25,8 +26,9 @@ _POLL_SECONDS = 0.2
 class _Caretaker(Cluster):
     def serve(self, folder: ClusterDir) -> None:
         divert_output(output := Unattended(folder.path))
-        ranks = self._new_ranks()
-        self._follow(ranks, self._new_cell(), *attaching.connect(ranks, folder))
+        ranks, cell = self._new_ranks(), self._new_cell()
+        cell.dashboard.TEXT_EVERY = math.inf  # a night's lines of metrics would bury what the cell prints
+        self._follow(ranks, cell, *attaching.connect(ranks, folder))
         while not folder.is_wanted():
             self._tell_of_end(output)
             time.sleep(_POLL_SECONDS)

@@ -195,7 +195,7 @@ if rank < 3: dist.all_reduce(torch.ones(1), group=three)"""
     assert "line 4: if rank < 3" in cell.text and "rank 3: has finished the cell" in cell.text
     assert "rank 1: running at In[" in cell.text and "line 3: while rank == 1" in cell.text
     flag.touch()
-    assert nb4.finish(cell).ok and "went on" in cell.text
+    assert nb4.finish(cell).ok and "Some ranks" not in cell.text
     on_ranks(nb4, "dist.destroy_process_group(three)")
 
 

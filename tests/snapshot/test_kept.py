@@ -185,13 +185,13 @@ def test_a_notebook_keeps_its_ranks_and_their_output_over_restarts(keep, new_ker
 
 def test_a_time_out_and_a_question_outlive_the_kernel(keep, new_kernel):
     first = keep()
-    begin(first, "time.sleep(600)", "--timeout 4")
+    begin(first, "time.sleep(600)", "--timeout 3 --background")
     folder, _ = kill(first)
     eventually((folder.path / "unattended-error.json").exists)
     second = new_kernel()
     said = second.run("%ezpz_cluster attach").text
     assert (
-        "Stopped by --timeout after 4 s" in said and "time.sleep(600)" in said and "cell was stopped" in said
+        "Stopped by --timeout after 3 s" in said and "time.sleep(600)" in said and "cell was stopped" in said
     )
 
     second.send("%distributed answer = input('which?')")

@@ -47,4 +47,6 @@ class Unattended(Output):
         with path.open(encoding="utf-8", errors="replace") as file:
             lines = deque(enumerate(file), _SHOWN_LINES)
         left_out = f" ({lines[0][0]} earlier lines are in {path})" if lines and lines[0][0] else ""
-        return f"While no kernel was attached{left_out}:\n" + "".join(line for _, line in lines)
+        return f"While no kernel was attached, and just before{left_out}:\n" + "".join(
+            line for _, line in lines
+        )
