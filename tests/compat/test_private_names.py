@@ -25,10 +25,11 @@ NEEDED = [
     if names.since <= abilities.torch_version() < names.before
     for name in names.names.split()
 ]
-# The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's and anywidget's; and suffixes.
+# The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's, anywidget's, Lightning's; and suffixes.
 NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
-_purge_stalled_registration _available _hooks _backward _state_dict _poll"""
+_purge_stalled_registration _available _hooks _backward _state_dict _poll
+_LoggerConnector _batches_that_stepped _progress _stepped"""
 
 
 def private_names(path):

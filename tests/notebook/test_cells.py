@@ -189,7 +189,6 @@ def test_different_errors_are_each_told(nb):
     [
         ("x = (", "SyntaxError"),
         ("import sys; sys.exit(3)", "SystemExit"),
-        ("exit('why')", "SystemExit"),
         ("%no_such_magic", "no_such_magic"),
         ("%time 1 / 0", "ZeroDivisionError"),
         ("%%capture\n1 / 0", "ZeroDivisionError"),

@@ -212,6 +212,13 @@ def test_transformers_goes_on_from_a_fault_as_if_unbroken(ranks, fault):
     assert by_rank(ranks, "flat(trainer.model) == unbroken") == [True, True]
 
 
+def test_transformers_saves_after_a_fault_just_after_a_report(ranks):
+    failing = "trainer.compute_loss = lambda *a, own=trainer.compute_loss, **k: 1 / 0 if (rank, trainer.state.global_step) == (1, 4) else own(*a, **k)"
+    fails_on_ranks(ranks, f"trainer = hf_trainer(gradient_accumulation_steps=2); {failing}\ntrainer.train()")
+    on_ranks(ranks, "trainer._save_checkpoint(trainer.model, trial=None)")
+    assert by_rank(ranks, "trainer.state.global_step") == [4, 4]
+
+
 def test_the_manuals_cells(ranks):
     ranks.run(cells_under("From Hugging Face")[0])
     assert len(table(ranks, "loss")) == 10

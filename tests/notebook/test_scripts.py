@@ -42,7 +42,8 @@ def script(nb, tmp_path):
 def test_a_script_runs_again_and_leaves_its_variables_and_earlier_models(nb, script):
     on_ranks(nb, "earlier = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))")
     on_ranks(nb, f"{script} --lr 0.25\nfirst = scale")
-    assert on_ranks(nb, "lr = 0.5\n%run -m a_script --lr {lr}\nprint('on')").text == "[0-1] on\n"
+    said = on_ranks(nb, "lr = 0.5\n%run -m a_script --lr {lr}\nprint('on')").text
+    assert said.startswith("[0-1] on\n[0-1] `Scale` has a new definition, but `first`")
     assert by_rank(nb, "[each(torch.ones(1)).item() for each in (first, scale)]") == [[0.25, 0.5]] * 2
     assert by_rank(nb, "args.lr, sys.argv, __spec__") == [(0.5, [""], None)] * 2
     on_ranks(nb, "earlier(torch.tensor([2.0 * rank])).backward()")
@@ -78,6 +79,7 @@ def test_a_script_with_bad_syntax_says_where(nb, script, tmp_path):
 
 def test_exiting_with_zero_ends_a_cell_well(nb):
     assert on_ranks(nb, "import sys; print(1); sys.exit(0); print(2)").text == "[0-1] 1\n"
+    assert on_ranks(nb, "exit(); print(2)").text == ""
 
 
 @pytest.mark.faults

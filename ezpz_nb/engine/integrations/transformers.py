@@ -23,7 +23,11 @@ def _log(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None
 def _train(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
     if trainer.args.world_size > 1:
         keep_step_count(trainer, _counters)
-    return pass_on(method, trainer, *arguments, **options)
+    try:
+        return pass_on(method, trainer, *arguments, **options)
+    finally:
+        # It is the integer 0 just after a report. Gathered with another rank's float, it would crash gloo.
+        trainer.current_flos = float(trainer.current_flos)
 
 
 def _counters(trainer: Any) -> list[tuple[Any, str]]:
