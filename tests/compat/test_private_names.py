@@ -29,7 +29,7 @@ NEEDED = [
 NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
 _purge_stalled_registration _available _hooks _backward _state_dict _poll
-_LoggerConnector _batches_that_stepped _progress _stepped"""
+_reloader _LoggerConnector _batches_that_stepped _progress _stepped"""
 
 
 def private_names(path):

@@ -50,3 +50,8 @@ def train(kernel):
 
 def count_ranks(kernel):
     return kernel.run("%distributed print(ezpz.all_reduce(1))").text.split()[-1]
+
+
+def assert_children_are_alone(kernel):
+    child = "[sys.executable, '-c', 'from mpi4py import MPI; assert MPI.COMM_WORLD.size == 1']"
+    kernel.run(f"%distributed import subprocess, sys; subprocess.run({child}, check=True, timeout=30)")

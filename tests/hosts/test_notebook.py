@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.hosts.lab import IN_A_STEP, SALLOC
-from tests.hosts.notebook import count_ranks, kernel_on, train
+from tests.hosts.notebook import assert_children_are_alone, count_ranks, kernel_on, train
 from tests.notebook.helpers import eventually
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(240)]
@@ -45,6 +45,7 @@ def test_two_nodes_with_two_gpus_each_train(lab, tmp_path, step, launcher):
     with kernel_on(lab, "login", tmp_path, *SALLOC, "--gres=gpu:2", "--time=90", *step) as kernel:
         start(kernel, "--launcher srun" if launcher == "srun" else "")
         assert train(kernel) == TWO_BY_TWO
+        assert_children_are_alone(kernel)
         proxies = [words for words in lab.strays() if words[0].endswith("hydra_pmi_proxy")]
         assert len(proxies) == (0 if launcher == "srun" else 2)
         assert re.search(r"The job has 1:2\d:\d\d left", kernel.run("%ezpz_cluster status").text)

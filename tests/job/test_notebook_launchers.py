@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.hosts.notebook import count_ranks
+from tests.hosts.notebook import assert_children_are_alone, count_ranks
 from tests.support.kernel import Kernel
 
 
@@ -26,6 +26,7 @@ def test_open_mpi(kernel):
     kernel.run("%ezpz_cluster start -n 3 --launcher openmpi")
     assert count_ranks(kernel) == "3"
     assert "Open MPI" in kernel.run("%distributed from mpi4py import MPI; print(MPI.get_vendor())").text
+    assert_children_are_alone(kernel)
     assert_survivors_stay(kernel)
 
 
