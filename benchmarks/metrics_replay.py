@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.bench import Row
 from ezpz_nb.history.pipeline import sender
-from ezpz_nb.history.pipeline.batch import encode, make_batch
+from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
 from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
@@ -64,7 +64,7 @@ def replay(ranks: int = 1024, seconds: float = 20, rate: float = 10, metrics: in
     dashboard = CellDashboard(SeenRuns(), browser, lambda: status, lambda: browser.now, browser.sleep)
     dashboard.feed_page = lambda _, state, __: browser.receive(state)
     random, keys = np.random.default_rng(0), [f"metric{index}" for index in range(metrics)]
-    axes: list[dict[str, Any]] = [{} for _ in range(ranks)]
+    axes = [Axes() for _ in range(ranks)]
     logged = [0] * ranks
     period, ticks = round(batch_interval(ranks) / TICK), round(seconds / TICK)
     spent = {"rank 0": 0.0, "kernel": 0.0}

@@ -39,6 +39,9 @@ class History:
     `outdir` is for W&B's and MLflow's local files, and is the default `report_dir`.
     """
 
+    _given = 0  # the last step that a call named
+    _counted: tuple[str, ...] | None = None  # the metrics with which the count began to run by itself
+
     def __init__(
         self,
         keys: Iterable[str] | None = None,
@@ -247,29 +250,46 @@ class History:
         if "step" in row:
             named = row.pop("step")
             step = named if step is None else step
-        any_named = bool(row)
+        any_named = bool(row)  # a step of missing values counts too, so that the ranks stay lined up
         missing: tuple[str, ...] = ()
         for key, value in row.items():
+            if type(value) is float:
+                continue
             if value is None:
                 missing += (key,)
-            elif type(value) is not float:
+            else:
                 row[key] = value = values.to_scalar(key, value)
                 if type(value) is not float and type(value) is not int:
                     service.has_device_values = True
-        for key in missing:
-            del row[key]
-        if step is None:
-            step = row.get("iter", row.get("train/iter"))
-            step = step if type(step) is int else self._next_step
-        if type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
-            step = values.to_step(step)
-        if any_named:  # a step of missing values counts too, so that the ranks stay lined up
-            self._next_step = step + 1
+        if missing:
+            for key in missing:
+                del row[key]
+        if step is None and type(step := row.get("iter", row.get("train/iter"))) is not int:
+            step = self._next_step
+            if any_named:
+                self._next_step = step + 1
+                if self._counted is None:
+                    self._counted = tuple(row)
+        else:
+            if type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
+                step = values.to_step(step)
+            if any_named:
+                if self._counted is None or self._takes_over(step, row):
+                    self._next_step = step + 1
+                self._given = step
         if row:
             service.pending.append((self._stream, step, time(), row))
             if not service.awake or len(service.pending) > PENDING_LIMIT:
                 service.attend()
         return step  # type: ignore[no-any-return]
+
+    def _takes_over(self, step: int, row: dict[str, Any]) -> bool:
+        """Whether the count goes on from this step. It does not from another count, such as the epoch."""
+        followed = self._next_step <= 2 * (self._given + 1)  # given steps took it most of the way
+        starts_again = followed and step < self._given
+        if step >= self._next_step - 1 or starts_again or any(key in row for key in self._counted or ()):
+            self._counted = None
+        return self._counted is None
 
     def _table(self) -> Table:
         from ezpz_nb.history.storage.table import Table

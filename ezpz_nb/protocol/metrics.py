@@ -29,6 +29,8 @@ class CurveView(TypedDict):
     rank: int  # whose line is drawn: the lowest rank that logged this metric
     ranks: int  # how many ranks logged it
     step: int
+    count: int  # how many values the line has
+    shifts: list[list[int]]  # pairs: from this x on, a point's step is its x less this much
     latest: str
     spread: str  # mean and standard deviation over the ranks, at one step
     flag: Flag | None
@@ -45,6 +47,7 @@ class RunFile(TypedDict):
 
 class RunView(RunFile):
     step: int
+    x: int  # where that step is drawn
     rate: float | None  # steps a second
     curves: list[CurveView]
     hidden: int  # metrics that have no panel

@@ -6,7 +6,7 @@ import sys
 import textwrap
 import time
 
-from ezpz_nb.history.pipeline.batch import make_batch
+from ezpz_nb.history.pipeline.batch import Axes, make_batch
 from ezpz_nb.history.pipeline.gatherer import Run, RunOptions, make_snapshot
 
 
@@ -40,7 +40,7 @@ def gathered(rows_by_rank, name="run"):
     """The Run that rank 0 makes of `{rank: [(step, metrics), ...]}`."""
     run = Run(name, len(rows_by_rank), RunOptions())
     for rank, rows in rows_by_rank.items():
-        run.add(make_batch("key", name, rank, [(step, step / 50, metrics) for step, metrics in rows], {}))
+        run.add(make_batch("key", name, rank, [(step, step / 50, metrics) for step, metrics in rows], Axes()))
     return run
 
 
@@ -49,6 +49,7 @@ def snapshot(rows_by_rank, name="run"):
 
 
 def picture_in(html):
+    """The first panel."""
     return base64.b64decode(re.search(r'src="data:image/svg\+xml;base64,([^"]+)"', html)[1]).decode()
 
 

@@ -15,7 +15,7 @@ from tests.metrics.helpers import gathered, snapshot
 
 
 def add(curve, rank, steps, values):
-    curve.add(rank, np.array([steps, steps, values], dtype=float), (steps[0], steps[-1]))
+    curve.add(rank, np.array([steps, steps, values, steps], dtype=float), (steps[0], steps[-1]))
 
 
 def test_the_spread_compares_the_ranks_at_one_step():

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
-from ezpz_nb.history.pipeline.batch import decode, encode, make_batch
+from ezpz_nb.history.pipeline.batch import Axes, decode, encode, make_batch
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.storage.table import Table
 
@@ -29,7 +29,7 @@ def refuse(constant):
 
 @given(st.dictionaries(st.text(max_size=8), st.floats() | st.integers(-(2**63), 2**63 - 1), min_size=1))
 def test_a_row_is_strict_json_and_reads_back_exactly(metrics):
-    batch = decode(encode(make_batch("run", None, 3, [(7, 1.0, metrics)], {})))
+    batch = decode(encode(make_batch("run", None, 3, [(7, 1.0, metrics)], Axes())))
     json.loads(batch.text, parse_constant=refuse)
     ((step, rank, _, read),) = runfile.parse_rows(enumerate([batch.text.decode()]), "test")
     assert (step, rank, repr(read)) == (7, 3, repr(metrics))

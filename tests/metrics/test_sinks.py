@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ezpz_nb as ezpz
-from ezpz_nb.history.pipeline.batch import make_batch
+from ezpz_nb.history.pipeline.batch import Axes, make_batch
 from ezpz_nb.history.sinks.tracker import Tracker
 from tests.metrics.helpers import eventually, launch
 
@@ -31,9 +31,9 @@ def test_a_sink_gets_each_step_once_with_the_ranks_combined():
     tracker = Tracker([sink], world_size=3)
     for rank in (2, 0, 1):
         rows = [(step, 0.0, {"x": float(values[rank, step])}) for step in range(4)]
-        tracker.add(rank, make_batch("run", None, rank, rows, {}).series)
+        tracker.add(rank, make_batch("run", None, rank, rows, Axes()).series)
     eventually(lambda: len(sink.rows) == 4)
-    tracker.add(1, make_batch("run", None, 1, [(9, 0.0, {"late": 1})], {}).series)
+    tracker.add(1, make_batch("run", None, 1, [(9, 0.0, {"late": 1})], Axes()).series)
     tracker.finish()
     assert [step for step, _ in sink.rows] == [0, 1, 2, 3, 9] and sink.finished == 1
     for step, row in sink.rows[:4]:

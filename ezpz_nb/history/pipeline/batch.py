@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ezpz_nb.history.storage.curve import Axis
 from ezpz_nb.history.storage.runfile import format_row
+from ezpz_nb.history.storage.timeline import Timeline
 
 Row = tuple[int, float, dict[str, Any]]  # step, time, metrics
 
@@ -20,22 +21,30 @@ class Batch:
     name: str | None
     rank: int
     text: bytes  # the lines for the run's file: each rank formats its own, to spare rank 0
-    series: dict[str, np.ndarray]  # by key, three rows: x, step, value
+    series: dict[str, np.ndarray]  # by key, four rows: x on its own `Axis`, step, value, x in the run
     times: dict[str, tuple[float, float]]  # by key, when its first and last value were logged
 
 
-def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: dict[str, Axis]) -> Batch:
+@dataclass
+class Axes:
+    """How far one rank has come in a run, from one batch to the next."""
+
+    run: Timeline = field(default_factory=Timeline)
+    by_key: dict[str, Axis] = field(default_factory=dict)
+
+
+def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: Axes) -> Batch:
     by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = {}
-    lines = []
+    lines, place = [], axes.run.place
     for order, (step, time, metrics) in enumerate(rows):
         keys, values = tuple(metrics), tuple(metrics.values())
         lines.append(format_row(step, rank, time, keys, values))
-        by_keys.setdefault(keys, []).append((order, time, step, *values))
+        by_keys.setdefault(keys, []).append((order, time, step, place(step, keys).shift, *values))
     parts: dict[str, list[np.ndarray]] = {}
     for keys, records in by_keys.items():
         table = np.array(records, dtype=np.float64).T
-        for index, key in enumerate(keys, 3):
-            parts.setdefault(key, []).append(table[[0, 1, 2, index]])
+        for index, key in enumerate(keys, 4):
+            parts.setdefault(key, []).append(table[[0, 1, 2, index, 3]])
     series, times = {}, {}
     for key, pieces in parts.items():
         table = pieces[0]
@@ -43,7 +52,8 @@ def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: dic
             table = np.concatenate(pieces, axis=1)
             table = table[:, np.argsort(table[0])]
         times[key] = (float(table[1, 0]), float(table[1, -1]))
-        table[1] = axes.setdefault(key, Axis()).place(table[2])
+        table[1] = axes.by_key.setdefault(key, Axis()).place(table[2])
+        table[4] += table[2]
         series[key] = table[1:]
     return Batch(run, name, rank, "".join(lines).encode("ascii"), series, times)
 
@@ -65,9 +75,9 @@ def decode(message: bytes) -> Batch:
         for key, count, first, last in keys:
             if count < 1:
                 raise ValueError("an empty series")
-            series[str(key)] = np.frombuffer(message, "<f8", 3 * count, offset).reshape(3, count)
+            series[str(key)] = np.frombuffer(message, "<f8", 4 * count, offset).reshape(4, count)
             times[str(key)] = (float(first), float(last))
-            offset += 24 * count
+            offset += 32 * count
         return Batch(
             str(run), None if name is None else str(name), int(rank), message[offset:], series, times
         )

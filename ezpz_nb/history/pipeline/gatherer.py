@@ -163,7 +163,8 @@ class Run(RunCurves):
         if not self.claimed:
             self.claimed, self._legs, self.curves = True, runfile.Legs(), {}
             try:
-                self.curves = Table.from_rows(self.rows(), legs=self._legs).to_run("").curves
+                earlier = Table.from_rows(self.rows(), legs=self._legs).to_run("")
+                self.curves, self.leg_shifts = earlier.curves, earlier.leg_shifts
             except UsageError as error:
                 warn(f"The chart will lack the run's earlier rows. {error}")
 

@@ -205,7 +205,7 @@ class Service:
         return batch_interval(self.world_size)
 
     def _pack(self) -> None:
-        from ezpz_nb.history.pipeline.batch import encode, make_batch
+        from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
 
         left = len(self.pending)
         while left:
@@ -220,6 +220,7 @@ class Service:
                 for stream, rows in by_stream.items():
                     if self.has_device_values:
                         read_device_values(metrics for _, _, metrics in rows)
+                    stream.axes = stream.axes or Axes()
                     batch = make_batch(stream.key, stream.name, self.rank, rows, stream.axes)
                     if stream.resuming:
                         batch = self._resume(stream, batch, rows[0])

@@ -11,8 +11,8 @@ from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.storage.spill import Spill
 
 if TYPE_CHECKING:
+    from ezpz_nb.history.pipeline.batch import Axes
     from ezpz_nb.history.pipeline.gatherer import Run
-    from ezpz_nb.history.storage.curve import Axis
 
 
 class Stream:
@@ -28,7 +28,7 @@ class Stream:
         self.keeps_rows = True
         self.resuming = False  # it comes from a snapshot, and has packed no row yet
         self.own_sinks: list[Any] = []  # which then take over from the run's
-        self.axes: dict[str, Axis] = {}
+        self.axes: Axes | None = None  # made with the first batch, which is when NumPy loads
         self._rows = Spill(1 << 18)
 
     def keep(self, text: bytes) -> None:

@@ -19,7 +19,7 @@ from ezpz_nb.protocol.errors import UsageError
 if TYPE_CHECKING:
     import numpy as np
 
-    # A row for the sinks alone, or a rank and its series: by key, the three rows x, step and value.
+    # A row for the sinks alone, or a rank and its series: by key, rows that begin with x, step and value.
     _Item = dict[str, Any] | tuple[int, Mapping[str, np.ndarray]]
 
 _BACKLOG_LIMIT = 1_000_000  # values
@@ -155,7 +155,7 @@ class Tracker:
                 continue
             rank, logged = item
             for key, series in logged.items():
-                for x, step, value in series.T.tolist():
+                for x, step, value in series[:3].T.tolist():
                     by_rank = self._open.setdefault((x, step), (now, {}))[1].setdefault(key, {})
                     self._taken += rank in by_rank  # logged twice at one step: the later value stands
                     by_rank[rank] = value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from array import array
 from collections import deque
 
 import numpy as np
@@ -17,21 +18,61 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 # A bucket stands for a stretch of x. The band covers all ranks, and the rest is the line's rank alone.
 # Buckets merge in any order, so ranks need not be in step.
-X, LOW, HIGH, X_AT_MIN, MIN, X_AT_MAX, MAX, SUM, COUNT = range(9)
+# Here x is on the metric's own `Axis`, which is alike on all ranks whatever else they log. Each extreme
+# of the line also has its step, and the shift that takes it to the run's axis, where it is drawn.
+X, LOW, HIGH, X_AT_MIN, MIN, SHIFT_AT_MIN, STEP_AT_MIN = range(7)
+X_AT_MAX, MAX, SHIFT_AT_MAX, STEP_AT_MAX, SUM, COUNT = range(7, 13)
 
 
 class Axis:
-    """Where one metric's steps are drawn. When steps start again, as in each epoch, x goes on."""
+    """Keeps one metric's values apart. When steps start again, as in each epoch, x goes on."""
 
     def __init__(self) -> None:
         self.step = -np.inf
         self.offset = 0.0
+        self.moved = False
 
     def place(self, steps: np.ndarray) -> np.ndarray:
         falls = np.concatenate(([self.step], steps[:-1])) - steps
-        offsets = self.offset + np.cumsum(np.where(falls > 0, falls + 1, 0))
+        again = falls > 0
+        if not self.moved:  # a metric that is always at one step is logged once a pass
+            moved = np.logical_or.accumulate((falls != 0) & np.isfinite(falls))
+            again, self.moved = again | ((falls == 0) & ~moved), bool(moved[-1])
+        offsets = self.offset + np.cumsum(np.where(again, falls + 1, 0))
         self.step, self.offset = steps[-1], offsets[-1]
         return steps + offsets
+
+
+class _Passes:
+    """Ranks may end a pass or a leg at different steps, so all begin the next where the first one does."""
+
+    def __init__(self) -> None:
+        self._end = (-math.inf, -math.inf)  # the furthest x of any rank, and its step
+        self._offsets: dict[int, array[float]] = {}  # by leg and pass
+        self._ranks: dict[int, tuple[int, int, float]] = {}  # each one's leg, pass and own offset
+
+    def align(self, rank: int, leg: int, x: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        far, far_step = self._end
+        if leg not in self._offsets:
+            first = 0 if far == -math.inf else far + 1 - steps[0] if steps[0] < far_step else far - far_step
+            self._offsets[leg] = array("d", [first])
+        offsets, (its_leg, lap, offset) = self._offsets[leg], self._ranks.get(rank, (leg, 0, 0.0))
+        if its_leg != leg:
+            lap, offset = 0, 0.0
+        if x[-1] - steps[-1] == offset:
+            x = steps + offsets[lap]
+        else:
+            own = x - steps
+            begins = np.diff(own, prepend=offset) != 0
+            laps = lap + np.cumsum(begins)
+            for at in np.flatnonzero(begins & (laps >= len(offsets))).tolist():
+                reached = max(far, steps[at - 1] + offsets[-1]) if at else far
+                offsets.append(reached + 1 - steps[at])
+            x = steps + np.array(offsets[lap : laps[-1] + 1])[laps - lap]
+            lap, offset = int(laps[-1]), float(own[-1])
+        self._ranks[rank] = (leg, lap, offset)
+        self._end = max(self._end, (float(x[-1]), float(steps[-1])))
+        return x
 
 
 def _merge(buckets: np.ndarray, width: float) -> np.ndarray:
@@ -43,9 +84,9 @@ def _merge(buckets: np.ndarray, width: float) -> np.ndarray:
     merged[LOW] = np.minimum.reduceat(buckets[LOW], starts)
     merged[HIGH] = np.maximum.reduceat(buckets[HIGH], starts)
     for pick, value, place in ((np.minimum, MIN, X_AT_MIN), (np.maximum, MAX, X_AT_MAX)):
-        merged[value] = pick.reduceat(buckets[value], starts)
-        places = np.where(buckets[value] == merged[value][group], buckets[place], np.inf)
-        merged[place] = np.minimum.reduceat(places, starts)
+        is_extreme = buckets[value] == pick.reduceat(buckets[value], starts)[group]
+        first = np.minimum.reduceat(np.where(is_extreme, np.arange(len(group)), len(group)), starts)
+        merged[place : place + 4] = buckets[place : place + 4, first]
     merged[SUM:] = np.add.reduceat(buckets[SUM:], starts, axis=1)
     return merged
 
@@ -66,7 +107,7 @@ class _Sample:
     def add(self, rank: int, series: np.ndarray, latest: dict[int, tuple[float, float]]) -> None:
         if rank in self._found or series[0, -1] < self._wanted_x:
             return
-        self._found[rank] = series[1:, np.searchsorted(series[0], self._wanted_x)].tolist()
+        self._found[rank] = series[1:3, np.searchsorted(series[0], self._wanted_x)].tolist()
         if len(self._found) == len(latest):
             self.step = int(self._found[min(self._found)][0])
             self.values, self._found = [value for _, value in self._found.values()], {}
@@ -79,33 +120,40 @@ class Curve:
         self.rank = -1  # whose line is drawn
         self.count = 0
         self.step = 0
+        self.x = -math.inf  # where that step is drawn
         self.restarts = False
         self.flag: Flag | None = None
         self.latest: dict[int, tuple[float, float]] = {}  # by rank: x and value
         self.clock: deque[tuple[float, float]] = deque(maxlen=20)  # recent times, and the line's x then
-        self._end = (-math.inf, -math.inf)  # the furthest x of any rank, and its step
-        self._shifts: dict[int, float] = {0: 0}  # by leg, what is added to x
+        self._leg = 0
+        self._flagged_at = (math.inf, 0)
+        self._passes = _Passes()
         self._sample = _Sample()
         self._width = 1
-        self._buckets = np.empty((9, 0))
+        self._buckets = np.empty((COUNT + 1, 0))
         self._pending: list[tuple[int, np.ndarray]] = []
         self._pending_size = 0
 
     def add(self, rank: int, series: np.ndarray, times: tuple[float, float], leg: int = 0) -> None:
-        if leg:
-            series = np.vstack([series[0] + self._shift(leg, series), series[1:]])
-        x, step, value = series[:, -1].tolist()
-        self._end = max(self._end, (x, step))
+        """`series` has four rows: x on the metric's own `Axis`, step, value, and x in the run."""
+        series = series.copy()
+        series[0] = self._passes.align(rank, leg, series[0], series[1])
+        x, step, value, _ = series[:, -1].tolist()
         self.latest[rank] = (x, value)
         self._sample.add(rank, series, self.latest)
         if self.rank < 0 or rank < self.rank:
-            self.rank, self.count = rank, 0
+            self.rank, self.count, self.x = rank, 0, -math.inf
             self.clock.clear()
             _forget_line(self._buckets, slice(None))
         if rank == self.rank:
+            if leg != self._leg:
+                self._leg = leg
+                self.clock.clear()
+            series[3] = np.maximum.accumulate(np.maximum(series[3], self.x))  # a line never turns back
             self.count += series.shape[1]
-            self.step, self.restarts = int(step), x != step
-            self.clock.extend(((times[0], float(series[0, 0])), (times[1], x)))
+            self.step, self.x = int(step), float(series[3, -1])
+            self.restarts = self.x != step
+            self.clock.extend(((times[0], float(series[3, 0])), (times[1], self.x)))
         finite = np.isfinite(series[2])
         if not finite.all():
             self._note_not_finite(rank, series[:, ~finite])
@@ -122,28 +170,22 @@ class Curve:
         return (x_now - x_then) / (now - then) if now > then and x_now > x_then else None
 
     def view(self, buckets: int) -> CurveView:
-        origin, points = self._points(buckets)
+        origin, points, shifts = self._points(buckets)
+        if len(shifts) > max(4, buckets // 8):  # they take as much room as the points
+            origin, points, shifts = self._points(max(2, buckets // 2))
         return CurveView(
             key=plain(self.key, 80),
             rank=self.rank,
             ranks=len(self.latest),
             step=self.step,
+            count=self.count,
+            shifts=shifts,
             latest=format_number(self.latest[self.rank][1]),
             spread=self._spread(),
             flag=self.flag,
             origin=origin,
             points=base64.b64encode(points.astype("<f4").tobytes()).decode("ascii"),
         )
-
-    def _shift(self, leg: int, series: np.ndarray) -> float:
-        """Ranks may have ended the last leg at different steps, so all go on from the furthest."""
-        if leg not in self._shifts:
-            axis, (x, step) = Axis(), self._end
-            if self.latest:
-                axis.step, axis.offset = step, x - step
-            self._shifts[leg] = float(axis.place(series[1, :1])[0] - series[0, 0])
-            self.clock.clear()
-        return self._shifts[leg]
 
     def _spread(self) -> str:
         level = len({x for x, _ in self.latest.values()}) == 1
@@ -155,44 +197,49 @@ class Curve:
         return text if level else f"{text} at step {self._sample.step}"
 
     def _note_not_finite(self, rank: int, bad: np.ndarray) -> None:
-        x, step, value = bad[:, 0].tolist()
-        first = Flag(value=format_number(value), step=int(step), x=int(x), rank=rank, count=0)
-        count = bad.shape[1]
-        if self.flag is not None:
-            count += self.flag["count"]
-            first = min(first, self.flag, key=lambda flag: (flag["x"], flag["rank"]))
-        self.flag = {**first, "count": count}
+        own, step, value, x = bad[:, 0].tolist()
+        count = bad.shape[1] + (self.flag["count"] if self.flag else 0)
+        if self.flag is None or (own, rank) < self._flagged_at:
+            self._flagged_at = (own, rank)
+            self.flag = Flag(value=format_number(value), step=int(step), x=int(x), rank=rank, count=0)
+        self.flag = {**self.flag, "count": count}
 
     def _fold(self) -> None:
         pending, self._pending, self._pending_size = self._pending, [], 0
         sizes = [series.shape[1] for _, series in pending]
         if not sum(sizes):
             return
-        x, _, value = np.concatenate([series for _, series in pending], axis=1)
+        x, step, value, drawn = np.concatenate([series for _, series in pending], axis=1)
         value = np.clip(value, -_FLOAT32_MAX, _FLOAT32_MAX)
-        fresh = np.stack([x, value, value, x, value, x, value, value, np.ones_like(x)])
+        fresh = np.stack([x, value, value, *(x, value, drawn - x, step) * 2, value, np.ones_like(x)])
         _forget_line(fresh, np.repeat([rank != self.rank for rank, _ in pending], sizes))
         buckets = np.concatenate([self._buckets, fresh], axis=1)
         while np.ptp(buckets[X]) >= KEPT_BUCKETS * self._width:
             self._width *= 2
         self._buckets = _merge(buckets, self._width)
 
-    def _points(self, limit: int) -> tuple[int, np.ndarray]:
+    def _points(self, limit: int) -> tuple[int, np.ndarray, list[list[int]]]:
         self._fold()
         buckets = self._buckets
         if not buckets.size:
-            return 0, np.empty((0, 7))
+            return 0, np.empty((0, 7)), []
         if buckets.shape[1] > limit:
             slots = np.ptp(buckets[X] // self._width) + 1
             buckets = _merge(buckets, self._width * math.ceil(slots / (limit - 1)))
-        origin = buckets[X, 0]
         lined = buckets[COUNT] > 0
-        low = np.where(lined, buckets[[X_AT_MIN, MIN]], [buckets[X], np.full(len(lined), np.nan)])
-        high = np.where(lined, buckets[[X_AT_MAX, MAX]], low)
+        # Where only other ranks have values, the band moves as the line does beside it.
+        beside = buckets[[X_AT_MIN, SHIFT_AT_MIN]][:, lined] if lined.any() else np.zeros((2, 1))
+        starts = buckets[X] + np.rint(np.interp(buckets[X], beside[0], beside[1]))
+        blank = np.stack([starts, np.full(len(lined), np.nan), *np.zeros((2, len(lined)))])
+        low = np.where(lined, buckets[X_AT_MIN : X_AT_MIN + 4], blank)
+        high = np.where(lined, buckets[X_AT_MAX : X_AT_MAX + 4], blank)
+        low[0], high[0] = low[0] + low[2], high[0] + high[2]
         rises = low[0] <= high[0]
+        first, second = np.where(rises, low, high), np.where(rises, high, low)
+        origin = min(starts[0], first[0, 0])
         mean = buckets[SUM] / np.where(lined, buckets[COUNT], np.nan)
-        points = np.vstack(
-            [np.where(rises, low, high), np.where(rises, high, low), mean, buckets[[LOW, HIGH]]]
-        )
+        points = np.vstack([first[:2], second[:2], mean, buckets[[LOW, HIGH]]])
         points[[0, 2]] -= origin
-        return int(origin), points.T
+        x, step = np.stack([first, second], axis=2)[[0, 3]][:, lined].reshape(2, -1)
+        shifts = np.stack([x, x - step], axis=1)[np.diff(x - step, prepend=0) != 0]
+        return int(origin), points.T, shifts.astype(np.int64).tolist()

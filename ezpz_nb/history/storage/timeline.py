@@ -1,0 +1,63 @@
+"""Puts all metrics of one rank along one axis, also when the step starts again or goes back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+_COUNTERS = ("iter", "epoch")
+
+
+def is_counter(key: str) -> bool:
+    return key.rpartition("/")[2] in _COUNTERS
+
+
+@dataclass
+class Place:
+    """Where a call of `log` belongs. It is drawn at `step + shift`."""
+
+    lap: int  # how many passes came before
+    shift: int
+    step: float
+    repeat: int = 0  # how many rows of this pass have the same step
+
+
+class Timeline:
+    """Takes a rank's calls in order. A pass begins when a metric goes back; the others join it as they come."""
+
+    def __init__(self) -> None:
+        self._keys: tuple[str, ...] = ()
+        self._last = Place(0, 0, -math.inf)
+        self._by_key: dict[str, Place] = {}
+        self._shift = 0  # of the present pass
+        self._start = self._end = -math.inf  # where that begins on the axis, and the furthest point so far
+
+    def place(self, step: int, keys: tuple[str, ...]) -> Place:
+        """The result holds only until the next call."""
+        last = self._last
+        if step > last.step and keys == self._keys:
+            last.step, last.repeat = step, 0
+            return last
+        self._end = max(self._end, last.step + last.shift)
+        known = {key: self._by_key[key] for key in keys if key in self._by_key}
+        here = [place for place in known.values() if place.lap == last.lap]
+        if any(step < place.step or step == place.step < last.step for place in here):
+            self._start = self._end + 1
+            self._shift = int(self._start) - step
+            new = Place(last.lap + 1, self._shift, step)
+        else:
+            own = next((place for key, place in known.items() if not is_counter(key)), None)
+            repeat = max((place.repeat + 1 for place in here if place.step == step), default=0)
+            new = Place(last.lap, self._shift_for(step, own), step, repeat)
+        self._keys, self._last = keys, new
+        for key in keys:
+            self._by_key[key] = new
+        return new
+
+    def _shift_for(self, step: int, own: Place | None) -> int:
+        """A metric whose steps count through all passes stays as it is. Any other moves with the pass."""
+        if own is not None and own.lap == self._last.lap:
+            return own.shift
+        if own is None or step <= own.step or step + own.shift < self._start:
+            return self._shift
+        return min(self._shift, own.shift, key=lambda shift: abs(step + shift - self._end))
