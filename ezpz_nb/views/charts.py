@@ -17,12 +17,12 @@ from ezpz_nb.protocol.metrics import CurveView, RunView
 from ezpz_nb.views.series import Series, by_metric, read_series
 from ezpz_nb.views.text import COLOURS, describe_flag, escape_html, format_number
 
-_GREY, _RED = "#7c828c", "#e5484d"
+_GREY, RED = "#7c828c", "#e5484d"
 _GAP, _LEFT, _TOP, _BOTTOM = 22, 46, 38, 26
 _STYLE = (
-    f"text{{font:10.5px system-ui,sans-serif;fill:{_GREY}}}"
+    f"text{{font:11px system-ui,sans-serif;fill:{_GREY}}}"
     ".k{font-size:13px;font-weight:600}.e{text-anchor:end}.m{text-anchor:middle}"
-    f".g{{stroke:{_GREY};opacity:.25}}.f{{fill:{_RED}}}.b{{opacity:.22}}"
+    f".g{{stroke:{_GREY};opacity:.25}}.f{{fill:{RED}}}.b{{opacity:.22}}"
     ".l{fill:none;stroke-width:3;stroke-linejoin:round;stroke-linecap:round}"
 )
 
@@ -33,16 +33,19 @@ def draw(runs: Sequence[RunView], log_scale: bool = False, smoothing: float = 0.
     width, height = (720, 300) if wide else {1: (620, 240), 2: (440, 220), 3: (290, 190)}[columns]
     parts = [
         f"<g transform='translate({place % columns * (width + _GAP)} {place // columns * height})'>"
-        f"{_panel(key, curves, width, height, log_scale, smoothing)}</g>"
+        f"{_panel(key, curves, width, height, log_scale, smoothing, True)}</g>"
         for place, (key, curves) in enumerate(panels.items())
     ]
     across, down = columns * (width + _GAP) - _GAP + 12, math.ceil(len(panels) / columns) * height
-    if len(runs) > 1:
-        for index, run in enumerate(runs):
-            down += 16
-            label = f"━ {escape_html(run['name'])}"
-            parts.append(f"<text x='{_LEFT}' y='{down - 6}' style='fill:{_colour(index)}'>{label}</text>")
     return picture(across, down, "".join(parts))
+
+
+def draw_panel(
+    key: str, curves: list[tuple[int, CurveView]], among: int, log_scale: bool, smoothing: float
+) -> str:
+    """One of `among` panels, small enough to be read in a narrow pane. Its caller tells of a flag."""
+    width, height = (350, 230) if among <= 2 else (290, 190)
+    return picture(width + 16, height, _panel(key, curves, width, height, log_scale, smoothing, False))
 
 
 def picture(width: int, height: int, shapes: str) -> str:
@@ -57,37 +60,43 @@ def as_image(svg: str, description: str) -> str:
     return f'<img alt="{escape_html(description, 300)}" src="data:image/svg+xml;base64,{source}">'
 
 
-def _colour(index: int) -> str:
+def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
 def _panel(
-    key: str, curves: list[tuple[int, CurveView]], width: int, height: int, log_scale: bool, smoothing: float
+    key: str,
+    curves: list[tuple[int, CurveView]],
+    width: int,
+    height: int,
+    log_scale: bool,
+    smoothing: float,
+    tell: bool,
 ) -> str:
     first_run, first = curves[0]
     parts = [
         f"<text class='k' y='14'>{escape_html(key, (width - 70) // 8)}</text>"
-        f"<text class='k e' x='{width}' y='14' style='fill:{_colour(first_run)}'>{first['latest']}</text>"
+        f"<text class='k e' x='{width}' y='14' style='fill:{colour(first_run)}'>{first['latest']}</text>"
     ]
-    flag = next((curve["flag"] for _, curve in curves if curve["flag"]), None)
-    if flag:
-        parts.append(f"<text class='f' y='28'>{escape_html(describe_flag(flag))}</text>")
+    flags = [curve["flag"] for _, curve in curves if curve["flag"]]
+    if flags and tell:
+        parts.append(f"<text class='f' y='28'>{escape_html(describe_flag(flags[0]))}</text>")
     elif first["spread"]:
         parts.append(f"<text class='e' x='{width}' y='28'>{first['ranks']} ranks: {first['spread']}</text>")
     series = [(index, read_series(curve, smoothing)) for index, curve in curves]
     drawn = [rows for _, each in series for rows in (each.line, each.band) if rows is not None and rows.size]
     if not drawn:
         return "".join(parts)
-    marks = [curve["origin"] for _, curve in curves if curve["points"]] + ([flag["x"]] if flag else [])
+    marks = [curve["origin"] for _, curve in curves if curve["points"]] + [flag["x"] for flag in flags]
     xs = np.concatenate([marks, *(rows[0] for rows in drawn)])
     ys = np.concatenate([rows[1:].ravel() for rows in drawn])
     frame = _Frame(xs, ys, width, height, log_scale and bool((ys > 0).any()))
     parts.append(frame.axes())
     # Doubled coordinates keep half pixels without spending bytes on decimals.
     parts.append(f"<g transform='scale(.5)'>{''.join(frame.curve(*each) for each in reversed(series))}</g>")
-    if flag:
+    for flag in flags:
         at = f"M{frame.across(flag['x']):.0f} {_TOP}V{height - _BOTTOM}"
-        parts.append(f"<path d='{at}' stroke='{_RED}' stroke-dasharray='3'/>")
+        parts.append(f"<path d='{at}' stroke='{RED}' stroke-dasharray='3'/>")
     return "".join(parts)
 
 
@@ -153,17 +162,17 @@ class _Frame:
         )
 
     def curve(self, index: int, series: Series) -> str:
-        colour, parts = _colour(index), []
+        ink, parts = colour(index), []
         if series.band is not None:
             x, low, high = series.band
             outline = self._path(np.concatenate([x, x[::-1]]), np.concatenate([low, high[::-1]]))
-            parts.append(f"<path class='b' fill='{colour}' d='{outline}z'/>")
+            parts.append(f"<path class='b' fill='{ink}' d='{outline}z'/>")
         if series.line.size:
             faint = " opacity='.3'" if series.smooth is not None else ""
             dot = " style='stroke-width:12'" if series.line.shape[1] == 1 else ""
-            parts.append(f"<path class='l' stroke='{colour}'{faint}{dot} d='{self._path(*series.line)}'/>")
+            parts.append(f"<path class='l' stroke='{ink}'{faint}{dot} d='{self._path(*series.line)}'/>")
         if series.smooth is not None and series.smooth.size:
-            parts.append(f"<path class='l' stroke='{colour}' d='{self._path(*series.smooth)}'/>")
+            parts.append(f"<path class='l' stroke='{ink}' d='{self._path(*series.smooth)}'/>")
         return "".join(parts)
 
     def _path(self, x: np.ndarray, y: np.ndarray) -> str:

@@ -9,6 +9,12 @@ const REST = 15; // after drawing for 1 ms, new points wait this many: the brows
 const page = (globalThis.ezpzDashboards1 ??= { states: new Map(), charts: new Map(), hosts: new Set(), names: {} });
 
 const nameOf = (run) => page.names[run.id] ?? run.name;
+const labelAmong = (runs) => (run) => (runs.some((other) => other !== run && nameOf(other) === nameOf(run)) ? run.alias : nameOf(run));
+
+function describeStep(curve, x) {
+  const step = x - (curve.shifts?.findLast(([from]) => from <= x)?.[1] ?? 0);
+  return `step ${step.toLocaleString("en")}${step === x ? "" : `, drawn at ${x.toLocaleString("en")}`}`;
+}
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -21,6 +27,29 @@ function dot(colour) {
   const node = element("i", "ezpz-live-dot");
   if (colour) node.style.background = colour;
   return node;
+}
+
+function latestValue({ name, colour, curve }) {
+  const node = Object.assign(element("span", "", curve.latest), { title: name });
+  node.style.color = colour;
+  return node;
+}
+
+// Each update of the picture moves the chart to a new element, which ends the browser's own drag.
+function keepDragging(slider) {
+  const THUMB = 16;
+  slider.onpointerdown = () => {
+    const drag = new AbortController();
+    const follow = (event) => {
+      if (!event.buttons) return drag.abort();
+      const { left, width } = slider.getBoundingClientRect();
+      if (!width) return;
+      slider.value = (slider.max * (event.clientX - left - THUMB / 2)) / (width - THUMB);
+      slider.oninput();
+    };
+    addEventListener("pointermove", follow, { signal: drag.signal });
+    addEventListener("pointerup", () => drag.abort(), { signal: drag.signal });
+  };
 }
 
 // Rebuilding a row under the pointer would swallow clicks and tooltips.
@@ -74,7 +103,8 @@ function traces({ name, colour, curve }, smoothing, logScale) {
     opacity: smoothing ? 0.3 : 1,
     line: { color: colour, width: 1.5 },
     hoverlabel: { bgcolor: colour, bordercolor: colour, font: { color: "#fff", size: 11 } },
-    hovertemplate: `%{y:.5~g} at step %{x:,d}<br>${forPlotly(name)}, rank ${curve.rank}<extra></extra>`,
+    text: line.x.map((x) => describeStep(curve, x)),
+    hovertemplate: `%{y:.5~g} at %{text}<br>${forPlotly(name)}, rank ${curve.rank}<extra></extra>`,
   });
   if (smoothing) found.push({ ...quiet, ...smooth, meta: "smooth", line: { color: colour, width: 2 } });
   return found;
@@ -84,29 +114,41 @@ class Panel {
   constructor(key) {
     this.latest = element("span", "ezpz-live-latest");
     this.spread = element("div", "ezpz-live-spread");
+    this.flags = element("div", "");
     this.plot = element("div", "ezpz-live-plot");
+    this.zoom = {}; // by axis, in the data's own units, so that it holds on either scale
     const name = element("span", "ezpz-live-key", key);
     name.title = key;
-    this.root = element("div", "ezpz-live-panel", element("div", "ezpz-live-title", name, this.latest), this.spread, this.plot);
+    this.root = element("div", "ezpz-live-panel", element("div", "ezpz-live-title", name, this.latest), this.spread, this.plot, this.flags);
   }
 
-  draw(entries, { logScale, smoothing }, width, height) {
+  noteZoom() {
+    for (const name of ["xaxis", "yaxis"]) {
+      const { autorange, range, type } = this.plot.layout[name];
+      this.zoom[name] = autorange ? null : range.map((end) => (type === "log" ? 10 ** end : end));
+    }
+  }
+
+  // `least` is the lowest value that a logarithmic axis has to show.
+  range(name, least) {
+    const ends = this.zoom[name];
+    if (!ends || (least && ends[1] <= 0)) return { autorange: true };
+    const low = ends[0] > 0 || !least ? ends[0] : Math.min(least, ends[1] / 10);
+    return { autorange: false, range: [low, ends[1]].map((end) => (least ? Math.log10(end) : end)) };
+  }
+
+  draw(entries, { logScale, smoothing }, width, height, named) {
     const { curve } = entries[0];
-    const flagged = entries.find((entry) => entry.curve.flag);
-    const flag = flagged?.curve.flag;
-    this.latest.replaceChildren(
-      ...entries.slice(0, 3).map((entry) => {
-        const value = element("span", "", entry.curve.latest);
-        value.style.color = entry.colour;
-        return value;
-      }),
-    );
+    const flagged = entries.filter((entry) => entry.curve.flag);
+    const notices = flagged.map((entry) => `${named ? `${entry.name}: ` : ""}${entry.curve.flag.text}`);
+    refill(this.flags, notices, () => notices.map((notice) => element("div", "ezpz-live-flag", notice)));
+    this.latest.replaceChildren(...entries.slice(0, width > 400 ? 4 : 2).map(latestValue));
     const whose = curve.rank ? `rank ${curve.rank}` : "";
     const spread = curve.spread && `${curve.ranks} ranks: ${curve.spread}`;
-    this.spread.textContent = flag ? `${entries.length > 1 ? `${flagged.name}: ` : ""}${flag.text}` : [whose, spread].filter(Boolean).join(" · ");
-    this.spread.classList.toggle("ezpz-live-flag", Boolean(flag));
+    this.spread.textContent = [whose, spread].filter(Boolean).join(" · ");
     const data = [...entries].reverse().flatMap((entry) => traces(entry, smoothing, logScale));
-    const logarithmic = logScale && data.some((trace) => trace.meta === "line" && trace.y.some((y) => y > 0));
+    const positive = data.flatMap((trace) => (trace.meta === "line" ? trace.y.filter((y) => y > 0) : []));
+    const least = logScale && positive.length ? Math.min(...positive) : 0;
     const axis = { zeroline: false, gridcolor: "rgba(128,128,128,.2)", exponentformat: "SI", automargin: true };
     const marker = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: "#e5484d", width: 1, dash: "dot" } };
     const layout = {
@@ -115,15 +157,16 @@ class Panel {
       margin: { l: 36, r: 4, t: 4, b: 22, pad: 3 },
       showlegend: false,
       hovermode: "x",
-      uirevision: String(logarithmic), // keeps the user's zoom while points arrive
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { size: 10.5, family: "inherit" },
-      xaxis: { ...axis, type: "linear", showgrid: false, nticks: Math.round(width / 55), hoverformat: ",d" },
-      yaxis: { ...axis, type: logarithmic ? "log" : "linear", nticks: 6, minorloglabels: "complete" },
-      shapes: flag ? [{ ...marker, x0: flag.x, x1: flag.x }] : [],
+      xaxis: { ...axis, ...this.range("xaxis"), type: "linear", showgrid: false, nticks: Math.round(width / 55), hoverformat: ",d" },
+      yaxis: { ...axis, ...this.range("yaxis", least), type: least ? "log" : "linear", nticks: 6, minorloglabels: "complete" },
+      shapes: flagged.map(({ curve: { flag } }) => ({ ...marker, x0: flag.x, x1: flag.x })),
     };
     page.plotly.react(this.plot, data, layout, { displayModeBar: false, doubleClick: "autosize", showTips: false });
+    if (!this.listens) this.plot.on("plotly_relayout", () => this.noteZoom());
+    this.listens = true;
   }
 
   dispose() {
@@ -137,12 +180,13 @@ class Chart {
     this.id = state.id;
     this.options = { logScale: state.logScale, smoothing: state.smoothing };
     this.compared = new Set();
+    this.offered = new Set(); // the cell's earlier runs, which are compared until the user says no
     this.panels = new Map();
-    for (const part of ["runs", "compare", "grid", "strip", "notes"]) {
+    for (const part of ["runs", "compare", "grid", "figures", "strip", "notes"]) {
       this[part] = element("div", part === "grid" ? "ezpz-live-panels" : `ezpz-live-${part}`);
     }
     const bar = element("div", "ezpz-live-bar", this.runs, this.controls());
-    this.root = element("div", "ezpz-live", bar, this.compare, this.grid, this.strip, this.notes);
+    this.root = element("div", "ezpz-live", bar, this.compare, this.grid, this.figures, this.strip, this.notes);
     this.observers = [
       new ResizeObserver(() => this.root.clientWidth !== this.width && this.request()),
       new IntersectionObserver((entries) => {
@@ -157,6 +201,7 @@ class Chart {
     const log = Object.assign(element("input", ""), { type: "checkbox", checked: this.options.logScale });
     const smooth = Object.assign(element("input", ""), { type: "range", min: 0, max: 0.98, step: 0.02 });
     smooth.value = this.options.smoothing;
+    keepDragging(smooth);
     log.oninput = smooth.oninput = () => {
       this.options = { logScale: log.checked, smoothing: Number(smooth.value) };
       this.request();
@@ -186,18 +231,23 @@ class Chart {
     if (!state) return;
     this.stale = false;
     this.width = this.root.clientWidth;
+    for (const id of state.earlier ?? []) {
+      if (!this.offered.has(id)) this.compared.add(id);
+      this.offered.add(id);
+    }
     const others = this.comparable(state);
-    const shown = [...state.runs, ...others.filter((run) => this.compared.has(run.id))];
+    const shown = [...state.runs, ...[...this.compared].flatMap((id) => others.filter((run) => run.id === id))];
+    const labelOf = labelAmong([...state.runs, ...others]);
     const colourOf = (run) => shown.includes(run) && page.colours[shown.indexOf(run) % page.colours.length];
     this.runs.replaceChildren(
       ...state.runs.map((run) =>
-        element("div", "", dot(colourOf(run)), element("b", "", nameOf(run)), element("span", "", run.progress)),
+        element("div", "", dot(colourOf(run)), element("b", "", labelOf(run)), element("span", "", run.progress)),
       ),
     );
-    refill(this.compare, others.map((run) => [run.id, nameOf(run), colourOf(run)]), () =>
-      others.length ? ["Compare with", ...others.map((run) => this.compareButton(run, colourOf(run)))] : [],
+    refill(this.compare, others.map((run) => [run.id, labelOf(run), colourOf(run)]), () =>
+      others.length ? ["Compare with", ...others.map((run) => this.compareButton(run, labelOf(run), colourOf(run)))] : [],
     );
-    this.drawPanels(state, shown, colourOf);
+    this.drawPanels(state, shown.map((run) => ({ name: labelOf(run), colour: colourOf(run), curves: run.curves })));
     refill(this.strip, state.strip, () => state.strip.map((cell) => rankCell(cell, state.strip.length > 8)));
     refill(this.notes, state.notes, () => state.notes.map((note) => element("div", "", note)));
     this.restsUntil = performance.now() + Math.min(2000, REST * (performance.now() - began));
@@ -218,8 +268,8 @@ class Chart {
     return [...byId.values()].reverse().filter((run, place) => place < 6 || this.compared.has(run.id));
   }
 
-  compareButton(run, colour) {
-    const button = element("button", "", ...(colour ? [dot(colour)] : []), nameOf(run));
+  compareButton(run, label, colour) {
+    const button = element("button", "", ...(colour ? [dot(colour)] : []), label);
     button.setAttribute("aria-pressed", String(Boolean(colour)));
     button.onclick = () => {
       if (!this.compared.delete(run.id)) this.compared.add(run.id);
@@ -228,8 +278,15 @@ class Chart {
     return button;
   }
 
-  drawPanels(state, shown, colourOf) {
-    const keys = new Set(state.runs.flatMap((run) => run.curves.map((curve) => curve.key)));
+  drawPanels(state, shown) {
+    const entriesOf = (key) => shown.flatMap((run) => run.curves.filter((curve) => curve.key === key).map((curve) => ({ ...run, curve })));
+    const all = [...new Set(state.runs.flatMap((run) => run.curves.map((curve) => curve.key)))];
+    const curved = all.filter((key) => entriesOf(key).some(({ curve }) => curve.count !== 1 || curve.flag));
+    const keys = new Set(curved.length ? curved : all); // as single_values in series.py
+    const single = all.filter((key) => !keys.has(key)).map((key) => [key, entriesOf(key)]);
+    refill(this.figures, single.map(([key, entries]) => [key, entries.map((each) => [each.colour, each.curve.latest])]), () =>
+      single.map(([key, entries]) => element("span", "", key, ...entries.map(latestValue))),
+    );
     for (const [key, panel] of this.panels) {
       if (!keys.has(key) && this.panels.delete(key)) panel.dispose();
     }
@@ -237,15 +294,11 @@ class Chart {
     const columns = Math.ceil(keys.size / Math.ceil(keys.size / fit));
     const width = Math.min(820, Math.floor((this.width - 8 * (columns - 1)) / columns));
     this.grid.style.gridTemplateColumns = `repeat(${columns}, ${width}px)`;
-    for (const key of keys) {
-      if (!this.panels.has(key)) {
-        this.panels.set(key, new Panel(key));
-        this.grid.append(this.panels.get(key).root);
-      }
-      const entries = shown.flatMap((run) =>
-        run.curves.filter((curve) => curve.key === key).map((curve) => ({ name: nameOf(run), colour: colourOf(run), curve })),
-      );
-      this.panels.get(key).draw(entries, this.options, Math.max(80, width - 22), width > 400 ? 190 : 150);
+    for (const [place, key] of [...keys].entries()) {
+      if (!this.panels.has(key)) this.panels.set(key, new Panel(key));
+      const panel = this.panels.get(key);
+      if (this.grid.children[place] !== panel.root) this.grid.insertBefore(panel.root, this.grid.children[place] ?? null);
+      panel.draw(entriesOf(key), this.options, Math.max(80, width - 22), width > 400 ? 190 : 150, shown.length > 1);
     }
   }
 
@@ -339,5 +392,6 @@ export default {
       model.on(`change:slot${slot}`, read);
       read();
     }
+    return keepPicturesSaved(model, () => [...page.states.values()].filter((state) => state.feed === feed));
   },
 };

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from pathlib import PurePath
+from typing import Any, TypedDict
 
 from ezpz_nb.protocol.metrics import RunView
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.status import RankStatus
 from ezpz_nb.views import charts
-from ezpz_nb.views.series import sparkline
-from ezpz_nb.views.text import describe_flag, escape_html, format_bytes, format_number, text_table
+from ezpz_nb.views.series import by_metric, single_values, sparkline
+from ezpz_nb.views.text import describe_flag, escape_html, format_bytes, format_number, plain, text_table
 
 _STRIP_CELLS = 32
+_NOT_LIVE = (
+    "This is a picture, because no page has loaded the live chart. That needs anywidget where the Jupyter "
+    "server is installed, too: pip install anywidget there, and reload the page."
+)
 _WORST_FIRST = ("dead", "stuck", "waiting", "starting", "busy", "idle")
 
 
@@ -49,12 +55,29 @@ def rank_strip(ranks: Sequence[RankStatus]) -> list[StripCell]:
 
 def progress(run: RunView) -> str:
     """Return `step 1,200 · 96.1 steps/s`."""
+    x = run.get("x", run["step"])  # a kept cluster may be of an earlier release
+    drawn = f", drawn at {x:,}" if x != run["step"] else ""
     rate = f" · {format_number(run['rate'], 3)} steps/s" if run["rate"] else ""
-    return f"step {run['step']:,}{rate}"
+    return f"step {run['step']:,}{drawn}{rate}"
 
 
-def notes(runs: Sequence[RunView]) -> list[str]:
+def alias(run: Mapping[str, Any]) -> str:
+    """What `--run` finds this run by, whatever its name: its folder under outputs/runs, or else its path."""
+    path = PurePath(run["path"])
+    return plain(path.parent.name if path.parts[-4:-2] == ("outputs", "runs") else run["path"] or run["name"])
+
+
+def labels(runs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The runs' names, except for those that share one."""
+    names = [run["name"] for run in runs]
+    return [name if names.count(name) == 1 else alias(run) for name, run in zip(names, runs)]
+
+
+def notes(runs: Sequence[RunView], earlier: Sequence[RunView] = ()) -> list[str]:
     found = list(dict.fromkeys(note for run in runs for note in run["notes"]))
+    if earlier:
+        wanted = shlex.join(alias(run) for run in [*reversed(earlier), *runs])
+        found.append(f"With this cell's earlier runs. As one table: %ezpz_metrics --runs {wanted}")
     if hidden := max((run["hidden"] for run in runs), default=0):
         found.append(
             f"Metrics with no panel here: {hidden}. Choose with %ezpz_metrics --plot --keys NAME ..."
@@ -62,12 +85,49 @@ def notes(runs: Sequence[RunView]) -> list[str]:
     return found
 
 
-def as_html(identity: str, runs: Sequence[RunView], strip: Sequence[StripCell], style: Style) -> str:
-    """Where dashboard.js has been loaded, it takes over the element and hides what is in it."""
-    latest = ", ".join(f"{curve['key']} {curve['latest']}" for curve in runs[0]["curves"])
-    lines = [f"<div><b>{escape_html(run['name'])}</b> · {progress(run)}</div>" for run in runs]
-    lines.append(charts.as_image(charts.draw(runs, style.log_scale, style.smoothing), latest))
-    small = [*notes(runs), _strip_text(strip)]
+def as_html(
+    identity: str,
+    runs: Sequence[RunView],
+    strip: Sequence[StripCell],
+    style: Style,
+    earlier: Sequence[RunView] = (),
+    not_live: bool = False,
+) -> str:
+    """Where dashboard.js has been loaded, it takes over the element and hides what is in it.
+
+    Each panel is a picture of its own, and words are outside them, so that all wraps in a narrow pane.
+    """
+    shown = [*runs, *earlier]
+    names, panels, single = (
+        [escape_html(name) for name in labels(shown)],
+        by_metric(shown),
+        single_values(shown),
+    )
+    lines = [
+        f"<div>{_coloured(charts.colour(index), '●')} <b>{names[index]}</b> · {progress(run)}</div>"
+        for index, run in enumerate(shown)
+    ]
+    for key, curves in panels.items():
+        for index, curve in curves:
+            if curve["flag"]:
+                whose = f"{names[index]}, " if len(shown) > 1 else ""
+                notice = f"{whose}{escape_html(key)}: {describe_flag(curve['flag'])}"
+                lines.append(f"<div>{_coloured(charts.RED, notice)}</div>")
+    drawn = {key: curves for key, curves in panels.items() if key not in single}
+    pictures = [
+        charts.as_image(
+            charts.draw_panel(key, curves, len(drawn), style.log_scale, style.smoothing),
+            f"{key} {curves[0][1]['latest']}",
+        )
+        for key, curves in drawn.items()
+    ]
+    figures = [
+        f"{escape_html(key)}&nbsp;"
+        + "&nbsp;".join(_coloured(charts.colour(index), curve["latest"]) for index, curve in panels[key])
+        for key in single
+    ]
+    lines += [f"<div>{part}</div>" for part in ("".join(pictures), " · ".join(figures)) if part]
+    small = [*notes(runs, earlier), _strip_text(strip), _NOT_LIVE * not_live]
     lines += [f"<div><small>{escape_html(line)}</small></div>" for line in small if line]
     return (
         f'<ezpz-dashboard data-id="{identity}" class="tex2jax_ignore mathjax_ignore">'
@@ -75,9 +135,13 @@ def as_html(identity: str, runs: Sequence[RunView], strip: Sequence[StripCell], 
     )
 
 
+def _coloured(colour: str, markup: str) -> str:
+    return f'<span style="color:{colour}">{markup}</span>'
+
+
 def as_text(runs: Sequence[RunView], strip: Sequence[StripCell]) -> str:
     lines = []
-    for run in runs:
+    for name, run in zip(labels(runs), runs):
         rows = [
             [
                 f"  {curve['key']}",
@@ -88,7 +152,7 @@ def as_text(runs: Sequence[RunView], strip: Sequence[StripCell]) -> str:
             ]
             for curve in run["curves"]
         ]
-        lines += [f"{run['name']} · {progress(run)}", text_table(rows, left=5)]
+        lines += [f"{name} · {progress(run)}", text_table(rows, left=5)]
     return "\n".join(filter(None, [*lines, *notes(runs), _strip_text(strip)]))
 
 

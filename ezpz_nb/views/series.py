@@ -61,3 +61,14 @@ def by_metric(runs: Sequence[RunView]) -> dict[str, list[tuple[int, CurveView]]]
         for curve in run["curves"]:
             panels.setdefault(curve["key"], []).append((index, curve))
     return panels
+
+
+def single_values(runs: Sequence[RunView]) -> list[str]:
+    """The metrics that are a figure and no curve, such as a run's total time. None, if all are."""
+    panels = by_metric(runs)
+    single = [
+        key
+        for key, curves in panels.items()
+        if all(curve.get("count") == 1 and not curve["flag"] for _, curve in curves)
+    ]
+    return single if len(single) < len(panels) else []

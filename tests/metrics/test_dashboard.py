@@ -214,3 +214,17 @@ def test_before_anything_is_logged():
     with pytest.raises(ezpz.UsageError, match="Nothing has been logged"):
         Metrics().magic("")
     assert Metrics().magic("--list").empty
+
+
+def test_several_runs_as_one_table(metrics):
+    frame = metrics.magic("--runs -2 -1")
+    assert frame[["run", "step", "loss"]].values.tolist() == [["slow", 0, 1], ["fast", 0, 2]]
+    again = ezpz.History(name="fast")
+    again.update({"loss": math.nan, "run": 7})
+    folder = again.path.parent.name
+    frame = metrics.magic("--runs fast fast --per-rank")
+    assert frame["run"][0] == folder and frame[["loss", "run_"]].fillna(0).values.tolist() == [[0, 7], [2, 0]]
+    assert list(frame.attrs["not_finite"]) == [folder]
+    assert metrics.magic(f"--run {frame['run'][1]}")["loss"].tolist() == [2]
+    with pytest.raises(ezpz.UsageError, match="--runs and --plot do not go together"):
+        metrics.magic("--runs slow --log-scale")

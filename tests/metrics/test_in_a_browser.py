@@ -2,11 +2,12 @@
 
 import io
 import json
+import math
 
 import nbformat
 import pytest
 
-from tests.metrics.helpers import picture_in
+from tests.metrics.helpers import eventually, picture_in
 from tests.support.browser import browser, lab  # noqa: F401
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -24,7 +25,15 @@ SECOND = """%%distributed
 history = ezpz.History(name="<b>second</b>")
 for step in range(50):
     history.update({"loss": float("nan") if (step, rank) == (7, 1) else 2 / (1 + step)})"""
-CELLS = ["%load_ext ezpz_nb\n%ezpz_cluster start -n 2", TRAIN, SECOND, "%ezpz_metrics --run -2 --name first"]
+EPOCHS = """%%distributed
+history = ezpz.History(name="a name that is much too long for one line of a panel")
+for epoch in range(3):
+    for step in range(10):
+        history.update({"cost": float("nan") if (epoch, step) == (1, 4) else 9 - epoch - step / 10}, step)
+    history.update({"val_cost": 5 - epoch, "accuracy": epoch}, step)
+_ = history.update({"seconds": 12}, step)"""
+START = "%load_ext ezpz_nb\n%ezpz_cluster start -n 2"
+CELLS = [START, TRAIN, SECOND, "%ezpz_metrics --run -2 --name first", EPOCHS]
 LINES = "node => node.data.filter(trace => trace.meta === 'line')"
 
 
@@ -53,9 +62,13 @@ def coloured_pixels(locator):
     return int((abs(pixels - (0x2F, 0x7E, 0xD8)).max(axis=-1) < 40).sum())
 
 
+def saved_html(notebook, cell):
+    return "".join(output.data["text/html"] for output in notebook.save().cells[cell].outputs)
+
+
 def expect_one_picture(output):
-    expect(output.locator("img")).to_be_visible()
-    assert coloured_pixels(output.locator("img")) > 300
+    expect(output.locator("img").first).to_be_visible()
+    assert coloured_pixels(output.locator("img").first) > 300
     assert "widget" not in output.inner_text().lower()
 
 
@@ -95,6 +108,36 @@ def test_log_scale_and_smoothing_work_during_the_cell(notebook):
     assert notebook.is_busy(1)
 
 
+def test_a_drag_of_the_smoothing_outlasts_a_new_picture(notebook):
+    slider, mouse = notebook.output(1).get_by_label("Smoothing"), notebook.page.mouse
+    box = slider.evaluate("node => node.getBoundingClientRect().toJSON()")
+    mouse.move(box["left"] + 10, box["top"] + box["height"] / 2)
+    mouse.down()
+    host = notebook.output(1).locator("ezpz-dashboard").element_handle()
+    notebook.page.wait_for_function("node => !node.isConnected", arg=host)
+    mouse.move(box["right"], box["top"] + box["height"] / 2, steps=3)
+    mouse.up()
+    mouse.move(box["left"], box["top"] + box["height"] / 2)
+    assert slider.input_value() == "0.98"
+
+
+def test_the_chart_goes_on_after_a_reload_in_mid_run(notebook):
+    notebook.reload()  # never saved, so the cell comes back with no output
+    wait_for_growth(notebook)
+    notebook.save()
+    notebook.reload()
+    wait_for_growth(notebook)
+    expect(notebook.output(1).locator("ezpz-dashboard")).to_have_count(1)
+
+
+def test_the_saved_picture_is_the_final_one(lab, saved):  # noqa: F811
+    first = min(lab.root.glob("outputs/runs/*/metrics.jsonl"), key=lambda path: "second" in str(path))
+    rows = [json.loads(line) for line in first.read_text().splitlines()[1:]]
+    (output,) = saved.cells[1].outputs
+    assert f"step {max(row['step'] for row in rows if row['rank'] == 0):,} " in output.data["text/html"]
+    assert "anywidget" not in output.data["text/html"]
+
+
 def test_an_earlier_run_can_be_overlaid_and_a_nan_is_flagged(notebook, saved):
     output = notebook.output(2)
     output.scroll_into_view_if_needed()
@@ -104,6 +147,53 @@ def test_an_earlier_run_can_be_overlaid_and_a_nan_is_flagged(notebook, saved):
     output.scroll_into_view_if_needed()
     output.get_by_role("button", name="first").click()
     wait_for_plot(notebook, f"node => ({LINES})(node).length === 2", cell=2)
+
+
+def test_a_new_name_is_saved(notebook, saved):
+    assert "<b>first</b>" in saved_html(notebook, 1)
+
+
+def test_a_zoom_holds_on_both_scales(notebook, saved):
+    def ranges():
+        return plot(notebook, 2).evaluate("node => [node.layout.xaxis.range, node.layout.yaxis.range]")
+
+    notebook.output(2).scroll_into_view_if_needed()
+    whole, box, mouse = ranges(), plot(notebook, 2).locator(".nsewdrag").bounding_box(), notebook.page.mouse
+    mouse.move(box["x"] + 0.1 * box["width"], box["y"] + 0.2 * box["height"])
+    mouse.down()
+    mouse.move(box["x"] + 0.4 * box["width"], box["y"] + 0.7 * box["height"], steps=3)
+    mouse.up()
+    wait_for_plot(notebook, "node => !node.layout.yaxis.autorange", cell=2)
+    x, y = ranges()
+    assert x != whole[0] and y != whole[1]
+    notebook.output(2).get_by_label("Log scale").check()
+    wait_for_plot(notebook, "node => node.layout.yaxis.type === 'log'", cell=2)
+    assert ranges() == [x, pytest.approx([math.log10(end) for end in y])]
+
+
+def test_epochs_share_an_axis_and_the_hover_agrees_with_the_header(notebook, saved):
+    notebook.run(4)
+    output = notebook.output(4)
+    wait_for_plot(notebook, "node => node.data", cell=4)
+    validation = output.locator(".js-plotly-plot").nth(1)
+    assert validation.evaluate(f"node => ({LINES})(node)[0].x") == [9, 19, 29]
+    assert "step 9, drawn at 29" in output.locator(".ezpz-live-runs").inner_text()
+    assert output.locator(".ezpz-live-figures").inner_text().split() == ["seconds", "12"]
+    validation.locator(".point").last.hover(force=True)
+    expect(validation.locator(".hovertext")).to_contain_text("3 at step 9, drawn at 29")
+
+
+def test_a_cell_that_is_run_again_keeps_its_curve_and_each_nan_names_its_run(lab, notebook, saved):  # noqa: F811
+    notebook.run(4)
+    output, runs = notebook.output(4), [path.name for path in lab.root.glob("outputs/runs/*a_name*")]
+    wait_for_plot(notebook, f"node => ({LINES})(node).length === 2", cell=4)
+    notices = output.locator(".ezpz-live-flag")
+    assert sorted(notices.all_inner_texts()) == sorted(
+        f"{run}: NaN first at step 4 on rank 0 (2 in all)" for run in runs
+    )
+    assert notices.first.evaluate("node => node.scrollWidth <= node.clientWidth")
+    html = saved_html(notebook, 4)
+    assert picture_in(html).count("class='l'") == 2 and all(f"{run}, cost: NaN" in html for run in runs)
 
 
 def test_the_text_follows_the_theme(notebook, saved):
@@ -134,6 +224,21 @@ def test_the_chart_is_back_after_a_reload(lab, notebook, saved):  # noqa: F811
     assert lab.errors == []
 
 
+def test_the_picture_says_why_when_the_server_lacks_anywidget(lab):  # noqa: F811
+    lab.context.route("**/lab/extensions/anywidget/**", lambda route: route.abort())
+    try:
+        bare = lab.open(["%load_ext ezpz_nb\n%ezpz_metrics --plot"])
+        bare.run(0)
+    finally:
+        lab.context.unroute("**/lab/extensions/anywidget/**")
+    assert "pip install anywidget" in bare.output(0).inner_text()
+    bare.save()
+    bare.reload()
+    wait_for_plot(bare, "node => node.data", cell=0)
+    eventually(lambda: "anywidget" not in saved_html(bare, 0))
+    bare.close()
+
+
 def test_the_chart_is_there_when_reopened_with_no_kernel_and_when_not_trusted(lab, notebook, saved):  # noqa: F811
     notebook.close()
     lab.stop_kernels()
@@ -143,6 +248,19 @@ def test_the_chart_is_there_when_reopened_with_no_kernel_and_when_not_trusted(la
         reopened = lab.open(name=name, kernel=False)
         expect_one_picture(reopened.output(1))
         assert reopened.output(1).locator("ezpz-dashboard").count() == (name != "foreign.ipynb")
+        reopened.page.set_viewport_size({"width": 480, "height": 900})
+        for cell in (1, 2):
+            scales = (
+                reopened.output(cell)
+                .locator("img")
+                .evaluate_all(
+                    """async nodes => {
+                    await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
+                    return nodes.map(node => node.width / node.naturalWidth);
+                }"""
+                )
+            )
+            assert min(scales) > 0.8  # letters of 9 pixels or more
         reopened.close()
     assert lab.api("kernels") == []
 

@@ -53,7 +53,7 @@ class RunCurves:
         return 0 if last is None else last.x + 1 - step if step < last.step else last.x - last.step
 
     def panels(self) -> list[Curve]:
-        """The curves worth drawing: `first_keys`, the loss, the rest. Counters only if they are all there is."""
+        """What is worth drawing: `first_keys`, the loss, the rest. Counters only if they are all there is."""
         losses = sorted(filter(_TRAINING_LOSS.fullmatch, self.curves), key=lambda key: key != "loss")
         losses = [key for key in losses if key == "loss" or self.curves[key].count > 1]
         keys = [key for key in dict.fromkeys([*self.first_keys, *losses, *self.curves]) if key in self.curves]
@@ -62,7 +62,9 @@ class RunCurves:
 
     def lead(self) -> Curve:
         """The curve whose step stands for the run. Validation may have more values, on a count of its own."""
-        losses = [each for key, each in self.curves.items() if each.count > 1 and _TRAINING_LOSS.fullmatch(key)]
+        losses = [
+            each for key, each in self.curves.items() if each.count > 1 and _TRAINING_LOSS.fullmatch(key)
+        ]
         return max(losses or self.curves.values(), key=lambda curve: curve.count)
 
     def file(self) -> RunFile:

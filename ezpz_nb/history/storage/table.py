@@ -215,7 +215,7 @@ class Table:
         return run
 
     def _index(self, per_rank: bool) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The distinct (lap, step, repeat[, rank]) in order, and the row of each column's values among them."""
+        """The distinct (lap, step, repeat[, rank]) in order, and the row of each value among them."""
         fields = ("lap", "step", "repeat", "rank")[: 4 if per_rank else 3]
         if not self.columns:
             return np.empty((len(fields), 0), np.int64), {}

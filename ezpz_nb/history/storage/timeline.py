@@ -23,7 +23,7 @@ class Place:
 
 
 class Timeline:
-    """Takes a rank's calls in order. A pass begins when a metric goes back; the others join it as they come."""
+    """Takes a rank's calls in order. A pass begins when a metric goes back; the others then join it."""
 
     def __init__(self) -> None:
         self._keys: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 import time
 import uuid
 from collections import deque
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.notebook.metrics import dashboard_widget
+from ezpz_nb.notebook.metrics.origin import current_origin
 from ezpz_nb.notebook.output.target import Output
 from ezpz_nb.protocol.metrics import RunFile, RunView
 from ezpz_nb.protocol.status import ClusterStatus
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
     from ezpz_nb.views.dashboard import StripCell, Style
 
 _LOST = "Rank 0 ended while its last rows were waiting for room on the disk."
+_EARLIER_RUNS, _EARLIER_BYTES = (
+    3,
+    28_000,
+)  # of a cell that is run again; the bytes are one full snapshot's points
 
 
 class SeenRuns:
@@ -27,6 +33,7 @@ class SeenRuns:
     def __init__(self) -> None:
         self.files: dict[str, RunFile] = {}  # by id, oldest first
         self._names: dict[str, str] = {}  # by path; rank 0 knows a run only by its first name
+        self.dashboards: deque[CellDashboard] = deque(maxlen=64)
 
     @property
     def paths(self) -> list[Path]:
@@ -39,6 +46,8 @@ class SeenRuns:
     def rename(self, path: Path, name: str) -> None:
         self._names[str(path)] = name
         dashboard_widget.rename(path, name)
+        for dashboard in list(self.dashboards):
+            dashboard.rename(path, name)
 
     def note(self, runs: list[RunView]) -> None:
         for run in runs:
@@ -90,7 +99,7 @@ class Traffic:
 
 
 class CellDashboard:
-    """Keeps one output up to date, and is used from one thread.
+    """Keeps one output up to date, and is used from one thread, except for `rename` and `redraw`.
 
     The output is always a static picture, which is what gets saved. A browser also gets the points,
     through a widget that has no view, and draws the live chart in the picture's place.
@@ -109,8 +118,11 @@ class CellDashboard:
         self.style: Style | None = None
         self._seen, self._output, self._status = seen, output, status
         self._clock, self._sleep = clock, sleep
+        self._origin = current_origin()
         # Takes the points to the page, and says whether it could. None where there is no page.
-        self.feed_page = dashboard_widget.send if output.rich and _has_browser() else None
+        self.feed_page = dashboard_widget.send if output.rich and self._origin.has_browser else None
+        self._drawing = threading.RLock()
+        self._earlier: list[RunView] = []
         self._identity = ""
         self._runs: list[RunView] = []
         self._strip: list[StripCell] = []
@@ -122,7 +134,8 @@ class CellDashboard:
     def feed(self, payload: dict[str, Any]) -> None:
         if payload["runs"] and not self._closed:
             if not self._runs:
-                self._first_fed = self._clock()
+                self._first_fed, self._earlier = self._clock(), self._runs_of_last_time()
+                self._seen.dashboards.append(self)
             self._runs = payload["runs"]
             self._seen.note(self._runs)
             self._live_is_stale = self._picture_is_stale = True
@@ -147,7 +160,7 @@ class CellDashboard:
         live_due = self._live_at + 0.9 * self.LIVE_EVERY
         if self._picture_is_stale and now >= picture_due:
             if self._has_room(self._sizes[1]):
-                self._send_picture(self._picture())
+                self._send_picture()
         elif self.feed_page and self._live_is_stale and now >= live_due and self._has_room(self._sizes[0]):
             self._send_live(self._live())
 
@@ -159,6 +172,8 @@ class CellDashboard:
 
     def show(self, runs: list[RunView]) -> None:
         """Draw the last state now."""
+        if not self._runs:
+            self._seen.dashboards.append(self)
         self._runs, self._closed = runs, True
         if not self._output.rich:
             from ezpz_nb.views.dashboard import as_text
@@ -167,7 +182,41 @@ class CellDashboard:
             return
         if self.feed_page:
             self._send_live(self._live())
-        self._send_picture(self._picture())
+        self._send_picture()
+
+    def rename(self, path: Path, name: str) -> None:
+        runs = [run for run in [*self._runs, *self._earlier] if run["path"] == str(path)]
+        for run in runs:
+            run["name"] = name
+        if runs:
+            self.redraw()
+
+    def redraw(self) -> None:
+        with self._drawing:
+            self._picture_is_stale = True
+            if self._closed and self._sizes[1]:
+                self._show_picture(self._picture())
+
+    def _runs_of_last_time(self) -> list[RunView]:
+        """Running a cell again clears its chart, so the new one shows those runs too. The latest is first."""
+        for other in reversed(self._seen.dashboards if self._origin.cell else ()):
+            if other._origin.cell == self._origin.cell and other._first_fed > float("-inf"):
+                runs, room = [], _EARLIER_BYTES
+                for run in [*reversed(other._runs), *other._earlier][:_EARLIER_RUNS]:
+                    room -= sum(len(curve["points"]) for curve in run["curves"])
+                    if room >= 0 and run["path"]:
+                        runs.append(run)
+                return runs
+        return []
+
+    def _overlaid(self) -> list[RunView]:
+        """The earlier runs, with the metrics that they share with this time's."""
+        paths = {run["path"] for run in self._runs}
+        keys = {curve["key"] for run in self._runs for curve in run["curves"]}
+        runs = [run.copy() for run in self._earlier if run["path"] not in paths]
+        for run in runs:
+            run["curves"] = [curve for curve in run["curves"] if curve["key"] in keys]
+        return [run for run in runs if run["curves"]]
 
     def _has_room(self, size: int) -> bool:
         closing = [min(each, 22_000) for each in self._sizes]  # so that the cell's end seldom has to wait
@@ -188,8 +237,12 @@ class CellDashboard:
     def _picture(self) -> dict[str, str]:
         from ezpz_nb.views import dashboard as view
 
+        unheard = self.feed_page is not None and dashboard_widget.is_unheard(self.redraw)
+        style = self.style or view.Style()
         return {
-            "text/html": view.as_html(self._name(), self._runs, self._strip, self.style or view.Style()),
+            "text/html": view.as_html(
+                self._name(), self._runs, self._strip, style, self._overlaid(), unheard
+            ),
             "text/plain": view.as_text(self._runs, self._strip),
         }
 
@@ -202,6 +255,7 @@ class CellDashboard:
             {
                 "id": dashboard_widget.run_id(run["path"]),
                 "name": run["name"],
+                "alias": view.alias(run),
                 "progress": view.progress(run),
                 "curves": [
                     {
@@ -215,18 +269,31 @@ class CellDashboard:
             for run in self._runs
         ]
         state = {"id": self._name(), "sent": time.time(), "runs": runs, "strip": self._strip}
-        state.update(notes=view.notes(self._runs), logScale=style.log_scale, smoothing=style.smoothing)
+        earlier, origin = self._overlaid(), self._origin
+        state.update(
+            notes=view.notes(self._runs, earlier), logScale=style.log_scale, smoothing=style.smoothing
+        )
+        state.update(
+            earlier=[dashboard_widget.run_id(run["path"]) for run in earlier], running=not self._closed
+        )
+        state.update(cell=origin.cell, number=origin.number, page=origin.page)
         return json.dumps(state, separators=(",", ":"))
 
-    def _send_picture(self, bundle: dict[str, str]) -> None:
-        size = self._wait_for_room(bundle)
+    def _send_picture(self) -> None:
+        with self._drawing:
+            self._picture_is_stale, bundle = False, self._picture()
+            size = self._wait_for_room(bundle)
+            self._show_picture(bundle)
+            self._sizes, self._picture_at = (self._sizes[0], size), self._clock()
+        self._traffic.record(size)
+
+    def _show_picture(self, bundle: dict[str, str]) -> None:
+        if self.feed_page:
+            dashboard_widget.keep_picture(self._name(), bundle)
         if self._sizes[1]:
             self._output.update(bundle, self._name())
         else:
             self._output.display(bundle, display_id=self._name())
-        self._sizes = (self._sizes[0], size)
-        self._picture_at, self._picture_is_stale = self._clock(), False
-        self._traffic.record(size)
 
     def _send_live(self, state: str) -> None:
         size = self._wait_for_room(state)
@@ -241,12 +308,3 @@ class CellDashboard:
         if delay := self._traffic.delay(size):
             self._sleep(delay)
         return size
-
-
-def _has_browser() -> bool:
-    """nbconvert, papermill and nbval take no input. They would save the plotting library in the notebook."""
-    from IPython import get_ipython
-
-    kernel = getattr(get_ipython(), "kernel", None)
-    request = kernel.get_parent() if hasattr(kernel, "get_parent") else None  # type: ignore[union-attr]
-    return kernel is not None and bool((request or {}).get("content", {}).get("allow_stdin", True))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.notebook.arguments import metrics_parser
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
-from ezpz_nb.notebook.metrics.runs import find_run, headers, read_table, started_at
+from ezpz_nb.notebook.metrics.runs import find_run, find_runs, headers, read_table, started_at
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.status import ClusterStatus
@@ -37,6 +37,12 @@ def serve(seen: SeenRuns, line: str) -> pd.DataFrame | None:
     }
     if len(together := [flag for flag, given in asked.items() if given]) > 1:
         raise UsageError(f"{' and '.join(together)} do not go together: use one at a time.")
+    if options.runs:
+        if clash := [flag for flag in together if flag != "--per-rank"] or ["--run"] * (
+            options.run is not None
+        ):
+            raise UsageError(f"--runs and {clash[0]} do not go together. --overlay draws several runs.")
+        return _one_table(seen, options.runs, options.per_rank)
     if options.list:
         return _list_runs(seen)
     if options.name is not None:
@@ -46,6 +52,25 @@ def serve(seen: SeenRuns, line: str) -> pd.DataFrame | None:
     else:
         return read_table(find_run(seen, options.run)).frame(options.per_rank)
     return None
+
+
+def _one_table(seen: SeenRuns, wanted: list[str], per_rank: bool) -> pd.DataFrame:
+    import pandas as pd
+
+    from ezpz_nb.views.dashboard import labels
+
+    paths = find_runs(seen, wanted)
+    names = labels([{"name": runfile.read_header(path)["name"], "path": str(path)} for path in paths])
+    frames = [read_table(path).frame(per_rank) for path in paths]
+    flags = {name: frame.attrs.pop("not_finite") for name, frame in zip(names, frames) if frame.attrs}
+    table = pd.concat(frames, ignore_index=True)
+    free = "run"
+    while free in table:
+        free += "_"
+    table = table.rename(columns={"run": free})
+    table.insert(0, "run", [name for name, frame in zip(names, frames) for _ in range(len(frame))])
+    table.attrs = {"not_finite": flags} if flags else {}
+    return table
 
 
 def _list_runs(seen: SeenRuns) -> pd.DataFrame:
@@ -85,7 +110,7 @@ def _plot(seen: SeenRuns, options: argparse.Namespace) -> None:
     smoothing = options.smoothing or 0.0
     if not 0 <= smoothing < 1:
         raise UsageError(f"--smoothing must be at least 0 and below 1, not {smoothing:g}. Try 0.8.")
-    paths = list(dict.fromkeys(find_run(seen, name) for name in [options.run, *options.overlay]))
+    paths = find_runs(seen, [options.run, *options.overlay])
     if len(paths) > MAX_RUNS_SHOWN:
         raise UsageError(f"One chart holds up to {MAX_RUNS_SHOWN} runs, not {len(paths)}.")
     runs = [read_table(path).to_run(runfile.read_header(path)["name"]) for path in paths]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,18 @@ def find_run(seen: SeenRuns, wanted: str | None) -> Path:
         if file["path"] == str(path):
             current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
     return path
+
+
+def find_runs(seen: SeenRuns, wanted: Sequence[str | None]) -> list[Path]:
+    """Each run once. Where several share a name, saying it again means the next older one."""
+    paths: list[Path] = []
+    for name in wanted:
+        path = find_run(seen, name)
+        if path in paths:
+            namesakes = [other for other, header in headers(seen).items() if header["name"] == name]
+            path = next((other for other in reversed(namesakes) if other not in paths), path)
+        paths.append(path)
+    return list(dict.fromkeys(paths))
 
 
 def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
