@@ -130,15 +130,18 @@ class _Frame:
         ys = np.log10(ys[ys > 0]) if log_scale else ys
         margin = 0.05 * (np.ptp(ys) or abs(ys[0]) or 10)
         self.low, self.high = ys.min() - margin, ys.max() + margin
+        self.levels = self._levels()
+        self.labels = _labels(self.levels)
+        self.edge = max([_LEFT, *(5 + 7 * len(label) for label in self.labels)])  # cut off, a label would lie
 
     def across(self, x: Any) -> Any:
-        return np.interp(x, [self.left, self.right], [_LEFT, self.width])
+        return np.interp(x, [self.left, self.right], [self.edge, self.width])
 
     def down(self, y: Any) -> Any:
         y = np.log10(np.maximum(y, 1e-300)) if self.log_scale else y
         return np.interp(y, [self.low, self.high], [self.height - _BOTTOM, _TOP])
 
-    def axes(self) -> str:
+    def _levels(self) -> list[float]:
         levels = ticks(self.low, self.high, 5)
         if self.log_scale and self.high - self.low >= 2:
             levels = [10.0**level for level in levels if level == round(level)]
@@ -147,10 +150,13 @@ class _Frame:
             levels = [factor * 10.0**decade for decade in decades for factor in (1, 2, 5)]
             levels = [level for level in levels if self.low <= math.log10(level) <= self.high]
             levels = levels if len(levels) > 2 else ticks(10**self.low, 10**self.high, 5)
-        grid = "".join(f"M{_LEFT} {self.down(level):.0f}.5H{self.width}" for level in levels)
+        return levels
+
+    def axes(self) -> str:
+        grid = "".join(f"M{self.edge} {self.down(level):.0f}.5H{self.width}" for level in self.levels)
         text = [
-            f"<text x='{_LEFT - 5}' y='{self.down(level) + 4:.0f}'>{label}</text>"
-            for level, label in zip(levels, _labels(levels))
+            f"<text x='{self.edge - 5}' y='{self.down(level) + 4:.0f}'>{label}</text>"
+            for level, label in zip(self.levels, self.labels)
         ]
         steps = [step for step in ticks(self.left, self.right, self.width // 60) if step == round(step)]
         under = [

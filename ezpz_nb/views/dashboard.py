@@ -64,7 +64,9 @@ def progress(run: RunView) -> str:
 def alias(run: Mapping[str, Any]) -> str:
     """What `--run` finds this run by, whatever its name: its folder under outputs/runs, or else its path."""
     path = PurePath(run["path"])
-    return plain(path.parent.name if path.parts[-4:-2] == ("outputs", "runs") else run["path"] or run["name"])
+    return plain(
+        path.parent.name if path.match("outputs/runs/*/metrics.jsonl") else run["path"] or run["name"]
+    )
 
 
 def labels(runs: Sequence[Mapping[str, Any]]) -> list[str]:

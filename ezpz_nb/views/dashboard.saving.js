@@ -1,7 +1,7 @@
 // JupyterLab updates a cell's output only on the page that ran the cell. On any other, such as the same one
 // after a reload, this puts each new picture into the notebook, so that the latest one is saved.
 
-function putPicture(notebook, state, data) {
+function putPicture(notebook, state, data, mayAdd) {
   const output = { output_type: "display_data", data, metadata: {} };
   const idAt = (outputs, index) => /^<ezpz-dashboard data-id="(\w+)"/.exec(outputs.get(index).data["text/html"] ?? "")?.[1];
   const places = (outputs) => Array.from({ length: outputs?.length ?? 0 }, (_, index) => index);
@@ -14,8 +14,8 @@ function putPicture(notebook, state, data) {
       if (outputs.get(index).data["text/html"] !== data["text/html"]) outputs.set(index, output);
     }
   }
-  // The notebook was last saved before the chart came. Once its run is over, the user may have cleared it.
-  const cell = !found && state.awaited && cells.find((each) => each.id === state.cell);
+  // The notebook was last saved before the chart came.
+  const cell = !found && mayAdd && cells.find((each) => each.id === state.cell);
   if (!cell?.outputs) return;
   const isOld = cell.executionCount === null ? places(cell.outputs).some((index) => idAt(cell.outputs, index)) : cell.executionCount !== state.number;
   if (isOld) cell.clearExecution(); // as running the cell did
@@ -27,18 +27,19 @@ function putPicture(notebook, state, data) {
 function keepPicturesSaved(model, states) {
   const { kernel, context } = model.widget_manager ?? {};
   const foreign = () => (kernel && context?.model?.cells ? states().filter((state) => state.page !== kernel.clientId) : []);
-  const awaited = new Set(); // those that this page has seen running, and has not shown yet
+  const running = new Set(foreign().flatMap((state) => (state.running ? [state.id] : []))); // as the page came
+  const shown = new Set(); // once shown, a picture that is gone was cleared by the user
   const put = (id, data) => {
     const state = foreign().find((each) => each.id === id);
-    if (state) putPicture(context.model, { ...state, awaited: state.running || awaited.has(id) }, data);
-    awaited.delete(id);
+    if (!state) return;
+    putPicture(context.model, state, data, (state.running || running.has(id)) && !shown.has(id));
+    shown.add(id);
   };
   const listen = (_, { header, content }) => {
     if (/^(update_)?display_data$/.test(header.msg_type)) put(content.transient?.display_id, content.data);
   };
   kernel?.iopubMessage?.connect(listen);
   model.on("msg:custom", ({ pictures }) => Object.entries(pictures).forEach(([id, data]) => put(id, data)));
-  foreign().forEach((state) => state.running && awaited.add(state.id));
   model.send({ pictures: foreign().map((state) => state.id) }); // which also tells the kernel that charts are live
   return () => kernel?.iopubMessage?.disconnect(listen);
 }

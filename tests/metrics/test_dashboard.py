@@ -140,8 +140,15 @@ def test_names_stay_text():
     assert [tag for tag in tags if tag[0] == "img"] == [("img", "alt", "src")]
     svg = ElementTree.fromstring(picture_in(markup))
     assert {node.tag.rpartition("}")[2] for node in svg.iter()} == {"svg", "style", "g", "text", "path"}
-    assert any(text.startswith("<img src=x onerror") for text in svg.itertext())
+    assert any(text.startswith("<img src=x") for text in svg.itertext())
+    assert "<b>&lt;img src=x onerror" in markup
     assert "\x1b" not in as_text(runs, []) + terminal.plot(runs[0]["curves"][0])
+
+
+def test_long_labels_of_an_axis_are_inside_the_picture():
+    runs = snapshot({0: [(0, {"x": 3.430905}), (1, {"x": 3.430893})]})["runs"]
+    texts = [node for node in ElementTree.fromstring(charts.draw(runs)).iter() if node.text == "3.430895"]
+    assert [float(node.get("x")) >= 7 * len(node.text) for node in texts] == [True]
 
 
 @given(st.text(alphabet="ab_*`[]()<>!|&;#~\\:/$ ", min_size=1))

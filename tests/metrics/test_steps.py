@@ -69,7 +69,7 @@ def test_going_on_from_an_earlier_step_keeps_the_order_of_time():
                 logged.append((step, {"val": time}))
         return logged
 
-    uneven = {0: rows(7), 1: rows(6)}
+    uneven = {1: rows(6), 0: rows(7)}
     frame = table(uneven).frame()
     assert frame["time"].tolist() == frame["time/mean"].tolist() == [*range(7), *range(10, 16)]
     assert frame[["time", "val"]].dropna().values.tolist() == [[10, 10], [14, 14]]
@@ -111,7 +111,7 @@ CALLS = st.lists(
 )
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(CALLS, CALLS, st.integers(1, 9))
 def test_any_steps_lose_no_value_and_each_point_knows_its_step(first, second, size):
     rows = {

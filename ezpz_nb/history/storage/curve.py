@@ -48,28 +48,34 @@ class _Passes:
 
     def __init__(self) -> None:
         self._end = (-math.inf, -math.inf)  # the furthest x of any rank, and its step
-        self._offsets: dict[int, array[float]] = {}  # by leg and pass
+        self._legs: dict[int, tuple[array[float], array[float]]] = {}  # each pass's offset, and its first x
         self._ranks: dict[int, tuple[int, int, float]] = {}  # each one's leg, pass and own offset
 
     def align(self, rank: int, leg: int, x: np.ndarray, steps: np.ndarray) -> np.ndarray:
         far, far_step = self._end
-        if leg not in self._offsets:
+        if leg not in self._legs:
             first = 0 if far == -math.inf else far + 1 - steps[0] if steps[0] < far_step else far - far_step
-            self._offsets[leg] = array("d", [first])
-        offsets, (its_leg, lap, offset) = self._offsets[leg], self._ranks.get(rank, (leg, 0, 0.0))
+            self._legs[leg] = array("d", [first]), array("d", [-math.inf, math.inf])
+        (offsets, starts), (its_leg, lap, offset) = self._legs[leg], self._ranks.get(rank, (leg, 0, 0.0))
         if its_leg != leg:
             lap, offset = 0, 0.0
+        # What a rank has beyond the ends of a pass is gathered there, and so stays out of the next.
         if x[-1] - steps[-1] == offset:
             x = steps + offsets[lap]
+            if len(offsets) > 1:
+                x = np.clip(x, starts[lap], starts[lap + 1] - 1)
         else:
             own = x - steps
             begins = np.diff(own, prepend=offset) != 0
-            laps = lap + np.cumsum(begins)
-            for at in np.flatnonzero(begins & (laps >= len(offsets))).tolist():
-                reached = max(far, steps[at - 1] + offsets[-1]) if at else far
-                offsets.append(reached + 1 - steps[at])
-            x = steps + np.array(offsets[lap : laps[-1] + 1])[laps - lap]
-            lap, offset = int(laps[-1]), float(own[-1])
+            laps = np.cumsum(begins)
+            for at in np.flatnonzero(begins & (lap + laps >= len(offsets))).tolist():
+                start = max(far, starts[-2], steps[at - 1] + offsets[-1] if at else far) + 1
+                starts.insert(-1, start)
+                offsets.append(start - steps[at])
+            bounds = np.array(starts[lap : lap + laps[-1] + 2])
+            x = steps + np.array(offsets[lap : lap + laps[-1] + 1])[laps]
+            x = np.clip(x, bounds[laps], bounds[laps + 1] - 1)
+            lap, offset = lap + int(laps[-1]), float(own[-1])
         self._ranks[rank] = (leg, lap, offset)
         self._end = max(self._end, (float(x[-1]), float(steps[-1])))
         return x
@@ -169,7 +175,7 @@ class Curve:
         (then, x_then), (now, x_now) = self.clock[0], self.clock[-1]
         return (x_now - x_then) / (now - then) if now > then and x_now > x_then else None
 
-    def view(self, buckets: int) -> CurveView:
+    def view(self, buckets: int, run_step: int | None = None) -> CurveView:
         origin, points, shifts = self._points(buckets)
         if len(shifts) > max(4, buckets // 8):  # they take as much room as the points
             origin, points, shifts = self._points(max(2, buckets // 2))
@@ -181,20 +187,22 @@ class Curve:
             count=self.count,
             shifts=shifts,
             latest=format_number(self.latest[self.rank][1]),
-            spread=self._spread(),
+            spread=self._spread(run_step),
             flag=self.flag,
             origin=origin,
             points=base64.b64encode(points.astype("<f4").tobytes()).decode("ascii"),
         )
 
-    def _spread(self) -> str:
+    def _spread(self, run_step: int | None) -> str:
         level = len({x for x, _ in self.latest.values()}) == 1
         values = np.array([value for _, value in self.latest.values()] if level else self._sample.values)
         if len(values) < max(2, len(self.latest)):
             return ""
         with np.errstate(all="ignore"):
             text = f"{format_number(values.mean())} ± {format_number(values.std(), 2)}"
-        return text if level else f"{text} at step {self._sample.step}"
+        if level and run_step in (None, self.step):
+            return text
+        return f"{text} at step {self.step if level else self._sample.step}"
 
     def _note_not_finite(self, rank: int, bad: np.ndarray) -> None:
         own, step, value, x = bad[:, 0].tolist()

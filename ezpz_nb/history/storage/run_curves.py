@@ -86,7 +86,7 @@ class RunCurves:
             step=lead.step,
             x=int(lead.x),
             rate=lead.rate(),
-            curves=[curve.view(buckets) for curve in curves],
+            curves=[curve.view(buckets, lead.step) for curve in curves],
             hidden=len(panels) - len(curves),
             notes=notes,
         )

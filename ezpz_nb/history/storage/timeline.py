@@ -41,14 +41,16 @@ class Timeline:
         self._end = max(self._end, last.step + last.shift)
         known = {key: self._by_key[key] for key in keys if key in self._by_key}
         here = [place for place in known.values() if place.lap == last.lap]
-        if any(step < place.step or step == place.step < last.step for place in here):
+        drawn = [place for key, place in known.items() if not is_counter(key)]
+        shift = self._shift_for(step, drawn[0] if drawn else None)
+        goes_back = any(step < place.step or step == place.step < last.step for place in here)
+        if goes_back or any(step + shift <= each.step + each.shift and shift != each.shift for each in drawn):
             self._start = self._end + 1
             self._shift = int(self._start) - step
             new = Place(last.lap + 1, self._shift, step)
         else:
-            own = next((place for key, place in known.items() if not is_counter(key)), None)
             repeat = max((place.repeat + 1 for place in here if place.step == step), default=0)
-            new = Place(last.lap, self._shift_for(step, own), step, repeat)
+            new = Place(last.lap, shift, step, repeat)
         self._keys, self._last = keys, new
         for key in keys:
             self._by_key[key] = new
