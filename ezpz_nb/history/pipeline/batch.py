@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,12 +35,12 @@ class Axes:
 
 
 def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: Axes) -> Batch:
-    by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = {}
+    by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
     lines, place = [], axes.run.place
     for order, (step, time, metrics) in enumerate(rows):
         keys, values = tuple(metrics), tuple(metrics.values())
         lines.append(format_row(step, rank, time, keys, values))
-        by_keys.setdefault(keys, []).append((order, time, step, place(step, keys).shift, *values))
+        by_keys[keys].append((order, time, step, place(step, keys).shift, *values))
     parts: dict[str, list[np.ndarray]] = {}
     for keys, records in by_keys.items():
         table = np.array(records, dtype=np.float64).T
