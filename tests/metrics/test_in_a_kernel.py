@@ -95,8 +95,7 @@ def test_runs_can_be_named_and_overlaid(nb):
         nb.run(f"%%distributed\nfor step in range(20):\n    ezpz.log(loss=(1 - {rate}) ** step)")
         nb.run(f"%ezpz_metrics --name lr={rate}")
     (html,) = nb.run("%ezpz_metrics --overlay lr=0.1 --log-scale").data("text/html")
-    picture = picture_in(html)
-    assert picture.count("class='l'") == 2 and "lr=0.1<" in picture and "lr=0.5<" in picture
+    assert picture_in(html).count("class='l'") == 2 and "lr=0.1<" in html and "lr=0.5<" in html
 
 
 def test_a_background_run_can_be_read_as_it_goes(nb):
