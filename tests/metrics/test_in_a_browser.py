@@ -175,10 +175,10 @@ def test_epochs_share_an_axis_and_the_hover_agrees_with_the_header(notebook, sav
     notebook.run(4)
     output = notebook.output(4)
     wait_for_plot(notebook, "node => node.data", cell=4)
+    expect(output.locator(".ezpz-live-figures")).to_have_text("seconds12")  # the last row has come
     validation = output.locator(".js-plotly-plot").nth(1)
     assert validation.evaluate(f"node => ({LINES})(node)[0].x") == [9, 19, 29]
     assert "step 9, drawn at 29" in output.locator(".ezpz-live-runs").inner_text()
-    assert output.locator(".ezpz-live-figures").inner_text().split() == ["seconds", "12"]
     validation.locator(".point").last.hover(force=True)
     expect(validation.locator(".hovertext")).to_contain_text("3 at step 9, drawn at 29")
 
@@ -188,6 +188,7 @@ def test_a_cell_that_is_run_again_keeps_its_curve_and_each_nan_names_its_run(lab
     output, runs = notebook.output(4), [path.name for path in lab.root.glob("outputs/runs/*a_name*")]
     wait_for_plot(notebook, f"node => ({LINES})(node).length === 2", cell=4)
     notices = output.locator(".ezpz-live-flag")
+    expect(notices).to_contain_text(["2 in all"] * 2)
     assert sorted(notices.all_inner_texts()) == sorted(
         f"{run}: NaN first at step 4 on rank 0 (2 in all)" for run in runs
     )
