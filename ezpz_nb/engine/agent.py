@@ -19,7 +19,6 @@ from typing import Any
 import torch
 
 import ezpz_nb
-from ezpz_nb import transfer
 from ezpz_nb.dist import get_placement, world
 from ezpz_nb.engine import limits, patches, stacks
 from ezpz_nb.engine.connection import Connection
@@ -84,9 +83,10 @@ class Agent:
         self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor)
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
-        self._pause = Pause(interrupts, self._serve_one)
+        self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
+        updates.status.announce = self._pause.on_update
         self._snapshots = snapshots = Snapshots(shell, standard, surveyor, self._pause)
-        variables = Variables(shell.user_ns, standard, os.environ.get("EZPZ_NB_INTERFACE"))
+        variables = Variables(shell.user_ns, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
         patches.install(shell, touch_torch=settings["recovery"])
         self._widgets = Widgets(place.rank, outbox.send_ahead)
@@ -114,10 +114,11 @@ class Agent:
             requests.Resume.handled_by(lambda _: outbox.repeat(self._unanswered)),
             requests.Shown.handled_by(lambda r: outbox.note_shown(r.cell, r.count)),
             requests.HasVariable.handled_by(lambda r: r.name in shell.user_ns),
+            requests.ListNames.handled_by(lambda _: variables.names()),
             requests.Probe.handled_by(lambda _: self._monitor.probe()),
             requests.CloseGroups.handled_by(self._close_groups),
             requests.Acknowledge.handled_by(self._acknowledge),
-            requests.Hold.handled_by(lambda r: self._pause.hold_at(r.position)),
+            requests.Hold.handled_by(lambda r: self._pause.hold_at(r.targets)),
             requests.Release.handled_by(lambda _: self._pause.release()),
             requests.NoteCell.handled_by(lambda r: snapshots.note_cell(r.source, everywhere=False)),
             requests.SendProgress.handled_by(lambda _: snapshots.progress()),
@@ -133,9 +134,9 @@ class Agent:
             requests.NoteFault.handled_by(lambda _: world.note_fault()),
             requests.Resync.handled_by(lambda r: mending.resync(surveyor, r)),
             requests.Reopen.handled_by(self._reopen),
-            requests.Offer.handled_by(lambda r: variables.offer(r.names, r.local, r.gather)),
-            requests.ListShards.handled_by(lambda r: transfer.list_shards(shell.user_ns, r.names)),
-            requests.HelpGather.handled_by(lambda r: transfer.help_gather(shell.user_ns, r.names)),
+            requests.Offer.handled_by(variables.offer),
+            requests.ListShards.handled_by(variables.list_shards),
+            requests.HelpGather.handled_by(variables.help_gather),
             requests.Stage.handled_by(lambda r: variables.stage(r.ticket, r.sharers)),
             requests.Commit.handled_by(lambda _: variables.commit()),
             requests.Discard.handled_by(lambda _: variables.discard()),

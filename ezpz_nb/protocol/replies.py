@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from ezpz_nb.protocol.collective_counts import Counts
 
 VOTE = "the vote on an update"  # a `call`
+LOGS, UPDATES, COLLECTIVES = "logs", "updates", "collectives"  # the clocks by which a cell can be held
 
 
 class Greeting(TypedDict):
@@ -44,9 +45,12 @@ class Whereabouts(TypedDict):
 
 
 class HoldPoint(TypedDict):
-    position: int
-    step: int | None
-    held: bool
+    positions: dict[str, int]  # by clock
+    step: int | None  # the latest that was logged
+    held: str  # by this clock, if by any
+    counts: Counts
+    lines: list[int]  # at which the user's code stands
+    communicating: bool  # it may be waiting for other ranks
 
 
 class Completions(TypedDict):

@@ -264,32 +264,42 @@ class Reopen(Request[None]):
 
 @dataclass
 class Hold(Request[HoldPoint]):
-    """Wait at the `position`th logged step of the cell, or at the next if that is behind."""
+    """Wait at the first of these positions, by clock, or at the next if that is behind. With none, run on."""
 
-    position: int = 0
+    targets: dict[str, int]
 
 
 class Release(Request[None]):
     """Ends a `Hold`."""
 
 
+class ListNames(Request[list[str]]):
+    """The rank's variables, which a pushed function need not bring."""
+
+
 @dataclass
-class Offer(Request[Optional[Ticket]]):
+class Wanted:
+    names: list[str]
+    present: list[str]  # the kernel's variables, which a pulled function need not bring
+    assigns: bool  # the values get these names in the kernel
+
+
+@dataclass
+class Offer(Wanted, Request[Optional[Ticket]]):
     """The reply is None if the variables are sharded, and `gather` is not set."""
 
-    names: list[str]
     local: bool
     gather: bool
 
 
 @dataclass
-class ListShards(Request[list[Any]]):
-    names: list[str]
+class ListShards(Wanted, Request[list[Any]]):
+    pass
 
 
 @dataclass
-class HelpGather(Request[None]):
-    names: list[str]
+class HelpGather(Wanted, Request[None]):
+    pass
 
 
 @dataclass

@@ -44,7 +44,7 @@ def reduce_function(function: FunctionType, namespace: dict[str, Any]) -> Any:
     if scope is not namespace:
         home = scope.get("__name__")
         if scope is not getattr(sys.modules.get(home), "__dict__", None):
-            return NotImplemented  # it has globals of its own, as a pushed function does
+            return NotImplemented  # it has globals of its own, as one from %run does
         scope = home
     state = {name: getattr(function, name) for name in _ATTRIBUTES}, vars(function)
     arguments = (function.__code__, scope, function.__name__, function.__closure__)

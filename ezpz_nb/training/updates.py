@@ -28,6 +28,8 @@ class _Status:
         self.ended_at = -math.inf
         # Called ahead of an optimizer's update, with the ranks that must agree on it. It raises to refuse.
         self.permit: Callable[[Team], None] = lambda team: None
+        # Called ahead of that, with all the ranks that are known to update with this one.
+        self.announce: Callable[[Team], None] = lambda team: None
 
 
 status = _Status()
@@ -169,6 +171,7 @@ def _prepare(part: Part, outermost: bool) -> None:
         several = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         part.team, part.together = registry.team(part) if several else (frozenset(), False)
     if outermost:
+        status.announce(part.team)
         status.permit(part.team if part.together else frozenset())
     registry.note_update(part)
     if len(part.team) > 1 and not part.together:

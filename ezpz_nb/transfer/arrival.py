@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ezpz_nb.transfer import classes, instances
+from ezpz_nb.transfer import classes, functions, instances, optimizers
 from ezpz_nb.transfer.classes import Content, Description, Frame
 from ezpz_nb.transfer.fingerprints import fingerprint, look_up
 from ezpz_nb.transfer.instances import listed
@@ -30,10 +30,11 @@ def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
 
 class Arrival:
     def __init__(
-        self, namespace: dict[str, Any], assigned: Collection[str] = (), standard: Collection[str] = ()
+        self, namespace: dict[str, Any], assigned: Collection[str] = (), on_rank: bool = False
     ) -> None:
-        """`assigned` names the variables that will be set. `standard` ones are meant to differ by rank."""
-        self._namespace, self._assigned, self._standard = namespace, assigned, standard
+        """`assigned` names the variables that will be set."""
+        self._namespace, self._assigned = namespace, assigned
+        self.scope = functions.Scope(namespace, assigned, on_rank)
         self._classes: list[_Class] = []
         self._notices: list[str] = []
 
@@ -48,7 +49,7 @@ class Arrival:
                 break
         cls = classes.build(frame) if known is None else known
         if known is None:
-            classes.origin_of(cls).received = sent.fingerprint.attributes
+            classes.origin_of(cls).received = sent.fingerprint
         self._classes.append(_Class(cls, sent, is_new=known is None))
         return cls
 
@@ -64,7 +65,8 @@ class Arrival:
         """Set the variables and the names of their classes. Return what the user should know."""
         before = dict(self._namespace)
         self._namespace.update(values)
-        settled = set(values)
+        filled = self.scope.fill()
+        settled = {*values, *filled}
         for entry in self._classes:
             if entry.is_new:  # only now, or a move that failed would leave a half-made class to be found
                 classes.adopt(entry.cls, entry.sent.token)
@@ -74,6 +76,11 @@ class Arrival:
             self._name(entry, settled)
         for entry in self._classes:
             self._check_name(entry)
+        self._notices += self.scope.notices(
+            filled, {entry.sent.qualname for entry in self._classes if entry.sent.is_current}
+        )
+        optimizers.rejoin(values)
+        self._notices += optimizers.notices({**filled, **values}, before)
         replaced = [
             before[n] for n in settled if instances.is_redefinition(before.get(n), self._namespace[n])
         ]
@@ -92,43 +99,27 @@ class Arrival:
             return False
         if any(each.cls is cls and each.is_new and not each.content for each in self._classes):
             return False  # it is half made
-        ours, theirs = fingerprint(cls), sent.fingerprint
-        if ours.attributes != theirs.attributes:
-            return False
-        is_copy = classes.origin_of(cls).received is not None
-        reads = [name for name, each in theirs.reads.items() if ours.reads.get(name) != each]
-        reads = [name for name in reads if is_copy or name not in self._standard]
-        if reads and (is_copy or self._is_asked_for(sent)):
-            return False
-        if reads:
-            self._notices.append(
-                f"`{sent.qualname}` is defined alike on both sides, but {listed(reads)}, which its code "
-                f"reads, is not. The objects now read the receiver's: move `{sent.qualname}` by name "
-                "to bring the sender's."
-            )
-        return True
+        return fingerprint(cls) == sent.fingerprint
 
     def _update(self, entry: _Class) -> None:
         """A copy follows its sender where it has not been changed here. An original changes only if asked."""
         assert entry.content
         cls, theirs, ours = entry.cls, entry.sent.fingerprint, fingerprint(entry.cls)
         received, (setter, attributes, _) = classes.origin_of(cls).received, entry.content
-        differing = _differing(ours.attributes, theirs.attributes)
+        differing = _differing(ours, theirs)
         taken = [
             name
             for name in differing
             if self._is_asked_for(entry.sent)
-            or (received is not None and received.get(name) == ours.attributes.get(name))
+            or (received is not None and received.get(name) == ours.get(name))
         ]
-        if received is not None and any(ours.reads.get(name) != each for name, each in theirs.reads.items()):
-            taken += [name for name in theirs.attributes if name not in differing]  # for their globals
         classes.fill(cls, (setter, {name: attributes[name] for name in taken if name in attributes}, {}))
         for name in taken:
-            if name not in theirs.attributes:
+            if name not in theirs:
                 delattr(cls, name)
                 (received or {}).pop(name, None)
             elif received is not None:
-                received[name] = theirs.attributes[name]
+                received[name] = theirs[name]
         if kept := [name for name in differing if name not in taken]:
             name = entry.sent.qualname
             self._notices.append(
@@ -155,7 +146,7 @@ class Arrival:
         """Only an untouched copy does, and only to the sender's present definition."""
         if not entry.sent.is_current or not instances.is_redefinition(present, entry.cls):
             return False
-        return classes.origin_of(present).received == fingerprint(present).attributes
+        return classes.origin_of(present).received == fingerprint(present)
 
     def _check_name(self, entry: _Class) -> None:
         name, outermost = entry.sent.qualname, entry.sent.qualname.partition(".")[0]

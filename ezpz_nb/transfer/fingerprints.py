@@ -6,6 +6,7 @@ import copyreg
 import dis
 import enum
 import functools
+import math
 import pickle
 import sys
 import types
@@ -26,9 +27,20 @@ _INCIDENTAL = frozenset(
 )
 
 
-class Fingerprint(NamedTuple):
-    attributes: dict[str, str]
-    reads: dict[str, str]  # the globals of cells that its code uses, directly or not
+# A summary reads no more than about a quarter of a second's worth.
+_MOST_BYTES = 1 << 28
+_OBJECT_BYTES, _ATOM_BYTES = 1 << 12, 1 << 8  # what takes as long as these
+
+Fingerprint = dict[str, str]  # a digest for each attribute of a class
+
+
+class Summary(NamedTuple):
+    digest: str | None  # None if the value is too large
+    functions: list[types.FunctionType]  # that it is made of
+
+
+class _TooLarge(BaseException):
+    """Not an Exception, which would count as a part that cannot be read."""
 
 
 def look_up(namespace: Mapping[str, Any], qualname: str) -> Any:
@@ -74,16 +86,19 @@ def own_attributes(cls: type) -> dict[str, Any]:
     return dict(sorted(found.items()))
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+def global_names(code: types.CodeType) -> Iterator[str]:
+    """The globals that it reads. The body of a class reads them by LOAD_NAME."""
+    loads = ("LOAD_GLOBAL", "LOAD_NAME")
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in loads)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.reads: list[tuple[str, Any]] = []
+    def __init__(self, budget: float = math.inf) -> None:
+        self.functions: list[types.FunctionType] = []
+        self._budget = budget
         self._seen: dict[int, tuple[str, Any]] = {}  # with the object, so that no other gets its id
 
     def enter(self, value: Any) -> None:
@@ -91,6 +106,10 @@ class _Walk:
 
     def digest(self, value: Any) -> str:
         kind = type(value)
+        if self._budget < math.inf:
+            self._budget -= _OBJECT_BYTES + (0 if id(value) in self._seen else _cost(value))
+            if self._budget < 0:
+                raise _TooLarge
         if kind in _ATOMS:
             return xxhash.xxh3_128_hexdigest(ascii(hex(value) if kind is int else [value]).encode())
         if kind in (bytes, bytearray, memoryview, pickle.PickleBuffer):
@@ -117,9 +136,7 @@ class _Walk:
         if issubclass(kind, type):
             return value.__qualname__, value.__bases__, own_attributes(value)
         if kind is types.FunctionType:
-            scope = value.__globals__
-            if scope.get("__name__") == "__main__":
-                self.reads += [(name, scope[name]) for name in _global_names(value.__code__) if name in scope]
+            self.functions.append(value)
             return value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value)
         if kind is types.CodeType:
             return [getattr(value, f"co_{part}", None) for part in _CODE_PARTS.split()]
@@ -144,6 +161,17 @@ class _Walk:
         return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 
 
+def _cost(value: Any) -> int:
+    kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
+    if kind in (str, bytes, bytearray):
+        return len(value)
+    if kind in (list, tuple, dict, set, frozenset):
+        return _ATOM_BYTES * len(value)
+    if torch and issubclass(kind, torch.Tensor):
+        return value.numel() * value.element_size()
+    return value.nbytes if numpy and issubclass(kind, numpy.ndarray) else 0
+
+
 def _bytes_of(tensor: Any) -> memoryview:
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     start, size = tensor.storage_offset(), tensor.element_size()
@@ -154,11 +182,15 @@ def digest(value: Any) -> str:
     return _Walk().digest(value)
 
 
+def summarize(value: Any) -> Summary:
+    walk = _Walk(_MOST_BYTES)
+    try:
+        return Summary(walk.digest(value), walk.functions)
+    except _TooLarge:
+        return Summary(None, walk.functions)
+
+
 def fingerprint(cls: type) -> Fingerprint:
     walk = _Walk()
     walk.enter(cls)
-    attributes = {name: walk.digest(each) for name, each in own_attributes(cls).items()}
-    reads: dict[str, set[str]] = {}  # functions that were pushed apart have globals of their own
-    for name, value in walk.reads:  # which grows meanwhile
-        reads.setdefault(name, set()).add(walk.digest(value))
-    return Fingerprint(attributes, {name: " ".join(sorted(each)) for name, each in reads.items()})
+    return {name: walk.digest(each) for name, each in own_attributes(cls).items()}

@@ -22,6 +22,10 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + " and more" * (len(names) > _MOST_NAMES)
 
 
+def is_history(name: str) -> bool:
+    return bool(_HISTORY.fullmatch(str(name)))
+
+
 def is_redefinition(old: Any, new: Any) -> bool:
     both = old is not new and issubclass(type(old), type) and issubclass(type(new), type)
     return both and (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
@@ -68,7 +72,7 @@ def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str,
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     barren = {id(namespace), id(shell), id(namespace.get("Out"))}
     holders = {}
-    for name in sorted(name for name in list(namespace) if not _HISTORY.fullmatch(name)):
+    for name in sorted(name for name in list(namespace) if not is_history(name)):
         found, seen = _search(namespace.get(name), kinds, barren)
         if not found:
             barren |= seen
@@ -77,6 +81,11 @@ def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str,
         if len(holders) > _MOST_NAMES:
             break
     return holders
+
+
+def reachable(value: Any, end: type) -> set[int]:
+    """Return the ids of all that it holds, short of what instances of `end` hold."""
+    return _search(value, set(_family(end, nested=False)), set())[1]
 
 
 def _search(value: Any, kinds: Collection[type], barren: set[int]) -> tuple[set[type], set[int]]:

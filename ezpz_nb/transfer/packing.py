@@ -1,13 +1,17 @@
-"""Turns a variable into a small pickle and the large buffers that it points to, and back."""
+"""Turns variables into small pickles and the large buffers that they point to, and back.
+
+The pickles of one move share a memo, so an object that several variables hold arrives as one.
+"""
 
 from __future__ import annotations
 
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -15,16 +19,18 @@ import cloudpickle
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.transfer import classes, tensors
+from ezpz_nb.transfer import classes, functions, tensors
 from ezpz_nb.transfer.arrival import Arrival
-from ezpz_nb.transfer.fingerprints import fingerprint, is_hook, look_up, own_attributes
+from ezpz_nb.transfer.fingerprints import CACHED, fingerprint, is_hook, look_up, own_attributes
+from ezpz_nb.transfer.functions import Terms
+from ezpz_nb.transfer.memory import Layout, Memory
 
 _ARRIVAL = object()  # stands for the receiver's Arrival
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """One variable. `buffers` and `storages` are the variable's own memory, not copies."""
+    """One variable. `buffers` and `storages` are its own memory, but for the first buffer: its layouts."""
 
     name: str
     body: memoryview
@@ -32,35 +38,56 @@ class Parcel:
     storages: list[memoryview]
 
 
+@dataclass(frozen=True)
+class Order:
+    """What to pack."""
+
+    namespace: Mapping[str, Any]
+    names: Sequence[str]
+    terms: Terms
+    cells: Mapping[str, Any]  # the globals of the sender's cells
+
+
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, make_whole: Callable[[Any], Any], with_outer: bool) -> None:
-        self.has_outer = False
-        self._with_outer = with_outer
-        self.body = io.BytesIO()
-        self.buffers: list[pickle.PickleBuffer] = []
-        self.storages: dict[int, tuple[int, Any]] = {}
-        self._make_whole = make_whole
+    def __init__(self, order: Order, make_whole: Callable[[str, Any], Any], bare: Collection[str]) -> None:
+        """The variables in `bare` leave the outer classes of their nested ones behind."""
+        self.name, self.has_outer = "", False  # of the variable that is being packed
+        self._values = {name: order.namespace[name] for name in order.names}
+        self._make_whole, self._bare = make_whole, bare
+        self._functions = functions.Sender(order.cells, self._values, order.terms)
+        self._memory, self._variable = Memory(len(self._values)), 0
+        self._body = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
         self._with_torch = "torch" in sys.modules
-        super().__init__(self.body, protocol=5, buffer_callback=self.buffers.append)
+        super().__init__(self._body, protocol=5, buffer_callback=self._buffers.append)
 
     def persistent_id(self, value: Any) -> Any:
-        if value is _ARRIVAL:
-            return "arrival"
-        found = storage_of(value) if self._with_torch and "Storage" in type(value).__name__ else None
-        if found is None:
-            return None
-        storage, dtype = found
-        index, _ = self.storages.setdefault(storage_key(storage), (len(self.storages), storage))
-        return index, dtype
+        kind = type(value)
+        if kind is object:
+            return ("arrival",) if value is _ARRIVAL else ("scope",) if value is functions.SCOPE else None
+        if kind is tensors.View:
+            return "view", self._memory.defer(value.tensor, self._variable)
+        if kind is functions.Within:
+            value.note(self._functions.trail)
+            return "within", value.name
+        found = storage_of(value) if self._with_torch and "Storage" in kind.__name__ else None
+        return found and ("storage", *self._memory.add(found[0], self._variable), found[1])
 
     def reducer_override(self, value: Any) -> Any:
-        reduced = tensors.reduce(value, self._make_whole) if self._with_torch else NotImplemented
+        if type(value) is CACHED and value.__module__ == "__main__":
+            return functions.cached, (value.__wrapped__, value.cache_parameters())
+        reduced = tensors.reduce(value, self._whole) if self._with_torch else NotImplemented
         if reduced is NotImplemented:
             reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return classes.reduce_marker(value)
+        if type(value) is FunctionType:
+            return self._functions.reduce(value, reduced)
         parts = classes.take_apart(value, reduced)
         return self._reduce_class(value, parts) if parts else reduced
+
+    def _whole(self, shard: Any) -> Any:
+        return self._make_whole(self.name, shard)
 
     def _reduce_class(self, cls: type, parts: classes.Parts) -> Any:
         cells, name = vars(sys.modules["__main__"]), cls.__qualname__
@@ -68,7 +95,9 @@ class _Packer(cloudpickle.Pickler):
         token = classes.origin_of(cls).token
         sent = classes.Description(token, cls.__module__, name, cls.__bases__, fingerprint(cls), is_current)
         # pickle finds a nested class through the outer one.
-        outer = cells[name.partition(".")[0]] if self._with_outer and is_current and "." in name else None
+        with_outer = self.name not in self._bare and is_current and "." in name
+        outer = cells[name.partition(".")[0]] if with_outer else None
+        self._functions.note_class(cls)
         self.has_outer |= outer is not None
         setter, attributes, members = parts.content
         own = own_attributes(cls)  # the receiver puts on hooks of its own
@@ -80,25 +109,34 @@ class _Packer(cloudpickle.Pickler):
         state = (_ARRIVAL, (setter, attributes, members), outer)
         return Arrival.build, (_ARRIVAL, sent, parts.frame), state, None, None, Arrival.fill
 
-    def pack(self, name: str, value: Any) -> Parcel:
-        # Functions from cells share one dict of globals, which the receiver may add to.
-        shared_globals = self.globals_ref.setdefault(
-            id(vars(sys.modules["__main__"])), {"__name__": "__main__"}
-        )
-        self.dump((shared_globals, value))
-        storages = [tensors.view_of(storage.cpu()) for _, storage in self.storages.values()]
-        return Parcel(name, self.body.getbuffer(), [buffer.raw() for buffer in self.buffers], storages)
+    def pack(self) -> list[Parcel]:
+        ends = [(0, 0)]
+        for variable, (name, value) in enumerate(self._values.items()):
+            self._variable, self.name, self.has_outer = variable, name, False
+            with blaming(name, "sent", self._functions.trail):
+                self.dump(value)
+            ends.append((self._body.tell(), len(self._buffers)))
+        parcels, body, self.has_outer = [], self._body.getbuffer(), False
+        for variable, (name, start, end) in enumerate(zip(self._values, ends, ends[1:])):
+            with blaming(name, "sent"):
+                layouts = memoryview(pickle.dumps(self._memory.settle(variable)))
+                buffers = [layouts, *(buffer.raw() for buffer in self._buffers[start[1] : end[1]])]
+                storages = [tensors.view_of(storage.cpu()) for storage in self._memory.storages[variable]]
+            parcels.append(Parcel(name, body[start[0] : end[0]], buffers, storages))
+        return parcels
 
 
 @contextmanager
-def blaming(name: str, action: str) -> Iterator[None]:
+def blaming(name: str, action: str, trail: Sequence[str] = ()) -> Iterator[None]:
+    """`trail` holds the globals that were on their way when the error came."""
     try:
         yield
     except tensors.Sharded:
         raise
     except Exception as error:
         reason = str(error).rstrip(".") or type(error).__name__
-        raise UsageError(f"`{name}` cannot be {action}: {reason}. Nothing was changed.") from None
+        what = f"`{trail[-1]}`, which `{name}` reads," if trail and trail[-1] != name else f"`{name}`"
+        raise UsageError(f"{what} cannot be {action}: {reason}. Nothing was changed.") from None
 
 
 def check_room(name: str, size: int) -> None:
@@ -110,86 +148,126 @@ def check_room(name: str, size: int) -> None:
         )
 
 
-def _pack(namespace: Mapping[str, Any], name: str, make_whole: Callable[[Any], Any]) -> Parcel:
-    if name not in namespace:
-        raise UsageError(f"There is no variable `{name}`. Nothing was changed.")
-    with blaming(name, "sent"):
-        packer = _Packer(make_whole, with_outer=True)
+def _pack(order: Order, make_whole: Callable[[str, Any], Any]) -> list[Parcel]:
+    for name in order.names:
+        if name not in order.namespace:
+            raise UsageError(f"There is no variable `{name}`. Nothing was changed.")
+    wholes: dict[Any, tuple[Any, Any]] = {}  # each with its shard, so that no other gets its key
+
+    def once(name: str, shard: Any) -> Any:
+        local = shard.to_local()
+        place = (storage_key(local.untyped_storage()), local.storage_offset(), local.stride())
+        key = (*place, shard.shape, shard.dtype, shard.placements)
+        if key not in wholes:
+            wholes[key] = shard, make_whole(name, shard)
+        return wholes[key][1].detach()
+
+    bare: set[str] = set()
+    while True:
+        packer = _Packer(order, once, bare)
         try:
-            return packer.pack(name, namespace[name])
-        except Exception:
+            return packer.pack()
+        except UsageError:
             if not packer.has_outer:
                 raise
-        return _Packer(make_whole, with_outer=False).pack(name, namespace[name])
+        bare.add(packer.name)
 
 
-def _refuse(shard: Any) -> Any:
+def _refuse(name: str, shard: Any) -> Any:
     raise tensors.Sharded
 
 
-def _nothing(shard: Any) -> Any:
-    return sys.modules["torch"].empty(0, dtype=shard.dtype)
-
-
-def pack(namespace: Mapping[str, Any], names: Sequence[str], gather: bool = False) -> list[Parcel]:
+def pack(
+    namespace: Mapping[str, Any],
+    names: Sequence[str],
+    terms: Terms | None = None,
+    cells: Mapping[str, Any] | None = None,
+    gather: bool = False,
+) -> list[Parcel]:
     """With `gather`, this is a collective: the other ranks call `help_gather`."""
-    return [
-        _pack(namespace, name, (lambda shard: shard.full_tensor().cpu()) if gather else _refuse)
-        for name in names
-    ]
+    order = Order(namespace, names, terms or Terms(), namespace if cells is None else cells)
+    return _pack(order, (lambda _, shard: shard.full_tensor().cpu()) if gather else _refuse)
 
 
-def _shards(namespace: Mapping[str, Any], name: str) -> list[Any]:
-    found: list[Any] = []
-    _pack(namespace, name, lambda shard: found.append(shard) or _nothing(shard))  # type: ignore[func-returns-value]
+def _shards(namespace: Mapping[str, Any], names: Sequence[str], terms: Terms) -> list[tuple[str, Any]]:
+    found = []
+
+    def note(name: str, shard: Any) -> Any:
+        found.append((name, shard))
+        return sys.modules["torch"].empty(0, dtype=shard.dtype)
+
+    _pack(Order(namespace, names, terms, namespace), note)
     return found
 
 
-def list_shards(namespace: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
+def list_shards(namespace: Mapping[str, Any], names: Sequence[str], terms: Terms) -> list[Any]:
     """Describe the sharded tensors in these variables. Ranks must agree on this before they gather."""
-    described = []
+    shards = _shards(namespace, names, terms)
     for name in names:
-        shards = _shards(namespace, name)
-        check_room(name, sum(shard.numel() * shard.element_size() for shard in shards))
-        described += [[name, list(shard.shape), str(shard.placements)] for shard in shards]
-    return described
+        check_room(name, sum(each.numel() * each.element_size() for owner, each in shards if owner == name))
+    return [[name, list(shard.shape), str(shard.placements)] for name, shard in shards]
 
 
-def help_gather(namespace: Mapping[str, Any], names: Sequence[str]) -> None:
-    for name in names:
-        for shard in _shards(namespace, name):
-            shard.full_tensor()
+def help_gather(namespace: Mapping[str, Any], names: Sequence[str], terms: Terms) -> None:
+    for _, shard in _shards(namespace, names, terms):
+        shard.full_tensor()
 
 
-def unpack(
-    body: Any, buffers: list[Any], storages: list[Any], defaults: Mapping[str, Any], arrival: Arrival
-) -> Any:
-    """Rebuild a value. Its functions find in `defaults` the global names that did not come with them."""
+def unpack(landed: Mapping[str, tuple[Any, list[Any], list[Any]]], arrival: Arrival) -> dict[str, Any]:
+    """Rebuild the variables, each from its parcel's body, buffers and storages."""
+    storages = [own for _, _, own in landed.values()]
+    layouts: dict[int, Layout] = {}
+    for name, (_, buffers, _) in landed.items():
+        with blaming(name, "received"):
+            layouts.update(pickle.loads(buffers[0]))
+    reader = _Reader([body for body, _, _ in landed.values()])
+    unpacker = _Unpacker(reader, buffers=[each for _, own, _ in landed.values() for each in own[1:]])
+    unpacker.arrival, unpacker.storages, unpacker.layouts, unpacker.trail = arrival, storages, layouts, []
+    values = {}
+    with arrival.scope.loading():
+        for name in landed:
+            with blaming(name, "received", unpacker.trail):
+                values[name] = unpacker.load()
+    return values
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            return arrival if key == "arrival" else typed(storages[key[0]], key[1])
 
-    shared_globals, value = Unpacker(_Reader(body), buffers=buffers).load()
-    for name, default in defaults.items():
-        shared_globals.setdefault(name, default)
-    return value
+class _Unpacker(pickle.Unpickler):
+    arrival: Arrival
+    storages: list[list[Any]]
+    layouts: dict[int, Layout]
+    trail: list[str]
+
+    def persistent_load(self, key: Any) -> Any:
+        kind, *details = key
+        if kind == "storage":
+            variable, index, dtype = details
+            return typed(self.storages[variable][index], dtype)
+        if kind == "view":
+            return self.layouts[details[0]].view(self.storages)
+        if kind == "within":
+            return functions.Within(*details).note(self.trail)
+        return self.arrival if kind == "arrival" else self.arrival.scope
 
 
 class _Reader(io.BufferedReader):
-    """Reads a buffer as a file. BytesIO would copy it first."""
+    """Reads buffers as one file. BytesIO would copy them first."""
 
     class Raw(io.RawIOBase):
-        def __init__(self, data: Any) -> None:
-            self._rest = memoryview(data)
+        def __init__(self, pieces: list[Any]) -> None:
+            self._rest = [memoryview(piece) for piece in reversed(pieces)]
 
         def readable(self) -> bool:
             return True
 
         def readinto(self, target: Any) -> int:
-            size = min(len(target), len(self._rest))
-            target[:size], self._rest = self._rest[:size], self._rest[size:]
+            if not self._rest:
+                return 0
+            piece = self._rest.pop()
+            size = min(len(target), len(piece))
+            target[:size] = piece[:size]
+            if size < len(piece):
+                self._rest.append(piece[size:])
             return size
 
-    def __init__(self, data: Any) -> None:
-        super().__init__(self.Raw(data))
+    def __init__(self, pieces: list[Any]) -> None:
+        super().__init__(self.Raw(pieces))

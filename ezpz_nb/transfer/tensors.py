@@ -20,6 +20,17 @@ class Sharded(Exception):
     """A value has parts on other ranks, which must join in to gather it."""
 
 
+class View:
+    """A tensor whose memory is chosen once all of a move's tensors are known."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor.detach().resolve_conj().resolve_neg()
+
+
+def _with_grad(tensor: Any, requires_grad: bool) -> Any:
+    return tensor.requires_grad_(requires_grad)
+
+
 def _same(value: Any) -> Any:
     return value
 
@@ -60,19 +71,24 @@ def _reduce_tensor(tensor: Any, make_whole: Callable[[Any], Any]) -> Any:
     elif _is(tensor, "torch.distributed", "AsyncCollectiveTensor"):
         plain = tensor.wait().detach()
     elif tensor.device.type not in ("cpu", "meta"):
-        plain = tensor.detach().cpu()
-    elif type(tensor) is torch.Tensor and _is_small_view(tensor):
-        plain = tensor.detach().clone()
+        plain = tensor.detach()
+        plain = View(plain) if _is_plain(plain) else plain.cpu()
+    elif _is_plain(tensor) and is_small_view(tensor):
+        plain = View(tensor)
     else:
         return NotImplemented
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter, (plain, tensor.requires_grad)
-    return _same, (plain.requires_grad_(tensor.requires_grad),)
+    return _with_grad, (plain, tensor.requires_grad)
 
 
-def _is_small_view(tensor: Any) -> bool:
-    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_meta:
-        return False
+def _is_plain(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not special
+
+
+def is_small_view(tensor: Any) -> bool:
     return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + 4096
 
 

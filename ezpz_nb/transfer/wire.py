@@ -15,7 +15,7 @@ import tempfile
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -140,12 +140,7 @@ def _fill(ticket: Ticket, pieces: list[memoryview]) -> None:
             receive()
 
 
-def fetch(
-    ticket: Ticket,
-    sharers: int = 1,
-    defaults: Mapping[str, Any] | None = None,
-    arrival: Arrival | None = None,
-) -> dict[str, Any]:
+def fetch(ticket: Ticket, sharers: int = 1, arrival: Arrival | None = None) -> dict[str, Any]:
     """Return the offered variables by name. `sharers` processes on this host are fetching them."""
     needed = 0
     for name, body, buffers, storages in ticket["parcels"]:
@@ -167,8 +162,4 @@ def fetch(
     filled = pool.submit(_fill, ticket, pieces)
     pool.shutdown(wait=False)
     filled.result()
-    values, arrival = {}, arrival or Arrival({})
-    for name, parts in landing.items():
-        with blaming(name, "received"):
-            values[name] = unpack(*parts, defaults or {}, arrival)
-    return values
+    return unpack(landing, arrival or Arrival({}))

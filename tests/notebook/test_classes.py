@@ -2,7 +2,11 @@
 
 import pytest
 
+from tests.notebook import moving
 from tests.notebook.helpers import CLUSTER, by_rank, on_ranks
+from tests.notebook.moving import one_line, quietly
+
+lab = moving.lab
 
 KINDS = """
 import abc, collections, dataclasses, enum, typing, torch
@@ -61,26 +65,6 @@ assert dataclasses.fields(Setup)[0].default is dataclasses.MISSING
 """
 
 
-@pytest.fixture
-def lab(nb):
-    """The names that a test makes are gone after it, on both sides."""
-    remember = "_names = {*globals(), '_names'}"
-    forget = "for _name in [n for n in globals() if n not in _names and n[0] != '_']: del globals()[_name]"
-    nb.run(f"{remember}\n%distributed {remember}")
-    yield nb
-    nb.run(forget)
-    on_ranks(nb, forget)
-
-
-def quietly(nb, code):
-    assert nb.run(code).text == ""
-
-
-def one_line(cell):
-    (line,) = cell.text.splitlines()
-    return line
-
-
 def test_instances_bring_their_classes_and_come_back_as_they_left(lab):
     quietly(lab, f"{KINDS}\n%ezpz_push things")
     on_ranks(lab, f"{THEY_WORK}\ndist.broadcast_object_list(things, 1)\n{THEY_WORK}")
@@ -115,7 +99,7 @@ def test_a_copy_follows_its_sender_and_an_original_changes_only_when_asked(lab):
     lab.run(
         "factor = 2\nclass Gauge:\n    base = 1\n    def read(self): return self.base * factor\ngauge = Gauge()"
     )
-    quietly(lab, "%ezpz_push gauge\nfactor = 3; Gauge.base = 2\n%ezpz_push gauge")
+    quietly(lab, "%ezpz_push gauge\nfactor = 3; Gauge.base = 2\n%ezpz_push gauge factor")
     assert by_rank(lab, "gauge.read()") == [6, 6]
     lab.run("import threading; lock = threading.Lock(); Gauge.base = 4")
     lab.fail("%ezpz_push gauge lock")
@@ -138,10 +122,10 @@ def test_a_name_that_is_taken_stays_and_is_mentioned(lab, theirs):
 
 def test_equal_classes_that_read_different_globals_are_mentioned(lab):
     on_ranks(lab, "mine = rank\nclass Reader:\n    def read(self): return mine\nreader = Reader()")
-    assert "`Reader`" in one_line(lab.run("%ezpz_pull reader --all"))
-    assert lab.value("[each.read() for each in reader]") == [0, 1]
+    assert "`Reader.read` reads the first rank's `mine`" in one_line(lab.run("%ezpz_pull reader --all"))
+    assert lab.value("[each.read() for each in reader]") == [0, 0]
     line = one_line(lab.run("reader = reader[0]\n%ezpz_push reader"))
-    assert line.startswith("On rank 1: `Reader`") and "`mine`" in line
+    assert line.startswith("On rank 1: `Reader.read`") and "`mine`" in line
     assert by_rank(lab, "isinstance(reader, Reader)") == [True, True]
 
 

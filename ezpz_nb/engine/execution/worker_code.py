@@ -20,7 +20,7 @@ from ezpz_nb.transfer import classes
 from ezpz_nb.transfer.fingerprints import CACHED, digest, look_up
 
 CELLS = "cells"  # the key of the cells' own globals
-_KEY = "__ezpz_scope__"  # holds the key of other globals, such as a pushed function's
+_KEY = "__ezpz_scope__"  # holds the key of other globals, such as a script's
 
 
 class _Given(NamedTuple):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
-import time
 from collections import Counter
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ezpz_nb import transfer
+from ezpz_nb.notebook.execution.holding import ANY_CLOCK, Holding
 from ezpz_nb.notebook.output.target import Output, current_output
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.notebook.ranks.state import Damage
@@ -18,7 +19,7 @@ from ezpz_nb.notebook.recovery.repair import repair_if_due
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
-from ezpz_nb.protocol.replies import Ticket
+from ezpz_nb.protocol.replies import LOGS, UPDATES, Ticket
 from ezpz_nb.protocol.requests import Request, Value
 
 STEP_SECONDS = 60.0
@@ -67,39 +68,17 @@ def commit(ranks: Ranks, request: Request[None], if_stopped: str) -> None:
 
 
 @contextlib.contextmanager
-def at_one_step(ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS) -> Iterator[None]:
-    """Hold those of `chosen` that are running a cell at one logged step."""
+def at_one_step(
+    ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS, clocks: Sequence[str] = (LOGS,)
+) -> Iterator[None]:
+    """Hold those of `chosen` that are running a cell at one step. Any clock but LOGS holds them inside it."""
     with alone(ranks):
         busy = ranks.state.running.intersection(chosen)
         try:
-            if busy:
-                _hold(ranks, busy, patience)
+            Holding(ranks, busy, clocks, patience).hold()
             yield
         finally:
             _tell(ranks, busy, requests.Release())
-
-
-def _hold(ranks: Ranks, busy: frozenset[int], patience: float) -> None:
-    # No rank passes its next step until the furthest one's position is known.
-    places = ranks.owner.run(ranks.call(busy, requests.Hold(), STEP_SECONDS))
-    target = max(place["position"] for place in places.values()) + 1
-    deadline = time.monotonic() + patience
-    while busy := busy & ranks.state.running:
-        places = ranks.owner.run(ranks.call(busy, requests.Hold(target), STEP_SECONDS))
-        late = [rank for rank, place in places.items() if not place["held"] or place["position"] < target]
-        if not late:
-            if len({place["step"] for place in places.values()}) == 1:
-                return
-            raise UsageError(
-                "The ranks log different steps, so there is no step at which all can be held: "
-                "log the same steps on all, or run %ezpz_cluster wait first."
-            )
-        if time.monotonic() > deadline:
-            raise UsageError(
-                f"No step was logged within {patience:.0f} s on {name_ranks(late)}, and variables move "
-                "only at ezpz.log calls: call it on every rank, or run %ezpz_cluster wait first."
-            )
-        time.sleep(0.01)
 
 
 def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
@@ -107,9 +86,11 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
     state, arrived = ranks.state, False
     free = state.free
     sharers = max(Counter(state.members[rank].host for rank in free).values(), default=1)
+    terms = transfer.Terms(functools.cache(lambda: _names_on_all(ranks, free)))
     try:
-        offer = transfer.Offer(transfer.pack(values, list(values)), ranks.transport.address)
-        with contextlib.closing(offer), at_one_step(ranks, free):
+        parcels = transfer.pack(values, list(values), terms, vars(sys.modules["__main__"]))
+        offer = transfer.Offer(parcels, ranks.transport.address)
+        with contextlib.closing(offer), at_one_step(ranks, free, clocks=ANY_CLOCK):
             try:
                 _ask(ranks, free, requests.Stage(offer.ticket, sharers))
                 arrived = True
@@ -129,6 +110,10 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
                     "push again once %ezpz_cluster status shows all ranks idle.\n",
                     "stderr",
                 )
+
+
+def _names_on_all(ranks: Ranks, chosen: Iterable[int]) -> set[str]:
+    return set.intersection(*map(set, _ask(ranks, chosen, requests.ListNames()).values()))
 
 
 def _mention(notices: Mapping[int, Any], output: Output) -> None:
@@ -154,14 +139,17 @@ def pull(
 ) -> list[dict[str, Any]]:
     """Return the variables of each of `chosen`, and set them in `into`, if need be as lists by rank."""
     namespace = vars(sys.modules["__main__"]) if into is None else into  # where pickle looks for classes
-    arrival = transfer.Arrival(namespace, () if into is None or as_lists else names)
+    present = [name for name in list(namespace) if isinstance(name, str)]
+    wanted = requests.Wanted(names, present, assigns=into is not None and not as_lists)
+    arrival = transfer.Arrival(namespace, names if wanted.assigns else ())
     # A rank that holds whole values can be read while the others run, even if they log nothing.
-    with at_one_step(ranks, chosen):
-        pulled = [_fetch(ranks, names, rank, arrival, gather=False) for rank in chosen]
+    with at_one_step(ranks, chosen, clocks=ANY_CLOCK):
+        pulled = [_fetch(ranks, wanted, rank, arrival, gather=False) for rank in chosen]
     if None in pulled:
-        with at_one_step(ranks, ranks.state.alive):
-            _check_shards(ranks, names)
-            pulled = [_fetch(ranks, names, rank, arrival, gather=True) for rank in chosen]
+        # Not at a collective, where a sharded model may be half gathered.
+        with at_one_step(ranks, ranks.state.alive, clocks=(LOGS, UPDATES)):
+            _check_shards(ranks, wanted)
+            pulled = [_fetch(ranks, wanted, rank, arrival, gather=True) for rank in chosen]
     found = [values for values in pulled if values is not None]
     assigned = {name: [values[name] for values in found] for name in names} if as_lists else found[0]
     for line in arrival.commit({} if into is None else assigned):
@@ -170,23 +158,23 @@ def pull(
 
 
 def _fetch(
-    ranks: Ranks, names: list[str], rank: int, arrival: transfer.Arrival, gather: bool
+    ranks: Ranks, wanted: requests.Wanted, rank: int, arrival: transfer.Arrival, gather: bool
 ) -> dict[str, Any] | None:
-    offer = requests.Offer(names, ranks.transport.address is None, gather)
+    offer = requests.Offer(**vars(wanted), local=ranks.transport.address is None, gather=gather)
     try:
         ticket = _run(ranks, _gather(ranks, rank, offer)) if gather else _ask(ranks, [rank], offer)[rank]
-        return transfer.fetch(ticket, 1, None, arrival) if ticket else None
+        return transfer.fetch(ticket, 1, arrival) if ticket else None
     finally:
         _tell(ranks, [rank], requests.Discard())
 
 
-def _check_shards(ranks: Ranks, names: list[str]) -> None:
-    listed, state = _list(names), ranks.state
+def _check_shards(ranks: Ranks, wanted: requests.Wanted) -> None:
+    listed, state = _list(wanted.names), ranks.state
     if len(state.free) < state.size or state.lost_collectives:
         raise UsageError(
             f"Gathering {listed} takes every rank, and not all can help: save each rank's shards from a cell."
         )
-    shards = _ask(ranks, state.alive, requests.ListShards(names))
+    shards = _ask(ranks, state.alive, requests.ListShards(**vars(wanted)))
     if any(described != shards[0] for described in shards.values()):
         raise UsageError(f"The ranks differ in how {listed} is sharded: gather it in a cell, and pull that.")
 
@@ -194,7 +182,9 @@ def _check_shards(ranks: Ranks, names: list[str]) -> None:
 async def _gather(ranks: Ranks, rank: int, offer: requests.Offer) -> Ticket | None:
     """One piece of the owner's work, so that Stop cannot leave only some ranks in the collective."""
     offered = ranks.ask([rank], offer)
-    helpers = ranks.ask(set(ranks.state.alive) - {rank}, requests.HelpGather(offer.names))
+    helpers = ranks.ask(
+        set(ranks.state.alive) - {rank}, requests.HelpGather(offer.names, offer.present, offer.assigns)
+    )
     try:
         ticket = (await offered.all(UNTIL_STOPPED))[rank]
         await helpers.all(UNTIL_STOPPED)
