@@ -21,7 +21,7 @@ def _driven(value: Any) -> set[int]:
 
 
 def _parts(value: Any) -> set[int]:
-    is_model = issubclass(type(value), sys.modules["torch"].nn.Module) and "_parameters" in vars(value)
+    is_model = issubclass(type(value), sys.modules["torch"].nn.Module) and vars(value)
     return {id(value), *map(id, value.parameters() if is_model else ())}
 
 

@@ -1,4 +1,4 @@
-"""Holds a running cell where the kernel asks, so that variables can move while all ranks stand at one step."""
+"""Holds a running cell where the kernel asks, so that variables move while all ranks stand at one step."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ezpz_nb.training.updates import status
 
 
 class Pause:
-    """The clock of logs counts the distinct steps in this cell, since their numbers may restart each epoch."""
+    """The clock of logs counts this cell's distinct steps, since their numbers may restart each epoch."""
 
     def __init__(
         self, interrupts: Interrupts, serve_one: Callable[[float], None], groups: Unwatched, may_hook: bool

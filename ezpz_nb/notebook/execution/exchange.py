@@ -40,7 +40,7 @@ def _ask(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> dict[i
     return _run(ranks, ranks.call(chosen, request, UNTIL_STOPPED))  # the variables may be of any size
 
 
-def _tell(ranks: Ranks, chosen: Iterable[int], request: Request[None]) -> None:
+def _tell(ranks: Ranks, chosen: Iterable[int], request: Request[Any]) -> None:
     ranks.owner.post(lambda: ranks.tell(chosen, request))
 
 

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.01
 _HEAD_STARTS = {LOGS: 0.0, UPDATES: 1.0, COLLECTIVES: 3.0}
 _LONGEST_STAND_SECONDS = 3.0
 _BLOCKED_SECONDS = 1.0  # in a collective, for ranks that keep no counts
-_UNEVEN_SECONDS = 5.0  # until a rank that has not begun to log is taken to be one that never does
+_UNEVEN_SECONDS = 5.0  # until a clock that stands still on a rank is taken to do so for good
 _REST_SECONDS = 0.5
 _NOUNS = {LOGS: "ezpz.log call", UPDATES: "optimizer step", COLLECTIVES: "collective"}
 
@@ -86,9 +86,14 @@ class Holding:
         # A lesser clock lets one more step pass, in which a better one may come.
         targets = {clock: max(_positions(places, clock)) + 1 + (clock != clocks[0]) for clock in clocks}
         stood_since = blocked_since = math.inf
+        # Ranks that update have their collectives in C++ as a rule, where they cannot be held.
+        give_up_at = time.monotonic() + _UNEVEN_SECONDS if UPDATES in self._failed else math.inf
         while places := self._ask(targets):
             now, held = time.monotonic(), {rank for rank, place in places.items() if place["held"]}
             if not held:
+                if now > give_up_at:
+                    self._failed.update(clocks)
+                    return False
                 if clocks != self._due(self._usable(places), places) or now > self._began + self._patience:
                     return False
             elif len(held) == len(places) and self._agree(places):
