@@ -73,7 +73,8 @@ class Memory:
         storage, start = tied[0].tensor.untyped_storage(), 0
         end = max(each.end for each in tied)
         if not whole and len(tied) == 1:
-            tied = [tied[0]._replace(tensor=tied[0].tensor.to("cpu", copy=True))]
+            only = tied[0]
+            tied = [_View(only.start, only.end, only.number, variable, only.tensor.to("cpu", copy=True))]
             storage = tied[0].tensor.untyped_storage()
         elif not whole and 2 * (end - tied[0].start) < storage.nbytes():
             start, torch = tied[0].start // _ALIGNMENT * _ALIGNMENT, sys.modules["torch"]

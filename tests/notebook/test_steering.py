@@ -17,7 +17,7 @@ while rate:
     used.append(rate); i = len(used)
     time.sleep(0.002 * rank)
     {}
-    if i == 5: print('begun')"""
+    if i == 5 and rank: print('begun')"""
 BODIES = {
     "only rank 0 logs": "train()\n    if rank == 0: ezpz.log(loss=1.0); own.step()",
     "rank 0 logs more": "train(); ezpz.log(loss=1.0)\n    if rank == 0 and i % 3 == 0: ezpz.log(val=1.0)",
@@ -30,7 +30,7 @@ BODIES = {
 @pytest.fixture
 def loop(lab):
     def begin(body):
-        lab.wait_for_text(on_ranks(lab, LOOP.format(body), "--background"), "[0-1] begun")
+        lab.wait_for_text(on_ranks(lab, LOOP.format(body), "--background"), "begun")
 
     yield begin
     lab.run("%ezpz_cluster interrupt", check=False)
@@ -47,5 +47,5 @@ def test_a_push_lands_at_one_step(lab, loop, kind):
 def test_a_snapshot_is_never_taken_inside_a_step(lab, loop):
     loop("train(); ezpz.log(step=2 * i + rank, loss=1.0)")
     assert "The ranks have no ezpz.log call in common" in lab.fail("%ezpz_cluster save", timeout=30).error
-    lab.run("%ezpz_pull i\nfirst = i\n%ezpz_pull i")
+    lab.run("%ezpz_pull i\nfirst = i\n%ezpz_pull i\n%ezpz_pull i")
     assert lab.value("i > first")

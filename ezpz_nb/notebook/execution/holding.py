@@ -87,12 +87,13 @@ class Holding:
         targets = {clock: max(_positions(places, clock)) + 1 + (clock != clocks[0]) for clock in clocks}
         stood_since = blocked_since = math.inf
         # Ranks that update have their collectives in C++ as a rule, where they cannot be held.
-        give_up_at = time.monotonic() + _UNEVEN_SECONDS if UPDATES in self._failed else math.inf
+        is_long_shot = clocks == [COLLECTIVES] and UPDATES in self._failed
+        give_up_at = time.monotonic() + _UNEVEN_SECONDS if is_long_shot else math.inf
         while places := self._ask(targets):
             now, held = time.monotonic(), {rank for rank, place in places.items() if place["held"]}
             if not held:
                 if now > give_up_at:
-                    self._failed.update(clocks)
+                    self._failed.add(COLLECTIVES)
                     return False
                 if clocks != self._due(self._usable(places), places) or now > self._began + self._patience:
                     return False
