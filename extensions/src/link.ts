@@ -5,10 +5,23 @@ import { Kernel } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
 import { isPython, startFlags } from './notebook';
-import { Action, ANNOUNCEMENT, ask, load, Notice, Question, Report, VERSION } from './protocol';
+import {
+  Action,
+  ANNOUNCEMENT,
+  ask,
+  Kept,
+  load,
+  lookForKept,
+  Notice,
+  Question,
+  Report,
+  VERSION
+} from './protocol';
 
 const POLL_MS = 1000;
 const PENDING_POLL_MS = 250;
+// Looking without ezpz_nb loaded makes the kernel busy for a moment, so it is rare.
+const LOOK_MS = 10000;
 
 /** Why there is no report, or 'ready'. */
 export type Reach = 'no-kernel' | 'not-python' | 'connecting' | 'not-loaded' | 'other-version' | 'ready';
@@ -18,11 +31,11 @@ export class Link {
   report: Report | null = null;
   /** The kernel has stopped answering, so the report is old. */
   silent = false;
-  /** Start is waiting for the kernel to load ezpz_nb. */
-  loading = false;
+  /** The action that is waiting for the kernel to load ezpz_nb. */
+  loading: Action | null = null;
   filter = '';
 
-  private _found: 'unknown' | 'restarted' | 'absent' | 'other-version' | 'loaded' = 'unknown';
+  private _found: 'unknown' | 'restarted' | 'absent' | 'other-version' | 'announced' | 'loaded' = 'unknown';
   private _page = 0;
   private _flags: string | null = null;
   private _error: Notice | null = null;
@@ -31,6 +44,8 @@ export class Link {
   private _timer = 0;
   private _asked = 0;
   private _answered = 0;
+  private _seen: { kept: Kept[]; at: number } | null = null;
+  private _looking = false;
 
   constructor(readonly notebook: NotebookPanel) {
     const session = notebook.sessionContext;
@@ -39,7 +54,7 @@ export class Link {
     session.statusChanged.connect(this._onStatus, this);
     session.iopubMessage.connect((_, message) => {
       if ((message.header.msg_type as string) === ANNOUNCEMENT) {
-        [this._found, this._answered] = ['loaded', this._asked];
+        [this._found, this._answered] = ['announced', this._asked];
         this._poll();
       }
     }, this);
@@ -65,7 +80,7 @@ export class Link {
 
   /** The flags for Start: the notebook's own until the user edits them, so that its cell reuses the ranks. */
   get flags(): string {
-    return this._flags ?? startFlags(this.notebook);
+    return this._flags ?? startFlags(this.notebook) ?? '';
   }
 
   get notice(): Notice | null {
@@ -73,14 +88,30 @@ export class Link {
     return notice && notice.id !== this._dismissed ? notice : null;
   }
 
+  get kept(): Kept[] {
+    if (this.reach !== 'not-loaded' || !this._seen) {
+      return this.report?.kept ?? [];
+    }
+    const passed = (Date.now() - this._seen.at) / 1000;
+    return this._seen.kept.map(each => ({ ...each, seconds_left: each.seconds_left - passed }));
+  }
+
+  /** Where automatic mode would run cells with these sources, or null if the kernel does not say. */
+  async places(cells: string[]): Promise<(string | null)[] | null> {
+    const kernel = this._kernel;
+    const answer = kernel && (await ask(kernel, { filter: '', page: 0, cells }));
+    return answer && typeof answer === 'object' && answer.automatic ? (answer.places ?? null) : null;
+  }
+
   can(action: Action): boolean {
     const report = this.report;
     if (!report) {
-      return action === 'start' && this.reach === 'not-loaded' && !this.loading;
+      return (action === 'start' || action === 'attach') && this.reach === 'not-loaded' && !this.loading;
     }
     const starting = report.state === 'starting';
     return {
       start: report.state === 'stopped' && !report.pending,
+      attach: report.state === 'stopped' && !report.pending,
       interrupt: starting || (report.state === 'busy' && !report.pending),
       restart: report.size > 0 && !report.pending,
       stop: starting || (report.size > 0 && !report.pending)
@@ -106,6 +137,7 @@ export class Link {
   watch(watched: boolean): void {
     if (watched !== this._watched) {
       this._watched = watched;
+      this._seen = null;
       this._poll();
     }
   }
@@ -118,15 +150,15 @@ export class Link {
     }
   }
 
-  async act(action: Action, keep = false): Promise<void> {
+  async act(action: Action, details: Pick<Question, 'keep' | 'name'> = {}): Promise<void> {
     const kernel = this._kernel;
     if (!kernel) {
       return;
     }
     this.dismissNotice();
-    let failure = this.report ? null : await this._load(kernel);
+    let failure = this.report ? null : await this._load(kernel, action);
     if (!failure) {
-      const answer = await this._ask(kernel, { action, flags: this.flags, keep });
+      const answer = await this._ask(kernel, { action, flags: this.flags, ...details });
       if (answer === 'silent') {
         failure = `The kernel has not answered. It will ${action} when it does; if it hangs, restart the kernel.`;
       } else {
@@ -143,22 +175,22 @@ export class Link {
     return kernel && !kernel.isDisposed && kernel.status !== 'dead' ? kernel : null;
   }
 
-  private async _load(kernel: Kernel.IKernelConnection): Promise<string | null> {
-    this.loading = true;
+  private async _load(kernel: Kernel.IKernelConnection, action: Action): Promise<string | null> {
+    this.loading = action;
     this.changed.emit();
     try {
       return await load(kernel);
     } catch {
-      return 'The kernel ended before the ranks could start. Start again.';
+      return 'The kernel ended before it had loaded ezpz_nb. Try again.';
     } finally {
-      this.loading = false;
+      this.loading = null;
     }
   }
 
   private _onStatus(_: unknown, status: Kernel.Status): void {
     if (status === 'restarting' || status === 'autorestarting' || status === 'dead') {
       this._forget('restarted');
-    } else if (status === 'idle' && this._found === 'restarted') {
+    } else if (status === 'idle' && this.reach === 'not-loaded') {
       this._poll();
     }
   }
@@ -174,7 +206,7 @@ export class Link {
   private _forget(found: 'unknown' | 'restarted'): void {
     this._found = found;
     this._answered = this._asked; // whatever is still on its way is about the old kernel
-    this.report = this._error = null;
+    this.report = this._error = this._seen = null;
     this.silent = false;
     this._poll();
   }
@@ -190,7 +222,9 @@ export class Link {
     if (this._found === 'restarted') {
       return this._watched && kernel.status === 'idle'; // a profile may load ezpz_nb as the kernel starts
     }
-    return this._found === 'unknown' || (this._found === 'loaded' && this._watched);
+    return (
+      this._found === 'unknown' || this._found === 'announced' || (this._found === 'loaded' && this._watched)
+    );
   }
 
   private _poll(): void {
@@ -198,8 +232,30 @@ export class Link {
     const kernel = this._kernel;
     if (kernel && this._isWorthAsking(kernel)) {
       void this._ask(kernel);
+    } else if (kernel && this._found === 'absent' && this._watched) {
+      this._watchKept(kernel);
     }
     this.changed.emit();
+  }
+
+  /** Ranks may have outlived the kernel before this one. If none has, one look is enough. */
+  private _watchKept(kernel: Kernel.IKernelConnection): void {
+    const seen = this._seen;
+    if (seen?.kept.length === 0) {
+      return;
+    }
+    const pause = seen?.kept.every(each => each.state) ? LOOK_MS : POLL_MS;
+    if (!this._looking && kernel.status === 'idle' && (!seen || Date.now() - seen.at >= pause)) {
+      this._looking = true;
+      void lookForKept(kernel)
+        .then(kept => (this._seen = { kept, at: Date.now() }))
+        .catch(() => null)
+        .finally(() => {
+          this._looking = false;
+          this.changed.emit();
+        });
+    }
+    this._timer = window.setTimeout(() => this._poll(), POLL_MS);
   }
 
   private async _ask(kernel: Kernel.IKernelConnection, order?: Partial<Question>): ReturnType<typeof ask> {
@@ -225,6 +281,8 @@ export class Link {
     window.clearTimeout(this._timer);
     if (this._watched && (this.silent || this.report)) {
       this._timer = window.setTimeout(() => this._poll(), this.report?.pending ? PENDING_POLL_MS : POLL_MS);
+    } else if (answer === 'absent') {
+      this._poll();
     }
     this.changed.emit();
   }

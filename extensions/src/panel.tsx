@@ -6,11 +6,14 @@ import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { ReactWidget } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import { markPlaces } from './automatic';
 import { count } from './format';
 import { ranksIcon } from './icon';
 import { Link } from './link';
-import { Action } from './protocol';
+import { removeDeadPrompts } from './prompts';
 import { ACTIONS, View } from './view';
+
+type Action = keyof typeof ACTIONS;
 
 /** Ask what becomes of the ranks' variables. Enter never discards them. */
 async function askAboutVariables(link: Link, action: Action): Promise<'keep' | 'discard' | 'cancel'> {
@@ -26,7 +29,7 @@ async function askAboutVariables(link: Link, action: Action): Promise<'keep' | '
       ]
     : [Dialog.warnButton({ label })];
   const { button } = await showDialog({
-    title: `${label} the ranks of ${link.notebook.title.label}?`,
+    title: `${canKeep ? 'Restart' : 'Shut down'} the ranks of ${link.notebook.title.label}?`,
     body: `${cell}${variables} ${fate}. The notebook's own variables stay.`,
     buttons: [Dialog.cancelButton(), ...choices],
     defaultButton: canKeep ? 2 : 0
@@ -73,7 +76,7 @@ class RanksPanel extends ReactWidget {
     const endsRanks = (action === 'restart' || action === 'stop') && link.report?.size;
     const choice = endsRanks ? await askAboutVariables(link, action) : null;
     if (choice !== 'cancel') {
-      await link.act(action, choice === 'keep');
+      await link.act(action, { keep: choice === 'keep' });
     }
   }
 
@@ -114,10 +117,16 @@ export const panelPlugin: JupyterFrontEndPlugin<void> = {
     const links = new WeakMap<NotebookPanel, Link>();
     const linkOf = (notebook: NotebookPanel) => {
       if (!links.has(notebook)) {
-        links.set(notebook, new Link(notebook));
+        const link = new Link(notebook);
+        links.set(notebook, link);
+        markPlaces(link);
+        removeDeadPrompts(link);
         notebook.title.changed.connect(() => panel.update());
         notebook.model?.contentChanged.connect(
-          () => panel.isVisible && panel.link?.can('start') && panel.update()
+          () =>
+            panel.isVisible &&
+            (link.can('start') || typeof link.report?.started_with === 'string') &&
+            panel.update()
         );
       }
       return links.get(notebook)!;

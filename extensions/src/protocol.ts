@@ -9,7 +9,7 @@ const PATIENCE_MS = 5000;
 
 export const RANK_STATES = ['dead', 'stuck', 'waiting', 'busy', 'starting', 'idle'] as const;
 export type RankState = (typeof RANK_STATES)[number];
-export type Action = 'start' | 'interrupt' | 'restart' | 'stop';
+export type Action = 'start' | 'interrupt' | 'restart' | 'stop' | 'attach';
 
 export interface Question {
   filter: string;
@@ -18,6 +18,20 @@ export interface Question {
   flags?: string;
   /** Whether a restart keeps the ranks' variables. */
   keep?: boolean;
+  /** The kept cluster to attach or to shut down. */
+  name?: string;
+  /** Sources of cells, for which the report gives `places`. */
+  cells?: string[];
+}
+
+/** A cluster that has outlived its kernel. Its state is null until its ranks have answered. */
+export interface Kept {
+  name: string;
+  size: number;
+  notebook: string | null;
+  ours: boolean;
+  seconds_left: number;
+  state: string | null;
 }
 
 export interface Rank {
@@ -34,6 +48,8 @@ export interface Notice {
   id: string;
   text: string;
   failed: boolean;
+  /** What to show in place of a text that is too wide for the panel. */
+  summary?: string | null;
 }
 
 export interface Report {
@@ -53,6 +69,12 @@ export interface Report {
   pending: Action | null;
   notice: Notice | null;
   refusal: string | null;
+  // A kernel with release 0.1.0 sends none of these.
+  automatic?: boolean;
+  places?: (string | null)[];
+  /** The flags, if the panel started these ranks. */
+  started_with?: string | null;
+  kept?: Kept[];
 }
 
 /** Ask on the control channel, which answers during a busy cell. A kernel without ezpz_nb is 'absent'. */
@@ -81,6 +103,18 @@ export function ask(
   });
 }
 
+/** Ask a kernel that has not loaded the magics, and leave it so. One that lacks ezpz_nb has none. */
+export async function lookForKept(kernel: Kernel.IKernelConnection): Promise<Kept[]> {
+  const kept = "__import__('importlib').import_module('ezpz_nb.notebook.frontend.kept_report').for_page()";
+  const request = { code: '', silent: true, stop_on_error: false, user_expressions: { kept } };
+  const { content } = await kernel.requestExecute(request).done;
+  if (content.status !== 'ok') {
+    throw new Error('The question was dropped because a cell before it failed.');
+  }
+  const value = content.user_expressions.kept;
+  return (value as { data?: { 'application/json'?: Kept[] } } | null)?.data?.['application/json'] ?? [];
+}
+
 /** Load ezpz_nb unseen, after the cells that are running or queued. Return why it failed, if it did. */
 export async function load(kernel: Kernel.IKernelConnection): Promise<string | null> {
   const request = { code: '%load_ext ezpz_nb', silent: true, store_history: false, stop_on_error: false };
@@ -90,5 +124,5 @@ export async function load(kernel: Kernel.IKernelConnection): Promise<string | n
   }
   return content.status === 'error'
     ? `ezpz_nb did not load (${content.ename}: ${content.evalue}). Install it in this kernel's environment.`
-    : 'The start was dropped because a cell before it failed. Start again.';
+    : 'This was dropped because a cell before it failed. Try again.';
 }

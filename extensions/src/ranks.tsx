@@ -43,10 +43,13 @@ export function Totals({ report }: { report: Report }): React.ReactElement {
 function Row({ rank }: { rank: Rank }): React.ReactElement {
   const alive = rank.state !== 'dead';
   return (
-    <tr data-rank={rank.rank} title={`Rank ${rank.rank}: process ${rank.pid} on ${rank.host}`}>
+    <tr data-rank={rank.rank}>
       <td>{rank.rank}</td>
-      <td className="ezpz-state" data-state={rank.state}>
-        {rank.state}
+      <td>
+        <span className="ezpz-state" data-state={rank.state}>
+          {rank.state}
+        </span>
+        <div className="ezpz-pid">pid {rank.pid}</div>
       </td>
       <td>{rank.device}</td>
       <td>

@@ -1,23 +1,25 @@
 /** What the side panel shows. */
 
-import { closeIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { count } from './format';
+import { KeptClusters } from './kept';
 import { Link, Reach } from './link';
+import { insertAtTop, missingSetUp } from './notebook';
+import { NoticeBox } from './notice';
 import { Action, Report } from './protocol';
 import { Ranks, Totals } from './ranks';
 
 interface Props {
   link: Link;
-  perform: (action: Action) => void;
+  perform: (action: keyof typeof ACTIONS) => void;
 }
 
-export const ACTIONS: Record<Action, { label: string; caption: string }> = {
+export const ACTIONS: Record<Exclude<Action, 'attach'>, { label: string; caption: string }> = {
   start: { label: 'Start', caption: 'Start the ranks' },
   interrupt: { label: 'Interrupt', caption: "End the ranks' cell, and keep their variables" },
   restart: { label: 'Restart', caption: 'Replace the ranks, and keep or discard their variables' },
-  stop: { label: 'Stop', caption: 'End the ranks' }
+  stop: { label: 'Shut Down', caption: 'End the ranks, and lose their variables' }
 };
 
 const OUT_OF_REACH: Partial<Record<Reach, string>> = {
@@ -28,12 +30,21 @@ const OUT_OF_REACH: Partial<Record<Reach, string>> = {
     "The kernel's ezpz_nb and this extension are of different versions. Install the same one in both environments."
 };
 
-const UNDER_WAY = { start: 'Starting', interrupt: 'Interrupting', restart: 'Restarting', stop: 'Stopping' };
+const UNDER_WAY = {
+  start: 'Starting',
+  interrupt: 'Interrupting',
+  restart: 'Restarting',
+  stop: 'Shutting down',
+  attach: 'Attaching'
+};
 
 function headline(link: Link): [state: string, text: string] {
   const report = link.report;
   if (link.loading || report?.pending) {
-    return ['starting', `${UNDER_WAY[report?.pending ?? 'start']}…`];
+    return ['starting', `${UNDER_WAY[link.loading ?? report!.pending!]}…`];
+  }
+  if (link.kept.some(each => each.ours)) {
+    return ['waiting', 'Kept, not attached'];
   }
   const state = report?.state ?? 'stopped';
   const busy = report?.background ? 'Busy in background' : 'Busy';
@@ -44,6 +55,9 @@ function advice(link: Link): string | null {
   const report = link.report;
   if (link.silent) {
     return 'The kernel is not answering, so this may be out of date.';
+  }
+  if (!link.loading && link.kept.some(each => each.ours)) {
+    return "Start also attaches this notebook's kept ranks, and starts no others.";
   }
   if (!report) {
     return link.loading ? 'Waiting for the kernel to load ezpz_nb.' : 'Start also runs %load_ext ezpz_nb.';
@@ -64,7 +78,11 @@ function adviseOnDamage({ counts, size }: Report): string {
   return `${cause} ${restart} their variables.`;
 }
 
-function ActionButton({ link, perform, action }: Props & { action: Action }): React.ReactElement {
+function ActionButton({
+  link,
+  perform,
+  action
+}: Props & { action: keyof typeof ACTIONS }): React.ReactElement {
   const { label, caption } = ACTIONS[action];
   return (
     <button type="button" title={caption} disabled={!link.can(action)} onClick={() => perform(action)}>
@@ -101,6 +119,20 @@ function Controls(props: Props): React.ReactElement {
   );
 }
 
+function SetUpOffer({ link }: { link: Link }): React.ReactElement | null {
+  const { notebook, report } = link;
+  const flags = report?.started_with;
+  const lines = typeof flags === 'string' && !notebook.model?.readOnly && missingSetUp(notebook, flags);
+  return lines ? (
+    <div className="ezpz-card">
+      <p>In a new kernel, this notebook would not start its ranks.</p>
+      <button title={lines} onClick={() => insertAtTop(notebook, lines)}>
+        Insert Set-up Cell
+      </button>
+    </div>
+  ) : null;
+}
+
 function Cluster(props: Props): React.ReactElement {
   const { link } = props;
   const { report, notice } = link;
@@ -118,14 +150,14 @@ function Cluster(props: Props): React.ReactElement {
       </div>
       <Controls {...props} />
       {hint && <p className="ezpz-hint">{hint}</p>}
-      {notice && (
-        <div className="ezpz-notice" role={notice.failed ? 'alert' : 'note'}>
-          <div>{notice.text}</div>
-          <button aria-label="Dismiss" title="Dismiss" onClick={() => link.dismissNotice()}>
-            <closeIcon.react tag="span" />
-          </button>
-        </div>
+      {report?.automatic && (
+        <p className="ezpz-mode">
+          <strong>Automatic mode:</strong> cells run on the ranks, unless they start with %%local.
+        </p>
       )}
+      {notice && <NoticeBox notice={notice} dismiss={() => link.dismissNotice()} />}
+      <KeptClusters link={link} />
+      <SetUpOffer link={link} />
       {report && report.size > 0 && (
         <div className={link.silent ? 'ezpz-stale' : ''}>
           <Totals report={report} />

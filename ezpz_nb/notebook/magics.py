@@ -136,12 +136,13 @@ class EzpzMagics(Magics):
     def ezpz_auto(self, line: str, cell: str | None = None) -> None:
         """%ezpz_auto on runs every cell on the ranks, except %%local ones. %ezpz_auto off ends that."""
         if cell is not None:  # the router's form, for a cell that has no line of its own to count
-            self.cluster.run(cell)
+            self.cluster.run(cell, ranks=line.strip() or None)
             return
         words = arguments.split(line)
         if words not in ([], ["on"], ["off"]):
             raise UsageError(f"%ezpz_auto takes on or off, not {line.strip()!r}.")
         self.router.automatic = words == ["on"] if words else self.router.automatic
+        panel.announce(self.shell)
         where = "on the ranks, unless they start with %%local" if self.router.automatic else "in the notebook"
         print(f"Cells run {where}.")
 
@@ -165,9 +166,10 @@ def register(shell: Any) -> None:
     magics = EzpzMagics(shell)
     shell.register_magics(magics)
     shell.input_transformers_cleanup.append(magics.router.transform)
+    shell.events.register("pre_run_cell", magics.router.say_remark)
     shell.events.register("post_run_cell", magics.report_background_failure)
     completion.hint_at_remote_names(shell, magics.cluster)
     if kernel := getattr(shell, "kernel", None):
         completion.answer_from_ranks(kernel, magics.cluster, magics.router)
         queueing.keep_cells_sent_after_stop(kernel, magics.cluster.stopped_at)
-    panel.install(shell, magics.cluster)
+    panel.install(shell, magics.cluster, magics.router)

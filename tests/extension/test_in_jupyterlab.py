@@ -1,6 +1,7 @@
 """The installed extension in real JupyterLab. The tests share one page, because loading it takes seconds."""
 
 import json
+import re
 import sys
 
 import nbformat
@@ -78,13 +79,13 @@ class Workbench:
 
     def answer_dialog(self, name):
         dialog = self.page.locator(".jp-Dialog")
-        fate = "will be lost" if name == "Stop" else "can be copied to the new ranks, or discarded"
+        fate = "will be lost" if name == "Shut Down" else "can be copied to the new ranks, or discarded"
         expect(dialog).to_contain_text(f"variables on 2 ranks {fate}")
         dialog.get_by_role("button", name=name).click()
 
     def pids(self):
         expect(self.rows).to_have_count(2)
-        return [int(row.get_attribute("title").split()[3]) for row in self.rows.all()]
+        return [int(text.split()[1]) for text in self.rows.locator(".ezpz-pid").all_inner_texts()]
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +165,20 @@ def test_a_busy_cell_is_shown_live_and_can_be_interrupted_after_a_reload(ranks):
     expect(ranks.run("%distributed --ranks 1 print('kept', kept)")).to_contain_text("kept 42")
 
 
+def test_stop_at_a_debugger_prompt_leaves_no_input_box(ranks):
+    box = ranks.find(".jp-Stdin-input")
+    for stop in (
+        lambda: ranks.notebook.command("notebook:interrupt-kernel"),
+        ranks.button("Interrupt").click,
+    ):
+        output = ranks.run("%%distributed\nbreakpoint()\npass", wait=False)
+        expect(box).to_have_count(1)
+        stop()
+        expect(output).to_contain_text("Stopped")
+        expect(box).to_have_count(0)
+    expect(ranks.run("%distributed print('next')")).to_contain_text("[0-1] next")
+
+
 def test_widgets_are_live_both_ways_also_after_a_reload(ranks):
     output = ranks.run("""%%distributed
 import ipywidgets as W
@@ -206,7 +221,8 @@ def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
 
     ranks.button("Restart").click()
     ranks.answer_dialog("Discard Variables")
-    expect(output).to_contain_text("Stopped")
+    expect(output).to_contain_text("their variables go with them")
+    expect(output).not_to_contain_text("Variables are kept")
     expect(output).to_contain_text("IntSlider(value=3)")  # no control is left that would do nothing
     expect(ranks.headline).to_have_text("Idle")
     assert not set(ranks.pids()) & set(before)
@@ -219,25 +235,95 @@ def test_a_variable_survives_restart_with_keeping(ranks):
     ranks.button("Restart").click()
     expect(ranks.page.get_by_role("button", name="Keep Variables")).to_be_focused()
     ranks.page.keyboard.press("Enter")
-    expect(ranks.panel.locator(f"tr[title*='process {before[0]} ']")).to_have_count(0)
+    expect(ranks.panel.get_by_text(f"pid {before[0]}", exact=True)).to_have_count(0)
     expect(ranks.headline).to_have_text("Idle")
     assert not set(ranks.pids()) & set(before)
     expect(ranks.run("%distributed --ranks 1 print('kept', survivor)")).to_contain_text("kept 42")
 
 
 def test_a_dead_rank_is_shown_and_stop_ends_a_background_cell(ranks):
+    ranks.button("Restart").click()
+    ranks.answer_dialog("Discard Variables")
+    expect(ranks.panel.get_by_role("note")).to_contain_text("Cluster ready")
     survivor, victim = (psutil.Process(pid) for pid in ranks.pids())
     output = ranks.run(f"%%distributed --background --ranks 0\n{ENDLESS}")
     expect(output).to_contain_text("training")
     expect(ranks.headline).to_have_text("Busy in background")
     victim.kill()
     expect(ranks.states).to_have_text(["busy", "dead"])
+    expect(ranks.panel).not_to_contain_text("Cluster ready")
 
     ranks.page.evaluate("jupyterapp.shell.collapseLeft()")
     ranks.notebook.command("ezpz-nb:stop", wait=False)
-    ranks.answer_dialog("Stop")
+    ranks.answer_dialog("Shut Down")
     expect(ranks.headline).to_have_text("No ranks")
     assert not survivor.is_running()
+
+
+def test_a_failed_start_is_short_and_ranks_from_the_panel_get_a_cell_and_can_be_kept(bench, tmp_path):
+    bench.open("kept.ipynb", [""])
+    flags, alert = bench.panel.get_by_label("Flags for start"), bench.panel.get_by_role("alert")
+    (wrapper := tmp_path / "fails").write_text("#!/bin/sh\nseq 30; echo '<b>no licence' ; exit 3")
+    wrapper.chmod(0o700)
+    flags.fill(f"-n 1 --wrapper {wrapper}")
+    flags.press("Enter")
+    expect(alert).to_contain_text("The ranks did not start")
+    assert "Command:" not in alert.inner_text() and len(alert.inner_text()) < 500
+    bench.button("Show Details").click()
+    expect(bench.page.locator(".jp-Dialog pre")).to_contain_text("<b>no licence")
+    bench.page.locator(".jp-Dialog").get_by_role("button", name="Close", exact=True).click()
+
+    flags.fill("-n 1 --keep 1")
+    flags.press("Enter")
+    bench.button("Insert Set-up Cell").click()
+    assert bench.source(0) == "%load_ext ezpz_nb\n%ezpz_cluster start -n 1 --keep 1"
+    expect(bench.button("Insert Set-up Cell")).to_have_count(0)
+    pid = bench.rows.locator(".ezpz-pid").inner_text()
+
+    kept = bench.panel.get_by_role("region", name="Kept ranks")
+    bench.kernel("restart()")
+    expect(kept.locator("dd")).to_have_text(["idle", re.compile(r"0:0[01]:\d\d")])
+    expect(bench.headline).to_have_text("Kept, not attached")
+    bench.button("Attach").click()
+    expect(bench.rows.locator(".ezpz-pid")).to_have_text(pid)
+    expect(kept).to_have_count(0)
+
+    bench.kernel("restart()")
+    bench.run("%load_ext ezpz_nb")
+    kept.get_by_role("button", name="Shut Down").click()
+    bench.page.locator(".jp-Dialog").get_by_role("button", name="Shut Down").click()
+    expect(bench.headline).to_have_text("No ranks")
+    assert not psutil.pid_exists(int(pid.split()[1]))
+
+
+def test_automatic_mode_is_shown_on_the_cells_and_in_the_panel(bench):
+    cells = ["", "x = 1", "%%local\nx", "%pip list", "x = 1\n%ezpz_pull x", "%%distributed\nx"]
+    bench.open("automatic.ipynb", cells)
+
+    def expect_labels(*places):
+        script = """() => [...jupyterapp.shell.currentWidget.node.querySelectorAll('.jp-InputArea-editor')]
+            .map(editor => getComputedStyle(editor, '::after').content).join()"""
+        labels = ",".join(f'"automatic: {place}"' if place else "none" for place in places)
+        bench.page.wait_for_function(f"labels => ({script})() == labels", arg=labels)
+
+    bench.page.evaluate("jupyterapp.shell.collapseLeft()")
+    bench.run("%load_ext ezpz_nb\n%ezpz_auto on")
+    expect_labels("notebook", "ranks", None, "notebook", "notebook and ranks", None)
+    bench.page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(3).sharedModel.setSource('y = 2')")
+    expect_labels("notebook", "ranks", None, "ranks", "notebook and ranks", None)
+    slow = bench.run("%%local\nimport time; time.sleep(2); print('done')")
+    expect(slow).to_have_text("done")  # a hidden panel is not taken for a missing one
+    bench.notebook.command("ezpz-nb:show-panel")
+    expect(bench.panel).to_contain_text("Automatic mode")
+    bench.run("%ezpz_auto off")
+    expect_labels(*[None] * 6)
+    expect(bench.panel).not_to_contain_text("Automatic mode")
+
+
+def test_a_page_whose_extension_is_silent_is_told_why_it_has_no_panel(bench):
+    bench.open("silent.ipynb", [""])
+    bench.kernel("sendControlMessage = () => ({done: new Promise(() => {}), dispose() {}})")
+    expect(bench.run("%load_ext ezpz_nb\nimport time; time.sleep(2)")).to_contain_text("no Ranks panel")
 
 
 def test_a_large_world_is_paged_with_trouble_first_and_hosts_as_text(bench):

@@ -8,6 +8,7 @@ import pytest
 
 from ezpz_nb.notebook.frontend.panel_report import describe_ranks
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from tests.support.kernel import Cell, Kernel
 
 ENDLESS = "import time\nprint('training', flush=True)\nwhile True: time.sleep(0.05)"
 
@@ -65,6 +66,7 @@ def test_bad_requests_change_nothing(nb):
     before = [rank["pid"] for rank in ask(nb)["ranks"]]
     assert ask(nb, version=1, action="stop") == {"version": 2}
     assert "cannot 'explode'" in ask(nb, action="explode")["refusal"]
+    assert "nothing was shut down" in act(nb, "stop", name="cluster-gone")["notice"]["text"]
     for flags, cause in [("-n 1", "running with other flags"), ("now", "not 'now'"), ("'", "quotes")]:
         notice = act(nb, "start", flags=flags)["notice"]
         assert notice["failed"] and cause in notice["text"]
@@ -99,7 +101,7 @@ def test_stop_and_start_work_during_busy_cells(nb, local_cell):
     cell = nb.send(f"%%distributed\n{ENDLESS}")
     nb.wait_for_text(cell, "training")
     assert act(nb, "stop")["state"] == "stopped"
-    assert "Stopped" in nb.finish(cell).error
+    assert "their variables go with them" in nb.finish(cell).error and "are kept" not in cell.error
     assert not any(process.is_running() for process in processes)
     assert "No cluster is running" in act(nb, "restart")["notice"]["text"]
 
@@ -116,12 +118,13 @@ def test_stop_and_start_work_during_busy_cells(nb, local_cell):
 
 def test_restart_works_during_a_background_cell(nb, local_cell):
     before = {rank["pid"] for rank in ask(nb)["ranks"]}
-    nb.wait_for_text(nb.run(f"%%distributed --background\n{ENDLESS}"), "training")
+    nb.wait_for_text(background := nb.run(f"%%distributed --background\n{ENDLESS}"), "training")
     end_local_cell = local_cell()
     report = act(nb, "restart")
     assert report["counts"] == {"idle": 2} and not before & {rank["pid"] for rank in report["ranks"]}
     assert "Cluster ready" in report["notice"]["text"]
     assert end_local_cell().text == "local\n"
+    assert "their variables go with them" in background.text and "are kept" not in background.text
 
 
 def test_a_refusal_to_keep_variables_is_shown_after_its_notes(nb):
@@ -143,6 +146,29 @@ def test_a_refusal_to_keep_variables_is_shown_after_its_notes(nb):
     finally:
         nb.run("del patched.restart_with")
     assert notice["failed"] and notice["text"] == "Saved\nkeep=True\nChecking\nNo room."
+
+
+def test_only_jupyterlab_is_told_of_a_missing_extension_and_only_once(tmp_path, request):
+    kernel = Kernel(tmp_path)
+    request.addfinalizer(kernel.close)
+    kernel.run(
+        "from ezpz_nb.notebook.frontend import absence; absence._ANSWER_SECONDS = 0\n%load_ext ezpz_nb"
+    )
+
+    def run_with(metadata):
+        message = kernel.client.session.msg(
+            "execute_request", {"code": "pass", "silent": False}, metadata=metadata
+        )
+        kernel.client.shell_channel.send(message)
+        cell = kernel.cells[message["msg_id"]] = Cell(message["msg_id"])
+        return kernel.finish(cell)
+
+    jupyterlab, vs_code = {"cellId": "1", "deletedCells": []}, {"cellId": "vscode-notebook-cell:/a.ipynb#1"}
+    assert run_with({}).text == run_with(vs_code).text == ""
+    told = run_with(jupyterlab)
+    assert "no Ranks panel" in told.text and run_with(jupyterlab).text == ""
+    ask(kernel)  # it was there after all
+    kernel.wait_until(lambda: told.text == "")
 
 
 def world(size):

@@ -126,6 +126,21 @@ for i in tqdm(range(5), mininterval=0):
     assert re.fullmatch(r"\[0-1\] 100%\|.*\| 5/5 \[.*\]\n", cell.text), cell.text
 
 
+def test_an_inner_bar_never_takes_the_outer_ones_place(nb):
+    # The kernel reads what a rank has written at any moment. Here it does so after every write.
+    code = """import sys, time, tqdm
+outer = tqdm.tqdm(total=2, desc='outer', bar_format='{desc} {n}')
+write = sys.stderr.write
+sys.stderr.write = lambda text: (write(text), time.sleep(0.08))[0]
+try: inner = tqdm.tqdm(total=2, desc='inner', leave=False); time.sleep(0.3); inner.close()
+finally: del sys.stderr.write
+outer.leave = False; outer.close()"""
+    cell = on_ranks(nb, code, "--ranks 0")
+    looks = [message["content"].get("data", {}).get("text/plain") for message in cell.messages]
+    assert all(look.startswith("[0] outer") for look in filter(None, looks)), looks
+    assert cell.text == ""
+
+
 def test_rich_gives_one_block_and_keeps_what_is_printed(nb):
     pytest.importorskip("rich")
     code = """import rich.console, rich.progress

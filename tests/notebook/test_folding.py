@@ -94,6 +94,20 @@ def test_nested_bars_are_one_bar_wherever_their_writes_are_cut(cuts):
     ]
 
 
+def test_an_inner_bar_stays_below_its_own_outer_bar():
+    def frame(name):
+        return f"\r{name} 1/2 [00:01<00:01,  1.00it/s]"
+
+    def inner(name):
+        return f"\n{frame(name)}\x1b[A"
+
+    splitter = LineSplitter()
+    splitter.feed(frame("outer") + inner("first") + "a warning\n")
+    assert splitter.feed(inner("second"))[-1].text.split()[::4] == ["outer", "second"]
+    parts = splitter.feed(frame("outer") + "\n" + frame("next") + inner("third"))
+    assert Bar(frame("outer")[1:], done=True) in parts and parts[-1].text.split()[::4] == ["next", "third"]
+
+
 def test_a_line_printed_over_a_bar_is_not_lost():
     parts = LineSplitter().feed("\r1/2 [00:01<00:01,  1.00it/s, loss=3]WARNING: [hot]\n\r5%\r9%\n")
     assert [part for part in parts if isinstance(part, str)] == ["WARNING: [hot]\n", "9%\n"]

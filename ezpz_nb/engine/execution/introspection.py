@@ -2,15 +2,44 @@
 
 from __future__ import annotations
 
+import ast
+import re
+import sys
 from typing import Any
 
 from IPython.core.completer import provisionalcompleter, rectify_completions
+from IPython.utils.dir2 import dir2
 from IPython.utils.tokenutil import token_at_cursor
 
 from ezpz_nb.protocol.replies import Completions
 
+_STEP = r"""\.(\w+)|\[(-?\d+|'[^']*'|"[^"]*")\]"""
+_PATH = re.compile(rf"(?<![\w.])(?P<root>\w+)(?P<steps>(?:{_STEP})+)\.(?P<begun>\w*)\Z")
+
+
+def _attributes(namespace: dict[str, Any], path: re.Match[str]) -> list[str]:
+    """IPython stops at a class with `__getattr__`, as a Module is, unless it may run calls as well."""
+    containers = (list, tuple, dict, sys.modules["torch"].nn.Module)  # indexing a dataset would load data
+    try:
+        value = namespace[path["root"]]
+        for name, key in re.findall(_STEP, path["steps"]):
+            if name:
+                value = getattr(value, name)
+                continue
+            index = ast.literal_eval(key)
+            if not isinstance(value, containers) or (isinstance(value, dict) and index not in value):
+                return []  # a defaultdict would gain the key
+            value = value[index]
+    except Exception:
+        return []
+    begun = path["begun"]
+    return [name for name in dir2(value) if name.startswith(begun) and (begun or not name.startswith("_"))]
+
 
 def complete(shell: Any, code: str, cursor: int) -> Completions:
+    path = _PATH.search(code[:cursor].rpartition("\n")[2])
+    if path and (names := _attributes(shell.user_ns, path)):
+        return {"matches": names, "start": cursor - len(path["begun"]), "end": cursor}
     with provisionalcompleter():
         found = list(rectify_completions(code, shell.Completer.completions(code, cursor)))
     start, end = (found[0].start, found[0].end) if found else (cursor, cursor)

@@ -1,9 +1,11 @@
-"""Keeps tqdm's automatic choice a text bar, as in a script, and gives its notebook bar a lasting text."""
+"""Fits tqdm to a rank: text bars by default, inner bars drawn whole, and a lasting text for its widget."""
 
 from __future__ import annotations
 
 import html
+import io
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,25 @@ import wrapt
 def _choose_text(autonotebook: ModuleType) -> None:
     std = sys.modules["tqdm.std"]
     vars(autonotebook).update(tqdm=std.tqdm, trange=std.trange)
+
+
+def _in_one_write(draw: Callable[..., Any], bar: Any, arguments: Any, options: Any) -> Any:
+    """tqdm moves down, draws and moves up in three writes. Read in between, they look like the outer bar."""
+    stream, print_status = getattr(bar, "fp", None), getattr(bar, "sp", None)
+    if not (print_status and getattr(bar, "pos", 0) and stream in (sys.stdout, sys.stderr)):
+        return draw(*arguments, **options)
+    frame = io.StringIO()
+    bar.fp, bar.sp = frame, lambda text: frame.write(f"\r{text or ' '}")
+    try:
+        return draw(*arguments, **options)
+    finally:
+        bar.fp, bar.sp = stream, print_status
+        bar.fp.write(frame.getvalue())
+
+
+def _draw_whole(std: ModuleType) -> None:
+    for method in ("display", "clear"):
+        wrapt.wrap_function_wrapper(std.tqdm, method, _in_one_write)
 
 
 def _describe(container: Any, pretty: bool = True) -> str:
@@ -39,5 +60,6 @@ def _mend(notebook: ModuleType) -> None:
 
 
 def use_text_bars() -> None:
+    wrapt.register_post_import_hook(_draw_whole, "tqdm.std")
     wrapt.register_post_import_hook(_choose_text, "tqdm.autonotebook")
     wrapt.register_post_import_hook(_mend, "tqdm.notebook")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 import textwrap
 import traceback
 from typing import Any
 
-_OWN_MAGIC = re.compile(
-    r"^\s*(?:[\w, ]+=\s*)?%(?:ezpz_\w+|distributed|(?:re)?load_ext\s+ezpz_nb)\b", re.MULTILINE
-)
+from ezpz_nb.notebook.frontend.placement import Plan, plan_cell
+from ezpz_nb.protocol.errors import UsageError
+
 _HEADING = r"((?:[^\S\n]*(?:#.*)?\n)*)[^\S\n]*"  # comments and blank lines
 _DISTRIBUTED = re.compile(rf"{_HEADING}%%distributed\b.*\n?")
 _LOCAL = re.compile(rf"{_HEADING}%%local\s*(?:#.*)?$", re.MULTILINE)
@@ -32,18 +33,47 @@ def _magic_first(lines: list[str]) -> list[str]:
     return [line.lstrip(), *magic[1].splitlines(keepends=True), _BELOW_HEADING, *body]
 
 
+def _is_name(word: str) -> bool:
+    return word.isidentifier() and not keyword.iskeyword(word)
+
+
+def _in_turn(plan: Plan) -> list[str]:
+    """A cell for the notebook that sends the ranks their pieces. Every line keeps its number."""
+    code = plan.wrapper
+    for piece in plan.pieces:
+        if piece.place == "notebook":
+            code += piece.source
+            continue
+        ending = "" if piece is plan.pieces[-1] else "pass\n"  # only a cell's last value is shown
+        source = "#\n" * (piece.line - 1) + piece.source + ending
+        ranks = "0" if piece.place == "rank 0" else ""
+        code += f"get_ipython().run_cell_magic('ezpz_auto', {ranks!r}, {source!r})"
+        code += "\n" * piece.source.count("\n")
+    return code.splitlines(keepends=True)
+
+
 class Router:
     def __init__(self, shell: Any) -> None:
         self.automatic = False
+        self._remark = ""
         self._shell = shell
         shell.input_transformers_cleanup.insert(0, self._keep_blank_lines)
 
-    def is_distributed(self, code: str) -> bool:
-        if _DISTRIBUTED.match(code):
-            return True
-        return (
-            self.automatic and bool(code.strip()) and not _LOCAL.match(code) and not _OWN_MAGIC.search(code)
-        )
+    def _is_automatic(self, code: str) -> bool:
+        return self.automatic and bool(code.strip()) and not _EITHER.match(code)
+
+    def place(self, code: str) -> str | None:
+        """Where automatic mode would run this cell, as the page labels it; None if the mode has no say."""
+        if not self._is_automatic(code):
+            return None
+        plan = plan_cell(code)
+        return "refused" if plan.refusal else " and ".join(sorted(plan.places)) or None
+
+    def say_remark(self, *_: object) -> None:
+        """A transformer may be called more than once for a cell, so it does not print."""
+        remark, self._remark = self._remark, ""
+        if remark:
+            print(remark, end="")
 
     def remote_code_start(self, code: str, cursor: int) -> int | None:
         """Return where the ranks' code begins, if the cursor is in it."""
@@ -51,7 +81,11 @@ class Router:
             return magic.end() if cursor >= magic.end() and magic[0].endswith("\n") else None
         if statement := re.search(r"(?:^|\n)\s*%distributed ([^\n]*)\Z", code[:cursor]):
             return statement.start(1)
-        return 0 if self.is_distributed(code) and not code.lstrip().startswith("%") else None
+        above, _, line = code[:cursor].rpartition("\n")
+        if not self._is_automatic(code) or code.lstrip().startswith("%%") or line.lstrip().startswith("%"):
+            return None
+        names = ", ".join(filter(_is_name, re.findall(r"\w+", line)))  # the line itself is unfinished
+        return 0 if plan_cell(f"{above}\n({names})").pieces[-1].place == "ranks" else None
 
     def transform(self, lines: list[str]) -> list[str]:
         """Act as one of IPython's input transformers."""
@@ -59,9 +93,15 @@ class Router:
         if lines and _LOCAL.match(lines[0]):
             return in_place_of_magic(lines[0], "".join(lines[1:])).splitlines(keepends=True)
         code = "".join(lines)
-        if self.automatic and not _DISTRIBUTED.match(code) and self.is_distributed(code) and self._is_typed():
+        if not (self._is_automatic(code) and self._is_typed()):
+            return lines
+        plan = plan_cell(code)
+        if plan.refusal:
+            raise UsageError(plan.refusal)
+        self._remark = plan.remark
+        if plan.places == {"ranks"}:
             return ["%%ezpz_auto\n", *lines]
-        return lines
+        return lines if plan.places <= {"notebook"} else _in_turn(plan)
 
     def _keep_blank_lines(self, lines: list[str]) -> list[str]:
         """IPython drops those at a cell's top, which would shift line numbers. A comment holds them."""
@@ -69,7 +109,7 @@ class Router:
             return lines
         code = "".join(lines)
         is_plain = not code.lstrip().startswith(("%%", ">>>", "In ["))  # these count only at the very top
-        if not _EITHER.match(code) and not (is_plain and self.is_distributed(code) and self._is_typed()):
+        if not _EITHER.match(code) and not (is_plain and self._is_automatic(code) and self._is_typed()):
             return lines
         first = next(line for line in lines if line.strip())
         return [first[: -len(first.lstrip())] + "#\n", *lines[1:]]

@@ -40,12 +40,17 @@ class LineSplitter:
 
     def _feed(self, text: str) -> list[str | Bar]:
         text, self._undecided = self._partial + self._undecided + text, ""
+        found: list[str | Bar] = []
         if "\x1b[A" in text:
-            text = _INNER_BAR.sub(self._take_inner, text)
+            self._partial, end = "", 0
+            for inner in _INNER_BAR.finditer(text):
+                found += self._take_inner(text[end : inner.start()], inner)
+                end = inner.end()
+            text = self._partial + text[end:]
         ending = _UNDECIDED.search(text, max(0, len(text) - 2000)) if "\r" in text else None
         if ending and "\r" in text[: ending.start()].rpartition("\n")[2]:
             text, self._undecided = text[: ending.start(1)], ending[1]
-        return self._split(text)
+        return found + self._split(text)
 
     def release(self) -> list[str | Bar]:
         """Give up waiting for more. A bar that is being redrawn stays open."""
@@ -75,10 +80,12 @@ class LineSplitter:
             found += self.release()
         return found
 
-    def _take_inner(self, match: re.Match[str]) -> str:
-        depth = match[3].count("A")
-        self._inner[depth] = _visible(match[2]).rstrip()
-        return match[1][depth:]
+    def _take_inner(self, before: str, inner: re.Match[str]) -> list[str | Bar]:
+        """What came before may have ended a bar, to which this one then does not belong."""
+        depth = inner[3].count("A")
+        found = self._split(self._partial + before + inner[1][depth:])
+        earlier, self._inner[depth] = self._inner.get(depth, ""), _visible(inner[2]).rstrip()
+        return [*found, self._draw(self._bar)] if self._inner[depth] != earlier else found
 
     def _draw(self, text: str) -> Bar:
         self._bar = text.rstrip()

@@ -1,0 +1,355 @@
+"use strict";(self.rspackChunkezpz_nb=self.rspackChunkezpz_nb||[]).push([[1],{20(e,t,r){var a=r(21),o=r.n(a),n=r(22),p=(r.n(n))()(o());p.push([e.id,`/* Every colour comes from JupyterLab's theme. */
+
+.ezpz-panel {
+  background: var(--jp-layout-color1);
+  color: var(--jp-ui-font-color1);
+  font-size: var(--jp-ui-font-size1);
+  font-variant-numeric: tabular-nums;
+  min-width: var(--jp-sidebar-min-width);
+  overflow-y: auto;
+}
+
+.ezpz-panel header {
+  align-items: baseline;
+  border-bottom: var(--jp-border-width) solid var(--jp-border-color2);
+  display: flex;
+  gap: 12px;
+  justify-content: space-between;
+  padding: 8px 10px;
+}
+
+.ezpz-panel h2 {
+  font-size: var(--jp-ui-font-size0);
+  font-weight: 600;
+  letter-spacing: 1px;
+  margin: 0;
+  text-transform: uppercase;
+}
+
+.ezpz-panel header span,
+.ezpz-host {
+  overflow: hidden;
+  text-overflow: ellipsis;
+  white-space: nowrap;
+}
+
+.ezpz-panel header span,
+.ezpz-headline span,
+.ezpz-hint,
+.ezpz-pager,
+.ezpz-panel dt,
+.ezpz-ranks thead,
+.ezpz-ranks td div {
+  color: var(--jp-ui-font-color2);
+}
+
+.ezpz-headline,
+.ezpz-controls,
+.ezpz-hint,
+.ezpz-mode,
+.ezpz-notice,
+.ezpz-card,
+.ezpz-totals,
+.ezpz-finder {
+  margin: 10px;
+}
+
+.ezpz-headline {
+  align-items: baseline;
+  display: flex;
+  flex-wrap: wrap;
+  gap: 2px 8px;
+  justify-content: space-between;
+}
+
+.ezpz-hint {
+  line-height: 1.4;
+}
+
+.ezpz-stale {
+  opacity: 0.5;
+}
+
+/* States */
+
+.ezpz-panel [data-state] {
+  --ezpz-state: var(--jp-layout-color4);
+}
+
+.ezpz-panel [data-state='idle'] {
+  --ezpz-state: var(--jp-success-color1);
+}
+
+.ezpz-panel :is([data-state='busy'], [data-state='starting']) {
+  --ezpz-state: var(--jp-brand-color1);
+}
+
+.ezpz-panel [data-state='waiting'] {
+  --ezpz-state: var(--jp-warn-color1);
+}
+
+.ezpz-panel :is([data-state='dead'], [data-state='stuck'], [data-state='broken']) {
+  --ezpz-state: var(--jp-error-color1);
+}
+
+.ezpz-state {
+  white-space: nowrap;
+}
+
+.ezpz-state::before {
+  background: var(--ezpz-state);
+  border-radius: 50%;
+  content: '';
+  display: inline-block;
+  height: 8px;
+  margin-right: 6px;
+  width: 8px;
+}
+
+.ezpz-bar {
+  display: flex;
+  gap: 2px;
+  height: 4px;
+}
+
+.ezpz-bar span {
+  background: var(--ezpz-state);
+  border-radius: 2px;
+  min-width: 6px;
+}
+
+/* Controls */
+
+.ezpz-controls {
+  display: flex;
+  flex-wrap: wrap;
+  gap: 4px;
+}
+
+.ezpz-panel :is(button, input) {
+  background: var(--jp-layout-color1);
+  border: var(--jp-border-width) solid var(--jp-border-color1);
+  border-radius: 3px;
+  box-sizing: border-box;
+  color: inherit;
+  font: inherit;
+  height: 26px;
+  padding: 0 6px;
+}
+
+.ezpz-panel input {
+  background: var(--jp-input-active-background);
+  flex: 100 1 0;
+  min-width: 0;
+  width: 100%;
+}
+
+.ezpz-panel input::placeholder {
+  color: var(--jp-ui-font-color2);
+}
+
+.ezpz-panel button {
+  align-items: center;
+  cursor: pointer;
+  display: flex;
+  justify-content: center;
+}
+
+.ezpz-controls button {
+  flex: 1 0 auto;
+  padding: 0 10px;
+}
+
+.ezpz-panel button svg {
+  display: block;
+  height: 14px;
+  width: 14px;
+}
+
+.ezpz-panel button:enabled:hover {
+  background: var(--jp-layout-color2);
+}
+
+.ezpz-panel button:disabled {
+  cursor: default;
+  opacity: 0.4;
+}
+
+.ezpz-panel :is(button, input):focus-visible {
+  outline: 2px solid var(--jp-brand-color1);
+  outline-offset: -1px;
+}
+
+.ezpz-notice {
+  border-left: 3px solid var(--jp-border-color1);
+  display: flex;
+  line-height: 1.4;
+}
+
+.ezpz-notice[role='alert'] {
+  background: var(--jp-rendermime-error-background);
+  border-color: var(--jp-error-color1);
+}
+
+.ezpz-notice div {
+  flex: 1;
+  max-height: 50vh;
+  overflow-y: auto;
+  overflow-wrap: anywhere;
+  padding: 4px 0 4px 8px;
+  user-select: text;
+  white-space: pre-wrap;
+}
+
+.ezpz-panel .ezpz-notice > button {
+  background: none;
+  border: none;
+}
+
+.ezpz-notice div button {
+  margin: 8px 0 4px;
+}
+
+.ezpz-whole-notice {
+  font-family: var(--jp-code-font-family);
+  font-size: var(--jp-code-font-size);
+  line-height: 1.4;
+  margin: 0;
+  overflow-wrap: anywhere;
+  user-select: text;
+  white-space: pre-wrap;
+}
+
+.ezpz-mode {
+  border-left: 3px dotted var(--jp-accent-color1);
+  line-height: 1.4;
+  padding: 4px 0 4px 8px;
+}
+
+.ezpz-card {
+  border: var(--jp-border-width) solid var(--jp-border-color2);
+  border-radius: 3px;
+  line-height: 1.4;
+  overflow-wrap: anywhere;
+  padding: 8px;
+}
+
+.ezpz-card p {
+  margin: 0 0 8px;
+}
+
+.ezpz-name {
+  color: var(--jp-ui-font-color2);
+  font-size: var(--jp-ui-font-size0);
+  user-select: text;
+}
+
+.ezpz-card .ezpz-controls {
+  margin: 8px 0 0;
+}
+
+/* Ranks */
+
+:is(.ezpz-totals, .ezpz-card) dl {
+  display: grid;
+  gap: 4px 12px;
+  grid-template-columns: auto 1fr;
+  margin: 10px 0 0;
+}
+
+:is(.ezpz-totals, .ezpz-card) dd {
+  margin: 0;
+  text-align: right;
+}
+
+.ezpz-urgent {
+  color: var(--jp-error-color1);
+  font-weight: 600;
+}
+
+.ezpz-pager {
+  align-items: center;
+  display: flex;
+  gap: 4px;
+  margin-top: 6px;
+}
+
+.ezpz-pager span {
+  flex: 1;
+}
+
+.ezpz-pager button {
+  width: 26px;
+}
+
+.ezpz-ranks {
+  border-collapse: collapse;
+  user-select: text;
+  width: 100%;
+}
+
+.ezpz-ranks :is(th, td) {
+  font-weight: normal;
+  padding: 3px 0 3px 10px;
+  text-align: left;
+  vertical-align: baseline;
+  white-space: nowrap;
+}
+
+.ezpz-ranks :is(thead th, td):last-child {
+  padding: 3px 10px 3px 4px;
+  text-align: right;
+}
+
+.ezpz-pid {
+  font-size: var(--jp-ui-font-size0);
+}
+
+.ezpz-ranks .ezpz-host {
+  background: var(--jp-layout-color2);
+  font-weight: 600;
+  max-width: 0; /* a long name is cut, and does not widen the table */
+  padding-right: 10px;
+}
+
+/* Cells */
+
+.cm-editor.ezpz-distributed::before {
+  background: var(--jp-accent-color1);
+  content: '';
+  inset: 0 auto 0 0;
+  position: absolute;
+  width: 3px;
+  z-index: 1;
+}
+
+.cm-editor.ezpz-distributed {
+  padding-left: 3px;
+}
+
+/* In automatic mode, a cell without a line of its own says where it would run. */
+.jp-Cell[data-ezpz-place] .jp-InputArea-editor::after {
+  color: var(--jp-ui-font-color2);
+  content: var(--ezpz-label);
+  display: block;
+  font-size: var(--jp-ui-font-size0);
+  padding: 0 6px 2px;
+  text-align: right;
+}
+
+.jp-Cell[data-ezpz-place*='rank'] .jp-InputArea-editor {
+  border-left: 3px dotted var(--jp-accent-color1);
+}
+
+.ezpz-distributed .ezpz-magic {
+  background: color-mix(in srgb, var(--jp-accent-color1) 12%, transparent);
+}
+
+/* Python's colours mean nothing on this line. */
+.cm-editor.ezpz-distributed .ezpz-magic,
+.cm-editor.ezpz-distributed .ezpz-magic span {
+  color: var(--jp-content-font-color1);
+  font-style: normal;
+  font-weight: 600;
+}
+`,""]),r.d(t,{},{A:p})},22(e){e.exports=function(e){var t=[];return t.toString=function(){return this.map(function(t){var r="",a=void 0!==t[5];return t[4]&&(r+="@supports (".concat(t[4],") {")),t[2]&&(r+="@media ".concat(t[2]," {")),a&&(r+="@layer".concat(t[5].length>0?" ".concat(t[5]):""," {")),r+=e(t),a&&(r+="}"),t[2]&&(r+="}"),t[4]&&(r+="}"),r}).join("")},t.i=function(e,r,a,o,n){"string"==typeof e&&(e=[[null,e,void 0]]);var p={};if(a)for(var i=0;i<this.length;i++){var l=this[i][0];null!=l&&(p[l]=!0)}for(var s=0;s<e.length;s++){var c=[].concat(e[s]);a&&p[c[0]]||(void 0!==n&&(void 0===c[5]||(c[1]="@layer".concat(c[5].length>0?" ".concat(c[5]):""," {").concat(c[1],"}")),c[5]=n),r&&(c[2]&&(c[1]="@media ".concat(c[2]," {").concat(c[1],"}")),c[2]=r),o&&(c[4]?(c[1]="@supports (".concat(c[4],") {").concat(c[1],"}"),c[4]=o):c[4]="".concat(o)),t.push(c))}},t}},21(e){e.exports=function(e){return e[1]}},13(e,t,r){r.r(t);var a=r(14),o=r.n(a),n=r(15),p=r.n(n),i=r(16),l=r.n(i),s=r(17),c=r.n(s),d=r(18),z=r.n(d),u=r(19),f=r.n(u),h=r(20),g={};g.styleTagTransform=f(),g.setAttributes=c(),g.insert=l().bind(null,"head"),g.domAPI=p(),g.insertStyleElement=z(),o()(h.A,g);let v=h.A&&h.A.locals?h.A.locals:void 0;r.d(t,{},{default:v})},14(e){var t=[];function r(e){for(var r=-1,a=0;a<t.length;a++)if(t[a].identifier===e){r=a;break}return r}function a(e,a){for(var o={},n=[],p=0;p<e.length;p++){var i=e[p],l=a.base?i[0]+a.base:i[0],s=o[l]||0,c="".concat(l," ").concat(s);o[l]=s+1;var d=r(c),z={css:i[1],media:i[2],sourceMap:i[3],supports:i[4],layer:i[5]};if(-1!==d)t[d].references++,t[d].updater(z);else{var u=function(e,t){var r=t.domAPI(t);return r.update(e),function(t){t?(t.css!==e.css||t.media!==e.media||t.sourceMap!==e.sourceMap||t.supports!==e.supports||t.layer!==e.layer)&&r.update(e=t):r.remove()}}(z,a);a.byIndex=p,t.splice(p,0,{identifier:c,updater:u,references:1})}n.push(c)}return n}e.exports=function(e,o){var n=a(e=e||[],o=o||{});return function(e){e=e||[];for(var p=0;p<n.length;p++){var i=r(n[p]);t[i].references--}for(var l=a(e,o),s=0;s<n.length;s++){var c=r(n[s]);0===t[c].references&&(t[c].updater(),t.splice(c,1))}n=l}}},16(e){var t={};e.exports=function(e,r){var a=function(e){if(void 0===t[e]){var r=document.querySelector(e);if(window.HTMLIFrameElement&&r instanceof window.HTMLIFrameElement)try{r=r.contentDocument.head}catch(e){r=null}t[e]=r}return t[e]}(e);if(!a)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");a.appendChild(r)}},18(e){e.exports=function(e){var t=document.createElement("style");return e.setAttributes(t,e.attributes),e.insert(t,e.options),t}},17(e,t,r){e.exports=function(e){var t=r.nc;t&&e.setAttribute("nonce",t)}},15(e){e.exports=function(e){if("u"<typeof document)return{update:function(){},remove:function(){}};var t=e.insertStyleElement(e);return{update:function(r){var a,o,n;a="",r.supports&&(a+="@supports (".concat(r.supports,") {")),r.media&&(a+="@media ".concat(r.media," {")),(o=void 0!==r.layer)&&(a+="@layer".concat(r.layer.length>0?" ".concat(r.layer):""," {")),a+=r.css,o&&(a+="}"),r.media&&(a+="}"),r.supports&&(a+="}"),(n=r.sourceMap)&&"u">typeof btoa&&(a+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(n))))," */")),e.styleTagTransform(a,t,e.options)},remove:function(){var e;null===(e=t).parentNode||e.parentNode.removeChild(e)}}}},19(e){e.exports=function(e,t){if(t.styleSheet)t.styleSheet.cssText=e;else{for(;t.firstChild;)t.removeChild(t.firstChild);t.appendChild(document.createTextNode(e))}}}}]);

@@ -1,0 +1,46 @@
+"""Tells a JupyterLab user, once, why there is no panel."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from typing import Any
+
+from ezpz_nb.notebook.output.target import Output, current_output
+
+_ANSWER_SECONDS = 2.0
+_TEXT = (
+    "This page has no Ranks panel: ezpz_nb's JupyterLab extension is missing, disabled or out of date there. "
+    "Install this ezpz_nb in the environment of the Jupyter server too, and reload the page. "
+    "Every magic works without it."
+)
+
+
+class Absence:
+    """The extension asks a question as soon as ezpz_nb is loaded, so silence means that it is not there."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+        self._due = time.monotonic() + _ANSWER_SECONDS
+        self._lock = threading.Lock()
+        self._settled = False
+        self._shown_in: Output | None = None
+        self._id = uuid.uuid4().hex
+
+    def mention(self, *_: object) -> None:
+        # JupyterLab's notebooks send this with each cell. VS Code, nbconvert and consoles do not.
+        is_jupyterlab = "deletedCells" in self._kernel.get_parent("shell").get("metadata", {})
+        with self._lock:
+            if self._settled or not is_jupyterlab or time.monotonic() < self._due:
+                return
+            if (output := current_output()).rich:  # not under %%capture
+                self._settled, self._shown_in = True, output
+                output.display({"text/plain": _TEXT}, display_id=self._id)
+
+    def disprove(self) -> None:
+        """The extension has asked. If it was only slow, the message goes."""
+        with self._lock:
+            output, self._shown_in, self._settled = self._shown_in, None, True
+        if output:
+            output.update({}, self._id)
