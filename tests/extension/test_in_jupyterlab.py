@@ -19,7 +19,7 @@ MARKUP_HOST = "<img src=x onerror=alert(1)>&amp;"
 LARGE_WORLD = f"""%load_ext ezpz_nb
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 ranks = tuple(
-    RankStatus(r, {MARKUP_HOST!r} if r == 700 else f"node{{r // 4:03}}", f"cuda:{{r % 4}}", 9000 + r,
+    RankStatus(r, {MARKUP_HOST!r} if r == 700 else f"node{{r // 4:03}}", f"cuda:{{r % 4}}", 4190000 + r,
                "dead" if r == 700 else "waiting", 2 * 10**9, 30 * 10**9)
     for r in range(1024)
 )
@@ -268,6 +268,7 @@ def test_a_failed_start_is_short_and_ranks_from_the_panel_get_a_cell_and_can_be_
     flags.fill(f"-n 1 --wrapper {wrapper}")
     flags.press("Enter")
     expect(alert).to_contain_text("The ranks did not start")
+    expect(alert).to_contain_text("<b>no licence")
     assert "Command:" not in alert.inner_text() and len(alert.inner_text()) < 500
     bench.button("Show Details").click()
     expect(bench.page.locator(".jp-Dialog pre")).to_contain_text("<b>no licence")

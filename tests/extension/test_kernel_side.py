@@ -8,6 +8,7 @@ import pytest
 
 from ezpz_nb.notebook.frontend.panel_report import describe_ranks
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from tests.notebook.helpers import CLUSTER
 from tests.support.kernel import Cell, Kernel
 
 ENDLESS = "import time\nprint('training', flush=True)\nwhile True: time.sleep(0.05)"
@@ -47,6 +48,19 @@ def local_cell(nb, tmp_path):
 
     yield start
     flag.touch()
+
+
+@pytest.fixture
+def late_stop(nb):
+    """Let an interrupted cell end before the ranks do, which is otherwise left to chance."""
+    nb.run(
+        f"import time\nslowed = {CLUSTER}\n"
+        "def stop_late():\n"
+        "    del slowed.stop\n"
+        "    while slowed.status().state == 'busy': time.sleep(0.02)\n"
+        "    slowed.stop()\n"
+        "slowed.stop = stop_late"
+    )
 
 
 def test_questions_publish_nothing_and_other_targets_are_answered_as_before(nb):
@@ -96,7 +110,7 @@ def test_interrupt_ends_a_background_cell_and_spares_a_local_one(nb, local_cell)
     assert local.ok and local.text == "local\n"
 
 
-def test_stop_and_start_work_during_busy_cells(nb, local_cell):
+def test_stop_and_start_work_during_busy_cells(nb, local_cell, late_stop):
     processes = [psutil.Process(rank["pid"]) for rank in ask(nb)["ranks"]]
     cell = nb.send(f"%%distributed\n{ENDLESS}")
     nb.wait_for_text(cell, "training")
@@ -116,7 +130,7 @@ def test_stop_and_start_work_during_busy_cells(nb, local_cell):
     assert "2" in nb.run("%distributed print(world_size)").text  # it waits for the ranks
 
 
-def test_restart_works_during_a_background_cell(nb, local_cell):
+def test_restart_works_during_a_background_cell(nb, local_cell, late_stop):
     before = {rank["pid"] for rank in ask(nb)["ranks"]}
     nb.wait_for_text(background := nb.run(f"%%distributed --background\n{ENDLESS}"), "training")
     end_local_cell = local_cell()

@@ -48,7 +48,8 @@ def _gist(error: StartError) -> str:
     """What happened, the last line of the indented log or traceback, and the likely cause."""
     first, *rest = str(error).splitlines()
     quoted = [index for index, line in enumerate(rest) if line.startswith("  ")]
-    return "\n\n".join([first, *(line.strip() for line in rest[quoted[-1] if quoted else 0 :])])
+    news = [rest[index].strip() for index in quoted if rest[index].strip().lower() not in first.lower()]
+    return "\n\n".join([first, *news[-1:], *rest[quoted[-1] + 1 if quoted else 0 :]])
 
 
 class _Task(Output):
