@@ -9,7 +9,7 @@ from typing import Any
 
 from ezpz_nb.notebook.output.target import Output, current_output
 
-_ANSWER_SECONDS = 2.0
+_ANSWER_SECONDS = 1.0  # less than a start takes, so the message comes under the set-up cell
 _TEXT = (
     "This page has no Ranks panel: ezpz_nb's JupyterLab extension is missing, disabled or out of date there. "
     "Install this ezpz_nb in the environment of the Jupyter server too, and reload the page. "
