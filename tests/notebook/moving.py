@@ -4,16 +4,23 @@ import pytest
 
 from tests.notebook.helpers import on_ranks
 
+OWN = """shell = __import__('IPython').get_ipython()
+standard = {*shell.user_ns_hidden, *'rank local_rank world_size device torch dist ezpz'.split()}
+own = {name: shell.user_ns.pop(name) for name in [*shell.user_ns] if name[0] != '_' and name not in standard}"""
+
 
 @pytest.fixture
 def lab(nb):
-    """The names that a test makes are gone after it, on both sides."""
-    remember = "_names = {*globals(), '_names'}"
-    forget = "for _name in [n for n in globals() if n not in _names and n[0] != '_']: del globals()[_name]"
-    nb.run(f"{remember}\n%distributed {remember}")
+    """A test meets no name of an earlier one and leaves none, on either side."""
+
+    def on_both(then):
+        code = f"exec({OWN + then!r}, {{}})"
+        nb.run(code)
+        on_ranks(nb, code)
+
+    on_both("; shell.set_aside = own")
     yield nb
-    nb.run(forget)
-    on_ranks(nb, forget)
+    on_both("; shell.user_ns.update(vars(shell).pop('set_aside'))")
 
 
 def quietly(nb, code):
