@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
 import signal
 import sys
@@ -23,6 +24,7 @@ from ezpz_nb.training.updates import status
 _PATIENCE_SECONDS = 0.5
 # A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
 _IMPORT_PATIENCE_SECONDS = 30.0
+_COLLECTION_PATIENCE_SECONDS = 3.0
 _WORKER = re.compile(r"from multiprocessing\.\w+ import |torch_shm_manager")
 
 
@@ -42,6 +44,13 @@ def _in_library_import(frame: FrameType) -> bool:
     imported = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
     # IPython tries only once to load a magic.
     return (imported or code.co_name == "load_lazy") and bool(stacks.INSTALLED.search(code.co_filename))
+
+
+def _is_collecting() -> bool:
+    """A collection that is asked for during another does nothing."""
+    before = gc.get_stats()[0]["collections"]
+    gc.collect(0)
+    return gc.get_stats()[0]["collections"] == before
 
 
 class Interrupts:
@@ -141,6 +150,9 @@ class Interrupts:
         if now < requested_at + _IMPORT_PATIENCE_SECONDS and self._must_not_be_cut(frames):
             self._spared_until = now
         elif now > max(requested_at, self._spared_until) + _PATIENCE_SECONDS or self._is_good_place(frames):
+            # A file that the collector closes drops the interrupt, and tells no hook.
+            if now < requested_at + _COLLECTION_PATIENCE_SECONDS and _is_collecting():
+                return
             loaders.note_stop(frames)
             self._raise()
 

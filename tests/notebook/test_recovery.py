@@ -115,6 +115,20 @@ def stop_now():
 """
 
 
+def test_stop_is_not_lost_while_the_collector_closes_files(nb):
+    code = """import gc, os, threading, time, warnings
+with warnings.catch_warnings():
+    warnings.simplefilter('ignore'); gc.disable()
+    junk = [open(os.devnull, 'wb') for _ in range(50)]
+    for each in junk: each.write(b'x')
+    junk += [junk, [[] for _ in range(1_000_000)]]; del junk, each
+    threading.Timer(0.002, get_ipython().interrupts.request, [get_ipython().outbox.cell]).start()
+    try: gc.collect()
+    finally: gc.enable()
+    time.sleep(30)"""
+    assert fails_on_ranks(nb, code, "--timeout 20").error.startswith("Ranks 0-1 raised KeyboardInterrupt")
+
+
 @pytest.mark.parametrize(
     ("command", "moment"),
     [
