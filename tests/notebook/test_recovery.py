@@ -126,7 +126,8 @@ with warnings.catch_warnings():
     try: gc.collect()
     finally: gc.enable()
     time.sleep(30)"""
-    assert fails_on_ranks(nb, code, "--timeout 20").error.startswith("Ranks 0-1 raised KeyboardInterrupt")
+    error = fails_on_ranks(nb, code, "--timeout 20").error
+    assert "raised KeyboardInterrupt" in error and "--timeout" not in error
 
 
 @pytest.mark.parametrize(

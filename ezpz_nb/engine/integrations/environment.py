@@ -11,7 +11,8 @@ from ezpz_nb.dist import get_placement, mpi
 # These lead to the launcher. Those that only tell a rank or a size stay, since code reads them.
 _LAUNCHER_ACCESS = re.compile(
     r"PMI_(FD|PORT|ID|CONTROL_|KVS|JOBID|SHARED_SECRET)|PMIX_(NAMESPACE|ID|SERVER_|DSTORE_|GDS_)|HYDI_CONTROL_FD"
-    r"|OMPI_MCA_(ess|orte_(ess_|hnp_uri|local_daemon_uri|launch)|pmix)|PRTE_LAUNCHED|PALS_(APID|APINFO|FD)"
+    r"|OMPI_MCA_(ess|orte_(ess_|\w+_uri|launch|\w+_session_dir|app_num|num_nodes|precondition)|pmix)"
+    r"|OMPI_FILE_LOCATION|PRTE_LAUNCHED|PALS_(APID|APINFO|FD)"
 )
 
 
