@@ -167,7 +167,9 @@ def test_signals_reach_every_rank_once_and_nothing_is_left(start, launcher, tmp_
     process.send_signal(signal.SIGUSR1)
     assert [process.stdout.readline() for _ in range(2)] == ['["usr1"]\n'] * 2
     process.terminate()
-    assert (process.stdout.read(), process.wait()) == ('["term"]\n' * 2, 3)
+    # When the first helper leaves without MPI_Finalize, hydra may kill the other, and then prints a banner.
+    said = process.stdout.read().partition("\n=====")[0]
+    assert (said, process.wait()) == ('["term"]\n' * 2, 3)
     assert alive(others) == []
     assert not any((tmp_path / "home" / "runs").iterdir())
 
