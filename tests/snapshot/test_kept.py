@@ -147,7 +147,7 @@ def numbers(*cells):
 
 
 def test_a_notebook_keeps_its_ranks_and_their_output_over_restarts(keep, new_kernel, tmp_path):
-    kernel = keep(env={"JPY_SESSION_NAME": "/work/first.ipynb"})
+    kernel = keep(env={"JPY_SESSION_NAME": "/notebooks/first.ipynb"})
     pids = by_rank(kernel, "os.getpid()")
     ticking = "while not os.path.exists('go'):\n    step += 1; rank or print('tick', step); time.sleep(0.2)"
     cells = [begin(kernel, f"{ticking}\nrank or print('tick', step + 1)")]
@@ -157,9 +157,9 @@ def test_a_notebook_keeps_its_ranks_and_their_output_over_restarts(keep, new_ker
     assert re.search(named, kernel.run("%ezpz_cluster status").text)
     assert re.search(named, kernel.fail("%distributed 1").error)
 
-    other = new_kernel(env={"JPY_SESSION_NAME": "/work/second.ipynb"})
+    other = new_kernel(env={"JPY_SESSION_NAME": "/notebooks/second.ipynb"})
     refusal = other.fail("%ezpz_cluster attach").error
-    assert "attach NAME" in refusal and "of /work/first.ipynb" in refusal
+    assert "attach NAME" in refusal and "of /notebooks/first.ipynb" in refusal
     assert "No cluster was running" in other.run("%ezpz_cluster stop").text
 
     cells.append(kernel.run("%ezpz_cluster start -n 2 --keep 1"))
