@@ -20,7 +20,7 @@ from ezpz_nb.notebook.execution import exchange, waiting
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
-from ezpz_nb.notebook.output.target import Notice, current_output, current_shell
+from ezpz_nb.notebook.output.target import Notice, current_output
 from ezpz_nb.notebook.output.unattended import Unattended
 from ezpz_nb.notebook.ranks import attaching, starting
 from ezpz_nb.notebook.ranks.client import Ranks
@@ -39,6 +39,7 @@ from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.system.shell import current_shell
 
 _QUICK_ANSWER_SECONDS = 1.0
 _WRITE_SECONDS = 5.0

@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from ezpz_nb.notebook.output.target import current_shell
 from ezpz_nb.notebook.ranks import attaching
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process
@@ -17,6 +16,8 @@ from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.system.files import working_dir
+from ezpz_nb.system.shell import current_shell
+from ezpz_nb.views.status import format_time_left
 
 _LOOK_SECONDS = 1.5
 
@@ -75,8 +76,7 @@ class KeptCluster:
 
     def describe(self) -> str:
         whose = "this notebook" if self.is_ours else self.notebook or f"a kernel in {self.record['cwd']}"
-        minutes, seconds = divmod(int(self.seconds_left), 60)
-        left = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        left = format_time_left(self.seconds_left)
         ranks = f"{self.size} rank{'s' * (self.size > 1)}"
         return f"{self.name} of {whose} ({ranks}, {self.state()}, kept for another {left})"
 

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+from ezpz_nb.system.shell import current_shell
 from ezpz_nb.transfer import fingerprints, sources
 from ezpz_nb.transfer.fingerprints import CACHED
 from ezpz_nb.transfer.instances import listed
@@ -113,7 +113,7 @@ class _Read:
 
 def _is_given(name: str, value: Any) -> bool:
     """Python and IPython give each process its own."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     return name.startswith("__") or bool(shell and shell.user_ns_hidden.get(name, _ABSENT) is value)
 
 

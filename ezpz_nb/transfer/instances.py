@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 import re
-import sys
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
+
+from ezpz_nb.system.shell import current_shell
 
 _HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out|__\w+__")
 # Through these, everything in the process can be reached.
@@ -69,7 +70,7 @@ def _family(cls: type, nested: bool = True) -> Iterator[type]:
 
 
 def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str, set[type]]:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     barren = {id(namespace), id(shell), id(namespace.get("Out"))}
     holders = {}
     for name in sorted(name for name in list(namespace) if not is_history(name)):

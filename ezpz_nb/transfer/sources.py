@@ -5,16 +5,17 @@ from __future__ import annotations
 import linecache
 import os
 import re
-import sys
 from types import CodeType
 
 import xxhash
+
+from ezpz_nb.system.shell import current_shell
 
 
 def source_of(file: str) -> tuple[str, str]:
     """Return the name under which the receiver should know a file or a cell, and its text."""
     text = "".join(linecache.getlines(file))
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     label = shell.compile.format_code_name(file) if shell and not file.startswith("<") else None
     if label and (number := re.search(r"\d+", label[1])):
         # A kernel names a cell as a file that does not exist. Ranks know a cell by this form.

@@ -17,6 +17,11 @@ def _gigabytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
+def format_time_left(left: float) -> str:
+    minutes, seconds = divmod(max(0, int(left)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
 def _cells(rank: RankStatus) -> tuple[str, ...]:
     on_device = f" + {_gigabytes(rank.device_memory)} on device" if rank.device_memory else ""
     memory = "" if rank.state == "dead" else _gigabytes(rank.memory) + on_device
@@ -39,8 +44,7 @@ def _summary(status: ClusterStatus) -> str:
     if status.background:
         parts.append("A background cell is running.")
     if status.time_left is not None:
-        minutes, seconds = divmod(max(0, int(status.time_left)), 60)
-        parts.append(f"The job has {minutes // 60}:{minutes % 60:02}:{seconds:02} left.")
+        parts.append(f"The job has {format_time_left(status.time_left)} left.")
     return " ".join(parts)
 
 

@@ -18,6 +18,7 @@ import cloudpickle
 
 from ezpz_nb.transfer import classes
 from ezpz_nb.transfer.fingerprints import CACHED, digest, look_up
+from ezpz_nb.transfer.functions import cached
 
 CELLS = "cells"  # the key of the cells' own globals
 _KEY = "__ezpz_scope__"  # holds the key of other globals, such as a script's
@@ -61,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CACHED and is_from_cells(value):
-            return _cached, (value.__wrapped__, value.cache_parameters())
+            return cached, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             return classes.reduce_marker(value)
@@ -114,10 +115,6 @@ def loads(data: bytes) -> Any:
         if not given.digest:
             _given[place] = _Given(given.cell, given.value, digest(given.value))
     return item
-
-
-def _cached(function: Any, settings: dict[str, Any]) -> Any:
-    return functools.lru_cache(**settings)(function)
 
 
 def _name(item: Any) -> None:

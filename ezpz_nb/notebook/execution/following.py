@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ezpz_nb.job.hosts.resources import VISIBILITY_VARIABLES
-from ezpz_nb.notebook.output.target import current_shell
+from ezpz_nb.system.shell import current_shell
 
 # A rank has read these once and for all, and takes new values when it starts.
 _READ_AT_START = re.compile(

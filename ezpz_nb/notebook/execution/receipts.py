@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from ezpz_nb.notebook.output.target import current_shell
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.protocol.requests import Shown
+from ezpz_nb.system.shell import current_shell
 
 _SECONDS = 1.5  # longer than a line is held back to be merged
 _ANSWER_SECONDS = 1.0

@@ -13,9 +13,9 @@ from ezpz_nb.notebook.execution.coordinator import Coordinator
 from ezpz_nb.notebook.execution.exchange import alone
 from ezpz_nb.notebook.execution.receipts import is_shutting_down
 from ezpz_nb.notebook.execution.running import SECOND_STOP_SECONDS
-from ezpz_nb.notebook.output.target import current_shell
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError
 from ezpz_nb.protocol.events import Prompt
+from ezpz_nb.system.shell import current_shell
 
 _SHUTDOWN_SECONDS = 0.5
 

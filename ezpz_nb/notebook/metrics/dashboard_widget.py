@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.notebook.metrics.busy_comms import answer_early
-from ezpz_nb.notebook.output.target import current_shell
+from ezpz_nb.system.shell import current_shell
 
 _SLOTS = 16  # a reloaded page gets this many of the latest dashboards back as live charts
 _SCRIPTS = ("dashboard.saving.js", "dashboard.js")  # joined into one module

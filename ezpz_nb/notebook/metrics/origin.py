@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ezpz_nb.notebook.output.target import cell_number, current_shell
+from ezpz_nb.notebook.output.target import cell_number
+from ezpz_nb.system.shell import current_shell
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ import uuid
 from contextvars import ContextVar
 from typing import Any
 
+from ezpz_nb.system.shell import current_shell
+
 Bundle = dict[str, Any]
 _diverted: ContextVar[Output | None] = ContextVar("diverted", default=None)
 
@@ -79,11 +81,6 @@ class CellOutput(Output):
 
 def with_label(label: str, text: str) -> str:
     return text and label + text.replace("\n", "\n" + " " * len(label))
-
-
-def current_shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
 
 
 def cell_number() -> int | None:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.notebook.output.target import Output, current_shell, with_label
+from ezpz_nb.notebook.output.target import Output, with_label
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.requests import TellWidget
+from ezpz_nb.system.shell import current_shell
 
 if TYPE_CHECKING:
     from ezpz_nb.notebook.output.mirror import Mirror
