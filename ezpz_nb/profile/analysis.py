@@ -52,17 +52,25 @@ def compare(reports: Mapping[int, Report]) -> Comparison:
         f"{f'rank {others[0].rank} waits' if len(others) == 1 else 'a typical other rank waits'} "
         f"{format_seconds(lead)} for it, {lead / suspect.seconds:.0%} of the time.{cause}"
     )
-    return Comparison(
-        times, suspect.rank, verdict + (f" Almost as slow: {name_ranks(close)}." if close else "")
-    )
+    return Comparison(times, suspect.rank, verdict + (f" Almost as slow: {_some(close)}." if close else ""))
+
+
+def waits_in_backward(reports: Mapping[int, Report]) -> dict[int, float]:
+    """If the ranks met in backward(), a rank's time there beyond the quickest rank's is taken for waiting."""
+    met = any(report["synced"] for report in reports.values())
+    least = min(report["backward"] for report in reports.values())
+    return {rank: report["backward"] - least if met else 0.0 for rank, report in reports.items()}
+
+
+def _some(ranks: list[int]) -> str:
+    named = name_ranks(ranks)
+    return named if len(named) <= 60 else f"{len(ranks)} ranks"
 
 
 def _without_culprit(times: list[RankTime]) -> str:
     least = min(time.waiting for time in times)
     idle = [time.rank for time in times if time.waiting - least > max(0.25 * time.seconds, _NOTABLE_SECONDS)]
-    return "No single rank holds the others up." + (
-        f" Waiting for the rest: {name_ranks(idle)}." if idle else ""
-    )
+    return "No single rank holds the others up." + (f" Waiting for the rest: {_some(idle)}." if idle else "")
 
 
 def _split_time(reports: Mapping[int, Report]) -> list[RankTime]:
@@ -87,9 +95,8 @@ def _split_time(reports: Mapping[int, Report]) -> list[RankTime]:
 
     compute, collectives = spent("compute"), spent("collectives")
     communication = float(collectives.min())
-    backward = np.array([reports[rank]["backward"] for rank in ranks])
-    backward *= any(report["synced"] for report in reports.values())
-    hidden = np.minimum(backward - backward.min(), compute)
+    in_backward = waits_in_backward(reports)
+    hidden = np.minimum([in_backward[rank] for rank in ranks], compute)
     compute -= hidden
     waiting = collectives - communication + hidden + np.maximum(window - left, 0)
     other = np.maximum(window - compute - communication - waiting, 0)

@@ -15,6 +15,7 @@ from ezpz_nb.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     from ezpz_nb.profile.result import Profile
+    from ezpz_nb.protocol.profile import Report
 
 _KINDS = {"torch": "torch", "pytorch": "torch", "pyinstrument": "python", "python": "python"}
 
@@ -110,10 +111,11 @@ class ProfilingContext:
             return
         self.profile = Profile(reports)
         if dist.get_rank() == 0 or kind is not None:
-            _present(self.profile)
+            _present(self.profile, reports)
 
 
-def _present(profile: Profile) -> None:
+def _present(profile: Profile, reports: dict[int, Report]) -> None:
+    from ezpz_nb.views.profiles import operators_as_text
     from ezpz_nb.views.terminal import show
 
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -121,8 +123,11 @@ def _present(profile: Profile) -> None:
         show(repr(profile))
     else:
         sys.modules["IPython"].display.display(profile)
+    # The result is gone when the script ends, so the file has what `for_rank` would show.
+    every_rank = [operators_as_text(reports[rank]) for rank in sorted(reports)] if len(reports) > 1 else []
+    text = "\n\n".join(filter(None, [repr(profile), *every_rank]))
     for trace in profile.trace_paths[:1]:
         with contextlib.suppress(OSError):  # the report has already said so, if the folder cannot be written
             trace.with_name(trace.name.replace(".trace.json.gz", ".txt")).write_text(
-                f"{profile!r}\n", encoding="utf-8"
+                f"{text}\n", encoding="utf-8"
             )

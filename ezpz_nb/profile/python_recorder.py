@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sysconfig
 import threading
 import time
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import Any
 from ezpz_nb import dist
 from ezpz_nb.compat import profiler as private
 from ezpz_nb.compat.spellings import DDP_COLLECTIVES
-from ezpz_nb.profile.operators import empty_operator, top_operators
+from ezpz_nb.profile.operators import empty_operator, top_operators, top_work
 from ezpz_nb.profile.traces import free_path, write_trace
 from ezpz_nb.protocol.profile import Operator, Report
 
@@ -25,6 +26,13 @@ _COLLECTIVES = (
     "/horovod/torch/mpi_ops",
 )
 _BUILT_IN_COLLECTIVES = ("PyCapsule.wait", "Work.wait", *DDP_COLLECTIVES)
+_INSTALLED = ("/site-packages/", "/dist-packages/")
+_NOT_THE_USERS = (
+    "<built-in>",
+    "<frozen ",
+    f"{sysconfig.get_path('stdlib')}/",
+    f"{Path(__file__).parents[1]}/",
+)
 
 # A frame in a sample reads "function\0file\0line", and then perhaps "\1attribute".
 Stack = tuple[str, ...]
@@ -78,9 +86,10 @@ class PythonRecorder:
             seconds=seconds,
             compute=[0.0, max(0.0, seconds - in_collectives)],
             collectives=[0.0, in_collectives],
-            backward=sum(spent for stack, spent in stacks.items() if "run_backward\0" in stack[-1]),
+            backward=sum(spent for stack, spent in stacks.items() if _is_backward(stack)),
             synced=met or any(_DDP in frame for stack in stacks for frame in stack),
             ops=_functions(stacks),
+            work=_work(stacks),
             tree="\n".join(tree[:_TREE_LINES] + (["…"] if len(tree) > _TREE_LINES else [])),
             traces=[],
             notes=[],
@@ -122,6 +131,15 @@ def _is_collective(stack: Stack) -> bool:
     return in_python or stack[-1].partition("\0")[0].endswith(_BUILT_IN_COLLECTIVES)
 
 
+def _is_backward(stack: Stack) -> bool:
+    return "run_backward\0" in stack[-1]
+
+
+def _is_the_users(frame: str) -> bool:
+    file = frame.partition("\0")[2]
+    return not file.startswith(_NOT_THE_USERS) and not any(folder in file for folder in _INSTALLED)
+
+
 def _name(frame: str) -> str:
     function, file, line = [*frame.partition("\1")[0].split("\0"), "", ""][:3]
     return (
@@ -137,6 +155,16 @@ def _functions(stacks: dict[Stack, float]) -> list[Operator]:
             table[name]["total_seconds"] += seconds
         table[names[stack[-1]]]["self_seconds"] += seconds
     return top_operators(table.values())
+
+
+def _work(stacks: dict[Stack, float]) -> dict[str, float]:
+    """A library's function is named with the user's that led to it, since `sleep` alone says little."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for stack, spent in stacks.items():
+        if not _is_collective(stack) and not _is_backward(stack):
+            caller = next(filter(_is_the_users, reversed(stack)), stack[-1])
+            seconds[_name(stack[-1]) + ("" if caller == stack[-1] else f" in {_name(caller)}")] += spent
+    return top_work(seconds)
 
 
 def _flames(stacks: dict[Stack, float]) -> Iterator[private.Event]:

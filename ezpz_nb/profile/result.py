@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.profile.analysis import compare
+from ezpz_nb.profile.differences import differences
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.profile import Operator, Report
-from ezpz_nb.views import profiles
+from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.views import profile_html, profiles
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_DIFFERENCES = ("name", "seconds", "others_seconds", "extra_seconds")
+
 
 class Profile:
-    """`ops` and `tree` are those of `rank`, the lowest that was profiled. `slowest` is a rank, or None."""
+    """`ops` and `tree` are those of `rank`, the lowest that was profiled. `slowest` is a rank, or None.
+
+    It shows the slowest rank's operators, or with none those of `rank`.
+    """
+
+    _chosen = False  # whether `for_rank` set `rank`
 
     def __init__(self, reports: Mapping[int, Report]) -> None:
         if not reports:
@@ -39,14 +49,29 @@ class Profile:
         """`ops` for another rank."""
         import pandas as pd
 
-        if rank not in self._reports:
-            raise UsageError(f"Rank {rank} was not profiled.")
+        self._check(rank)
         columns = (
             list(Operator.__annotations__)
             if self.kind == "torch"
             else ["name", "self_seconds", "total_seconds"]
         )
         return pd.DataFrame(self._reports[rank]["ops"], columns=columns)
+
+    def differences_of(self, rank: int) -> pd.DataFrame:
+        """A rank's time by operator, without collectives, against the median of the other ranks."""
+        import pandas as pd
+
+        self._check(rank)
+        columns = [*_DIFFERENCES, *(("calls", "others_calls") if self.kind == "torch" else ())]
+        rows = differences(self._reports, self._comparison.ranks, rank)
+        return pd.DataFrame([[getattr(row, column) for column in columns] for row in rows], columns=columns)
+
+    def for_rank(self, rank: int) -> Profile:
+        """The same profile, which shows this rank and has its `ops` and `tree`."""
+        self._check(rank)
+        other = copy.copy(self)
+        other.rank, other.tree, other._chosen = rank, self._reports[rank]["tree"], True
+        return other
 
     @property
     def ranks(self) -> pd.DataFrame:
@@ -59,7 +84,12 @@ class Profile:
         return profiles.as_text(self._view())
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
-        return {"text/plain": repr(self), "text/html": profiles.as_html(self._view())}
+        view = self._view()
+        return {"text/plain": profiles.as_text(view), "text/html": profile_html.as_html(view)}
+
+    def _check(self, rank: int) -> None:
+        if rank not in self._reports:
+            raise UsageError(f"Rank {rank!r} was not profiled: choose from {name_ranks(self._reports)}.")
 
     def _view(self) -> profiles.ProfileView:
         notes = list(dict.fromkeys(note for report in self._reports.values() for note in report["notes"]))[:4]
@@ -71,7 +101,9 @@ class Profile:
                 f"Traces for Perfetto: {folder.relative_to(here) if folder.is_relative_to(here) else folder}"
             )
         comparison = self._comparison
-        trees = {rank: self._reports[rank]["tree"] for rank in (self.rank, self.slowest) if rank is not None}
+        shown = self.rank if self._chosen or self.slowest is None else self.slowest
+        is_compared = self._chosen or self.slowest is not None
+        rows = differences(self._reports, comparison.ranks, shown) if is_compared else []
         return profiles.ProfileView(
-            self._reports[self.rank], comparison.ranks, comparison.slowest, comparison.verdict, notes, trees
+            self._reports, shown, comparison.ranks, comparison.slowest, comparison.verdict, rows, notes
         )

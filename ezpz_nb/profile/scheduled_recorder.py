@@ -23,7 +23,7 @@ _SUMMED = ("calls", "self_seconds", "total_seconds", "device_seconds", "memory_b
 class ScheduledRecorder:
     """Each cycle writes torch's own trace. The report is the last cycle's.
 
-    With `accumulate`, its operators are the sums over all cycles.
+    With `accumulate`, its `ops` are the sums over all cycles.
     """
 
     def __init__(self, outdir: Path, schedule: dict[str, int], accumulate: bool, **options: Any) -> None:

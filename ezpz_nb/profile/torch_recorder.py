@@ -35,6 +35,7 @@ def make_report(events: list[private.Event], start: float, recorded: float, seco
         backward=0.0,
         synced=False,
         ops=operators.fold(events),
+        work=operators.work(events),
         tree="",
         traces=[],
         notes=[],

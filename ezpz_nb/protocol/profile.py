@@ -30,6 +30,8 @@ class Report(TypedDict):
     backward: float  # seconds
     synced: bool  # whether the ranks seem to have met in there
     ops: list[Operator]
+    # Seconds by operator or function, without any wait for a collective. Python's leaves out `backward`.
+    work: dict[str, float]
     tree: str
     traces: list[str]
     notes: list[str]

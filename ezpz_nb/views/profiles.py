@@ -1,25 +1,15 @@
-"""A profile as text, and as HTML with a picture."""
+"""What a profile shows, and its text form."""
 
 from __future__ import annotations
 
-import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ezpz_nb.protocol.profile import Operator, Report
-from ezpz_nb.views.charts import as_image, picture
-from ezpz_nb.views.text import (
-    COLOURS,
-    escape_html,
-    format_bytes,
-    format_count,
-    format_seconds,
-    plain,
-    text_table,
-)
+from ezpz_nb.protocol.profile import Report
+from ezpz_nb.views.text import format_bytes, format_count, format_seconds, plain, text_table
 
-_OPERATORS, _RANKS = 10, 8
-_PARTS = {"compute": COLOURS[0], "other": "#9aa0aa", "communication": COLOURS[2], "waiting": COLOURS[1]}
+_OPERATORS, _RANKS, _DIFFERENCES, _TREE_WIDTH = 10, 8, 5, 160
+_NOTABLE_SHARE = 0.03  # of all differences together
 
 
 @dataclass(frozen=True)
@@ -35,46 +25,52 @@ class RankTime:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """One operator on one rank, and the median of the other ranks."""
+
+    name: str
+    seconds: float
+    others_seconds: float
+    calls: float | None = None
+    others_calls: float | None = None
+
+    @property
+    def extra_seconds(self) -> float:
+        return self.seconds - self.others_seconds
+
+
+@dataclass(frozen=True)
 class ProfileView:
-    report: Report  # of the rank whose operators are shown
+    reports: Mapping[int, Report]
+    rank: int  # whose operators are shown
     ranks: Sequence[RankTime]
     slowest: int | None
     verdict: str
+    differences: Sequence[Difference]  # of that rank
     notes: Sequence[str]
-    trees: Mapping[int, str]  # of that rank and the slowest
+
+    @property
+    def report(self) -> Report:
+        return self.reports[self.rank]
 
 
 def as_text(view: ProfileView) -> str:
+    differences = difference_rows(view)
     parts = [
-        "\n".join(filter(None, [_heading(view), view.verdict])),
-        _tree(view) or text_table(_operator_rows(view.report)),
-        text_table(_rank_rows(view)),
-        "\n".join(map(plain, _notes(view))),
+        "\n".join(filter(None, [heading(view), view.verdict])),
+        f"{text_table(differences)}\n{difference_note(view)}" if differences else "",
+        operators_as_text(view.report),
+        text_table(rank_rows(view)),
+        "\n".join(map(plain, notes(view, has_all_ranks=len(view.ranks) == 1))),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def as_html(view: ProfileView) -> str:
-    finding, colon, rest = view.verdict.partition(":") if view.slowest is not None else ("", "", view.verdict)
-    tree = _tree(view)
-    tables = [
-        f'<pre style="overflow-x:auto;white-space:pre;margin:0 0 10px">{html.escape(tree)}</pre>'
-        if tree
-        else _table(_operator_rows(view.report)),
-        _table(_rank_rows(view)),
-    ]
-    return (
-        f'<div class="ezpz-profile tex2jax_ignore mathjax_ignore"><div><b>{_heading(view)}</b></div>'
-        f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{finding}</b>'
-        f"{colon}{escape_html(rest)}</div>"
-        f"{as_image(_chart(view), 'Time by operator, and by rank')}"
-        '<div style="display:flex;flex-wrap:wrap;gap:0 28px;align-items:flex-start">'
-        f"{''.join(tables)}</div>"
-        f"{''.join(f'<div><small>{escape_html(note)}</small></div>' for note in _notes(view))}</div>"
-    )
+def operators_as_text(report: Report) -> str:
+    return call_tree(report) or text_table(operator_rows(report))
 
 
-def _heading(view: ProfileView) -> str:
+def heading(view: ProfileView) -> str:
     report, count = view.report, len(view.ranks)
     where = f"{count} ranks" if count > 1 else f"rank {report['rank']}"
     span = format_seconds(report["seconds"])
@@ -85,32 +81,76 @@ def _heading(view: ProfileView) -> str:
     return f"Profile of {where}: {span}{work}"
 
 
-def _tree(view: ProfileView) -> str:
-    return "\n\n".join(
-        "\n".join([f"Calls on rank {rank}, in seconds", *map(plain, tree.splitlines())])
-        for rank, tree in view.trees.items()
-        if tree
-    )
+def call_tree(report: Report, limit: int | None = None) -> str:
+    lines = [plain(line, _TREE_WIDTH) for line in report["tree"].splitlines()]
+    if limit is not None and len(lines) > limit:
+        lines[limit:] = ["…"]
+    return "\n".join([f"Calls on rank {report['rank']}, in seconds", *lines]) if lines else ""
 
 
-def _notes(view: ProfileView) -> list[str]:
-    notes = [] if view.report["ops"] else [f"Nothing was recorded on rank {view.report['rank']}."]
+def notes(view: ProfileView, has_all_ranks: bool) -> list[str]:
+    found = [] if view.report["ops"] else [f"Nothing was recorded on rank {view.rank}."]
     if (hidden := len(view.ranks) - _RANKS) > 0:
-        notes.append(f"The ranks that waited least and most are shown; .ranks has the other {hidden}.")
-    return [*notes, *view.notes]
+        found.append(f"The ranks that waited least and most are shown; .ranks has the other {hidden}.")
+    if not has_all_ranks:
+        what = "operators" if view.report["kind"] == "torch" else "calls"
+        found.append(f"For the {what} of any rank: .for_rank(N) on %ezpz_profile, or on profiler.profile.")
+    return [*found, *view.notes]
 
 
-def _shown_ranks(view: ProfileView) -> list[RankTime]:
-    by_waiting = sorted(view.ranks, key=lambda time: time.waiting)
-    kept = by_waiting if len(by_waiting) <= _RANKS else by_waiting[: _RANKS // 2] + by_waiting[-_RANKS // 2 :]
-    return sorted(kept, key=lambda time: time.rank)
+def shown_ranks(view: ProfileView, count: int = _RANKS) -> list[RankTime]:
+    """The view's own rank, and those that waited least and most."""
+    own = [time for time in view.ranks if time.rank == view.rank]
+    others = sorted((time for time in view.ranks if time.rank != view.rank), key=lambda time: time.waiting)
+    if len(others) >= count:
+        others = others[: count // 2 - 1] + others[-count // 2 :]
+    return sorted(own + others, key=lambda time: time.rank)
 
 
-def _parts(view: ProfileView) -> list[str]:
-    return [part for part in _PARTS if part != "other" or view.report["kind"] == "torch"]
+def parts_of_time(view: ProfileView) -> list[str]:
+    return ["compute", *["other"] * (view.report["kind"] == "torch"), "communication", "waiting"]
 
 
-def _operator_rows(report: Report) -> list[list[str]]:
+def difference_rows(view: ProfileView) -> list[list[str]]:
+    """The few largest differences, and the rest as one."""
+    by_size = sorted(view.differences, key=lambda row: -abs(row.extra_seconds))
+    least = _NOTABLE_SHARE * sum(abs(row.extra_seconds) for row in by_size)
+    count = sum(abs(row.extra_seconds) > least for row in by_size[:_DIFFERENCES])
+    if not least:
+        return []
+    count = count or _DIFFERENCES  # a slower device adds a little to every operator
+    shown, rest = sorted(by_size[:count], key=lambda row: -row.extra_seconds), by_size[count:]
+    own, others = sum(row.seconds for row in rest), sum(row.others_seconds for row in rest)
+    if own or others:
+        shown.append(Difference("(everything else)", own, others))
+    counted = any(row.calls is not None for row in shown)
+    peer = next(time.rank for time in view.ranks if time.rank != view.rank)
+    peers = f"Rank {peer}" if len(view.ranks) == 2 else "Others"
+    head = [f"How rank {view.rank} differs", "Extra", f"Rank {view.rank}", peers, *["Calls"] * counted]
+    return [head, *(_difference_row(row)[: len(head)] for row in shown)]
+
+
+def _difference_row(row: Difference) -> list[str]:
+    extra = round(row.extra_seconds, 6)
+    return [
+        plain(row.name, 60),
+        ("+" if extra > 0 else "") + format_seconds(extra),
+        format_seconds(round(row.seconds, 6)),
+        format_seconds(round(row.others_seconds, 6)),
+        "" if row.calls is None else f"{row.calls:,.0f} vs {row.others_calls:,.0f}",
+    ]
+
+
+def difference_note(view: ProfileView) -> str:
+    found = ["Collectives are left out: the faster ranks wait there, which is the effect and not the cause."]
+    if len(view.ranks) > 2:
+        found.append(f"Others is the median of {len(view.ranks) - 1:,} ranks.")
+    if any(report["recorded"] < report["seconds"] for report in view.reports.values()):
+        found.append("Times are scaled to the stretch that all ranks recorded.")
+    return " ".join(found)
+
+
+def operator_rows(report: Report) -> list[list[str]]:
     ops = report["ops"][:_OPERATORS]
     device = any(op["device_seconds"] for op in ops)
     head = [
@@ -137,62 +177,10 @@ def _operator_rows(report: Report) -> list[list[str]]:
     return [head, *rows] if rows else []
 
 
-def _rank_rows(view: ProfileView) -> list[list[str]]:
-    parts = _parts(view)
+def rank_rows(view: ProfileView) -> list[list[str]]:
+    parts = parts_of_time(view)
     rows = [
         [str(time.rank), *(format_seconds(getattr(time, part)) for part in parts)]
-        for time in _shown_ranks(view)
+        for time in shown_ranks(view)
     ]
     return [["Rank", *map(str.capitalize, parts)], *rows]
-
-
-def _table(rows: list[list[str]]) -> str:
-    def line(row: list[str], tag: str) -> str:
-        first, *others = map(escape_html, row)
-        cells = "".join(f"<{tag}>{cell}</{tag}>" for cell in others)
-        return f'<tr><{tag} style="text-align:left">{first}</{tag}>{cells}</tr>'
-
-    if not rows:
-        return ""
-    body = "".join(line(row, "td") for row in rows[1:])
-    return f'<table style="margin:0 0 10px"><thead>{line(rows[0], "th")}</thead><tbody>{body}</tbody></table>'
-
-
-def _cost(op: Operator, on_device: bool) -> float:
-    return op["device_seconds"] if on_device else op["self_seconds"]
-
-
-def _bar(x: float, y: int, width: float, colour: str) -> str:
-    return f"<rect x='{x:.1f}' y='{y}' width='{width:.1f}' height='13' fill='{colour}'/>"
-
-
-def _chart(view: ProfileView) -> str:
-    ops, ranks = view.report["ops"][:6], _shown_ranks(view)
-    on_device = any(op["device_seconds"] for op in ops)
-    title = f"{'Device' if on_device else 'Self'} time on rank {view.report['rank']}"
-    shapes = [
-        f"<text class='k' y='14'>{title}</text>",
-        "<text class='k' x='490' y='14'>Where each rank's time went</text>",
-    ]
-    for row, op in enumerate(ops):
-        y, cost = 26 + 19 * row, _cost(op, on_device)
-        width = 210 * cost / (_cost(ops[0], on_device) or 1)
-        is_collective = op["name"].startswith(("gloo:", "nccl:", "xccl:"))
-        shapes += [
-            f"<text class='e' x='184' y='{y + 10}'>{escape_html(op['name'], 30)}</text>",
-            _bar(190, y, width, _PARTS["communication" if is_collective else "compute"]),
-            f"<text x='{195 + width:.0f}' y='{y + 10}'>{format_seconds(cost)}</text>",
-        ]
-    for row, time in enumerate(ranks):
-        x, y = 548.0, 26 + 19 * row
-        mark = f" style='fill:{COLOURS[1]};font-weight:600'" if time.rank == view.slowest else ""
-        shapes.append(f"<text x='490' y='{y + 10}'{mark}>rank {time.rank}</text>")
-        for part in _parts(view):
-            width = 340 * getattr(time, part) / (time.seconds or 1)
-            shapes.append(_bar(x, y, width, _PARTS[part]))
-            x += width
-    x, y = 548, 32 + 19 * len(ranks)
-    for part in _parts(view):
-        shapes.append(f"{_bar(x, y, 13, _PARTS[part])}<text x='{x + 17}' y='{y + 10}'>{part}</text>")
-        x += 32 + 6 * len(part)
-    return picture(900, 36 + 19 * max(len(ops), len(ranks) + 1), "".join(shapes))

@@ -30,7 +30,7 @@ def report(rank, compute, collectives, seconds=10.0, **more):
     return {
         **{"kind": "torch", "rank": rank, "start": 100.0, "recorded": seconds, "seconds": seconds},
         **{"compute": [0, compute], "collectives": [0, collectives], "backward": 0.0, "synced": False},
-        **{"ops": [], "tree": "", "traces": [], "notes": [], **more},
+        **{"ops": [], "work": {}, "tree": "", "traces": [], "notes": [], **more},
     }
 
 

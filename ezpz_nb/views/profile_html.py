@@ -1,0 +1,124 @@
+"""A profile as HTML with pictures. It has no script, and takes the colour of its text from the page."""
+
+from __future__ import annotations
+
+import html
+import re
+
+from ezpz_nb.protocol.profile import Report
+from ezpz_nb.views import profiles
+from ezpz_nb.views.charts import as_image, picture
+from ezpz_nb.views.profiles import ProfileView, RankTime
+from ezpz_nb.views.text import COLOURS, escape_html, format_seconds
+
+_FOLDED_RANKS, _FOLDED_TREE_LINES = 16, 30
+_PARTS = {"compute": COLOURS[0], "other": "#9aa0aa", "communication": COLOURS[2], "waiting": COLOURS[1]}
+_CHART_WIDTH = 420
+# JupyterLab drops the CSS that would wrap a long name from a notebook that is not trusted.
+_BREAKS = re.compile(r"(?<=[a-z)])(?=[A-Z#._])")
+
+
+def as_html(view: ProfileView) -> str:
+    finding, colon, rest = view.verdict.partition(":") if view.slowest is not None else ("", "", view.verdict)
+    differences = _table(profiles.difference_rows(view))
+    folded = [time for time in profiles.shown_ranks(view, _FOLDED_RANKS) if time.rank != view.rank]
+    parts = [
+        f"<div><b>{profiles.heading(view)}</b></div>",
+        f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{finding}</b>',
+        f"{colon}{escape_html(rest)}</div>",
+        _side_by_side(_rank_chart(view), _table(profiles.rank_rows(view))),
+        f'<div style="margin-bottom:14px">{differences}{_note(profiles.difference_note(view))}</div>'
+        if differences
+        else "",
+        _side_by_side(_operator_chart(view.report), _operators(view.report)),
+        *(_folded(view.reports[time.rank], time) for time in folded),
+        *map(_note, profiles.notes(view, has_all_ranks=len(view.ranks) <= _FOLDED_RANKS)),
+    ]
+    return f'<div class="ezpz-profile tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _side_by_side(chart: str, table: str) -> str:
+    """One above the other on a narrow page."""
+    return (
+        '<div style="display:flex;flex-wrap:wrap;gap:0 28px;align-items:flex-start">'
+        f'<div style="max-width:100%">{chart}</div>{table}</div>'
+    )
+
+
+def _note(text: str) -> str:
+    return f"<div><small>{escape_html(text)}</small></div>"
+
+
+def _folded(report: Report, time: RankTime) -> str:
+    what = "Operators" if report["kind"] == "torch" else "Calls"
+    waits = f", which waits {format_seconds(time.waiting)}" if time.waiting >= 1e-3 else ""
+    body = _operators(report, _FOLDED_TREE_LINES) or _note("Nothing was recorded.")
+    summary = f'<summary style="cursor:pointer">{what} of rank {time.rank}{waits}</summary>'
+    return f"<details>{summary}{body}</details>"
+
+
+def _operators(report: Report, tree_lines: int | None = None) -> str:
+    if tree := profiles.call_tree(report, tree_lines):
+        style = "max-width:100%;overflow-x:auto;white-space:pre;margin:0 0 10px"
+        return f'<pre style="{style}">{html.escape(tree)}</pre>'
+    return _table(profiles.operator_rows(report))
+
+
+def _table(rows: list[list[str]]) -> str:
+    def line(row: list[str], tag: str) -> str:
+        first = "<wbr>".join(map(escape_html, _BREAKS.split(row[0]) if len(row[0]) > 20 else row[:1]))
+        cells = "".join(f"<{tag}>{escape_html(cell).replace(' ', '&nbsp;')}</{tag}>" for cell in row[1:])
+        return f'<tr><{tag} style="text-align:left">{first}</{tag}>{cells}</tr>'
+
+    if not rows:
+        return ""
+    body = "".join(line(row, "td") for row in rows[1:])
+    return (
+        '<div style="max-width:100%;overflow-x:auto"><table style="margin:0 0 10px">'
+        f"<thead>{line(rows[0], 'th')}</thead><tbody>{body}</tbody></table></div>"
+    )
+
+
+def _bar(x: float, y: int, width: float, colour: str) -> str:
+    return f"<rect x='{x:.1f}' y='{y}' width='{width:.1f}' height='13' fill='{colour}'/>"
+
+
+def _operator_chart(report: Report) -> str:
+    ops = report["ops"][:6]
+    if not ops:
+        return ""
+    on_device = any(op["device_seconds"] for op in ops)
+    costs = [op["device_seconds"] if on_device else op["self_seconds"] for op in ops]
+    title = f"{'Device' if on_device else 'Self'} time on rank {report['rank']}"
+    shapes = [f"<text class='k' y='14'>{title}</text>"]
+    for row, (op, cost) in enumerate(zip(ops, costs)):
+        y, width = 26 + 19 * row, 180 * cost / (costs[0] or 1)
+        is_collective = op["name"].startswith(("gloo:", "nccl:", "xccl:"))
+        shapes += [
+            f"<text class='e' x='184' y='{y + 10}'>{escape_html(op['name'], 30)}</text>",
+            _bar(190, y, width, _PARTS["communication" if is_collective else "compute"]),
+            f"<text x='{195 + width:.0f}' y='{y + 10}'>{format_seconds(cost)}</text>",
+        ]
+    return as_image(picture(_CHART_WIDTH, 32 + 19 * len(ops), "".join(shapes)), title)
+
+
+def _rank_chart(view: ProfileView) -> str:
+    ranks, parts, title = (
+        profiles.shown_ranks(view),
+        profiles.parts_of_time(view),
+        "Where each rank's time went",
+    )
+    shapes = [f"<text class='k' y='14'>{title}</text>"]
+    for row, time in enumerate(ranks):
+        x, y = 62.0, 26 + 19 * row
+        mark = f" style='fill:{COLOURS[1]};font-weight:600'" if time.rank == view.slowest else ""
+        shapes.append(f"<text y='{y + 10}'{mark}>rank {time.rank}</text>")
+        for part in parts:
+            width = 350 * getattr(time, part) / (time.seconds or 1)
+            shapes.append(_bar(x, y, width, _PARTS[part]))
+            x += width
+    x, y = 62, 32 + 19 * len(ranks)
+    for part in parts:
+        shapes.append(f"{_bar(x, y, 13, _PARTS[part])}<text x='{x + 17}' y='{y + 10}'>{part}</text>")
+        x += 32 + 6 * len(part)
+    return as_image(picture(_CHART_WIDTH, 55 + 19 * len(ranks), "".join(shapes)), title)
