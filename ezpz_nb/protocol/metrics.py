@@ -15,13 +15,15 @@ POINT_COLUMNS = ("x1", "y1", "x2", "y2", "mean", "low", "high")
 
 
 class Flag(TypedDict):
-    """The first value of a metric that was NaN or infinite."""
+    """The first step at which a metric was NaN or infinite. It does not tell on which rank that began."""
 
-    value: str
+    value: str  # that of `rank`
     step: int
     x: int
-    rank: int
-    count: int
+    rank: int  # the lowest that logged such a value at that step
+    count: int  # over all steps and ranks
+    values: str  # those of that step, such as "NaN or inf"
+    logged_by: str  # such as "ranks 0,2-3"; short in a world of any size
 
 
 class CurveView(TypedDict):
@@ -51,6 +53,7 @@ class RunView(RunFile):
     rate: float | None  # steps a second
     curves: list[CurveView]
     hidden: int  # metrics that have no panel
+    flagged: bool  # whether any metric has a flag, with a panel or without
     notes: list[str]
 
 

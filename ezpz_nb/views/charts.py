@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from ezpz_nb.views.series import Series, by_metric, read_series
 from ezpz_nb.views.text import COLOURS, describe_flag, escape_html, format_number
 
 _GREY, RED = "#7c828c", "#e5484d"
-_GAP, _LEFT, _TOP, _BOTTOM = 22, 46, 38, 26
+_GAP, _LEFT, _TOP, _BOTTOM, _LINE = 22, 46, 38, 26, 13
 _STYLE = (
     f"text{{font:11px system-ui,sans-serif;fill:{_GREY}}}"
     ".k{font-size:13px;font-weight:600}.e{text-anchor:end}.m{text-anchor:middle}"
@@ -79,9 +80,11 @@ def _panel(
         f"<text class='k e' x='{width}' y='14' style='fill:{colour(first_run)}'>{first['latest']}</text>"
     ]
     flags = [curve["flag"] for _, curve in curves if curve["flag"]]
-    if flags and tell:
-        parts.append(f"<text class='f' y='28'>{escape_html(describe_flag(flags[0]))}</text>")
-    elif first["spread"]:
+    notice = textwrap.wrap(describe_flag(flags[0]), width // 7) if flags and tell else []
+    for place, line in enumerate(notice):
+        parts.append(f"<text class='f' y='{28 + _LINE * place}'>{escape_html(line)}</text>")
+    top = _TOP + _LINE * len(notice[1:])
+    if first["spread"] and not notice:
         parts.append(f"<text class='e' x='{width}' y='28'>{first['ranks']} ranks: {first['spread']}</text>")
     series = [(index, read_series(curve, smoothing)) for index, curve in curves]
     drawn = [rows for _, each in series for rows in (each.line, each.band) if rows is not None and rows.size]
@@ -90,12 +93,12 @@ def _panel(
     marks = [curve["origin"] for _, curve in curves if curve["points"]] + [flag["x"] for flag in flags]
     xs = np.concatenate([marks, *(rows[0] for rows in drawn)])
     ys = np.concatenate([rows[1:].ravel() for rows in drawn])
-    frame = _Frame(xs, ys, width, height, log_scale and bool((ys > 0).any()))
+    frame = _Frame(xs, ys, width, height, top, log_scale and bool((ys > 0).any()))
     parts.append(frame.axes())
     # Doubled coordinates keep half pixels without spending bytes on decimals.
     parts.append(f"<g transform='scale(.5)'>{''.join(frame.curve(*each) for each in reversed(series))}</g>")
     for flag in flags:
-        at = f"M{frame.across(flag['x']):.0f} {_TOP}V{height - _BOTTOM}"
+        at = f"M{frame.across(flag['x']):.0f} {top}V{height - _BOTTOM}"
         parts.append(f"<path d='{at}' stroke='{RED}' stroke-dasharray='3'/>")
     return "".join(parts)
 
@@ -124,8 +127,10 @@ def _labels(values: list[float]) -> list[str]:
 class _Frame:
     """Maps data to one panel's pixels."""
 
-    def __init__(self, xs: np.ndarray, ys: np.ndarray, width: int, height: int, log_scale: bool) -> None:
-        self.width, self.height, self.log_scale = width, height, log_scale
+    def __init__(
+        self, xs: np.ndarray, ys: np.ndarray, width: int, height: int, top: int, log_scale: bool
+    ) -> None:
+        self.width, self.height, self.top, self.log_scale = width, height, top, log_scale
         self.left, self.right = (xs.min(), xs.max()) if np.ptp(xs) else (xs[0] - 1, xs[0] + 1)
         ys = np.log10(ys[ys > 0]) if log_scale else ys
         margin = 0.05 * (np.ptp(ys) or abs(ys[0]) or 10)
@@ -139,7 +144,7 @@ class _Frame:
 
     def down(self, y: Any) -> Any:
         y = np.log10(np.maximum(y, 1e-300)) if self.log_scale else y
-        return np.interp(y, [self.low, self.high], [self.height - _BOTTOM, _TOP])
+        return np.interp(y, [self.low, self.high], [self.height - _BOTTOM, self.top])
 
     def _levels(self) -> list[float]:
         levels = ticks(self.low, self.high, 5)

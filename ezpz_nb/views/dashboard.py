@@ -21,6 +21,10 @@ _NOT_LIVE = (
     "This is a picture, because no page has loaded the live chart. That needs anywidget where the Jupyter "
     "server is installed, too: pip install anywidget there, and reload the page."
 )
+_FIND_NAN = (
+    "A NaN or infinity can spread between ranks before it is logged. "
+    "To find where it begins, use %%distributed --find-nan."
+)
 _WORST_FIRST = ("dead", "stuck", "waiting", "starting", "busy", "idle")
 
 
@@ -77,6 +81,9 @@ def labels(runs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def notes(runs: Sequence[RunView], earlier: Sequence[RunView] = ()) -> list[str]:
     found = list(dict.fromkeys(note for run in runs for note in run["notes"]))
+    # A kept cluster of an earlier release does not send `flagged`.
+    if any(run.get("flagged") or any(curve["flag"] for curve in run["curves"]) for run in runs):
+        found.append(_FIND_NAN)
     if earlier:
         wanted = shlex.join(alias(run) for run in [*reversed(earlier), *runs])
         found.append(f"With this cell's earlier runs. As one table: %ezpz_metrics --runs {wanted}")

@@ -5,12 +5,15 @@ from __future__ import annotations
 import html
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
+
+from ezpz_nb.protocol.ranks import format_ranks, name_ranks
 
 # One a run, each legible on white and on black.
 COLOURS = ("#2f7ed8", "#e8710a", "#1e9e62", "#b05be0", "#0fa3b1", "#d6508f", "#9a8b10", "#7c828c")
 
+_RANKS_WIDTH = 40
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
@@ -44,10 +47,27 @@ def format_seconds(value: float) -> str:
     return f"{format_number(value * 1e6, 3)} µs" if value else "0"
 
 
+def name_ranks_briefly(ranks: Collection[int]) -> str:
+    """Return `ranks 0,2-3`, or `512 ranks: 0,2,4,…` where the list would be long."""
+    listed = format_ranks(ranks)
+    if len(listed) <= _RANKS_WIDTH:
+        return name_ranks(ranks)
+    return f"{len(ranks):,} ranks: {listed[:_RANKS_WIDTH].rpartition(',')[0]},…"
+
+
+def name_values(values: Iterable[float]) -> str:
+    """Return `NaN or inf`, for values that are not finite."""
+    found = set(map(format_number, values))
+    return " or ".join(name for name in ("NaN", "inf", "-inf") if name in found)
+
+
 def describe_flag(flag: Mapping[str, Any]) -> str:
-    """Return `NaN first at step 12 on rank 1`."""
+    """Return `NaN first at step 12, logged by ranks 0-3`."""
     times = f" ({flag['count']} in all)" if flag["count"] > 1 else ""
-    return f"{flag['value']} first at step {flag['step']} on rank {flag['rank']}{times}"
+    # A kept cluster of an earlier release tells only of the lowest rank.
+    values = flag.get("values", flag["value"])
+    ranks = flag.get("logged_by", f"rank {flag['rank']} and perhaps others")
+    return f"{values} first at step {flag['step']}, logged by {ranks}{times}"
 
 
 def plain(text: object, limit: int | None = None) -> str:

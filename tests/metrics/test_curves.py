@@ -71,7 +71,8 @@ def test_the_flag_is_the_earliest_step_whichever_rank_reports_first():
     run = gathered(
         {0: [(9, {"x": math.inf})], 2: [(4, {"x": math.nan})], 1: [(3, {"x": 1}), (4, {"x": math.nan})]}
     )
-    assert run.curves["x"].flag == {"value": "NaN", "step": 4, "x": 4, "rank": 1, "count": 3}
+    first = {"value": "NaN", "step": 4, "x": 4, "rank": 1, "count": 3}
+    assert run.curves["x"].flag == {**first, "values": "NaN", "logged_by": "ranks 1-2"}
 
 
 def test_epochs_that_count_from_zero_are_drawn_end_to_end():

@@ -141,7 +141,8 @@ def test_the_saved_picture_is_the_final_one(lab, saved):  # noqa: F811
 def test_an_earlier_run_can_be_overlaid_and_a_nan_is_flagged(notebook, saved):
     output = notebook.output(2)
     output.scroll_into_view_if_needed()
-    expect(output.locator(".ezpz-live-flag")).to_have_text("NaN first at step 7 on rank 1")
+    expect(output.locator(".ezpz-live-flag")).to_have_text("NaN first at step 7, logged by rank 1")
+    expect(output.locator(".ezpz-live-notes")).to_contain_text("%%distributed --find-nan")
     expect(output.locator(".ezpz-live-runs b")).to_have_text("<b>second</b>")
     notebook.run(3)
     output.scroll_into_view_if_needed()
@@ -190,7 +191,7 @@ def test_a_cell_that_is_run_again_keeps_its_curve_and_each_nan_names_its_run(lab
     notices = output.locator(".ezpz-live-flag")
     expect(notices).to_contain_text(["2 in all"] * 2)
     assert sorted(notices.all_inner_texts()) == sorted(
-        f"{run}: NaN first at step 4 on rank 0 (2 in all)" for run in runs
+        f"{run}: NaN first at step 4, logged by ranks 0-1 (2 in all)" for run in runs
     )
     assert notices.first.evaluate("node => node.scrollWidth <= node.clientWidth")
     html = saved_html(notebook, 4)

@@ -75,7 +75,7 @@ def test_the_chart_grows_while_the_cell_runs_and_stop_loses_nothing(nb):
 
 def test_rank_0_gathers_for_a_cell_that_leaves_it_out(nb):
     cell = nb.run("%%distributed --ranks 1\nezpz.log(x=float('nan'), step=12)")
-    assert "NaN first at step 12 on rank 1" in cell.text
+    assert "NaN first at step 12, logged by rank 1" in cell.text and "--find-nan" in cell.text
     assert values_by_rank(nb) == {1: 1}
 
 

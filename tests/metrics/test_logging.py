@@ -192,7 +192,8 @@ def test_nan_and_infinity_are_kept_and_flagged(capsys):
         history.update({"unstable": value, "large": 1e308})
     frame = history.to_dataframe()
     np.testing.assert_array_equal(frame["unstable"], [1, np.inf, np.nan, -np.inf, 1e308])
-    assert frame.attrs["not_finite"] == {"unstable": {"value": "inf", "step": 1, "rank": 0, "count": 3}}
+    flag = {"value": "inf", "step": 1, "rank": 0, "count": 3, "ranks": [0]}
+    assert frame.attrs["not_finite"] == {"unstable": flag}
 
 
 def test_the_buffer_stays_bounded_in_a_tight_loop():
@@ -331,7 +332,7 @@ def test_finalize_writes_the_table_the_plots_and_the_report(capsys):
     report = Path("out/report.md").read_text()
     for line in (r"# first \*try\*", "| lr | 0.1 |", r"| note | a\|b \<i\> |", "| queue | debug |"):
         assert line in report
-    assert "| loss | 0.05 | 0.08763 |" in report and "a/b: NaN first at step 1 on rank 0" in report
+    assert "| loss | 0.05 | 0.08763 |" in report and "a/b: NaN first at step 1, logged by rank 0" in report
     assert "loss = 0.05" in capsys.readouterr().out
     assert ezpz.History.load("out").config["layers"] == [4, 2]
 

@@ -123,7 +123,7 @@ def test_each_rank_can_read_its_own_values(job):
 
 def test_a_nan_is_told_once_with_its_first_step_and_rank(job):
     folder, ends, _ = job
-    assert "bad: NaN first at step 8 on rank 2 (2 in all)" in (folder / "known/report.md").read_text()
+    assert "bad: NaN first at step 8, logged by rank 2 (2 in all)" in (folder / "known/report.md").read_text()
     assert [end.stderr.count("ezpz_nb:") for end in ends] == [1, 0, 0], [end.stderr for end in ends]
     assert "bad: NaN first at step" in ends[0].stderr
 

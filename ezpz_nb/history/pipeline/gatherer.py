@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.history.storage.run_curves import RunCurves
+from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.metrics import MAX_PANELS, RunFile, Snapshot
-from ezpz_nb.views.text import describe_flag, plain
+from ezpz_nb.views.text import describe_flag, name_ranks_briefly, plain
 
 if TYPE_CHECKING:
     from ezpz_nb.history.pipeline.batch import Batch
@@ -316,15 +317,21 @@ class Gatherer:
             self.lock.release()
 
     def warn_of_flags(self, wait: bool) -> None:
-        """With `wait`, hold a flag back for a moment, since a slower rank may bring an earlier step."""
+        """With `wait`, hold a flag back for a few batches: other ranks may bring its step, or an earlier."""
         with self.lock:
             for run in self.active():
+                patience = 3 * batch_interval(run.world_size)
                 for key, curve in run.curves.items():
-                    if curve.flag is not None:
-                        seen = run.flagged.setdefault(key, time.monotonic())
-                        if seen < math.inf and (not wait or time.monotonic() > seen + 1):
-                            run.flagged[key] = math.inf
-                            warn(f"{plain(key, 80)}: {describe_flag(curve.flag)}.")
+                    if run.flagged.get(key) == math.inf or not (flag := curve.flag):
+                        continue
+                    seen = run.flagged.setdefault(key, time.monotonic())
+                    if not wait or time.monotonic() > seen + patience:
+                        run.flagged[key] = math.inf
+                        behind = curve.ranks_before_flag()
+                        doubt = (
+                            f" That step has not come from {name_ranks_briefly(behind)}." if behind else ""
+                        )
+                        warn(f"{plain(key, 80)}: {describe_flag(flag)}.{doubt}")
 
     def _run(self, key: str, name: str | None, world_size: int) -> Run:
         run = self._runs.get(key) or Run(name, world_size, RunOptions())

@@ -9,6 +9,7 @@ from collections import deque
 
 import numpy as np
 
+from ezpz_nb.history.storage.not_finite import NotFinite
 from ezpz_nb.protocol.metrics import CurveView, Flag
 from ezpz_nb.views.text import format_number, plain
 
@@ -128,11 +129,10 @@ class Curve:
         self.step = 0
         self.x = -math.inf  # where that step is drawn
         self.restarts = False
-        self.flag: Flag | None = None
         self.latest: dict[int, tuple[float, float]] = {}  # by rank: x and value
         self.clock: deque[tuple[float, float]] = deque(maxlen=20)  # recent times, and the line's x then
         self._leg = 0
-        self._flagged_at = (math.inf, 0)
+        self._not_finite = NotFinite()
         self._passes = _Passes()
         self._sample = _Sample()
         self._width = 1
@@ -162,12 +162,20 @@ class Curve:
             self.clock.extend(((times[0], float(series[3, 0])), (times[1], self.x)))
         finite = np.isfinite(series[2])
         if not finite.all():
-            self._note_not_finite(rank, series[:, ~finite])
+            self._not_finite.add(rank, series[:, ~finite])
             series = series[:, finite]
         self._pending.append((rank, series))
         self._pending_size += series.shape[1] + 20  # small arrays weigh more than their numbers
         if self._pending_size > _PENDING_LIMIT:
             self._fold()
+
+    @property
+    def flag(self) -> Flag | None:
+        return self._not_finite.flag()
+
+    def ranks_before_flag(self) -> list[int]:
+        """Those whose rows have not come as far as the flag's step, so that it may lack them."""
+        return [rank for rank, (x, _) in self.latest.items() if x < self._not_finite.at[0]]
 
     def rate(self) -> float | None:
         if not self.clock:
@@ -203,14 +211,6 @@ class Curve:
         if level and run_step in (None, self.step):
             return text
         return f"{text} at step {self.step if level else self._sample.step}"
-
-    def _note_not_finite(self, rank: int, bad: np.ndarray) -> None:
-        own, step, value, x = bad[:, 0].tolist()
-        count = bad.shape[1] + (self.flag["count"] if self.flag else 0)
-        if self.flag is None or (own, rank) < self._flagged_at:
-            self._flagged_at = (own, rank)
-            self.flag = Flag(value=format_number(value), step=int(step), x=int(x), rank=rank, count=0)
-        self.flag = {**self.flag, "count": count}
 
     def _fold(self) -> None:
         pending, self._pending, self._pending_size = self._pending, [], 0

@@ -76,10 +76,9 @@ class RunCurves:
         notes = [self.problem] if self.problem else []
         if any(curve.restarts for curve in curves):
             notes.append("The step count starts again within this run, so its passes are drawn end to end.")
+        flags = [(curve, flag) for curve in panels if (flag := curve.flag)]
         notes += [
-            f"{plain(curve.key, 80)}: {describe_flag(curve.flag)}"
-            for curve in panels
-            if curve.flag and curve not in curves
+            f"{plain(curve.key, 80)}: {describe_flag(flag)}" for curve, flag in flags if curve not in curves
         ][:3]
         return RunView(
             **self.file(),
@@ -88,5 +87,6 @@ class RunCurves:
             rate=lead.rate(),
             curves=[curve.view(buckets, lead.step) for curve in curves],
             hidden=len(panels) - len(curves),
+            flagged=bool(flags),
             notes=notes,
         )

@@ -15,12 +15,13 @@ from ezpz_nb.history.storage.run_curves import RunCurves
 from ezpz_nb.history.storage.runfile import Legs, ParsedRow, Resumed
 from ezpz_nb.history.storage.timeline import Timeline
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.views.text import format_number
+from ezpz_nb.views.text import format_number, name_ranks_briefly, name_values
 
 if TYPE_CHECKING:
     import pandas as pd
 
 STATISTICS = ("mean", "std", "min", "max")
+_FLAG_ATTRS = ("value", "step", "rank", "count", "ranks")  # the rest of a flag is for its notice
 
 
 @dataclass(frozen=True)
@@ -157,14 +158,23 @@ class Table:
         }
 
     def flags(self) -> dict[str, dict[str, Any]]:
-        """For each metric that was ever NaN or infinite: the first such value, its step and its rank."""
+        """For each metric that was ever NaN or infinite: the first such step, and who logged one there."""
         found = {}
         for key, column in self.columns.items():
             bad = column.where(~np.isfinite(column.value))
             if len(bad.value):
                 first = np.lexsort((bad.rank, bad.repeat, bad.step, bad.lap))[0]
-                place = {"step": int(bad.step[first]), "rank": int(bad.rank[first])}
-                found[key] = {"value": format_number(bad.value[first]), **place, "count": len(bad.value)}
+                there = bad.where((bad.lap == bad.lap[first]) & (bad.step == bad.step[first]))
+                ranks, earliest = np.unique(there.rank, return_index=True)
+                found[key] = {
+                    "value": format_number(bad.value[first]),
+                    "step": int(bad.step[first]),
+                    "rank": int(bad.rank[first]),
+                    "count": len(bad.value),
+                    "ranks": ranks.tolist(),
+                    "values": name_values(there.value[earliest]),
+                    "logged_by": name_ranks_briefly(ranks.tolist()),
+                }
         return found
 
     def after_warmup(self, warmup: float) -> Table:
@@ -195,7 +205,9 @@ class Table:
                 data.update(_statistics(key, column.value, places[key], size))
         frame = pd.DataFrame(data)
         if flags := self.flags():
-            frame.attrs["not_finite"] = flags
+            frame.attrs["not_finite"] = {
+                key: {name: flag[name] for name in _FLAG_ATTRS} for key, flag in flags.items()
+            }
         return frame
 
     def to_run(self, name: str) -> RunCurves:
