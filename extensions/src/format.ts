@@ -16,3 +16,9 @@ export function clock(seconds: number): string {
 export function count(amount: number, noun = ''): string {
   return `${amount.toLocaleString('en')} ${noun}${noun && amount !== 1 ? 's' : ''}`.trim();
 }
+
+/** With the date, unless it is today's. */
+export function timeOfDay(when: Date): string {
+  const isToday = when.toDateString() === new Date().toDateString();
+  return isToday ? when.toLocaleTimeString() : when.toLocaleString();
+}

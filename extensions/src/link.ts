@@ -15,6 +15,7 @@ import {
   Notice,
   Question,
   Report,
+  VariableList,
   VERSION
 } from './protocol';
 
@@ -26,6 +27,8 @@ const LOOK_MS = 10000;
 /** Why there is no report, or 'ready'. */
 export type Reach = 'no-kernel' | 'not-python' | 'connecting' | 'not-loaded' | 'other-version' | 'ready';
 
+export type HeldList = VariableList & { at: Date };
+
 export class Link {
   readonly changed = new Signal<this, void>(this);
   report: Report | null = null;
@@ -34,6 +37,9 @@ export class Link {
   /** The action that is waiting for the kernel to load ezpz_nb. */
   loading: Action | null = null;
   filter = '';
+  variableFilter = '';
+  /** The kernel sends each list once, so it is kept from one report to the next. */
+  variableList: HeldList | null = null;
 
   private _found: 'unknown' | 'restarted' | 'absent' | 'other-version' | 'announced' | 'loaded' = 'unknown';
   private _page = 0;
@@ -128,6 +134,19 @@ export class Link {
     this._poll();
   }
 
+  filterVariables(filter: string): void {
+    this.variableFilter = filter;
+    this._poll();
+  }
+
+  /** A later report brings the list. If the ranks have just gone, so has the button. */
+  async listVariables(): Promise<void> {
+    const kernel = this._kernel;
+    if (kernel) {
+      await this._ask(kernel, { list_variables: true });
+    }
+  }
+
   dismissNotice(): void {
     this._dismissed = this.report?.notice?.id ?? '';
     this._error = null;
@@ -206,7 +225,7 @@ export class Link {
   private _forget(found: 'unknown' | 'restarted'): void {
     this._found = found;
     this._answered = this._asked; // whatever is still on its way is about the old kernel
-    this.report = this._error = this._seen = null;
+    this.report = this.variableList = this._error = this._seen = null;
     this.silent = false;
     this._poll();
   }
@@ -261,13 +280,21 @@ export class Link {
   private async _ask(kernel: Kernel.IKernelConnection, order?: Partial<Question>): ReturnType<typeof ask> {
     window.clearTimeout(this._timer);
     const number = ++this._asked;
-    const question = { filter: this.filter, page: this._page, ...order };
+    const held = this.variableList;
+    const variables = { filter: this.variableFilter, has: held && { id: held.id, filter: held.filter } };
+    const question = { filter: this.filter, page: this._page, variables, ...order };
     const answer = await ask(kernel, question);
     if (number > this._answered) {
       this._answered = number;
       this._take(answer);
     }
     return answer;
+  }
+
+  private _holdVariables(variables: Report['variables']): void {
+    const held = this.variableList?.id === variables?.taken?.id ? this.variableList : null;
+    const list = variables?.list;
+    this.variableList = list ? { ...list, at: held?.at ?? new Date(Date.now() - 1000 * list.age) } : held;
   }
 
   private _take(answer: Report | 'absent' | 'silent'): void {
@@ -278,9 +305,13 @@ export class Link {
       const understood = answer.version === VERSION;
       [this._found, this.report] = understood ? ['loaded', answer] : ['other-version', null];
     }
+    if (answer !== 'silent') {
+      this._holdVariables(this.report?.variables);
+    }
     window.clearTimeout(this._timer);
     if (this._watched && (this.silent || this.report)) {
-      this._timer = window.setTimeout(() => this._poll(), this.report?.pending ? PENDING_POLL_MS : POLL_MS);
+      const pending = this.report?.pending || this.report?.variables?.pending;
+      this._timer = window.setTimeout(() => this._poll(), pending ? PENDING_POLL_MS : POLL_MS);
     } else if (answer === 'absent') {
       this._poll();
     }

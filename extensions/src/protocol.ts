@@ -22,6 +22,38 @@ export interface Question {
   name?: string;
   /** Sources of cells, for which the report gives `places`. */
   cells?: string[];
+  /** Have the ranks list their variables anew. */
+  list_variables?: boolean;
+  /** The rows that the page wants, and those that it has and so need not be sent. */
+  variables?: { filter: string; has: Pick<VariableList, 'id' | 'filter'> | null };
+}
+
+export interface Variable {
+  name: string;
+  /** Its type, and its shape, device and memory if it has them. */
+  facts: string[];
+  across_ranks: string;
+  value: string;
+  values: [ranks: string, text: string][];
+  note: string;
+}
+
+export interface VariableList {
+  id: string;
+  filter: string;
+  /** Seconds since it was taken. */
+  age: number;
+  total: number;
+  matches: number;
+  rows: Variable[];
+  notes: string[];
+}
+
+/** How the latest list of variables stands to the ranks now. */
+export interface Taken {
+  id: string;
+  in_cell: boolean;
+  outdated: boolean;
 }
 
 /** A cluster that has outlived its kernel. Its state is null until its ranks have answered. */
@@ -75,6 +107,8 @@ export interface Report {
   /** The flags, if the panel started these ranks. */
   started_with?: string | null;
   kept?: Kept[];
+  /** Null without ranks, and absent if the kernel's release cannot list variables. */
+  variables?: { pending: boolean; error: string | null; taken: Taken | null; list?: VariableList } | null;
 }
 
 /** Ask on the control channel, which answers during a busy cell. A kernel without ezpz_nb is 'absent'. */

@@ -9,6 +9,7 @@ import { insertAtTop, missingSetUp } from './notebook';
 import { NoticeBox } from './notice';
 import { Action, Report } from './protocol';
 import { Ranks, Totals } from './ranks';
+import { Variables } from './variables';
 
 interface Props {
   link: Link;
@@ -162,6 +163,7 @@ function Cluster(props: Props): React.ReactElement {
         <div className={link.silent ? 'ezpz-stale' : ''}>
           <Totals report={report} />
           <Ranks link={link} report={report} />
+          <Variables link={link} />
         </div>
       )}
     </>

@@ -25,6 +25,13 @@ ranks = tuple(
 )
 cluster = get_ipython().magics_manager.registry["EzpzMagics"].cluster
 cluster.status = lambda: ClusterStatus("busy", ranks, 3725.5)"""
+EARLIER_RELEASE = """from ezpz_nb.notebook.frontend.panel import _Panel
+answer = _Panel.answer
+_Panel.answer = lambda *asked: {key: value for key, value in answer(*asked).items() if key != "variables"}"""
+VARIABLES = f"""%%distributed
+globals().update({{f"many_{{index:03}}": index for index in range(150)}})
+globals()["long_" * 20] = torch.ones(2, 3)
+apart = {MARKUP_HOST!r} if rank else 7"""
 
 
 class Workbench:
@@ -208,12 +215,51 @@ def test_the_panel_follows_the_active_notebook(ranks):
     expect(ranks.panel).to_contain_text("2 ranks on 1 host")
 
 
+def test_variables_are_listed_when_asked_and_go_out_of_date(ranks):
+    section = ranks.panel.get_by_role("region", name="Variables")
+    rows, finder = section.get_by_role("listitem"), section.get_by_label("Filter variables")
+    ranks.run(VARIABLES)
+    expect(rows).to_have_count(0)
+    ranks.button("Show").click()
+    expect(rows).to_have_count(100)
+    expect(section).to_contain_text(re.compile(r"Taken at \d+:\d\d:\d\d.*The first 100 of 1\d\d"))
+    expect(section).not_to_contain_text("Out of date")
+
+    finder.fill("apart differs")
+    expect(rows.locator(".ezpz-value")).to_have_text(["[0] 7", f"[1] {MARKUP_HOST!r}"])
+    expect(section.locator("img")).to_have_count(0)
+    finder.fill("long_")
+    expect(rows).to_contain_text(["2×3 · cpu · 24 B"])
+    assert ranks.panel.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+
+    ranks.run("%%distributed\n%reset_selective -f many_|long_")
+    expect(section).to_contain_text("Out of date")
+    expect(rows).to_have_count(1)
+    ranks.button("Refresh").click()
+    expect(section).to_contain_text("No variable matches")
+    expect(section).not_to_contain_text("Out of date")
+    finder.fill("")
+
+
+def test_a_kernel_that_cannot_list_variables_gets_the_rest_of_the_panel(ranks):
+    section = ranks.panel.get_by_role("region", name="Variables")
+    expect(section).to_have_count(1)
+    ranks.run(EARLIER_RELEASE)
+    try:
+        expect(section).to_have_count(0)
+        expect(ranks.states).to_have_text(["idle", "idle"])
+        expect(ranks.button("Restart")).to_be_enabled()
+    finally:
+        ranks.run("_Panel.answer = answer")
+
+
 def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     before = ranks.pids()
     slider = "display(__import__('ipywidgets').IntSlider(3))"
     output = ranks.run(f"%%distributed\n{slider}\n{ENDLESS}", wait=False)
     expect(ranks.states).to_have_text(["busy", "busy"])
     expect(output.get_by_role("slider")).to_have_count(1)
+    ranks.panel.get_by_role("button", name=re.compile("^(Show|Refresh)$")).click()
     ranks.button("Restart").click()
     ranks.answer_dialog("Cancel")
     assert ranks.pids() == before
@@ -226,6 +272,7 @@ def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     expect(output).to_contain_text("IntSlider(value=3)")  # no control is left that would do nothing
     expect(ranks.headline).to_have_text("Idle")
     assert not set(ranks.pids()) & set(before)
+    expect(ranks.panel.get_by_role("region", name="Variables")).to_have_text("VariablesShow")
     expect(ranks.run("%distributed print('time' in dir(), world_size)")).to_contain_text("False 2")
 
 

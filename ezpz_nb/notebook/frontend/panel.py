@@ -19,6 +19,7 @@ from ezpz_nb.notebook import arguments, kept
 from ezpz_nb.notebook.frontend.absence import Absence
 from ezpz_nb.notebook.frontend.kept_report import describe_kept
 from ezpz_nb.notebook.frontend.panel_report import describe_ranks
+from ezpz_nb.notebook.frontend.panel_variables import PanelVariables
 from ezpz_nb.notebook.frontend.routing import Router
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.output.target import Bundle, Output, current_output, divert_output
@@ -102,16 +103,19 @@ class _Panel:
         self._shell, self._cluster, self._router = shell, cluster, router
         self._started_with: str | None = None  # the flags, while ranks that the panel started are there
         self._task: _Task | None = None
+        self._variables = PanelVariables(lambda: cluster._coordinator.ranks, cluster.list_variables)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         if request.get("version") != _VERSION:
             return {"version": _VERSION}  # the page explains the difference
         refusal = None
-        if action := request.get("action"):
-            try:
+        try:
+            if action := request.get("action"):
                 self._begin(str(action), request)
-            except UsageError as error:
-                refusal = str(error)
+            elif request.get("list_variables"):  # not an action, since the buttons wait for those
+                self._variables.take()
+        except UsageError as error:
+            refusal = str(error)
         task = self._task
         pending = task.action if task and task.running else None  # read first: its end changes the status
         status, page = self._cluster.status(), request.get("page")
@@ -127,6 +131,7 @@ class _Panel:
             "places": [self._router.place(str(cell)) for cell in cells] if isinstance(cells, list) else [],
             "started_with": self._started_with,
             "kept": describe_kept() if is_stopped else [],
+            "variables": self._variables.describe(request.get("variables")),
             **describe_ranks(status, str(request.get("filter", "")), page if isinstance(page, int) else 0),
         }
 

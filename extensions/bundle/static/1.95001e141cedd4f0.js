@@ -1,4 +1,4 @@
-"use strict";(self.rspackChunkezpz_nb=self.rspackChunkezpz_nb||[]).push([[1],{20(e,t,r){var a=r(21),o=r.n(a),n=r(22),p=(r.n(n))()(o());p.push([e.id,`/* Every colour comes from JupyterLab's theme. */
+"use strict";(self.rspackChunkezpz_nb=self.rspackChunkezpz_nb||[]).push([[1],{20(e,t,a){var r=a(21),o=a.n(r),n=a(22),p=(a.n(n))()(o());p.push([e.id,`/* Every colour comes from JupyterLab's theme. */
 
 .ezpz-panel {
   background: var(--jp-layout-color1);
@@ -313,6 +313,96 @@
   padding-right: 10px;
 }
 
+/* Variables */
+
+.ezpz-variables {
+  border-top: var(--jp-border-width) solid var(--jp-border-color2);
+  line-height: 1.4;
+  margin-top: 10px;
+  overflow-wrap: anywhere;
+}
+
+.ezpz-heading {
+  align-items: center;
+  display: flex;
+  justify-content: space-between;
+  margin: 10px;
+}
+
+.ezpz-variables ul {
+  list-style: none;
+  margin: 0;
+  padding: 0;
+  user-select: text;
+}
+
+.ezpz-variables ul[data-outdated='true'] {
+  opacity: 0.8;
+}
+
+.ezpz-outdated {
+  color: var(--jp-ui-font-color1);
+  white-space: nowrap;
+}
+
+.ezpz-variables li {
+  border-top: var(--jp-border-width) solid var(--jp-border-color2);
+  padding: 5px 10px;
+}
+
+.ezpz-variables code {
+  font-family: var(--jp-code-font-family);
+  font-size: var(--jp-ui-font-size1);
+  line-height: inherit;
+}
+
+.ezpz-variable {
+  align-items: baseline;
+  display: flex;
+  flex-wrap: wrap;
+  gap: 0 8px;
+  justify-content: space-between;
+}
+
+.ezpz-variable code {
+  font-weight: 600;
+}
+
+.ezpz-variable .ezpz-state {
+  --ezpz-state: var(--jp-layout-color4);
+
+  white-space: normal;
+}
+
+.ezpz-variable [data-across='same'] {
+  --ezpz-state: var(--jp-success-color1);
+}
+
+.ezpz-variable [data-across='sharded'] {
+  --ezpz-state: var(--jp-brand-color1);
+}
+
+.ezpz-variable :is([data-across='differs'], [data-across='only']) {
+  --ezpz-state: var(--jp-warn-color1);
+}
+
+.ezpz-facts,
+.ezpz-value span {
+  color: var(--jp-ui-font-color2);
+}
+
+/* A line breaks between facts, and within one only if it is too long by itself. */
+.ezpz-facts span {
+  display: inline-block;
+  white-space: pre-wrap;
+}
+
+.ezpz-variables .ezpz-value {
+  display: block;
+  font-size: calc(0.9 * var(--jp-ui-font-size1));
+  white-space: pre-wrap;
+}
+
 /* Cells */
 
 .cm-editor.ezpz-distributed::before {
@@ -353,4 +443,4 @@
   font-style: normal;
   font-weight: 600;
 }
-`,""]),r.d(t,{},{A:p})},22(e){e.exports=function(e){var t=[];return t.toString=function(){return this.map(function(t){var r="",a=void 0!==t[5];return t[4]&&(r+="@supports (".concat(t[4],") {")),t[2]&&(r+="@media ".concat(t[2]," {")),a&&(r+="@layer".concat(t[5].length>0?" ".concat(t[5]):""," {")),r+=e(t),a&&(r+="}"),t[2]&&(r+="}"),t[4]&&(r+="}"),r}).join("")},t.i=function(e,r,a,o,n){"string"==typeof e&&(e=[[null,e,void 0]]);var p={};if(a)for(var i=0;i<this.length;i++){var l=this[i][0];null!=l&&(p[l]=!0)}for(var s=0;s<e.length;s++){var d=[].concat(e[s]);a&&p[d[0]]||(void 0!==n&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=n),r&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=r),o&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=o):d[4]="".concat(o)),t.push(d))}},t}},21(e){e.exports=function(e){return e[1]}},13(e,t,r){r.r(t);var a=r(14),o=r.n(a),n=r(15),p=r.n(n),i=r(16),l=r.n(i),s=r(17),d=r.n(s),c=r(18),z=r.n(c),u=r(19),f=r.n(u),h=r(20),v={};v.styleTagTransform=f(),v.setAttributes=d(),v.insert=l().bind(null,"head"),v.domAPI=p(),v.insertStyleElement=z(),o()(h.A,v);let g=h.A&&h.A.locals?h.A.locals:void 0;r.d(t,{},{default:g})},14(e){var t=[];function r(e){for(var r=-1,a=0;a<t.length;a++)if(t[a].identifier===e){r=a;break}return r}function a(e,a){for(var o={},n=[],p=0;p<e.length;p++){var i=e[p],l=a.base?i[0]+a.base:i[0],s=o[l]||0,d="".concat(l," ").concat(s);o[l]=s+1;var c=r(d),z={css:i[1],media:i[2],sourceMap:i[3],supports:i[4],layer:i[5]};if(-1!==c)t[c].references++,t[c].updater(z);else{var u=function(e,t){var r=t.domAPI(t);return r.update(e),function(t){t?(t.css!==e.css||t.media!==e.media||t.sourceMap!==e.sourceMap||t.supports!==e.supports||t.layer!==e.layer)&&r.update(e=t):r.remove()}}(z,a);a.byIndex=p,t.splice(p,0,{identifier:d,updater:u,references:1})}n.push(d)}return n}e.exports=function(e,o){var n=a(e=e||[],o=o||{});return function(e){e=e||[];for(var p=0;p<n.length;p++){var i=r(n[p]);t[i].references--}for(var l=a(e,o),s=0;s<n.length;s++){var d=r(n[s]);0===t[d].references&&(t[d].updater(),t.splice(d,1))}n=l}}},16(e){var t={};e.exports=function(e,r){var a=function(e){if(void 0===t[e]){var r=document.querySelector(e);if(window.HTMLIFrameElement&&r instanceof window.HTMLIFrameElement)try{r=r.contentDocument.head}catch(e){r=null}t[e]=r}return t[e]}(e);if(!a)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");a.appendChild(r)}},18(e){e.exports=function(e){var t=document.createElement("style");return e.setAttributes(t,e.attributes),e.insert(t,e.options),t}},17(e,t,r){e.exports=function(e){var t=r.nc;t&&e.setAttribute("nonce",t)}},15(e){e.exports=function(e){if("u"<typeof document)return{update:function(){},remove:function(){}};var t=e.insertStyleElement(e);return{update:function(r){var a,o,n;a="",r.supports&&(a+="@supports (".concat(r.supports,") {")),r.media&&(a+="@media ".concat(r.media," {")),(o=void 0!==r.layer)&&(a+="@layer".concat(r.layer.length>0?" ".concat(r.layer):""," {")),a+=r.css,o&&(a+="}"),r.media&&(a+="}"),r.supports&&(a+="}"),(n=r.sourceMap)&&"u">typeof btoa&&(a+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(n))))," */")),e.styleTagTransform(a,t,e.options)},remove:function(){var e;null===(e=t).parentNode||e.parentNode.removeChild(e)}}}},19(e){e.exports=function(e,t){if(t.styleSheet)t.styleSheet.cssText=e;else{for(;t.firstChild;)t.removeChild(t.firstChild);t.appendChild(document.createTextNode(e))}}}}]);
+`,""]),a.d(t,{},{A:p})},22(e){e.exports=function(e){var t=[];return t.toString=function(){return this.map(function(t){var a="",r=void 0!==t[5];return t[4]&&(a+="@supports (".concat(t[4],") {")),t[2]&&(a+="@media ".concat(t[2]," {")),r&&(a+="@layer".concat(t[5].length>0?" ".concat(t[5]):""," {")),a+=e(t),r&&(a+="}"),t[2]&&(a+="}"),t[4]&&(a+="}"),a}).join("")},t.i=function(e,a,r,o,n){"string"==typeof e&&(e=[[null,e,void 0]]);var p={};if(r)for(var i=0;i<this.length;i++){var l=this[i][0];null!=l&&(p[l]=!0)}for(var s=0;s<e.length;s++){var d=[].concat(e[s]);r&&p[d[0]]||(void 0!==n&&(void 0===d[5]||(d[1]="@layer".concat(d[5].length>0?" ".concat(d[5]):""," {").concat(d[1],"}")),d[5]=n),a&&(d[2]&&(d[1]="@media ".concat(d[2]," {").concat(d[1],"}")),d[2]=a),o&&(d[4]?(d[1]="@supports (".concat(d[4],") {").concat(d[1],"}"),d[4]=o):d[4]="".concat(o)),t.push(d))}},t}},21(e){e.exports=function(e){return e[1]}},13(e,t,a){a.r(t);var r=a(14),o=a.n(r),n=a(15),p=a.n(n),i=a(16),l=a.n(i),s=a(17),d=a.n(s),c=a(18),z=a.n(c),u=a(19),f=a.n(u),h=a(20),v={};v.styleTagTransform=f(),v.setAttributes=d(),v.insert=l().bind(null,"head"),v.domAPI=p(),v.insertStyleElement=z(),o()(h.A,v);let b=h.A&&h.A.locals?h.A.locals:void 0;a.d(t,{},{default:b})},14(e){var t=[];function a(e){for(var a=-1,r=0;r<t.length;r++)if(t[r].identifier===e){a=r;break}return a}function r(e,r){for(var o={},n=[],p=0;p<e.length;p++){var i=e[p],l=r.base?i[0]+r.base:i[0],s=o[l]||0,d="".concat(l," ").concat(s);o[l]=s+1;var c=a(d),z={css:i[1],media:i[2],sourceMap:i[3],supports:i[4],layer:i[5]};if(-1!==c)t[c].references++,t[c].updater(z);else{var u=function(e,t){var a=t.domAPI(t);return a.update(e),function(t){t?(t.css!==e.css||t.media!==e.media||t.sourceMap!==e.sourceMap||t.supports!==e.supports||t.layer!==e.layer)&&a.update(e=t):a.remove()}}(z,r);r.byIndex=p,t.splice(p,0,{identifier:d,updater:u,references:1})}n.push(d)}return n}e.exports=function(e,o){var n=r(e=e||[],o=o||{});return function(e){e=e||[];for(var p=0;p<n.length;p++){var i=a(n[p]);t[i].references--}for(var l=r(e,o),s=0;s<n.length;s++){var d=a(n[s]);0===t[d].references&&(t[d].updater(),t.splice(d,1))}n=l}}},16(e){var t={};e.exports=function(e,a){var r=function(e){if(void 0===t[e]){var a=document.querySelector(e);if(window.HTMLIFrameElement&&a instanceof window.HTMLIFrameElement)try{a=a.contentDocument.head}catch(e){a=null}t[e]=a}return t[e]}(e);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(a)}},18(e){e.exports=function(e){var t=document.createElement("style");return e.setAttributes(t,e.attributes),e.insert(t,e.options),t}},17(e,t,a){e.exports=function(e){var t=a.nc;t&&e.setAttribute("nonce",t)}},15(e){e.exports=function(e){if("u"<typeof document)return{update:function(){},remove:function(){}};var t=e.insertStyleElement(e);return{update:function(a){var r,o,n;r="",a.supports&&(r+="@supports (".concat(a.supports,") {")),a.media&&(r+="@media ".concat(a.media," {")),(o=void 0!==a.layer)&&(r+="@layer".concat(a.layer.length>0?" ".concat(a.layer):""," {")),r+=a.css,o&&(r+="}"),a.media&&(r+="}"),a.supports&&(r+="}"),(n=a.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(n))))," */")),e.styleTagTransform(r,t,e.options)},remove:function(){var e;null===(e=t).parentNode||e.parentNode.removeChild(e)}}}},19(e){e.exports=function(e,t){if(t.styleSheet)t.styleSheet.cssText=e;else{for(;t.firstChild;)t.removeChild(t.firstChild);t.appendChild(document.createTextNode(e))}}}}]);
