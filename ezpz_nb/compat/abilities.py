@@ -177,9 +177,10 @@ ORDER_DDP = Ability(
     Names(_DDP_SOURCE, "_comm_hooks", since=(2, 3)),
 )
 READ_FSDP1 = Ability(
-    "read_snapshot gives only each rank's flat share of a FullyShardedDataParallel model",
+    "a FullyShardedDataParallel model is read as flat shares, and cannot be pulled",
     Names(
-        "distributed/fsdp/*.py", "_local_shard _param_infos _shapes _shard_param_infos _shared_param_infos"
+        "distributed/fsdp/*.py",
+        "_local_shard _param_infos _params _shapes _shard_param_infos _shared_param_infos",
     ),
 )
 SAVE_COMPILED = Ability(
@@ -202,6 +203,15 @@ PROFILE_OPERATORS = Ability(
     Names("autograd.profiler", "_run_on_profiler_stop"),
     Names("autograd/profiler.py", "kineto_results"),
     Names("_C", "_current_graph_task_id"),
+)
+WATCH_OPERATORS = Ability(
+    "--find-nan, %ezpz_inspect and pulling an expression are refused",
+    Names("utils", "_python_dispatch"),
+    Names("utils/_python*.py", "_push_mode _pop_mode"),
+    Names("ops.aten.add.Tensor", "_schema"),
+    Names("_C", "_current_autograd_node"),
+    Names("autograd", "_get_sequence_nr"),
+    Names("_C._FunctionBase", "_sequence_nr"),
 )
 NAME_WAITS = Ability(
     "reports of hangs and Python profiles may miss a wait inside DDP or backward",

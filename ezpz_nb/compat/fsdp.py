@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
 from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP, RESET_FSDP1, torch_version
@@ -32,6 +34,13 @@ def _parameter_groups(state: Any) -> list[Any]:
     return list(
         filter(None, state._fsdp_param_groups if torch_version() >= (2, 12) else [state._fsdp_param_group])
     )
+
+
+def gathered_parameters(module: Any) -> list[tuple[Any, Any]]:
+    """After a forward pass a module may show whole parameters. Pair each with its shard."""
+    state = module._get_fsdp_state() if RESET_FSDP.on and hasattr(type(module), "_get_fsdp_state") else None
+    own = [each for group in (_parameter_groups(state) if state else ()) for each in group.fsdp_params]
+    return [(each._unsharded_param, each.sharded_param) for each in own if hasattr(each, "_unsharded_param")]
 
 
 def forget_iteration(root: Any) -> bool:
@@ -106,15 +115,60 @@ def _forget_flat_parameter(handle: Any) -> None:
     handle.post_reshard()
 
 
-def flat_shards(wrapper: Any) -> dict[tuple[int, str], tuple[Any, Any, int]]:
-    """By a module's id and a parameter's name in it: this rank's slice, the whole shape, and the offset."""
+@dataclass(frozen=True, eq=False)
+class Share:
+    """This rank's stretch of one parameter, within its shard of a flat one."""
+
+    places: list[tuple[Any, str]]  # the modules that have it, each with its name there
+    shape: tuple[int, ...]
+    start: int  # in the parameter
+    offset: int  # in the shard
+    values: Any
+    flat: Any
+    original: Any  # with use_orig_params, the tensor that stands for it
+
+    @property
+    def trained(self) -> Any:
+        """The tensor that an optimizer gets."""
+        return self.flat if self.original is None else self.original
+
+    def gradient(self) -> Any:
+        saved = getattr(self.flat, "_saved_grad_shard", None) if self.original is None else None
+        return self.trained.grad if saved is None else saved
+
+    def cut(self, values: Any) -> Any:
+        """Return its stretch of what has the shape of `trained`, and None for anything else."""
+        if values is None or not values.dim():
+            return None
+        if self.original is not None:
+            return values.flatten() if values.numel() == len(self.values) else None
+        fits = values.shape == _own_shard(self.flat).shape
+        return values.narrow(0, self.offset, len(self.values)) if fits else None
+
+
+def _own_shard(flat: Any) -> Any:
+    return getattr(flat, "_local_shard", flat).detach()  # the first forward pass sets it
+
+
+def flat_shares(wrapper: Any) -> list[Share]:
     if not (READ_FSDP1.on and RESET_FSDP1.on and wrapper._handle):
-        return {}
-    flat, shards = wrapper._handle.flat_param, {}
-    own = getattr(flat, "_local_shard", flat).detach()  # the first forward pass sets it
-    for (name, module, _), shape, share in zip(flat._param_infos, flat._shapes, flat._shard_param_infos):
-        piece = own.narrow(0, share.offset_in_shard or 0, share.numel_in_shard or 0)
-        shards[id(module), name] = (piece, shape, share.intra_param_start_idx or 0)
+        return []
+    flat, shares = wrapper._handle.flat_param, {}
+    own, originals = _own_shard(flat), flat._params or [None] * len(flat._shapes)
+    listed = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, originals)
+    for (name, module, _), shape, share, original in listed:
+        start, offset = share.intra_param_start_idx or 0, share.offset_in_shard or 0
+        values = own.narrow(0, offset, share.numel_in_shard or 0)
+        shares[id(module), name] = Share(
+            [(module, name)], tuple(shape), start, offset, values, flat, original
+        )
     for tied in flat._shared_param_infos:
-        shards[id(tied.module), tied.param_name] = shards[id(tied.prim_module), tied.prim_param_name]
-    return shards
+        shares[id(tied.prim_module), tied.prim_param_name].places.append((tied.module, tied.param_name))
+    return list(shares.values())
+
+
+def unflattened(state: dict[str, Any], parameters: dict[str, Any], flat: Container[int]) -> dict[str, Any]:
+    """Return a module's attributes with `parameters` in place of the flat ones, whose ids are `flat`."""
+    others = {name: each for name, each in state["_parameters"].items() if id(each) not in flat}
+    kept = {name: each for name, each in state.items() if name not in parameters and id(each) not in flat}
+    return {**kept, "_parameters": {**parameters, **others, **parameters}}

@@ -33,6 +33,7 @@ from ezpz_nb.engine.execution.widgets import Widgets
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups, Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
+from ezpz_nb.engine.looking import Looks
 from ezpz_nb.engine.monitor import Monitor
 from ezpz_nb.engine.snapshots import Snapshots
 from ezpz_nb.engine.variables import Variables
@@ -80,13 +81,14 @@ class Agent:
         if watched:
             hooks.install()
             updates.status.permit = self._permit_update
-        self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor)
+        self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor, lambda: self._pause.held)
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
         updates.status.announce = self._pause.on_update
         self._snapshots = snapshots = Snapshots(shell, standard, surveyor, self._pause)
-        variables = Variables(shell.user_ns, os.environ.get("EZPZ_NB_INTERFACE"))
+        looks = Looks(shell, standard, self._device, self._monitor.memory)
+        variables = Variables(shell.user_ns, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
         patches.install(shell, touch_torch=settings["recovery"])
         self._widgets = Widgets(place.rank, outbox.send_ahead)
@@ -123,6 +125,7 @@ class Agent:
             requests.NoteCell.handled_by(lambda r: snapshots.note_cell(r.source, everywhere=False)),
             requests.SendProgress.handled_by(lambda _: snapshots.progress()),
             requests.EndSnapshot.handled_by(lambda r: snapshots.end(r.job)),
+            requests.EndLook.handled_by(lambda r: looks.end(r.job)),
         ]
         # These wait until the rank is idle, or held at a step.
         on_main_thread = [
@@ -136,6 +139,7 @@ class Agent:
             requests.Reopen.handled_by(self._reopen),
             requests.Offer.handled_by(variables.offer),
             requests.ListShards.handled_by(variables.list_shards),
+            requests.OfferShards.handled_by(variables.offer_shards),
             requests.HelpGather.handled_by(variables.help_gather),
             requests.Stage.handled_by(lambda r: variables.stage(r.ticket, r.sharers)),
             requests.Commit.handled_by(lambda _: variables.commit()),
@@ -155,8 +159,15 @@ class Agent:
             on_main_thread.append(
                 requests.RebuildGroups.handled_by(lambda r: watched.rebuild(r.names, r.group_count))
             )
-        collect = requests.CollectMetrics.handled_by(lambda r: metrics.collect(dict(r.receipts), r.timeout))
-        self._handlers, self._on_main_thread = dict([*quick, *on_main_thread, collect]), dict(on_main_thread)
+        # These may take long, and need not wait for the main thread.
+        aside = [
+            requests.CollectMetrics.handled_by(lambda r: metrics.collect(dict(r.receipts), r.timeout)),
+            requests.ListVariables.handled_by(looks.list_variables),
+            requests.Describe.handled_by(looks.describe),
+            requests.Evaluate.handled_by(looks.evaluate),
+        ]
+        self._handlers = dict([*quick, *on_main_thread, *aside])
+        self._on_main_thread, self._aside = dict(on_main_thread), dict(aside)
         connection.listen(self._dispatch)
 
     def serve(self) -> None:
@@ -183,7 +194,7 @@ class Agent:
         aside = message["arguments"].get("aside")
         if message["operation"] in self._on_main_thread and not aside:
             self._jobs.put(partial(self._answer, message))
-        elif aside or message["operation"] == requests.CollectMetrics.operation:  # it waits for other ranks
+        elif aside or message["operation"] in self._aside:
             threading.Thread(target=self._answer, args=(message,)).start()
         else:
             self._answer(message)

@@ -7,16 +7,18 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
-from ezpz_nb import compat, training
+from ezpz_nb import compat, inspection, training
 from ezpz_nb.compat.spellings import BACKWARD_FRAME
 
 INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _CELL_FILE = re.compile(r"<ipython-input-(\d+)-")
-_ENGINE = (os.path.dirname(__file__), *compat.__path__, *training.__path__)
+_ENGINE = (os.path.dirname(__file__), *compat.__path__, *training.__path__, *inspection.__path__)
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _MPI_CALL = re.compile(
     r"(?i)\bcomm\w*\.(\w*(?:recv|send|bcast|reduce|gather|scatter|barrier|alltoall|probe)\w*)\("
@@ -41,6 +43,10 @@ def in_script(frame: FrameType) -> bool:
     names = frame.f_globals  # IPython removes a script's name when it ends
     is_main = "__file__" in names and names.get("__name__", "__main__") == "__main__"
     return in_cell(frame) or (is_main and not in_engine(frame))
+
+
+def is_library(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) or bool(INSTALLED.search(file))
 
 
 def in_engine(frame: FrameType) -> bool:
@@ -71,16 +77,20 @@ def main_frames() -> Frames:
     return users_part(reversed(frames))
 
 
-def _source(frame: FrameType, line: int) -> str:
-    return linecache.getline(frame.f_code.co_filename, line).strip()[:120]
+def _source(code: CodeType, line: int) -> str:
+    return linecache.getline(code.co_filename, line).strip()[:120]
 
 
 def describe(frame: FrameType, line: int) -> str:
-    name, file = frame.f_code.co_name, frame.f_code.co_filename
+    return describe_code(frame.f_code, line)
+
+
+def describe_code(code: CodeType, line: int) -> str:
+    name, file = code.co_name, code.co_filename
     cell = _CELL_FILE.match(file)
     place = f"In[{cell[1]}]" if cell else os.path.join(*file.split(os.sep)[-2:])
     function = "" if name == "<module>" else f", in {name}"
-    return f"{place} line {line}{function}: {_source(frame, line)}"
+    return f"{place} line {line}{function}: {_source(code, line)}"
 
 
 def cell_line(frames: Frames) -> str:
@@ -98,8 +108,8 @@ def communication_call(frames: Frames) -> str:
     frame, line = frames[-1]
     if frame.f_code.co_name in (BACKWARD_FRAME, "backward"):
         return "backward"
-    if mpi := _MPI_CALL.search(_source(frame, line)):
+    if mpi := _MPI_CALL.search(_source(frame.f_code, line)):
         return f"MPI {mpi[1]}"
     if re.search(r"[\\/]torch[\\/](distributed|nn[\\/]parallel)[\\/]", frame.f_code.co_filename):
         return frame.f_code.co_name
-    return "wait" if ".wait()" in _source(frame, line) else ""
+    return "wait" if ".wait()" in _source(frame.f_code, line) else ""

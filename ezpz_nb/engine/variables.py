@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from ezpz_nb import transfer
+from ezpz_nb.inspection import reading
+from ezpz_nb.inspection.holdings import Holdings
+from ezpz_nb.inspection.models import tensors_in
 from ezpz_nb.job.hosts.network import reachable_address
 from ezpz_nb.job.schedulers import job_hosts
 from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.inspection import ShardView
+from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import Ticket
+from ezpz_nb.transfer.shards import shard_of
 
 
 def _terms(wanted: requests.Wanted) -> transfer.Terms:
@@ -17,8 +25,11 @@ def _terms(wanted: requests.Wanted) -> transfer.Terms:
 
 
 class Variables:
-    def __init__(self, namespace: dict[str, Any], interface: str | None) -> None:
-        self._namespace = namespace
+    def __init__(
+        self, namespace: dict[str, Any], evaluated: Callable[[], dict[str, Any]], interface: str | None
+    ) -> None:
+        """`evaluated` gives the result of a pull's expression, which no variable holds."""
+        self._namespace, self._evaluated = namespace, evaluated
         self._interface = interface
         self._offer: transfer.Offer | None = None
         self._staged: tuple[transfer.Arrival, dict[str, Any]] | None = None
@@ -27,20 +38,56 @@ class Variables:
         """Called on a side thread."""
         return [name for name in list(self._namespace) if isinstance(name, str)]
 
-    def list_shards(self, wanted: requests.Wanted) -> list[Any]:
-        return transfer.list_shards(self._namespace, wanted.names, _terms(wanted))
+    def list_shards(self, wanted: requests.Wanted) -> list[ShardView]:
+        found, values = self._shards(wanted), self._values(wanted)
+        holdings = Holdings(self._namespace)
+        names = {
+            reading.place_of(held.value().local): held.name
+            for variable in reversed(wanted.names)
+            for held in reversed(list(tensors_in(values[variable], holdings, variable)))
+        }
+        teams = functools.cache(format_ranks)
+        return [
+            {
+                **shard.region(),
+                "variable": variable,
+                "name": names.get(reading.place_of(shard.local), variable),
+                "shape": shard.shape,
+                "dtype": str(shard.local.dtype)[6:],
+                "placement": shard.placement,
+                "team": teams(shard.team),
+            }
+            for variable, shard in ((variable, shard_of(source)) for variable, source in found)
+        ]
 
     def help_gather(self, wanted: requests.Wanted) -> None:
-        transfer.help_gather(self._namespace, wanted.names, _terms(wanted))
+        for _, shard in self._shards(wanted):
+            shard.detach().full_tensor()
 
     def offer(self, request: requests.Offer) -> Ticket | None:
-        """Make variables ready to be fetched. Return None if other ranks must help to gather them."""
+        """Make variables ready to be fetched. Return None if they are sharded, and that is refused."""
         self.discard()
+        values, terms = self._values(request), _terms(request)
         try:
-            parcels = transfer.pack(self._namespace, request.names, _terms(request), gather=request.gather)
+            parcels = transfer.pack(values, request.names, terms, self._namespace, request.shards)
         except transfer.Sharded:
             return None
-        address = None if request.local else reachable_address(self._interface, job_hosts(os.environ))[1]
+        return self._serve(parcels, request.local)
+
+    def offer_shards(self, request: requests.OfferShards) -> Ticket:
+        self.discard()
+        found = self._shards(request)
+        own = [shard_of(found[entry][1]).local.detach() for entry in request.entries]
+        return self._serve(transfer.pack({"shards": own}, ["shards"]), request.local)
+
+    def _values(self, wanted: requests.Wanted) -> dict[str, Any]:
+        return self._evaluated() if wanted.is_expression else self._namespace
+
+    def _shards(self, wanted: requests.Wanted) -> list[tuple[str, Any]]:
+        return transfer.list_shards(self._values(wanted), wanted.names, _terms(wanted), self._namespace)
+
+    def _serve(self, parcels: list[Any], local: bool) -> Ticket:
+        address = None if local else reachable_address(self._interface, job_hosts(os.environ))[1]
         self._offer = transfer.Offer(parcels, address)
         return self._offer.ticket
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import difflib
+import keyword
 import re
 import shlex
 from typing import NoReturn
@@ -118,12 +120,13 @@ def cell_parser() -> Parser:
     add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
     add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, or Python calls")
     add("--background", action="store_true", help="return at once, and keep updating this cell's output")
+    add("--find-nan", action="store_true", help="end the cell at the first value that is not finite; slower")
     return parser
 
 
 def pull_parser() -> Parser:
     parser = Parser("%ezpz_pull")
-    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="variables; or EXPRESSION as NAME")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--rank", type=int, metavar="R", help="the rank to copy from (default: 0)")
     source.add_argument("--all", action="store_true", help="copy from every rank, as a list by rank")
@@ -160,11 +163,37 @@ def split_statement(line: str) -> tuple[str, str]:
     return line[:end], line[end:].strip()
 
 
+_PULL_FLAGS = r"(?:\s*--(?:rank[= ]\s*\S+|all\b))*"
+_PULLED_AS = re.compile(
+    rf"({_PULL_FLAGS})\s*([^#\s].*?)\s+as\s+([^\s'\"#]+(?:\s+-[^#]*)?)\s*(?:#.*)?", re.DOTALL
+)
+
+
+def split_pull(line: str) -> tuple[str | None, str]:
+    """Part `x[0] as y --rank 1` into the expression, if there is one, and the rest."""
+    match = _PULLED_AS.fullmatch(line)
+    if not match or re.fullmatch(r"[\w\s,=-]*#.*", match[2]):  # the `as` is in a comment
+        return None, line
+    return match[2], f"{match[3]} {match[1]}"
+
+
+def checked_expression(text: str, user: str) -> str:
+    """Return it without a comment."""
+    if not (text := text.strip()) or text.startswith("#"):
+        raise UsageError(f"{user} needs a variable or an expression, such as model.")
+    try:
+        tree = ast.parse(text, mode="eval")
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{user} cannot read {text!r} as one Python expression: {error.args[0]}.") from None
+    return ast.unparse(tree)
+
+
 def variable_names(words: list[str], magic: str) -> list[str]:
     names = list(dict.fromkeys(name for word in words for name in word.split(",") if name))
     if not names:
         raise UsageError(f"Name the variables to copy, as in {magic} model data.")
     for name in names:
-        if not name.isidentifier():
-            raise UsageError(f"{magic} takes names of variables, not {name!r}: assign it to a name first.")
+        if not name.isidentifier() or keyword.iskeyword(name):
+            remedy = "write EXPRESSION as NAME" if magic == "%ezpz_pull" else "assign it to a name first"
+            raise UsageError(f"{magic} takes names of variables, not {name!r}: {remedy}.")
     return names

@@ -10,15 +10,16 @@ import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ezpz_nb
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan
-from ezpz_nb.notebook import kept
-from ezpz_nb.notebook.execution import exchange, waiting
+from ezpz_nb.notebook import arguments, kept
+from ezpz_nb.notebook.execution import exchange, pulling, waiting
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
+from ezpz_nb.notebook.inspection import asking
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.notebook.output.target import Notice, current_output
 from ezpz_nb.notebook.output.unattended import Unattended
@@ -40,6 +41,12 @@ from ezpz_nb.protocol.status import ClusterStatus
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.system.shell import current_shell
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from ezpz_nb.notebook.inspection.result import Inspection
+    from ezpz_nb.views.variables import Listing
 
 _QUICK_ANSWER_SECONDS = 1.0
 _WRITE_SECONDS = 5.0
@@ -166,12 +173,18 @@ class Cluster:
         timeout: float | None = None,
         profile: str | None = None,
         background: bool = False,
+        find_nan: bool = False,
     ) -> CellResult | None:
         """Run IPython code on the ranks. Raise CellError if it fails. `background` returns None at once."""
         self._require_ranks()
         coordinator = self._coordinator
         cell = self._new_cell(
-            source=source, ranks=ranks, timeout=timeout, profile=profile, background=background
+            source=source,
+            ranks=ranks,
+            timeout=timeout,
+            profile=profile,
+            background=background,
+            find_nan=find_nan,
         )
         try:
             return waiting.submit(coordinator, cell)
@@ -208,12 +221,27 @@ class Cluster:
         exchange.push(ranks, {**(variables or {}), **more}, current_output())
 
     def pull(self, name: str, rank: int = 0) -> Any:
-        """Return a rank's variable: on the CPU, unwrapped, and whole if it is sharded."""
-        return self._pull([name], [rank])[0][name]
+        """Return a rank's variable, or an expression's value: on the CPU, unwrapped, and whole if sharded."""
+        return self._pull_one(name, [rank])[0]
 
     def pull_all(self, name: str) -> list[Any]:
-        """Return a variable from every rank, as a list by rank."""
-        return [values[name] for values in self._pull([name], None)]
+        """Return a variable or an expression's value from every rank, as a list by rank."""
+        return self._pull_one(name, None)
+
+    def whos(self, *patterns: str) -> pd.DataFrame:
+        """Return the ranks' variables, or those that match, with whether each is the same on all of them."""
+        listing = self._list_variables(patterns)
+        from ezpz_nb.notebook.inspection.frame import VariableTable
+
+        return VariableTable.of(listing)
+
+    def inspect(self, expression: str) -> Inspection:
+        """Describe a model, an optimizer, a state dict or a tensor across the ranks."""
+        from ezpz_nb.notebook.inspection import models, result
+
+        source = arguments.checked_expression(expression, "%ezpz_inspect")
+        answers = asking.ask_all(self._require_ranks(), partial(requests.Describe, expression=source))
+        return result.Inspection(models.merge(source, answers))
 
     def debug(self, rank: int | None = None) -> None:
         """Open the post-mortem debugger on a rank, by default the one that failed last."""
@@ -321,13 +349,27 @@ class Cluster:
         self._coordinator = Coordinator(Ranks(shared_owner(), self._log), self._coordinator.profile)
         return self._coordinator.ranks
 
+    def _list_variables(self, patterns: Sequence[str] = ()) -> Listing:
+        from ezpz_nb.notebook.inspection.variables import compare
+
+        request = partial(requests.ListVariables, patterns=list(patterns))
+        return compare(asking.ask_all(self._require_ranks(), request), patterns)
+
+    def _pull_one(self, text: str, wanted: Sequence[int] | None) -> list[Any]:
+        expression = None if text.isidentifier() else text
+        return [values[text] for values in self._pull([text], wanted, None, expression)]
+
     def _pull(
-        self, names: list[str], wanted: Sequence[int] | None, into: dict[str, Any] | None = None
+        self,
+        names: list[str],
+        wanted: Sequence[int] | None,
+        into: dict[str, Any] | None = None,
+        expression: str | None = None,
     ) -> list[dict[str, Any]]:
         ranks = self._require_ranks()
         chosen = choose_ranks(ranks, wanted)
         try:
-            return exchange.pull(self._repaired_ranks(), names, chosen, into, as_lists=wanted is None)
+            return pulling.pull(self._repaired_ranks(), names, chosen, into, wanted is None, expression)
         except KeyboardInterrupt:
             raise exchange.stopped() from None
 

@@ -105,13 +105,35 @@ class EzpzMagics(Magics):
                 raise UsageError(f"The notebook has no variable `{name}`: define it, then push it.")
         self.cluster.push({name: self.shell.user_ns[name] for name in names})
 
+    @no_var_expand
     @line_magic
     @_with_flags(_PULL)
     def ezpz_pull(self, line: str) -> None:
-        """Copy variables from a rank into the notebook, under the same names."""
-        flags = _PULL.read(line)
+        """Copy variables from a rank into the notebook, or evaluate `EXPRESSION as NAME` there."""
+        expression, rest = arguments.split_pull(line)  # an expression's braces are the rank's to read
+        flags = _PULL.read(self.shell.var_expand(rest, depth=2))
         names = arguments.variable_names(flags.names, "%ezpz_pull")
-        self.cluster.pull_into(self.shell.user_ns, names, None if flags.all else [flags.rank or 0])
+        expression = expression and arguments.checked_expression(expression, "%ezpz_pull")
+        if expression and len(names) > 1:
+            raise UsageError("%ezpz_pull takes one EXPRESSION as NAME at a time.")
+        self.cluster.pull_into(
+            self.shell.user_ns, names, None if flags.all else [flags.rank or 0], expression
+        )
+
+    @line_magic
+    def ezpz_whos(self, line: str) -> Any:
+        """List the ranks' variables, and whether they agree: %ezpz_whos [NAME or PATTERN ...]"""
+        parser = arguments.Parser("%ezpz_whos")
+        parser.add_argument("patterns", nargs="*", metavar="PATTERN")
+        return self.cluster.whos(
+            *(each for word in parser.read(line).patterns for each in word.split(",") if each)
+        )
+
+    @no_var_expand
+    @line_magic
+    def ezpz_inspect(self, line: str) -> Any:
+        """Show a model, optimizer, state dict or tensor across the ranks: %ezpz_inspect EXPRESSION"""
+        return self.cluster.inspect(line)
 
     @line_magic
     @_with_flags(arguments.metrics_parser())
@@ -121,7 +143,7 @@ class EzpzMagics(Magics):
 
     @line_magic
     def ezpz_profile(self, line: str) -> Any:
-        """Return the latest profile, with its `ops` and `ranks` tables and its `trace_paths`."""
+        """Return the latest profile, with its `ops` and `ranks` tables, `trace_paths` and `for_rank()`."""
         arguments.Parser("%ezpz_profile").read(line)
         return self.cluster.profile()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ezpz_nb.notebook import kept
 from ezpz_nb.notebook.cluster import Cluster
@@ -18,6 +18,9 @@ from ezpz_nb.notebook.snapshots.autosave import mention_unasked
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.requests import Request, Value
 from ezpz_nb.views.status import status_html, status_text
+
+if TYPE_CHECKING:
+    from ezpz_nb.views.variables import Listing
 
 Result = TypeVar("Result")
 _KEYSTROKE_SECONDS = 1.5
@@ -124,9 +127,18 @@ class NotebookCluster(Cluster):
             raise UsageError("This notebook has a cluster already: run %ezpz_cluster stop first.")
         self._attach(name)
 
-    def pull_into(self, namespace: dict[str, Any], names: list[str], ranks: Sequence[int] | None) -> None:
+    def pull_into(
+        self, namespace: dict[str, Any], names: list[str], ranks: Sequence[int] | None, expression: str | None
+    ) -> None:
         """With `ranks` None, each variable becomes a list by rank."""
-        self._pull(names, ranks, namespace)
+        self._pull(names, ranks, namespace, expression)
+
+    def present_ranks(self) -> Ranks:
+        """In whatever state they are. It does not wait for a start or a stop."""
+        return self._coordinator.ranks
+
+    def list_variables(self) -> Listing:
+        return self._list_variables()
 
     def stopped_at(self) -> float | None:
         latest = self._coordinator.latest

@@ -8,15 +8,16 @@ from collections.abc import Iterable
 from ezpz_nb.protocol.errors import UsageError
 
 
-def format_ranks(ranks: Iterable[int]) -> str:
-    """Return `0,2-3` for ranks 0, 2 and 3."""
+def format_ranks(ranks: Iterable[int], most: int | None = None) -> str:
+    """Return `0,2-3` for ranks 0, 2 and 3. After `most` of those stretches comes `…`."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if runs and runs[-1][1] == rank - 1:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    spelled = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
+    return ",".join(spelled + ["…"] * (len(spelled) < len(runs)))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -6,10 +6,11 @@ import re
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Optional, TypedDict, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Optional, TypedDict, TypeVar
 
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Reply, encode
+from ezpz_nb.protocol.inspection import ObjectView, ShardView, VariableView
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import (
     Completions,
@@ -106,6 +107,7 @@ class Run(BeginMetrics):
     autoreload: dict[str, Any] | None = None
     is_kept: bool = False  # another kernel may follow the cell to its end
     timeout: float | None = None  # for that one
+    find_nan: bool = False
 
 
 @dataclass
@@ -282,19 +284,28 @@ class Wanted:
     names: list[str]
     present: list[str]  # the kernel's variables, which a pulled function need not bring
     assigns: bool  # the values get these names in the kernel
+    is_expression: bool  # the one name is that of an `Evaluate`
 
 
 @dataclass
 class Offer(Wanted, Request[Optional[Ticket]]):
-    """The reply is None if the variables are sharded, and `gather` is not set."""
+    """The reply is None if the variables are sharded, and `shards` does not say what to do about it."""
 
     local: bool
-    gather: bool
+    shards: Literal["refuse", "gather", "leave out"]
 
 
 @dataclass
-class ListShards(Wanted, Request[list[Any]]):
+class ListShards(Wanted, Request[list[ShardView]]):
     pass
+
+
+@dataclass
+class OfferShards(Wanted, Request[Ticket]):
+    """Offer the rank's own parts of these entries of `ListShards`."""
+
+    local: bool
+    entries: list[int]
 
 
 @dataclass
@@ -314,6 +325,41 @@ class Commit(Request[list[str]]):
 
 class Discard(Request[None]):
     """Drop what was offered or staged."""
+
+
+# Looking. These run on a thread of their own, whatever the rank is doing.
+
+
+@dataclass
+class Look:
+    job: str
+    still: bool  # the rank's own code stands still, so its tensors can be read
+
+
+@dataclass
+class ListVariables(Look, Request[dict[str, VariableView]]):
+    patterns: list[str]
+
+
+@dataclass
+class Describe(Look, Request[ObjectView]):
+    expression: str
+
+
+@dataclass
+class Evaluate(Look, Request[bool]):
+    """Keep the result for a pull of `name`. The reply is False if it takes a collective, and may not."""
+
+    expression: str
+    name: str
+    may_communicate: bool
+
+
+@dataclass
+class EndLook(Request[None]):
+    """End any work on it, and drop its result."""
+
+    job: str
 
 
 # Snapshots. A request with `aside` set is for a rank whose main thread is stuck.

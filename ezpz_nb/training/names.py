@@ -14,6 +14,13 @@ from ezpz_nb.training.parts import FormerWrapper
 _LONGEST = 64  # a larger container holds data
 
 
+def has_attributes(kind: type) -> bool:
+    """Whether an instance has a `__dict__` that can be read without running a proxy's code."""
+    return bool(kind.__dictoffset__) and all(
+        type(vars(each).get("__dict__")) is not property for each in kind.__mro__
+    )
+
+
 def variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the variables, and then what they hold directly, each with an expression for it."""
     own = [(name, value) for name, value in list(namespace.items()) if not str(name).startswith("_")]
@@ -24,8 +31,9 @@ def variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             items = value.items() if kind is dict else enumerate(value)
             yield from ((f"{name}[{key!r}]", item) for key, item in items if type(key) in (int, str))
         elif issubclass(kind, torch.nn.Module):
-            yield name, getattr(value, COMPILED_MODULE, None) if vars(value) else None
-        elif not issubclass(kind, (type, type(inspect), torch.Tensor)) and kind.__dictoffset__:
+            children = torch.nn.Module.named_children(value) if "training" in vars(value) else ()
+            yield name, dict(children).get(COMPILED_MODULE)
+        elif not issubclass(kind, (type, type(inspect), torch.Tensor)) and has_attributes(kind):
             attributes = list(object.__getattribute__(value, "__dict__").items())[:_LONGEST]
             yield from ((f"{name}.{key}", item) for key, item in attributes if not str(key).startswith("_"))
 

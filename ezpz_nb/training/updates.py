@@ -20,6 +20,19 @@ from ezpz_nb.training.state import digest
 from ezpz_nb.training.tensors import is_instance
 
 
+class Guard:
+    """Sees each outermost update of an optimizer. `begin` and `check` raise to refuse it."""
+
+    def begin(self, part: Any) -> None:
+        pass
+
+    def check(self, part: Any) -> None:
+        """The optimizer has returned."""
+
+    def end(self, part: Any, finished: bool) -> None:
+        pass
+
+
 class _Status:
     """What the main thread is doing. Other threads read it."""
 
@@ -30,9 +43,11 @@ class _Status:
         self.permit: Callable[[Team], None] = lambda team: None
         # Called ahead of that, with all the ranks that are known to update with this one.
         self.announce: Callable[[Team], None] = lambda team: None
+        self.guard = Guard()
 
 
 status = _Status()
+_NO_GUARD = Guard()
 
 
 def plain(method: Callable[..., Any], item: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -94,7 +109,7 @@ def average(method: Callable[..., Any], averaged: Any, /, model: Any, *rest: Any
 @functools.cache
 def hide_from_compiler() -> None:
     """Not at import, since loading the compiler takes seconds. The first optimizer loads it anyway."""
-    for name in ("begin", "end"):
+    for name in ("begin", "check", "end"):
         setattr(_Update, name, torch.compiler.disable(getattr(_Update, name)))
 
 
@@ -102,6 +117,7 @@ class _Update:
     def __init__(self, item: Any) -> None:
         self.part: Any = registry.find(item)
         self._begun = False
+        self._guard = _NO_GUARD
 
     def run(self, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         self.begin()
@@ -111,6 +127,7 @@ class _Update:
         finished = False
         try:
             result = pass_on(method, *arguments, **options)
+            self.check()
             finished = True
             return result
         finally:
@@ -128,15 +145,22 @@ class _Update:
         status.open.append(part)  # from here on, Stop waits
         try:
             _prepare(part, outer is None)
+            guard = status.guard if outer is None and isinstance(part, parts.Optimizer) else _NO_GUARD
+            guard.begin(part)
         except BaseException:
             status.open.remove(part)
             raise
         self._begun = part.torn = True
+        self._guard = guard
+
+    def check(self) -> None:
+        self._guard.check(self.part)
 
     def end(self, finished: bool) -> None:
         if not self._begun:
             return
         part, self._begun = self.part, False
+        self._guard.end(part, finished)
         if finished:
             part.updates, part.torn = part.updates + 1, False
             if (leader := leader_of(part)) is not None:

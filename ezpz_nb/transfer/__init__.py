@@ -2,8 +2,8 @@
 
 from ezpz_nb.transfer.arrival import Arrival
 from ezpz_nb.transfer.functions import Terms
-from ezpz_nb.transfer.packing import help_gather, list_shards, pack
+from ezpz_nb.transfer.packing import check_room, list_shards, pack
 from ezpz_nb.transfer.tensors import Sharded
 from ezpz_nb.transfer.wire import Offer, fetch
 
-__all__ = ["Arrival", "Offer", "Sharded", "Terms", "fetch", "help_gather", "list_shards", "pack"]
+__all__ = ["Arrival", "Offer", "Sharded", "Terms", "check_room", "fetch", "list_shards", "pack"]

@@ -35,6 +35,7 @@ class Arrival:
         """`assigned` names the variables that will be set."""
         self._namespace, self._assigned = namespace, assigned
         self.scope = functions.Scope(namespace, assigned, on_rank)
+        self.wholes: list[Any] = []  # the sharded tensors that the sender has left out
         self._classes: list[_Class] = []
         self._notices: list[str] = []
 

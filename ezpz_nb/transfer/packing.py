@@ -6,6 +6,7 @@ The pickles of one move share a memo, so an object that several variables hold a
 from __future__ import annotations
 
 import io
+import itertools
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from ezpz_nb.transfer.arrival import Arrival
 from ezpz_nb.transfer.fingerprints import CACHED, fingerprint, is_hook, look_up, own_attributes
 from ezpz_nb.transfer.functions import Terms
 from ezpz_nb.transfer.memory import Layout, Memory
+from ezpz_nb.transfer.shards import Layouts, shard_of
 
 _ARRIVAL = object()  # stands for the receiver's Arrival
 
@@ -48,11 +50,21 @@ class Order:
     cells: Mapping[str, Any]  # the globals of the sender's cells
 
 
+@dataclass(frozen=True)
+class _LeftOut:
+    """Stands for a sharded tensor that the receiver puts together itself."""
+
+    entry: int
+
+
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, order: Order, make_whole: Callable[[str, Any], Any], bare: Collection[str]) -> None:
+    def __init__(
+        self, order: Order, layouts: Layouts, make_whole: Callable[[str, Any], Any], bare: Collection[str]
+    ) -> None:
         """The variables in `bare` leave the outer classes of their nested ones behind."""
         self.name, self.has_outer = "", False  # of the variable that is being packed
-        self._values = {name: order.namespace[name] for name in order.names}
+        self._layouts = layouts
+        self._values = {name: self._layouts.in_place_of(order.namespace[name]) for name in order.names}
         self._make_whole, self._bare = make_whole, bare
         self._functions = functions.Sender(order.cells, self._values, order.terms)
         self._memory, self._variable = Memory(len(self._values)), 0
@@ -67,6 +79,8 @@ class _Packer(cloudpickle.Pickler):
             return ("arrival",) if value is _ARRIVAL else ("scope",) if value is functions.SCOPE else None
         if kind is tensors.View:
             return "view", self._memory.defer(value.tensor, self._variable)
+        if kind is _LeftOut:
+            return "whole", value.entry
         if kind is functions.Within:
             value.note(self._functions.trail)
             return "within", value.name
@@ -76,7 +90,7 @@ class _Packer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CACHED and value.__module__ == "__main__":
             return functions.cached, (value.__wrapped__, value.cache_parameters())
-        reduced = tensors.reduce(value, self._whole) if self._with_torch else NotImplemented
+        reduced = tensors.reduce(value, self._whole, self._layouts) if self._with_torch else NotImplemented
         if reduced is NotImplemented:
             reduced = super().reducer_override(value)
         if reduced is NotImplemented:
@@ -154,17 +168,21 @@ def _pack(order: Order, make_whole: Callable[[str, Any], Any]) -> list[Parcel]:
             raise UsageError(f"There is no variable `{name}`. Nothing was changed.")
     wholes: dict[Any, tuple[Any, Any]] = {}  # each with its shard, so that no other gets its key
 
-    def once(name: str, shard: Any) -> Any:
-        local = shard.to_local()
+    def once(name: str, source: Any) -> Any:
+        shard = shard_of(source)
+        local = shard.local
         place = (storage_key(local.untyped_storage()), local.storage_offset(), local.stride())
-        key = (*place, shard.shape, shard.dtype, shard.placements)
+        # Empty stretches of one flat shard look alike.
+        key = id(source) if shard.flat else (*place, shard.shape, local.dtype, shard.placement)
         if key not in wholes:
-            wholes[key] = shard, make_whole(name, shard)
-        return wholes[key][1].detach()
+            wholes[key] = source, make_whole(name, source)
+        whole = wholes[key][1]
+        return whole if type(whole) is _LeftOut else whole.detach()
 
     bare: set[str] = set()
+    layouts = Layouts(list(order.cells.values()))
     while True:
-        packer = _Packer(order, once, bare)
+        packer = _Packer(order, layouts, once, bare)
         try:
             return packer.pack()
         except UsageError:
@@ -182,35 +200,31 @@ def pack(
     names: Sequence[str],
     terms: Terms | None = None,
     cells: Mapping[str, Any] | None = None,
-    gather: bool = False,
+    shards: str = "refuse",
 ) -> list[Parcel]:
-    """With `gather`, this is a collective: the other ranks call `help_gather`."""
+    """`shards` is as in the request `Offer`. To gather, all ranks must go through `list_shards`."""
     order = Order(namespace, names, terms or Terms(), namespace if cells is None else cells)
-    return _pack(order, (lambda _, shard: shard.full_tensor().cpu()) if gather else _refuse)
+    entries = itertools.count()
+    ways: dict[str, Callable[[str, Any], Any]] = {
+        "refuse": _refuse,
+        "gather": lambda _, shard: shard.detach().full_tensor().cpu(),
+        "leave out": lambda *_: _LeftOut(next(entries)),
+    }
+    return _pack(order, ways[shards])
 
 
-def _shards(namespace: Mapping[str, Any], names: Sequence[str], terms: Terms) -> list[tuple[str, Any]]:
-    found = []
+def list_shards(
+    namespace: Mapping[str, Any], names: Sequence[str], terms: Terms, cells: Mapping[str, Any]
+) -> list[tuple[str, Any]]:
+    """Return the sharded tensors in these variables, each with its variable, in the order of packing."""
+    found: list[tuple[str, Any]] = []
 
-    def note(name: str, shard: Any) -> Any:
-        found.append((name, shard))
-        return sys.modules["torch"].empty(0, dtype=shard.dtype)
+    def note(name: str, source: Any) -> Any:
+        found.append((name, source))
+        return _LeftOut(len(found))
 
-    _pack(Order(namespace, names, terms, namespace), note)
+    _pack(Order(namespace, names, terms, cells), note)
     return found
-
-
-def list_shards(namespace: Mapping[str, Any], names: Sequence[str], terms: Terms) -> list[Any]:
-    """Describe the sharded tensors in these variables. Ranks must agree on this before they gather."""
-    shards = _shards(namespace, names, terms)
-    for name in names:
-        check_room(name, sum(each.numel() * each.element_size() for owner, each in shards if owner == name))
-    return [[name, list(shard.shape), str(shard.placements)] for name, shard in shards]
-
-
-def help_gather(namespace: Mapping[str, Any], names: Sequence[str], terms: Terms) -> None:
-    for _, shard in _shards(namespace, names, terms):
-        shard.full_tensor()
 
 
 def unpack(landed: Mapping[str, tuple[Any, list[Any], list[Any]]], arrival: Arrival) -> dict[str, Any]:
@@ -244,6 +258,8 @@ class _Unpacker(pickle.Unpickler):
             return typed(self.storages[variable][index], dtype)
         if kind == "view":
             return self.layouts[details[0]].view(self.storages)
+        if kind == "whole":
+            return self.arrival.wholes[details[0]].detach()
         if kind == "within":
             return functions.Within(*details).note(self.trail)
         return self.arrival if kind == "arrival" else self.arrival.scope

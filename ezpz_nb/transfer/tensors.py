@@ -11,9 +11,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ezpz_nb.compat.abilities import UNWRAP
+from ezpz_nb.compat import fsdp
+from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP1, UNWRAP
 from ezpz_nb.compat.spellings import COMPILED_MODULE, COMPILER_PACKAGE, FSDP_ATTRIBUTES
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_kind, is_partitioned
 
 
 class Sharded(Exception):
@@ -35,10 +37,6 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _is(value: Any, module: str, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__.startswith(module) for kind in type(value).__mro__)
-
-
 def view_of(storage: Any) -> memoryview:
     # Tensor.numpy() would forbid resizing the storage for good, and FSDP resizes.
     if not storage.nbytes():
@@ -54,26 +52,30 @@ def new_storage(size: int) -> Any:
     return torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
 
 
-def reduce(value: Any, make_whole: Callable[[Any], Any]) -> Any:
-    """Act as a pickler's `reducer_override`. `make_whole` gathers a sharded tensor."""
+def reduce(value: Any, make_whole: Callable[[Any], Any], layouts: Layouts) -> Any:
+    """Act as a pickler's `reducer_override`. `make_whole` gives what is to stand for a sharded tensor."""
     torch = sys.modules["torch"]
+    if type(value) is Flattened:
+        return torch.nn.Parameter, (make_whole(value), value.share.trained.requires_grad)
     if isinstance(value, torch.Tensor):
+        if is_kind(shard := layouts.behind(value), "torch.distributed", "DTensor") and shard is not value:
+            return _same, (shard,)  # FSDP2's gathered copy, which may be rounded or out of date
         return _reduce_tensor(value, make_whole)
     if isinstance(value, torch.nn.Module):
-        return _reduce_module(value)
+        return _reduce_module(value, layouts)
     return NotImplemented
 
 
 def _reduce_tensor(tensor: Any, make_whole: Callable[[Any], Any]) -> Any:
     torch = sys.modules["torch"]
-    if _is(tensor, "torch.distributed", "DTensor"):
-        plain = make_whole(tensor.detach())
-    elif _is(tensor, "torch.distributed", "AsyncCollectiveTensor"):
+    if is_kind(tensor, "torch.distributed", "DTensor") or is_partitioned(tensor):
+        plain = make_whole(tensor)
+    elif is_kind(tensor, "torch.distributed", "AsyncCollectiveTensor"):
         plain = tensor.wait().detach()
     elif tensor.device.type not in ("cpu", "meta"):
         plain = tensor.detach()
         plain = View(plain) if _is_plain(plain) else plain.cpu()
-    elif _is_plain(tensor) and is_small_view(tensor):
+    elif _is_plain(tensor) and is_small_view(tensor) or "get_full_hp_param" in vars(tensor):
         plain = View(tensor)
     else:
         return NotImplemented
@@ -94,27 +96,35 @@ def is_small_view(tensor: Any) -> bool:
 
 def _is_distributed_hook(hook: Any) -> bool:
     function = getattr(hook, "func", getattr(hook, "hook", hook))
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed")
+    return str(getattr(function, "__module__", "")).startswith(("torch.distributed", "deepspeed"))
 
 
-def _reduce_module(module: Any) -> Any:
-    if _is(module, "torch.nn.parallel", "DistributedDataParallel") or _is(
+def _reduce_module(module: Any, layouts: Layouts) -> Any:
+    if is_kind(module, "torch.nn.parallel", "DistributedDataParallel") or is_kind(
         module, "deepspeed", "DeepSpeedEngine"
     ):
-        if any(hasattr(parameter, "ds_tensor") for parameter in module.parameters()):
-            raise UsageError("ZeRO stage 3 holds its parameters in pieces; save a checkpoint instead")
+        if any(map(is_partitioned, module.parameters())):
+            raise UsageError(
+                "ZeRO stage 3 is tied into its modules; pull dict(MODEL.named_parameters()) as NAME"
+            )
         return _same, (module.module,)
-    if _is(module, COMPILER_PACKAGE, "OptimizedModule"):
+    if is_kind(module, COMPILER_PACKAGE, "OptimizedModule"):
         UNWRAP.require()
         return _same, (getattr(module, COMPILED_MODULE),)
-    if _is(module, "torch.distributed", "FullyShardedDataParallel"):
-        raise UsageError("FullyShardedDataParallel hides its parameters; pull its full state_dict() instead")
+    if is_flat_wrapper(module):
+        READ_FSDP1.require()
+        RESET_FSDP1.require()
+        layouts.add(module)
+        return _same, (module.module,)
     kind = type(module)
-    if _is(module, "torch.distributed", "FSDPModule"):
+    if is_kind(module, "torch.distributed", "FSDPModule"):
         UNWRAP.require()
+        layouts.add(module)
         kind = kind.__bases__[-1]  # fully_shard swaps in a class made of FSDPModule and the original
     state = {name: value for name, value in vars(module).items() if not name.startswith(FSDP_ATTRIBUTES)}
-    hooked = False
+    flattened = layouts.flattened.get(id(module), {})
+    if changed := bool(flattened) or id(module) in layouts.wrapped:
+        state = fsdp.unflattened(state, flattened, layouts.flat_parameters)
     for name, hooks in state.items():
         if (
             name.endswith("_hooks")
@@ -122,7 +132,7 @@ def _reduce_module(module: Any) -> Any:
             and any(map(_is_distributed_hook, hooks.values()))
         ):
             state[name] = type(hooks)(item for item in hooks.items() if not _is_distributed_hook(item[1]))
-            hooked = True
-    if kind is type(module) and not hooked:
+            changed = True
+    if kind is type(module) and not changed:
         return NotImplemented
     return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]

@@ -28,7 +28,7 @@ NEEDED = [
 # The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's, anywidget's, Lightning's; and suffixes.
 NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
-_purge_stalled_registration _available _hooks _backward _state_dict _poll
+_name_ _purge_stalled_registration _available _hooks _backward _state_dict _poll
 _reloader _LoggerConnector _batches_that_stepped _progress _stepped"""
 
 

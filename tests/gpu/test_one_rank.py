@@ -127,3 +127,16 @@ def test_a_device_side_assert_says_what_is_lost(one):
         assert by_rank(one, "note") == ["on the CPU"]
     finally:
         one.run("%ezpz_cluster restart", timeout=100)
+
+
+def test_an_offloaded_model_is_inspected_searched_and_pulled(one):
+    code = """from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+model = fully_shard(torch.nn.Linear(2, 2).to(device), offload_policy=CPUOffloadPolicy())
+optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(1, 2, device=device)
+model(x).sum().backward(); optimizer.step()"""
+    on_ranks(one, code, "--find-nan")
+    error = fails_on_ranks(one, "(0 * model(x)).sqrt().sum().backward()", "--find-nan").error
+    assert "SqrtBackward0" in error and "forward line" in error
+    one.run("view = %ezpz_inspect model\n%ezpz_pull model")
+    assert one.value("float(view.table.norm[0])") == pytest.approx(one.value("model.weight.norm().item()"))
+    assert one.value("int(view.memory.offloaded[0])") >= 72

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +24,13 @@ from ezpz_nb.training.survey import Surveyor
 
 class CellRunner:
     def __init__(
-        self, shell: ZMQRankShell, outbox: Outbox, groups: Unwatched, queue: DeviceQueue, surveyor: Surveyor
+        self,
+        shell: ZMQRankShell,
+        outbox: Outbox,
+        groups: Unwatched,
+        queue: DeviceQueue,
+        surveyor: Surveyor,
+        is_held: Callable[[], bool],
     ) -> None:
         self.aftermath = Aftermath(shell, groups)
         self._shell = shell
@@ -30,6 +38,7 @@ class CellRunner:
         self._groups = groups
         self._queue = queue
         self._surveyor = surveyor
+        self._is_held = is_held
         self.follow_notebook = Follower(shell).follow
 
     def run(self, request: Run) -> Finished:
@@ -47,11 +56,11 @@ class CellRunner:
             with contextlib.ExitStack() as stack:
                 if profiler:
                     stack.enter_context(profiler)
-                error = self._shell.execute(request.source, request.number)
+                error = self._execute(request)
                 if error is not None:
                     self._announce(cell, error)
                 error = self._settle(cell, error)
-        except Exception as trouble:  # the profiler's
+        except Exception as trouble:  # the profiler's, or a torch that cannot search for a NaN
             error, profiler = error or trouble, None
         if error is not None and is_stop(error):  # it may have landed on the way out of no_grad()
             torch.set_grad_enabled(grad_enabled)
@@ -66,6 +75,14 @@ class CellRunner:
             receipt=metrics.end(),
             profile=profiler.report() if profiler else None,
         )
+
+    def _execute(self, request: Run) -> BaseException | None:
+        execute = partial(self._shell.execute, request.source, request.number)
+        if not request.find_nan:
+            return execute()
+        from ezpz_nb.engine.execution import nan_search
+
+        return nan_search.search(execute, self._shell.user_ns, self._is_held)
 
     def _settle(self, cell: int, error: BaseException | None) -> BaseException | None:
         try:

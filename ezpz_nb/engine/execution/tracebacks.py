@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-import sysconfig
 from collections.abc import Iterator
 from types import TracebackType
 
 from ezpz_nb.engine import stacks
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SHORT = 3  # so many library frames in a row are still shown whole
 
 
@@ -28,16 +25,17 @@ def linked(error: BaseException | None) -> list[BaseException]:
     return list(found.values())
 
 
-def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
+def entries(entry: TracebackType | None) -> Iterator[TracebackType]:
     while entry is not None:
         yield entry
         entry = entry.tb_next
 
 
 def _is_library(entry: TracebackType) -> bool:
-    file = entry.tb_frame.f_code.co_filename
-    installed = file.startswith((_STANDARD_LIBRARY, "<frozen ")) or stacks.INSTALLED.search(file)
-    return (bool(installed) or stacks.in_engine(entry.tb_frame)) and not stacks.in_script(entry.tb_frame)
+    frame = entry.tb_frame
+    return (stacks.is_library(frame.f_code.co_filename) or stacks.in_engine(frame)) and not stacks.in_script(
+        frame
+    )
 
 
 def _package(entry: TracebackType) -> str:
@@ -51,7 +49,7 @@ def shortened(error: BaseException) -> Iterator[list[str]]:
     hidden: list[TracebackType] = []
     for link, first in whole:
         kept: list[TracebackType] = []
-        for is_library, group in itertools.groupby(_entries(first), _is_library):
+        for is_library, group in itertools.groupby(entries(first), _is_library):
             run = list(group)
             last = [each for each in run if each.tb_next is None]  # where the error arose
             if is_library:

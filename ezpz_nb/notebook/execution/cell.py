@@ -39,6 +39,7 @@ class Cell:
     timeout: float | None = None
     profile: str | None = None
     background: bool = False
+    find_nan: bool = False
     is_kept: bool = False  # its cluster is, so it can outlive this kernel
     number: int | None = field(default_factory=cell_number)
     cwd: str = field(default_factory=working_dir)

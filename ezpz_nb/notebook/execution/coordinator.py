@@ -76,7 +76,7 @@ class Coordinator:
         )
         if note := self._environment.update(cell.environment):
             cell.output.write(f"{note}\n", "stderr")
-        run.is_kept, run.timeout = cell.is_kept, cell.timeout
+        run.is_kept, run.timeout, run.find_nan = cell.is_kept, cell.timeout, cell.find_nan
         run.environment, run.autoreload = self._environment.changes, cell.autoreload
 
         def send() -> None:

@@ -103,7 +103,7 @@ class _Panel:
         self._shell, self._cluster, self._router = shell, cluster, router
         self._started_with: str | None = None  # the flags, while ranks that the panel started are there
         self._task: _Task | None = None
-        self._variables = PanelVariables(lambda: cluster._coordinator.ranks, cluster.list_variables)
+        self._variables = PanelVariables(cluster.present_ranks, cluster.list_variables)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         if request.get("version") != _VERSION:

@@ -10,6 +10,8 @@ from typing import Literal
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ezpz_nb.notebook.arguments import split_pull
+
 Place = Literal["notebook", "ranks", "rank 0"]
 
 _OWN = r"%(?:ezpz_\w+|distributed|(?:re)?load_ext\s+ezpz_nb)\b"
@@ -110,8 +112,9 @@ def _note_magics(stretch: _Stretch, statement: ast.stmt) -> None:
             continue
         magic, _, rest = typed.partition(" ")
         stretch.magics.append(typed)
+        rest = split_pull(rest)[1] if magic == "%ezpz_pull" else rest
         stretch.gives.update(dict.fromkeys(_words(rest) if magic == "%ezpz_pull" else _names(node), magic))
-        if magic != "%distributed":
+        if magic not in ("%distributed", "%ezpz_inspect"):
             read = rest if magic == "%ezpz_push" else " ".join(_EXPANDED.findall(rest))
             stretch.takes.update(dict.fromkeys(_words(read), magic))
 

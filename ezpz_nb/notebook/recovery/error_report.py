@@ -46,6 +46,8 @@ def _hint(failure: Failure, local_names: Container[str]) -> list[str]:
     name = failure.missing_name
     if name and name in local_names:
         return [f"`{name}` is defined in the notebook, not on the ranks: copy it with %ezpz_push {name}"]
+    if failure.ename == "NotFiniteError":
+        return ["%ezpz_debug opens the debugger there."]
     if "initialize the default process group twice" in failure.evalue:
         return ["The ranks have their process group already: drop this call, or start without --no-recovery."]
     return []

@@ -38,7 +38,7 @@ def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice) -> tuple[list[str]
     if state.dead or state.stuck or state.lost_collectives:
         raise UsageError("A restore takes working ranks: run %ezpz_cluster restart first.")
     everyone, earlier = range(state.size), _earlier(snapshot)
-    with exchange.at_one_step(ranks, everyone), work.job(ranks) as job:
+    with exchange.at_one_step(ranks, everyone), exchange.job(ranks, requests.EndSnapshot) as job:
         opening = requests.OpenSnapshot(job, str(snapshot.path), str(earlier.path) if earlier else None)
         missing = work.ask_each(ranks, dict.fromkeys(everyone, opening), notice, "Opening the snapshot")
         groups = sorted({group[0]: group for own in missing.values() for group in own}.values(), key=_age)

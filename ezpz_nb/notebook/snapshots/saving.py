@@ -39,7 +39,11 @@ class Order:
 
 def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, list[str]]:
     """Return the snapshot, and the lines that name what is not in it."""
-    with exchange.alone(ranks), work.job(ranks) as job, folders.draft(order.path) as folder:
+    with (
+        exchange.alone(ranks),
+        exchange.job(ranks, requests.EndSnapshot) as job,
+        folders.draft(order.path) as folder,
+    ):
         state = ranks.state
         after_fault = bool(state.damage or state.dead or state.stuck or state.lost_collectives)
         present = _answering(ranks)

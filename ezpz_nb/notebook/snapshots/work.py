@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from ezpz_nb.notebook.output.target import Notice
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks, Replies
@@ -15,16 +13,6 @@ from ezpz_nb.protocol.requests import Request, Value
 from ezpz_nb.views.text import format_bytes
 
 _PROGRESS_SECONDS = 1.0
-
-
-@contextlib.contextmanager
-def job(ranks: Ranks) -> Iterator[str]:
-    """Yield a name for one save or restore. At the end the ranks drop it, and stop any work on it."""
-    name = uuid.uuid4().hex
-    try:
-        yield name
-    finally:
-        ranks.owner.post(lambda: ranks.tell(ranks.state.alive, requests.EndSnapshot(name)))
 
 
 def ask_each(

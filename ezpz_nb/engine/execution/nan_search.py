@@ -1,0 +1,76 @@
+"""Turns `--find-nan` on for one cell."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+import ezpz_nb
+from ezpz_nb.compat import dispatch
+from ezpz_nb.dist import get_placement
+from ezpz_nb.engine import stacks
+from ezpz_nb.engine.execution import tracebacks
+from ezpz_nb.inspection import nan
+from ezpz_nb.inspection.nan.finder import Finder
+from ezpz_nb.inspection.nan.findings import Wording
+from ezpz_nb.inspection.nan.places import Places
+from ezpz_nb.inspection.nan.updating import Rollback
+from ezpz_nb.training.updates import Guard, status
+
+_SEARCH = tuple(nan.__path__)
+_PLUMBING = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, ezpz_nb))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_plumbing(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PLUMBING)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(code: CodeType) -> bool:
+    return not _is_plumbing(code) and not stacks.is_library(code.co_filename)
+
+
+def _find_line() -> Callable[[], str]:
+    """No frame is kept, since it would keep its tensors."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_users(frame.f_code):
+        frame = frame.f_back
+    return functools.partial(stacks.describe_code, frame.f_code, frame.f_lineno) if frame else str
+
+
+def search(
+    execute: Callable[[], BaseException | None], namespace: dict[str, Any], is_held: Callable[[], bool]
+) -> BaseException | None:
+    """Return the cell's error. While it `is_held`, its thread moves variables, whatever their values."""
+
+    def is_in_ours() -> bool:  # ahead of an update, recovery reads the state too
+        return is_held() or bool(status.open and not status.open[0].torn)
+
+    places = Places(_find_line)
+    finder = Finder(places, lambda finding: Wording(namespace).describe(finding), is_in_ours)
+    with places.following(), dispatch.watching(finder.run):
+        status.guard = Rollback(finder, status.permit, get_placement().local_world_size)
+        try:
+            error = execute()
+        finally:
+            status.guard = Guard()
+    if (error := error or finder.error) is not None:
+        _trim(error)
+    return error
+
+
+def _trim(error: BaseException) -> None:
+    """Leave torch out of the traceback of an operator's error. The debugger then opens at its caller."""
+    entries = list(tracebacks.entries(error.__traceback__))
+    if not any(each.tb_frame.f_code.co_filename.startswith(_SEARCH) for each in entries):
+        return
+    kept = [each for each in entries if not _is_plumbing(each.tb_frame.f_code)]
+    for entry, following in zip(kept, [*kept[1:], None]):
+        entry.tb_next = following

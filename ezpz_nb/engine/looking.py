@@ -1,0 +1,75 @@
+"""A rank's side of %ezpz_whos and %ezpz_inspect, and the expressions of a pull. They run on side threads."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.inspection import expressions, variables
+from ezpz_nb.inspection.holdings import Holdings
+from ezpz_nb.inspection.models import Describer
+from ezpz_nb.inspection.watchdog import Watchdog
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.inspection import ObjectView, VariableView
+
+_SECONDS = 10.0
+
+
+class Looks:
+    def __init__(
+        self,
+        shell: Any,
+        standard: Mapping[str, Any],
+        device: torch.device,
+        memory: Callable[[], tuple[int, int]],
+    ) -> None:
+        self.evaluated: dict[str, Any] = {}  # for a pull, by the name that it is to get
+        self._shell, self._standard, self._device, self._memory = shell, standard, device, memory
+        self._ended = collections.deque[str](maxlen=64)
+
+    def list_variables(self, request: requests.ListVariables) -> dict[str, VariableView]:
+        watchdog, namespace = self._watchdog(request), self._shell.user_ns
+        found = variables.chosen(
+            namespace, {**self._shell.user_ns_hidden, **self._standard}, request.patterns
+        )
+        summariser = variables.Summariser(Holdings(namespace), watchdog, request.still)
+        return {
+            name: summariser.summarise(name, value, name in request.patterns) for name, value in found.items()
+        }
+
+    def describe(self, request: requests.Describe) -> ObjectView:
+        watchdog, namespace, expression = self._watchdog(request), self._shell.user_ns, request.expression
+        try:
+            value = expressions.evaluate(
+                expression, namespace, watchdog, _SECONDS, still=request.still, alone=True
+            )
+        except expressions.Communicates:
+            raise UsageError(
+                f"`{expression}` takes a collective: compute it in a cell, and inspect that."
+            ) from None
+        describer = Describer(Holdings({**namespace, "value": value}), watchdog, request.still)
+        return describer.describe(value, self._device, self._memory()[self._device.type in ACCELERATORS])
+
+    def evaluate(self, request: requests.Evaluate) -> bool:
+        namespace, alone = self._shell.user_ns, not request.may_communicate
+        try:
+            value = expressions.evaluate(
+                request.expression, namespace, self._watchdog(request), math.inf, still=True, alone=alone
+            )
+        except expressions.Communicates:
+            return False
+        self.evaluated = {} if request.job in self._ended else {request.name: value}
+        return True
+
+    def end(self, job: str) -> None:
+        self._ended.append(job)
+        self.evaluated = {}
+
+    def _watchdog(self, request: requests.Look) -> Watchdog:
+        return Watchdog(self._device, lambda: request.job in self._ended)

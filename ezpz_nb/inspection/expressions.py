@@ -1,0 +1,94 @@
+"""Evaluates the expression of a magic on one rank, without letting it disturb the others."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ezpz_nb.compat import dispatch
+from ezpz_nb.dist import randomness
+from ezpz_nb.inspection import reading
+from ezpz_nb.inspection.deepspeed_private import is_engine
+from ezpz_nb.inspection.watchdog import Ended, TooSlow, Watchdog
+from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_kind, is_partitioned
+
+
+class Communicates(Exception):
+    """The expression would have entered a process group."""
+
+
+def evaluate(
+    expression: str,
+    namespace: dict[str, Any],
+    watchdog: Watchdog,
+    seconds: float,
+    *,
+    still: bool,
+    alone: bool,
+) -> Any:
+    """With `alone`, raise Communicates ahead of any collective. No gradient is recorded."""
+    if expression in namespace:
+        return namespace[expression]
+    threads = []
+
+    def work() -> Any:
+        threads.append(threading.current_thread())
+        layouts = Layouts(list(namespace.values()))
+
+        def guard(operator: Any, arguments: tuple, options: dict) -> Any:
+            if alone and dispatch.signature(operator).is_collective:
+                raise Communicates
+            if any(
+                _is_piece(each, layouts) for each in reading.tensors_among([*arguments, *options.values()])
+            ):
+                raise UsageError("A rank has only a flat piece of this parameter: pull the parameter itself.")
+            return operator(*arguments, **options)
+
+        with dispatch.watching_aside(guard):
+            return eval(expression, namespace)
+
+    def refuse_wrapper(module: Any, _: Any) -> None:
+        # Its forward pass would change its state on this rank, which the next step relies on.
+        if threading.current_thread() in threads and _is_spread(module):
+            raise UsageError(
+                "This runs a model that is spread over ranks: do that in a cell, and keep the result."
+            )
+
+    try:
+        with torch.nn.modules.module.register_module_forward_pre_hook(refuse_wrapper), _same_draws(still):
+            return watchdog.run(work, seconds)
+    except (Communicates, Ended, EzpzError):
+        raise
+    except TooSlow:
+        raise UsageError(f"`{expression}` took over {seconds:.0f} s: compute it in a cell.") from None
+    except Exception as error:
+        if isinstance(error.__cause__, Communicates):  # DTensor adds words of its own
+            raise Communicates from None
+        raise UsageError(f"`{expression}` raised {type(error).__name__}: {error}") from None
+
+
+def _is_piece(tensor: torch.Tensor, layouts: Layouts) -> bool:
+    return (
+        type(layouts.behind(tensor)) is Flattened or is_partitioned(tensor) or not reading.has_memory(tensor)
+    )
+
+
+def _is_spread(module: Any) -> bool:
+    wrappers = (("torch.nn.parallel", "DistributedDataParallel"), ("torch.distributed", "FSDPModule"))
+    return any(is_kind(module, *each) for each in wrappers) or is_flat_wrapper(module) or is_engine(module)
+
+
+@contextlib.contextmanager
+def _same_draws(still: bool) -> Iterator[None]:
+    """On a rank that runs on, putting the state back would repeat its own draws."""
+    state = randomness.get_state() if still else None
+    try:
+        yield
+    finally:
+        if state:
+            randomness.set_state(state)

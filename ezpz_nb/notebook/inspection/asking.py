@@ -1,0 +1,86 @@
+"""Gets a summary from every rank that can give one, at one step if they are running."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic
+
+from ezpz_nb.notebook.execution import exchange
+from ezpz_nb.notebook.execution.holding import ANY_CLOCK
+from ezpz_nb.notebook.inspection.grouping import group
+from ezpz_nb.notebook.ranks.client import Ranks, Replies
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.replies import LOGS, UPDATES
+from ezpz_nb.protocol.requests import Request, Value
+from ezpz_nb.views.text import name_ranks_briefly
+
+_ANSWER_SECONDS = 3.0
+_FIRST_STEP_SECONDS = 1.5  # a cell that has taken no step may never take one
+_STEP_SECONDS = 15.0
+_RUNNING = (
+    "The cell could not be held at one step, so no tensor was read, and each rank was seen at a moment of "
+    "its own. Ranks are held at an ezpz.log call or an optimizer's step."
+)
+
+
+@dataclass(frozen=True)
+class Answers(Generic[Value]):
+    values: dict[int, Value]
+    still: bool  # all were read at one moment
+    notes: list[str]
+    size: int  # of the world
+
+
+def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Value]]) -> Answers[Value]:
+    """`request` takes the fields of a `Look`."""
+    try:
+        with exchange.alone(ranks), exchange.job(ranks, requests.EndLook) as job, _standing(ranks) as still:
+            replies = ranks.owner.run(_collect(ranks, request(job, still)))
+    except KeyboardInterrupt:
+        raise exchange.stopped() from None
+    dead = set(ranks.state.dead) - set(replies.values)
+    notes = [
+        f"{name_ranks(absent).capitalize()} ({why}) {'is' if len(absent) == 1 else 'are'} left out."
+        for absent, why in ((dead, "dead"), (replies.waiting, "no answer"))
+        if absent
+    ]
+    errors = {rank: error for rank, error in sorted(replies.errors.items()) if rank not in dead}
+    failed = [f"On {name_ranks_briefly(who)}: {error}" for error, who in group(errors, str).items()][:4]
+    if not replies.values:
+        raise UsageError(failed[0] if failed else f"No rank can answer. {' '.join(notes)}")
+    notes += failed + [_RUNNING] * (not still)
+    return Answers(dict(sorted(replies.values.items())), still, notes, ranks.state.size)
+
+
+@contextlib.contextmanager
+def _standing(ranks: Ranks) -> Iterator[bool]:
+    """Hold a running cell if that can be done. Yield whether the ranks' own code stands still."""
+    state = ranks.state
+    busy = [rank for rank in state.running if rank not in state.dead]
+    with contextlib.ExitStack() as stack:
+        still = all(
+            state.members[rank].vitals.stalled for rank in busy
+        )  # or they wait for each other for good
+        places = {} if still else ranks.owner.run(ranks.poll(busy, requests.Hold({}), _ANSWER_SECONDS))
+        if len(places) == len(busy) and not still:
+            steps = any(each["positions"].get(clock) for each in places.values() for clock in (LOGS, UPDATES))
+            with contextlib.suppress(UsageError):
+                patience = _STEP_SECONDS if steps else _FIRST_STEP_SECONDS
+                stack.enter_context(exchange.at_one_step(ranks, busy, patience, ANY_CLOCK))
+                still = True
+        yield still
+
+
+async def _collect(ranks: Ranks, request: Request[Value]) -> Replies[Value]:
+    """Wait for the ranks that are at work on it. One that is frozen or holds the GIL gives no sign."""
+    replies = ranks.ask(ranks.state.alive, request)
+    while not await ranks.until(lambda: not replies.waiting, _ANSWER_SECONDS / 3):
+        signs = ranks.ask(replies.waiting, requests.SendProgress())
+        await ranks.until(lambda: not signs.waiting or not replies.waiting, 2 * _ANSWER_SECONDS)  # noqa: B023
+        if replies.waiting <= signs.waiting:
+            break
+    return replies

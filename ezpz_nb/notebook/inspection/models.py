@@ -1,0 +1,125 @@
+"""Puts the ranks' summaries of their parts of a model together."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ezpz_nb.notebook.inspection.asking import Answers
+from ezpz_nb.notebook.inspection.grouping import group, name_groups
+from ezpz_nb.protocol.inspection import ObjectView, Piece, TensorView
+from ezpz_nb.protocol.ranks import format_ranks
+from ezpz_nb.views import regions
+from ezpz_nb.views.models import Model, Tensor
+from ezpz_nb.views.text import name_ranks_briefly
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """The values of one tensor, or of its gradient, over all ranks."""
+
+    holders: dict[regions.Block, list[int]]
+    missing: list[regions.Block]
+    differing: list[list[int]]  # the ranks that agree, for the first block on which not all do
+    norm: float | None
+    not_finite: int | None
+    spoilt: list[int]  # the ranks that hold values that are not finite
+    is_partial: bool
+
+
+def merge(expression: str, answers: Answers[ObjectView]) -> Model:
+    found: dict[tuple, dict[int, TensorView]] = {}
+    modules: dict[str, str] = {}
+    listed = [(rank, view) for rank, each in answers.values.items() for view in each["tensors"]]
+    stages = Counter(name for name, _ in {(view["name"], view["stage"]) for _, view in listed})
+    by_stage = any(count > 1 for count in stages.values())  # each stage may have a layer 0
+    for rank, view in sorted(listed, key=lambda each: each[1]["stage"] or 0):
+        prefix = f"stage {view['stage']}." if by_stage and view["stage"] is not None else ""
+        key = prefix + (view["name"] or expression), tuple(view["shape"]), view["dtype"], view["placement"]
+        found.setdefault(key, {})[rank] = view
+    for each in answers.values.values():
+        for prefix in {f"stage {view['stage']}." for view in each["tensors"]} if by_stage else [""]:
+            modules.update({prefix + path: kind for path, kind in each["modules"].items()})
+    return Model(
+        expression,
+        " or ".join(list(group(answers.values, lambda each: each["type"]))[:3]),
+        [_tensor(key[0], views, answers) for key, views in found.items()],
+        modules,
+        {rank: each["memory"] for rank, each in answers.values.items()},
+        any(each["is_state_sharded"] for each in answers.values.values()),
+        answers.notes,
+    )
+
+
+def _tensor(name: str, views: Mapping[int, TensorView], answers: Answers[ObjectView]) -> Tensor:
+    first = next(iter(views.values()))
+    value = _join(first, {rank: view["value"] for rank, view in views.items() if view["value"]})
+    gradients = {rank: view["gradient"] for rank, view in views.items() if view["gradient"]}
+    gradient = _join(first, gradients) if gradients else None
+    flat = bool(first["value"] and first["value"]["flat"])
+    problems = []
+    for whole, kind in ((value, "value"), (gradient, "gradient")):
+        if whole and whole.not_finite:
+            count = f"{whole.not_finite:,} {kind}{'s' * (whole.not_finite > 1)}"
+            problems.append(f"{count} not finite, on {name_ranks_briefly(whole.spoilt)}")
+        if whole and whole.differing:
+            problems.append(
+                f"{'replicas' if kind == 'value' else 'gradients'} differ: {name_groups(whole.differing)}"
+            )
+    if value.missing and first["value"]:
+        problems.append(f"missing: {regions.spell('', flat, value.missing)}")
+    sizes = {math.prod(view["value"]["size"]) for view in views.values() if view["value"]}
+    is_split = value.is_partial or bool(sizes - {math.prod(first["shape"])})
+    if value.differing:
+        across = "differs"
+    elif is_split:
+        across = "sharded"
+    elif len(views) < len(answers.values):
+        across = f"only {format_ranks(views)}"
+    else:
+        across = "not compared" if value.not_finite is None or len(views) == 1 < answers.size else "same"
+    placement = first["placement"] or ("Replicate" if len(views) > 1 else "Whole")
+    stages = sorted({view["stage"] for view in views.values()} - {None})  # type: ignore[type-var]
+    notes = dict.fromkeys(view["note"] for view in views.values())
+    return Tensor(
+        name=name,
+        role=first["role"],
+        shape=tuple(first["shape"]),
+        dtype=first["dtype"],
+        placement=placement + "".join(f", stage {stage}" for stage in stages),
+        norm=value.norm,
+        grad_norm=gradient.norm if gradient else None,
+        not_finite=value.not_finite,
+        grad_not_finite=gradient.not_finite if gradient else None,
+        bytes=math.prod(first["shape"]) * first["item_size"],
+        across_ranks=across,
+        problems=problems,
+        note="; ".join(filter(None, [*list(notes)[:2], "its parts are not summed yet" * value.is_partial])),
+        extent=regions.extent(first["shape"], flat),
+        holders=value.holders,
+    )
+
+
+def _join(view: TensorView, pieces: Mapping[int, Piece]) -> _Whole:
+    is_partial = any(piece["start"] is None and math.prod(piece["size"]) for piece in pieces.values())
+    flat = any(piece["flat"] for piece in pieces.values())
+    holders = {block: who for block, who in group(pieces, regions.block).items() if regions.volume(block)}
+    missing = [] if is_partial else regions.missing(view["shape"], flat, holders)
+    read = {rank: piece for rank, piece in pieces.items() if piece["digest"]}
+    copies = (group({r: read[r]["digest"] for r in who if r in read}, str) for who in holders.values())
+    differing = next((sorted(each.values(), key=len, reverse=True) for each in copies if len(each) > 1), [])
+    is_read = bool(pieces) and len(read) == len(pieces)
+    norms = [pieces[who[0]]["norm"] or 0.0 for who in holders.values()]
+    norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+    count = sum(max(pieces[rank]["not_finite"] or 0 for rank in who) for who in holders.values())
+    return _Whole(
+        holders,
+        missing,
+        [] if is_partial else differing,
+        norm if is_read and not missing and not is_partial else None,
+        count if is_read else None,
+        [rank for rank, piece in pieces.items() if piece["not_finite"]],
+        is_partial,
+    )

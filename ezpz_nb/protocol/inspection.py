@@ -1,0 +1,78 @@
+"""The summaries that a rank gives of its variables. No tensor's values are among them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+
+class VariableView(TypedDict):
+    """One variable, as one rank has it."""
+
+    type: str
+    shape: Sequence[int] | None
+    devices: Sequence[str]
+    bytes: int | None
+    text: str  # empty if it is too large to show
+    about: str  # in place of that
+    digests: dict[str, str]  # by part, of what should be equal on all ranks
+    shards: Sequence[str]  # two digests: of which shards it holds, and of their values; empty if none
+    unread: str  # why some of it is in no digest
+
+
+class Region(TypedDict):
+    """Where a rank's part of a tensor lies in the whole."""
+
+    start: Sequence[int] | None  # None if it has no place of its own, as a partial sum has not
+    size: Sequence[int]
+    flat: bool  # the whole is counted as one row
+
+
+class Piece(Region):
+    digest: str  # this and the others are empty or None if the values were not read
+    norm: float | None
+    not_finite: int | None
+
+
+class TensorView(TypedDict):
+    name: str
+    role: str  # parameter, buffer, state (an optimizer's) or tensor
+    stage: int | None  # of a pipeline
+    shape: Sequence[int]
+    dtype: str
+    item_size: int
+    placement: str  # empty for a plain tensor
+    value: Piece | None
+    gradient: Piece | None
+    note: str
+
+
+class Memory(TypedDict):
+    """Bytes on the rank's own device."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    rest: int
+    offloaded: int  # of the first three, and on the host instead
+
+
+class ObjectView(TypedDict):
+    """A model, optimizer, state dict or tensor, as one rank has it."""
+
+    type: str
+    tensors: list[TensorView]
+    modules: dict[str, str]  # classes, by path
+    memory: Memory
+    is_state_sharded: bool  # that of its optimizers
+
+
+class ShardView(Region):
+    """One sharded tensor in the variables of a pull."""
+
+    variable: str
+    name: str
+    shape: Sequence[int]
+    dtype: str
+    placement: str
+    team: str  # the ranks that hold it between them

@@ -1,0 +1,3 @@
+from tests.notebook.moving import lab
+
+__all__ = ["lab"]

@@ -1,0 +1,204 @@
+"""Which values that are not finite are an alarm, and what is said of them. One process is enough for this."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ezpz_nb.engine.execution.nan_search import search
+from ezpz_nb.inspection.nan.findings import NotFiniteError
+
+pytestmark = pytest.mark.faults
+INF = math.inf
+needs_a_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="torch has none for CPUs")
+
+
+def watched(work, **namespace):
+    """Return what `work` returns, and the alarm."""
+    results = [None]
+
+    def execute():
+        with contextlib.suppress(NotFiniteError):
+            results.append(work())
+
+    alarm = search(execute, namespace, lambda: False)
+    return results[-1], alarm and str(alarm)
+
+
+def found(work, **namespace):
+    result, alarm = watched(work, **namespace)
+    assert result is None
+    return alarm
+
+
+def leaf(*values):
+    return torch.tensor(values, requires_grad=True)
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()
+
+
+def causal(length):
+    return torch.ones(length, length, dtype=torch.bool).triu(1)
+
+
+def attend(mask_scores):
+    q = torch.randn(2, 5, 8, requires_grad=True)
+    (mask_scores(q @ q.mT).softmax(-1) @ q).sum().backward()
+    return q.grad
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    padding = torch.tensor([[0, 0, 0, -INF, -INF]] * 2)
+    x, mask = torch.randn(2, 5, 8, requires_grad=True), nn.Transformer.generate_square_subsequent_mask(5)
+    checkpoint(layer, x, mask, padding, use_reentrant=False).square().sum().backward()
+    return x.grad
+
+
+def scatter_into_fresh_memory():
+    for _ in range(8):
+        torch.from_numpy(np.full(4096, math.nan, "float32"))  # what malloc may hand out next
+        buffer = torch.empty(4096).index_put_((torch.tensor([0]),), torch.ones(1))
+    return buffer[:1]
+
+
+def gradient(function, *values):
+    x = leaf(*values)
+    function(x).sum().backward()
+    return x.grad
+
+
+def ctc():
+    scores = torch.randn(2, 1, 4, requires_grad=True)
+    F.ctc_loss(scores.log_softmax(-1), torch.tensor([[1, 2, 3]]), [2], [3], zero_infinity=True).backward()
+    return scores.grad
+
+
+LOWEST = torch.finfo(torch.float32).min
+EARLIER_MASK = torch.zeros(5, 5).masked_fill(causal(5), -INF)
+EARLIER_GAPS = torch.tensor([1.0, math.nan])
+MEANT = {
+    "masked_fill": lambda: attend(lambda s: s.masked_fill(causal(5), -INF)),
+    "in place": lambda: attend(lambda s: s.masked_fill_(causal(5), -INF).mul_(2)),
+    "where": lambda: attend(lambda s: torch.where(causal(5), torch.tensor(-INF), s)),
+    "added": lambda: attend(lambda s: s + torch.full((5, 5), -INF).triu(1)),
+    "from an earlier cell": lambda: attend(lambda s: s / 2 + EARLIER_MASK),
+    "log of a mask": lambda: attend(lambda s: s + (~causal(5)).float().log()),
+    "lowest twice": lambda: attend(lambda s: s + causal(5) * LOWEST + causal(5) * LOWEST),
+    "lowest in half": lambda: attend(lambda s: s + (causal(5) * -1e9).half()),
+    "transformer": transformer,
+    "run again": lambda: attend(
+        lambda s: checkpoint(torch.add, s, EARLIER_MASK, use_reentrant=False).log_softmax(-1)
+    ),
+    "run again, reentrant": lambda: attend(
+        lambda s: checkpoint(torch.add, s, EARLIER_MASK, use_reentrant=True)
+    ),
+    "nearest neighbour": lambda: torch.cdist(*[torch.randn(4, 2)] * 2).fill_diagonal_(INF).min(1).values,
+    "best so far": lambda: torch.minimum(torch.tensor(INF).clone(), torch.tensor(2.0)),
+    "cleaned data": lambda: EARLIER_GAPS.view(2).nan_to_num() + EARLIER_GAPS[~EARLIER_GAPS.isnan()],
+    "fresh memory": scatter_into_fresh_memory,
+    "norm at zero": lambda: gradient(torch.linalg.vector_norm, 0.0, 0.0),
+    "power of zero": lambda: gradient(lambda x: torch.zeros(1) ** x, 2.0),
+    "large sum": lambda: torch.full((9,), 3e38) + 0,
+    "ctc": ctc,
+}
+
+
+@pytest.mark.parametrize("work", MEANT.values(), ids=MEANT)
+def test_what_is_meant_is_no_alarm_and_nothing_is_changed(work):
+    torch.manual_seed(0)
+    result, alarm = watched(work)
+    torch.manual_seed(0)
+    assert not alarm and result.isfinite().all() and torch.equal(result, work())
+
+
+def poison():
+    torch.ones(3)[1] = math.nan
+
+
+def swallowed():
+    with contextlib.suppress(Exception):
+        torch.zeros(1).reciprocal()
+    return "the cell went on"
+
+
+ALARMS = {
+    "log gave -inf in the forward pass (1 of 2 values)": lambda: torch.tensor([0.0, 0.5]).log(),
+    "log gave -inf in the forward pass (1 of 2": lambda: leaf(0.0, 200.0).softmax(0).log(),
+    "exp gave inf": lambda: torch.tensor([100.0]).exp(),
+    "input self: float32 2, from -4 to 1": lambda: torch.tensor([-4.0, 1.0]).sqrt_(),
+    "to_copy gave inf": lambda: torch.tensor([7e4]).half(),
+    "gave NaN in the forward pass (1 of 1": poison,
+    "reciprocal gave inf": swallowed,
+    "The infinity came from masked_fill": lambda: (
+        torch.ones(2).masked_fill(torch.tensor(True), -INF).softmax(0)
+    ),
+    "mm gave inf": lambda: torch.tensor([[INF, 1.0]]) @ torch.ones(2, 2),
+    "That input was not finite already": lambda: EARLIER_GAPS * 2,
+    "mul gave inf in the backward pass": lambda: gradient(lambda x: x * torch.tensor([INF]), 1.0),
+    "in the backward pass, for SqrtBackward0": lambda: gradient(torch.sqrt, 0.0),
+}
+
+
+@pytest.mark.parametrize("words", ALARMS)
+def test_an_alarm_names_its_cause(words):
+    assert words in found(ALARMS[words])
+
+
+@pytest.mark.parametrize("x, phase", [(-1.0, "forward"), (0.0, "backward")])
+def test_the_module_and_the_line_are_those_of_the_forward_pass(x, phase):
+    model = nn.Sequential(
+        nn.Identity(), nn.Sequential(nn.ReLU() if not x else nn.Identity(), Root()), nn.Tanh()
+    )
+    text = found(lambda: model(leaf(x)).sum().backward(), inner=model[1], net=model)
+    assert f"in the {phase} pass" in text and "module: net.1.1 (Root)" in text
+    assert "in forward: return x.sqrt()" in text
+
+
+def test_a_weight_that_was_spoilt_before_is_named():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight.data[0, 0] = math.nan
+    text = found(lambda: model(torch.ones(1, 2)), model=model)
+    assert "(model.1.weight): float32 2×2" in text and "1 NaN" in text and "module: model.1 (Linear)" in text
+
+
+def test_compiled_code_is_searched_and_is_compiled_afterwards():
+    graphs = []
+    compiled = torch.compile(lambda x: x.log() + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert found(lambda: compiled(-torch.ones(1))).startswith("log gave NaN")
+    assert compiled(torch.ones(1)) == 1 and graphs
+
+
+def scaled_steps(scaler, weight, loss_of, steps):
+    optimizer = torch.optim.SGD([weight], 0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(weight)).backward()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_([weight], 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        torch.stack([norm, norm]).mean()  # as a logger does
+
+
+@needs_a_scaler
+def test_a_scalers_overflow_is_no_alarm():
+    scaler, weight = torch.amp.GradScaler("cpu", init_scale=2.0**18), leaf(1.0)
+    assert not found(lambda: scaled_steps(scaler, weight, lambda w: (w.half() * 2).float().sum(), 8))
+    assert 1 < scaler.get_scale() < 2.0**16 and weight < 1
+
+
+@needs_a_scaler
+def test_a_scaler_excuses_neither_the_forward_pass_nor_what_no_scale_can_mend():
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    assert found(lambda: scaled_steps(scaler, leaf(-1.0), torch.log, 1)).startswith("log gave NaN")
+    assert "SqrtBackward0" in found(lambda: scaled_steps(scaler, leaf(0.0), torch.sqrt, 5))
+    assert scaler.get_scale() == 1

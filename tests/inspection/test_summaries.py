@@ -1,0 +1,326 @@
+"""Reading values and putting the ranks' summaries together, with stand-ins for the ranks."""
+
+import collections
+import copy
+import dataclasses
+import enum
+import html.parser
+import itertools
+import json
+import math
+import pathlib
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ezpz_nb.inspection import reading
+from ezpz_nb.inspection.holdings import Holdings
+from ezpz_nb.inspection.models import Describer
+from ezpz_nb.inspection.variables import Summariser
+from ezpz_nb.inspection.watchdog import Watchdog
+from ezpz_nb.notebook.arguments import split_pull
+from ezpz_nb.notebook.frontend.placement import plan_cell
+from ezpz_nb.notebook.inspection import models, variables
+from ezpz_nb.notebook.inspection.asking import Answers
+from ezpz_nb.notebook.inspection.frame import VariableTable
+from ezpz_nb.notebook.inspection.result import Inspection
+from ezpz_nb.transfer.shards import locate
+from ezpz_nb.views import regions
+
+CPU = torch.device("cpu")
+WATCHDOG = Watchdog(CPU, lambda: False)
+NASTY = "<script>alert(1)</script>$x$\x1b[31m"
+
+
+def answers(by_rank):
+    return Answers(dict(enumerate(json.loads(json.dumps(by_rank)))), True, [], len(by_rank))
+
+
+def summarise(namespace):
+    summariser = Summariser(Holdings(namespace), WATCHDOG, True)
+    return {name: summariser.summarise(name, value, False) for name, value in namespace.items()}
+
+
+def compared(*values):
+    (variable,) = variables.compare(answers([summarise({"x": each}) for each in values]), []).variables
+    return variable
+
+
+def describe(value):
+    return Describer(Holdings({"x": value}), WATCHDOG, True).describe(value, CPU, 10**9)
+
+
+def inspected(*views):
+    return Inspection(models.merge("x", answers(views)))
+
+
+def tags(markup):
+    found, parser = set(), html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.update([tag, *dict(attributes)])
+    parser.feed(markup)
+    return found
+
+
+@given(
+    st.lists(st.floats(-1, 1, width=32), min_size=1, max_size=20),
+    st.sampled_from([1e-30, 1.0, 1e30]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+)
+def test_the_norm_is_right_however_large_or_small_the_values(values, scale, dtype):
+    tensor = (torch.tensor(values, dtype=torch.float64) * scale).to(dtype)
+    _, norm, not_finite = reading.measure(tensor)
+    assert norm == pytest.approx(math.hypot(*tensor.tolist()), rel=1e-5, abs=0) and not not_finite
+
+
+def test_values_are_read_alike_in_any_layout_and_every_one_counts():
+    tensor = torch.randn(3, 700, 400, generator=torch.Generator().manual_seed(0))
+    digest, norm, _ = reading.measure(tensor)
+    assert norm == pytest.approx(float(tensor.double().norm()), rel=1e-6)
+    assert reading.digest(tensor.permute(2, 1, 0).contiguous().permute(2, 1, 0)) == digest
+    tensor[2, 699, 399], tensor[0, 0, 0] = math.inf, -math.inf
+    assert reading.measure(tensor)[1:] == (math.inf, 2) and reading.digest(tensor) != digest
+    tensor.untyped_storage().resize_(0)  # as FSDP does, which reading must not have forbidden
+    assert compared(tensor, tensor).across_ranks == "not compared"
+
+
+@given(st.data())
+def test_a_shard_is_located_where_torch_chunks_it(data):
+    placements = pytest.importorskip("torch.distributed.tensor")
+    shape = data.draw(st.lists(st.integers(1, 7), min_size=1, max_size=3))
+    dims = data.draw(st.lists(st.none() | st.integers(0, len(shape) - 1), min_size=1, max_size=3))
+    counts = [data.draw(st.integers(1, 3)) for _ in dims]
+    placed = [placements.Replicate() if dim is None else placements.Shard(dim) for dim in dims]
+    whole, blocks = torch.arange(math.prod(shape)).view(shape), set()
+    for coordinate in itertools.product(*map(range, counts)):
+        own = whole
+        for dim, count, index in zip(dims, counts, coordinate):
+            own = own if dim is None else [*own.chunk(count, dim), *[own.narrow(dim, 0, 0)] * count][index]
+        start, size = locate(shape, placed, counts, coordinate)
+        blocks.add(block := regions.block({"start": start, "size": size}))
+        assert torch.equal(whole[tuple(slice(*ends) for ends in block)], own)
+    held = data.draw(st.sets(st.sampled_from(sorted(blocks))))
+    covered = torch.zeros(shape)
+    for block in (*held, *regions.missing(shape, False, held)):
+        covered[tuple(slice(*ends) for ends in block)] += 1
+    assert (covered == 1).all()
+
+
+@dataclasses.dataclass
+class Config:
+    lr: float
+    more: object = None
+
+
+class Slotted:
+    __slots__ = ("a", "unset")
+
+    def __init__(self, a):
+        self.a = a
+
+
+class Touchy(dict):
+    def __getattribute__(self, name):
+        raise SystemExit
+
+    __repr__ = __iter__ = __len__ = __eq__ = None
+
+
+Colour = enum.Enum("Colour", "RED BLUE")
+
+
+def cycle(value):
+    items = [value]
+    return items.append(items) or items
+
+
+def linear(value):
+    module = torch.nn.Linear(2, 2)
+    module.weight.data.fill_(1), module.bias.data.fill_(value)
+    return module
+
+
+KINDS = [
+    *(float, str, bool, Config, Slotted, cycle, linear),
+    lambda n: 10**5000 + n,
+    lambda n: [0] * 1000 + [n],
+    lambda n: {"a": {"b": (n, None)}},
+    lambda n: {f"key {i}": i * n for i in range(100)},
+    lambda n: {"x", "y", n},
+    lambda n: collections.deque([n]),
+    lambda n: Touchy(a=n),
+    lambda n: types.SimpleNamespace(path=pathlib.Path(str(n))),
+    lambda n: list(Colour)[n],
+    lambda n: np.full((300, 300), n).T,
+    lambda n: np.array([n, "a"], dtype=object),
+    lambda n: np.float32(n),
+    lambda n: np.random.default_rng(n),
+    lambda n: pd.DataFrame({"a": [1, n]}),
+    lambda n: torch.tensor([math.nan, n]),
+    lambda n: torch.tensor([n], dtype=torch.bfloat16),
+    lambda n: torch.tensor(1j * n),
+    lambda n: torch.eye(2).roll(n, 0).to_sparse(),
+    lambda n: torch.zeros(2, dtype=[torch.int32, torch.float32][n]),
+    lambda n: torch.zeros(6).view([(2, 3), (3, 2)][n]),
+    lambda n: torch.Generator().manual_seed(n),
+    lambda n: linear(0).train(bool(n)),
+    lambda n: torch.optim.SGD(linear(0).parameters(), 0.1 + n),
+    lambda n: eval(f"lambda: {n}"),
+    lambda n: lambda: n,
+]
+
+
+@pytest.mark.parametrize("make", KINDS, ids=range(len(KINDS)))
+def test_equal_values_are_the_same_and_others_differ(make):
+    assert compared(make(0), make(0)).across_ranks == "same"
+    assert compared(make(0), make(1), make(0)).across_ranks == "differs"
+
+
+def test_small_values_are_folded_by_rank_and_the_part_that_differs_is_named():
+    variable = compared(*(Config(lr, "a") for lr in (0.1, 0.2, 0.1, 0.1)))
+    assert variable.values == {"0,2-3": "Config(lr=0.1, more='a')", "1": "Config(lr=0.2, more='a')"}
+    assert variable.note == "in lr"
+    close = torch.tensor(0.1), torch.tensor(0.1).nextafter(torch.tensor(1.0))
+    assert list(compared(*close).values.values()) == ["0.1", "0.10000001"]
+    assert compared(1, 1.0).note == "in type"
+
+
+def test_what_cannot_be_seen_is_never_called_the_same():
+    for hidden in (iter([1]), (each for each in "ab"), torch.empty(2, device="meta"), object):
+        assert compared(Config(0.1, hidden), Config(0.2, hidden)).across_ranks == "differs"
+    for hidden in (iter([1]), (each for each in "ab"), torch.empty(2, device="meta")):
+        assert compared(Config(0.1, hidden), Config(0.1, hidden)).across_ranks == "not compared"
+
+
+def test_a_tensor_that_raises_costs_only_its_own_row():
+    class Raising(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise KeyError("on purpose")
+
+    state = {"good": torch.ones(4), "bad": torch.ones(1).as_subclass(Raising)}
+    table = inspected(describe(state)).table.set_index("name")
+    assert table.norm["good"] == 2 and "KeyError: on purpose" in table.note["bad"]
+    assert [each["unread"] for each in summarise(state).values()] == [
+        "",
+        "reading it raised KeyError: on purpose",
+    ]
+
+
+def test_a_proxy_or_a_half_made_module_costs_no_other_row():
+    class Proxy:
+        __dict__ = __class__ = property(lambda self: 1 / 0)
+
+    class HalfMade(torch.nn.Module):
+        def __init__(self):
+            self.width = 3
+
+    found = summarise({"proxy": Proxy(), "half": HalfMade(), "x": 1})
+    assert (
+        found["proxy"]["unread"]
+        and found["half"]["text"] == "HalfMade(width=3)"
+        and found["x"]["text"] == "1"
+    )
+
+
+def blocks(count):
+    def block():
+        return torch.nn.ModuleDict({"q": torch.nn.Linear(4, 4), "k": torch.nn.Linear(4, 4)})
+
+    return torch.nn.ModuleDict({"h": torch.nn.ModuleList(block() for _ in range(count))})
+
+
+def test_like_blocks_are_folded_but_not_one_with_a_problem():
+    model = blocks(12)
+    other = copy.deepcopy(model)
+    other.h[7].k.weight.data[0, :2] = math.nan
+    view = inspected(describe(model), describe(other), describe(model))
+    text = repr(view)
+    assert "1 … 6 (6 more like 0)" in text and "8 … 11 (4 more like 0)" in text
+    assert "2 values not finite, on rank 1; replicas differ: 0,2 | 1" in text
+    assert "Replicas differ in h.7.k.weight." in text and text.count("k.weight") == 4
+    table = view.table.set_index("name")
+    assert len(table) == 48 and table.not_finite.sum() == 2 and list(table.across_ranks).count("differs") == 1
+
+
+def test_a_tied_weight_counts_once():
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    view = inspected(describe(model))
+    assert view.table[["name", "note", "bytes"]].values.tolist() == [["0.weight", "also 1.weight", 60]]
+    assert view.memory.parameters[0] == 60
+
+
+def test_names_and_values_stay_text():
+    module = type(NASTY, (torch.nn.Module,), {})()
+    module.register_buffer(NASTY, torch.ones(1))
+    listing = variables.compare(answers([summarise({NASTY: NASTY + each, "m": module}) for each in "ab"]), [])
+    for shown in (
+        inspected(describe(module)),
+        inspected(describe({NASTY: module})),
+        VariableTable.of(listing),
+    ):
+        assert "script" not in tags(shown._repr_html_()) and "&lt;script&gt;" in shown._repr_html_()
+        assert "<script>" in repr(shown) and "\x1b" not in repr(shown)
+
+
+def test_a_table_that_was_changed_shows_what_it_now_holds():
+    table = VariableTable.of(variables.compare(answers([summarise({"a": 1, "b": 2})]), []))
+    assert "Variables: 2 same" in repr(table) and type(table.set_index("name")) is pd.DataFrame
+    del table["type"]
+    assert "Variables:" not in repr(table) + table._repr_html_()
+
+
+def output_size(shown):
+    return len(json.dumps([repr(shown), shown._repr_html_()], ensure_ascii=False).encode())
+
+
+@pytest.mark.parametrize("ranks, tensors", [(1024, 40), (4, 4000)])
+def test_the_output_is_bounded(ranks, tensors):
+    template = describe({f"layer {i}x.{'名' * 50}{i}": torch.ones(1) for i in range(40)})
+    rows = [{**template["tensors"][i % 40], "name": f"{i}x{'名' * 70}"} for i in range(tensors)]
+    views = {
+        rank: {
+            **template,
+            "tensors": [
+                {**row, "shape": [ranks * (1 + i)], "value": {**row["value"], "start": [rank * (1 + i)], "size": [1 + i], "not_finite": rank % 2}}
+                for i, row in enumerate(rows)
+            ],
+        }
+        for rank in range(ranks)
+    }  # fmt: skip
+    view = Inspection(models.merge("x", Answers(views, True, [], ranks)))
+    assert output_size(view) < 300_000 and len(view.table) == tensors and len(view.memory) == ranks
+    assert view.table.norm[0] == pytest.approx(math.sqrt(ranks))
+    one = summarise({"x": "名" * 100})["x"]
+    listed = {
+        rank: {f"x{i}": {**one, "digests": {"": str(rank % 100)}} for i in range(tensors) if (rank + i) % 3}
+        for rank in range(ranks)
+    }
+    table = VariableTable.of(variables.compare(Answers(listed, True, [], ranks), []))
+    assert output_size(table) < 300_000 and len(table) == tensors
+
+
+@pytest.mark.parametrize(
+    "line, expression, rest",
+    [
+        ("a b --rank 1", None, "a b --rank 1"),
+        ("a # such as b", None, "a # such as b"),
+        ("x[0, 1] as y", "x[0, 1]", "y"),
+        ("--rank 1 d['a as b'] as y  # or as z", "d['a as b']", "y --rank 1"),
+        ("d['#'] - -x as y --all", "d['#'] - -x", "y --all"),
+        ("{'r': rank} as y --rank $r", "{'r': rank}", "y --rank $r"),
+    ],
+)
+def test_an_expression_is_parted_from_its_name_and_flags(line, expression, rest):
+    found, left = split_pull(line)
+    assert (found, left.split()) == (expression, rest.split())
+
+
+def test_automatic_mode_takes_only_the_new_name_for_the_notebooks():
+    pieces = plan_cell("%ezpz_pull model.weight as w\nmodel.train()\n%ezpz_whos\nprint(w)").pieces
+    assert [each.place for each in pieces] == ["notebook", "ranks", "notebook", "notebook"]
