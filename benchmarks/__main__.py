@@ -8,6 +8,7 @@ import compileall
 import ezpz_nb
 from benchmarks import (
     gpu,
+    inspection,
     logging_cost,
     metrics_replay,
     output_replay,
@@ -35,6 +36,7 @@ BENCHMARKS = {
         training_state.deep_model,
         snapshots.snapshot,
         snapshots.dead_rank,
+        inspection.inspection,
         scale.scale,
         output_replay.replay,
         metrics_replay.gathering,
