@@ -53,7 +53,7 @@ class Looks:
             raise UsageError(
                 f"`{expression}` takes a collective: compute it in a cell, and inspect that."
             ) from None
-        describer = Describer(Holdings({**namespace, "value": value}), watchdog, request.still)
+        describer = Describer(Holdings({**namespace, "the result": value}), watchdog, request.still)
         return describer.describe(value, self._device, self._memory()[self._device.type in ACCELERATORS])
 
     def evaluate(self, request: requests.Evaluate) -> bool:

@@ -39,11 +39,8 @@ class Held:
             return None
         if (of_zero := deepspeed_private.gradient(source)) is not None:
             return of_zero
-        return (
-            shard_of(source.grad)
-            if (source.is_leaf or source.retains_grad) and source.grad is not None
-            else None
-        )
+        gradient = source.grad if source.is_leaf or source.retains_grad else None  # or torch warns
+        return None if gradient is None else shard_of(gradient)
 
 
 def is_a(value: Any, kind: Any) -> bool:
@@ -151,10 +148,8 @@ class Holdings:
         """Yield each of an optimizer's tensors with the parameters in it."""
         for index, group in enumerate(groups):
             for position, each in enumerate(group["params"]):
-                yield (
-                    each,
-                    self._by_trained.get(id(each)) or [Held(f"group {index}.{position}", each, "parameter")],
-                )
+                unnamed = Held(f"group {index}.{position}", each, "parameter")
+                yield each, self._by_trained.get(id(each), [unnamed])
 
     def optimizers_of(self, tensors: Iterable[Held]) -> list[Any]:
         own = {id(held.source) for held in tensors}

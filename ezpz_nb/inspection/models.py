@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -111,9 +112,8 @@ class Describer:
         view["dtype"], view["item_size"] = str(value.local.dtype)[6:], value.local.element_size()
         view["value"], view["gradient"] = _piece(value), _piece(gradient) if gradient else None
         pieces = [(view["value"], value), (view["gradient"], gradient)]
-        return [(piece, shard) for piece, shard in pieces if piece and shard], 2 * reading.size_of(
-            value.local
-        )
+        size = 2 * reading.size_of(value.local)
+        return [(piece, shard) for piece, shard in pieces if piece and shard], size
 
     @staticmethod
     def _measure(pieces: list[tuple[Piece, Shard]]) -> None:
@@ -121,25 +121,28 @@ class Describer:
             piece["digest"], piece["norm"], piece["not_finite"] = reading.measure(shard.local)
 
     def _memory(self, parameters: list[Held], state: list[Held], device: torch.device, used: int) -> Memory:
-        own, offloaded = dict.fromkeys(("parameters", "gradients", "optimizer"), 0), [0]
-        seen = set()
+        sizes: dict[object, tuple[str, int]] = {}  # by memory, which tensors may share
 
-        def count(kind: str, shards: Iterable[Shard | None]) -> None:
-            for local in (shard.local for shard in shards if shard):
-                if (size := reading.size_of(local)) and (place := reading.place_of(local)) not in seen:
-                    seen.add(place)
-                    own[kind] += size * (local.device.type == device.type)
-                    offloaded[0] += size * (local.device.type != device.type)
-
-        def count_all(held: Held, kind: str) -> None:
-            count(kind, [held.value()])
-            count("gradients", [held.gradient()] if kind == "parameters" else [])
+        def count(held: Held, kind: str) -> None:
+            for name, shard in ((kind, held.value()), ("gradients", held.gradient())):
+                if shard:
+                    name = name if shard.local.device.type == device.type else "offloaded"
+                    sizes.setdefault(reading.place_of(shard.local), (name, reading.size_of(shard.local)))
 
         for kind, tensors in (("parameters", parameters), ("optimizer", state)):
             for held in tensors:
                 with contextlib.suppress(Exception):  # its row says why
-                    self._watchdog.run(partial(count_all, held, kind), _SECONDS)
-        return {**own, "rest": max(0, used - sum(own.values())), "offloaded": offloaded[0]}  # type: ignore[typeddict-item]
+                    self._watchdog.run(partial(count, held, kind), _SECONDS)
+        totals = Counter[str]()
+        for name, size in list(sizes.values()):
+            totals[name] += size
+        return {
+            "parameters": totals["parameters"],
+            "gradients": totals["gradients"],
+            "optimizer": totals["optimizer"],
+            "rest": max(0, used - sum(totals.values()) + totals["offloaded"]),
+            "offloaded": totals["offloaded"],
+        }
 
 
 def _piece(shard: Shard) -> Piece:

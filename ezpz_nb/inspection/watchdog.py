@@ -6,7 +6,6 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -22,44 +21,47 @@ class TooSlow(Exception):
     pass
 
 
+class Ended(EzpzError):
+    """The kernel no longer waits for this work."""
+
+
 class Watchdog:
     def __init__(self, device: torch.device, is_ended: Callable[[], bool]) -> None:
         self._device, self._is_ended = device, is_ended
 
     def run(self, work: Callable[[], Result], seconds: float) -> Result:
-        """Raise what `work` raises, TooSlow, or EzpzError once the kernel no longer waits."""
-        outcome: Future[Result] = Future()
-        thread = threading.Thread(target=self._work, args=(work, outcome), name="look", daemon=True)
-        thread.start()
+        """Raise what `work` raises, TooSlow or Ended."""
+        # Not a Future: with an error in it, it would keep the user's tensors alive until a collection.
+        results: list[Result] = []
+        errors: list[Exception] = []
+        thread = threading.Thread(target=self._work, args=(work, results, errors), name="look", daemon=True)
+        if not self._is_ended():
+            thread.start()
         deadline = time.monotonic() + seconds
-        while not outcome.done() and not self._is_ended() and time.monotonic() < deadline:
+        while thread.is_alive() and not self._is_ended() and time.monotonic() < deadline:
             thread.join(0.05)
-        if is_done := outcome.done():
-            thread.join()
-        else:  # an endless loop would take the GIL from the user's code for good
+        if is_late := thread.is_alive():  # an endless loop would take the GIL from the user's code for good
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
             )
         if self._is_ended():
             raise Ended("Stopped.")
-        if not is_done:
+        if is_late:
             raise TooSlow(f"reading it took over {seconds:.0f} s")
-        return outcome.result()
+        if errors:
+            raise errors.pop()
+        return results.pop()
 
-    def _work(self, work: Callable[[], Result], outcome: Future[Result]) -> None:
+    def _work(self, work: Callable[[], Result], results: list[Result], errors: list[Exception]) -> None:
         try:
             if self._device.type in ACCELERATORS:  # a new thread would open the first device
                 getattr(torch, self._device.type).set_device(self._device)
             with torch.no_grad(), beside_capture():
-                outcome.set_result(work())
+                results.append(work())
         except Exception as error:
-            outcome.set_exception(error)
+            errors.append(error)
         except BaseException as error:
-            outcome.set_exception(RuntimeError(f"it raised {type(error).__name__}"))
-
-
-class Ended(EzpzError):
-    """The kernel no longer waits for this work."""
+            errors.append(RuntimeError(f"it raised {type(error).__name__}"))
 
 
 def why(error: Exception) -> str:

@@ -155,6 +155,19 @@ def test_a_sharded_model_is_seen_and_pulled_whole(lab, kind):
     assert across(lab, "model opt") == {"model": "sharded", "opt": "sharded"}
 
 
+def test_nothing_that_was_looked_at_is_kept_alive(lab):
+    on_ranks(
+        lab,
+        "import gc, weakref; gc.disable(); net = torch.nn.Linear(2, 2); seen = weakref.ref(net.weight.untyped_storage())",
+    )
+    try:
+        lab.run("%ezpz_whos\n%ezpz_inspect net\n%ezpz_pull net.weight.T as w")
+        lab.fail("%ezpz_inspect net.weight @ torch.ones(3)")
+        on_ranks(lab, "assert seen() is not None; del net; assert seen() is None")
+    finally:
+        on_ranks(lab, "gc.enable()")
+
+
 def test_replicas_that_differ_stand_out(lab):
     build(lab, "ddp")
     on_ranks(lab, "step(); net[2].bias.data[0] += 1e-6 * rank")
