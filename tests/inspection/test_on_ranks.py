@@ -158,12 +158,12 @@ def test_a_sharded_model_is_seen_and_pulled_whole(lab, kind):
 def test_nothing_that_was_looked_at_is_kept_alive(lab):
     on_ranks(
         lab,
-        "import gc, weakref; gc.disable(); net = torch.nn.Linear(2, 2); seen = weakref.ref(net.weight.untyped_storage())",
+        "import gc; gc.disable(); net = torch.nn.Linear(2, 2); seen = torch.multiprocessing.reductions.StorageWeakRef(net.weight.untyped_storage())",
     )
     try:
         lab.run("%ezpz_whos\n%ezpz_inspect net\n%ezpz_pull net.weight.T as w")
         lab.fail("%ezpz_inspect net.weight @ torch.ones(3)")
-        on_ranks(lab, "assert seen() is not None; del net; assert seen() is None")
+        on_ranks(lab, "assert not seen.expired(); del net; assert seen.expired()")
     finally:
         on_ranks(lab, "gc.enable()")
 
@@ -243,7 +243,7 @@ def test_the_debugger_opens_at_the_users_line(lab):
 
 def test_a_nan_in_the_data_is_not_blamed_on_the_ranks_that_it_would_reach(lab):
     on_ranks(lab, "data = torch.tensor([float('nan') if rank else 1.0])")
-    for call in ("dist.all_reduce(data)", "dist.broadcast(data, 1)"):
+    for call in ["dist.all_reduce(data)", *["dist.broadcast(data, 1)"] * (torch_version() >= (2, 6))]:
         error = fails_on_ranks(lab, f"{call}; data + 1", "--find-nan").error
         assert error.startswith("Rank 1 raised") and error.count("raised") == 1 and "(data)" in error
     on_ranks(lab, "dist.broadcast(data, 0); data + 1", "--find-nan")

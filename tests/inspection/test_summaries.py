@@ -90,7 +90,7 @@ def test_values_are_read_alike_in_any_layout_and_every_one_counts():
 
 @given(st.data())
 def test_a_shard_is_located_where_torch_chunks_it(data):
-    placements = pytest.importorskip("torch.distributed.tensor")
+    placements = pytest.importorskip("torch.distributed.tensor.placement_types")
     shape = data.draw(st.lists(st.integers(1, 7), min_size=1, max_size=3))
     dims = data.draw(st.lists(st.none() | st.integers(0, len(shape) - 1), min_size=1, max_size=3))
     counts = [data.draw(st.integers(1, 3)) for _ in dims]

@@ -36,7 +36,7 @@ class Range(NamedTuple):
         )
         values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         values = values.float() if values.element_size() == 1 else values
-        low, high = map(float, torch.aminmax(values))
+        low, high = float(values.min()), float(values.max())
         if math.isfinite(low) and math.isfinite(high):
             return cls(form, values.numel(), low, high, 0, 0, 0, key)
         counts = (int(test(values).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
@@ -74,5 +74,5 @@ def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.element_size() == 1 or tensor.is_complex():
         return not Range.of(tensor).spoilt
     if tensor.dtype == torch.float16:  # whose sums overflow
-        return all(map(math.isfinite, map(float, torch.aminmax(tensor))))
+        return math.isfinite(tensor.max().item() - tensor.min().item())
     return math.isfinite(tensor.sum().item()) or not Range.of(tensor).spoilt
