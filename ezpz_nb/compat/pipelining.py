@@ -13,7 +13,7 @@ _WITHIN_A_STEP = ("fwd_recv_ops", "bwd_recv_ops", "backward_counter", "unshard_o
 
 
 def forget_step(schedule: Any) -> bool:
-    """Return whether this torch can. The next step clears the stages itself."""
+    """Return whether this torch can. The next step clears the stages itself, but for their receives."""
     if not RESET_PIPELINE.on:
         return False
     getattr(schedule, "_internal_losses", []).clear()
@@ -23,3 +23,12 @@ def forget_step(schedule: Any) -> bool:
         elif name.endswith("initialized"):  # the first step exchanges shapes, and some stages may be past it
             setattr(schedule, name, False)
     return True
+
+
+def forget_receives(stage: Any) -> None:
+    """torch 2.16 refuses to step while a buffer awaits its message. The repair has ended those waits."""
+    for name in ("args_recv_info", "grad_recv_info"):
+        for receives in getattr(stage, name, {}).values():
+            for receive in receives:
+                if hasattr(receive, "take_buffer") and receive.buffer is not None:
+                    receive.take_buffer()

@@ -284,6 +284,10 @@ class Stage(Model):
     def members(self) -> Team:
         return team_of(self.item.group)
 
+    def forget_iteration(self) -> bool:
+        pipelining.forget_receives(self.item)
+        return True
+
 
 class Schedule(Part):
     role = "model"
