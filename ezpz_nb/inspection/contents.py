@@ -17,11 +17,12 @@ import torch
 import xxhash
 
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.holdings import Held, Holdings, groups_of, is_a, is_model, is_optimizer
+from ezpz_nb.inspection.holdings import Held, Holdings, groups_of, innermost, is_a, is_model, is_optimizer
 from ezpz_nb.training.names import has_attributes
 
 SCALARS: tuple[Any, ...] = (bool, int, float, complex, str, bytes, bytearray, type(None), range, type(...))
 SEQUENCES = (list, tuple, collections.deque)
+_CONTAINERS = (*SEQUENCES, set, frozenset, np.ndarray)
 _SPELLED = (
     *(("datetime", name) for name in ("date", "time", "timedelta")),
     *(("decimal", "Decimal"), ("fractions", "Fraction"), ("pathlib", "PurePath"), ("uuid", "UUID")),
@@ -74,9 +75,8 @@ def is_transparent(kind: type) -> bool:
     slots = sum(len(vars(base).get("__slots__", ())) for base in kind.__mro__)
     is_python = all(base.__flags__ & copyreg._HEAPTYPE for base in kind.__mro__[:-1])  # type: ignore[attr-defined]
     fits = kind.__basicsize__ <= _Plain.__basicsize__ + _WORD * slots
-    return (
-        is_python and fits and (has_attributes(kind) or not kind.__dictoffset__)
-    ) or kind is types.SimpleNamespace
+    is_proxy = kind.__dictoffset__ and not has_attributes(kind)
+    return (is_python and fits and not is_proxy) or kind is types.SimpleNamespace
 
 
 class Contents:
@@ -105,11 +105,14 @@ class Contents:
             self._count(value, dict.__sizeof__(value) if is_a(value, dict) else 0)
             found = {spelled(key) or self.digest(key, depth): self.digest(each, depth) for key, each in items}
         elif (whole := self._undivided(value, depth)) is not None:
-            return {"": whole}
+            found = {"": whole}
+            if not is_a(value, _CONTAINERS):  # a subclass of one may have attributes as well
+                return found
         else:
+            found = {}
             if not is_transparent(type(value)):
                 self.unread = self.unread or f"a {type(value).__name__} cannot be compared"
-            found = {name: self.digest(each, depth) for name, each in attributes(value).items()}
+        found.update({name: self.digest(each, depth) for name, each in attributes(value).items()})
         return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
 
     def digest(self, value: Any, depth: int) -> str:
@@ -169,6 +172,10 @@ class Contents:
         }
         if all(stage is None for *_, stage in modules):
             found["layers"] = digest_of([(path, type(each).__name__) for path, each, _ in modules])
+            unwrapped = {path: each for path, each, _ in modules}  # a wrapper knows its rank
+            found["settings"] = digest_of(
+                [_numbers(vars(each), but="training") for each in unwrapped.values()]
+            )
             found["training mode"] = digest_of([vars(each).get("training") for _, each, _ in modules])
         return found
 
@@ -181,12 +188,12 @@ class Contents:
         stages = sorted({held.stage for held in trained} - {None})  # type: ignore[type-var]
         if stages or holdings.is_spread(optimizer) or any(held.value().is_split for held in trained):
             # Which entries a rank has depends on its shards, so each counts as one.
-            self.shards.append(
-                ((stages, [held.value().region() for held in trained], [held.name for held in state]), "")
-            )
+            own = stages, [held.value().region() for held in trained], [held.name for held in state]
+            self.shards.append((own, ""))
             self._tensors(state, apart=True)
             return found
-        return {**found, "state": self._tensors(state, named=False)}
+        counts = sorted(_numbers(each) for each in innermost(optimizer).state.values() if type(each) is dict)
+        return {**found, "state": digest_of(self._tensors(state, named=False), counts)}
 
     def _tensors(self, tensors: Iterable[Held], apart: bool = False, named: bool = True) -> str:
         found = [(held.name if named else "", self._tensor(held, apart)) for held in tensors]
@@ -215,6 +222,14 @@ class Contents:
         self._known.setdefault(id(value), (value, ""))
 
 
+def _numbers(entries: dict[Any, Any], but: str = "") -> str:
+    """Spell the public entries that are plain values, such as a dropout's rate."""
+    public = {
+        key: each for key, each in entries.items() if type(key) is str and key[:1] != "_" and key != but
+    }
+    return repr(sorted((key, text) for key, each in public.items() if (text := spelled(each))))
+
+
 def is_table(value: Any) -> bool:
     return any(
         type(value) is getattr(sys.modules.get("pandas"), name, None) for name in ("DataFrame", "Series")
@@ -230,7 +245,9 @@ def _inside(value: Any) -> Any:
         return gc.get_referents(value)  # it may be empty
     if kind is types.CodeType:
         return value.co_code, value.co_names, value.co_consts
-    if kind in (types.MethodType, staticmethod, classmethod):
+    if kind is types.MethodType:
+        return value.__func__, value.__self__
+    if kind in (staticmethod, classmethod):
         return [value.__func__]
     if kind is functools.partial:
         return value.func, value.args, value.keywords
@@ -242,8 +259,10 @@ def _inside(value: Any) -> Any:
         return value.__qualname__, {
             k: v for k, v in members.items() if type(v) is not types.MemberDescriptorType
         }
-    if kind in (types.ModuleType, types.BuiltinFunctionType):
-        return [value.__name__]
+    if kind is types.BuiltinFunctionType:
+        return value.__name__, value.__self__
+    if issubclass(kind, types.ModuleType):
+        return [vars(value).get("__name__")]
     if kind is slice:
         return value.start, value.stop, value.step
     if kind is torch.Generator:

@@ -144,6 +144,17 @@ def linear(value):
     return module
 
 
+def with_attribute(value, n):
+    value.n = n
+    return value
+
+
+def counted(n):
+    optimizer = torch.optim.SGD([weight := torch.ones(1)], 0.1)
+    optimizer.state[weight]["step"] = n
+    return optimizer
+
+
 KINDS = [
     *(float, str, bool, Config, Slotted, cycle, linear),
     lambda n: 10**5000 + n,
@@ -169,6 +180,13 @@ KINDS = [
     lambda n: torch.Generator().manual_seed(n),
     lambda n: linear(0).train(bool(n)),
     lambda n: torch.optim.SGD(linear(0).parameters(), 0.1 + n),
+    lambda n: torch.nn.Sequential(torch.nn.Dropout(n / 2)),
+    lambda n: with_attribute(collections.OrderedDict(), n),
+    lambda n: with_attribute(type("Rows", (list,), {})(), n),
+    lambda n: np.ma.masked_equal([0, 1], n),
+    lambda n: linear(n).forward,
+    lambda n: [n].append,
+    counted,
     lambda n: eval(f"lambda: {n}"),
     lambda n: lambda: n,
 ]

@@ -19,6 +19,10 @@ from ezpz_nb.training.tensors import local
 from ezpz_nb.training.updates import Guard
 
 
+def _forms(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(each.shape, each.dtype) for each in tensors]
+
+
 class _Copy:
     """An optimizer's parameters and state on the host, where there is more room than on a device."""
 
@@ -36,9 +40,7 @@ class _Copy:
             return False
         tensors = map(local, reading.tensors_among([*part.parameters(), *values]))
         self._tensors = list(filter(reading.has_memory, tensors))
-        if [(each.shape, each.dtype) for each in self._tensors] != [
-            (each.shape, each.dtype) for each in self._saved
-        ]:
+        if _forms(self._tensors) != _forms(self._saved):
             self._saved = []
             if 2 * sharers * sum(map(reading.size_of, self._tensors)) > available_memory():
                 return False
@@ -96,10 +98,10 @@ class Rollback(Guard):
     def _check_parameters(self, part: Any) -> None:
         """What was excused, such as a scaler's overflow, must not have reached them."""
         finder = self._finder
+        if not (finder.has_excused or finder.is_scaled):
+            return
         with finder.pause():
-            for tensor in floats_among(
-                map(local, part.parameters() if finder.has_excused or finder.is_scaled else ())
-            ):
+            for tensor in floats_among(map(local, part.parameters())):
                 if not is_finite(tensor):
                     phase = "from gradients that had overflowed" if finder.is_scaled else "in its parameters"
                     raise finder.alarm(Finding(f"{finder.update}.step", Range.of(tensor), [], None, phase))
