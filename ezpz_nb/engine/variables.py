@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,17 @@ class Variables:
 
     def list_shards(self, wanted: requests.Wanted) -> list[ShardView]:
         found, values = self._shards(wanted), self._values(wanted)
+        shards = [(variable, shard_of(source)) for variable, source in found]
+        if any(
+            shard.start is None for _, shard in shards
+        ):  # they will be gathered here, and not in the kernel
+            for name in wanted.names:
+                sizes = (
+                    math.prod(each.shape) * each.local.element_size()
+                    for owner, each in shards
+                    if owner == name
+                )
+                transfer.check_room(name, sum(sizes))
         holdings = Holdings(self._namespace)
         names = {
             reading.place_of(held.value().local): held.name
@@ -57,7 +69,7 @@ class Variables:
                 "placement": shard.placement,
                 "team": teams(shard.team),
             }
-            for variable, shard in ((variable, shard_of(source)) for variable, source in found)
+            for variable, shard in shards
         ]
 
     def help_gather(self, wanted: requests.Wanted) -> None:

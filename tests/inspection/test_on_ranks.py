@@ -168,6 +168,15 @@ def test_nothing_that_was_looked_at_is_kept_alive(lab):
         on_ranks(lab, "gc.enable()")
 
 
+@needs_fsdp
+def test_a_partial_sum_is_not_gathered_on_a_rank_without_room(lab):
+    code = """from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+vast = DTensor.from_local(torch.ones(1).expand(10**13), init_device_mesh('cpu', (2,)), [Partial()])"""
+    on_ranks(lab, code)
+    assert "`vast` needs 40000.0 GB" in lab.fail("%ezpz_pull vast").error
+    assert_collectives_work(lab)
+
+
 def test_replicas_that_differ_stand_out(lab):
     build(lab, "ddp")
     on_ranks(lab, "step(); net[2].bias.data[0] += 1e-6 * rank")
