@@ -13,7 +13,7 @@ from ezpz_nb.compat import dispatch
 from ezpz_nb.dist import randomness
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.deepspeed_private import is_engine
-from ezpz_nb.inspection.watchdog import Ended, TooSlow, Watchdog
+from ezpz_nb.inspection.watchdog import TooSlow, Watchdog
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_kind, is_partitioned
 
@@ -62,7 +62,7 @@ def evaluate(
     try:
         with torch.nn.modules.module.register_module_forward_pre_hook(refuse_wrapper), _same_draws(still):
             return watchdog.run(work, seconds)
-    except (Communicates, Ended, EzpzError):
+    except (Communicates, EzpzError):
         raise
     except TooSlow:
         raise UsageError(f"`{expression}` took over {seconds:.0f} s: compute it in a cell.") from None

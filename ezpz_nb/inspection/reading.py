@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+
+from ezpz_nb.protocol.inspection import joint_norm
+from ezpz_nb.transfer.tensors import view_of
 
 _CHUNK = 1 << 18  # elements: the second pass over them finds them in the cache
 _LEAST_SQUARES = 1e-24  # below this, float32 may have lost some of them
@@ -85,9 +87,9 @@ def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _feed(summary: Any, chunk: torch.Tensor) -> None:
-    # Tensor.numpy() would forbid resizing the storage for good, and FSDP resizes.
     host = chunk.cpu()
-    summary.update((ctypes.c_ubyte * (len(host) * host.element_size())).from_address(host.data_ptr()))
+    start = host.storage_offset() * host.element_size()
+    summary.update(view_of(host.untyped_storage())[start : start + len(host) * host.element_size()])
 
 
 def digest(tensor: torch.Tensor) -> str:
@@ -123,7 +125,7 @@ def measure(tensor: torch.Tensor) -> tuple[str, float, int]:
         not_finite += count
     for chunk in (chunk for part in others for chunk in _chunks(part)):
         _feed(summary, chunk)
-    return summary.hexdigest(), math.nan if any(map(math.isnan, norms)) else math.hypot(*norms), not_finite
+    return summary.hexdigest(), joint_norm(norms), not_finite
 
 
 def _measure_chunk(chunk: torch.Tensor) -> tuple[float, int]:

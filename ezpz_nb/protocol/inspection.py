@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -76,3 +77,8 @@ class ShardView(Region):
     dtype: str
     placement: str
     team: str  # the ranks that hold it between them
+
+
+def joint_norm(norms: Sequence[float]) -> float:
+    """The norm of a whole, from those of its parts. `hypot` alone lets an infinity hide a NaN."""
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)

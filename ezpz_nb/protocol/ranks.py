@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
 
 from ezpz_nb.protocol.errors import UsageError
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def group_ranks(items: Mapping[int, Item], key: Callable[[Item], Key]) -> dict[Key, list[int]]:
+    """Return the ranks by the key of their items."""
+    groups: dict[Key, list[int]] = {}
+    for rank, item in items.items():
+        groups.setdefault(key(item), []).append(rank)
+    return groups
 
 
 def format_ranks(ranks: Iterable[int], most: int | None = None) -> str:

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from ezpz_nb.protocol.inspection import Memory
+from ezpz_nb.protocol.inspection import Memory, joint_norm
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.views.regions import Block, format_shape
 from ezpz_nb.views.text import format_bytes, format_count, format_number, plain, text_table
@@ -78,7 +78,7 @@ class Node:
 def _total(norms: Sequence[Any]) -> str:
     if not norms or None in norms:
         return ""
-    return format_number(math.nan if any(map(math.isnan, norms)) else math.hypot(*norms))
+    return format_number(joint_norm(norms))
 
 
 def _grow(path: str, entries: list[tuple[list[str], Tensor]], modules: Mapping[str, str]) -> list[Node]:

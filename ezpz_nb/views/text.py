@@ -55,6 +55,12 @@ def name_ranks_briefly(ranks: Collection[int]) -> str:
     return f"{len(ranks):,} ranks: {listed[:_RANKS_WIDTH].rpartition(',')[0]},…"
 
 
+def format_rank_groups(groups: Sequence[Sequence[int]]) -> str:
+    """Return `0,2-3 | 1`."""
+    named = [format_ranks(each, 6) for each in groups[:4]]
+    return " | ".join([*named, *[f"{len(groups) - 4} more"] * (len(groups) > 4)])
+
+
 def name_values(values: Iterable[float]) -> str:
     """Return `NaN or inf`, for values that are not finite."""
     found = set(map(format_number, values))

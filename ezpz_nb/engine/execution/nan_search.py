@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,19 +28,14 @@ _PLUMBING = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (tor
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_plumbing(code: CodeType) -> bool:
-    return code.co_filename.startswith(_PLUMBING)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(code: CodeType) -> bool:
-    return not _is_plumbing(code) and not stacks.is_library(code.co_filename)
+def _is_users(file: str) -> bool:
+    return not file.startswith(_PLUMBING) and not stacks.is_library(file)
 
 
 def _find_line() -> Callable[[], str]:
     """No frame is kept, since it would keep its tensors."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code):
+    while frame is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return functools.partial(stacks.describe_code, frame.f_code, frame.f_lineno) if frame else str
 
@@ -71,6 +66,6 @@ def _trim(error: BaseException) -> None:
     entries = list(tracebacks.entries(error.__traceback__))
     if not any(each.tb_frame.f_code.co_filename.startswith(_SEARCH) for each in entries):
         return
-    kept = [each for each in entries if not _is_plumbing(each.tb_frame.f_code)]
+    kept = [each for each in entries if not each.tb_frame.f_code.co_filename.startswith(_PLUMBING)]
     for entry, following in zip(kept, [*kept[1:], None]):
         entry.tb_next = following

@@ -33,9 +33,8 @@ class Finding:
     phase: str
     verb: str = "gave"
     node: int | None = None  # autograd's, in a backward pass
-    status: str = (
-        "alarm"  # or meant, scaled (a loss scaler's overflow), or suspect (its node may yet mask it)
-    )
+    # Or meant, scaled (a loss scaler's overflow), or suspect (its node may yet mask it).
+    status: str = "alarm"
     cause: Finding | None = None  # where the infinities among its inputs came from
     is_older: bool = False  # an input was so already, and no operator of this cell made it so
 
@@ -82,20 +81,13 @@ class Wording:
         module = modules[-1]
         roots = [(name, value) for name, value in names.variables(self._namespace) if is_model(value)]
         roots += [(type(modules[0]).__name__, modules[0])]
-        paths = []
+        paths: dict[tuple[bool, bool, int], str] = {}  # by their merit
         for order, (name, root) in enumerate(roots):
             inside = list(self._holdings.modules(root))
-            paths += [
-                (
-                    root is modules[0],
-                    order < len(roots) - 1,
-                    len(inside),
-                    ".".join(filter(None, [name, path])),
-                )
-                for path, each, _ in inside
-                if each is module
-            ]
-        best = max(paths, key=lambda each: (each[1], each[0], each[2]), default=("",))[-1]
+            merit = order < len(roots) - 1, root is modules[0], len(inside)
+            for path in (path for path, each, _ in inside if each is module):
+                paths.setdefault(merit, ".".join(filter(None, [name, path])))
+        best = paths[max(paths)] if paths else ""
         return f"{best} ({type(module).__name__})".strip()
 
     def _name(self, storage: int) -> str:

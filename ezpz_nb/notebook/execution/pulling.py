@@ -20,7 +20,7 @@ from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.inspection import ShardView
 from ezpz_nb.protocol.ranks import name_ranks, parse_ranks
-from ezpz_nb.protocol.replies import LOGS, UPDATES, Ticket
+from ezpz_nb.protocol.replies import LOGS, UPDATES
 from ezpz_nb.views import regions
 
 _NAMED_GAPS = 6
@@ -134,11 +134,10 @@ class _Pull:
 
     def _fetch(self, rank: int, shards: Any) -> dict[str, Any] | None:
         ranks, offer = self._ranks, requests.Offer(**vars(self._wanted), local=self._local, shards=shards)
+        helpers = ranks.state.alive if shards == "gather" else ()
+        helping = dict.fromkeys(helpers, requests.HelpGather(**vars(self._wanted)))
         try:
-            if shards == "gather":
-                ticket = exchange.run(ranks, _gather(ranks, rank, offer, self._wanted))
-            else:
-                ticket = exchange.ask(ranks, [rank], offer)[rank]
+            ticket = exchange.run(ranks, _ask_each(ranks, {**helping, rank: offer}))[rank]
             return transfer.fetch(ticket, 1, self._arrival) if ticket else None
         finally:
             exchange.tell(ranks, [rank], requests.Discard())
@@ -202,17 +201,11 @@ def _team(text: str, size: int) -> frozenset[int]:
     return frozenset(parse_ranks(text, size))
 
 
-async def _ask_each(ranks: Ranks, asked: Mapping[int, requests.OfferShards]) -> dict[int, Ticket]:
+async def _ask_each(ranks: Ranks, asked: Mapping[int, requests.Request[Any]]) -> dict[int, Any]:
+    """One piece of the owner's work, so that Stop cannot leave only some ranks in a collective."""
     return await ranks.ask_each(asked).all(UNTIL_STOPPED)
 
 
 async def _repair(ranks: Ranks) -> None:
     ranks.change.damaged(Damage(None, False, ()))
     await repair_if_due(ranks)
-
-
-async def _gather(ranks: Ranks, rank: int, offer: requests.Offer, wanted: requests.Wanted) -> Ticket | None:
-    """One piece of the owner's work, so that Stop cannot leave only some ranks in the collective."""
-    helpers = dict.fromkeys(ranks.state.alive, requests.HelpGather(**vars(wanted)))
-    asked: dict[int, Any] = {**helpers, rank: offer}
-    return (await ranks.ask_each(asked).all(UNTIL_STOPPED))[rank]

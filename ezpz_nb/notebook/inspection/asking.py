@@ -9,11 +9,10 @@ from typing import Generic
 
 from ezpz_nb.notebook.execution import exchange
 from ezpz_nb.notebook.execution.holding import ANY_CLOCK
-from ezpz_nb.notebook.inspection.grouping import group
 from ezpz_nb.notebook.ranks.client import Ranks, Replies
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import LOGS, UPDATES
 from ezpz_nb.protocol.requests import Request, Value
 from ezpz_nb.views.text import name_ranks_briefly
@@ -49,7 +48,7 @@ def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Value]]) -> Ans
         if absent
     ]
     errors = {rank: error for rank, error in sorted(replies.errors.items()) if rank not in dead}
-    failed = [f"On {name_ranks_briefly(who)}: {error}" for error, who in group(errors, str).items()][:4]
+    failed = [f"On {name_ranks_briefly(who)}: {error}" for error, who in group_ranks(errors, str).items()][:4]
     if not replies.values:
         raise UsageError(failed[0] if failed else f"No rank can answer. {' '.join(notes)}")
     notes += failed + [_RUNNING] * (not still)

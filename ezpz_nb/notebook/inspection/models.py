@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ezpz_nb.notebook.inspection.asking import Answers
-from ezpz_nb.notebook.inspection.grouping import group, name_groups
-from ezpz_nb.protocol.inspection import ObjectView, Piece, TensorView
-from ezpz_nb.protocol.ranks import format_ranks
+from ezpz_nb.protocol.inspection import ObjectView, Piece, TensorView, joint_norm
+from ezpz_nb.protocol.ranks import format_ranks, group_ranks
 from ezpz_nb.views import regions
 from ezpz_nb.views.models import Model, Tensor
-from ezpz_nb.views.text import name_ranks_briefly
+from ezpz_nb.views.text import format_rank_groups, name_ranks_briefly
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def merge(expression: str, answers: Answers[ObjectView]) -> Model:
             modules.update({prefix + path: kind for path, kind in each["modules"].items()})
     return Model(
         expression,
-        " or ".join(list(group(answers.values, lambda each: each["type"]))[:3]),
+        " or ".join(list(group_ranks(answers.values, lambda each: each["type"]))[:3]),
         [_tensor(key[0], views, answers) for key, views in found.items()],
         modules,
         {rank: each["memory"] for rank, each in answers.values.items()},
@@ -65,9 +64,8 @@ def _tensor(name: str, views: Mapping[int, TensorView], answers: Answers[ObjectV
             count = f"{whole.not_finite:,} {kind}{'s' * (whole.not_finite > 1)}"
             problems.append(f"{count} not finite, on {name_ranks_briefly(whole.spoilt)}")
         if whole and whole.differing:
-            problems.append(
-                f"{'replicas' if kind == 'value' else 'gradients'} differ: {name_groups(whole.differing)}"
-            )
+            what = "replicas" if kind == "value" else "gradients"
+            problems.append(f"{what} differ: {format_rank_groups(whole.differing)}")
     if value.missing and first["value"]:
         problems.append(f"missing: {regions.spell('', flat, value.missing)}")
     sizes = {math.prod(view["value"]["size"]) for view in views.values() if view["value"]}
@@ -105,14 +103,16 @@ def _tensor(name: str, views: Mapping[int, TensorView], answers: Answers[ObjectV
 def _join(view: TensorView, pieces: Mapping[int, Piece]) -> _Whole:
     is_partial = any(piece["start"] is None and math.prod(piece["size"]) for piece in pieces.values())
     flat = any(piece["flat"] for piece in pieces.values())
-    holders = {block: who for block, who in group(pieces, regions.block).items() if regions.volume(block)}
+    holders = {
+        block: who for block, who in group_ranks(pieces, regions.block).items() if regions.volume(block)
+    }
     missing = [] if is_partial else regions.missing(view["shape"], flat, holders)
     read = {rank: piece for rank, piece in pieces.items() if piece["digest"]}
-    copies = (group({r: read[r]["digest"] for r in who if r in read}, str) for who in holders.values())
+    copies = (group_ranks({r: read[r]["digest"] for r in who if r in read}, str) for who in holders.values())
     differing = next((sorted(each.values(), key=len, reverse=True) for each in copies if len(each) > 1), [])
     is_read = bool(pieces) and len(read) == len(pieces)
     norms = [pieces[who[0]]["norm"] or 0.0 for who in holders.values()]
-    norm = math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
+    norm = joint_norm(norms)
     count = sum(max(pieces[rank]["not_finite"] or 0 for rank in who) for who in holders.values())
     return _Whole(
         holders,

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ezpz_nb.notebook.inspection.asking import Answers
-from ezpz_nb.notebook.inspection.grouping import group, name_groups
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.inspection import VariableView
-from ezpz_nb.protocol.ranks import format_ranks
+from ezpz_nb.protocol.ranks import format_ranks, group_ranks
+from ezpz_nb.views.text import format_rank_groups
 from ezpz_nb.views.variables import Listing, Variable
 
 _MOST_VALUES, _MOST_PARTS = 8, 4
@@ -50,14 +50,16 @@ def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]
         more = [f"{len(groups) - _MOST_VALUES} more values"] * (len(groups) > _MOST_VALUES)
         note = "; ".join(filter(None, [note, *more]))
     elif len(groups) > 1:
-        note = "; ".join(filter(None, [note, f"{len(groups)} versions, on ranks {name_groups(groups)}"]))
-    shapes = group(views, lambda view: None if view["shape"] is None else tuple(view["shape"]))
+        note = "; ".join(
+            filter(None, [note, f"{len(groups)} versions, on ranks {format_rank_groups(groups)}"])
+        )
+    shapes = group_ranks(views, lambda view: None if view["shape"] is None else tuple(view["shape"]))
     abouts = {view["about"] for view in views.values()}
     sizes = [view["bytes"] for view in views.values() if view["bytes"] is not None]
     first = next(iter(views.values()))
     return Variable(
         name=name,
-        type=" or ".join(list(group(views, lambda view: view["type"]))[:3]),
+        type=" or ".join(list(group_ranks(views, lambda view: view["type"]))[:3]),
         shape=next(iter(shapes)) if len(shapes) == 1 else None,
         device=_devices({device for view in views.values() for device in view["devices"]}),
         bytes=max(sizes, default=None),
@@ -79,9 +81,9 @@ def _verdict(views: Mapping[int, VariableView]) -> tuple[str, str, list[list[int
     """Return the word, a note on it, and the ranks that agree, the largest group first."""
     unread = next(filter(None, (view["unread"] for view in views.values())), "")
     read = {rank: view for rank, view in views.items() if view["digests"] or not view["unread"]}
-    if len(kinds := group(views, lambda view: view["type"])) > 1 and len(read) < len(views):
+    if len(kinds := group_ranks(views, lambda view: view["type"])) > 1 and len(read) < len(views):
         return "differs", "in type", list(kinds.values())
-    groups = list(group(read, lambda view: (view["type"], *sorted(view["digests"].items()))).values())
+    groups = list(group_ranks(read, lambda view: (view["type"], *sorted(view["digests"].items()))).values())
     if len(groups) > 1:
         groups.sort(key=len, reverse=True)
         examples = [read[each[0]]["digests"] for each in groups]
@@ -90,13 +92,13 @@ def _verdict(views: Mapping[int, VariableView]) -> tuple[str, str, list[list[int
         where = ", ".join([*parts[:_MOST_PARTS], *["…"] * (len(parts) > _MOST_PARTS)])
         return "differs", "in type" if len(kinds) > 1 else where and f"in {where}", groups
     sharded = {rank: view["shards"] for rank, view in views.items() if view["shards"]}
-    for holders in group(sharded, lambda shards: shards[0]).values():
-        if len(copies := group({rank: sharded[rank][1] for rank in holders}, str)) > 1:
+    for holders in group_ranks(sharded, lambda shards: shards[0]).values():
+        if len(copies := group_ranks({rank: sharded[rank][1] for rank in holders}, str)) > 1:
             return "differs", "in copies of one shard", list(copies.values())
     return "sharded" if sharded else "not compared" if unread else "same", unread, [list(views)]
 
 
 def _devices(devices: set[str]) -> str:
     """`cuda` stands for `cuda:0` and `cuda:1`."""
-    kinds = group(dict(enumerate(listed := sorted(devices))), lambda device: device.partition(":")[0])
+    kinds = group_ranks(dict(enumerate(listed := sorted(devices))), lambda device: device.partition(":")[0])
     return ", ".join(kind if len(each) > 1 else listed[each[0]] for kind, each in kinds.items())

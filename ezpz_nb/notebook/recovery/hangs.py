@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from ezpz_nb.notebook.recovery.probing import Probes, counts_of
 from ezpz_nb.protocol.collective_counts import ranks_ahead
-from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
 
 _MAX_PLACES = 12
@@ -15,9 +15,7 @@ NO_ANSWER = "no answer; compiled code may be holding the GIL"
 
 def by_ranks(texts: Mapping[int, str]) -> list[tuple[str, str]]:
     """Group equal texts, as pairs such as ("ranks 0-2", text), lowest rank first."""
-    groups: dict[str, list[int]] = {}
-    for rank in sorted(texts):
-        groups.setdefault(texts[rank], []).append(rank)
+    groups = group_ranks(dict(sorted(texts.items())), str)
     return [(name_ranks(ranks), text) for text, ranks in groups.items()]
 
 
