@@ -13,7 +13,7 @@ from typing import Any
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.state_dir import read_versioned, state_home
 
-VERSION = 1
+VERSION = 2
 
 _FIELD_TYPES = {
     "name": (str, "text"),
@@ -23,6 +23,11 @@ _FIELD_TYPES = {
     "cpu_bind": (dict, "an object of ranks per node and bindings"),
     "interface": (str, "text"),
     "env": (dict, "an object of variables and text values"),
+    "queue": (str, "text"),
+    "account": (str, "text"),
+    "gpus_per_node": (int, "a whole number"),
+    "directives": (list, "a list of lines for the scheduler"),
+    "setup": (list, "a list of shell commands"),
 }
 
 
@@ -35,6 +40,12 @@ class Machine:
     cpu_bind: Mapping[str, str] = field(default_factory=dict)  # --cpu-bind of PALS or srun, by ranks per node
     interface: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)  # defaults for the ranks
+    # For the jobs that are submitted from such a host:
+    queue: str | None = None
+    account: str | None = None
+    gpus_per_node: int | None = None
+    directives: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
 
     def matches(self, hostname: str, environ: Mapping[str, str]) -> bool:
         by_host = not self.hosts or any(_fits(hostname, pattern) for pattern in self.hosts)
@@ -78,4 +89,6 @@ def _machine(entry: Any, where: str) -> Machine:
         negative = isinstance(value, int) and value < 0
         if type(value) is not kind or negative or not all(isinstance(item, str) for item in items):
             raise UsageError(f"{where}: {key!r} should be {description}.")
-    return Machine(**{**given, "hosts": tuple(given.get("hosts", ()))})
+    return Machine(
+        **{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    )

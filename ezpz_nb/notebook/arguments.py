@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from ezpz_nb.job import attach_launcher_args
 from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments
+from ezpz_nb.job.schedulers.request import JobRequest, add_job_arguments
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.profile import PROFILERS
@@ -73,6 +74,7 @@ def cluster_parser() -> Parser:
         "name", nargs="?", metavar="NAME", help="for attach: which kept cluster; for save and restore: a path"
     )
     add_launch_arguments(parser)
+    add_job_arguments(parser)
     add("--backend", default="ddp", metavar="B", help="ddp (default), deepspeed or horovod")
     for flag, kind in (("--tp", "tensor"), ("--pp", "pipeline"), ("--cp", "context")):
         add(flag, type=int, default=1, metavar="N", help=f"ranks in each {kind}-parallel group")
@@ -110,7 +112,8 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         "autosave",
         "final_save",
     )
-    return Settings(LaunchOptions.from_args(arguments), **{name: getattr(arguments, name) for name in names})
+    given = {name: getattr(arguments, name) for name in names}
+    return Settings(LaunchOptions.from_args(arguments), **given, job=JobRequest.from_args(arguments))
 
 
 def cell_parser() -> Parser:

@@ -1,6 +1,6 @@
-"""The ipyparallel controller, cut down to one process: `python -m ezpz_nb.notebook.controller FOLDER IP`.
+"""The ipyparallel controller in one process: `python -m ezpz_nb.notebook.controller FOLDER IP [KERNEL_IP]`.
 
-Every use of the controller's private parts is here.
+The ranks reach it at the first address, and the kernel at the second. Every use of the controller's private parts is here.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ class _Controller(app.IPController):
         self.loop.start()
 
 
-def main(folder: Path, address: str) -> None:
+def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
     if not zmq.has("curve"):
         raise StartError("This pyzmq was built without CurveZMQ: install its wheel with pip.")
     if missing := [name for name in _OVERRIDDEN if not hasattr(app.IPController, name)]:
@@ -96,6 +96,7 @@ def main(folder: Path, address: str) -> None:
         db_class="ipyparallel.controller.dictdb.NoDB",
         broadcast_scheduler_depth=0,
         engine_ip=address,
+        client_ip=for_kernel,
         location=address,
         registration_timeout=FIRST_HEARTBEAT_SECONDS,
     )
@@ -106,4 +107,4 @@ def main(folder: Path, address: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

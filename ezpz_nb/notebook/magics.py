@@ -12,7 +12,6 @@ from ezpz_nb.notebook import arguments
 from ezpz_nb.notebook.frontend import completion, panel, queueing
 from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.notebook.snapshots.lineage import list_snapshots
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import working_dir
@@ -53,8 +52,12 @@ class EzpzMagics(Magics):
             raise UsageError("--recovery belongs to %ezpz_cluster doctor. A cluster recovers by default.")
         if flags.keep_variables and action != "restart":
             raise UsageError("--keep-variables belongs to %ezpz_cluster restart.")
+        if settings.job and action == "doctor":
+            raise UsageError(
+                "%ezpz_cluster doctor checks this host or its job, and submits none: drop --time."
+            )
         if flags.dry_run:
-            print(starting.plan_for(settings).describe())
+            print(cluster.describe_start(settings))
         elif action == "start":
             cluster.start_with(settings)
         elif action == "restart":

@@ -63,6 +63,9 @@ class NotebookCluster(Cluster):
             cell.reported = True
             coordinator.ranks.owner.post(lambda: coordinator.interrupt(cell, unattended=True))
 
+    def describe_start(self, settings: Settings) -> str:
+        return starting.plan_for(settings).describe()
+
     def show_status(self) -> None:
         status = self.status(refresh=True)
         if not status.ranks and (waiting := kept.mention()):

@@ -26,13 +26,20 @@ def which(program: str, environ: Mapping[str, str]) -> str | None:
     return shutil.which(program, path=environ.get("PATH", os.defpath))
 
 
-def ask(argv: Sequence[str], environ: Mapping[str, str], timeout: float | None = None) -> Answer | None:
-    """Return None if the program is missing or does not answer in time."""
+def ask(
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    timeout: float | None = None,
+    question: str | None = None,
+    cwd: str | None = None,
+) -> Answer | None:
+    """Return None if the program is missing or does not answer in time. `question` is its input."""
     try:
         process = subprocess.Popen(
             argv,
             env=environ,
-            stdin=subprocess.DEVNULL,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL if question is None else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -43,7 +50,7 @@ def ask(argv: Sequence[str], environ: Mapping[str, str], timeout: float | None =
         return None
     with process:
         try:
-            out, err = process.communicate(timeout=timeout or TIMEOUT)
+            out, err = process.communicate(question, timeout=timeout or TIMEOUT)
         except subprocess.TimeoutExpired:
             return None
         finally:

@@ -91,6 +91,7 @@ class Lab:
         self.env = {"PATH": SYSTEM_PATH, "SLURM_CONF": str(self.root / "slurm.conf")}
         self.holders = {}
         self.pids = {}
+        self.login_is_blocked = False
 
     def __enter__(self):
         try:
@@ -160,7 +161,23 @@ class Lab:
         for host, address in ADDRESSES.items():
             self.set_cable(host, plugged=True)
             self.set_own_address(host, address)
+        self.block_login(False)
         self.cancel_jobs()
+
+    def block_login(self, blocked):
+        """Refuse the connections that compute hosts open to the login host, but for Slurm's own."""
+        if blocked == self.login_is_blocked:
+            return
+        self.login_is_blocked, verb = blocked, "add" if blocked else "del"
+        # A socket that is about to connect has no port of its own yet.
+        rules = ["dport 6817 lookup main", "sport 1-65534 lookup main", "prohibit"]
+        for host in ("n1", "n2"):
+            for address in (ADDRESSES["login"], f"{SECOND_NETWORK}10"):
+                lines = (
+                    f"rule {verb} pref {n + 1} to {address} ipproto tcp {rule}"
+                    for n, rule in enumerate(rules)
+                )
+                self._ip(host, *lines)
 
     def new_socket_path(self):
         return Path(tempfile.mkdtemp(dir=self.root), "socket")

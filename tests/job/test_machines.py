@@ -56,7 +56,7 @@ def test_a_bad_entry_is_named(site, entry, message):
 
 def test_a_newer_list_is_refused(site):
     with pytest.raises(UsageError, match="upgrade"):
-        machine_for("a", machine_list(site, version=2))
+        machine_for("a", machine_list(site, version=3))
 
 
 @pytest.fixture

@@ -61,6 +61,12 @@ class JobStatus:
     end_time: float | None = None
     waiting: str | None = None  # "pending" or "suspended", for a job that does not run but may yet
     cause: str | None = None  # of its end
+    # The rest is known only of a job that was looked up by its name, and is in the scheduler's own words.
+    job_id: str | None = None
+    state: str | None = None
+    reason: str | None = None  # for waiting
+    start_time: str | None = None  # an estimate
+    exceeds_limits: bool = False  # the reason is one that waiting seldom cures
 
     @property
     def finished(self) -> bool:

@@ -91,10 +91,10 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def attach_launcher_args(words: Sequence[str]) -> list[str]:
-    """Join `--launcher-args` to its value, which argparse would otherwise take for a flag."""
+    """Join `--launcher-args` and `--scheduler-args` to their values, which argparse would take for flags."""
     joined: list[str] = []
     for word in words:
-        if joined[-1:] == ["--launcher-args"]:
+        if joined[-1:] in (["--launcher-args"], ["--scheduler-args"]):
             joined[-1] += f"={word}"
         else:
             joined.append(word)

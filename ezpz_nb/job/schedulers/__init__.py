@@ -13,12 +13,24 @@ from ezpz_nb.job.schedulers.lsf import Lsf
 from ezpz_nb.job.schedulers.pbs import Pbs
 from ezpz_nb.job.schedulers.slurm import Slurm
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.programs import which
 
 SCHEDULERS = (Slurm(), Pbs(), Cobalt(), Lsf())  # the first that finds a job wins
 
 
 def scheduler_of(allocation: Allocation) -> Scheduler:
     return next((each for each in SCHEDULERS if each.name == allocation.scheduler), Scheduler())
+
+
+def batch_scheduler(environ: Mapping[str, str]) -> Scheduler:
+    """Return the one that takes jobs here. Slurm comes first, because it also brings a qsub and a bsub."""
+    for scheduler in SCHEDULERS:
+        if scheduler.batch_command and which(scheduler.batch_command[0], environ):
+            return scheduler
+    raise UsageError(
+        "No scheduler takes jobs here: sbatch, qsub and bsub are all missing from PATH. "
+        "Use a login node; or, to run on this machine, leave out --nodes and --time."
+    )
 
 
 def find_job(environ: Mapping[str, str]) -> Allocation | None:

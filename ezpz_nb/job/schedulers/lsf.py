@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostfile import parse_hosts, read_hostfile
-from ezpz_nb.job.schedulers.base import Scheduler
+from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, Order, Scheduler
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ask
 
@@ -21,6 +22,9 @@ class Lsf(Scheduler):
     markers = ("LSB_MCPU_HOSTS", "LSB_HOSTS")
     prefixes = ("LSB_", "LSF_", "CSM_ALLOCATION_ID")
     nodefile_is_hostfile = False  # it may start with a launch node
+    batch_command = ("bsub",)
+    cancel_command = "bkill"
+    directive = "#BSUB"
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get(self.job_id_variable)
@@ -47,9 +51,37 @@ class Lsf(Scheduler):
             return JobStatus(running=False)
         if not (answer and answer.ok and answer.out.split()):
             return JobStatus()
-        left = re.search(r"([0-9]+):([0-9]+)", answer.out)  # hours and minutes
-        end = time.time() + int(left[1]) * 3600 + int(left[2]) * 60 if left else None
-        state = answer.out.split()[0]
-        if state in ("PEND", "PSUSP", "WAIT", "PROV"):
-            return JobStatus(False, end, "pending")
-        return JobStatus(state == "RUN", end, "suspended" if "SUSP" in state else None)
+        return _status(answer.out.split()[0], answer.out)
+
+    def job_flags(self, order: Order) -> tuple[list[list[str]], list[list[str]]]:
+        request, tasks = order.request, order.tasks_per_node or 1
+        minutes = -(-request.seconds // 60)
+        asked = [["-n", str(request.nodes * tasks)], ["-R", f"span[ptile={tasks}]"]]
+        asked += [["-gpu", f"num={request.gpus_per_node}"] if request.gpus_per_node else ["-x"]]
+        asked = [] if order.mentions("-nnodes") else asked  # IBM's CSM takes that, and refuses these
+        asked += [["-W", f"{minutes // 60}:{minutes % 60:02}"]]
+        asked += [[flag, value] for flag, value in (("-P", request.account), ("-q", request.queue)) if value]
+        fixed = [["-J", order.name], ["-o", order.output], ["-rn"]]
+        return asked, fixed + [["-w", f"ended({order.after})"]] * bool(order.after)
+
+    def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
+        return next(iter(re.findall(r"Job <([0-9]+)>", output)), None), {}
+
+    def look_up(self, name: str, environ: Mapping[str, str]) -> JobStatus:
+        columns = "jobid stat time_left estimated_start_time pend_reason delimiter='|'"
+        answer = ask(["bjobs", "-a", "-noheader", "-J", name, "-o", columns], environ, QUEUE_SECONDS)
+        row = re.search(r"(?m)^([0-9]+)\|(.*?)\|(.*?)\|(.*?)\|(.*)$", answer.out) if answer else None
+        if not row:
+            is_unknown = answer and re.search("is not found|No .*job found", answer.err + answer.out)
+            return JobStatus(False if is_unknown else None)
+        job_id, state, left, start, reason = (text.strip(" -") for text in row.groups())
+        status = replace(_status(state, left), job_id=job_id, state=state)
+        return replace(status, reason=reason or None, start_time=start or None) if status.waiting else status
+
+
+def _status(state: str, time_left: str) -> JobStatus:
+    left = re.search(r"([0-9]+):([0-9]+)", time_left)  # hours and minutes
+    end = time.time() + int(left[1]) * 3600 + int(left[2]) * 60 if left else None
+    if state in ("PEND", "PSUSP", "WAIT", "PROV"):
+        return JobStatus(False, end, "pending")
+    return JobStatus(state == "RUN", end, "suspended" if "SUSP" in state else None)

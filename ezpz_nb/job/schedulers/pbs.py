@@ -9,13 +9,13 @@ import re
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostfile import parse_hosts
 from ezpz_nb.job.hosts.hostlist import same_host
-from ezpz_nb.job.schedulers.base import Scheduler
+from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, Order, Scheduler
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ask, parse_duration
 
@@ -31,6 +31,8 @@ class Job:
     owner: str
     hosts: tuple[str, ...]
     seconds_left: int | None
+    comment: str | None = None
+    estimated_start: str | None = None
 
 
 class Pbs(Scheduler):
@@ -40,6 +42,9 @@ class Pbs(Scheduler):
     nodefile_variable = "PBS_NODEFILE"
     prefixes = ("PBS_",)
     nodefile_proves_running = True  # it goes with the job, and qstat may ask another server than the job's
+    batch_command = ("qsub",)
+    cancel_command = "qdel"
+    directive = "#PBS"
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get(self.job_id_variable)
@@ -57,10 +62,54 @@ class Pbs(Scheduler):
         jobs = _qstat([job_id], environ) if job_id else None
         if jobs is None:
             return JobStatus()
-        job = _matching(jobs, str(job_id))
-        if job is None or job.state != "R":
-            return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state) if job else None)
-        return JobStatus(True, None if job.seconds_left is None else time.time() + job.seconds_left)
+        return _status(_matching(jobs, str(job_id)))
+
+    def job_flags(self, order: Order) -> tuple[list[list[str]], list[list[str]]]:
+        request, tasks = order.request, order.tasks_per_node
+        chunk = f":ngpus={request.gpus_per_node}" * bool(request.gpus_per_node)
+        chunk += f":ncpus={tasks}:mpiprocs={tasks}" * bool(tasks)
+        resources = {
+            "select": f"{request.nodes}{chunk}",
+            "place": "scatter" if request.gpus_per_node else "scatter:excl",
+            "walltime": request.clock,
+        }
+        asked = [
+            ["-l", f"{name}={value}"]
+            for name, value in resources.items()
+            if not order.mentions(f"(-l)?{name}=")
+        ]
+        asked += [[flag, value] for flag, value in (("-A", request.account), ("-q", request.queue)) if value]
+        fixed = [
+            ["-N", order.name],
+            ["-o", order.output],
+            ["-j", "oe"],
+            ["-S", "/bin/bash"],
+            ["-r", "n"],
+            ["-V"],
+        ]
+        return asked, fixed + [["-W", f"depend=afterany:{order.after}"]] * bool(order.after)
+
+    def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
+        return next(reversed(re.findall(r"(?m)^([0-9]+(?:\.\S+)?)\s*$", output)), None), {}
+
+    def look_up(self, name: str, environ: Mapping[str, str]) -> JobStatus:
+        selected = ask(["qselect", "-u", getpass.getuser(), "-N", name], environ, QUEUE_SECONDS)
+        if not selected or not selected.ok:
+            return JobStatus()
+        jobs = _qstat(ids, environ) if (ids := selected.out.split()) else []
+        if not jobs:
+            return JobStatus(None if jobs is None else False)
+        job = jobs[0]
+        status = replace(_status(job), job_id=job.id, state=job.state)
+        return (
+            replace(status, reason=job.comment, start_time=job.estimated_start) if status.waiting else status
+        )
+
+
+def _status(job: Job | None) -> JobStatus:
+    if job is None or job.state != "R":
+        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state) if job else None)
+    return JobStatus(True, None if job.seconds_left is None else time.time() + job.seconds_left)
 
 
 def running_jobs(environ: Mapping[str, str]) -> list[Job]:
@@ -119,7 +168,7 @@ def _parse_json(text: str) -> dict[str, dict[str, Any]] | None:
 
 def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(record)
-    for group in ("Resource_List", "resources_used"):
+    for group in ("Resource_List", "resources_used", "estimated"):
         flat.update({f"{group}.{name}": value for name, value in record.get(group, {}).items()})
     return flat
 
@@ -144,4 +193,6 @@ def _job(job_id: str, record: Mapping[str, Any]) -> Job:
         owner=str(record.get("Job_Owner", "")).partition("@")[0],
         hosts=parse_hosts(",".join(dict.fromkeys(chunks))).names if chunks else (),
         seconds_left=None if limit is None else max(0, limit - used),
+        comment=record.get("comment"),
+        estimated_start=record.get("estimated.start_time"),
     )

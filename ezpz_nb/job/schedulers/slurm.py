@@ -1,7 +1,8 @@
-"""Slurm: the job's nodes, what it holds on each, and its state."""
+"""Slurm: the job's nodes, what it holds on each, its state, and how to ask for one."""
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -9,12 +10,18 @@ from dataclasses import replace
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostlist import expand_counts, expand_hostlist
-from ezpz_nb.job.schedulers.base import Scheduler
+from ezpz_nb.job.schedulers.base import PLAIN_WORD, QUEUE_SECONDS, Order, Scheduler
+from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import Answer, ask, parse_duration
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps keep the job's own task counts
 _JOB_NAMES = ("SLURM_JOBID", "SLURM_NODELIST", "SLURM_NETWORK", "SLURM_WORKING_CLUSTER", "SLURM_HET_SIZE")
+_FILTERS = ("SQUEUE_", "SCANCEL_")  # a user's SQUEUE_PARTITION, say, would hide the job
+# sbatch prefers these variables, after SBATCH_, to a script's head.
+_SET_BY_US = ("TIMELIMIT", "JOB_NAME", "OUTPUT", "ERROR", "EXPORT", "REQUEUE", "WAIT", "ARRAY_INX")
+# Unless a site enforces its limits at submission, such a job is accepted and waits for ever.
+_BEYOND_LIMITS = r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|\w+PerJob"
 _LIVE_STATES = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING")
 _WAITING_STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"), "pending"),
@@ -37,6 +44,9 @@ class Slurm(Scheduler):
     markers = ("SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     prefixes = ("SLURM_JOB_", "SLURM_CONF", "SLURM_SUBMIT_", "SLURM_ARRAY_", "SLURM_CLUSTER")
     gpu_variables = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+    batch_command = ("sbatch", "--parsable")
+    cancel_command = "scancel"
+    directive = "#SBATCH"
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
@@ -104,14 +114,11 @@ class Slurm(Scheduler):
         return {name: environ[name] for name in sorted(names) if name in environ}
 
     def status(self, job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
-        answer = _squeue(job_id, environ, "--states=all", "--format=%T %L") if job_id else None
+        answer = _squeue(job_id, environ, "--states=all", "--format=%T %L %r") if job_id else None
         if answer and "Invalid job id" in answer.err:
             return JobStatus(running=False)
         if answer and answer.ok:
-            state, _, left = answer.out.strip().partition("\n")[0].partition(" ")
-            seconds = parse_duration(left) if state in _LIVE_STATES else None
-            end_time = None if seconds is None else time.time() + seconds
-            return JobStatus(state in _LIVE_STATES, end_time, _WAITING_STATES.get(state), _CAUSES.get(state))
+            return _status(*answer.out.strip().partition("\n")[0].split(" ", 2))
         end = environ.get("SLURM_JOB_END_TIME", "")
         return JobStatus(end_time=float(end) if end.isdecimal() and int(end) else None)
 
@@ -142,11 +149,83 @@ class Slurm(Scheduler):
             found.append(tuple(expand_hostlist(nodelist)))
         return tuple(found)
 
+    def job_flags(self, order: Order) -> tuple[list[list[str]], list[list[str]]]:
+        request = order.request
+        # Left to itself, Slurm may give one core of each node, and none of its GPUs.
+        is_part = request.gpus_per_node or order.mentions(
+            r"--(gres|gpus|cpus|exclusive|oversubscribe)|-[Gcs]"
+        )
+        asked = {
+            "nodes": request.nodes,
+            "time": request.clock,
+            "account": request.account,
+            "partition": request.queue,
+            "gpus-per-node": request.gpus_per_node,
+            "ntasks-per-node": None if order.mentions("--ntasks|-n") else order.tasks_per_node,
+        }
+        fixed = {
+            "dependency": order.after and f"afterany:{order.after}",
+            "job-name": order.name,
+            "output": order.output.replace("%", "%%"),
+            "export": "ALL",
+        }
+        first, last = (
+            [[f"--{name}={value}"] for name, value in each.items() if value] for each in (asked, fixed)
+        )
+        return first + [["--exclusive"]] * (not is_part), [*last, ["--no-requeue"]]
+
+    def quote(self, word: str) -> str:
+        if PLAIN_WORD.fullmatch(word) or not word.isprintable():
+            return super().quote(word)
+        return '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", word))
+
+    def submit_environment(self, environ: Mapping[str, str], request: JobRequest) -> dict[str, str]:
+        given = {
+            "ACCOUNT": request.account,
+            "PARTITION": request.queue,
+            "GPUS_PER_NODE": request.gpus_per_node,
+        }
+        ours = [*_SET_BY_US, *filter(given.get, given)]
+        overriding = {f"SBATCH_{name}" for name in ours}
+        return {name: value for name, value in environ.items() if name not in overriding}
+
+    def unfiltered(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in environ.items() if not name.startswith(_FILTERS)}
+
+    def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
+        found = re.findall(r"(?m)^([0-9]+)(?:;(\S+))?\s*$", output)  # a site's wrapper may say more
+        job_id, cluster = found[-1] if found else (None, "")
+        return job_id, {"SLURM_CLUSTERS": cluster} if cluster else {}
+
+    def look_up(self, name: str, environ: Mapping[str, str]) -> JobStatus:
+        chosen = [f"--name={name}", f"--user={os.getuid()}", "--all", "--states=all"]
+        command = ["squeue", "--noheader", *chosen, "--format=%i|%T|%L|%S|%r"]
+        if not (answer := ask(command, self.unfiltered(environ), QUEUE_SECONDS)) or not answer.ok:
+            return JobStatus()
+        if not (row := re.search(r"(?m)^(\S+?)\|(.*?)\|(.*?)\|(.*?)\|(.*)$", answer.out)):
+            return JobStatus(running=False)
+        job_id, state, left, start, reason = row.groups()
+        status = replace(_status(state, left, reason), job_id=job_id, state=state)
+        if not status.waiting:
+            return status
+        start_time = None if start in ("N/A", "Unknown") else start
+        return replace(
+            status,
+            reason=None if reason == "None" else reason,
+            start_time=start_time,
+            exceeds_limits=bool(re.match(_BEYOND_LIMITS, reason)),
+        )
+
+
+def _status(state: str, left: str = "", reason: str = "") -> JobStatus:
+    seconds = parse_duration(left) if state in _LIVE_STATES else None
+    end_time = None if seconds is None else time.time() + seconds
+    cause = _CAUSES.get("TIMEOUT" if (state, reason) == ("COMPLETING", "TimeLimit") else state)
+    return JobStatus(state in _LIVE_STATES, end_time, _WAITING_STATES.get(state), cause)
+
 
 def _squeue(job_id: str, environ: Mapping[str, str], *flags: str) -> Answer | None:
-    # A user's SQUEUE_PARTITION or SQUEUE_USERS would hide the job.
-    unfiltered = {name: value for name, value in environ.items() if not name.startswith("SQUEUE_")}
-    return ask(["squeue", "--noheader", f"--jobs={job_id}", *flags], unfiltered)
+    return ask(["squeue", "--noheader", f"--jobs={job_id}", *flags], Slurm().unfiltered(environ))
 
 
 def _details(job: Allocation, environ: Mapping[str, str]) -> str:

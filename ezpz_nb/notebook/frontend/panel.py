@@ -23,7 +23,6 @@ from ezpz_nb.notebook.frontend.panel_variables import PanelVariables
 from ezpz_nb.notebook.frontend.routing import Router
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.output.target import Bundle, Output, current_output, divert_output
-from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
 from ezpz_nb.protocol.status import ClusterStatus
 
@@ -160,7 +159,7 @@ class _Panel:
             raise UsageError(f"Start takes flags such as -n 4, not {parsed.name!r}.")
         settings = arguments.settings_from(parsed)
         if parsed.dry_run:
-            current_output().write(starting.plan_for(settings).describe())
+            current_output().write(self._cluster.describe_start(settings))
         else:
             self._cluster.start_with(settings)
             self._started_with = flags.strip()

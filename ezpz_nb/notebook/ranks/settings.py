@@ -9,6 +9,7 @@ from typing import Any
 from ezpz_nb.dist import check_parallel_sizes, normalize_backend
 from ezpz_nb.dist.seeds import read_seed
 from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -25,6 +26,7 @@ class Settings:
     recovery: bool = True
     autosave: float = 0.0  # minutes
     final_save: bool = True
+    job: JobRequest | None = None  # to submit, unless the kernel is in one
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", normalize_backend(self.backend))
@@ -61,4 +63,5 @@ class Settings:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Settings:
-        return cls(**{**fields, "launch": LaunchOptions(**fields["launch"])})
+        job = JobRequest(**fields["job"]) if fields.get("job") else None
+        return cls(**{**fields, "launch": LaunchOptions(**fields["launch"]), "job": job})
