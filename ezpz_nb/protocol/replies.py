@@ -114,9 +114,24 @@ class Progress(TypedDict):
     bytes: int  # of the latest save or restore
 
 
+class Endpoint(TypedDict):
+    """Where a process listens for a transfer."""
+
+    host: str
+    folder: str | None  # of a socket for those on that host
+    url: str | None  # for the others
+    key: str | None
+
+
 class Ticket(TypedDict):
     """Where packed variables can be fetched."""
 
-    url: str
-    key: str | None
+    endpoint: Endpoint
     parcels: Sequence[Any]
+
+
+class Listening(TypedDict):
+    """Where a rank listens in a push, if it does."""
+
+    kernel: Endpoint | None
+    takers: Endpoint | None

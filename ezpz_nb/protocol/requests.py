@@ -15,8 +15,10 @@ from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import (
     Completions,
     Contents,
+    Endpoint,
     Greeting,
     HoldPoint,
+    Listening,
     Progress,
     Restored,
     Ticket,
@@ -314,9 +316,27 @@ class HelpGather(Wanted, Request[None]):
 
 
 @dataclass
-class Stage(Request[None]):
-    ticket: Ticket
+class Expect(Request[Listening]):
+    """Make room for a push. Only the kernel dials its hop, since ranks may be unable to reach its host."""
+
+    parcels: list[Any]
     sharers: int  # the ranks of one host, which share its memory
+    local: bool
+    is_first: bool  # it takes the bytes from the kernel
+    has_takers: bool
+
+
+@dataclass
+class Stage(Request[None]):
+    """Take the bytes from the rank `sender` or the kernel, pass them on to `takers`, and unpack them."""
+
+    sender: int | None
+    source: Endpoint | None
+    takers: list[int]
+
+
+class CancelPush(Request[None]):
+    """End a `Stage` that waits for other ranks."""
 
 
 class Commit(Request[list[str]]):

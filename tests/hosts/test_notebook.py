@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +38,34 @@ def allocate(lab, *flags):
     granted = lab.run("login", "salloc", "--nodes=2", "--no-shell", *flags).stderr
     job = re.search(r"Granted job allocation ([0-9]+)", granted)[1]
     return job, {"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "n[1-2]"}
+
+
+def copies_on_cables(lab, kernel):
+    """Push to all ranks, and return how often the variable went each way through each cable, if at all."""
+
+    def counters():
+        found = {}
+        for host, pid in lab.pids.items():
+            for name, *row in map(str.split, Path(f"/proc/{pid}/net/dev").read_text().splitlines()):
+                if name in ("eth0:", "eth1:"):
+                    found[f"{host} {name} in"], found[f"{host} {name} out"] = int(row[0]), int(row[8])
+        return found
+
+    make = "__import__('random').Random(0).randbytes(20_000_000)"
+    before = counters()
+    kernel.run(f"noise = {make}\n%ezpz_push noise")
+    copies = {cable: round((count - before[cable]) / 20e6, 1) for cable, count in counters().items()}
+    kernel.run(f"%distributed assert noise == {make}")
+    return {cable: count for cable, count in copies.items() if count}
+
+
+def test_a_push_crosses_each_cable_once_and_the_kernel_needs_only_the_gateways_network(lab, tmp_path):
+    with kernel_on(lab, "login", tmp_path) as kernel:
+        start(kernel, "--hosts n1:2,n2:2 --interface eth1 --env EZPZ_NB_GATEWAY=10.44.0.11")
+        hops = ("login eth0: out", "n1 eth0: in", "n1 eth1: out", "n2 eth1: in")
+        assert copies_on_cables(lab, kernel) == dict.fromkeys(hops, 1)
+        kernel.run("%ezpz_cluster stop")
+    lab.wait_until_idle()
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
@@ -101,6 +130,9 @@ class TestAPbsNodefileOverSsh:
         assert kernel.value("back == (3, data)")
         assert b"SENT BY GLOO" in frames
         assert b"CONFIDENTIAL" not in frames and bytes(range(256)) not in frames
+
+    def test_a_push_begins_on_the_kernels_host(self, kernel, running_lab):
+        assert copies_on_cables(running_lab, kernel) == {"n1 eth0: out": 1, "n2 eth0: in": 1}
 
     def test_a_killed_kernel_leaves_nothing_on_any_host(self, kernel, running_lab):
         kernel.run(

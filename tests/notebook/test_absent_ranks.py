@@ -64,25 +64,26 @@ def test_stop_in_a_transfer_changes_nothing(nb, tmp_path, magic, kind):
 def test_a_stopped_push_leaves_no_traceback_for_a_later_cell(nb, tmp_path):
     nb.run(f"{SLOW.format(str(tmp_path))}\nitem = 1")
     # Keeps the ranks from fetching until the notebook has given up.
-    slow_fetch = "transfer.fetch = lambda *arguments: linger() or fetch(*arguments)"
+    slow_fill = "Receiver.fill = lambda *arguments: linger() or fill(*arguments)"
     on_ranks(
         nb,
-        f"{SLOW.format(str(tmp_path))}\nfrom ezpz_nb import transfer; fetch = transfer.fetch; {slow_fetch}",
+        f"{SLOW.format(str(tmp_path))}\nfrom ezpz_nb.transfer import Receiver; fill = Receiver.fill; {slow_fill}",
     )
     try:
         cell = nb.send("%ezpz_push item")
         eventually((tmp_path / "began").exists)
         stop(nb, cell)
     finally:
-        after = nb.send(f"open({str(tmp_path / 'go')!r}, 'w').close()\n%distributed transfer.fetch = fetch")
+        after = nb.send(f"open({str(tmp_path / 'go')!r}, 'w').close()\n%distributed Receiver.fill = fill")
     assert nb.finish(after).text + nb.run("import gc, time; time.sleep(0.3); gc.collect();").text == ""
 
 
 @pytest.mark.parametrize("address", [None, "127.0.0.1"])
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_receiver_does_not_wait_for_a_sender_that_has_gone(address, begun):
-    offer = transfer.Offer(transfer.pack({"x": 1}, ["x"]), address)
-    offer.ticket["parcels"][0][2].append(1)  # a second piece, at which the sender falls silent
+    offer = transfer.Offer(transfer.pack({"x": 1}, ["x"]))
+    ticket = offer.listen(address)
+    ticket["parcels"][0][2].append(1)  # a second piece, at which the sender falls silent
 
     class Stalling(list):
         def __getitem__(self, index):
@@ -95,7 +96,7 @@ def test_a_receiver_does_not_wait_for_a_sender_that_has_gone(address, begun):
     if not begun:
         offer.close()
     with pytest.raises(EzpzError, match="The sender has gone"):
-        transfer.fetch(offer.ticket)
+        transfer.fetch(ticket)
 
 
 def test_a_push_names_the_rank_that_it_skips(nb):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import socket
 import sys
 import threading
 import uuid
@@ -20,9 +21,10 @@ from ezpz_nb.notebook.output.target import Output, current_output
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
-from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import LOGS
 from ezpz_nb.protocol.requests import Request, Value
+from ezpz_nb.transfer.packing import Parcel
 
 STEP_SECONDS = 60.0
 
@@ -40,6 +42,13 @@ def run(ranks: Ranks, work: Coroutine[Any, Any, Value]) -> Value:
 
 def ask(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> dict[int, Value]:
     return run(ranks, ranks.call(chosen, request, UNTIL_STOPPED))  # the variables may be of any size
+
+
+def ask_each(ranks: Ranks, asked: Mapping[int, Request[Any]]) -> dict[int, Any]:
+    async def work() -> dict[int, Any]:  # in one piece, so that Stop cannot leave some ranks unasked
+        return await ranks.ask_each(asked).all(UNTIL_STOPPED)
+
+    return run(ranks, work())
 
 
 def tell(ranks: Ranks, chosen: Iterable[int], request: Request[Any]) -> None:
@@ -99,18 +108,17 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
     """Set the variables on every rank that can take them, or on none."""
     state, arrived = ranks.state, False
     free = state.free
-    sharers = max(Counter(state.members[rank].host for rank in free).values(), default=1)
     terms = transfer.Terms(functools.cache(lambda: _names_on_all(ranks, free)))
     try:
         parcels = transfer.pack(values, list(values), terms, vars(sys.modules["__main__"]))
-        offer = transfer.Offer(parcels, ranks.transport.address)
-        with contextlib.closing(offer), at_one_step(ranks, free, clocks=ANY_CLOCK):
+        with at_one_step(ranks, free, clocks=ANY_CLOCK):
             try:
-                ask(ranks, free, requests.Stage(offer.ticket, sharers))
+                _stage(ranks, free, parcels)
                 arrived = True
                 ranks.owner.post(ranks.change.variables_set)
                 notices = ask(ranks, free, requests.Commit())
             except BaseException:  # a second commit does no harm, and the first may not have gone out
+                tell(ranks, free, requests.CancelPush())
                 tell(ranks, free, requests.Commit() if arrived else requests.Discard())
                 raise
         _mention(notices, output)
@@ -124,6 +132,34 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
                     "push again once %ezpz_cluster status shows all ranks idle.\n",
                     "stderr",
                 )
+
+
+def _stage(ranks: Ranks, free: Sequence[int], parcels: Sequence[Parcel]) -> None:
+    """Send the bytes once, to a rank from which they spread to the others."""
+    hosts = {rank: ranks.state.members[rank].host for rank in free}
+    senders = transfer.senders(hosts, socket.gethostname())
+    takers = group_ranks(senders, lambda sender: sender)
+    (first,) = takers[None]
+    sharers, local = max(Counter(hosts.values()).values()), ranks.transport.address is None
+    expect = functools.cache(functools.partial(requests.Expect, transfer.sizes_of(parcels), sharers, local))
+    try:
+        listening = ask_each(ranks, {rank: expect(rank == first, rank in takers) for rank in free})
+        stages = {
+            rank: requests.Stage(
+                sender, None if sender is None else listening[sender]["takers"], takers.get(rank, [])
+            )
+            for rank, sender in senders.items()
+        }
+        with contextlib.closing(transfer.Offer(parcels)) as offer:
+            offer.dial(listening[first]["kernel"])
+            ask_each(ranks, stages)
+    except UsageError:
+        if not (lost := {rank: death for rank, death in ranks.state.dead.items() if rank in hosts}):
+            raise
+        raise UsageError(
+            f"The push lost {name_ranks(lost)}: the process {lost[min(lost)].cause}. "
+            "Nothing was changed. Push again to reach the other ranks."
+        ) from None
 
 
 def _names_on_all(ranks: Ranks, chosen: Iterable[int]) -> set[str]:

@@ -13,7 +13,7 @@ from ezpz_nb import transfer
 from ezpz_nb.notebook.execution import exchange
 from ezpz_nb.notebook.execution.holding import ANY_CLOCK
 from ezpz_nb.notebook.output.target import current_output
-from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
+from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.state import Damage
 from ezpz_nb.notebook.recovery.repair import repair_if_due
 from ezpz_nb.protocol import requests
@@ -137,8 +137,8 @@ class _Pull:
         helpers = ranks.state.alive if shards == "gather" else ()
         helping = dict.fromkeys(helpers, requests.HelpGather(**vars(self._wanted)))
         try:
-            ticket = exchange.run(ranks, _ask_each(ranks, {**helping, rank: offer}))[rank]
-            return transfer.fetch(ticket, 1, self._arrival) if ticket else None
+            ticket = exchange.ask_each(ranks, {**helping, rank: offer})[rank]
+            return transfer.fetch(ticket, self._arrival) if ticket else None
         finally:
             exchange.tell(ranks, [rank], requests.Discard())
 
@@ -168,7 +168,7 @@ class _Pull:
             for giver, each in entries.items()
         }
         try:
-            for giver, ticket in exchange.run(ranks, _ask_each(ranks, asked)).items():
+            for giver, ticket in exchange.ask_each(ranks, asked).items():
                 for entry, piece in zip(entries[giver], transfer.fetch(ticket)["shards"]):
                     shard = shards[giver][entry]
                     target = wholes[entry].view(-1) if shard["flat"] else wholes[entry]
@@ -199,11 +199,6 @@ class _Pull:
 @functools.lru_cache(maxsize=64)
 def _team(text: str, size: int) -> frozenset[int]:
     return frozenset(parse_ranks(text, size))
-
-
-async def _ask_each(ranks: Ranks, asked: Mapping[int, requests.Request[Any]]) -> dict[int, Any]:
-    """One piece of the owner's work, so that Stop cannot leave only some ranks in a collective."""
-    return await ranks.ask_each(asked).all(UNTIL_STOPPED)
 
 
 async def _repair(ranks: Ranks) -> None:

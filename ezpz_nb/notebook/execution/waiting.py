@@ -65,15 +65,19 @@ def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
     return cell.outcome
 
 
-def _go_on_if_restarting(coordinator: Coordinator, cell: Cell) -> None:
+def kernel_is_restarting() -> bool:
     """Jupyter interrupts a kernel just before it asks it to shut down, and that is no Stop."""
-    if not cell.is_kept or cell.stopped_at or not hasattr(current_shell(), "kernel"):
-        return
+    if not hasattr(current_shell(), "kernel"):
+        return False
     deadline = time.monotonic() + _SHUTDOWN_SECONDS
     with contextlib.suppress(KeyboardInterrupt):
         while not is_shutting_down() and time.monotonic() < deadline:
             time.sleep(0.01)
-    if is_shutting_down() and coordinator.accepted(cell):
+    return is_shutting_down()
+
+
+def _go_on_if_restarting(coordinator: Coordinator, cell: Cell) -> None:
+    if cell.is_kept and not cell.stopped_at and kernel_is_restarting() and coordinator.accepted(cell):
         raise EzpzError(
             "The kernel is shutting down, and the cell goes on: %ezpz_cluster attach finds it."
         ) from None

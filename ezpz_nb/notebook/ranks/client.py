@@ -18,7 +18,7 @@ from ezpz_nb.notebook.ranks.owner import Owner
 from ezpz_nb.notebook.ranks.state import Beating, ClusterState, Member, Silent, Transitions
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Died, Event, Finished, Reply, Vitals, WidgetMessage, WidgetText
-from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.requests import CloseGroups, Hello, Interrupt, Message, RepeatEnd, Request, Value
 
@@ -30,7 +30,7 @@ class Transport(Protocol):
     """The way to some ranks: processes behind a controller, or the tests' ranks in this process."""
 
     directory: Path  # for logs
-    address: str | None  # where ranks reach the kernel's host; None if they are all on it
+    address: str | None  # None if the kernel and all ranks share a host
 
     def listen(self, deliver: Deliver) -> None:
         """Pass on each rank's events, in order, from any thread. A death is an event too."""
@@ -42,6 +42,9 @@ class Transport(Protocol):
 
     def job_ending(self, deaths: int) -> str:
         """Say that the job is over, if that is why so many ranks are dead."""
+
+    def next_job(self) -> str:
+        """Say how to go on after that."""
 
     def report(self) -> str:
         """What the launcher has written."""
@@ -132,8 +135,8 @@ class Ranks:
     def ask_each(self, asked: Mapping[int, Request[Value]]) -> Replies[Value]:
         """Like `ask`, with a request of its own for each rank."""
         identity, replies = self._expect(asked)
-        for rank in sorted(replies.waiting):
-            self.transport.send([rank], asked[rank].message(identity))
+        for alike in group_ranks({rank: asked[rank] for rank in sorted(replies.waiting)}, id).values():
+            self.transport.send(alike, asked[alike[0]].message(identity))
         return replies
 
     def _expect(self, ranks: Iterable[int]) -> tuple[str, Replies[Any]]:
