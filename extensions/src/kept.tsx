@@ -10,7 +10,9 @@ import { Kept } from './protocol';
 async function shutDown(link: Link, { name, size }: Kept): Promise<void> {
   const { button } = await showDialog({
     title: `Shut down the kept ranks of ${link.notebook.title.label}?`,
-    body: `The variables on ${count(size, 'rank')} will be lost, and a cell that they run will end.`,
+    body: size
+      ? `The variables on ${count(size, 'rank')} will be lost, and a cell that they run will end.`
+      : 'Their job will be cancelled.',
     buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Shut Down' })],
     defaultButton: 0
   });
@@ -21,10 +23,11 @@ async function shutDown(link: Link, { name, size }: Kept): Promise<void> {
 
 function Card({ link, kept, canEnd }: { link: Link; kept: Kept; canEnd: boolean }): React.ReactElement {
   const whose = kept.ours ? 'this notebook' : (kept.notebook?.split('/').pop() ?? 'another kernel');
+  const what = kept.size ? count(kept.size, 'kept rank') : 'A kept job';
   const disabled = !link.can('attach');
   return (
     <section className="ezpz-card" aria-label="Kept ranks">
-      <strong title={kept.notebook ?? undefined}>{`${count(kept.size, 'kept rank')} of ${whose}`}</strong>
+      <strong title={kept.notebook ?? undefined}>{`${what} of ${whose}`}</strong>
       <div className="ezpz-name">{kept.name}</div>
       <dl>
         <dt>State</dt>

@@ -28,9 +28,10 @@ async function askAboutVariables(link: Link, action: Action): Promise<'keep' | '
         Dialog.okButton({ label: 'Keep Variables', actions: ['keep'] })
       ]
     : [Dialog.warnButton({ label })];
+  const job = link.report?.job && !canKeep ? ' Their job is given back.' : '';
   const { button } = await showDialog({
     title: `${canKeep ? 'Restart' : 'Shut down'} the ranks of ${link.notebook.title.label}?`,
-    body: `${cell}${variables} ${fate}. The notebook's own variables stay.`,
+    body: `${cell}${variables} ${fate}. The notebook's own variables stay.${job}`,
     buttons: [Dialog.cancelButton(), ...choices],
     defaultButton: canKeep ? 2 : 0
   });

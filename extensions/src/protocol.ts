@@ -56,7 +56,7 @@ export interface Taken {
   outdated: boolean;
 }
 
-/** A cluster that has outlived its kernel. Its state is null until its ranks have answered. */
+/** A cluster that has outlived its kernel. Its state is null until asked, and its size 0 while it is queued. */
 export interface Kept {
   name: string;
   size: number;
@@ -107,6 +107,8 @@ export interface Report {
   /** The flags, if the panel started these ranks. */
   started_with?: string | null;
   kept?: Kept[];
+  /** How the job stands that was submitted for the ranks. */
+  job?: string;
   /** Null without ranks, and absent if the kernel's release cannot list variables. */
   variables?: { pending: boolean; error: string | null; taken: Taken | null; list?: VariableList } | null;
 }

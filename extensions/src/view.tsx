@@ -150,6 +150,7 @@ function Cluster(props: Props): React.ReactElement {
         )}
       </div>
       <Controls {...props} />
+      {report?.job && report.job !== notice?.text && <p className="ezpz-job">{report.job}</p>}
       {hint && <p className="ezpz-hint">{hint}</p>}
       {report?.automatic && (
         <p className="ezpz-mode">

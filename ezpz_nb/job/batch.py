@@ -18,7 +18,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.job.hosts.allocation import SCHEDULER_NAMES, JobStatus
+from ezpz_nb.job.hosts.allocation import SCHEDULER_NAMES, Allocation, JobStatus
 from ezpz_nb.job.launch.environment import without_stale
 from ezpz_nb.job.machines import Machine, machine_for
 from ezpz_nb.job.schedulers import SCHEDULERS, batch_scheduler
@@ -113,7 +113,12 @@ class BatchJob:
 
     @property
     def withdrawn(self) -> bool:
-        return (self.folder / _WITHDRAWN).exists()
+        return os.path.exists(self.folder / _WITHDRAWN)
+
+    @property
+    def allocation(self) -> Allocation:
+        """Without its hosts, which only the job itself knows."""
+        return Allocation((), self.scheduler.name, self.job_id, variables=tuple(self.variables.items()))
 
     def __str__(self) -> str:
         return f"{SCHEDULER_NAMES[self.scheduler.name]} job {self.job_id or self.name}"

@@ -89,6 +89,5 @@ def _machine(entry: Any, where: str) -> Machine:
         negative = isinstance(value, int) and value < 0
         if type(value) is not kind or negative or not all(isinstance(item, str) for item in items):
             raise UsageError(f"{where}: {key!r} should be {description}.")
-    return Machine(
-        **{key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
-    )
+    given.update({key: tuple(value) for key, value in given.items() if isinstance(value, list)})
+    return Machine(**given)

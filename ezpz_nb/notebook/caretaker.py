@@ -18,6 +18,7 @@ from ezpz_nb.notebook.output.unattended import Unattended
 from ezpz_nb.notebook.ranks import attaching
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
+from ezpz_nb.notebook.ranks.head import Head
 from ezpz_nb.protocol.errors import CellError, EzpzError
 
 _POLL_SECONDS = 0.2
@@ -28,7 +29,7 @@ class _Caretaker(Cluster):
         divert_output(output := Unattended(folder.path))
         ranks, cell = self._new_ranks(), self._new_cell()
         cell.dashboard.TEXT_EVERY = math.inf  # a night's lines of metrics would bury what the cell prints
-        self._follow(ranks, cell, *attaching.connect(ranks, folder))
+        self._follow(ranks, cell, *attaching.connect(ranks, folder, Head()))
         while not folder.is_wanted():
             self._tell_of_end(output)
             time.sleep(_POLL_SECONDS)

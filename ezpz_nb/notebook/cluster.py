@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 import ezpz_nb
 from ezpz_nb.job.launch.options import LaunchOptions
-from ezpz_nb.job.launch.plan import LaunchPlan
+from ezpz_nb.job.schedulers.request import JOB_FLAGS, JobRequest
 from ezpz_nb.notebook import arguments, kept
 from ezpz_nb.notebook.execution import exchange, pulling, waiting
 from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
 from ezpz_nb.notebook.inspection import asking
+from ezpz_nb.notebook.launching import Start
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
+from ezpz_nb.notebook.nodes import Nodes
 from ezpz_nb.notebook.output.target import Notice, current_output
 from ezpz_nb.notebook.output.unattended import Unattended
-from ezpz_nb.notebook.ranks import attaching, starting
+from ezpz_nb.notebook.ranks import attaching
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
 from ezpz_nb.notebook.ranks.event_log import EventLog
@@ -34,7 +36,7 @@ from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.notebook.snapshots.autosave import Autosaver, mention_unasked
 from ezpz_nb.notebook.snapshots.lineage import Lineage
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, StartError, UsageError
+from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus
@@ -61,7 +63,8 @@ class Cluster:
             cluster.pull("x", rank=1)
 
     The arguments are the flags of `%ezpz_cluster start`. `launch` takes `ppn`, `hostfile`, `hosts`,
-    `launcher`, `launcher_args`, `interface`, `device`, `env`, `wrapper` and `start_timeout`.
+    `launcher`, `launcher_args`, `interface`, `device`, `env`, `wrapper` and `start_timeout`; and for a
+    job, `nodes`, `time`, `account`, `queue`, `gpus_per_node` and `scheduler_args`.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class Cluster:
         final_save: bool = True,
         **launch: Any,
     ) -> None:
+        job = JobRequest.from_flags(**{name: launch.pop(name, None) for name in JOB_FLAGS})
         self._settings = Settings(
             LaunchOptions(n, **launch),
             backend,
@@ -92,14 +96,20 @@ class Cluster:
             recovery,
             autosave,
             final_save,
+            job,
         )
+        self._nodes = Nodes()
         self._log, self._runs = EventLog(), SeenRuns()  # both outlive the ranks
         self._coordinator = Coordinator(Ranks(shared_owner(), self._log))  # each launch gets a new one
         self._lineage = Lineage()
         self._background: Cell | None = None  # the latest, until somebody waits for it
 
     def __enter__(self) -> Cluster:
-        return self.start()
+        try:
+            return self.start()
+        except BaseException:
+            self.stop()  # a job is held through a failed start
+            raise
 
     def __exit__(self, *_: object) -> None:
         self.stop()
@@ -110,34 +120,20 @@ class Cluster:
 
     def start(self) -> Cluster:
         """Start the ranks, unless they are running. It returns with all of them ready, or raises."""
+        self._forget_ended_job()
         if self._coordinator.ranks.state.phase != "running":
             self._start(self._settings)
             mention_unasked(current_output())
         return self
 
     def stop(self) -> None:
-        """End the ranks and every process that they started."""
-        coordinator, ranks = self._coordinator, self._coordinator.ranks
-        if ranks.state.phase != "running":
-            return
-        atexit.unregister(self._at_exit)
-        if cell := coordinator.active:
-            cell.reported = True
-        self._expect_end()
+        """End the ranks and every process that they started. A job that was submitted is given back."""
         try:
-            self._latest_runs()
-            ranks.owner.run(coordinator.shut_down())
+            self._stop_ranks()
         finally:
-            ranks.owner.post(ranks.change.stopped)
-            ranks.transport.end()
-            ranks.owner.call(ranks.disconnect)
-        for file in self._runs.lose_unwritten():
-            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
-
-    def _expect_end(self) -> None:
-        """The ranks are about to be ended, so their cell must not say that its variables are kept."""
-        if cell := self._coordinator.active:
-            cell.loses_variables = True
+            if said := self._nodes.release():
+                self._log.add("cluster", said)
+                current_output().write(f"{said}\n")
 
     def restart(self, keep_variables: bool = False) -> Cluster:
         """Replace the ranks with new ones, whatever state they are in."""
@@ -267,7 +263,7 @@ class Cluster:
         ranks = self._coordinator.ranks
         if refresh and ranks.state.phase == "running":
             ranks.owner.run(ranks.poll(ranks.state.free, requests.SendVitals(), _QUICK_ANSWER_SECONDS))
-        return ranks.state.status()
+        return self._nodes.add_job(ranks.state.status())
 
     def stacks(self) -> str:
         """Return where each rank is now, with equal stacks shown once."""
@@ -287,20 +283,73 @@ class Cluster:
         launcher = f"{ranks.transport.report()}\n\n" if ranks.state.size else ""
         return f"{launcher}Events ({system}):\n{events}"
 
+    def _forget_ended_job(self) -> None:
+        """So that a start gets a new one."""
+        self._require_touch()
+        if self._nodes.has_ended():
+            self._stop_ranks()
+
+    def _require_touch(self) -> None:
+        if self._is_cut_off():
+            raise UsageError(
+                "The kept ranks go on, but the connection to their job was lost: use Cluster.attach()."
+            )
+
+    def _is_cut_off(self) -> bool:
+        """Whether kept ranks may be going on in a job that this kernel lost touch with."""
+        is_kept = self._settings.keep and self._coordinator.ranks.state.phase == "running"
+        return bool(is_kept) and self._nodes.goes_on_unreached()
+
+    def _let_go(self) -> None:
+        """Leave kept ranks to their caretaker."""
+        ranks = self._coordinator.ranks
+        atexit.unregister(self._at_exit)
+        ranks.owner.call(ranks.disconnect)
+        self._nodes.leave()
+
+    def _stop_ranks(self) -> None:
+        coordinator, ranks = self._coordinator, self._coordinator.ranks
+        if ranks.state.phase != "running":
+            return
+        atexit.unregister(self._at_exit)
+        if cell := coordinator.active:
+            cell.reported = True
+        self._expect_end()
+        try:
+            self._latest_runs()
+            ranks.owner.run(coordinator.shut_down())
+        finally:
+            ranks.owner.post(ranks.change.stopped)
+            ranks.transport.end()
+            ranks.owner.call(ranks.disconnect)
+        for file in self._runs.lose_unwritten():
+            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
+
+    def _expect_end(self) -> None:
+        """The ranks are about to be ended, so their cell must not say that its variables are kept."""
+        if cell := self._coordinator.active:
+            cell.loses_variables = True
+
     def _restart(self, settings: Settings, keep_variables: bool) -> None:
         def replace() -> Ranks:
-            self.stop()
+            self._nodes.renew(settings, vacate=self._stop_ranks)
             self._start(settings)
             return self._coordinator.ranks
 
-        starting.check_start(settings)
+        self._require_touch()
+        self._nodes.check(settings)
         if not keep_variables:
             replace()
             return
         ranks, coordinator = self._require_ranks(), self._coordinator
-        if (size := starting.plan_for(settings).world_size) != ranks.state.size:
+        size, old = self._nodes.count_ranks(settings), self._settings
+        is_alike = (
+            settings.launch == old.launch and old.job and settings.job and old.job.is_as_large(settings.job)
+        )
+        if size != ranks.state.size and not (size is None and is_alike):
+            gives = f"give {size}" if size else "may give more or fewer"
             raise UsageError(
-                f"--keep-variables needs as many ranks as before, and these flags give {size}: "
+                f"--keep-variables needs as many ranks as before, and these flags {gives}: "
                 f"add -n {ranks.state.size}. Nothing was changed."
             )
         if cell := coordinator.active:
@@ -374,42 +423,28 @@ class Cluster:
             raise exchange.stopped() from None
 
     def _start(self, settings: Settings) -> None:
-        ranks, output, began = self._new_ranks(), current_output(), time.monotonic()
-        progress = Notice(output)
+        ranks = self._new_ranks()
 
-        def show_progress(plan: LaunchPlan, count: int) -> None:
-            if ranks.state.phase == "cancelling":
-                raise KeyboardInterrupt
-            progress.show(f"Starting: {count} of {plan.world_size} ranks", at_most_every=0.25)
+        def adopt() -> None:
+            if settings.keep:
+                ClusterDir(ranks.transport.directory).note_notebook(kept.this_notebook())
+            self._adopt(ranks, settings)
 
-        self._log.add("cluster", f"starting, with {settings.describe()}")
-        try:
-            ranks.owner.call(ranks.change.start_began)
-            plan, greetings = starting.start(ranks, settings, show_progress)
-        except BaseException as error:
-            ranks.owner.call(ranks.change.stopped)
-            # The command is in the log already, without the values of --env.
-            lines = [line for line in str(error).splitlines() if not line.startswith("Command: ")]
-            self._log.add("fault", "\n".join([f"the start ended with {type(error).__name__}", *lines]))
-            if isinstance(error, KeyboardInterrupt):
-                raise StartError("The start was stopped, and its processes have been ended.") from None
-            raise
-        if settings.keep:
-            ClusterDir(ranks.transport.directory).note_notebook(kept.this_notebook())
-        self._adopt(ranks, settings)
-        devices = "/".join(sorted({each["device"].partition(":")[0] for each in greetings.values()}))
-        backend, seconds = greetings[0]["backend"], time.monotonic() - began
-        progress.show(f"Cluster ready: {plan.summary()} ({devices}, {backend}), in {seconds:.1f} s.")
-        printed = (
-            line for each in greetings.values() for line in (*each["output"].splitlines(), *each["limits"])
-        )
-        for note in filter(None, (*plan.notes, "\n".join(dict.fromkeys(printed)))):
-            output.write(f"{note}\n")
+        Start(ranks, self._nodes, settings, current_output()).run(adopt)
 
     def _attach(self, name: str | None, to_end_it: bool = False) -> None:
-        folder = kept.choose(name).folder
+        chosen = kept.choose(name)
+        folder, head = chosen.folder, self._nodes.take_over(chosen, to_end_it)
+        if head is None:  # it has no ranks yet, or they are out of reach and about to be ended
+            if not to_end_it:
+                self._start(Settings.from_json(chosen.record["settings"]))
+            return
         ranks, cell, output = self._new_ranks(), self._new_cell(), current_output()
-        settings, greetings = attaching.attach(ranks, folder, Notice(output).show)
+        try:
+            settings, greetings = attaching.attach(ranks, folder, head, Notice(output).show)
+        except BaseException:
+            self._nodes.leave()
+            raise
         folder.note_notebook(kept.this_notebook())
         name, unattended = folder.path.name, Unattended(folder.path)
         self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")

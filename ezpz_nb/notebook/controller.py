@@ -1,6 +1,7 @@
 """The ipyparallel controller in one process: `python -m ezpz_nb.notebook.controller FOLDER IP [KERNEL_IP]`.
 
-The ranks reach it at the first address, and the kernel at the second. Every use of the controller's private parts is here.
+The ranks reach it at the first address, and the kernel at the second.
+Every use of the controller's private parts is here.
 """
 
 from __future__ import annotations

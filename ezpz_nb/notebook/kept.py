@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ezpz_nb.notebook.ranks import attaching
+from ezpz_nb.job.batch import BatchJob
+from ezpz_nb.notebook.ranks import allocating, attaching
 from ezpz_nb.notebook.ranks.client import Ranks
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process, job_folders
 from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.owner import shared_owner
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
@@ -20,6 +25,8 @@ from ezpz_nb.system.shell import current_shell
 from ezpz_nb.views.status import format_time_left
 
 _LOOK_SECONDS = 1.5
+_STANDINGS = {True: "is running", None: "was submitted"}
+_ended: set[str] = set()  # by the scheduler's word, which the panel must not ask for every second
 
 
 def this_notebook() -> dict[str, str | None]:
@@ -45,6 +52,16 @@ class KeptCluster:
         return len(self.record["members"])
 
     @property
+    def is_queued(self) -> bool:
+        """Whether its kernel went before its job began, so that it has no ranks yet."""
+        return not self.size
+
+    @property
+    def job(self) -> BatchJob | None:
+        """The one that was submitted for it."""
+        return BatchJob.open(Path(self.record["job"])) if self.record.get("job") else None
+
+    @property
     def notebook(self) -> str | None:
         return self.record.get("notebook", {}).get("path")
 
@@ -59,15 +76,51 @@ class KeptCluster:
         ends = self.folder.lease_end()
         return 60.0 * self.record["settings"]["keep"] if ends is None else max(0.0, ends - time.time())
 
+    def is_waiting(self) -> bool:
+        if not self.record["settings"]["keep"] or self.name in _ended:
+            return False
+        is_here = self.record["host"] == socket.gethostname()
+        if not self.record.get("job"):
+            return is_here and _is_unowned(self.folder, self.record["supervisor"])
+        if self.is_queued:
+            is_left = not self.folder.holder("owner") if is_here else self.folder.lease_end()
+            return bool(is_left and self.seconds_left)
+        try:
+            with self._head() as head:
+                return head.call(_is_unowned, self.folder, self.record["supervisor"])
+        except ContactLost:
+            return not self._has_ended() and self.is_ours
+        except UsageError:  # its job's folder has been removed
+            return False
+
+    def _has_ended(self) -> bool:
+        """Ask the scheduler. A job that was killed has left its cluster's record behind."""
+        if not (job := self.job) or not (status := job.status()).finished:
+            return False
+        _ended.add(self.name)
+        if status.job_id or job.host == socket.gethostname():  # else it may be another machine's
+            self.folder.retire()
+        return True
+
+    @contextlib.contextmanager
+    def _head(self) -> Iterator[Head]:
+        job = self.job
+        with allocating.gateway_of(job, _LOOK_SECONDS) if job else contextlib.nullcontext(Head()) as head:
+            yield head
+
     def state(self) -> str:
         """Ask the ranks, without taking them over."""
         ranks = Ranks(shared_owner(), EventLog())
         try:
-            greetings = attaching.connect(ranks, self.folder, seconds=_LOOK_SECONDS)[1]
+            if self.is_queued and (job := self.job):
+                status = job.status()
+                return f"{job} {_STANDINGS.get(status.running, status)}"
+            with self._head() as head:
+                greetings = attaching.connect(ranks, self.folder, head, seconds=_LOOK_SECONDS)[1]
+                dead = sorted(ranks.state.dead)
+                ranks.owner.call(ranks.disconnect)
         except EzpzError:
             return "state unknown"
-        dead = sorted(ranks.state.dead)
-        ranks.owner.call(ranks.disconnect)
         if dead:
             return f"{name_ranks(dead)} dead"
         if any(each["busy"] for each in greetings.values()):
@@ -77,7 +130,8 @@ class KeptCluster:
     def describe(self) -> str:
         whose = "this notebook" if self.is_ours else self.notebook or f"a kernel in {self.record['cwd']}"
         left = format_time_left(self.seconds_left)
-        ranks = f"{self.size} rank{'s' * (self.size > 1)}"
+        ranks = "no ranks yet" if self.is_queued else f"{self.size} rank{'s' * (self.size > 1)}"
+        ranks += f" in {job}" if not self.is_queued and (job := self.job) else ""
         return f"{self.name} of {whose} ({ranks}, {self.state()}, kept for another {left})"
 
     def invitation(self) -> str:
@@ -85,17 +139,15 @@ class KeptCluster:
         return f"The kept cluster {self.describe()} is waiting: %ezpz_cluster attach{name} takes it over."
 
 
+def _is_unowned(folder: ClusterDir, supervisor: list[float]) -> bool:
+    return bool(find_process(supervisor)) and not folder.holder("owner")
+
+
 def waiting() -> list[KeptCluster]:
-    """Return the running clusters of this host that no kernel owns, oldest first."""
-    return [
-        KeptCluster(folder, record)
-        for folder in all_folders()
-        if (record := folder.read_record())
-        and record["host"] == socket.gethostname()
-        and record["settings"]["keep"]
-        and find_process(record["supervisor"])
-        and not folder.holder("owner")
-    ]
+    """Return those of this host, or of a job that a cell submitted, that no kernel owns; oldest first."""
+    folders = [*all_folders(), *job_folders()]
+    found = [KeptCluster(folder, record) for folder in folders if (record := folder.read_record())]
+    return [each for each in found if each.is_waiting()]
 
 
 def ours() -> KeptCluster | None:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ezpz_nb.notebook import kept
 from ezpz_nb.notebook.cluster import Cluster
 from ezpz_nb.notebook.output.target import current_output
-from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.recovery import error_report
@@ -64,11 +63,11 @@ class NotebookCluster(Cluster):
             coordinator.ranks.owner.post(lambda: coordinator.interrupt(cell, unattended=True))
 
     def describe_start(self, settings: Settings) -> str:
-        return starting.plan_for(settings).describe()
+        return self._nodes.describe(self._nodes.complete(settings))
 
     def show_status(self) -> None:
         status = self.status(refresh=True)
-        if not status.ranks and (waiting := kept.mention()):
+        if not status.ranks and not status.job and (waiting := kept.mention()):
             current_output().write(f"{waiting}\n")
         else:
             current_output().display({"text/plain": status_text(status), "text/html": status_html(status)})
@@ -77,6 +76,8 @@ class NotebookCluster(Cluster):
     def stop_and_say(self) -> None:
         if self.status().ranks:
             said = "Cluster stopped."
+        elif self._nodes.held:
+            said = "No ranks were running."
         elif own := kept.ours():
             said = f"Stopped the kept cluster {own.describe()}."
             self._attach(own.name, to_end_it=True)
@@ -87,14 +88,20 @@ class NotebookCluster(Cluster):
 
     def _take_back(self) -> bool:
         """After a restart of the kernel, new ranks would train beside this notebook's kept ones."""
-        own = None if self._coordinator.ranks.state.phase == "running" else kept.ours()
-        if own:
+        if self._is_cut_off():
+            self._let_go()
+        own = None if self._coordinator.ranks.state.phase == "running" or self._nodes.held else kept.ours()
+        if own and own.is_queued:
+            self._nodes.take_over(own)
+        elif own:
             self._attach(own.name)
-        return bool(own)
+        return bool(own and not own.is_queued)
 
     @_exclusive
     def start_with(self, settings: Settings) -> None:
-        taken_back, ranks = self._take_back(), self._coordinator.ranks
+        taken_back = self._take_back()
+        self._forget_ended_job()
+        settings, ranks = self._nodes.complete(settings), self._coordinator.ranks
         if (state := ranks.state).phase != "running":
             if settings.keep and (waiting := kept.mention()):
                 current_output().write(f"{waiting}\n")
@@ -106,7 +113,7 @@ class NotebookCluster(Cluster):
                 "replaces it, and with --keep-variables keeps its variables."
             )
         elif state.dead:
-            starting.check_job(settings)
+            self._nodes.check(settings)
             raise UsageError(
                 f"{error_report.describe_deaths(ranks, list(state.dead))[0]} "
                 "Run %ezpz_cluster restart --keep-variables."
@@ -114,18 +121,23 @@ class NotebookCluster(Cluster):
         elif state.lost_collectives:
             raise UsageError(state.lost_collectives)
         elif not taken_back:
-            current_output().write(f"Cluster ready: reusing its {state.size} rank{'s' * (state.size > 1)}.\n")
+            where = f", in {held.job}" if (held := self._nodes.held) else ""
+            current_output().write(
+                f"Cluster ready: reusing its {state.size} rank{'s' * (state.size > 1)}{where}.\n"
+            )
 
     @_exclusive
     def restart_with(self, settings: Settings | None, keep_variables: bool = False) -> None:
-        if settings:
-            starting.check_start(settings)
-            starting.plan_for(settings)  # a mistake in the flags must not cost the running ranks
         self._take_back()
+        if settings:
+            self._nodes.check(settings := self._nodes.complete(settings))
+            self._nodes.count_ranks(settings)  # a mistake in the flags must not cost the running ranks
         self._restart(settings or self._settings, keep_variables)
 
     @_exclusive
     def attach_here(self, name: str | None) -> None:
+        if self._is_cut_off():
+            self._let_go()
         if self._coordinator.ranks.state.phase == "running":
             raise UsageError("This notebook has a cluster already: run %ezpz_cluster stop first.")
         self._attach(name)

@@ -39,6 +39,8 @@ class _Lease:
             self._owner = self._folder.holder("owner")  # a new kernel may have attached
         was_owned, self.owned = self.owned, owned or is_running(self._owner)
         if was_owned and not self.owned and self._keep:
+            if not os.path.exists(self._folder.record):  # its start was cut off, so no kernel could attach
+                return False
             self._folder.note_lease_end(time.time() + self._last_owned + self._keep - time.monotonic())
         if self.owned:
             self._last_owned = time.monotonic()

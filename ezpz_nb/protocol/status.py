@@ -22,3 +22,4 @@ class ClusterStatus:
     ranks: tuple[RankStatus, ...] = ()
     time_left: float | None = None  # seconds until the job ends
     background: bool = False  # whether the running cell is a background one
+    job: str = ""  # how the job stands that was submitted for the ranks

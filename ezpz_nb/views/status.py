@@ -36,13 +36,15 @@ def _rows(status: ClusterStatus) -> list[tuple[str, ...]]:
 
 def _summary(status: ClusterStatus) -> str:
     if not status.ranks:
-        return "No cluster is running. Start one with %ezpz_cluster start."
+        return status.job or "No cluster is running. Start one with %ezpz_cluster start."
     states = Counter(rank.state for rank in status.ranks)
     parts = [f"Ranks: {', '.join(f'{count} {state}' for state, count in states.items())}."]
     if len(status.ranks) > _MAX_ROWS:
         parts.append(f"The table shows {_MAX_ROWS}.")
     if status.background:
         parts.append("A background cell is running.")
+    if status.job:
+        parts.append(status.job)
     if status.time_left is not None:
         parts.append(f"The job has {format_time_left(status.time_left)} left.")
     return " ".join(parts)

@@ -335,6 +335,9 @@ class InProcessTransport:
     def job_end(self):
         return None
 
+    def next_job(self):
+        return "Get a new job."
+
     def job_ending(self, deaths):
         return ""
 

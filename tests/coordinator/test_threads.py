@@ -18,7 +18,7 @@ from tests.notebook.helpers import eventually
 
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
-    def start(ranks, settings, show_progress):
+    def start(ranks, settings, show_progress, head):
         cluster.world = World(ranks.owner.loop, 2, longest_delay=0.001)
         ranks.owner.call(lambda: ranks.connect(InProcessTransport(cluster.world, tmp_path), 2))
         greetings = ranks.owner.run(ranks.greet(10))

@@ -6,7 +6,7 @@ import argparse
 import math
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ezpz_nb.protocol.errors import UsageError
@@ -14,7 +14,7 @@ from ezpz_nb.system.programs import parse_duration
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]+)?"
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
-_FLAGS = ("nodes", "time", "account", "queue", "gpus_per_node", "scheduler_args")
+JOB_FLAGS = ("nodes", "time", "account", "queue", "gpus_per_node", "scheduler_args")
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,14 @@ class JobRequest:
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> JobRequest | None:
-        return cls.from_flags(**{name: getattr(args, name) for name in _FLAGS})
+        return cls.from_flags(**{name: getattr(args, name) for name in JOB_FLAGS})
 
     @property
     def clock(self) -> str:
         return f"{self.seconds // 3600}:{self.seconds // 60 % 60:02}:{self.seconds % 60:02}"
+
+    def is_as_large(self, other: JobRequest) -> bool:
+        return replace(self, seconds=other.seconds, account=other.account) == other
 
     def __str__(self) -> str:
         return f"{self.nodes} node{'s' * (self.nodes > 1)} for {self.clock}"

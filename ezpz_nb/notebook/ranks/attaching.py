@@ -5,39 +5,44 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from ezpz_nb.notebook.ranks import supervising
 from ezpz_nb.notebook.ranks.client import Ranks
-from ezpz_nb.notebook.ranks.cluster_dir import RECORD_VERSION, ClusterDir, find_process
+from ezpz_nb.notebook.ranks.cluster_dir import RECORD_VERSION, ClusterDir
+from ezpz_nb.notebook.ranks.head import Head
 from ezpz_nb.notebook.ranks.launch import Launch
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.ranks.state import Member
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.system.processes import is_running
 
 _GREETING_SECONDS = 10
 _QUIET_WAIT_SECONDS = 2.0
 
 
 def attach(
-    ranks: Ranks, folder: ClusterDir, say: Callable[[str], None]
+    ranks: Ranks, folder: ClusterDir, head: Head, say: Callable[[str], None]
 ) -> tuple[Settings, dict[int, Greeting]]:
     """Have a kept cluster's caretaker leave, connect to its ranks, and become its owner."""
     try:
-        folder.take_role("attaching")
-        caretaker, began = folder.holder("caretaker"), time.monotonic()
-        while caretaker and is_running(caretaker):
+        head.call(folder.take_role, "attaching")
+        began = time.monotonic()
+        while caretaker := head.call(_caretaker_of, folder):
             if time.monotonic() - began > _QUIET_WAIT_SECONDS:
-                say(f"Waiting for the caretaker (process {caretaker.pid}) to finish a snapshot or a repair.")
+                say(f"Waiting for the caretaker (process {caretaker}) to finish a snapshot or a repair.")
             time.sleep(0.02)
         say("")
-        return connect(ranks, folder, as_owner=True)
+        return connect(ranks, folder, head, as_owner=True)
     finally:
-        folder.drop_role("attaching")
+        head.call(folder.drop_role, "attaching")
+
+
+def _caretaker_of(folder: ClusterDir) -> int | None:
+    return caretaker.pid if (caretaker := folder.holder("caretaker")) else None
 
 
 def connect(
-    ranks: Ranks, folder: ClusterDir, as_owner: bool = False, seconds: float = _GREETING_SECONDS
+    ranks: Ranks, folder: ClusterDir, head: Head, as_owner: bool = False, seconds: float = _GREETING_SECONDS
 ) -> tuple[Settings, dict[int, Greeting]]:
     """Return a kept cluster's settings, and the greeting of each rank that answered."""
     ended = StartError(f"{folder.path.name} has just ended: start a new cluster.")
@@ -46,9 +51,10 @@ def connect(
     if record["version"] > RECORD_VERSION:
         raise UsageError(f"A newer ezpz_nb started {folder.path.name}: attach with that version.")
     settings, members = Settings.from_json(record["settings"]), [Member(*each) for each in record["members"]]
-    if not (supervisor := find_process(record["supervisor"])):
+    if not head.call(supervising.runs, record["supervisor"]):
         raise ended
-    launch = Launch(folder, supervisor, record["address"], settings.launch, ranks.log)
+    launch = Launch(folder, head, record["address"], settings.launch, ranks.log)
+    launch.supervisor = record["supervisor"]
     launch.watch(dict(enumerate(members)))  # its log tells who has died meanwhile
     try:
         ranks.owner.call(lambda: ranks.connect(launch, len(members), members))
@@ -58,7 +64,7 @@ def connect(
         if any(hello["version"] != events.VERSION for hello in greetings.values()):
             raise UsageError(f"Another version of ezpz_nb runs {folder.path.name}: attach with that version.")
         if as_owner:
-            folder.take_role("owner")
+            head.call(folder.take_role, "owner")
             folder.note_lease_end(None)
     except BaseException:
         ranks.owner.call(ranks.disconnect)

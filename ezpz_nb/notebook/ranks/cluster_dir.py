@@ -1,4 +1,7 @@
-"""A cluster's private folder: its log, who runs it, and which kernel owns it."""
+"""A cluster's private folder: its log, who runs it, and which kernel owns it.
+
+The folder of a job that a cell has submitted serves as one too: it has a record while the job is awaited.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,10 @@ from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_p
 from ezpz_nb.system.processes import is_running
 from ezpz_nb.system.state_dir import state_home, writing_in
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 KIND = "cluster"
 _KEEP_LOGS_SECONDS = 7 * 24 * 3600
-Role = Literal["owner", "attaching", "caretaker"]
+Role = Literal["owner", "attaching", "caretaker", "supervisor", "deputy"]
 
 
 def identify(process: psutil.Process) -> list[float]:
@@ -46,15 +49,22 @@ class ClusterDir:
     def log(self) -> Path:
         return self.path / "launch.log"
 
+    @property
+    def record(self) -> Path:
+        return self.path / "cluster.json"
+
     def write(self, name: str, content: dict[str, Any]) -> None:
         with writing_in(self.path):
             write_private(self.path / name, content)
 
     def write_record(self, record: dict[str, Any]) -> None:
-        self.write("cluster.json", {"version": RECORD_VERSION, **record})
+        self.write(self.record.name, {"version": RECORD_VERSION, **record})
 
     def read_record(self) -> dict[str, Any] | None:
-        return read_if_present(self.path / "cluster.json")
+        return read_if_present(self.record)
+
+    def drop_record(self) -> None:
+        self.record.unlink(missing_ok=True)
 
     def note_notebook(self, notebook: dict[str, str | None]) -> None:
         if record := self.read_record():
@@ -68,8 +78,8 @@ class ClusterDir:
         """When the supervisor will end the cluster, unless a kernel comes. None until it has missed one."""
         return (read_if_present(self.path / "lease.json") or {}).get("ends")
 
-    def take_role(self, role: Role) -> None:
-        self.write(f"{role}.json", {"process": identify(psutil.Process())})
+    def take_role(self, role: Role, process: psutil.Process | None = None) -> None:
+        self.write(f"{role}.json", {"process": identify(process or psutil.Process())})
 
     def drop_role(self, role: Role) -> None:
         (self.path / f"{role}.json").unlink(missing_ok=True)
@@ -83,7 +93,7 @@ class ClusterDir:
 
     def retire(self) -> None:
         """Remove the keys and leave the logs."""
-        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, "cluster.json", "owner.json"):
+        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, self.record.name, "owner.json"):
             (self.path / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             os.truncate(self.log, self.log.stat().st_size)  # gives back the room that was reserved
@@ -95,8 +105,13 @@ def all_folders() -> list[ClusterDir]:
     return [ClusterDir(path) for path in sorted((state_home() / "runs").glob(f"{KIND}-*"))]
 
 
+def job_folders() -> list[ClusterDir]:
+    """Those of jobs that are awaited."""
+    return [ClusterDir(path.parent) for path in sorted((state_home() / "batch").glob("*/cluster.json"))]
+
+
 def remove_old_logs() -> None:
-    for folder in all_folders():
+    for mark in (*state_home().glob(f"runs/{KIND}-*/ended"), *state_home().glob("batch/*/ended")):
         with contextlib.suppress(OSError):
-            if time.time() - (folder.path / "ended").stat().st_mtime > _KEEP_LOGS_SECONDS:
-                shutil.rmtree(folder.path)
+            if time.time() - mark.stat().st_mtime > _KEEP_LOGS_SECONDS:
+                shutil.rmtree(mark.parent)

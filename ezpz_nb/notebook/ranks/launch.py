@@ -6,38 +6,37 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 
-import psutil
-
 from ezpz_nb import job
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.notebook.ranks import supervising
 from ezpz_nb.notebook.ranks.client import Deliver
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
 from ezpz_nb.notebook.ranks.connection import Connection
 from ezpz_nb.notebook.ranks.event_log import EventLog
+from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.launch_log import LaunchLog, describe_exit
 from ezpz_nb.notebook.ranks.state import Member
 from ezpz_nb.protocol.events import Died
 from ezpz_nb.protocol.requests import Message
 from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
-from ezpz_nb.system.processes import end_process_tree, is_running
 
-# Longer than the supervisor itself allows the launcher.
-_SUPERVISOR_GRACE_SECONDS = 8.0
 _TICKS_A_SUPERVISOR_CHECK = 2  # the check is most of what an idle kernel does
+_CANCELLED = JobStatus(running=False, cause="it was cancelled")
 
 
 class Launch:
     def __init__(
         self,
         folder: ClusterDir,
-        supervisor: psutil.Process,
+        head: Head,
         address: str | None,
         options: LaunchOptions,
         events: EventLog,
     ) -> None:
-        self.folder, self.directory, self.supervisor, self.address = folder, folder.path, supervisor, address
+        self.folder, self.directory, self.head, self.address = folder, folder.path, head, address
+        self.supervisor: list[float] | None = None  # as `identify` gives it, on the head
         self.log = LaunchLog(folder.log)
         self.allocation: Allocation | None = None
         self._options, self._events = options, events
@@ -51,7 +50,8 @@ class Launch:
 
     def connect(self) -> bool:
         """Say whether there is a connection. It takes a file that the controller writes once it is up."""
-        if not self._connection and (info := read_if_present(self.directory / CLIENT_CONNECTION)):
+        path = self.directory / CLIENT_CONNECTION
+        if not self._connection and (info := self.head.call(read_if_present, path)):
             self._connection = Connection(info, self._deliver, self._look_for_deaths, self._events)
         return bool(self._connection)
 
@@ -64,23 +64,45 @@ class Launch:
             self._connection.send(ranks, message)
 
     def job_end(self) -> float | None:
+        if submitted := self.head.job:
+            return submitted.status().end_time or (
+                self.head.began and self.head.began + submitted.request.seconds
+            )
         self.allocation = self.allocation or job.find_allocation(self._options)
         return job.job_end_time(self.allocation)
 
     def job_ending(self, deaths: int) -> str:
-        if self.allocation and self._job[0] != deaths and not self._job[1].finished:
-            self._job = (deaths, job_status(self.allocation, os.environ))
-        return f"{self.allocation} {self._job[1]}" if self._job[1].finished else ""
+        submitted = self.head.job
+        allocation = submitted.allocation if submitted else self.allocation
+        if allocation and self._job[0] != deaths and not self._job[1].finished:
+            is_cancelled = submitted and submitted.withdrawn
+            self._job = (deaths, _CANCELLED if is_cancelled else job_status(allocation, os.environ))
+        return f"{allocation} {self._job[1]}" if self._job[1].finished else ""
+
+    def next_job(self) -> str:
+        if self.head.job:
+            return "%ezpz_cluster start gets a new job."
+        return "Get a new job, and start the cluster from inside it."
+
+    def lacks_supervisor(self) -> str:
+        """Say why nothing looks after the processes any more, if so."""
+        try:
+            flushed = self.log.path if self.head.job else None
+            return (
+                ""
+                if self.head.call(supervising.runs, self.supervisor, flushed)
+                else "the cluster's supervisor ended"
+            )
+        except ContactLost:
+            return "the job's first node stopped answering" if self.head.is_lost() else ""
 
     def report(self) -> str:
         return f"{self.log.path}:\n{self.log.text(last=200) or '(nothing to report)'}"
 
     def end(self) -> None:
         self._watched = {}
-        if is_running(self.supervisor):
-            end_process_tree(self.supervisor.pid, _SUPERVISOR_GRACE_SECONDS)
-        with contextlib.suppress(psutil.Error):
-            self.supervisor.wait(0)
+        with contextlib.suppress(ContactLost):  # the job ends them
+            self.head.call(supervising.end, self.folder, self.supervisor)
         self.folder.retire()
 
     def close(self) -> None:
@@ -99,8 +121,8 @@ class Launch:
             ):
                 self._deliver(rank, [Died(describe_exit(report["code"]), report["output"])])
         self._ticks += 1
-        if self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and not is_running(self.supervisor):
-            self._lose_all("was lost when the cluster's supervisor ended")
+        if self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and (cause := self.lacks_supervisor()):
+            self._lose_all(f"was lost when {cause}")
 
     def _lose_all(self, cause: str) -> None:
         # What a rank wrote before an earlier death is no part of this one.

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import queue
 import socket
-import subprocess
 import sys
 import textwrap
 import time
@@ -15,84 +13,62 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import psutil
-
-import ezpz_nb
 from ezpz_nb import job
 from ezpz_nb.job.launch.diagnose import known_cause
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
+from ezpz_nb.notebook.ranks import programs, supervising
 from ezpz_nb.notebook.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.notebook.ranks.cluster_dir import KIND, ClusterDir, identify
+from ezpz_nb.notebook.ranks.cluster_dir import KIND, ClusterDir
+from ezpz_nb.notebook.ranks.head import Head
 from ezpz_nb.notebook.ranks.launch import Launch
 from ezpz_nb.notebook.ranks.launch_log import describe_exit
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.system.files import SETTINGS, reserve, working_dir
-from ezpz_nb.system.processes import is_running
-from ezpz_nb.system.state_dir import require_room, writing_in
-
-_PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
-_LOG_BYTES = 1 << 18
+from ezpz_nb.system.files import SETTINGS, working_dir
+from ezpz_nb.system.state_dir import require_room
 
 
 def import_path() -> list[str]:
     return [os.fspath(entry) for entry in sys.path]
 
 
-def _environment() -> dict[str, str]:
-    environ = dict(os.environ)
-    if _PACKAGE_PARENT.name not in ("site-packages", "dist-packages"):  # a checkout on the kernel's sys.path
-        environ["PYTHONPATH"] = os.pathsep.join(
-            filter(None, (environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)))
-        )
-    return environ
-
-
-def _module(name: str, *arguments: object) -> list[str]:
-    return [sys.executable, "-m", f"ezpz_nb.{name}", *map(str, arguments)]
-
-
 def check_folders() -> None:
     working_dir()
-    require_room(_LOG_BYTES)
-
-
-def check_start(settings: Settings) -> None:
-    """Raise what a start would, before running ranks are ended for it."""
-    check_folders()
-    check_job(settings)
+    require_room(supervising.LOG_BYTES)
 
 
 def check_job(settings: Settings) -> None:
     require_running(job.find_allocation(settings.launch), os.environ)
 
 
-def plan_for(settings: Settings, folder: Path | None = None) -> LaunchPlan:
+def plan_for(settings: Settings, folder: Path | None = None, gateway: str | None = None) -> LaunchPlan:
+    """It runs on the head. A kernel outside the job reaches that at `gateway`."""
     folder = folder or job.state_home() / "runs" / f"{KIND}-ID"
-    command = _module("engine.keeper", folder)
-    plan = job.plan_launch(settings.launch, command, folder, keep_survivors=True, environ=_environment())
+    command = programs.command("engine.keeper", folder)
+    environ = {**programs.environment(), **({"EZPZ_NB_GATEWAY": gateway} if gateway else {})}
+    plan = job.plan_launch(settings.launch, command, folder, keep_survivors=True, environ=environ)
     settings.for_ranks(plan.world_size)
     return plan
 
 
 def start(
-    ranks: Ranks, settings: Settings, show_progress: Callable[[LaunchPlan, int], None]
+    ranks: Ranks, settings: Settings, show_progress: Callable[[LaunchPlan, int], None], head: Head
 ) -> tuple[LaunchPlan, dict[int, Greeting]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
     check_folders()
-    folder = ClusterDir(job.new_run_dir(KIND))
+    folder, job_folder = ClusterDir(job.new_run_dir(KIND)), head.job.folder if head.job else None
     try:
-        plan = plan_for(settings, folder.path)
-        require_running(plan.allocation, os.environ)
+        plan = head.call(plan_for, settings, folder.path, head.address)
+        if not head.job:
+            require_running(plan.allocation, os.environ)
     except BaseException:
         folder.path.rmdir()
         raise
     # The values of --env may be secrets, and the log is for bug reports.
     discreet = replace(plan, inherited={**plan.inherited, **dict(settings.launch.env)})
     ranks.log.add("cluster", f"launching\n{discreet.describe()}")
-    plan.write_files()
     for_ranks = {
         "world_size": plan.world_size,
         "path": import_path(),
@@ -101,33 +77,21 @@ def start(
         "recovery": settings.recovery,
     }
     folder.write(SETTINGS, for_ranks)
-    folder.take_role("owner")
-    with writing_in(folder.path):
-        (folder.path / "ipython").mkdir()
-        log = folder.log.open("ab")
-    with log:
-        reserve(log.fileno(), _LOG_BYTES)  # a launcher that cannot report one rank's death ends them all
-        supervisor = subprocess.Popen(
-            _module("notebook.supervisor", folder.path),
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=_environment(),
-            start_new_session=True,  # out of reach of the signals that Jupyter sends the kernel's group
-        )
-    supervisor.returncode = 0  # the launch waits for it from here on
-    process = psutil.Process(supervisor.pid)
-    launch = Launch(folder, process, None if plan.is_local else plan.address, settings.launch, ranks.log)
+    address = head.address or (None if plan.is_local else plan.address)
+    launch = Launch(folder, head, address, settings.launch, ranks.log)
     launch.allocation = plan.allocation
     try:
         ranks.owner.call(lambda: ranks.connect(launch, plan.world_size))
-        _give_orders(supervisor, plan, folder, settings)
+        launch.supervisor = head.call(
+            supervising.start, folder, plan, settings.keep, job_folder, head.address
+        )
         greetings = _Arrival(launch, plan, lambda count: show_progress(plan, count)).wait(ranks)
         folder.write_record(
             {
-                "host": socket.gethostname(),
+                "host": head.call(socket.gethostname),
+                "job": job_folder and str(job_folder),
                 "cwd": working_dir(),
-                "supervisor": identify(process),
+                "supervisor": launch.supervisor,
                 "settings": asdict(settings),
                 "address": launch.address,
                 "members": [[hello["host"], hello["pid"], hello["device"]] for hello in greetings.values()],
@@ -140,17 +104,6 @@ def start(
         ranks.owner.call(ranks.disconnect)
         raise
     return plan, greetings
-
-
-def _give_orders(
-    supervisor: subprocess.Popen[bytes], plan: LaunchPlan, folder: ClusterDir, settings: Settings
-) -> None:
-    commands = [("launcher", command.argv, dict(command.env)) for command in plan.commands]
-    controller = _module("notebook.controller", folder.path, plan.address)
-    commands.append(("controller", tuple(controller), _environment()))
-    assert supervisor.stdin
-    with supervisor.stdin as pipe:
-        pipe.write(json.dumps({"keep": 60 * settings.keep, "commands": commands}).encode())
 
 
 class _Arrival:
@@ -194,8 +147,8 @@ class _Arrival:
         self._show_progress(len(self._loaded))
         if job.launcher_is_stuck(self._launch.log.text()):
             raise self._failure(self._name_missing())
-        if not is_running(self._launch.supervisor):
-            raise self._failure("their supervisor ended")
+        if cause := self._launch.lacks_supervisor():
+            raise self._failure(cause)
         if time.monotonic() > self._deadline:
             raise self._failure(
                 f"{self._name_missing()} within {self._plan.start_timeout:g} s (--start-timeout sets that)"

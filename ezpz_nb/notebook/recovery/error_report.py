@@ -94,7 +94,7 @@ def advise_after_death(ranks: Ranks) -> str:
     state = ranks.state
     if ranks.transport.job_ending(len(state.dead)):
         return (
-            "Get a new job, and start the cluster from inside it. "
+            f"{ranks.transport.next_job()} "
             "%ezpz_cluster restore brings back the latest snapshot, if there is one."
         )
     if not state.free:

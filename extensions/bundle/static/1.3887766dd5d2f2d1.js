@@ -46,6 +46,7 @@
 .ezpz-headline,
 .ezpz-controls,
 .ezpz-hint,
+.ezpz-job,
 .ezpz-mode,
 .ezpz-notice,
 .ezpz-card,
@@ -62,7 +63,8 @@
   justify-content: space-between;
 }
 
-.ezpz-hint {
+.ezpz-hint,
+.ezpz-job {
   line-height: 1.4;
 }
 
