@@ -456,3 +456,25 @@ def test_the_magic_is_found_below_a_comment(bench):
         bench.notebook.command("ezpz-nb:toggle-distributed")
         assert bench.source(index) == toggled
     expect(bench.find(".ezpz-magic")).to_have_text(["%%distributed"])
+
+
+def test_a_job_in_the_queue_shows_in_the_panel_which_can_cancel_it(bench, tmp_path):
+    # Real Slurm is in tests/hosts, where no browser can reach the kernel.
+    scheduler = {
+        "sbatch": "echo 4711",
+        "squeue": f"[ -e {tmp_path}/cancelled ] || echo '4711|PENDING|1:00:00|2030-01-02T03:04:05|{MARKUP_HOST}'",
+        "scancel": f"echo $1 > {tmp_path}/cancelled",
+    }
+    for name, script in scheduler.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    bench.open("queued.ipynb", [""])
+    bench.run(f"%load_ext ezpz_nb\nimport os; os.environ['PATH'] = '{tmp_path}:' + os.environ['PATH']")
+    output = bench.run("%ezpz_cluster start --nodes 2 --time 1h", wait=False)
+    for place in (output, bench.panel):
+        expect(place).to_contain_text(f"Slurm job 4711 is pending ({MARKUP_HOST}).")
+        expect(place).to_contain_text("Estimated start: 2030-01-02 03:04:05")
+    bench.button("Interrupt").click()
+    expect(output).to_contain_text("Slurm job 4711 was cancelled")
+    expect(bench.headline).to_have_text("No ranks")
+    assert (tmp_path / "cancelled").read_text() == "4711\n"

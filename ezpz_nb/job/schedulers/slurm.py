@@ -208,7 +208,7 @@ class Slurm(Scheduler):
         status = replace(_status(state, left, reason), job_id=job_id, state=state)
         if not status.waiting:
             return status
-        start_time = None if start in ("N/A", "Unknown") else start
+        start_time = None if start in ("N/A", "Unknown") else re.sub(r"(?<=[0-9])T", " ", start)
         return replace(
             status,
             reason=None if reason == "None" else reason,

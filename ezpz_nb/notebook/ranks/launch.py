@@ -23,6 +23,7 @@ from ezpz_nb.protocol.requests import Message
 from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
 
 _TICKS_A_SUPERVISOR_CHECK = 2  # the check is most of what an idle kernel does
+_OUT_OF_REACH = "its job stopped answering. After a start with --keep, %ezpz_cluster attach may find it alive"
 _CANCELLED = JobStatus(running=False, cause="it was cancelled")
 
 
@@ -94,7 +95,7 @@ class Launch:
                 else "the cluster's supervisor ended"
             )
         except ContactLost:
-            return "the job's first node stopped answering" if self.head.is_lost() else ""
+            return _OUT_OF_REACH if self.head.is_lost() else ""
 
     def report(self) -> str:
         return f"{self.log.path}:\n{self.log.text(last=200) or '(nothing to report)'}"
