@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from ezpz_nb.backends import checkpoint, modules, precision, tensor_files
 from ezpz_nb.backends.data import Positions, ShardedLoader
 from ezpz_nb.backends.options import Options
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist import collectives, devices, mesh, placement, randomness, setup_torch, world
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import EzpzError, UsageError
@@ -25,7 +26,6 @@ from ezpz_nb.protocol.ranks import check_rank
 from ezpz_nb.training import gradients
 from ezpz_nb.training.mending import mend_replicas
 from ezpz_nb.training.registry import registry
-from ezpz_nb.training.tensors import is_dtensor
 
 # Who wrapped each model. Neither is kept alive by this.
 _owners: weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.ref[Backend]]] = weakref.WeakKeyDictionary()

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.collectives import wire_device
-from ezpz_nb.training.tensors import is_dtensor, local
+from ezpz_nb.training.tensors import local
 
 
 @torch.no_grad()

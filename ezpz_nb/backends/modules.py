@@ -12,13 +12,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
 from ezpz_nb.compat.spellings import COMPILED_MODULE
 from ezpz_nb.dist.collectives import wire_device
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.training.parts import Weights
 from ezpz_nb.training.state import Copier
-from ezpz_nb.training.tensors import is_dtensor, is_instance, local
+from ezpz_nb.training.tensors import is_instance, local
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGE_LAYER = 2**20
@@ -44,10 +45,7 @@ def wrapper_of(model: nn.Module) -> str | None:
     model = getattr(model, COMPILED_MODULE, model)
     if isinstance(model, DistributedDataParallel):
         return "ddp"
-    if any(
-        is_instance(model, "torch.distributed.fsdp", name)
-        for name in ("FSDPModule", "FullyShardedDataParallel")
-    ):
+    if is_fsdp(model):
         return "fsdp"
     if is_instance(model, "deepspeed", "DeepSpeedEngine"):
         return "deepspeed"

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from ezpz_nb.backends import checkpoint, clipping, precision, tensor_files
 from ezpz_nb.backends.base import Backend
 from ezpz_nb.backends.options import Options
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.compat.scaling import end_iteration
 from ezpz_nb.dist import mesh
-from ezpz_nb.training.tensors import is_dtensor
 
 
 class SteppingBackend(Backend):

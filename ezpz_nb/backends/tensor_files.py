@@ -16,9 +16,9 @@ from torch import nn
 
 from ezpz_nb.backends.checkpoint import load_object, save_object, together
 from ezpz_nb.backends.modules import plain_name
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.protocol.errors import EzpzError, UsageError
-from ezpz_nb.training.tensors import is_dtensor
 
 
 @dataclass(frozen=True)

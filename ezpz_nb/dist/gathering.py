@@ -6,8 +6,9 @@ import io
 import pickle
 from typing import Any
 
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist import devices
-from ezpz_nb.dist.wire import gather_objects, is_dtensor, members
+from ezpz_nb.dist.wire import gather_objects, members
 from ezpz_nb.protocol.errors import UsageError
 
 

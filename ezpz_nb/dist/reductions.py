@@ -8,7 +8,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ezpz_nb.dist.wire import gather_objects, is_dtensor, members, wire_device
+from ezpz_nb.compat.kinds import is_dtensor
+from ezpz_nb.dist.wire import gather_objects, members, wire_device
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import format_ranks
 

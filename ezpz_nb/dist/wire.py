@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import devices, placement
@@ -50,8 +49,3 @@ def gather_objects(value: Any, group: Any = None) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
-
-
-def is_dtensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor) and hasattr(value, "to_local")

@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.options import whole_number
-from ezpz_nb.dist.wire import is_dtensor
 from ezpz_nb.protocol.errors import UsageError
 
 

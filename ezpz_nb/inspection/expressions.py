@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.compat import dispatch
+from ezpz_nb.compat.kinds import is_fsdp
 from ezpz_nb.dist import randomness
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.deepspeed_private import is_engine
 from ezpz_nb.inspection.watchdog import TooSlow, Watchdog
 from ezpz_nb.protocol.errors import EzpzError, UsageError
-from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_kind, is_partitioned
+from ezpz_nb.transfer.shards import Flattened, Layouts, is_partitioned
 
 
 class Communicates(Exception):
@@ -79,8 +81,7 @@ def _is_piece(tensor: torch.Tensor, layouts: Layouts) -> bool:
 
 
 def _is_spread(module: Any) -> bool:
-    wrappers = (("torch.nn.parallel", "DistributedDataParallel"), ("torch.distributed", "FSDPModule"))
-    return any(is_kind(module, *each) for each in wrappers) or is_flat_wrapper(module) or is_engine(module)
+    return isinstance(module, DistributedDataParallel) or is_fsdp(module) or is_engine(module)
 
 
 @contextlib.contextmanager

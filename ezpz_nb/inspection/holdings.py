@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from ezpz_nb.compat import pipelining
+from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.compat.spellings import WRAPPED_MODULES
 from ezpz_nb.inspection import deepspeed_private
 from ezpz_nb.training import names, parts
 from ezpz_nb.training.registry import registry
-from ezpz_nb.transfer.shards import Flattened, Layouts, Shard, is_kind, shard_of
+from ezpz_nb.transfer.shards import Flattened, Layouts, Shard, shard_of
 
 
 @dataclass(frozen=True)

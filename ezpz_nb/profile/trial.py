@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -46,15 +46,7 @@ def harmless_run(model: Any, input_shape: Sequence[int]) -> Iterator[Any]:
     """Yields an input. Afterwards the buffers, such as batch norm's, and the random state are as before."""
     import torch
 
-    sharded = sys.modules.get("torch.distributed.fsdp")
-    kinds = tuple(
-        getattr(sharded, name)
-        for name in ("FSDPModule", "FullyShardedDataParallel")
-        if hasattr(sharded, name)
-    )
-    if any(isinstance(module, kinds) for module in model.modules()) or any(
-        hasattr(weight, "to_local") for weight in model.parameters()
-    ):
+    if any(map(is_fsdp, model.modules())) or any(map(is_dtensor, model.parameters())):
         raise UsageError("A sharded model runs only with all its ranks: measure it before you wrap it.")
     example = example_input(model, input_shape)
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]

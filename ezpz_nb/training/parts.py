@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ezpz_nb.compat import ddp, fsdp, pipelining, scaling
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.training import deepspeed_private
 from ezpz_nb.training.state import Copier, NotCopied, digest, sample
 
@@ -22,7 +23,7 @@ def team_of(group: Any = None) -> Team:
 
 
 def meshes_of(tensors: Iterable[Any]) -> set[Team]:
-    meshes = {each.device_mesh for each in tensors if hasattr(each, "device_mesh")}
+    meshes = {each.device_mesh for each in tensors if is_dtensor(each)}
     return {frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes}
 
 

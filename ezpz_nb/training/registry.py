@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from ezpz_nb.compat import ddp
+from ezpz_nb.compat.kinds import is_fsdp
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.training import parts
 from ezpz_nb.training.parts import Part, Team
@@ -143,7 +144,5 @@ def keep_in_sync(state: Item) -> Item:
 
 
 def _is_sharded(module: torch.nn.Module) -> bool:
-    wrapped = any(
-        is_instance(m, "torch.distributed.fsdp", "FullyShardedDataParallel") for m in module.modules()
-    )
+    wrapped = any(map(is_fsdp, module.modules()))
     return wrapped or not all(is_whole(each) for each in module.parameters() if each.numel())

@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 
+from ezpz_nb.compat.kinds import is_dtensor
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
     """isinstance, without importing a module that costs seconds: if it is not loaded, the answer is no."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(tensor: Any) -> bool:
-    return type(tensor) not in _PLAIN and is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))  # runs no proxy's code
 
 
 def local(tensor: Any) -> torch.Tensor:

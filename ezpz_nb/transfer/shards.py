@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ezpz_nb.compat import fsdp
+from ezpz_nb.compat.kinds import is_dtensor, is_kind
 from ezpz_nb.protocol.inspection import Region
 
 
@@ -38,10 +39,6 @@ class Flattened:
         return None if own is None else replace(self.shard, local=own)
 
 
-def is_kind(value: Any, module: str, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__.startswith(module) for kind in type(value).__mro__)
-
-
 def is_flat_wrapper(value: Any) -> bool:
     return is_kind(value, "torch.distributed", "FullyShardedDataParallel")
 
@@ -50,7 +47,7 @@ def shard_of(tensor: Any) -> Shard:
     """For a Flattened, a DTensor, a parameter of ZeRO 3, or a plain tensor, which is its own whole."""
     if type(tensor) is Flattened:
         return tensor.shard
-    if is_kind(tensor, "torch.distributed", "DTensor"):
+    if is_dtensor(tensor):
         return _of_dtensor(tensor)
     if is_partitioned(tensor):
         return partition(tensor, tensor.ds_tensor)

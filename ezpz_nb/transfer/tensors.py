@@ -13,9 +13,10 @@ from typing import Any
 
 from ezpz_nb.compat import fsdp
 from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP1, UNWRAP
+from ezpz_nb.compat.kinds import is_dtensor, is_kind
 from ezpz_nb.compat.spellings import COMPILED_MODULE, COMPILER_PACKAGE, FSDP_ATTRIBUTES
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_kind, is_partitioned
+from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_partitioned
 
 
 class Sharded(Exception):
@@ -58,7 +59,7 @@ def reduce(value: Any, make_whole: Callable[[Any], Any], layouts: Layouts) -> An
     if type(value) is Flattened:
         return torch.nn.Parameter, (make_whole(value), value.share.trained.requires_grad)
     if isinstance(value, torch.Tensor):
-        if is_kind(shard := layouts.behind(value), "torch.distributed", "DTensor") and shard is not value:
+        if is_dtensor(shard := layouts.behind(value)) and shard is not value:
             return _same, (shard,)  # FSDP2's gathered copy, which may be rounded or out of date
         return _reduce_tensor(value, make_whole)
     if isinstance(value, torch.nn.Module):
@@ -68,7 +69,7 @@ def reduce(value: Any, make_whole: Callable[[Any], Any], layouts: Layouts) -> An
 
 def _reduce_tensor(tensor: Any, make_whole: Callable[[Any], Any]) -> Any:
     torch = sys.modules["torch"]
-    if is_kind(tensor, "torch.distributed", "DTensor") or is_partitioned(tensor):
+    if is_dtensor(tensor) or is_partitioned(tensor):
         plain = make_whole(tensor)
     elif is_kind(tensor, "torch.distributed", "AsyncCollectiveTensor"):
         plain = tensor.wait().detach()
