@@ -12,7 +12,7 @@ from ezpz_nb.backends import modules, wrap
 from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import FSDPOptions
 from ezpz_nb.backends.stepping import SteppingBackend
-from ezpz_nb.compat.fsdp import forget_iteration
+from ezpz_nb.compat.fsdp2 import forget_iteration
 from ezpz_nb.dist import mesh, placement
 from ezpz_nb.protocol.errors import UsageError
 

@@ -1,14 +1,12 @@
-"""Which device, collective library and share of the cores a rank gets."""
+"""Which device and collective library a rank gets."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.dist import placement
@@ -185,28 +183,3 @@ def _count(kind: str) -> int:
         return int(torch.backends.mps.is_available())
     module = getattr(torch, kind, None)
     return module.device_count() if module is not None and module.is_available() else 0
-
-
-def cpu_mask() -> int:
-    """The CPUs that this process may run on, one bit each."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(get_cpus_per_node())
-    return sum(1 << cpu for cpu in cpus)
-
-
-def thread_share(own_mask: int, node_masks: Sequence[int], node_limit: int) -> int:
-    """Threads for one rank, so that the ranks of a node together fit its cores."""
-    sharing = sum(1 for mask in node_masks if mask & own_mask)
-    return max(1, min(bin(own_mask).count("1") // sharing, node_limit // len(node_masks)))
-
-
-def limit_threads(node_masks: Sequence[int]) -> None:
-    import psutil
-    import torch
-
-    if os.environ.get("OMP_NUM_THREADS"):
-        return
-    limit = psutil.cpu_count(logical=False) or get_cpus_per_node()
-    with suppress(OSError, ValueError):  # no cgroup, or "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        limit = min(limit, -(-quota // period))
-    torch.set_num_threads(thread_share(cpu_mask(), node_masks, limit))

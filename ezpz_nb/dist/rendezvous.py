@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.compat.abilities import torch_version
-from ezpz_nb.dist import devices, mpi
+from ezpz_nb.dist import cores, mpi
 from ezpz_nb.dist.launcher import Launch, meeting_name, read_launch
 from ezpz_nb.dist.options import read_port
 from ezpz_nb.dist.placement import Placement, get_hostname, measure
@@ -241,7 +241,7 @@ def attempt() -> str:
 
 
 def _card(node: str) -> tuple[str, str, int]:
-    return node, get_hostname(), devices.cpu_mask()
+    return node, get_hostname(), cores.cpu_mask()
 
 
 def _place(rank: int, cards: Sequence[Sequence[Any]]) -> tuple[Placement, tuple[int, ...]]:

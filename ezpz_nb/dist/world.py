@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from ezpz_nb.compat.abilities import torch_version
-from ezpz_nb.dist import devices, mesh, mpi, placement, rendezvous
+from ezpz_nb.dist import cores, devices, mesh, mpi, placement, rendezvous
 from ezpz_nb.dist.launcher import read_launch
 from ezpz_nb.dist.options import DEFAULT_TIMEOUT
 from ezpz_nb.job.launch.environment import drop_foreign_task
@@ -48,7 +48,7 @@ def start(port: int | None, timeout: float) -> None:
     meeting = _state.meeting
     if placement.settled() is None or not placement.current().device:
         placement.settle(devices.claim_device(meeting.placement))
-        devices.limit_threads(meeting.node_masks)
+        cores.limit_threads(meeting.node_masks)
     _export(meeting)  # first, since backends choose their device by LOCAL_RANK
     if not dist.is_initialized():
         _state.timeout = timeout

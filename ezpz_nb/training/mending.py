@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.compat import c10d, ddp, fsdp
+from ezpz_nb.compat import c10d, ddp, fsdp2
 from ezpz_nb.compat.abilities import RESET_FSDP
 from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.dist.devices import own_device
@@ -65,8 +65,8 @@ def reset(surveyor: Surveyor, request: ResetModels) -> list[str]:
             for each in names.modules.values()
             if is_instance(each, "torch.distributed.fsdp", "FSDPModule")
         ]
-        for root in fsdp.roots() if RESET_FSDP.on else sharded:
-            attempt(root, functools.partial(fsdp.forget_iteration, root))
+        for root in fsdp2.roots() if RESET_FSDP.on else sharded:
+            attempt(root, functools.partial(fsdp2.forget_iteration, root))
     for key in found.keys() & request.stale:
         gradients.mark_stale(found[key].parameters())
     for wrapper in registry.living(parts.FullySharded) if request.stale else ():

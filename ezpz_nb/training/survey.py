@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.compat import c10d, fsdp
+from ezpz_nb.compat import c10d, fsdp2
 from ezpz_nb.compat.versions import changes
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import PartView, TrainingSurvey
@@ -114,7 +114,7 @@ class Surveyor:
         return {
             "cell": self._cell,
             "raised": self._raised,
-            "mid_iteration": any(map(fsdp.is_mid_iteration, fsdp.roots()))
+            "mid_iteration": any(map(fsdp2.is_mid_iteration, fsdp2.roots()))
             or any(model.is_mid_iteration() for model in wrappers),
             "parts": views,
         }

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ezpz_nb.compat import fsdp
+from ezpz_nb.compat import fsdp, fsdp2
 from ezpz_nb.compat.kinds import is_dtensor, is_kind
 from ezpz_nb.protocol.inspection import Region
 
@@ -129,7 +129,7 @@ class Layouts:
         self._seen[id(value)] = value
         if is_flat_wrapper(value) and fsdp.is_wrapper_built(value):
             self._add_wrapper(value)
-        self._behind.update({id(pair[0]): pair for pair in fsdp.gathered_parameters(value)})
+        self._behind.update({id(pair[0]): pair for pair in fsdp2.gathered_parameters(value)})
         for child in sys.modules["torch"].nn.Module.children(value):
             self.add(child)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from ezpz_nb import UsageError
-from ezpz_nb.dist import devices, options, placement, seeds
+from ezpz_nb.dist import cores, devices, options, placement, seeds
 from ezpz_nb.dist.launcher import meeting_name, read_launch
 from ezpz_nb.dist.mesh import DIMENSIONS, Layout
 
@@ -174,7 +174,7 @@ def test_no_two_replicas_share_a_seed(seed):
     ],
 )
 def test_threads_fit_the_cores(masks, limit, threads):
-    assert devices.thread_share(masks[0], masks, limit) == threads
+    assert cores.thread_share(masks[0], masks, limit) == threads
 
 
 @pytest.fixture

@@ -1,0 +1,35 @@
+"""Shares a node's cores out among its ranks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ezpz_nb.dist.devices import get_cpus_per_node
+
+
+def cpu_mask() -> int:
+    """The CPUs that this process may run on, one bit each."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(get_cpus_per_node())
+    return sum(1 << cpu for cpu in cpus)
+
+
+def thread_share(own_mask: int, node_masks: Sequence[int], node_limit: int) -> int:
+    """Threads for one rank, so that the ranks of a node together fit its cores."""
+    sharing = sum(1 for mask in node_masks if mask & own_mask)
+    return max(1, min(bin(own_mask).count("1") // sharing, node_limit // len(node_masks)))
+
+
+def limit_threads(node_masks: Sequence[int]) -> None:
+    import psutil
+    import torch
+
+    if os.environ.get("OMP_NUM_THREADS"):
+        return
+    limit = psutil.cpu_count(logical=False) or get_cpus_per_node()
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        limit = min(limit, -(-quota // period))
+    torch.set_num_threads(thread_share(cpu_mask(), node_masks, limit))
