@@ -7,12 +7,14 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from ezpz_nb import __version__
 from ezpz_nb.cli.launch import launch
 from ezpz_nb.job import jobenv
 from ezpz_nb.job.hosts.hostlist import name_hosts
 from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments, attach_launcher_args
+from ezpz_nb.job.schedulers.request import add_job_arguments
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 _PROGRAM_FORMS = "SCRIPT.py | -m MODULE | -- COMMAND"
@@ -25,10 +27,13 @@ def run(argv: Sequence[str] | None) -> int:
     if words[:1] == ["launch"]:
         end = _end_of_flags(words)
         words, program = words[:end], words[end:]
+    elif words[:1] == ["submit"]:
+        words, program = _split_submit(words)
     parser = _parser()
     args, others = parser.parse_known_args(attach_launcher_args(words))
     if others and args.command != "test":
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+        hint = "\nA script's own arguments go after --." * (args.command == "submit")
+        parser.error(f"unrecognized arguments: {' '.join(others)}{hint}")
     try:
         if args.command == "launch":
             return launch(LaunchOptions.from_args(args), _checked(program), args.dry_run)
@@ -38,6 +43,8 @@ def run(argv: Sequence[str] | None) -> int:
             return _doctor(args)
         if args.command == "jobenv":
             return _jobenv(args)
+        if args.command in ("submit", "jobs", "cancel"):
+            return _batch(args, program)
     except EzpzError as error:
         print(f"ezpz-nb: {error}", file=sys.stderr)
         return 2
@@ -69,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         if name == "test":
             command.add_argument("-h", "--help", action="store_const", const=command, help="show this help")
+    _add_batch_commands(commands)
     purpose = "use a running job from outside it"
     actions = commands.add_parser("jobenv", help=purpose, description=purpose).add_subparsers(
         dest="action", metavar="ACTION", required=True
@@ -82,13 +90,63 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_batch_commands(commands: Any) -> None:
+    purpose = "run a notebook or a script as a batch job"
+    usage = "%(prog)s (NOTEBOOK.ipynb | SCRIPT.py) --nodes N --time LIMIT [flags] [-- the script's arguments]"
+    submit = commands.add_parser("submit", help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+    add = submit.add_argument
+    add("--output", metavar="FILE", help="the output notebook, or a script's log (default: in outputs/jobs)")
+    add("--set", action="append", metavar="NAME=VALUE", help="replace a value of the cell tagged parameters")
+    add("--requeue", type=int, default=0, metavar="N", help="if it is cut off, go on in up to N more jobs")
+    add("--wait", action="store_true", help="return when the job has ended, and fail if it failed")
+    add_job_arguments(submit)
+    add_launch_arguments(submit)
+    purpose = "list the jobs that ezpz-nb has submitted"
+    jobs = commands.add_parser("jobs", help=purpose, description=purpose)
+    jobs.add_argument("--all", action="store_true", help="also those that ended long ago")
+    purpose = "end jobs that ezpz-nb has submitted"
+    cancel = commands.add_parser("cancel", help=purpose, description=purpose)
+    cancel.add_argument("ids", nargs="+", metavar="ID", help="as `ezpz-nb jobs` shows it")
+
+
+def _split_submit(words: list[str]) -> tuple[list[str], list[str]]:
+    """Flags may follow the file, up to `--`. If --time came before a script, all after it is its own."""
+    end = _end_of_flags(words)
+    flags, program = words[:end], words[end:]
+    length = 2 if program[:1] == ["-m"] else 1
+    is_notebook = bool(program) and program[0].lower().endswith(".ipynb")
+    has_time = any(word.partition("=")[0] == "--time" for word in flags)
+    if program[:1] == ["--"]:
+        return flags, program
+    if has_time and not is_notebook:
+        return flags, program[:length] + program[length + (program[length : length + 1] == ["--"]) :]
+    cut = program.index("--") if "--" in program else len(program)
+    return flags + program[length:cut], program[:length] + program[cut + 1 :]
+
+
+def _batch(args: argparse.Namespace, program: list[str]) -> int:
+    from ezpz_nb.cli import batch_commands
+
+    if args.command != "submit":
+        return batch_commands.jobs(args) if args.command == "jobs" else batch_commands.cancel(args)
+    if program in ([], ["--"], ["-m"]):
+        raise UsageError("Nothing to submit: name a notebook or a script, as in ezpz-nb submit train.ipynb.")
+    if not program[0].lower().endswith(".ipynb"):
+        return batch_commands.submit(args, _checked(program))
+    if program[1:]:
+        raise UsageError("A notebook takes no arguments: give its parameters as --set NAME=VALUE.")
+    return batch_commands.submit(args, program)
+
+
 def _end_of_flags(words: Sequence[str]) -> int:
     """Return where the program starts. All words from there on are its own, whatever they look like."""
     index = 1
     while index < len(words) and words[index].startswith("-") and words[index] not in ("--", "-m"):
         word = words[index]
         complete = (
-            word in ("--dry-run", "-h", "--help") or "=" in word or (word[1:2] != "-" and len(word) > 2)
+            word in ("--dry-run", "--wait", "-h", "--help")
+            or "=" in word
+            or (word[1:2] != "-" and len(word) > 2)
         )
         index += 1 if complete else 2
     return index
@@ -109,7 +167,7 @@ def _checked(program: Sequence[str]) -> list[str]:
         if not os.path.isfile(first):
             raise UsageError(f"There is no script {first}: check its path.")
         if first.endswith(".ipynb"):
-            raise UsageError(f"{first} is a notebook, which starts its own ranks: use `jupyter execute`.")
+            raise UsageError(f"{first} is a notebook: use `jupyter execute`, or `ezpz-nb submit` for a job.")
         return list(program)
     # The search also covers this environment's programs, since it may not have been activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])

@@ -36,7 +36,13 @@ _DEFAULTS = {
 }
 
 
-def launch(options: LaunchOptions, program: Sequence[str], dry_run: bool) -> int:
+def launch(
+    options: LaunchOptions,
+    program: Sequence[str],
+    dry_run: bool,
+    on_signal: Callable[[], None] = lambda: None,
+    on_lost_rank: Callable[[], None] = lambda: None,
+) -> int:
     """`program` is a script, `-m` and a module, or `--` and a command, with its arguments."""
     run_dir = name_run_dir("launch")
     environ = {**_DEFAULTS, **os.environ, CONTACT: ""}
@@ -54,7 +60,7 @@ def launch(options: LaunchOptions, program: Sequence[str], dry_run: bool) -> int
     create_run_dir(run_dir)
     try:
         plan.write_files()
-        return _Launch(plan, woken).run()
+        return _Launch(plan, woken, on_signal).run(on_lost_rank)
     finally:
         end_processes(set(process_tree(os.getpid())) - inherited, grace=1)
         shutil.rmtree(run_dir, ignore_errors=True)
@@ -63,8 +69,8 @@ def launch(options: LaunchOptions, program: Sequence[str], dry_run: bool) -> int
 class _Launch:
     """The event loop of one launch: its launcher's processes, the ranks' connections and our signals."""
 
-    def __init__(self, plan: LaunchPlan, woken: int) -> None:
-        self.plan = plan
+    def __init__(self, plan: LaunchPlan, woken: int, on_signal: Callable[[], None]) -> None:
+        self.plan, self.on_signal = plan, on_signal
         self.selector = selectors.DefaultSelector()
         self.selector.register(woken, selectors.EVENT_READ, lambda: self._on_signals(os.read(woken, 256)))
         self.lines = RankLines(plan.address, plan.world_size, self.selector)
@@ -73,7 +79,7 @@ class _Launch:
         self.signal: int | None = None
         self.deadline = float("inf")
 
-    def run(self) -> int:
+    def run(self, on_lost_rank: Callable[[], None]) -> int:
         lines = self.lines
         try:
             self._start()
@@ -86,6 +92,8 @@ class _Launch:
         )
         for sentence in explain(self.plan, outcome):
             _say(sentence)
+        if lines.failure and lines.failure.code is None:
+            on_lost_rank()
         return exit_code(self.plan, outcome)
 
     def _start(self) -> None:
@@ -189,7 +197,9 @@ class _Launch:
                 at_once = not self.lines.arrived or (self.signal is not None and number == signal.SIGINT)
                 grace = 0 if at_once else SECONDS_AFTER_SIGNAL
                 self.deadline = min(self.deadline, time.monotonic() + grace)
-                self.signal = self.signal or number
+                is_first, self.signal = self.signal is None, self.signal or number
+                if is_first:
+                    self.on_signal()
 
     def _copy_errors(self, errors: int) -> None:
         chunk = os.read(errors, 65536)

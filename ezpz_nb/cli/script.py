@@ -19,6 +19,7 @@ from types import ModuleType, TracebackType
 from ezpz_nb.job.launch.environment import load_mpi_first
 
 NOTICE = "EZPZ_NB_NOTICE_FD"  # to the parent: the exit code goes out, word of the launch's end comes in
+COPY = "EZPZ_NB_SCRIPT_COPY"  # the script as it was submitted, which runs under the original's name
 
 
 def _run(program: list[str]) -> None:
@@ -32,9 +33,10 @@ def _run(program: list[str]) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     script = sys.modules["__main__"] = ModuleType("__main__")  # stays, for threads and exit handlers
-    loader = SourceFileLoader("__main__", path)
+    source = os.environ.pop(COPY, path)
+    loader = SourceFileLoader("__main__", source)
     vars(script).update(__file__=path, __loader__=loader, __builtins__=sys.modules["builtins"])
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(script))
+    exec(compile(loader.get_data(source), source, "exec", dont_inherit=True), vars(script))
 
 
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:

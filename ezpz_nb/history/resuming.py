@@ -6,6 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from ezpz_nb.history import run as default
 from ezpz_nb.history import sinks
 from ezpz_nb.history.pipeline.gatherer import SavedRun
 from ezpz_nb.history.pipeline.service import service
@@ -36,6 +37,19 @@ def reduce(history: History) -> tuple[Any, ...]:
     saved = None if stream is None else _save(stream, attributes.pop("tracker", None))
     # As state, and not as arguments: an attribute or a sink may refer back to the History.
     return _blank, (type(history),), (attributes, saved), None, None, _restore
+
+
+def save_default() -> Any:
+    """The state of the cell's default run, if it has one. Unpickling it opens nothing."""
+    history = default.current_default()
+    return reduce(history)[2] if history else None
+
+
+def continue_default(state: Any) -> None:
+    """Have the next cell's `log` go on in the run that `save_default` gave."""
+    if state:
+        _restore(history := _blank(History), state)
+        default.hand_on_default(history)
 
 
 def _own_prefix() -> str:

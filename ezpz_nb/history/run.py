@@ -345,5 +345,16 @@ def _read_arguments(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple
 
 
 def forget_default() -> None:
-    """Make the next `log` start a new run."""
+    """Make the next `log` start a new run, unless one has been handed on."""
+    handed_on = _default.pop("next", None)
     _default.clear()
+    if handed_on:
+        _default["run"] = handed_on
+
+
+def current_default() -> History | None:
+    return _default.get("run")
+
+
+def hand_on_default(history: History) -> None:
+    _default["next"] = history

@@ -32,9 +32,9 @@ def _with_flags(parser: arguments.Parser) -> Callable[[Any], Any]:
 class EzpzMagics(Magics):
     shell: Any
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, cluster: NotebookCluster | None = None) -> None:
         super().__init__(shell)
-        self.cluster = NotebookCluster()
+        self.cluster = cluster or NotebookCluster()
         self.router = Router(shell)
 
     @line_magic
@@ -185,10 +185,10 @@ class EzpzMagics(Magics):
             )
 
 
-def register(shell: Any) -> None:
+def register(shell: Any, cluster: NotebookCluster | None = None) -> None:
     if EzpzMagics.__name__ in shell.magics_manager.registry:  # %reload_ext must not lose the ranks
         return
-    magics = EzpzMagics(shell)
+    magics = EzpzMagics(shell, cluster)
     shell.register_magics(magics)
     shell.input_transformers_cleanup.append(magics.router.transform)
     shell.events.register("pre_run_cell", magics.router.say_remark)

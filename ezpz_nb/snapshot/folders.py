@@ -35,7 +35,7 @@ class Snapshot:
     time: float
     ranks: int
     step: int | None  # the last that was logged, or else the most updates of an optimizer
-    reason: str  # save, autosave, job end or restart
+    reason: str  # save, autosave, job end, restart or failure
     cluster: str  # the same for all processes that have handed these variables on
     torch: str
     python: str
@@ -45,6 +45,7 @@ class Snapshot:
     # For each rank that was dead: the one whose replicas and code it gets, and its own earlier snapshot.
     stand_ins: dict[str, int] = field(default_factory=dict)
     earlier: str | None = None
+    in_cell: bool = False  # the ranks were held at a logged step
 
     @property
     def size(self) -> int:
@@ -154,23 +155,21 @@ def find(where: Where | None, *others: Path) -> Snapshot:
 
 
 @contextlib.contextmanager
-def draft(where: Where | None) -> Iterator[Path]:
+def draft(where: Where | None, parent: Path = DEFAULT_PARENT) -> Iterator[Path]:
     """Yield a new subfolder for the ranks' files. It is removed unless a manifest names it in the end."""
     path = Path(where).expanduser().absolute() if where is not None else None
     try:
         if path is None:
-            DEFAULT_PARENT.mkdir(parents=True, exist_ok=True)
+            parent.mkdir(parents=True, exist_ok=True)
             stamp = time.strftime("%Y-%m-%d-%H%M%S-")
-            path = Path(tempfile.mkdtemp(prefix=stamp, dir=DEFAULT_PARENT)).absolute()
+            path = Path(tempfile.mkdtemp(prefix=stamp, dir=parent)).absolute()
         elif path.exists() and not _is_ours(path):
             raise UsageError(f"{path} exists and is no snapshot: choose another path.")
         is_new = where is None or not path.exists()
         path.mkdir(0o700, parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=_FILES, dir=path))
     except OSError as error:
-        raise UsageError(
-            f"Cannot write to {path or DEFAULT_PARENT}: {error.strerror}. Give another path."
-        ) from None
+        raise UsageError(f"Cannot write to {path or parent}: {error.strerror}. Give another path.") from None
     try:
         yield folder
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import json
 import math
@@ -12,8 +13,9 @@ import time
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from ezpz_nb.history.storage import job_runs
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import open_text
 from ezpz_nb.views.text import file_stem
@@ -24,6 +26,7 @@ FORMAT = "ezpz_nb.metrics"
 VERSION = 1
 FILE_NAME = "metrics.jsonl"
 RUNS_FOLDER = Path("outputs", "runs")
+_TAIL_BYTES = 1 << 20
 _RENAME = '\n{"rename":'
 _RESUMED = re.compile(rb'\{"resumed":"(\w+)"')
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}  # strict JSON has none of them
@@ -72,6 +75,7 @@ def format_row(step: int, rank: int, when: float, keys: tuple[str, ...], values:
 
 
 def make_header(name: str, world_size: int, config: Any) -> dict[str, Any]:
+    job = job_runs.current()
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -79,6 +83,7 @@ def make_header(name: str, world_size: int, config: Any) -> dict[str, Any]:
         "started": time.time(),
         "world_size": world_size,
         "config": config,
+        **({"job": job["id"], "parameters": job["parameters"]} if job else {}),
     }
 
 
@@ -111,6 +116,7 @@ def create(path: Path, header: dict[str, Any], overwrite: bool = False) -> Path:
         if not overwrite:  # without its header it is no run, and the next try would have to go round it
             candidate.unlink()
         raise
+    job_runs.note(candidate)
     return candidate
 
 
@@ -156,7 +162,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return found.absolute()
 
 
-def _open(path: Path) -> IO[str]:
+def _open(path: Path) -> io.TextIOWrapper:
     try:
         return open_text(path)
     except OSError as error:
@@ -196,6 +202,21 @@ def read_header(path: Path) -> dict[str, Any]:
                     header["name"] = json.loads(match[1])
     header["name"] = str(header.get("name") or path.parent.name)
     return header
+
+
+def read_last(path: Path) -> tuple[int | None, dict[str, Any]]:
+    """The last step, and each metric's last value, of the lowest rank that has them in the file's end."""
+    with _open(path) as file:
+        start = max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES) // 4 * 4
+        file.buffer.seek(start)
+        lines = file.buffer.read().decode(_codec(path), "replace").split("\n")[1:]
+    steps: dict[int, int] = {}
+    values: dict[str, dict[int, Any]] = {}
+    for step, rank, _, metrics in parse_rows(enumerate((f"{line}\n" for line in lines[:-1]), 2), path):
+        steps[rank] = step
+        for key, value in metrics.items():
+            values.setdefault(key, {})[rank] = value
+    return steps[min(steps)] if steps else None, {key: each[min(each)] for key, each in values.items()}
 
 
 def read_rows(path: Path) -> Iterator[ParsedRow]:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.notebook.arguments import metrics_parser
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
-from ezpz_nb.notebook.metrics.runs import find_run, find_runs, headers, read_table, started_at
+from ezpz_nb.notebook.metrics.run_list import list_runs
+from ezpz_nb.notebook.metrics.runs import find_run, find_runs, read_table
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.status import ClusterStatus
-from ezpz_nb.system.files import working_dir
 from ezpz_nb.views.text import plain
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def serve(seen: SeenRuns, line: str) -> pd.DataFrame | None:
             raise UsageError(f"--runs and {clash[0]} do not go together. --overlay draws several runs.")
         return _one_table(seen, options.runs, options.per_rank)
     if options.list:
-        return _list_runs(seen)
+        return list_runs(seen)
     if options.name is not None:
         _rename(seen, find_run(seen, options.run), options.name)
     elif plot:
@@ -71,24 +71,6 @@ def _one_table(seen: SeenRuns, wanted: list[str], per_rank: bool) -> pd.DataFram
     table.insert(0, "run", [name for name, frame in zip(names, frames) for _ in range(len(frame))])
     table.attrs = {"not_finite": flags} if flags else {}
     return table
-
-
-def _list_runs(seen: SeenRuns) -> pd.DataFrame:
-    from datetime import datetime
-
-    import pandas as pd
-
-    here = Path(working_dir())
-    rows = [
-        (
-            header["name"],
-            datetime.fromtimestamp(int(started_at(header))),
-            header.get("world_size"),
-            str(path.relative_to(here) if path.is_relative_to(here) else path),
-        )
-        for path, header in headers(seen).items()
-    ]
-    return pd.DataFrame(rows, columns=["name", "started", "ranks", "path"])
 
 
 def _rename(seen: SeenRuns, path: Path, name: str) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.history.storage import runfile
+from ezpz_nb.history.storage import job_runs, runfile
+from ezpz_nb.job.batch import BatchJob, all_jobs
 from ezpz_nb.notebook.metrics.dashboard import SeenRuns
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.protocol.errors import UsageError
@@ -18,10 +20,11 @@ if TYPE_CHECKING:
 
 
 def headers(seen: SeenRuns) -> dict[Path, dict[str, Any]]:
-    """Headers, oldest first: the runs in this folder's outputs, and then those that this kernel has seen."""
+    """Headers, oldest first: the runs of this folder and its jobs, then those that this kernel has seen."""
     found = {}
     drawn = seen.paths
-    for path in {*absolute(runfile.RUNS_FOLDER).glob(f"*/{runfile.FILE_NAME}"), *drawn}:
+    submitted = (path for folder in absolute(job_runs.PARENT).glob("*/") for path in job_runs.runs_of(folder))
+    for path in {*absolute(runfile.RUNS_FOLDER).glob(f"*/{runfile.FILE_NAME}"), *submitted, *drawn}:
         try:
             found[path] = runfile.read_header(path)
         except UsageError:
@@ -70,6 +73,7 @@ def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
                 f"Rank 0 wrote the latest run to {latest}, which is gone or not visible from this "
                 "host. Work in a folder that the notebook and rank 0 share, or choose another run with --run."
             )
+        _mention_newer(latest)
         return latest
     runs = headers(seen)
     if wanted is None:
@@ -82,6 +86,8 @@ def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
             return path
     if wanted in [str(-back) for back in range(1, len(runs) + 1)]:
         return list(runs)[int(wanted)]
+    if jobs := [job for job in all_jobs() if job_runs.is_meant(job, wanted) and "submission" in job.details]:
+        return _latest_of(jobs[-1])
     try:
         if wanted and Path(wanted).expanduser().exists():
             return runfile.locate(wanted)
@@ -92,6 +98,23 @@ def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
         f"The latest are {names}; %ezpz_metrics --list shows all." if runs else "Nothing has been logged yet."
     )
     raise UsageError(f"There is no run {plain(wanted, 80)!r}. {hint}")
+
+
+def _latest_of(job: BatchJob) -> Path:
+    if paths := job_runs.runs_of(Path(job.details["submission"])):
+        return paths[-1]
+    raise UsageError(f"{job} has logged nothing yet: `ezpz-nb jobs` shows whether it runs.")
+
+
+def _mention_newer(own: Path) -> None:
+    """Whoever has just submitted this notebook may mean the job's run."""
+    folders = sorted(absolute(job_runs.PARENT).glob("*/")) if not job_runs.current() else []
+    for path in job_runs.runs_of(folders[-1])[-1:] if folders else ():
+        with contextlib.suppress(OSError, UsageError):
+            job = runfile.read_header(path).get("job")
+            if job and path.stat().st_mtime > own.stat().st_mtime:
+                text = f"This is the kernel's own run. A submitted job has a newer one: --run {plain(job)}\n"
+                current_output().write(text, "stderr")
 
 
 def read_table(path: Path) -> Table:

@@ -25,6 +25,8 @@ class Lineage:
         self.paths: set[Path] = set()  # all that this kernel has saved or restored
         self.saved_at: tuple[int, int] | None = None  # the `activity` of the latest save between cells
         self.times: dict[str, float] = {}  # when these ranks began, and their latest save for each reason
+        self.parent = folders.DEFAULT_PARENT  # of those that are given no path
+        self.on_saved: Callable[[Snapshot], None] | None = None  # called before the ranks take other work
         self._restored: Path | None = None
         self._file = Path()
 
@@ -71,12 +73,14 @@ class Lineage:
             state = ranks.state
             earlier = self.latest() if state.dead or state.stuck or state.spoilt else None
             snapshot, notes = saving.save(
-                ranks, saving.Order(reason, self.name, path, earlier, patience), notice
+                ranks, saving.Order(reason, self.name, path, earlier, patience, self.parent), notice
             )
             self.paths.add(snapshot.path)
             self.saved_at = None if state.in_cell else state.activity
             self.times[reason] = time.time()
             self._write()
+            if self.on_saved:
+                self.on_saved(snapshot)
         return snapshot, notes
 
     def save(self, ranks: Ranks, path: folders.Where | None, output: Output) -> Snapshot:

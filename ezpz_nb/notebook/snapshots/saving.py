@@ -35,6 +35,7 @@ class Order:
     path: folders.Where | None = None
     earlier: Snapshot | None = None  # this cluster's latest with every rank in it
     patience: float = exchange.STEP_SECONDS  # for a logged step
+    parent: Path = folders.DEFAULT_PARENT  # of a new folder, if there is no path
 
 
 def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, list[str]]:
@@ -42,7 +43,7 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
     with (
         exchange.alone(ranks),
         exchange.job(ranks, requests.EndSnapshot) as job,
-        folders.draft(order.path) as folder,
+        folders.draft(order.path, order.parent) as folder,
     ):
         state = ranks.state
         after_fault = bool(state.damage or state.dead or state.stuck or state.lost_collectives)
@@ -70,6 +71,7 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
             after_fault=after_fault,
             stand_ins=stand_ins,
             earlier=str(order.earlier.path) if stand_ins and order.earlier else None,
+            in_cell=any(each["position"] is not None for each in contents.values()),
         )
         try:
             snapshot.write()

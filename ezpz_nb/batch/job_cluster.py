@@ -1,0 +1,125 @@
+"""The cluster of a submitted notebook. It takes the whole job, and keeps its snapshots to itself."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import fields, replace
+from typing import Any
+
+from ezpz_nb.batch.submission import Submission
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.notebook.cluster import Cluster
+from ezpz_nb.notebook.execution.cell import CellResult
+from ezpz_nb.notebook.notebook_cluster import NotebookCluster
+from ezpz_nb.notebook.output.target import current_output
+from ezpz_nb.notebook.ranks.client import Ranks
+from ezpz_nb.notebook.ranks.settings import Settings
+from ezpz_nb.notebook.snapshots.autosave import JOB_END
+from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.snapshot import folders
+from ezpz_nb.snapshot.folders import Snapshot
+
+NOTE = "ezpz_nb_note"  # in the metadata of an output that also goes to the top of the notebook
+RESTORED = "restored"  # its value for the one after which cells do real work
+_SIZE = {"n": "-n", "ppn": "--ppn", "hosts": "--hosts", "hostfile": "--hostfile"}
+
+
+def note(text: str, kind: str = "note") -> None:
+    current_output().display({"text/plain": text}, {NOTE: kind})
+
+
+class JobCluster(NotebookCluster):
+    def __init__(self, submission: Submission) -> None:
+        super().__init__()
+        self.cell = 0  # the running one's place in the notebook
+        self._submission = submission
+        self._lineage.parent = submission.snapshots
+        self._has_started = False
+
+    def start_with(self, settings: Settings) -> None:
+        self._has_started = True
+        super().start_with(self._fitted(settings))
+
+    def restart_with(self, settings: Settings | None, keep_variables: bool = False) -> None:
+        if settings is None and not self._has_started:
+            settings = Settings(LaunchOptions())
+        self._has_started = True
+        super().restart_with(settings and self._fitted(settings), keep_variables)
+
+    def attach_here(self, name: str | None) -> None:
+        raise UsageError("A submitted notebook has ranks of its own: write %ezpz_cluster start, not attach.")
+
+    def restore(self, path: folders.Where | None = None) -> Snapshot:
+        """With no path, what this notebook saved comes before what any other has."""
+        if path is None:
+            saved = [each for each in self._own_snapshots() if each.reason == "save"]
+            path = saved[-1].path if saved else folders.find(None).path
+        return super().restore(path)
+
+    def unreported_failure(self) -> None:
+        """A background cell's error fails the job, and is not just mentioned."""
+
+    def run(self, source: str, **options: Any) -> CellResult | None:
+        if self._background and isinstance(self._background.outcome, Exception):
+            Cluster.wait(self)  # a new background cell would take its place
+        return super().run(source, **options)
+
+    def finish(self) -> None:
+        """After the last cell."""
+        if self._background:
+            self.wait()
+
+    def leave_snapshot(self, has_failed: bool) -> None:
+        ranks = self._coordinator.ranks
+        if ranks.state.phase != "running" or not (has_failed or self._settings.final_save):
+            return
+        try:
+            if ranks.state.in_cell:
+                self.interrupt()
+        except EzpzError:
+            pass  # a stuck rank can still be saved
+        try:
+            if ranks.state.activity == (0, 0):
+                return
+            reason = "failure" if has_failed else JOB_END
+            snapshot, notes = self._lineage.take(self._repaired_ranks(), reason, None, None)
+        except (EzpzError, OSError) as error:
+            note(f"No snapshot could be taken at the end. {error}")
+            if not (earlier := self._own_snapshots()):
+                return
+            snapshot, notes = earlier[-1], []
+        path = shlex.quote(folders.shown(snapshot.path))
+        note(
+            f"The ranks' variables are in {snapshot.describe()}: on {snapshot.ranks} rank(s), "
+            f"%ezpz_cluster restore {path} brings them back. {' '.join(map(str.strip, notes))}".strip()
+        )
+
+    def _own_snapshots(self) -> list[Snapshot]:
+        paths = {*self._submission.snapshots.glob("*/"), *self._lineage.paths}
+        return [each for each in folders.listed(*paths) if each.path in paths]
+
+    def _take_back(self) -> bool:
+        return False
+
+    def _require_ranks(self) -> Ranks:
+        if not self._has_started:  # as when the side panel starts them
+            self.start_with(Settings(LaunchOptions()))
+        return super()._require_ranks()
+
+    def _fitted(self, settings: Settings) -> Settings:
+        """The flags of `submit` win over those of the notebook's line."""
+        own, given = settings.launch, self._submission.launch
+        chosen: dict[str, Any] = {
+            each.name: getattr(given, each.name) or (None if each.name in _SIZE else getattr(own, each.name))
+            for each in fields(own)
+        }
+        launch = LaunchOptions(**{**chosen, "env": dict((*own.env, *given.env))})
+        dropped = [f"{flag} {getattr(own, name)}" for name, flag in _SIZE.items() if getattr(own, name)]
+        dropped += [f"--nodes {settings.job.nodes}"] if settings.job else []
+        dropped += ["--keep"] * bool(settings.keep)
+        if dropped:
+            size = "the ranks that `submit` asked for" if given.n or given.ppn else "all of the job's devices"
+            note(f"The notebook runs on {size}, so its own {' '.join(dropped)} does not apply.")
+        if own.device == "cpu" and not given.device:
+            note("The notebook's own --device cpu applies: `submit --device` would replace it.")
+        return replace(settings, launch=launch, job=None, keep=0.0)

@@ -1,0 +1,151 @@
+"""Copies a notebook or a script, and puts its jobs in the queue."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.batch import chain, listing, notebook_file, parameters
+from ezpz_nb.batch.submission import Submission
+from ezpz_nb.history.storage.job_runs import PARENT
+from ezpz_nb.history.storage.runfile import new_run_folder
+from ezpz_nb.job.batch import BatchJob
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.schedulers.request import JobRequest
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.snapshot.folders import shown
+from ezpz_nb.system.files import absolute
+
+MOST_REQUEUES = 50  # all are in the queue at once
+
+
+class Draft:
+    """A submission that has been checked, and of which nothing has been written."""
+
+    def __init__(
+        self,
+        program: Sequence[str],
+        request: JobRequest,
+        launch: LaunchOptions,
+        output: str | None = None,
+        settings: Sequence[str] = (),
+        requeue: int = 0,
+    ) -> None:
+        """`program` is a notebook, or what `ezpz-nb launch` takes."""
+        if not 0 <= requeue <= MOST_REQUEUES:
+            raise UsageError(f"--requeue takes a number of jobs from 0 to {MOST_REQUEUES}, not {requeue}.")
+        if launch.hosts is not None or launch.hostfile is not None:
+            raise UsageError("The scheduler chooses a job's hosts: remove --hosts or --hostfile.")
+        is_file = program[0] not in ("-m", "--")
+        source = absolute(program[0]) if is_file else None
+        self.notebook: Any = None
+        self.notes: list[str] = []
+        values: dict[str, str] = {}
+        if source and is_notebook(program[0]):
+            self.notebook = notebook_file.read_to_run(source)
+            values, self.notes = parameters.inject(self.notebook, settings)
+        elif settings:
+            raise UsageError(
+                "--set is for notebooks. Give a script its own arguments, as in train.py -- --lr 3e-4."
+            )
+        elif requeue:
+            self.notes.append("Each job runs the script from its top: it must load its own checkpoint.")
+        self.title = Path(program[0 if is_file else 1]).name
+        self._request = request
+        self.submission = Submission(
+            absolute(PARENT) / "NEW",
+            "notebook" if self.notebook else "script",
+            str(source or ""),
+            list(program),
+            self._checked_output(output, source) if output is not None else "",
+            launch,
+            request.seconds,
+            requeue,
+            values,
+        )
+
+    def _checked_output(self, output: str, source: Path | None) -> str:
+        path = Path(os.path.realpath(absolute(output)))
+        if path.is_dir() or output.endswith(os.sep):
+            raise UsageError(f"--output takes a file, and {output or '.'} is a folder: add a name.")
+        if path.exists() and not path.is_file():
+            raise UsageError(f"--output takes a regular file, and {output} is none.")
+        if source and path.exists() and path.samefile(source):
+            raise UsageError(f"--output would replace {output} itself: choose another name.")
+        if self.notebook and not is_notebook(output):
+            raise UsageError(f"The output of a notebook is a notebook: end --output {output} with .ipynb.")
+        for entry in listing.entries():
+            if entry.submission and entry.submission.output == str(path) and not entry.state().is_over:
+                raise UsageError(f"{entry.jobs[0]} is writing {output}: choose another name, or cancel it.")
+        return str(path)
+
+    def prepare(self, after: BatchJob | None = None) -> BatchJob:
+        submission, leg = self.submission, after.details["leg"] + 1 if after else 0
+        return BatchJob.prepare(
+            self._request,
+            lambda folder: [sys.executable, "-m", "ezpz_nb.cli.batch_job", str(folder)],
+            title=self.title,
+            ranks_per_node=submission.launch.ppn,
+            after=after,
+            details={"kind": submission.kind, "submission": str(submission.folder), "leg": leg},
+        )
+
+    def submit(self) -> list[BatchJob]:
+        """All jobs are submitted now, since a compute node may not be able to. It is all of them or none."""
+        self.prepare()  # its refusals come before any file
+        jobs: list[BatchJob] = []
+        with contextlib.ExitStack() as undo:
+            self._write_files(undo)
+            undo.callback(chain.cancel_quietly, jobs)
+            while len(jobs) <= self.submission.requeue:
+                job = self.prepare(jobs[-1] if jobs else None)
+                try:
+                    job.submit()
+                except UsageError as error:
+                    if jobs:
+                        raise UsageError(
+                            f"{error}\nThat was job {len(jobs) + 1} of {self.submission.requeue + 1}, so "
+                            f"the earlier ones were cancelled. --requeue {len(jobs) - 1} asks for no more."
+                        ) from None
+                    raise
+                jobs.append(job)
+            undo.pop_all()
+        return jobs
+
+    def _write_files(self, undo: contextlib.ExitStack) -> None:
+        submission, stem = self.submission, Path(self.title).stem if self.submission.source else self.title
+        try:
+            folder = new_run_folder(submission.folder.parent, stem)
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            output = Path(submission.output or folder / f"{stem}{'.ipynb' if self.notebook else '.log'}")
+            self.submission = submission = replace(submission, folder=folder, output=str(output))
+            submission.state.mkdir(0o700)
+            submission.write()
+            submission.copy.parent.mkdir(exist_ok=True)
+            output.parent.mkdir(parents=True, exist_ok=True)
+            if output.exists():
+                aside = shutil.move(str(output), folder / f"replaced-{output.name}")
+                undo.callback(shutil.move, aside, output)
+                self.notes.append(f"The earlier {shown(output)} is now {shown(Path(aside))}.")
+            output.touch(exist_ok=False)
+            undo.callback(output.unlink)
+            if self.notebook:
+                notebook_file.write(submission.copy, self.notebook)
+                notebook_file.publish(submission, self.notebook, f"Waiting for {self._request}.", ())
+            elif submission.source:
+                shutil.copyfile(submission.source, submission.copy)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write {error.filename} ({error.strerror}): submit from a folder that you can "
+                "write, and that the job's nodes see."
+            ) from None
+
+
+def is_notebook(path: str) -> bool:
+    return path.lower().endswith(".ipynb")
