@@ -11,7 +11,6 @@ from benchmarks import (
     inspection,
     logging_cost,
     metrics_replay,
-    output_replay,
     overhead,
     scale,
     snapshots,
@@ -19,6 +18,7 @@ from benchmarks import (
     transfers,
 )
 from benchmarks.bench import HEADING
+from benchmarks.stand_ins.measures import stand_ins
 
 BENCHMARKS = {
     function.__name__: function
@@ -38,7 +38,7 @@ BENCHMARKS = {
         snapshots.dead_rank,
         inspection.inspection,
         scale.scale,
-        output_replay.replay,
+        stand_ins,
         metrics_replay.gathering,
         gpu.gpu,
     )

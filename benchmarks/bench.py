@@ -81,7 +81,7 @@ class Notebook:
 
 
 @contextlib.contextmanager
-def _notebook(magic: str, start: list[str], stop: str) -> Iterator[Notebook]:
+def notebook_with(magic: str, start: list[str], stop: str) -> Iterator[Notebook]:
     with tempfile.TemporaryDirectory() as folder:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         kernel = Kernel(folder, env={"EZPZ_NB_HOME": folder, "IPYTHONDIR": folder, "PATH": path})
@@ -97,7 +97,7 @@ def _notebook(magic: str, start: list[str], stop: str) -> Iterator[Notebook]:
 
 def ezpz_notebook(ranks: int = 2) -> contextlib.AbstractContextManager[Notebook]:
     start = ["%load_ext ezpz_nb", f"%ezpz_cluster start -n {ranks}", f"%%distributed\n{FIRST_COLLECTIVE}"]
-    return _notebook("%%distributed", start, "%ezpz_cluster stop")
+    return notebook_with("%%distributed", start, "%ezpz_cluster stop")
 
 
 def px_notebook() -> contextlib.AbstractContextManager[Notebook]:
@@ -106,7 +106,7 @@ def px_notebook() -> contextlib.AbstractContextManager[Notebook]:
         "client = cluster.start_and_connect_sync(activate=True)",
         f"%%px\n{JOIN_BY_HAND}{FIRST_COLLECTIVE}",
     ]
-    return _notebook("%%px", start, "cluster.stop_cluster_sync()")
+    return notebook_with("%%px", start, "cluster.stop_cluster_sync()")
 
 
 def under_mpiexec(code: str, ranks: int = 2) -> str:

@@ -64,7 +64,7 @@ class Connection:
     def __init__(self, folder: Path, rank: int, shell: Any, log: int) -> None:
         if missing := [name for name in _OVERRIDDEN if not hasattr(IPEngine, name)]:
             raise StartError(f"This ipyparallel has no IPEngine.{missing[0]}: install ipyparallel 9.")
-        info = _wait_for_controller(folder)
+        info, self._pid = _wait_for_controller(folder), os.getpid()
         logger = logging.Logger(f"engine {rank}", logging.ERROR)
         logger.addHandler(logging.StreamHandler(os.fdopen(log, "w", closefd=False)))
         options = {
@@ -108,4 +108,6 @@ class Connection:
         self._kernel.control_handlers[REQUEST] = lambda _, __, message: handle(message["content"])
 
     def send(self, events: bytes) -> None:
-        self._kernel.session.send(self._kernel.iopub_socket, EVENTS, ident=EVENTS.encode(), buffers=[events])
+        """A whole Jupyter message has eight frames, and the controller would encrypt each of them anew."""
+        if os.getpid() == self._pid:  # a forked worker must not touch the socket
+            self._kernel.iopub_socket.send_multipart([EVENTS.encode(), events])

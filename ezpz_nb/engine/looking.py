@@ -16,7 +16,7 @@ from ezpz_nb.inspection.models import Describer
 from ezpz_nb.inspection.watchdog import Watchdog
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.inspection import ObjectView, VariableView
+from ezpz_nb.protocol.inspection import Brief, Details, VariableView, split
 
 _SECONDS = 10.0
 
@@ -32,6 +32,7 @@ class Looks:
         self.evaluated: dict[str, Any] = {}  # for a pull, by the name that it is to get
         self._shell, self._standard, self._device, self._memory = shell, standard, device, memory
         self._ended = collections.deque[str](maxlen=64)
+        self._details: dict[str, Details] = {}  # by job
 
     def list_variables(self, request: requests.ListVariables) -> dict[str, VariableView]:
         watchdog, namespace = self._watchdog(request), self._shell.user_ns
@@ -43,7 +44,7 @@ class Looks:
             name: summariser.summarise(name, value, name in request.patterns) for name, value in found.items()
         }
 
-    def describe(self, request: requests.Describe) -> ObjectView:
+    def describe(self, request: requests.Describe) -> tuple[Brief, str]:
         watchdog, namespace, expression = self._watchdog(request), self._shell.user_ns, request.expression
         try:
             value = expressions.evaluate(
@@ -54,7 +55,14 @@ class Looks:
                 f"`{expression}` takes a collective: compute it in a cell, and inspect that."
             ) from None
         describer = Describer(Holdings({**namespace, "the result": value}), watchdog, request.still)
-        return describer.describe(value, self._device, self._memory()[self._device.type in ACCELERATORS])
+        used = self._memory()[self._device.type in ACCELERATORS]
+        brief, digest, self._details[request.job] = split(describer.describe(value, self._device, used))
+        if request.job in self._ended:
+            self._details.pop(request.job, None)
+        return brief, digest
+
+    def details(self, request: requests.SendDetails) -> Details:
+        return self._details[request.job]
 
     def evaluate(self, request: requests.Evaluate) -> bool:
         namespace, alone = self._shell.user_ns, not request.may_communicate
@@ -69,6 +77,7 @@ class Looks:
 
     def end(self, job: str) -> None:
         self._ended.append(job)
+        self._details.pop(job, None)
         self.evaluated = {}
 
     def _watchdog(self, request: requests.Look) -> Watchdog:

@@ -16,14 +16,12 @@ from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Unwatched
-from ezpz_nb.protocol.events import Vitals
+from ezpz_nb.protocol.events import IDLE_INTERVALS, Vitals, vitals_interval
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
 from ezpz_nb.training.updates import status
 
 _PUMP_SECONDS = 0.05
 _STALLED_SECONDS = 3.0
-# The kernel takes in about this many reports a second, however many ranks there are.
-_VITALS_A_SECOND = 256
 
 
 class Monitor:
@@ -35,7 +33,7 @@ class Monitor:
         self._groups = groups
         self._queue = queue
         self._device = device
-        self._interval = max(1.0, world_size / _VITALS_A_SECOND)
+        self._interval = vitals_interval(world_size)
         self._process = psutil.Process()
         self._place: Any = None
         self._arrived = self._device_read = 0.0
@@ -74,7 +72,7 @@ class Monitor:
     def _watch(self) -> None:
         due = 0.0
         while True:
-            if self.busy.wait(5 * self._interval):
+            if self.busy.wait(IDLE_INTERVALS * self._interval):
                 time.sleep(_PUMP_SECONDS)
                 self._outbox.pump()
             if time.monotonic() >= due:

@@ -15,10 +15,9 @@ from ezpz_nb.inspection.models import tensors_in
 from ezpz_nb.job.hosts.network import reachable_address
 from ezpz_nb.job.schedulers import job_hosts
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.inspection import ShardView
 from ezpz_nb.protocol.ranks import format_ranks
-from ezpz_nb.protocol.replies import Listening, Ticket
+from ezpz_nb.protocol.replies import Ticket
 from ezpz_nb.transfer.shards import shard_of
 
 
@@ -34,8 +33,7 @@ class Variables:
         self._namespace, self._evaluated = namespace, evaluated
         self._interface = interface
         self._offer: transfer.Offer | None = None
-        self._receiver: transfer.Receiver | None = None
-        self._staged: tuple[transfer.Arrival, dict[str, Any]] | None = None
+        self.staging = transfer.Staging(namespace, self._address_for_kernel, self._address_for_ranks)
 
     def names(self) -> list[str]:
         """Called on a side thread."""
@@ -113,43 +111,8 @@ class Variables:
             return reachable_address(environ={"EZPZ_NB_ADDRESS": gateway})[1]
         return self._address_for_ranks()
 
-    def expect(self, request: requests.Expect) -> Listening:
-        self.discard()
-        receiver = self._receiver = transfer.Receiver(request.parcels, request.sharers)
-        listening: Listening = {"kernel": None, "takers": None}
-        if request.is_first:
-            address = None if request.local else self._address_for_kernel()
-            listening["kernel"] = receiver.listen_for_sender(address)
-        if request.has_takers:
-            address = None if request.local else self._address_for_ranks()
-            listening["takers"] = receiver.listen_for_takers(address)
-        return listening
-
-    def stage(self, request: requests.Stage) -> None:
-        if not (receiver := self._receiver):
-            raise EzpzError("The push was dropped here: push again. Nothing was changed.")
-        relay = f"Rank {request.sender}, which passes the variables on,"
-        try:
-            receiver.fill(request.source, "The kernel" if request.sender is None else relay, request.takers)
-        finally:
-            self._receiver = None
-        arrival = transfer.Arrival(self._namespace, receiver.names, on_rank=True)
-        self._staged = arrival, receiver.unpack(arrival)
-
-    def cancel(self) -> None:
-        """Called on a side thread."""
-        if receiver := self._receiver:
-            receiver.cancel()
-
-    def commit(self) -> list[str]:
-        """Return the lines that the user should read."""
-        staged = self._staged
-        self.discard()
-        return staged[0].commit(staged[1]) if staged else []
-
     def discard(self) -> None:
         if self._offer:
             self._offer.close()
-        if self._receiver:
-            self._receiver.close()
-        self._offer = self._receiver = self._staged = None
+        self._offer = None
+        self.staging.discard()

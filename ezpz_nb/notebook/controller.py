@@ -6,7 +6,9 @@ Every use of the controller's private parts is here.
 
 from __future__ import annotations
 
+import json
 import logging
+import resource
 import socket
 import sys
 import threading
@@ -18,16 +20,21 @@ if __name__ == "__main__":
     sys.modules["numpy"] = None  # type: ignore[assignment]  # only the task scheduler uses it, and none runs
 
 import zmq
-from ipyparallel.controller import app
+from ipyparallel import util
+from ipyparallel.controller import app, heartmonitor
 from IPython.core.profiledir import ProfileDir
 from traitlets.config import Config
 
 from ezpz_nb.protocol.errors import StartError
-from ezpz_nb.system.files import write_private
+from ezpz_nb.system.files import SETTINGS, write_private
 
 HEARTBEAT_SECONDS = 1
 MISSED_HEARTBEATS = 12
 FIRST_HEARTBEAT_SECONDS = 30
+_HEARTBEATS_A_SECOND = 340  # of all ranks together; each costs the controller about 80 µs
+_SLOWEST_HEARTBEAT_SECONDS = 4
+_SOCKETS_A_RANK, _OTHER_DESCRIPTORS = 6, 200
+_BACKLOG = 4096  # ranks connect all at once, and one that is turned away waits seconds to try again
 _OVERRIDDEN = (
     "next_port",
     "save_connection_dict",
@@ -35,6 +42,11 @@ _OVERRIDDEN = (
     "init_hub",
     "init_schedulers",
 )
+
+
+def _bind_for_a_crowd(listener: zmq.Socket, *arguments: Any, **options: Any) -> Any:
+    listener.backlog = _BACKLOG
+    return util.bind(listener, *arguments, **options)
 
 
 class _Controller(app.IPController):
@@ -66,6 +78,8 @@ class _Controller(app.IPController):
 
     def serve(self) -> None:
         app.Process = threading.Thread  # the heart monitor needs no process of its own
+        heartmonitor.bind = _bind_for_a_crowd  # its sockets have a context of their own
+        zmq.Context.instance().setsockopt(zmq.BACKLOG, _BACKLOG)
         self.init_hub()
         self.init_schedulers()
         # The hub would decode and keep a copy of every message. It need only hear of heartbeats.
@@ -82,15 +96,36 @@ class _Controller(app.IPController):
         self.loop.start()
 
 
+def heartbeats(ranks: int) -> tuple[float, int]:
+    """Return the seconds between beats, and how many may be missed. Together they make the same silence."""
+    seconds = min(max(HEARTBEAT_SECONDS, ranks / _HEARTBEATS_A_SECOND), _SLOWEST_HEARTBEAT_SECONDS)
+    return seconds, round((MISSED_HEARTBEATS + 1) * HEARTBEAT_SECONDS / seconds) - 1
+
+
+def _allow_sockets(ranks: int) -> None:
+    """At the usual limit of 1,024, ranks past the 150th would redial for good, with no word why."""
+    needed = _SOCKETS_A_RANK * ranks + _OTHER_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        sys.exit(
+            f"The controller of {ranks:,} ranks needs {needed:,} open files, and {socket.gethostname()} "
+            f"allows {hard:,} (ulimit -Hn): start fewer ranks, or ask the site to raise that limit."
+        )
+    if 0 <= soft < 2 * needed:  # a rank that redials has two connections for a while
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * needed if hard < 0 else min(2 * needed, hard), hard))
+
+
 def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
     if not zmq.has("curve"):
         raise StartError("This pyzmq was built without CurveZMQ: install its wheel with pip.")
     if missing := [name for name in _OVERRIDDEN if not hasattr(app.IPController, name)]:
         raise StartError(f"This ipyparallel has no IPController.{missing[0]}: install ipyparallel 9.")
+    ranks = json.loads((folder / SETTINGS).read_text())["world_size"]
+    _allow_sockets(ranks)
     config = Config()
     config.TaskScheduler.scheme_name = "none"
-    config.HeartMonitor.period = 1000 * HEARTBEAT_SECONDS
-    config.HeartMonitor.max_heartmonitor_misses = MISSED_HEARTBEATS
+    seconds, config.HeartMonitor.max_heartmonitor_misses = heartbeats(ranks)
+    config.HeartMonitor.period = round(1000 * seconds)
     controller = _Controller(
         config=config,
         profile_dir=ProfileDir(location=str(folder / "ipython")),

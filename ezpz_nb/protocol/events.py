@@ -15,6 +15,13 @@ VERSION = 6
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_VITALS_A_SECOND = 256  # that the kernel takes in, however many ranks there are
+IDLE_INTERVALS = 5  # between an idle rank's
+
+
+def vitals_interval(world_size: int) -> float:
+    """Seconds between a busy rank's `Vitals`."""
+    return max(1.0, world_size / _VITALS_A_SECOND)
 
 
 def engine_identity(rank: int) -> str:

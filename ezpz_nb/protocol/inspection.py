@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from typing import TypedDict
@@ -58,14 +60,34 @@ class Memory(TypedDict):
     offloaded: int  # of the first three, and on the host instead
 
 
-class ObjectView(TypedDict):
-    """A model, optimizer, state dict or tensor, as one rank has it."""
+class Details(TypedDict):
+    """The bulk of an `ObjectView`, which is the same on all replicas."""
 
-    type: str
     tensors: list[TensorView]
     modules: dict[str, str]  # classes, by path
+
+
+class Brief(TypedDict):
+    """The rest."""
+
+    type: str
     memory: Memory
     is_state_sharded: bool  # that of its optimizers
+
+
+class ObjectView(Brief, Details):
+    """A model, optimizer, state dict or tensor, as one rank has it."""
+
+
+def split(view: ObjectView) -> tuple[Brief, str, Details]:
+    """In the middle is a digest of the details."""
+    details: Details = {"tensors": view["tensors"], "modules": view["modules"]}
+    brief: Brief = {
+        "type": view["type"],
+        "memory": view["memory"],
+        "is_state_sharded": view["is_state_sharded"],
+    }
+    return brief, hashlib.sha256(json.dumps(details).encode()).hexdigest(), details
 
 
 class ShardView(Region):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, Literal, Optional, TypedDict, TypeVar
 
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Reply, encode
-from ezpz_nb.protocol.inspection import ObjectView, ShardView, VariableView
+from ezpz_nb.protocol.inspection import Brief, Details, ShardView, VariableView
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import (
     Completions,
@@ -362,8 +362,15 @@ class ListVariables(Look, Request[dict[str, VariableView]]):
 
 
 @dataclass
-class Describe(Look, Request[ObjectView]):
+class Describe(Look, Request[tuple[Brief, str]]):
+    """The reply ends with a digest of the details, so that the kernel need ask only one replica for them."""
+
     expression: str
+
+
+@dataclass
+class SendDetails(Request[Details]):
+    job: str
 
 
 @dataclass

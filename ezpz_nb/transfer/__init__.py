@@ -3,20 +3,24 @@
 from ezpz_nb.transfer.arrival import Arrival
 from ezpz_nb.transfer.functions import Terms
 from ezpz_nb.transfer.packing import check_room, list_shards, pack
+from ezpz_nb.transfer.staging import Staging
 from ezpz_nb.transfer.tensors import Sharded
 from ezpz_nb.transfer.tree import senders
-from ezpz_nb.transfer.wire import Offer, Receiver, fetch, sizes_of
+from ezpz_nb.transfer.wire import BYTES_AT_ONCE, Offer, Receiver, fetch, size_of, sizes_of
 
 __all__ = [
+    "BYTES_AT_ONCE",
     "Arrival",
     "Offer",
     "Receiver",
     "Sharded",
+    "Staging",
     "Terms",
     "check_room",
     "fetch",
     "list_shards",
     "pack",
     "senders",
+    "size_of",
     "sizes_of",
 ]

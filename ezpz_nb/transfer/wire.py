@@ -11,8 +11,8 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import zmq
@@ -28,8 +28,10 @@ from ezpz_nb.transfer.packing import Parcel, blaming, check_room, unpack
 _CHUNK_BYTES = 1 << 21
 _BYTES_IN_FLIGHT = 4 * _CHUNK_BYTES
 _CHUNKS_IN_FLIGHT = 64
+_SENDERS_AT_ONCE = 8
+BYTES_AT_ONCE = 1 << 26  # of several senders together
 _SILENCE_SECONDS = 30
-_CANCEL_MILLISECONDS = 50
+_CANCEL_MILLISECONDS = 200
 _REFUSALS = 30  # after which the sender is gone; a busy one may refuse a few
 _ASK = struct.Struct("!QQ")  # piece and offset; big-endian, so that asks compare as their chunks do
 _DONE = b""
@@ -265,13 +267,30 @@ def _silence(peer: str) -> EzpzError:
     )
 
 
-def fetch(ticket: Ticket, arrival: Arrival | None = None) -> dict[str, Any]:
-    """Return the offered variables by name."""
-    receiver = Receiver(ticket["parcels"])
-    pool = ThreadPoolExecutor(1, "fetch")  # on this thread, the finalizer of a zmq.Frame would swallow Stop
+def size_of(ticket: Ticket) -> int:
+    return sum(body + sum(buffers) + sum(storages) for _, body, buffers, storages in ticket["parcels"])
+
+
+def fetch(tickets: Sequence[Ticket], arrival: Arrival | None = None) -> Generator[dict[str, Any], None, None]:
+    """Yield each sender's variables by name, in order. Small offers are fetched several at a time."""
+    waiting, begun = deque(tickets), deque[tuple[int, Receiver, "Future[None]"]]()
+    pool = ThreadPoolExecutor(_SENDERS_AT_ONCE, "fetch")  # here, a zmq.Frame's finalizer would swallow Stop
+
+    def has_room() -> bool:
+        size = size_of(waiting[0]) + sum(each[0] for each in begun)
+        return not begun or (len(begun) < _SENDERS_AT_ONCE and size <= BYTES_AT_ONCE)
+
+    def begin(ticket: Ticket) -> None:
+        receiver = Receiver(ticket["parcels"])
+        begun.append((size_of(ticket), receiver, pool.submit(receiver.fill, ticket["endpoint"])))
+
     try:
-        pool.submit(receiver.fill, ticket["endpoint"]).result()
+        while waiting or begun:
+            while waiting and has_room():
+                begin(waiting.popleft())
+            begun[0][2].result()
+            yield begun.popleft()[1].unpack(arrival or Arrival({}))
     finally:
-        receiver.cancel()
+        for _, receiver, _ in begun:
+            receiver.cancel()
         pool.shutdown(wait=False)
-    return receiver.unpack(arrival or Arrival({}))

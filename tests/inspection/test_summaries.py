@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ezpz_nb.inspection import reading
@@ -291,6 +291,20 @@ def test_a_table_that_was_changed_shows_what_it_now_holds():
     assert "Variables: 2 same" in repr(table) and type(table.set_index("name")) is pd.DataFrame
     del table["type"]
     assert "Variables:" not in repr(table) + table._repr_html_()
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=8))
+def test_replicas_that_share_their_details_merge_as_if_each_had_its_own(kinds):
+    weights = [torch.ones(2), torch.zeros(2), torch.full((2,), math.nan), torch.ones(3)]
+    known = [describe({"w": weight, "b": torch.ones(1)}) for weight in weights]
+    known.append(describe({"b": torch.ones(1)}))
+    known.append(copy.deepcopy(known[0]))
+    known[-1]["tensors"][0]["value"].update(start=[1], size=[1])
+    shared = Answers({rank: known[kind] for rank, kind in enumerate(kinds)}, True, [], len(kinds))
+    assert repr(models.merge("x", shared)) == repr(
+        models.merge("x", answers([known[kind] for kind in kinds]))
+    )
 
 
 def output_size(shown):

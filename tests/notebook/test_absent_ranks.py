@@ -96,7 +96,7 @@ def test_a_receiver_does_not_wait_for_a_sender_that_has_gone(address, begun):
     if not begun:
         offer.close()
     with pytest.raises(EzpzError, match="The sender has gone"):
-        transfer.fetch(ticket)
+        next(transfer.fetch([ticket]))
 
 
 def test_a_push_names_the_rank_that_it_skips(nb):

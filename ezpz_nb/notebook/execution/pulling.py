@@ -24,6 +24,7 @@ from ezpz_nb.protocol.replies import LOGS, UPDATES
 from ezpz_nb.views import regions
 
 _NAMED_GAPS = 6
+_GROWTH = 8
 
 
 def pull(
@@ -71,16 +72,19 @@ class _Pull:
         self._job, self._expression = job, expression
         self._what = exchange.listed([expression] if expression else wanted.names)
         self._local = ranks.transport.address is None
+        self._largest = 1  # offer so far, in bytes
 
     def whole(self, chosen: Sequence[int]) -> list[dict[str, Any]] | None:
         """Return None if other ranks have parts of the values."""
         if not self._evaluate(chosen, may_communicate=False):
             return None
-        found = []
-        for rank in chosen:
-            if (values := self._fetch(rank, "refuse")) is None:
+        found: list[dict[str, Any]] = []
+        while len(found) < len(chosen):
+            # An offer may be a copy, so ranks make theirs at the same time only while they prove small.
+            count = min(_GROWTH * len(found), transfer.BYTES_AT_ONCE // self._largest) or 1
+            if not (values := self._fetch(chosen[len(found) :][:count], "refuse")):
                 return None
-            found.append(values)
+            found += values
         return found
 
     def sharded(self, chosen: Sequence[int]) -> list[dict[str, Any]]:
@@ -99,11 +103,11 @@ class _Pull:
             )
         if any(one["start"] is None and self._is_member(rank, one) for rank in free for one in shards[rank]):
             with self._with_all_ranks(Exception):  # partial sums, which only torch knows how to finish
-                return [self._fetch(rank, "gather") or {} for rank in chosen]
+                return [values for rank in chosen for values in self._fetch([rank], "gather")]
         found = []
         for rank in chosen:
             self._arrival.wholes = self._assemble(rank, shards)
-            found.append(self._fetch(rank, "leave out") or {})
+            found += self._fetch([rank], "leave out")
         return found
 
     def _is_member(self, rank: int, shard: ShardView) -> bool:
@@ -132,15 +136,19 @@ class _Pull:
                 ranks.owner.run(_repair(ranks))
             raise
 
-    def _fetch(self, rank: int, shards: Any) -> dict[str, Any] | None:
+    def _fetch(self, chosen: Sequence[int], shards: Any) -> list[dict[str, Any]]:
+        """Return nothing if a rank refuses, because its variables are sharded."""
         ranks, offer = self._ranks, requests.Offer(**vars(self._wanted), local=self._local, shards=shards)
         helpers = ranks.state.alive if shards == "gather" else ()
         helping = dict.fromkeys(helpers, requests.HelpGather(**vars(self._wanted)))
         try:
-            ticket = exchange.ask_each(ranks, {**helping, rank: offer})[rank]
-            return transfer.fetch(ticket, self._arrival) if ticket else None
+            replies = exchange.ask_each(ranks, {**helping, **dict.fromkeys(chosen, offer)})
+            if not all(tickets := [replies[rank] for rank in chosen]):
+                return []
+            self._largest = max(self._largest, *map(transfer.size_of, tickets))
+            return list(transfer.fetch(tickets, self._arrival))
         finally:
-            exchange.tell(ranks, [rank], requests.Discard())
+            exchange.tell(ranks, chosen, requests.Discard())
 
     def _assemble(self, rank: int, shards: Mapping[int, list[ShardView]]) -> list[Any]:
         """Return the whole of each of this rank's sharded tensors."""
@@ -168,11 +176,13 @@ class _Pull:
             for giver, each in entries.items()
         }
         try:
-            for giver, ticket in exchange.ask_each(ranks, asked).items():
-                for entry, piece in zip(entries[giver], transfer.fetch(ticket)["shards"]):
-                    shard = shards[giver][entry]
-                    target = wholes[entry].view(-1) if shard["flat"] else wholes[entry]
-                    target[tuple(slice(*ends) for ends in regions.block(shard))] = piece
+            tickets = exchange.ask_each(ranks, asked)
+            with contextlib.closing(transfer.fetch(list(tickets.values()))) as fetched:
+                for giver in tickets:
+                    for entry, piece in zip(entries[giver], next(fetched)["shards"]):
+                        shard = shards[giver][entry]
+                        target = wholes[entry].view(-1) if shard["flat"] else wholes[entry]
+                        target[tuple(slice(*ends) for ends in regions.block(shard))] = piece
         finally:
             exchange.tell(ranks, entries, requests.Discard())
         if gaps:

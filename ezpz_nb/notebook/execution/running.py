@@ -26,6 +26,7 @@ _TICK_SECONDS = 0.05
 _SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
+_NOTICES_A_SECOND = 2000  # ranks fail in waves, and each wave is news to all the others
 _LOGGED_ERRORS = 16  # a cell's first; a thousand would push the cause out of the log
 _OVERFLOWED = "ezpz_nb: Some output is missing here: there was too much to keep while no kernel listened.\n"
 _UPDATE_SECONDS = 0.3  # after this long, say that Stop waits for an update
@@ -56,14 +57,14 @@ class RunningCell:
         self._view = CellView(cell.output, chosen, log_path, ranks.state.size > 1, _widgets_of(ranks))
         self._notice = Notice(cell.output)
         self._unblocker = Unblocker(ranks, self._number)
-        self._hang_prober = Prober(ranks, 1.0)
+        self._hang_prober = Prober(ranks, events.vitals_interval(ranks.state.size))
         self._outcome = error_report.Outcome()
         self._raised: dict[int, str] = {}
         self._finished: dict[int, events.Finished] = {}
         self._abandoned: set[int] = set()
         self._receipts = Receipts(ranks, self._number)
         self._resuming: set[int] = set()  # the ranks that will send again whatever comes from them now
-        self._elapsed = 0.0
+        self._elapsed, self._abandon_at = 0.0, -math.inf
         self._concluded = self._waited_for_update = False
         self._began = self._trouble_since = self._give_up_at = self._first_metrics = math.inf
 
@@ -138,10 +139,11 @@ class RunningCell:
         while self._ranks.inbox:
             self._take(*self._ranks.inbox.popleft(), self._ranks.now())
 
-    def _abandon_updates(self) -> None:
+    def _abandon_updates(self, now: float) -> None:
         gone = {*self._raised, *self._outcome.died} - self._abandoned
-        if gone and self._ranks.state.recovers:
+        if gone and self._ranks.state.recovers and now >= self._abandon_at:
             self._abandoned |= gone
+            self._abandon_at = now + len(self._working) / _NOTICES_A_SECOND
             self._ranks.tell(self._working, requests.Abandon(self._number, sorted(gone)))
 
     def _take(self, rank: int, event: events.Event, now: float) -> None:
@@ -203,7 +205,7 @@ class RunningCell:
             self.prompter.tick(now, self._running)
         stalled = [self._ranks.state.members[rank].vitals.stalled for rank in self._running]
         if self._trouble_since < math.inf:
-            self._abandon_updates()
+            self._abandon_updates(now)
             self._unblocker.tick(now, self._working, bool(outcome.stopped_by), bool(outcome.died))
             busy = updating(self._unblocker.latest, self._working) if outcome.stopped_by else ()
             if self._unblocker.refusal and all(stalled):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 from ezpz_nb.notebook.execution import exchange
 from ezpz_nb.notebook.execution.holding import ANY_CLOCK
 from ezpz_nb.notebook.ranks.client import Ranks, Replies
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.inspection import ObjectView
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import LOGS, UPDATES
 from ezpz_nb.protocol.requests import Request, Value
@@ -34,11 +35,11 @@ class Answers(Generic[Value]):
     size: int  # of the world
 
 
-def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Value]]) -> Answers[Value]:
-    """`request` takes the fields of a `Look`."""
+def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Any]]) -> Answers[Any]:
+    """`request` takes the fields of a `Look`. A `Describe` gives whole views."""
     try:
         with exchange.alone(ranks), exchange.job(ranks, requests.EndLook) as job, _standing(ranks) as still:
-            replies = ranks.owner.run(_collect(ranks, request(job, still)))
+            replies = ranks.owner.run(_look(ranks, request(job, still)))
     except KeyboardInterrupt:
         raise exchange.stopped() from None
     dead = set(ranks.state.dead) - set(replies.values)
@@ -74,12 +75,39 @@ def _standing(ranks: Ranks) -> Iterator[bool]:
         yield still
 
 
-async def _collect(ranks: Ranks, request: Request[Value]) -> Replies[Value]:
+async def _look(ranks: Ranks, request: Request[Any]) -> Replies[Any]:
+    replies = await _collect(ranks, ranks.state.alive, request)
+    return (
+        await _with_details(ranks, request.job, replies)
+        if isinstance(request, requests.Describe)
+        else replies
+    )
+
+
+async def _with_details(ranks: Ranks, job: str, replies: Replies[Any]) -> Replies[ObjectView]:
+    """Ranks with equal details get one copy between them, from the first that gives it."""
+    views = Replies[ObjectView](ranks, [*replies.values, *replies.waiting])
+    views.errors, briefs = dict(replies.errors), dict(sorted(replies.values.items()))
+    lacking = list(group_ranks(briefs, lambda reply: reply[1]).values())
+    while lacking:
+        details = await _collect(ranks, [alike[0] for alike in lacking], requests.SendDetails(job))
+        for first, *others in lacking:
+            if first in details.values:
+                for rank in (first, *others):
+                    views.settle(rank, {**briefs[rank][0], **details.values[first]})
+            elif first in details.errors:
+                views.settle(first, error=details.errors[first])
+        lacking = [others for first, *others in lacking if others and first not in details.values]
+    return views
+
+
+async def _collect(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> Replies[Value]:
     """Wait for the ranks that are at work on it. One that is frozen or holds the GIL gives no sign."""
-    replies = ranks.ask(ranks.state.alive, request)
+    replies = ranks.ask(chosen, request)
     while not await ranks.until(lambda: not replies.waiting, _ANSWER_SECONDS / 3):
-        signs = ranks.ask(replies.waiting, requests.SendProgress())
+        signs, awaited = ranks.ask(replies.waiting, requests.SendProgress()), len(replies.waiting)
         await ranks.until(lambda: not signs.waiting or not replies.waiting, 2 * _ANSWER_SECONDS)  # noqa: B023
-        if replies.waiting <= signs.waiting:
+        # While replies still come, the signs may only be queued behind them.
+        if replies.waiting <= signs.waiting and len(replies.waiting) == awaited:
             break
     return replies

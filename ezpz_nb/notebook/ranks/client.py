@@ -107,6 +107,8 @@ class Ranks:
         self.exchanging = threading.RLock()  # held by other threads, for work of several requests
         self._pending: WeakValueDictionary[str, Replies[Any]] = WeakValueDictionary()
         self._sleepers: list[asyncio.Event] = []
+        self._arrivals: deque[tuple[int, Sequence[Event]]] = deque()
+        self._is_called = False
 
     @property
     def state(self) -> ClusterState:
@@ -115,7 +117,7 @@ class Ranks:
     def connect(self, transport: Transport, size: int, members: Sequence[Member] = ()) -> None:
         self.transport = transport
         self.change.connected(size, members)
-        transport.listen(lambda *batch: self.owner.loop.call_soon_threadsafe(self._receive, *batch))
+        transport.listen(self._hand_over)
 
     def disconnect(self) -> None:
         """End every wait for these ranks."""
@@ -180,6 +182,22 @@ class Ranks:
     def wake(self) -> None:
         for news in self._sleepers:
             news.set()
+
+    def _hand_over(self, rank: int, events: Sequence[Event]) -> None:
+        """On the transport's thread. A thousand replies wake the owner a few times, not a thousand."""
+        self._arrivals.append((rank, events))
+        if not self._is_called:
+            self._is_called = True
+            self.owner.loop.call_soon_threadsafe(self._take_arrivals)
+
+    def _take_arrivals(self) -> None:
+        self._is_called = False  # first, so that what comes from now on calls again
+        for _ in range(len(self._arrivals)):
+            rank, events = self._arrivals.popleft()
+            try:
+                self._receive(rank, events)
+            except Exception:  # those behind it may end a cell
+                self.log.add("fault", f"ezpz_nb could not take an event:\n{traceback.format_exc()}", [rank])
 
     def _receive(self, rank: int, events: Sequence[Event]) -> None:
         self.wake()

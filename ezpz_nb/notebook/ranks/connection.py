@@ -5,6 +5,7 @@ ipyparallel's Client would keep every result, hide the order of messages, and ta
 
 from __future__ import annotations
 
+import contextlib
 import time
 import traceback
 from collections.abc import Callable, Iterable
@@ -21,6 +22,8 @@ from ezpz_nb.protocol import events
 from ezpz_nb.protocol.requests import Message
 
 _TICK_SECONDS = 0.5
+_MOST_AT_ONCE = 1024  # messages, between looks at the other socket and the clock
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)  # as enums they cost more than a frame does
 
 
 class Connection:
@@ -43,9 +46,12 @@ class Connection:
     def send(self, ranks: Iterable[int], message: Message) -> None:
         if self._requests.closed or not (ranks := list(ranks)):
             return
-        frames = self._session.serialize(self._session.msg(events.REQUEST, dict(message)))
+        *frames, last = self._session.serialize(self._session.msg(events.REQUEST, dict(message)))
+        send = self._requests.send
         for rank in ranks:
-            self._requests.send_multipart([events.engine_identity(rank).encode(), *frames])
+            for frame in (events.engine_identity(rank).encode(), *frames):
+                send(frame, _MORE)
+            send(last)
 
     def close(self) -> None:
         self._requests.close()
@@ -76,15 +82,20 @@ class Connection:
 
     def _read_once(self, poller: zmq.Poller) -> None:
         for socket, _ in poller.poll(int(1000 * _TICK_SECONDS)):
-            frames = socket.recv_multipart()
-            if socket is self._iopub:
-                self._deliver(*events.decode(frames[-1]))
-                continue
-            notice = self._session.deserialize(self._session.feed_identities(frames)[1])
-            if notice["msg_type"] == "unregistration_notification":
-                self._deliver(notice["content"]["id"], [Silent()])
-            elif notice["msg_type"] == "registration_notification":
-                self._deliver(notice["content"]["id"], [Beating()])
+            take = self._take_events if socket is self._iopub else self._take_notice
+            with contextlib.suppress(zmq.Again):
+                for _ in range(_MOST_AT_ONCE):
+                    take(socket.recv_multipart(_NOW))
         if time.monotonic() >= self._tick_at:
             self._tick_at = time.monotonic() + 0.9 * _TICK_SECONDS
             self._on_tick()
+
+    def _take_events(self, frames: list[bytes]) -> None:
+        self._deliver(*events.decode(frames[-1]))
+
+    def _take_notice(self, frames: list[bytes]) -> None:
+        notice = self._session.deserialize(self._session.feed_identities(frames)[1])
+        if notice["msg_type"] == "unregistration_notification":
+            self._deliver(notice["content"]["id"], [Silent()])
+        elif notice["msg_type"] == "registration_notification":
+            self._deliver(notice["content"]["id"], [Beating()])

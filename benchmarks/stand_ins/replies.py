@@ -1,0 +1,92 @@
+"""What a stand-in says of itself: the replies of a rank that trains a DDP model of GPT-2's build."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ezpz_nb.protocol.inspection import split
+
+VARIABLES, TENSORS = 20, 148
+GROUP = "0@0"
+_SHAPE = (3072, 768)
+
+
+@functools.cache
+def _shared_variables() -> dict[str, Any]:
+    def view(kind: str, *parts: str, **fields: Any) -> dict[str, Any]:
+        digests = {part: f"{len(part):012x}" for part in parts or [""]}
+        empty = {"shape": None, "devices": [], "bytes": None, "text": "", "about": "", "unread": ""}
+        return {**empty, "type": kind, "digests": digests, "shards": [], **fields}
+
+    large = {"devices": ["cpu"], "bytes": 10**9, "about": "124M parameters"}
+    return {
+        "model": view("DistributedDataParallel", "parameters", "gradients", "layers", "settings", **large),
+        "optimizer": view("AdamW", "settings", "state", **large),
+        "batch": view("Tensor", shape=[8, 1024], devices=["cpu"], bytes=1 << 16, about="int64"),
+        "loss": view("Tensor", shape=[], devices=["cpu"], bytes=4, about="float32"),
+        **{f"setting_{index}": view("int", text=str(index)) for index in range(VARIABLES - 4)},
+    }
+
+
+def variables(rank: int) -> dict[str, Any]:
+    """The batch and the loss are the rank's own."""
+    shared, own = _shared_variables(), {"": f"{rank:012x}"}
+    return {
+        **shared,
+        "batch": {**shared["batch"], "digests": own},
+        "loss": {**shared["loss"], "digests": own, "text": f"{1 / (rank + 1):.6f}"},
+    }
+
+
+def _tensors(start: int, rows: int, placement: str) -> list[dict[str, Any]]:
+    def piece(number: int) -> dict[str, Any]:
+        region = {"start": [start, 0], "size": [rows, _SHAPE[1]], "flat": False}
+        return {**region, "digest": f"{number:08x}{start:08x}", "norm": 1 / (number + 1), "not_finite": 0}
+
+    fixed = {"role": "parameter", "stage": None, "shape": _SHAPE, "dtype": "float32", "item_size": 4}
+    return [
+        {
+            "name": f"layers.{index}.weight",
+            **fixed,
+            "placement": placement,
+            "value": piece(2 * index),
+            "gradient": piece(2 * index + 1),
+            "note": "",
+        }
+        for index in range(TENSORS)
+    ]
+
+
+def model(rank: int, size: int, is_sharded: bool) -> tuple[Any, str, Any]:
+    """Return the brief, the digest and the details."""
+    rows = [_SHAPE[0] * each // size for each in (rank, rank + 1)] if is_sharded else [0, _SHAPE[0]]
+    return _model(*rows, is_sharded)
+
+
+@functools.lru_cache(maxsize=1)
+def _model(start: int, end: int, is_sharded: bool) -> tuple[Any, str, Any]:
+    view = {
+        "type": "GPT",
+        "tensors": _tensors(start, end - start, "Shard(0)" * is_sharded),
+        "modules": {"layers": "ModuleList", **{f"layers.{index}": "Linear" for index in range(TENSORS)}},
+        "memory": {"parameters": 10**9, "gradients": 10**9, "optimizer": 10**9, "rest": 0, "offloaded": 0},
+        "is_state_sharded": is_sharded,
+    }
+    return split(view)
+
+
+def survey(cell: int, size: int, raised: bool, compare: list[str]) -> dict[str, Any]:
+    """The cell was cut off inside an iteration, with the replicas still equal."""
+
+    def part(key: str, role: str) -> dict[str, Any]:
+        digest = "0" * 16 * (key in compare)
+        return {
+            **{"name": f"`{role}`", "role": role, "model": "`model`", "team": f"0-{size - 1}"},
+            **{"group": GROUP, "together": False, "leader": "", "updates": 0, "torn": False, "owes": ""},
+            **{"changed": False, "gradients": True, "mid_iteration": role == "model", "structure": "0" * 16},
+            **{"digest": digest, "baseline": digest, "samples": [digest, digest]},
+        }
+
+    parts = {f"{GROUP}|{role}": part(f"{GROUP}|{role}", role) for role in ("model", "optimizer")}
+    return {"cell": cell, "raised": raised, "mid_iteration": False, "parts": parts}

@@ -1,0 +1,72 @@
+"""Stand-in ranks behind the real controller, and what had to change for a thousand of them."""
+
+import json
+import resource
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from benchmarks.stand_ins.measures import notebook_for
+from ezpz_nb import transfer
+from ezpz_nb.system.files import SETTINGS
+from ezpz_nb.transfer import wire
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with notebook_for(32) as stand_ins:
+        # Too few for the controller's six sockets a rank, as the usual 1,024 are for 256 ranks.
+        stand_ins.kernel.run("resource.setrlimit(resource.RLIMIT_NOFILE, (150, hard))")
+        stand_ins.start()
+        yield stand_ins
+
+
+@pytest.mark.parametrize(
+    "measure", ["cell", "status", "whos", "inspect", "push", "pull", "error", "stop", "lose_ranks"]
+)
+def test_the_stand_ins_give_what_the_benchmark_looks_for(ranks, measure):
+    """Each measure checks the notebook's output. The last one ends the ranks."""
+    getattr(ranks, measure)()
+
+
+def test_a_controller_that_cannot_have_enough_sockets_says_so(tmp_path):
+    (tmp_path / SETTINGS).write_text(json.dumps({"world_size": 256}))
+    ended = subprocess.run(
+        [sys.executable, "-m", "ezpz_nb.notebook.controller", tmp_path, "127.0.0.1"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512)),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert ended.returncode and "needs 1,736 open files" in ended.stderr and "ulimit -Hn" in ended.stderr
+
+
+def test_more_ranks_beat_less_often_and_are_missed_as_soon():
+    from ezpz_nb.notebook.controller import heartbeats
+
+    assert heartbeats(2) == (1, 12) and heartbeats(1024)[0] > 3
+    for size in range(1, 5000):
+        seconds, misses = heartbeats(size)
+        assert 11 <= seconds * (misses + 1) <= 15 and misses >= 2
+
+
+@pytest.mark.parametrize("room, together", [(wire.BYTES_AT_ONCE, 3), (1, 1)])
+def test_small_offers_are_fetched_together_and_large_ones_in_turn(monkeypatch, room, together):
+    offers = [transfer.Offer(transfer.pack({"x": index}, ["x"])) for index in range(3)]
+    meeting, fill, begun = threading.Barrier(together), wire.Receiver.fill, []
+
+    def fill_together(*arguments):
+        begun.append(meeting.wait(30))
+        fill(*arguments)
+
+    monkeypatch.setattr(wire, "BYTES_AT_ONCE", room)
+    monkeypatch.setattr(wire.Receiver, "fill", fill_together)
+    try:
+        fetched = transfer.fetch([offer.listen(None) for offer in offers])
+        assert next(fetched) == {"x": 0} and len(begun) <= together
+        assert list(fetched) == [{"x": 1}, {"x": 2}]
+    finally:
+        for offer in offers:
+            offer.close()
