@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import math
 import sys
 import time
@@ -76,18 +75,18 @@ def _train(args: argparse.Namespace) -> Result:
     _check_flags(args)
     phases: dict[str, float] = {}
     with _timed(phases, "import torch"):
-        torch = importlib.import_module("torch")
+        import torch
     from ezpz_nb.backends import get_backend
     from ezpz_nb.examples import models
     from ezpz_nb.history import History
 
     with _timed(phases, "setup_torch"):
-        sizes = {
-            "tensor_parallel_size": args.tp,
-            "pipeline_parallel_size": args.pp,
-            "context_parallel_size": args.cp,
-        }
-        dist.setup_torch(seed=args.seed, **sizes)
+        dist.setup_torch(
+            seed=args.seed,
+            tensor_parallel_size=args.tp,
+            pipeline_parallel_size=args.pp,
+            context_parallel_size=args.cp,
+        )
     if args.backend == "single" and dist.get_world_size() > 1:
         raise UsageError(f"--backend single is for one rank, and there are {dist.get_world_size()}: use ddp.")
     with _timed(phases, "check groups"):
@@ -121,8 +120,7 @@ def _train(args: argparse.Namespace) -> Result:
                 line = history.update(metrics)
                 if printed:
                     backend.print(line)
-            if hasattr(profiler, "step"):
-                profiler.step()
+            profiler.step()
     loss = backend.mean(metrics["loss"]).item()
     history.finalize(outdir=outdir, run_name="test_dist", env_info=dist.get_dist_info())
     _check_replicas(backend, loss)

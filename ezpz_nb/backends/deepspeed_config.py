@@ -190,15 +190,10 @@ def check_release(config: dict[str, Any], version: str) -> None:
     """Refuse what this DeepSpeed would get wrong without a word."""
     release = tuple(map(int, re.findall(r"[0-9]+", version)[:3]))
     zero = section(config, "zero_optimization")
-    offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none" or zero.get(
-        "cpu_offload"
-    )
-    if (
-        (0, 17, 6) <= release < (0, 18, 3)
-        and zero_stage(config) == 2
-        and config[ACCUMULATION] > 1
-        and not offloads
-    ):
+    target = (zero.get("offload_optimizer") or {}).get("device", "none")
+    offloads = target != "none" or zero.get("cpu_offload")
+    at_risk = zero_stage(config) == 2 and config[ACCUMULATION] > 1 and not offloads
+    if at_risk and (0, 17, 6) <= release < (0, 18, 3):
         raise UsageError(
             f"Under ZeRO stage 2, DeepSpeed {version} loses the gradients that it should accumulate: "
             "install 0.18.3 or later, or use stage 1 or 3."

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
 from ezpz_nb.compat.spellings import COMPILED_MODULE
 from ezpz_nb.dist.collectives import wire_device
-from ezpz_nb.dist.devices import own_device
+from ezpz_nb.dist.devices import ACCELERATORS, own_device
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.training.parts import Weights
 from ezpz_nb.training.state import Copier
@@ -106,7 +106,7 @@ def require_same_model(tensors: list[torch.Tensor], group: Any) -> None:
 
 
 def require_gpu_for_batch_norm(device: torch.device) -> None:
-    if device.type not in ("cuda", "xpu"):
+    if device.type not in ACCELERATORS:
         raise UsageError(
             f"sync_batch_norm needs GPUs, and the ranks run on {device.type}: drop it, or use GroupNorm."
         )

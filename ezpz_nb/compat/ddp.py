@@ -146,10 +146,10 @@ def renew(ddp: Any, order: list[int] | None = None) -> None:
     if order:
         lists = [[each[index] for index in order] for each in ddp._build_params_for_reducer()]
         own["_build_params_for_reducer"] = lambda: lists
+    # Without the registry's hook, since it is no new model.
+    set_state = inspect.unwrap(torch.nn.parallel.DistributedDataParallel.__setstate__)
     try:
-        inspect.unwrap(torch.nn.parallel.DistributedDataParallel.__setstate__)(
-            ddp, state
-        )  # it is no new model
+        set_state(ddp, state)
     finally:
         own.pop("_build_params_for_reducer", None)
     if order:

@@ -133,8 +133,7 @@ def _train_epoch(backend: Any, loader: Any, profiler: Any) -> tuple[float, int]:
         backend.backward(loss)
         backend.step()
         total, samples = total + loss.detach() * len(labels), samples + len(labels)
-        if hasattr(profiler, "step"):
-            profiler.step()
+        profiler.step()
     return backend.mean(total / samples).item(), samples
 
 

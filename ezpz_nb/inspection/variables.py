@@ -22,9 +22,10 @@ from ezpz_nb.inspection.contents import (
     is_transparent,
     spelled,
 )
-from ezpz_nb.inspection.holdings import Held, Holdings, is_a, is_model, is_optimizer
+from ezpz_nb.inspection.holdings import Holdings, is_a, is_model, is_optimizer
 from ezpz_nb.inspection.watchdog import TooSlow, Watchdog, why
 from ezpz_nb.protocol.inspection import VariableView
+from ezpz_nb.transfer.shards import shard_of
 from ezpz_nb.views.text import format_count
 
 _SECONDS, _NAMED_SECONDS = 3.0, 120.0
@@ -91,7 +92,7 @@ class Summariser:
     def _outline(self, value: Any) -> tuple[tuple[int, ...] | None, str]:
         holdings = self._holdings
         if is_a(value, torch.Tensor):
-            shard = Held("", holdings.layouts.behind(value)).value()
+            shard = shard_of(holdings.layouts.behind(value))
             return shard.shape, " ".join(filter(None, [str(shard.local.dtype)[6:], shard.placement]))
         if is_model(value) or is_optimizer(value):
             held = holdings.of_model(value) if is_model(value) else holdings.trained_by(value)
@@ -138,7 +139,7 @@ class Summariser:
         if (text := spelled(value)) is not None:
             return text
         if is_a(value, torch.Tensor):
-            shard = Held("", self._holdings.layouts.behind(value)).value()
+            shard = shard_of(self._holdings.layouts.behind(value))
             if shard.is_split or math.prod(shard.shape) > _FEW or not self._still:
                 raise _Large
             return reading.spell(shard.local)

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ezpz_nb import dist
 from ezpz_nb.compat.abilities import COUNT_ATTENTION
 from ezpz_nb.compat.spellings import ATTENTION_OPERATORS
+from ezpz_nb.dist.devices import ACCELERATORS, own_device
 from ezpz_nb.profile.trial import harmless_run, unwrap
 from ezpz_nb.protocol.errors import UsageError
 
@@ -90,8 +90,8 @@ def get_peak_flops(device_name: str | None = None, compute_units: int | None = N
     if device_name is None:
         import torch
 
-        device = torch.device(dist.get_torch_device(as_torch_device=True))
-        if device.type not in ("cuda", "xpu"):
+        device = own_device()
+        if device.type not in ACCELERATORS:
             return None
         properties = getattr(torch, device.type).get_device_properties(device)
         device_name, compute_units = str(properties.name), getattr(properties, "max_compute_units", None)

@@ -6,7 +6,7 @@ import resource
 import sys
 from typing import Any
 
-from ezpz_nb import dist
+from ezpz_nb.dist.devices import ACCELERATORS, own_device
 
 _GIB = 2**30
 
@@ -23,8 +23,8 @@ def get_memory_metrics(device: Any = None, reset_peak: bool = False, prefix: str
     resident = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     found = {"rss": resident, "peak_rss": max(peak, resident)}
-    device = dist.get_torch_device(as_torch_device=True) if device is None else torch.device(device)
-    if device.type in ("cuda", "xpu"):
+    device = own_device() if device is None else torch.device(device)
+    if device.type in ACCELERATORS:
         module = getattr(torch, device.type)
         found.update(
             alloc=module.memory_allocated(device),

@@ -14,7 +14,7 @@ from ezpz_nb import dist
 from ezpz_nb.compat import profiler as private
 from ezpz_nb.compat.spellings import DDP_COLLECTIVES
 from ezpz_nb.profile.operators import empty_operator, top_operators, top_work
-from ezpz_nb.profile.traces import free_path, write_trace
+from ezpz_nb.profile.traces import free_path, noting_failure, write_trace
 from ezpz_nb.protocol.profile import Operator, Report
 
 _MAX_STACKS = 20_000
@@ -94,13 +94,11 @@ class PythonRecorder:
             traces=[],
             notes=[],
         )
-        try:
+        with noting_failure(report, self._outdir):
             report["traces"].append(str(write_trace(self._outdir, report["rank"], _flames(stacks))))
             if stacks:
                 page = free_path(self._outdir, f"rank{report['rank']}", ".html")
                 page.write_text(HTMLRenderer().render(session), encoding="utf-8")
-        except OSError as error:
-            report["notes"].append(f"Cannot write a trace to {self._outdir}: {error.strerror}.")
         return report
 
     def _keep_small(self) -> None:

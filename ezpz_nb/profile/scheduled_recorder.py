@@ -14,7 +14,7 @@ from ezpz_nb import dist
 from ezpz_nb.compat import profiler as private
 from ezpz_nb.profile.operators import top_operators
 from ezpz_nb.profile.torch_recorder import make_report
-from ezpz_nb.profile.traces import free_path
+from ezpz_nb.profile.traces import free_path, noting_failure
 from ezpz_nb.protocol.profile import Report
 
 _SUMMED = ("calls", "self_seconds", "total_seconds", "device_seconds", "memory_bytes", "flops")
@@ -74,7 +74,7 @@ class ScheduledRecorder:
                     before = table.get(op["name"], dict.fromkeys(_SUMMED, 0))
                     table[op["name"]] = {**op, **{field: before[field] + op[field] for field in _SUMMED}}  # type: ignore[literal-required]
                 report["ops"] = top_operators(table.values())
-        try:
+        with noting_failure(report, self._outdir):
             path = free_path(self._outdir, f"rank{report['rank']}-step{profiler.step_num}", ".trace.json.gz")
             plain = path.with_suffix("")
             profiler.export_chrome_trace(str(plain))
@@ -82,6 +82,4 @@ class ScheduledRecorder:
                 shutil.copyfileobj(source, target)
             plain.unlink()
             report["traces"].append(str(path))
-        except OSError as error:
-            report["notes"].append(f"Cannot write a trace to {self._outdir}: {error.strerror}.")
         self._report = report

@@ -14,7 +14,7 @@ from ezpz_nb import dist
 from ezpz_nb.compat import profiler as private
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.profile import operators
-from ezpz_nb.profile.traces import write_trace
+from ezpz_nb.profile.traces import noting_failure, write_trace
 from ezpz_nb.protocol.profile import Report
 
 BUDGET_VARIABLE = "EZPZ_NB_PROFILE_EVENTS"
@@ -88,10 +88,8 @@ class TorchRecorder:
                 f"To bound memory, recording stopped after about {self._budget:,} events. "
                 f"{BUDGET_VARIABLE} changes that."
             )
-        try:
+        with noting_failure(report, self._outdir):
             report["traces"].append(str(write_trace(self._outdir, report["rank"], events)))
-        except OSError as error:
-            report["notes"].append(f"Cannot write a trace to {self._outdir}: {error.strerror}.")
         return report
 
     def _watch(self, count: Callable[[], int], thread: int) -> None:

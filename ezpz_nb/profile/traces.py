@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from ezpz_nb.compat.profiler import Event
+from ezpz_nb.protocol.profile import Report
 
 
 def free_path(folder: Path, stem: str, suffix: str) -> Path:
@@ -17,6 +19,15 @@ def free_path(folder: Path, stem: str, suffix: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(path for name in names if not (path := folder / f"{name}{suffix}").exists()).absolute()
+
+
+@contextlib.contextmanager
+def noting_failure(report: Report, folder: Path) -> Iterator[None]:
+    """A trace that cannot be written does not cost the profile."""
+    try:
+        yield
+    except OSError as error:
+        report["notes"].append(f"Cannot write a trace to {folder}: {error.strerror}.")
 
 
 def write_trace(folder: Path, rank: int, events: Iterable[Event]) -> Path:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
+from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -51,7 +52,7 @@ def harmless_run(model: Any, input_shape: Sequence[int]) -> Iterator[Any]:
     example = example_input(model, input_shape)
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
-    cards = [device for device in devices if device.type in ("cuda", "xpu")]
+    cards = [device for device in devices if device.type in ACCELERATORS]
     try:
         with torch.random.fork_rng(cards, device_type=cards[0].type if cards else "cuda"):
             yield example

@@ -98,6 +98,7 @@ def mend_replicas(parameters: list[torch.Tensor], optimizer: Any, source: int, g
     """Collective, for scripts: if the replicas differ, copy those of `source`. Return whether they did."""
     both = [parts.Weights(parameters), parts.Optimizer(optimizer)]
     digests = gather_objects(digest([part.state() for part in both]), group)
-    for part in both if len(set(digests)) > 1 else ():
-        part.copy(Copier(source, group), own_device())
-    return len(set(digests)) > 1
+    if differ := len(set(digests)) > 1:
+        for part in both:
+            part.copy(Copier(source, group), own_device())
+    return differ

@@ -50,16 +50,12 @@ def _map_leaves(state: Any, change: Callable[[Any, tuple], Any], path: tuple = (
         rebuilt.clear()
         for key, value in kept.items():
             rebuilt[key] = _map_leaves(value, change, (*path, key))
-        return _with_attributes_of(state, rebuilt)
+        if hasattr(state, "__dict__") and hasattr(rebuilt, "__dict__"):
+            vars(rebuilt).update(vars(state))  # a module's state has its versions there
+        return rebuilt
     if type(state) in (list, tuple):
         return type(state)(_map_leaves(value, change, (*path, index)) for index, value in enumerate(state))
     return change(state, path)
-
-
-def _with_attributes_of(old: Any, new: Any) -> Any:
-    if hasattr(old, "__dict__") and hasattr(new, "__dict__"):  # a module's state has its versions there
-        vars(new).update(vars(old))
-    return new
 
 
 def _leaves(state: Any, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:

@@ -192,7 +192,6 @@ class Finder:
             if not is_excused and not is_finite(tensor) and (found := Range.of(tensor)).nan:
                 finding = Finding(name.strip("_"), found, [("tensor", found)], self._places.here(), "to send")
                 raise self.alarm(replace(finding, verb="was given", is_older=True))
-        for tensor in (
-            floats_among(named.values()) if self.is_scaled else ()
-        ):  # another rank's overflow may come
-            self._remember(tensor, _OVERFLOW)
+        if self.is_scaled:  # another rank's overflow may come
+            for tensor in floats_among(named.values()):
+                self._remember(tensor, _OVERFLOW)

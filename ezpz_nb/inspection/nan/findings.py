@@ -52,9 +52,8 @@ class Wording:
             *self._place(finding),
         ]
         worst_first = sorted(finding.inputs, key=lambda each: not getattr(each[1], "spoilt", 0))
-        for name, value in (
-            each for each in finding.inputs if any(each is one for one in worst_first[:_MOST_INPUTS])
-        ):
+        shown = set(map(id, worst_first[:_MOST_INPUTS]))
+        for name, value in (each for each in finding.inputs if id(each) in shown):
             memory = result if value is OVERWRITTEN else value
             known = self._name(memory.storage) if isinstance(memory, Range) else ""
             lines.append(f"  input {name}{f' ({known})' * bool(known)}: {value}")
@@ -72,9 +71,8 @@ class Wording:
             return []
         modules = [module for each in finding.place.modules if (module := each()) is not None]
         line, label = finding.place.line(), "line" if finding.node is None else "forward line"
-        return [f"  module: {self._module(modules)}" for _ in modules[:1]] + [f"  {label}: {line}"] * bool(
-            line
-        )
+        lines = [f"  module: {self._module(modules)}"] if modules else []
+        return [*lines, f"  {label}: {line}"] if line else lines
 
     def _module(self, modules: list[Any]) -> str:
         """Name the innermost by the largest variable that holds it."""
