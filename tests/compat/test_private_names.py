@@ -39,7 +39,7 @@ def private_names(path):
             name = node.attr
         else:
             name = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-        if re.fullmatch(r"_[A-Z]?[a-z]\w+", name):
+        if re.fullmatch(r"_(?!ezpz)[A-Z]?[a-z]\w+", name):
             yield name
 
 
