@@ -28,6 +28,7 @@ from ezpz_nb.transfer.memory import Layout, Memory
 from ezpz_nb.transfer.shards import Layouts, shard_of
 
 _ARRIVAL = object()  # stands for the receiver's Arrival
+_ALWAYS_FITS = 1 << 20  # bytes; asking the system would take longer than moving them
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,7 @@ def blaming(name: str, action: str, trail: Sequence[str] = ()) -> Iterator[None]
 
 
 def check_room(name: str, size: int) -> None:
-    free = available_memory()
-    if size > free:
+    if size > _ALWAYS_FITS and size > (free := available_memory()):
         raise UsageError(
             f"`{name}` needs {size / 1e9:.1f} GB and {free / 1e9:.1f} GB of memory is free: "
             "move a part of it, or go through a file. Nothing was changed."

@@ -10,6 +10,8 @@ import pytest
 
 from benchmarks.stand_ins.measures import notebook_for
 from ezpz_nb import transfer
+from ezpz_nb.notebook.ranks.launch_log import LaunchLog
+from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system.files import SETTINGS
 from ezpz_nb.transfer import wire
 
@@ -21,6 +23,18 @@ def ranks():
         stand_ins.kernel.run("resource.setrlimit(resource.RLIMIT_NOFILE, (150, hard))")
         stand_ins.start()
         yield stand_ins
+
+
+def test_the_kernel_sends_a_push_once(ranks):
+    ranks.kernel.run("""
+from unittest import mock
+from ezpz_nb.transfer import wire
+data = bytes(100_000)
+with mock.patch.object(wire, '_chunk', wraps=wire._chunk) as served:
+    %ezpz_push data""")
+    sent = ranks.kernel.value("sum(len(wire._chunk(*call.args)) for call in served.call_args_list)")
+    assert 100_000 < sent < 101_000
+    ranks.kernel.run("%distributed assert data == bytes(100_000)")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +55,19 @@ def test_a_controller_that_cannot_have_enough_sockets_says_so(tmp_path):
         timeout=60,
     )
     assert ended.returncode and "needs 1,736 open files" in ended.stderr and "ulimit -Hn" in ended.stderr
+
+
+def test_a_start_reads_each_line_of_the_log_once(tmp_path):
+    log = LaunchLog(tmp_path / "log")
+    with log.path.open("ab", buffering=0) as file:
+        file.write(b"a warning\n")
+        write_report(file.fileno(), "started", 1)
+        file.write(b"ssh: connect")
+        assert [report["pid"] for report in log.new_reports()] == [1]
+        assert log.news == "a warning\nssh: connect"
+        file.write(b" to host\n")
+    assert (log.new_reports(), log.news) == ([], "ssh: connect to host\n")
+    assert (log.new_reports(), log.news) == ([], "")
 
 
 def test_more_ranks_beat_less_often_and_are_missed_as_soon():

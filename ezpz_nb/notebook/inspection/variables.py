@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from ezpz_nb.notebook.inspection.asking import Answers
@@ -33,6 +35,10 @@ def _order(each: Variable) -> tuple[int, bool, str]:
 
 
 def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]) -> Variable:
+    first = next(iter(views.values()))
+    if len(views) == len(answers.values) > 2 and all(view == first for view in views.values()):
+        two = dict(islice(views.items(), 2))  # say as much as a thousand
+        return _compare(name, two, replace(answers, values=two))
     verdict, note, groups = _verdict(views)
     if verdict == "differs" and not answers.still:
         verdict, note = "not compared", "the ranks are running"
@@ -56,7 +62,6 @@ def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]
     shapes = group_ranks(views, lambda view: None if view["shape"] is None else tuple(view["shape"]))
     abouts = {view["about"] for view in views.values()}
     sizes = [view["bytes"] for view in views.values() if view["bytes"] is not None]
-    first = next(iter(views.values()))
     return Variable(
         name=name,
         type=" or ".join(list(group_ranks(views, lambda view: view["type"]))[:3]),

@@ -28,17 +28,21 @@ def describe_exit(code: int) -> str:
 class LaunchLog:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.news = ""  # what `new_reports` last read besides reports, an unfinished line included
         self._offset = 0
 
     def new_reports(self) -> list[dict[str, Any]]:
         try:
             with self.path.open("rb") as file:
                 file.seek(self._offset)
-                whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+                *lines, unfinished = file.read().split(b"\n")
         except OSError:
             return []
-        self._offset += len(whole_lines)
-        return list(filter(None, map(read_report, whole_lines.decode(errors="replace").split("\n"))))
+        self._offset += sum(map(len, lines)) + len(lines)
+        reports = [read_report(line.decode(errors="replace")) for line in lines]
+        others = [line for line, report in zip(lines, reports) if not report]
+        self.news = b"\n".join([*others, unfinished]).decode(errors="replace")
+        return list(filter(None, reports))
 
     def text(self, last: int | None = None, with_deaths: bool = True) -> str:
         """Return the log for a person to read, without the reports of a good start."""

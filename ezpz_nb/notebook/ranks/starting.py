@@ -145,7 +145,7 @@ class _Arrival:
                     raise self._set_up_error(who, report["output"])
                 raise self._failure(f"{who} {describe_exit(report['code'])}")
         self._show_progress(len(self._loaded))
-        if job.launcher_is_stuck(self._launch.log.text()):
+        if job.launcher_is_stuck(self._launch.log.news):
             raise self._failure(self._name_missing())
         if cause := self._launch.lacks_supervisor():
             raise self._failure(cause)
