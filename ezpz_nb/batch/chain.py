@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ezpz_nb.batch import notebook_file
 from ezpz_nb.batch.submission import Leg, Outcome, Submission
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.protocol.errors import UsageError
@@ -71,6 +70,15 @@ def cancel_quietly(jobs: Sequence[BatchJob]) -> None:
         print(error, file=sys.stderr, flush=True)
 
 
+def restate(submission: Submission, state: str) -> None:
+    """Change what the output notebook says of its job, while no job is writing it."""
+    if submission.kind == "notebook":
+        from ezpz_nb.batch import notebook_file  # nbformat takes seconds to import
+
+        with contextlib.suppress(UsageError):
+            notebook_file.publish(submission, notebook_file.executed(submission), state, submission.legs())
+
+
 class Turn:
     """One job's place in the chain, from inside that job."""
 
@@ -85,21 +93,21 @@ class Turn:
         leg, earlier = self.leg, self.earlier
         if any(each.ends_the_chain for each in earlier):
             return False
-        before = self.submission.jobs()[: leg.number]
-        for job in before[earlier[-1].number + 1 if earlier else 0 :]:
+        jobs = {job.details["leg"]: job for job in self.submission.jobs()}
+        for job in filter(None, map(jobs.get, range(earlier[-1].number + 1 if earlier else 0, leg.number))):
             if cause_of_end(job, None) in (None, CANCELLED):  # an earlier one may be running still
                 print(f"{job} never ran, and is taken to be cancelled. So this one ends too.", flush=True)
                 cancel_quietly(self._later())
                 return False
         if earlier:
             last = earlier[-1]
-            cause = cause_of_end(before[last.number], last)
+            cause = cause_of_end(jobs[last.number], last) if last.number in jobs else None
             has_progressed = snapshot != last.resumed_from if self.submission.kind == "notebook" else None
             if stop := reason_to_stop(earlier, cause, has_progressed):
                 self.end(*stop)
-                notebook_file.restate(self.submission, self.leg.message)
+                restate(self.submission, self.leg.message)
                 return False
-            if cause or not last.message:
+            if cause or last.outcome == "running":
                 last.message = f"It was cut off: {cause or 'it vanished, as when a node fails'}."
                 self.submission.note(last)
         leg.resumed_from = snapshot

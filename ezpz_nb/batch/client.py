@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import sys
 from collections.abc import Callable
@@ -53,13 +54,17 @@ class Client(NotebookClient):
 
         channel.get_msg = get_msg
 
-    async def call_silently(self, code: str) -> None:
+    async def evaluate(self, expression: str) -> Any:
+        """Unseen by the notebook. The value must be a literal."""
         assert self.kc
-        reply: Any = await self.async_wait_for_reply(self.kc.execute(code, silent=True, store_history=False))
-        if reply["content"]["status"] != "ok":
+        request = self.kc.execute("", silent=True, store_history=False, user_expressions={"it": expression})
+        reply: Any = await self.async_wait_for_reply(request)
+        result = reply["content"].get("user_expressions", {}).get("it", reply["content"])
+        if "data" not in result:
             raise RuntimeError(
-                "\n".join(reply["content"].get("traceback", ["The kernel refused a request."]))
+                f"{result.get('ename', 'The kernel refused')}: {result.get('evalue', expression)}"
             )
+        return ast.literal_eval(result["data"]["text/plain"])
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
         self.has_changed, content = True, msg["content"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -31,7 +32,7 @@ def note(text: str, kind: str = "note") -> None:
 class JobCluster(NotebookCluster):
     def __init__(self, submission: Submission) -> None:
         super().__init__()
-        self.cell = 0  # the running one's place in the notebook
+        self.cell = 0  # the number in the running one's prompt
         self._submission = submission
         self._lineage.parent = submission.snapshots
         self._has_started = False
@@ -88,11 +89,13 @@ class JobCluster(NotebookCluster):
             if not (earlier := self._own_snapshots()):
                 return
             snapshot, notes = earlier[-1], []
-        path = shlex.quote(folders.shown(snapshot.path))
-        note(
-            f"The ranks' variables are in {snapshot.describe()}: on {snapshot.ranks} rank(s), "
-            f"%ezpz_cluster restore {path} brings them back. {' '.join(map(str.strip, notes))}".strip()
-        )
+        self._point_to(snapshot, notes)
+
+    def _point_to(self, snapshot: Snapshot, notes: Sequence[str] = ()) -> None:
+        step = "" if snapshot.step is None else f" at step {snapshot.step}"
+        command = f"%ezpz_cluster restore {shlex.quote(folders.shown(snapshot.path))}"
+        ranks = f"{snapshot.ranks} rank{'s' * (snapshot.ranks > 1)}"
+        note(" ".join([f"To have the variables{step} back on {ranks}: {command}", *map(str.strip, notes)]))
 
     def _own_snapshots(self) -> list[Snapshot]:
         paths = {*self._submission.snapshots.glob("*/"), *self._lineage.paths}

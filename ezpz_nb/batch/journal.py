@@ -26,7 +26,7 @@ _KEPT = 2  # so that a damaged snapshot does not cost everything
 
 @dataclass
 class Call:
-    cell: int  # its place in the notebook
+    cell: int  # the number in its prompt
     what: str  # such as "%ezpz_push lr"
     digest: str = ""  # of the code that it runs
     pushed: dict[str, str | None] = field(default_factory=dict)  # digests

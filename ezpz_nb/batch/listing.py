@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ezpz_nb.batch import chain, notebook_file
+from ezpz_nb.batch import chain
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.history.storage import job_runs, runfile
 from ezpz_nb.job.batch import BatchJob, all_jobs
@@ -87,7 +87,7 @@ class Entry:
             return f"{first} is over already: {before}."
         chain.cancel(self.jobs)
         if before.word == "waiting" and (submission := self.submission):  # a running one says so itself
-            notebook_file.restate(submission, f"{first} was cancelled.")
+            chain.restate(submission, f"{first} was cancelled.")
         more = f", and the {len(self.jobs) - 1} for --requeue" * (len(self.jobs) > 1)
         return f"Cancelled {first} ({plain(first.title)}){more}."
 

@@ -98,10 +98,3 @@ def publish(submission: Submission, notebook: Any, state: str, legs: Sequence[Le
     lines = [f"**{escape_markdown(state)}**", "", *(f"- {escape_markdown(fact)}" for fact in facts)]
     heading = nbformat.v4.new_markdown_cell("\n".join(lines), id=HEADING, metadata={"tags": [HEADING]})
     write(Path(submission.output), nbformat.NotebookNode({**notebook, "cells": [heading, *notebook.cells]}))
-
-
-def restate(submission: Submission, state: str) -> None:
-    """Change only what the output notebook says of its job."""
-    if submission.kind == "notebook":
-        with contextlib.suppress(UsageError):
-            publish(submission, executed(submission), state, submission.legs())

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -132,8 +133,10 @@ class ResumingCluster(JobCluster):
         super().finish()
 
     def leave_snapshot(self, has_failed: bool) -> None:
-        if not self._is_restored and self._point:
-            note(f"The ranks' variables are in {folders.shown(Path(self._point.snapshot))}.")
+        # A cell that started over has taken a step that it should not have.
+        is_spoilt = has_failed and getattr(getattr(sys, "last_value", None), "ename", "") == "StartedOver"
+        if self._point and (is_spoilt or not self._is_restored):
+            self._point_to(folders.read(Path(self._point.snapshot)))
             return
         self._open, self._lineage.on_saved = Call(self.cell, "the end"), None
         before = set(self._lineage.paths)
@@ -168,7 +171,7 @@ class ResumingCluster(JobCluster):
     def _diverged(self, earlier: Call, instead: str) -> UsageError:
         return UsageError(
             f"The notebook cannot go on from the earlier job's snapshot. That job's next call on the ranks "
-            f"was {earlier.what} in cell {earlier.cell + 1}, and now {instead}. Local cells must take the "
+            f"was {earlier.what} in cell {earlier.cell}, and now {instead}. Local cells must take the "
             "same path each time, so do not let them depend on the clock or on files that the run writes."
         )
 
@@ -180,7 +183,10 @@ class ResumingCluster(JobCluster):
         if (earlier := self._earlier_call()) and self._point:
             if not earlier.is_same(call):
                 other = "other code" if call.what == earlier.what else call.what
-                raise self._diverged(earlier, f"it is {other} in cell {call.cell + 1}")
+                raise self._diverged(earlier, f"it is {other} in cell {call.cell}")
+            for run in earlier.runs:
+                self._runs.files.pop(run["id"], None)
+                self._runs.files[run["id"]] = run
             if index != self._point.cut:
                 return self._replay(index, earlier)  # type: ignore[no-any-return]
         self._restore_once()
@@ -192,9 +198,6 @@ class ResumingCluster(JobCluster):
     def _replay(self, index: int, call: Call) -> Any:
         value, error = self._journal.result(index, call) if call.has_result or call.problem else (None, None)
         self._journal.calls.append(call)
-        for run in call.runs:
-            self._runs.files.pop(run["id"], None)
-            self._runs.files[run["id"]] = run
         if error:
             raise error
         return value
@@ -227,8 +230,10 @@ class ResumingCluster(JobCluster):
         snapshot = folders.read(Path(self._point.snapshot))
         self._lineage.restore(self._require_ranks(), snapshot, current_output())
         self._is_restored, self._saved_at = True, time.monotonic()
-        again = "runs again on it" if self._point.cut is not None else "is the first that it does not hold"
-        note(f"Going on from {snapshot.describe()}. Cell {self.cell + 1} {again}.", RESTORED)
+        if self._point.cut is None:
+            note(f"The notebook goes on with cell {self.cell}, from a snapshot taken before it.", RESTORED)
+        else:
+            note(f"Cell {self.cell} runs again, on its snapshot of step {snapshot.step}.", RESTORED)
 
     def _save_if_worth_it(self) -> None:
         """A cell that logs nothing can be saved only at its end, and the next one would begin at once."""
@@ -241,7 +246,7 @@ class ResumingCluster(JobCluster):
             try:
                 self._lineage.take(self._repaired_ranks(), AUTOSAVE, None, None)
             except (EzpzError, OSError) as error:
-                note(f"No snapshot could be taken after cell {self.cell + 1}. {error}")
+                note(f"No snapshot could be taken after cell {self.cell}. {error}")
             self._saved_at, self._save_seconds = time.monotonic(), time.monotonic() - began
 
     def _on_saved(self, snapshot: Snapshot) -> None:
@@ -269,6 +274,7 @@ class ResumingCluster(JobCluster):
         is_open = self._open is not None and index == len(calls) and state.last_cell == number
         if snapshot.in_cell:
             calls += [self._open] if is_open and self._open else []
+            calls[-1] = replace(calls[-1], runs=list(self._runs.files.values()))  # it may log no more
             return ResumePoint(str(snapshot.path), calls, index)
         has_failed = state.faulted_in == state.last_cell and self._background is not None
         return None if is_open or has_failed else ResumePoint(str(snapshot.path), calls, None)

@@ -19,6 +19,7 @@ from ezpz_nb.batch import journal, notebook_file
 from ezpz_nb.batch.chain import Turn
 from ezpz_nb.batch.client import Client
 from ezpz_nb.batch.job_cluster import NOTE, RESTORED
+from ezpz_nb.batch.parameters import tags_of
 from ezpz_nb.batch.submission import Outcome
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import plain
@@ -43,10 +44,16 @@ class _Runner:
         self._turn, self._submission = turn, turn.submission
         self._client = Client(notebook_file.read(self._submission.copy), sockets, self._note)
         self._cells = list(self._client.nb.cells)
+        # Messages and the journal know a cell by the number in its prompt.
+        running = [index for index, cell in enumerate(self._cells) if _runs(cell, self._client)]
+        self._numbers = {index: number for number, index in enumerate(running, 1)}
         # Cells with calls that the snapshot holds show what they showed then.
         earlier = notebook_file.executed(self._submission).cells if point else []
-        self._earlier = {index: earlier[index] for index in point.replayed_cells} if point else {}
+        self._earlier = {
+            running[n - 1]: earlier[running[n - 1]] for n in (point.replayed_cells if point else ())
+        }
         self._state = f"{turn.job} is starting."
+        self._outcome: tuple[Outcome, str] | None = None  # known before the last snapshot is taken
         self._last_error: Any = None  # of a background cell that nothing waited for
         self._write_seconds, self._problem = 0.0, ""
         if turn.earlier and not point:
@@ -60,10 +67,10 @@ class _Runner:
         waiting = asyncio.ensure_future(signalled.wait())
         await asyncio.wait([work, waiting], return_when=asyncio.FIRST_COMPLETED)
         writer.cancel()
-        if work.done() and work.exception():
+        if self._outcome:
+            self._turn.end(*self._outcome)
+        elif work.done() and not signalled.is_set():
             self._turn.end("failed", f"{self._turn.job} could not run the notebook: {work.exception()}")
-        elif work.done():
-            self._turn.end(*work.result())
         else:
             self._turn.cut_off()
         self._state = self._turn.leg.message
@@ -73,40 +80,43 @@ class _Runner:
                 "failed", f"The notebook ran to its end, but its output is behind. {self._problem}"
             )
         if (manager := self._client.km) and manager.has_kernel:
-            await manager.shutdown_kernel(now=signalled.is_set())  # type: ignore[func-returns-value, misc]
+            work.cancel()
+            await manager.shutdown_kernel(now=not work.done())  # type: ignore[func-returns-value, misc]
 
-    async def _execute(self) -> tuple[Outcome, str]:
+    async def _execute(self) -> None:
         client, job, where = self._client, self._turn.job, "its start"
         await client.start({name: value for name, value in os.environ.items() if not name.startswith("JPY_")})
-        await client.call_silently(f"{_KERNEL}.set_up({str(self._submission.folder)!r})")
+        await client.evaluate(f"{_KERNEL}.set_up({str(self._submission.folder)!r})")
         try:
-            for index, cell in enumerate(self._cells):
-                if cell.cell_type == "code":
-                    where = f"cell {index + 1} of {len(self._cells)}"
-                    self._state, client.has_changed = f"{job} is running {where}.", True
-                    await client.call_silently(f"{_KERNEL}.begin_cell({index})")
-                    await client.async_execute_cell(cell, index)
-            where = "its end, where it waits for a background cell"
+            for index, number in self._numbers.items():
+                where = f"cell {number} of {len(self._numbers)}"
+                self._state, client.has_changed = f"{job} is running {where}.", True
+                await client.evaluate(f"{_KERNEL}.begin_cell({number})")
+                await client.async_execute_cell(self._cells[index], index)
+                if self._submission.requeue and self._cells[index].outputs:
+                    self._write()  # before a snapshot can make the next job skip the cell
+            where = "a background cell"
+            self._state, client.has_changed = f"{job} is waiting for {where}.", True
             await self._call("finish()")
         except CellExecutionError as error:
-            cause = plain(_COLOUR.sub("", f"{error.ename}: {error.evalue}").strip().partition("\n")[0], 400)
             print(_COLOUR.sub("", str(error)), flush=True)
-            has_died = error.ename == "RankDied"
-            if has_died or error.ename == "StartError":
+            cause = plain(await client.evaluate(f"{_KERNEL}.describe_error()"), 600)
+            if error.ename in ("RankDied", "StartError"):
                 await asyncio.sleep(_SIGNAL_SECONDS)
-            if has_died and not self._turn.is_last():
-                return "rank died", f"{job} lost a rank in {where}: {cause} The next job goes on."
-            outcome: tuple[Outcome, str] = "failed", f"{job} failed in {where}. {cause}"
+            if error.ename == "RankDied" and not self._turn.is_last():
+                self._outcome = "rank died", f"{job} lost a rank in {where}. {cause}"
+                return
+            self._outcome = "failed", f"{job} failed in {where}. {cause}"
         except DeadKernelError:
             await asyncio.sleep(_SIGNAL_SECONDS)
-            return "failed", f"{job} failed in {where}: the kernel died, as when it runs out of memory."
+            self._outcome = "failed", f"{job} failed in {where}: the kernel died, perhaps for lack of memory."
+            return
         else:
-            outcome = "finished", f"{job} finished."
-        self._state, client.has_changed = f"{outcome[1]} It is saving a snapshot.", True
+            self._outcome = "finished", f"{job} finished."
+        self._state, client.has_changed = f"{job} has ended the notebook, and is saving a snapshot.", True
         with contextlib.suppress(CellExecutionError, DeadKernelError):
-            await self._call(f"leave_snapshot({outcome[0] != 'finished'})")
+            await self._call(f"leave_snapshot({self._outcome[0] != 'finished'})")
             await self._call("stop()")  # the ranks' exit handlers may take longer than a shutdown waits
-        return outcome
 
     async def _call(self, method: str) -> None:
         """Not silently, since the output of other cells is read only while one runs."""
@@ -171,6 +181,14 @@ class _Runner:
             ]
         count = cell.execution_count or earlier.execution_count
         return nbformat.NotebookNode({**cell, "outputs": [*old, *new], "execution_count": count})
+
+
+def _runs(cell: Any, client: Client) -> bool:
+    return (
+        cell.cell_type == "code"
+        and bool(cell.source.strip())
+        and client.skip_cells_with_tag not in tags_of(cell)
+    )
 
 
 def _is_note(output: Any) -> bool:

@@ -42,6 +42,8 @@ class Draft:
             raise UsageError(f"--requeue takes a number of jobs from 0 to {MOST_REQUEUES}, not {requeue}.")
         if launch.hosts is not None or launch.hostfile is not None:
             raise UsageError("The scheduler chooses a job's hosts: remove --hosts or --hostfile.")
+        if launch.n and launch.ppn and launch.n > launch.ppn * request.nodes:
+            raise UsageError(f"-n {launch.n} at --ppn {launch.ppn} needs more than --nodes {request.nodes}.")
         is_file = program[0] not in ("-m", "--")
         source = absolute(program[0]) if is_file else None
         self.notebook: Any = None
@@ -121,7 +123,8 @@ class Draft:
     def _write_files(self, undo: contextlib.ExitStack) -> None:
         submission, stem = self.submission, Path(self.title).stem if self.submission.source else self.title
         try:
-            folder = new_run_folder(submission.folder.parent, stem)
+            # Jobs are tied to it by its path, so that must not come up again once the folder has gone.
+            folder = new_run_folder(submission.folder.parent, f"{stem[:60]}-{os.urandom(2).hex()}")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             output = Path(submission.output or folder / f"{stem}{'.ipynb' if self.notebook else '.log'}")
             self.submission = submission = replace(submission, folder=folder, output=str(output))

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ezpz_nb.batch import listing
-from ezpz_nb.batch.submitting import Draft
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
@@ -21,6 +20,8 @@ _LONGEST_PAUSE_SECONDS = 30.0  # a site's scheduler serves everyone
 
 
 def submit(args: argparse.Namespace, program: Sequence[str]) -> int:
+    from ezpz_nb.batch.submitting import Draft  # nbformat takes seconds to import
+
     if (request := JobRequest.from_args(args)) is None:
         raise UsageError("A job needs a time limit: add --time, as in --nodes 2 --time 1h.")
     launch = LaunchOptions.from_args(args)
@@ -53,7 +54,8 @@ def _wait(entry: listing.Entry) -> int:
                 print(f"{entry.jobs[0]}: {plain(told := str(state))}", flush=True)
             time.sleep(min(_LONGEST_PAUSE_SECONDS, 1 + (time.monotonic() - began) / 60))
         # The job has said how it ended, and is still writing its output and giving back its nodes.
-        while any(job.status().running for job in entry.jobs):
+        begun = len(submission.legs()) if (submission := entry.submission) else 0
+        while begun and entry.jobs[begun - 1].status().running:
             time.sleep(1)
     except KeyboardInterrupt:
         job = entry.jobs[0]

@@ -44,7 +44,7 @@ def _run_script(turn: Turn) -> None:
     if code == 0:
         turn.end("finished", f"{turn.job} finished.")
     elif (lost or code > _KILLED) and not turn.is_last():
-        turn.end("rank died", f"{turn.job} lost a rank, with exit code {code}. The next job goes on.", code)
+        turn.end("rank died", f"{turn.job} lost a rank, with exit code {code}.", code)
     else:
         turn.end("failed", f"{turn.job} failed, with exit code {code}.", code)
 

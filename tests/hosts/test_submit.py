@@ -122,7 +122,7 @@ def test_a_preempted_cell_that_starts_over_ends_the_requeueing(login, long_job):
         login.run("sbatch", "--nodelist=n1", "--gres=gpu:3", "--output=/dev/null", "--wrap=true").returncode
         == 0
     )
-    output = login.wait_for_heading("again", r"failed in cell 2 (?s:.*)variables are in")
+    output = login.wait_for_heading("again", r"failed in cell 2 .*started over")
     assert f"job {job}: It was cut off: it was preempted" in output.heading
     assert re.search(r"started over instead of going on: `i` is 0, and was [1-9]", output[1])
     wait_for(lambda: str(int(job) + 2) not in login.queue(), "the last job's cancelling")
@@ -174,7 +174,7 @@ def test_a_run_goes_on_past_the_time_limit_to_the_same_weights(login, long_job):
     assert done.returncode == 0, done.stderr
     output = login.wait_for_heading("long", r"^\*\*Slurm job \d+ (finished\.\*\*|failed)", 200)
     assert f"job {long_job}: It was cut off: it reached its time limit" in output.heading, output.heading
-    assert re.search(r"Going on from .* step [1-9]\d*\)\. Cell 7 runs again on it", output[6]), output[6]
+    assert re.search(r"Cell 7 runs again, on its snapshot of step [1-9]", output[6]), output[6]
     assert f"in job {long_job}" in output[4] and len(output.charts(6)) == 1 and "twice" not in output[6]
     first_step, steps, weights = ast.literal_eval(output[7])
     assert (first_step, steps) == (0, list(range(1, 301)))

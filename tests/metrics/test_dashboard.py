@@ -189,6 +189,25 @@ def test_a_new_kernel_finds_earlier_runs_by_name_place_or_path(metrics):
         assert metrics.magic(f"--run {run} --per-rank").values.tolist() == [[0, 0, 1, 0.5]]
 
 
+def test_the_list_compares_configs_and_last_values(metrics, monkeypatch, tmp_path, capsys):
+    (tmp_path / "outputs/jobs/a/state").mkdir(parents=True)
+    job = {"folder": str(tmp_path / "outputs/jobs/a"), "id": "12", "parameters": {"lr": 1, "seed": 2**60 + 1}}
+    monkeypatch.setenv("EZPZ_NB_SUBMISSION", json.dumps(job))
+    history = ezpz.History(report_dir="elsewhere", config={"lr": 0.5, "name": "<b>", "loss": {"kind": "mse"}})
+    history.update({"loss": 3.0, "val": 7.0}, step=4)
+    history.update({"loss": float("inf")}, step=5)
+    with open(history.path, "a") as file:
+        file.write('{"step":6,"rank":1,"time":1,"metrics":{"loss":9}}\n{"step":6,"ra')
+    listed = metrics.magic("--list")
+    assert listed["loss"].tolist() == [1, 2, float("inf")] and listed["step"].tolist() == [0, 0, 5]
+    row = listed.iloc[-1][["job", "val", "lr", "seed", "name_", "loss.kind", "path"]]
+    assert row.tolist() == ["12", 7, 0.5, 2**60 + 1, "<b>", "mse", "elsewhere/metrics.jsonl"]
+    with open(history.path, "a") as file:
+        file.write("\n")
+    assert metrics.magic("--list")["step"].isna().tolist() == [False, False, True]
+    assert "elsewhere/metrics.jsonl is damaged" in capsys.readouterr().err
+
+
 def test_naming_and_overlaying(metrics, capsys):
     metrics.magic("--run slow --name 'lr 0.01'")
     metrics.magic("--overlay 'lr 0.01' --keys loss --log-scale --smoothing 0.5")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def list_runs(seen: SeenRuns) -> pd.DataFrame:
-    """The first four columns are as released. Then come the metrics, and the config that differs first."""
+    """Of the config, what differs between the runs comes first."""
     import pandas as pd
 
     here, found = Path(working_dir()), headers(seen)
@@ -52,7 +52,7 @@ def list_runs(seen: SeenRuns) -> pd.DataFrame:
         # Beside a missing value, pandas would make floats of whole numbers, and round a seed.
         kind = None if len(set(map(type, settings[key]))) == 1 else object
         add(f"config.{key}" if key in metrics else key, pd.Series(settings[key], dtype=kind))
-    return pd.concat([table, pd.DataFrame(columns)], axis=1)
+    return pd.concat([table.drop(columns="path"), pd.DataFrame(columns), table["path"]], axis=1)
 
 
 def _config(header: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,93 @@
+"""Real kernels and ranks, in jobs that vanish without warning."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import ezpz_nb
+from ezpz_nb.batch.journal import resume_points
+from ezpz_nb.snapshot import folders
+from tests.batch import notebooks
+from tests.batch.notebooks import Output
+
+pytestmark = pytest.mark.restarts
+FLAGS = ("--time", 60, "--requeue", 2, "-n", 1)
+
+EVERY_WAY_TO_THE_RANKS = [
+    "%ezpz_cluster start --autosave 0.01\n%ezpz_auto on",
+    ("scale = 1", "parameters"),
+    """%%local
+import dataclasses, os
+@dataclasses.dataclass
+class Tally:
+    total: int
+tally, luck = Tally(0), os.urandom(8).hex()
+%ezpz_push tally luck
+%distributed tally.total += 10 * scale
+%ezpz_pull tally as early
+%ezpz_cluster save early
+print('local')""",
+    (
+        "import os, time\nstep, more, is_fed = 0, 3, False\nprint('once', os.getpid())\nraise KeyError('allowed')",
+        "raises-exception",
+    ),
+    "ezpz.log(warm=1.0)",
+    """%%distributed --background
+while more:
+    more -= is_fed and os.path.exists("go")
+    step += 1
+    tally.total += 1
+    ezpz.log(loss=1 / step)
+    time.sleep(0.05)
+print("late words")""",
+    "%%local\nis_fed = True\n%ezpz_push is_fed",
+    "%ezpz_cluster wait",
+    """%%local
+%ezpz_pull (tally.total - step, step) as end
+table = %ezpz_metrics
+before = %ezpz_metrics --run -2
+print(early == Tally(30), end[0], sorted(set(table["step"])) == list(range(end[1])), "warm" in before)""",
+]
+
+
+def test_local_cells_run_again_without_changing_the_ranks_or_seeing_their_future(queue):
+    source = notebooks.write(Path("a.ipynb"), EVERY_WAY_TO_THE_RANKS)
+    submission = queue.submit(source, *FLAGS, "--set", "scale=3")
+    first, second, third = submission.jobs()
+
+    def has_saved_after_the_push():
+        return any(point.calls[-1].pushed.keys() == {"is_fed"} for point in resume_points(submission))
+
+    assert queue.run(first, until=has_saved_after_the_push) < 0, first.log.read_text()
+    before, saved = Output(submission.output), folders.read(Path("early"))
+    Path("go").touch()
+    assert queue.run(second) == 0, second.log.read_text()
+    after = Output(submission.output)
+    assert after[9] == "True 30 True True\n"
+    assert after[4] == before[4] and "once" in after[4] and "allowed" in after[4] and after.charts(5)
+    assert "late words" in after[6] and len(after.charts(6)) == 1 and "twice" not in after[6]
+    assert folders.read(Path("early")) == saved
+    assert "It was cut off: it vanished" in after.heading and "go on with the `luck` that" in after.heading
+    assert queue.cancelled() == [third.job_id] and queue.run(third) == 0 and len(submission.legs()) == 2
+    assert not folders.listed() and len(list(submission.snapshots.iterdir())) == 1
+
+
+def test_cells_after_the_snapshot_run_again_and_a_dead_rank_is_replaced(queue):
+    mark = "%%distributed\ncount += 1\nopen('ran', 'a').write('{}')\n"
+    cells = [
+        "%ezpz_cluster start --autosave 0.2",
+        "%%distributed\nimport os, time\ncount = torch.zeros(())\ntime.sleep(3)",
+        mark.format("a"),
+        mark.format("b") + "if not os.path.exists('go'): os._exit(9)",
+    ]
+    submission = queue.submit(notebooks.write(Path("a.ipynb"), cells), *FLAGS)
+    first, second, _ = submission.jobs()
+    assert queue.run(first) == 1 and not queue.cancelled()
+    held = resume_points(submission)[-1].calls[-1].cell  # 2, unless this machine stalled in the next
+    Path("go").touch()
+    assert queue.run(second) == 0, second.log.read_text()
+    heading = Output(submission.output).heading
+    assert "lost a rank in cell 4" in heading and f"goes on with cell {held + 1}" in heading
+    assert Path("ran").read_text() == "ab" + "ab"[held - 2 :]
+    assert ezpz_nb.read_snapshot(re.search(r"restore (\S+)", heading)[1])["count"] == 2
