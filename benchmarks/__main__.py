@@ -16,6 +16,7 @@ from benchmarks import (
     snapshots,
     training_state,
     transfers,
+    watched,
 )
 from benchmarks.bench import HEADING
 from benchmarks.stand_ins.measures import stand_ins
@@ -28,6 +29,7 @@ BENCHMARKS = {
         transfers.transfer,
         logging_cost.log,
         logging_cost.training,
+        watched.watched,
         overhead.rest,
         overhead.growth,
         logging_cost.long_run,

@@ -20,15 +20,18 @@ def startup() -> Iterator[Row]:
         bare.append(bare_start_seconds())
     measure = "`%load_ext` to the first all_reduce"
     yield Row(measure, median(ours), "s", "`%%px`", median(px), "≤ 0.5")
-    yield Row(measure, median(ours), "s", "bare `mpiexec`", median(bare), "aim 1.25")
+    yield Row(measure, median(ours), "s", "bare `mpiexec`", median(bare), "≤ 1.3")
 
 
 def cell() -> Iterator[Row]:
-    with ezpz_notebook() as ours, px_notebook() as px:
-        rounds = [(ours.on_ranks("pass"), px.on_ranks("pass"), ours.timed("pass")) for _ in range(500)]
-    mine, theirs, local = (1000 * median(times) for times in zip(*rounds))
+    runs = []
+    for _ in range(5):
+        with ezpz_notebook() as ours, px_notebook() as px:
+            rounds = [(ours.on_ranks("pass"), px.on_ranks("pass"), ours.timed("pass")) for _ in range(300)]
+        runs.append([1000 * median(times) for times in zip(*rounds)])
+    mine, theirs, local = sorted(runs, key=lambda run: run[0] / run[2])[2]
     yield Row("A trivial cell", mine, "ms", "`%%px`", theirs, "≤ 1.0")
-    yield Row("A trivial cell", mine, "ms", "a local cell", local, "aim 1.5")
+    yield Row("A trivial cell", mine, "ms", "a local cell", local, "≤ 1.5")
 
 
 def _at_rest(notebook: Notebook) -> tuple[float, float]:
@@ -46,8 +49,8 @@ def rest() -> Iterator[Row]:
         memory, cpu = _at_rest(ours)
     with px_notebook() as px:
         their_memory, their_cpu = _at_rest(px)
-    yield Row("Memory outside the kernel (PSS)", memory, "MB", "`%%px`", their_memory, "≤ 0.85")
-    yield Row("Idle CPU, kernel included", cpu, "% of a core", "`%%px`", their_cpu, "< 2% of a core")
+    yield Row("Memory outside the kernel (PSS)", memory, "MB", "`%%px`", their_memory, "≤ 0.75")
+    yield Row("Idle CPU, kernel included", cpu, "% of a core", "`%%px`", their_cpu, "≤ 1% of a core")
 
 
 def growth() -> Iterator[Row]:

@@ -69,7 +69,7 @@ def faults() -> Iterator[Row]:
             "One rank raises: until the cell ends",
             max(_until_failure(ours, ERROR) for _ in range(5)),
             "s",
-            target="≤ 2 s",
+            target="≤ 0.15 s",
         )
         for name, code in (
             ("in Python", "while True: pass"),

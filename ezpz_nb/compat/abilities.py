@@ -103,6 +103,11 @@ REBUILD = Ability(
     Names("distributed.ProcessGroup", "_set_group_desc", since=(2, 4)),
     Names("distributed/distributed_c10d.py", "_timeout"),
 )
+SHARE_DEVICE = Ability(
+    "an idle rank on the CPU uses a little more of it",
+    Names("distributed.ProcessGroupGloo", "_Options"),
+    Names("distributed.ProcessGroupGloo._Options", "_devices"),
+)
 CHECK_COLLECTIVES = Ability(
     "--check-collectives is refused",
     Names("_C._distributed_c10d", "_ProcessGroupWrapper"),

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as internals
 
-from ezpz_nb.compat.abilities import ADOPT_GROUP, REBUILD, torch_name, torch_version
+from ezpz_nb.compat.abilities import ADOPT_GROUP, REBUILD, RECOVER, SHARE_DEVICE, torch_name, torch_version
 from ezpz_nb.protocol.errors import EzpzError
 
 # A group keeps each backend under a one-byte type that cannot be used twice.
@@ -169,15 +169,40 @@ def _abort_together(backends: list[Any]) -> None:
         abort.result()
 
 
+def _can_share_device(backend: Any) -> bool:
+    return (
+        isinstance(backend, dist.ProcessGroupGloo)
+        and backend.options._timeout >= _LEAST_TIMEOUT_TO_SHARE
+        and all(os.environ.get(name, "0") == "0" for name in _ONE_BACKEND_A_DEVICE)
+    )
+
+
+@contextlib.contextmanager
+def on_default_device() -> Iterator[None]:
+    """For making a group of one rank. A gloo device of its own would poll a hundred times a second."""
+    is_known = dist.get_backend() == "gloo" and SHARE_DEVICE.on and RECOVER.on and REBUILD.on
+    if not is_known or not _can_share_device(default := _backends(dist.group.WORLD)["gloo"][0]):
+        yield
+        return
+    gloo: Any = dist.ProcessGroupGloo
+
+    class Sharing(gloo):
+        def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
+            options = gloo._Options()
+            options._devices, options._timeout = default.options._devices, timeout
+            super().__init__(store, rank, size, options)
+
+    internals.ProcessGroupGloo = Sharing  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        internals.ProcessGroupGloo = gloo  # type: ignore[misc]
+
+
 def _new_gloo(store: Any, group: Any, old: Any) -> Any:
     # The group never lets go of an old backend. Its options hold its device, with the descriptors and the
     # thread that serve connections, so a backend that is given them opens none of those again.
-    shares = (
-        isinstance(old, dist.ProcessGroupGloo)
-        and old.options._timeout >= _LEAST_TIMEOUT_TO_SHARE
-        and all(os.environ.get(name, "0") == "0" for name in _ONE_BACKEND_A_DEVICE)
-    )
-    options = old.options if shares else old.options._timeout
+    options = old.options if _can_share_device(old) else old.options._timeout
     backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), options)
     _copy_options(old.options, backend.options)
     if torch_version() < (2, 2):  # its count would stay 0

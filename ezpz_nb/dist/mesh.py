@@ -72,15 +72,18 @@ class _Groups:
         """Collective the first time: make a group of each list, and return the one that has this rank."""
         import torch.distributed as dist
 
+        from ezpz_nb.compat import c10d
+
         backend = None if backend == dist.get_backend() else backend
         if len(members) == 1 and backend is None:
             return self.world
         key = (tuple(map(tuple, members)), backend)
         if key not in self.made and len(members[0]) == 1:
             # Even this cannot wait for a getter: torch names groups by counting them, on every rank alike.
-            self.made[key] = dist.new_group(
-                [dist.get_rank()], self.timeout, backend, use_local_synchronization=True
-            )
+            with c10d.on_default_device():
+                self.made[key] = dist.new_group(
+                    [dist.get_rank()], self.timeout, backend, use_local_synchronization=True
+                )
         elif key not in self.made:
             self.made[key], _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
         return self.made[key]

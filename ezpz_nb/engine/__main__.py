@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from ezpz_nb.job.launch.environment import load_mpi_first
 from ezpz_nb.protocol.errors import EzpzError, StartError
 from ezpz_nb.protocol.reports import write_report
+from ezpz_nb.system import imports
 from ezpz_nb.system.files import SETTINGS
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ def _set_up(folder: Path, log: int) -> Agent:
 
     gc.disable()  # imports make no garbage, and collecting during them costs a tenth of start-up
     load_mpi_first(os.environ)
+    imports.defer("ipyparallel")  # an engine needs neither its client nor its launchers
     import torch
 
     from ezpz_nb import dist

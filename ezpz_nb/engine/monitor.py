@@ -51,12 +51,13 @@ class Monitor:
                 self._device_memory = getattr(torch, self._device.type).memory_allocated(self._device)
 
     def probe(self) -> Whereabouts:
-        frames = stacks.main_frames()
+        frames, (received, at_rest) = stacks.main_frames(), traffic.measure()
         return {
             "counts": self._groups.counts(),
             "call": self._call(frames),
             "where": stacks.cell_line(frames),
-            "traffic": traffic.bytes_received(),
+            "traffic": received,
+            "at_rest": at_rest,
             "asynchronous": self._groups.any_asynchronous(),
             "unsettled": self._queue.is_unsettled(),
             "updating": any(part.torn for part in list(status.open)),

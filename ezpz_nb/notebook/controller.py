@@ -6,6 +6,7 @@ Every use of the controller's private parts is here.
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import resource
@@ -13,11 +14,19 @@ import socket
 import sys
 import threading
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ezpz_nb.system import imports
+
 if __name__ == "__main__":
+    gc.disable()  # imports make no garbage
     sys.modules["numpy"] = None  # type: ignore[assignment]  # only the task scheduler uses it, and none runs
+    imports.defer("jupyter_client")
+    imports.defer("ipyparallel")
+    # Asking the package for this name would load its client and its launchers.
+    vars(sys.modules["ipyparallel"])["Dependency"] = import_module("ipyparallel.controller.dependency").Dependency
 
 import zmq
 from ipyparallel import util
@@ -139,6 +148,8 @@ def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
     logging.disable(logging.WARNING)  # the log is for the user, and the hub's news of each engine is not
     controller.folder = folder
     controller.enable_curve = controller.use_threads = True
+    gc.freeze()
+    gc.enable()
     controller.serve()
 
 

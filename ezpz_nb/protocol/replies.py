@@ -38,6 +38,7 @@ class Whereabouts(TypedDict):
     call: str  # in which the rank may be waiting for others
     where: str
     traffic: int  # bytes received
+    at_rest: float | None  # the main thread's CPU time, if gloo has nothing to do
     asynchronous: bool  # its collectives are queued on a device
     unsettled: bool  # the device has not finished them
     updating: bool  # it has begun an update of training state

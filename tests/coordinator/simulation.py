@@ -162,6 +162,7 @@ class Rank:
         fixed = {
             "where": "line 1",
             "traffic": 0,
+            "at_rest": 0.0 if self.rank < 2 else None,
             "asynchronous": False,
             "unsettled": False,
             "updating": False,

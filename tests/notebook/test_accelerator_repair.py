@@ -141,6 +141,7 @@ def unblock_from(counts, unsettled, running, stopping=False):
             "refusal": "",
             "call": "",
             "traffic": 0,
+            "at_rest": 0.0,
             "updating": False,
             "asynchronous": True,
             "unsettled": rank in unsettled,

@@ -93,10 +93,11 @@ class Groups(Unwatched):
     def counts(self) -> dict[str, int]:
         counts = {NEW_GROUP: c10d.group_count()}
         for name, group in self._counted().items():
-            tally = self._tallies.get(group) or _Tally()
-            counts[name] = c10d.operations_begun(group) - tally.excess
-            for ends, count in list(tally.messages.items()):
-                counts[message_channel(name, *ends)] = count
+            counts[name] = c10d.operations_begun(group)
+            if tally := self._tallies.get(group):
+                counts[name] -= tally.excess
+                for ends, count in list(tally.messages.items()):
+                    counts[message_channel(name, *ends)] = count
         return counts
 
     def refusal(self, names: Collection[str] | None = None) -> str:

@@ -23,6 +23,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 
 SECOND_STOP_SECONDS = 1.0
 _TICK_SECONDS = 0.05
+_URGENT_SECONDS, _URGENT_TICK_SECONDS = 0.2, 0.002  # after a fault, while peers are being freed
 _SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
@@ -130,9 +131,13 @@ class RunningCell:
         while (self._running or self._resuming) and ranks.now() < self._give_up_at:
             has_events = await ranks.until(lambda: ranks.inbox, next_tick - ranks.now())
             self._take_events()
-            if not has_events or ranks.now() >= next_tick:
-                self._tick(ranks.now())
+            now = ranks.now()
+            is_urgent = 0 <= now - self._trouble_since < _URGENT_SECONDS
+            if not has_events or now >= next_tick:
+                self._tick(now)
                 next_tick = ranks.now() + _TICK_SECONDS
+            if is_urgent:
+                next_tick = min(next_tick, ranks.now() + _URGENT_TICK_SECONDS)
         self._take_events()
 
     def _take_events(self) -> None:

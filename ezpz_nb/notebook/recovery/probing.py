@@ -18,17 +18,17 @@ def counts_of(probes: Probes) -> dict[int, Counts]:
 
 class Prober:
     def __init__(self, ranks: Ranks, interval: float) -> None:
-        self._ranks, self._interval = ranks, interval
+        self._ranks, self.interval = ranks, interval
         self._replies: Replies[Whereabouts] | None = None
-        self._asked = float("-inf")
+        self.asked = float("-inf")
 
     def poll(self, now: float) -> Probes | None:
         """Return a round of replies if a new one is complete, and ask for the next when it is due."""
         if self._replies is None:
-            if now - self._asked >= self._interval:
-                self._replies, self._asked = self._ranks.ask(self._ranks.state.alive, Probe()), now
+            if now - self.asked >= self.interval:
+                self._replies, self.asked = self._ranks.ask(self._ranks.state.alive, Probe()), now
             return None
-        if self._replies.waiting and now - self._asked < _ANSWER_SECONDS + self._ranks.state.size / 500:
+        if self._replies.waiting and now - self.asked < _ANSWER_SECONDS + self._ranks.state.size / 500:
             return None
         probes, self._replies = self._replies.values, None
         return probes

@@ -52,6 +52,15 @@ def is_quiet(before: Probes, after: Probes, groups: Groups) -> bool:
     return True
 
 
+def is_at_rest(before: Probes, after: Probes, running: Collection[int]) -> bool:
+    """Whether two rounds prove that no transfer is under way, however soon one followed the other."""
+    probes = (*before.values(), *after.values())
+    if any(probe["at_rest"] is None or probe["asynchronous"] for probe in probes):
+        return False
+    still = {rank for rank in before.keys() & after.keys() if before[rank]["at_rest"] == after[rank]["at_rest"]}
+    return before.keys() == after.keys() and still.issuperset(running)
+
+
 class Unblocker:
     def __init__(self, ranks: Ranks, cell: int) -> None:
         self.closed: Groups = frozenset()
@@ -59,8 +68,10 @@ class Unblocker:
         self.spares_updates = True
         self.ran_on: set[int] = set()  # the ranks whose devices went past an aborted collective
         self._ranks, self._cell = ranks, cell
-        self._prober = Prober(ranks, QUIET_SECONDS)
+        self._prober = Prober(ranks, 0.0)
+        self._began: float | None = None
         self._wanted_since: float | None = None
+        self._watched: tuple[float, Probes] = (0.0, {})  # the round against which quiet is judged
 
     @property
     def refusal(self) -> str:
@@ -69,6 +80,9 @@ class Unblocker:
 
     def tick(self, now: float, running: Collection[int], stopping: bool, died: bool) -> None:
         """`running` are the ranks that may still begin operations."""
+        self._began = now if self._began is None else self._began
+        # Most faults are settled by the first few rounds.
+        self._prober.interval = min((now - self._began) / 2 + self._ranks.state.size / 1000, QUIET_SECONDS)
         probes = self._prober.poll(now)
         if probes is None:
             return
@@ -80,12 +94,16 @@ class Unblocker:
             self._wanted_since = None
             return
         if self._wanted_since is None:
-            self._wanted_since = now
+            self._wanted_since, self._watched = now, (self._prober.asked, probes)
             return
         waited = now - self._wanted_since
+        quiet = len(probes) == len(self._ranks.state.alive) and is_at_rest(before, probes, running)
+        quiet = quiet and is_quiet(before, probes, groups)
+        if self._prober.asked - self._watched[0] >= QUIET_SECONDS:
+            quiet = quiet or is_quiet(self._watched[1], probes, groups)
+            self._watched = (self._prober.asked, probes)
         if waited < _MAX_WAIT_FOR_DEVICES_SECONDS and self._may_drain():
             return
-        quiet = is_quiet(before, probes, groups)
         if quiet or waited > _MAX_WAIT_FOR_QUIET_SECONDS:
             why = (
                 "a rank died" if died else "the cell was stopped" if stopping else "a peer has left the cell"
