@@ -77,7 +77,7 @@ class Notebook:
         return self.timed(f"{self.magic}\n{code}")
 
     def helpers(self) -> list[psutil.Process]:
-        return self.process.children(recursive=True)
+        return self.kernel.offspring(self.process.pid)
 
 
 @contextlib.contextmanager

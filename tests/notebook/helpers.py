@@ -42,7 +42,7 @@ def states(kernel):
 
 
 def descendants(kernel):
-    return psutil.Process(kernel.value("__import__('os').getpid()")).children(recursive=True)
+    return kernel.offspring(kernel.value("__import__('os').getpid()"))
 
 
 def is_alive(process):

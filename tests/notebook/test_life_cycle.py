@@ -202,6 +202,28 @@ def test_a_kept_cluster_is_found_again_and_then_expires(new_kernel, tmp_path):
     assert_all_end(processes, seconds=6 + 10)
 
 
+@pytest.mark.faults
+@pytest.mark.restarts
+def test_vs_code_signals_every_descendant_of_the_kernel_and_the_ranks_live(new_kernel):
+    first, second = new_kernel(), new_kernel()
+    first.run("%ezpz_cluster start -n 2 --keep 1")
+    process = psutil.Process(first.value("__import__('os').getpid()"))
+
+    def signal_all(number):
+        for each in (*process.children(recursive=True), process):
+            each.send_signal(number)
+
+    cell = begin(first, "import time; kept = rank; time.sleep(600)")
+    signal_all(signal.SIGINT)  # Interrupt
+    assert "Variables are kept" in first.finish(cell).error
+    assert by_rank(first, "kept") == [0, 1]
+    signal_all(signal.SIGTERM)  # Restart
+    eventually(lambda: not first.manager.is_alive())
+    second.run("%ezpz_cluster attach")
+    assert by_rank(second, "kept") == [0, 1]
+    second.run("%ezpz_cluster stop")
+
+
 def test_the_cluster_class_works_in_a_plain_script(tmp_path):
     script = """
 import ezpz_nb

@@ -1,12 +1,15 @@
 """A real Jupyter kernel, driven as a front end drives it."""
 
 import ast
+import contextlib
 import os
 import re
 import sys
 import time
+import uuid
 from dataclasses import dataclass, field
 
+import psutil
 import zmq
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
@@ -61,7 +64,8 @@ class Kernel:
         argv = [*prefix, python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         argv.append("--log-level=ERROR")
-        self.manager.start_kernel(cwd=str(cwd), env={**os.environ, **(env or {})})
+        self._mark = uuid.uuid4().hex
+        self.manager.start_kernel(cwd=str(cwd), env={**os.environ, **(env or {}), "TEST_KERNEL": self._mark})
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(60)
@@ -105,6 +109,18 @@ class Kernel:
 
     def interrupt(self):
         self.manager.interrupt_kernel()
+
+    def offspring(self, pid):
+        """All that the kernel with this pid has started, also what has left its tree, as a supervisor does."""
+        found = set(psutil.Process(pid).children(recursive=True))
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if (
+                    "ezpz_nb.notebook.supervisor" in process.cmdline()
+                    and process.environ().get("TEST_KERNEL") == self._mark
+                ):
+                    found.update([process, *process.children(recursive=True)])
+        return sorted(found, key=lambda process: process.pid)
 
     def close(self):
         self.client.stop_channels()

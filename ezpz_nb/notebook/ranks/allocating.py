@@ -9,7 +9,6 @@ import os
 import socket
 import subprocess
 import textwrap
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -137,15 +136,10 @@ class HeldJob:
         self._folder.take_role("owner")
         self._folder.note_lease_end(None)
         with (self.job.folder / "guard.log").open("ab") as log:
-            guard = subprocess.Popen(
-                programs.command("notebook.job_guard", self.job.folder, claim),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=programs.environment(),
-                start_new_session=True,
+            _, pipe = programs.start_detached(
+                programs.command("notebook.job_guard", self.job.folder, claim), log
             )
-        threading.Thread(target=guard.wait, name="ezpz_nb job guard", daemon=True).start()
+        pipe.close()
 
     def wait(self, show: Callable[[str], None]) -> None:
         """Return once the job runs and has been reached. `show` is called often, and may raise."""

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import json
 import os
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,18 +33,8 @@ def start(
         log = folder.log.open("ab")
     with log:
         reserve(log.fileno(), LOG_BYTES)  # a launcher that cannot report one rank's death ends them all
-        supervisor = subprocess.Popen(
-            programs.command("notebook.supervisor", folder.path),
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=programs.environment(),
-            start_new_session=True,  # out of reach of the signals that Jupyter sends the kernel's group
-        )
-    supervisor.returncode = 0  # `end` waits for it
-    assert supervisor.stdin
-    with supervisor.stdin as pipe:  # without its orders, it ends at once
-        process = psutil.Process(supervisor.pid)
+        process, pipe = programs.start_detached(programs.command("notebook.supervisor", folder.path), log)
+    with pipe:  # without its orders, it ends at once
         for each in (folder, *([ClusterDir(job)] if job else [])):
             each.take_role("supervisor", process)
         commands = [("launcher", command.argv, dict(command.env)) for command in plan.commands]
@@ -70,9 +59,6 @@ def end(folder: ClusterDir, identity: Sequence[float] | None) -> None:
     process = _process(*identity) if identity else folder.holder("supervisor")
     if process and is_running(process):
         end_process_tree(process.pid, _GRACE_SECONDS)
-    if process:
-        with contextlib.suppress(psutil.Error):
-            process.wait(0)
 
 
 @functools.lru_cache(maxsize=64)
