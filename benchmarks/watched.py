@@ -83,7 +83,9 @@ def _compare(notebook: Notebook, name: str, where: str) -> Iterator[Row]:
         load.append(100 * (sum(sum(each.cpu_times()[:2]) for each in browser) - before) / seconds)
         draws.append(notebook.page.evaluate("lengths.size") / seconds)
         bare.append(_speed(under_mpiexec(model + plain.format(steps=steps, loss=loss))))
-    yield Row(f"{name}, with the browser {where}", median(ours), "steps/s", "bare `mpiexec`", median(bare), "≥ 0.97")
+    yield Row(
+        f"{name}, with the browser {where}", median(ours), "steps/s", "bare `mpiexec`", median(bare), "≥ 0.97"
+    )
     yield Row("The chart's new states", median(draws), "/s")
     yield Row("The browser's CPU", median(load), "% of a core")
 
@@ -94,7 +96,7 @@ def watched() -> Iterator[Row]:
         with contextlib.closing(Lab(browser, Path(folder), {"EZPZ_NB_HOME": folder, "PATH": path})) as lab:
             notebook = lab.open(["%load_ext ezpz_nb\n%ezpz_cluster start -n 2", ""])
             notebook.run(0)
-            # A user's browser has cores of its own. The nearest thing here is to give it what the ranks leave.
+            # A user's browser has cores of its own. The nearest thing here is what the ranks leave.
             for policy, where in ((os.SCHED_OTHER, "on the same cores"), (os.SCHED_IDLE, "at idle priority")):
                 _set_policy(policy)
                 for name in LOOPS:

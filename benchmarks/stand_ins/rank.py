@@ -183,7 +183,14 @@ class Rank:
             "counts": {NEW_GROUP: 2, replies.GROUP: self._begun, f"1@{self.rank}": 0},
             "call": "barrier" * (self._call == "barrier"),
             "where": _WHERE * bool(self._call),
-            **{"traffic": 0, "at_rest": None, "asynchronous": False, "unsettled": False, "updating": False, "refusal": ""},
+            **{
+                "traffic": 0,
+                "at_rest": None,
+                "asynchronous": False,
+                "unsettled": False,
+                "updating": False,
+                "refusal": "",
+            },
         }
 
     def _greeting(self) -> dict[str, Any]:

@@ -26,7 +26,9 @@ if __name__ == "__main__":
     imports.defer("jupyter_client")
     imports.defer("ipyparallel")
     # Asking the package for this name would load its client and its launchers.
-    vars(sys.modules["ipyparallel"])["Dependency"] = import_module("ipyparallel.controller.dependency").Dependency
+    vars(sys.modules["ipyparallel"])["Dependency"] = import_module(
+        "ipyparallel.controller.dependency"
+    ).Dependency
 
 import zmq
 from ipyparallel import util

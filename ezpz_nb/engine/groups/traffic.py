@@ -52,6 +52,8 @@ def _threads_sleep() -> bool:
     states = set()
     for task in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):
-            name, _, rest = Path("/proc/self/task", task, "stat").read_bytes().partition(b"(")[2].rpartition(b") ")
+            name, _, rest = (
+                Path("/proc/self/task", task, "stat").read_bytes().partition(b"(")[2].rpartition(b") ")
+            )
             states.add((name.decode(errors="replace"), rest[:1]))
     return {each for each in states if each[0] in _GLOO_THREADS} == {(name, b"S") for name in _GLOO_THREADS}

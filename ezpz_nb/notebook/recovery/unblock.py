@@ -57,7 +57,9 @@ def is_at_rest(before: Probes, after: Probes, running: Collection[int]) -> bool:
     probes = (*before.values(), *after.values())
     if any(probe["at_rest"] is None or probe["asynchronous"] for probe in probes):
         return False
-    still = {rank for rank in before.keys() & after.keys() if before[rank]["at_rest"] == after[rank]["at_rest"]}
+    still = {
+        rank for rank in before.keys() & after.keys() if before[rank]["at_rest"] == after[rank]["at_rest"]
+    }
     return before.keys() == after.keys() and still.issuperset(running)
 
 
