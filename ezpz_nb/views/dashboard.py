@@ -59,8 +59,7 @@ def rank_strip(ranks: Sequence[RankStatus]) -> list[StripCell]:
 
 def progress(run: RunView) -> str:
     """Return `step 1,200 · 96.1 steps/s`."""
-    x = run.get("x", run["step"])  # a kept cluster may be of an earlier release
-    drawn = f", drawn at {x:,}" if x != run["step"] else ""
+    drawn = f", drawn at {run['x']:,}" if run["x"] != run["step"] else ""
     rate = f" · {format_number(run['rate'], 3)} steps/s" if run["rate"] else ""
     return f"step {run['step']:,}{drawn}{rate}"
 
@@ -81,8 +80,7 @@ def labels(runs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def notes(runs: Sequence[RunView], earlier: Sequence[RunView] = ()) -> list[str]:
     found = list(dict.fromkeys(note for run in runs for note in run["notes"]))
-    # A kept cluster of an earlier release does not send `flagged`.
-    if any(run.get("flagged") or any(curve["flag"] for curve in run["curves"]) for run in runs):
+    if any(run["flagged"] for run in runs):
         found.append(_FIND_NAN)
     if earlier:
         wanted = shlex.join(alias(run) for run in [*reversed(earlier), *runs])

@@ -69,6 +69,6 @@ def single_values(runs: Sequence[RunView]) -> list[str]:
     single = [
         key
         for key, curves in panels.items()
-        if all(curve.get("count") == 1 and not curve["flag"] for _, curve in curves)
+        if all(curve["count"] == 1 and not curve["flag"] for _, curve in curves)
     ]
     return single if len(single) < len(panels) else []

@@ -70,10 +70,7 @@ def name_values(values: Iterable[float]) -> str:
 def describe_flag(flag: Mapping[str, Any]) -> str:
     """Return `NaN first at step 12, logged by ranks 0-3`."""
     times = f" ({flag['count']} in all)" if flag["count"] > 1 else ""
-    # A kept cluster of an earlier release tells only of the lowest rank.
-    values = flag.get("values", flag["value"])
-    ranks = flag.get("logged_by", f"rank {flag['rank']} and perhaps others")
-    return f"{values} first at step {flag['step']}, logged by {ranks}{times}"
+    return f"{flag['values']} first at step {flag['step']}, logged by {flag['logged_by']}{times}"
 
 
 def plain(text: object, limit: int | None = None) -> str:

@@ -66,11 +66,6 @@ def test_the_note_is_for_this_run_whether_or_not_the_metric_has_a_panel():
     assert not any("--find-nan" in note for note in notes(snapshot({0: spoilt(9)})["runs"], without_panel))
 
 
-def test_ranks_of_an_earlier_release_are_not_taken_for_the_only_ones():
-    flag = {"value": "NaN", "step": 2, "x": 2, "rank": 0, "count": 1}
-    assert describe_flag(flag) == "NaN first at step 2, logged by rank 0 and perhaps others"
-
-
 def test_a_script_is_warned_once_and_told_of_ranks_that_are_behind(monkeypatch):
     warnings, runs = [], gatherer.Gatherer()
     monkeypatch.setattr(gatherer, "warn", warnings.append)
