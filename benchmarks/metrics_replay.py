@@ -19,7 +19,8 @@ import numpy as np
 from benchmarks.bench import Row
 from ezpz_nb.history.pipeline import sender
 from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
-from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
+from ezpz_nb.history.pipeline.gatherer import Gatherer
+from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus

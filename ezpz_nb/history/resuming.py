@@ -8,7 +8,7 @@ from typing import Any
 
 from ezpz_nb.history import run as default
 from ezpz_nb.history import sinks
-from ezpz_nb.history.pipeline.gatherer import SavedRun
+from ezpz_nb.history.pipeline.live_run import SavedRun
 from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.run import History

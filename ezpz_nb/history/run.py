@@ -14,7 +14,7 @@ from ezpz_nb.dist import placement
 from ezpz_nb.dist.logs import get_logger
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.history import values
-from ezpz_nb.history.pipeline.gatherer import RunOptions
+from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.settings import to_plain

@@ -7,7 +7,8 @@ import textwrap
 import time
 
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
-from ezpz_nb.history.pipeline.gatherer import Run, RunOptions, make_snapshot
+from ezpz_nb.history.pipeline.live_run import Run, RunOptions
+from ezpz_nb.history.storage.run_curves import make_snapshot
 
 
 def launch(source, folder, ranks=1, env=None):

@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ezpz_nb.history.pipeline.gatherer import make_snapshot
 from ezpz_nb.history.storage.curve import Curve
+from ezpz_nb.history.storage.run_curves import make_snapshot
 from ezpz_nb.protocol.metrics import MAX_PANELS
 from ezpz_nb.views.series import read_series
 from tests.metrics.helpers import gathered, snapshot

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
-from ezpz_nb.history.pipeline.gatherer import Run, RunOptions, make_snapshot
+from ezpz_nb.history.pipeline.live_run import Run, RunOptions
+from ezpz_nb.history.storage.run_curves import make_snapshot
 from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views.series import read_series
 from tests.metrics.helpers import snapshot

@@ -9,7 +9,8 @@ from typing import Any
 
 from ezpz_nb.history.notices import warn_once
 from ezpz_nb.history.pipeline import store_channel
-from ezpz_nb.history.pipeline.gatherer import Gatherer, Run
+from ezpz_nb.history.pipeline.gatherer import Gatherer
+from ezpz_nb.history.pipeline.live_run import Run
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.ranks import name_ranks
 

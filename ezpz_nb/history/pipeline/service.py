@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb.dist import placement
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.pipeline import sender, store_channel
-from ezpz_nb.history.pipeline.gatherer import Gatherer, RunOptions
+from ezpz_nb.history.pipeline.gatherer import Gatherer
+from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.sinks.tracker import finish_all
 from ezpz_nb.history.storage import runfile

@@ -12,7 +12,7 @@ from ezpz_nb.history.storage.spill import Spill
 
 if TYPE_CHECKING:
     from ezpz_nb.history.pipeline.batch import Axes
-    from ezpz_nb.history.pipeline.gatherer import Run
+    from ezpz_nb.history.pipeline.live_run import Run
 
 
 class Stream:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ezpz_nb.history.storage.timeline import is_counter
-from ezpz_nb.protocol.metrics import RunFile, RunView
+from ezpz_nb.protocol.metrics import MAX_PANELS, RunFile, RunView, Snapshot
 from ezpz_nb.views.text import describe_flag, plain
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from ezpz_nb.history.storage.curve import Curve
 
+MAX_RUNS_SHOWN = 8
+_SNAPSHOT_BUCKETS = 720  # shared by all curves, which bounds a snapshot at about 35 kB
 _MAX_CURVES = 1024
 _TRAINING_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
 
@@ -90,3 +92,19 @@ class RunCurves:
             flagged=bool(flags),
             notes=notes,
         )
+
+
+def make_snapshot(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> Snapshot:
+    runs = [run for run in runs if run.curves][-MAX_RUNS_SHOWN:]
+    wanted = [
+        [run.curves[key] for key in keys if key in run.curves] if keys else run.panels() for run in runs
+    ]
+    share = MAX_PANELS
+    while sum(min(len(curves), share) for curves in wanted) > MAX_PANELS:
+        share -= 1
+    shown = [curves[:share] for curves in wanted]
+    buckets = min(240, _SNAPSHOT_BUCKETS // max(1, sum(map(len, shown))))
+    views = [run.view(curves, buckets) for run, curves in zip(runs, shown)]
+    for view in views if keys else ():
+        view["hidden"] = 0
+    return Snapshot(runs=views)

@@ -86,7 +86,7 @@ def _rename(seen: SeenRuns, path: Path, name: str) -> None:
 
 
 def _plot(seen: SeenRuns, options: argparse.Namespace) -> None:
-    from ezpz_nb.history.pipeline.gatherer import MAX_RUNS_SHOWN, make_snapshot
+    from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_snapshot
     from ezpz_nb.views.dashboard import Style
 
     smoothing = options.smoothing or 0.0
