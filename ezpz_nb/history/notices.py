@@ -20,3 +20,9 @@ def warn(message: str) -> None:
     # Not `warnings`: a filter could turn this into an exception in the training loop.
     with contextlib.suppress(OSError, ValueError):
         notice(message)
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name in ("wandb", "tensorboard", "mlflow"):
+        return f"{error.name} is not installed (pip install {error.name})."
+    return f"{type(error).__name__}: {error}"

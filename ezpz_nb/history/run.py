@@ -22,6 +22,7 @@ from ezpz_nb.history.sinks.tracker import Tracker, open_sinks
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import absolute
+from ezpz_nb.system.shell import current_shell
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -304,8 +305,7 @@ class History:
 
 
 def _in_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return service.publish is not None or hasattr(shell, "kernel")
+    return service.publish is not None or hasattr(current_shell(), "kernel")
 
 
 def _site(name: str | None) -> str:

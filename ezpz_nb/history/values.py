@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.capture import beside_capture
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.protocol.errors import UsageError
@@ -21,7 +22,8 @@ def to_scalar(key: str, value: Any) -> Any:
     """Return an int or a float; or, for a tensor on an accelerator, a copy to read later."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        if hasattr(value, "to_local"):  # reading a DTensor whole is a collective
+        # Reading a DTensor whole is a collective. A plain tensor is spared the walk over its bases.
+        if type(value) is not torch.Tensor and is_dtensor(value):
             value = value.detach().to_local()
         if value.numel() != 1:
             raise _too_many(key, value)

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.dist import placement
-from ezpz_nb.history.notices import warn, warn_once
+from ezpz_nb.history.notices import explain, warn, warn_once
 from ezpz_nb.history.settings import describe_environment, flatten, to_plain
-from ezpz_nb.history.sinks.wandb_setup import explain
 
 _set_up: set[str] = set()  # the ids of the runs that setup_mlflow has opened
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history import sinks
-from ezpz_nb.history.notices import warn, warn_once
+from ezpz_nb.history.notices import explain, warn, warn_once
 from ezpz_nb.history.sinks import mlflow_sink, wandb_setup
 from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
@@ -66,9 +66,7 @@ def open_sinks(
             try:
                 opened += [make()] if wanted else []
             except Exception as error:
-                warn_once(
-                    f"Training goes on without {label}, which did not start: {wandb_setup.explain(error)}"
-                )
+                warn_once(f"Training goes on without {label}, which did not start: {explain(error)}")
         return opened
 
     return open_all
@@ -184,7 +182,7 @@ class Tracker:
             except Exception as error:
                 warn_once(
                     f"The metrics sink {sinks.kind_of(sink).__name__} failed, and training goes on: "
-                    f"{wandb_setup.explain(error)}",
+                    f"{explain(error)}",
                     (id(self), id(sink), type(sink)),
                 )
 

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from ezpz_nb.dist import placement
 from ezpz_nb.dist.options import env_flag, positive_number
-from ezpz_nb.history.notices import warn
+from ezpz_nb.history.notices import explain, warn
 from ezpz_nb.history.settings import describe_environment, to_plain
 
 
@@ -117,9 +117,3 @@ def start_run(
 def add_config(run: Any, config: Any) -> None:
     if config is not None:
         run.config.update(config if isinstance(config, dict) else {"config": config}, allow_val_change=True)
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, ModuleNotFoundError) and error.name in ("wandb", "tensorboard", "mlflow"):
-        return f"{error.name} is not installed (pip install {error.name})."
-    return f"{type(error).__name__}: {error}"
