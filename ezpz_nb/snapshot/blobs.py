@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,10 +42,6 @@ def hash_of(blob: Any, passing: Callable[[memoryview], object] = len) -> str:
         summary.update(chunk)
         passing(chunk)
     return summary.hexdigest()
-
-
-def create_private(path: Path) -> Any:
-    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
 
 
 class Reader:

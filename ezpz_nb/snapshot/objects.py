@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import mmap
 import threading
 import types
@@ -17,14 +16,13 @@ from torch.utils.data import DataLoader
 from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.dist import placement, world
 from ezpz_nb.dist.devices import own_device
-from ezpz_nb.snapshot import deepspeed_private, functions
+from ezpz_nb.snapshot import deepspeed_private
 from ezpz_nb.training.tensors import is_instance
 
 _LOCKS: dict[type, Callable[[], Any]] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
 }
-_CACHED = type(functools.cache(len))
 
 
 def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
@@ -72,8 +70,6 @@ def reduce(value: Any, keeps_gradient: Callable[[torch.Tensor], bool]) -> Any:
             value.shape,
             order,
         )
-    if kind is _CACHED and not functions.is_importable(value):
-        return _cached, (value.__wrapped__, value.cache_parameters())
     reduced = pickling.reduce_distributed(value)
     if reduced is NotImplemented:
         reduced = deepspeed_private.reduce(value)
@@ -151,10 +147,6 @@ def _fill_tensor(tensor: torch.Tensor, state: tuple[dict[str, Any], Any, Any]) -
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _cached(function: Any, settings: dict[str, Any]) -> Any:
-    return functools.lru_cache(**settings)(function)
 
 
 def _generator(device: torch.device, state: torch.Tensor) -> torch.Generator:

@@ -47,13 +47,9 @@ class _Source:
                 raise TypeError(
                     f"it holds {'a part of ' * (index != WHOLE)}`{key}`, which it cannot have back"
                 )
-            return (
-                groups[key]
-                if kind == "group"
-                else self.objects[key][index]
-                if kind == "shared"
-                else namespace
-            )
+            if kind == "shared":
+                return self.objects[key][index]
+            return groups[key] if kind == "group" else namespace
 
         saved, places, needed = self.index["variables"], self.index["places"], set(names)
         wanted = set(needed)

@@ -21,6 +21,7 @@ from ezpz_nb.protocol.replies import Contents
 from ezpz_nb.snapshot import blobs, catalogue, folders, process
 from ezpz_nb.snapshot.replicas import Replicas
 from ezpz_nb.snapshot.variables import Packer
+from ezpz_nb.system.files import create_private
 from ezpz_nb.training import gradients, records
 from ezpz_nb.training.parts import team_of
 
@@ -106,7 +107,7 @@ class Save:
         own = sorted((key for key in places if places[key][0] == rank), key=lambda key: places[key][1])
         names = (folders.data_file(rank), folders.index_file(rank))
         try:
-            with blobs.create_private(folder / names[0]) as file:
+            with create_private(folder / names[0]) as file:
                 for key in own:
                     index[key][3] = blobs.hash_of(
                         self._blobs[key], lambda data: self._progress(file.write(data))
@@ -116,7 +117,7 @@ class Save:
                             "a tensor changed while it was written: end what changes it, and save again."
                         )
                 _flush(file)
-            with blobs.create_private(folder / names[1]) as file:
+            with create_private(folder / names[1]) as file:
                 file.write(json.dumps({**self._index, "places": index}).encode())
                 _flush(file)
         except OSError as error:

@@ -47,12 +47,17 @@ def open_text(path: str | os.PathLike[str], errors: str = "strict") -> io.TextIO
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
 
 
+def create_private(path: Path) -> io.BufferedWriter:
+    """Open a new file that only this user can read."""
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
 def replace_privately(path: Path, text: str) -> None:
     """Write a file that only this user can read, so that a reader sees all of it or none."""
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(text)
+        with create_private(draft) as file:
+            file.write(os.fsencode(text))  # a job's script holds paths, which need not be UTF-8
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
