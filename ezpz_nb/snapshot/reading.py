@@ -38,6 +38,9 @@ class _Tensors(Mapping[str, torch.Tensor]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries  # Mapping's own would read the tensor
+
     def __len__(self) -> int:
         return len(self._entries)
 

@@ -190,6 +190,8 @@ def test_tensors_are_read_by_name_without_any_pickle(tmp_path, monkeypatch):
     tensors = ezpz_nb.read_snapshot(tmp_path / "s")
     assert torch.equal(tensors["net.weight"], old["net"].weight) and tensors["kept.best.0"].sum() == 2
     assert tensors["opt.state.1.step"] == 1
+    (folders.read(tmp_path / "s").folder / folders.data_file(0)).unlink()
+    assert "net.weight" in tensors and "net.other" not in tensors
 
 
 def test_damage_is_refused_by_its_cause(tmp_path):
