@@ -93,6 +93,12 @@ def test_setting_up_and_verifying_wandb(wandb, monkeypatch, capsys):
         assert ezpz.verify_wandb() is usable
 
 
+def test_wandbs_folder_may_be_under_the_home_folder(wandb, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    ezpz.setup_wandb(outdir="~/wb")
+    assert wandb.init.call_args.kwargs["dir"] == str(tmp_path / "home/wb") and not Path("~").exists()
+
+
 def test_stopwatch(wandb, capsys):
     wandb.run = mock.Mock()
     with StopWatch("loading", wbtag="load", iter=3) as watch:

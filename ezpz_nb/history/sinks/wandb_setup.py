@@ -89,6 +89,7 @@ def start_run(
     for variable in ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME"):
         project = project or os.environ.get(variable)
     if outdir is not None:
+        outdir = os.path.expanduser(outdir)
         Path(outdir).mkdir(parents=True, exist_ok=True)
     tensorboard_dir = os.environ.get("TENSORBOARD_DIR")
     if tensorboard_dir and not wandb.patched["tensorboard"]:
