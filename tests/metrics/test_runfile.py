@@ -57,6 +57,8 @@ def test_a_run_cut_at_any_byte_opens_with_its_whole_rows():
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\n\n"),
         "\n" + TEXT,
+        TEXT.rstrip(),
+        TEXT + ROWS[0][:20],
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT + "\0" * 100,
@@ -66,6 +68,7 @@ def test_a_run_cut_at_any_byte_opens_with_its_whole_rows():
 def test_a_run_that_has_passed_through_other_tools(content):
     run = load(content)
     assert (run.name, run.history) == ("é", ALL)
+    assert runfile.read_last(run.path) == (2, {"loss": 2.25})
 
 
 def test_a_killed_run_can_still_be_renamed():

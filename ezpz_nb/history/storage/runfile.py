@@ -209,10 +209,12 @@ def read_last(path: Path) -> tuple[int | None, dict[str, Any]]:
     with _open(path) as file:
         start = max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES) // 4 * 4
         file.buffer.seek(start)
-        lines = file.buffer.read().decode(_codec(path), "replace").split("\n")[1:]
+        tail = file.buffer.read().decode(_codec(path), "replace")
+    lines = io.StringIO(tail.lstrip("\ufeff \t\r\n"))
+    lines.readline()  # the header, or part of a row
     steps: dict[int, int] = {}
     values: dict[str, dict[int, Any]] = {}
-    for step, rank, _, metrics in parse_rows(enumerate((f"{line}\n" for line in lines[:-1]), 2), path):
+    for step, rank, _, metrics in parse_rows(enumerate(lines, 2), path):
         steps[rank] = step
         for key, value in metrics.items():
             values.setdefault(key, {})[rank] = value
