@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -88,6 +89,15 @@ def _machine(entry: Any, where: str) -> Machine:
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
         negative = isinstance(value, int) and value < 0
         if type(value) is not kind or negative or not all(isinstance(item, str) for item in items):
-            raise UsageError(f"{where}: {key!r} should be {description}.")
-    given.update({key: tuple(value) for key, value in given.items() if isinstance(value, list)})
-    return Machine(**given)
+            raise UsageError(f"{where}: {key!r} should be {description}, not {json.dumps(value):.60}.")
+    as_typed = {"env": given.pop("env", {}), "setup": tuple(given.pop("setup", ()))}
+    return Machine(**{key: _trimmed(value) for key, value in given.items()}, **as_typed)
+
+
+def _trimmed(value: Any) -> Any:
+    """With a stray space, a pattern would match nothing and say nothing."""
+    if isinstance(value, dict):
+        return {key.strip(): item.strip() for key, item in value.items()}
+    if isinstance(value, list):
+        return tuple(item.strip() for item in value)
+    return value.strip() if isinstance(value, str) else value

@@ -94,10 +94,11 @@ def read_versioned(path: Path, what: str, version: int) -> dict[str, Any]:
         data = json.loads(read_text(path, what))
     except json.JSONDecodeError as error:
         raise UsageError(
-            f"The {what} {path} is not valid JSON ({error.msg}, line {error.lineno}): mend or remove it."
+            f"The {what} {path} is not valid JSON ({error.msg}, line {error.lineno}): mend or remove it. "
+            "JSON has no comments, and no comma after a last item."
         ) from None
     if not isinstance(data, dict) or not isinstance(data.get("version"), int):
-        raise UsageError(f'The {what} {path} should be an object with "version": {version}.')
+        raise UsageError(f'The {what} {path} should be an object with "version": {version}, a whole number.')
     if data["version"] > version:
         raise UsageError(f"The {what} {path} has format {data['version']}: upgrade ezpz_nb to read it.")
     return data

@@ -46,12 +46,19 @@ def test_a_site_adds_machines_and_overrides_the_built_in_ones(site):
         ({"name": "A"}, '"hosts" or "when"'),
         ({"name": "A", "hosts": "a*"}, "list of patterns"),
         ({"name": "A", "hosts": ["a*"], "gpus": 4}, "unknown key 'gpus'"),
-        ({"name": "A", "hosts": ["a*"], "devices_per_node": "4"}, "whole number"),
+        ({"name": "A", "hosts": ["a*"], "devices_per_node": "4"}, 'whole number, not "4"'),
     ],
 )
 def test_a_bad_entry_is_named(site, entry, message):
     with pytest.raises(UsageError, match=f"Machine 1 in .*{message}"):
         machine_for("a", machine_list(site, entry))
+
+
+def test_stray_spaces_count_only_in_what_goes_to_a_shell_or_a_rank(site):
+    entry = {"name": "A", "hosts": [" gpu* "], "when": {"SITE ": " ours"}, "queue": " debug "}
+    environ = machine_list(site, {**entry, "env": {"PS1": "$ "}, "setup": ["  true"]}, version=2)
+    machine = machine_for("gpu07", {**environ, "SITE": "ours"})
+    assert (machine.queue, machine.env, machine.setup) == ("debug", {"PS1": "$ "}, ("  true",))
 
 
 def test_a_newer_list_is_refused(site):
