@@ -32,6 +32,12 @@ from ezpz_nb.system.state_dir import read_versioned, state_folder, state_home, w
 VERSION = 1
 SUBMIT_SECONDS = 120.0
 _RECORD, _WITHDRAWN, _ENDED, _FORGOTTEN = "job.json", "withdrawn", "ended.json", "forgotten"
+_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("scheduler", "title", "cwd", "host"), str),
+    **dict.fromkeys(("request", "details", "variables"), dict),
+    "submitted_at": (int, float),
+    "job_id": (str, type(None)),
+}
 
 
 @dataclass
@@ -97,11 +103,19 @@ class BatchJob:
     def open(cls, folder: Path) -> BatchJob:
         record = read_versioned(folder / _RECORD, "job record", VERSION)
         try:
+            if wrong := [key for key, kind in _TYPES.items() if not isinstance(record.get(key), kind)]:
+                raise ValueError(f'"{wrong[0]}" is missing or of the wrong type')
+            name = record.pop("scheduler")
+            if not (scheduler := next((each for each in SCHEDULERS if each.name == name), None)):
+                raise ValueError(f"there is no scheduler {name!r}")
+            request = JobRequest(**record.pop("request"))
             del record["version"]
-            (record["scheduler"],) = [each for each in SCHEDULERS if each.name == record["scheduler"]]
-            return cls(folder, **{**record, "request": JobRequest(**record["request"])})
-        except (KeyError, TypeError, ValueError):
-            raise UsageError(f"The job record {folder / _RECORD} is damaged: remove its folder.") from None
+            return cls(folder, scheduler, request, **record)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"The job record {folder / _RECORD} is damaged ({str(error).rstrip('.')}): "
+                "mend it, or remove its folder."
+            ) from None
 
     @property
     def name(self) -> str:

@@ -210,6 +210,26 @@ def test_flags_win_over_sbatchs_variables(login, monkeypatch):
     assert BatchJob.open(job.folder).variables == {"SLURM_CLUSTERS": "other"}
 
 
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({"submitted_at": None}, '"submitted_at" is missing or of the wrong type'),
+        ({"job_id": 7}, '"job_id" is missing or of the wrong type'),
+        ({"scheduler": "Slurm"}, "no scheduler 'Slurm'"),
+        ({"remarks": ""}, "remarks"),
+    ],
+)
+def test_a_damaged_record_is_named_and_costs_no_other_job(login, change, cause):
+    login.program("sbatch", "")
+    whole, damaged, errors = prepare(), prepare(), []
+    whole.create_folder()
+    damaged.create_folder()
+    path = damaged.folder / "job.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **change}))
+    assert [job.name for job in all_jobs(errors.append)] == [whole.name]
+    assert cause in str(errors[0]) and str(path) in str(errors[0])
+
+
 def test_a_job_that_fails_at_once_shows_its_output(login):
     login.program(
         "sbatch", 'echo "No module named ezpz_nb" > "$(sed -n "s/^exec >>\\(.*\\) 2>&1/\\1/p")"; echo 4'
