@@ -207,9 +207,9 @@ def read_header(path: Path) -> dict[str, Any]:
 def read_last(path: Path) -> tuple[int | None, dict[str, Any]]:
     """The last step, and each metric's last value, of the lowest rank that has them in the file's end."""
     with _open(path) as file:
-        start = max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES) // 4 * 4
-        file.buffer.seek(start)
-        tail = file.buffer.read().decode(_codec(path), "replace")
+        size = os.fstat(file.fileno()).st_size
+        start = max(0, size - _TAIL_BYTES) // 4 * 4
+        tail = os.pread(file.fileno(), size - start, start).decode(_codec(path), "replace")
     lines = io.StringIO(tail.lstrip("\ufeff \t\r\n"))
     lines.readline()  # the header, or part of a row
     steps: dict[int, int] = {}
