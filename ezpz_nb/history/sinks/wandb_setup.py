@@ -60,12 +60,13 @@ def setup_wandb(
     seconds = positive_number(init_timeout, "init_timeout")
     if is_disabled() or placement.get_rank() != 0:
         return None
+    folder = outdir if dir is None else dir
     try:
         return start_run(
             project_name,
             to_plain(config),
             entity=entity,
-            outdir=outdir if dir is None else dir,
+            outdir=None if folder is None else os.path.expanduser(folder),
             init_timeout=seconds,
             start_method=start_method,
         )
@@ -89,7 +90,6 @@ def start_run(
     for variable in ("WB_PROJECT", "WANDB_PROJECT", "WB_PROJECT_NAME"):
         project = project or os.environ.get(variable)
     if outdir is not None:
-        outdir = os.path.expanduser(outdir)
         Path(outdir).mkdir(parents=True, exist_ok=True)
     tensorboard_dir = os.environ.get("TENSORBOARD_DIR")
     if tensorboard_dir and not wandb.patched["tensorboard"]:
