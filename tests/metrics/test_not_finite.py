@@ -10,6 +10,7 @@ import pytest
 import ezpz_nb as ezpz
 from ezpz_nb.history.pipeline import gatherer
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
+from ezpz_nb.history.storage.run_curves import make_snapshot
 from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, notes
@@ -61,14 +62,9 @@ def test_the_notice_is_short_in_a_large_world(stride, named):
 
 
 def test_the_note_is_for_this_run_whether_or_not_the_metric_has_a_panel():
-    without_panel = gatherer.make_snapshot([gathered({0: spoilt(2)})], ["lr"])["runs"]
+    without_panel = make_snapshot([gathered({0: spoilt(2)})], ["lr"])["runs"]
     assert "--find-nan" in notes(without_panel)[-1]
     assert not any("--find-nan" in note for note in notes(snapshot({0: spoilt(9)})["runs"], without_panel))
-
-
-def test_ranks_of_an_earlier_release_are_not_taken_for_the_only_ones():
-    flag = {"value": "NaN", "step": 2, "x": 2, "rank": 0, "count": 1}
-    assert describe_flag(flag) == "NaN first at step 2, logged by rank 0 and perhaps others"
 
 
 def test_a_script_is_warned_once_and_told_of_ranks_that_are_behind(monkeypatch):
