@@ -93,19 +93,18 @@ class Nodes:
 
     def take_over(self, cluster: kept.KeptCluster, to_end_it: bool = False) -> Head | None:
         """Hold a kept cluster's job, if it has one. Return the way to its ranks, if there is one."""
-        self.release()  # one that a failed start has left
-        if not cluster.record.get("job"):
-            return Head()
-        held = self.held = HeldJob.of_earlier_kernel(cluster.record)
-        if cluster.is_queued:
-            return None
+        held = HeldJob.of_earlier_kernel(cluster.record) if cluster.record.get("job") else None
         try:
-            return held.reach()
+            if held and not cluster.is_queued:
+                held.reach()  # first: a job that is held and was never reached is there to be cancelled
         except ContactLost as error:
-            if to_end_it:
-                return None
-            self.held = None
-            raise StartError(f"{error} Try again, or end the job with %ezpz_cluster stop.") from None
+            if not to_end_it:
+                raise StartError(f"{error} Try again, or end the job with %ezpz_cluster stop.") from None
+        if held and self.held and self.held.job.folder == held.job.folder:
+            self.leave()
+        self.release()  # one that a failed start has left
+        self.held = held
+        return held.head if held else Head()
 
     def after_failed_start(self, give_back: bool, may_go_on: bool) -> str:
         """Hold on to a job that runs, so that a wrong flag does not cost the wait again. Say so."""
