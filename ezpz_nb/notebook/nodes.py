@@ -12,7 +12,7 @@ from ezpz_nb.notebook.ranks import allocating, starting
 from ezpz_nb.notebook.ranks.allocating import IDLE_MINUTES, HeldJob
 from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.protocol.errors import StartError, UsageError
+from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.status import ClusterStatus
 
 
@@ -75,7 +75,7 @@ class Nodes:
             vacate()
         finally:
             if old:
-                _release(old)
+                old.release()
 
     def head_for(self, settings: Settings, show: Callable[[str], None]) -> Head:
         """Wait for the job, if it takes one."""
@@ -126,7 +126,7 @@ class Nodes:
     def release(self) -> str:
         """Give the job back, and say so."""
         held, self.held = self.held, None
-        return _release(held) if held else ""
+        return held.release() if held else ""
 
     def leave(self) -> None:
         """Let a kept job go on without this kernel."""
@@ -152,14 +152,3 @@ class Nodes:
     def _head_if_ready(self, settings: Settings) -> Head | None:
         held = self.held
         return held.follow_kernel() if held and self.has_job() and held.request == settings.job else None
-
-
-def _release(held: HeldJob) -> str:
-    was_over = (held.is_lost() or not held.head) and held.job.status().finished
-    try:
-        held.release()
-    except UsageError as error:
-        return f"{error} Without that, it ends by itself once it runs."
-    if was_over:
-        return ""
-    return f"{held.job} was {'given back' if held.head else 'cancelled'}."

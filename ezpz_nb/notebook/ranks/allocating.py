@@ -116,8 +116,8 @@ class HeldJob:
 
     def submit(self, settings: Settings, notebook: _Notebook) -> None:
         self.job.create_folder()
-        self.claim(settings, notebook)
         try:
+            self.claim(settings, notebook)
             self.job.submit()
         except BaseException:
             self._folder.drop_record()
@@ -192,12 +192,19 @@ class HeldJob:
         if self.head:
             self.head.close()
 
-    def release(self) -> None:
+    def release(self) -> str:
+        """Give the job back, and say so unless it was over."""
         try:
-            self.job.cancel()
+            try:
+                was_over = (self.is_lost() or not self.head) and self.job.status().finished
+            finally:  # a second Stop may come while the scheduler is asked
+                self.job.cancel()
+        except UsageError as error:
+            return f"{error} Without that, it ends by itself once it runs."
         finally:
             self._folder.retire()
             self.leave()
+        return "" if was_over else f"{self.job} was {'given back' if self.head else 'cancelled'}."
 
     def _explain_early_end(self, status: JobStatus) -> str:
         if self.job.withdrawn or status.state == "CANCELLED":
