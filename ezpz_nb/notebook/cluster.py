@@ -437,7 +437,7 @@ class Cluster:
         folder, head = chosen.folder, self._nodes.take_over(chosen, to_end_it)
         if head is None:  # it has no ranks yet, or they are out of reach and about to be ended
             if not to_end_it:
-                self._start(Settings.from_json(chosen.record["settings"]))
+                self._start(chosen.settings)
             return
         ranks, cell, output = self._new_ranks(), self._new_cell(), current_output()
         try:

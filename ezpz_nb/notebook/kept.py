@@ -18,6 +18,7 @@ from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_pro
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.owner import shared_owner
+from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.system.files import working_dir
@@ -50,6 +51,10 @@ class KeptCluster:
     @property
     def size(self) -> int:
         return len(self.record["members"])
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.from_json(self.record["settings"])
 
     @property
     def is_queued(self) -> bool:

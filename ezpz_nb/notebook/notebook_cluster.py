@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ezpz_nb.notebook import kept
@@ -93,6 +94,7 @@ class NotebookCluster(Cluster):
         own = None if self._coordinator.ranks.state.phase == "running" or self._nodes.held else kept.ours()
         if own and own.is_queued:
             self._nodes.take_over(own)
+            self._settings = own.settings
         elif own:
             self._attach(own.name)
         return bool(own and not own.is_queued)
@@ -132,6 +134,8 @@ class NotebookCluster(Cluster):
         if settings:
             self._nodes.check(settings := self._nodes.complete(settings))
             self._nodes.count_ranks(settings)  # a mistake in the flags must not cost the running ranks
+        elif held := self._nodes.held:  # a start that failed in it has not left its flags
+            settings = replace(self._settings, job=held.request)
         self._restart(settings or self._settings, keep_variables)
 
     @_exclusive

@@ -1,0 +1,113 @@
+"""Which job a kernel holds after a Stop or a refusal. Slurm and the job's first node are stand-ins."""
+
+import io
+from unittest.mock import Mock
+
+import pytest
+
+from ezpz_nb.job.batch import BatchJob
+from ezpz_nb.notebook import arguments, kept
+from ezpz_nb.notebook.notebook_cluster import NotebookCluster
+from ezpz_nb.notebook.ranks import programs, starting
+from ezpz_nb.notebook.ranks.allocating import HeldJob
+from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
+from ezpz_nb.notebook.ranks.head import Head
+from ezpz_nb.protocol.errors import StartError, UsageError
+
+NOTEBOOK = {"path": "train.ipynb", "kernel": None}
+SETTINGS = arguments.settings_from(arguments.cluster_parser().read("start --time 1h --keep 30"))
+
+
+class FirstNode(Head):
+    def __init__(self, job):
+        self.job = job
+
+    def call(self, function, *arguments):
+        pass
+
+    def close(self):
+        pass
+
+
+def reach(held):
+    held.head = FirstNode(held.job)
+    return held.head
+
+
+@pytest.fixture(autouse=True)
+def launches(site, monkeypatch, tmp_path):
+    """Every start gets as far as its launch, and fails there."""
+    for name, value in site.environ.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    site.program("sbatch", "echo 7")
+    site.program("squeue", "[ -e cancelled ] || echo '7|PENDING|1:00|N/A|Priority'")
+    site.program("scancel", "touch cancelled")
+    monkeypatch.setattr(kept, "this_notebook", lambda: NOTEBOOK)
+    monkeypatch.setattr(programs, "start_detached", lambda *_: (None, io.BytesIO()))  # the guard
+    monkeypatch.setattr(HeldJob, "wait", lambda held, show: reach(held))
+    monkeypatch.setattr(starting, "start", start := Mock(side_effect=StartError("No ranks.")))
+    return start
+
+
+@pytest.fixture
+def job(launches):
+    """An earlier kernel has left it in the queue."""
+    (held := HeldJob.new(SETTINGS, NOTEBOOK)).submit(SETTINGS, NOTEBOOK)
+    ClusterDir(held.job.folder).drop_role("owner")
+    return held.job
+
+
+def test_an_attach_that_was_stopped_can_be_tried_again(job, monkeypatch):
+    (queued,) = kept.waiting()
+    running = kept.KeptCluster(queued.folder, {**queued.record, "members": [["n1", 100, "cpu"]]})
+    monkeypatch.setattr(kept, "waiting", lambda: [running])
+    monkeypatch.setattr(HeldJob, "reach", Mock(side_effect=KeyboardInterrupt))
+    cluster = NotebookCluster()
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            cluster.attach_here(None)
+        assert not job.withdrawn and not cluster.status().job
+
+
+def test_attach_after_a_refused_restart_keeps_the_place_in_the_queue(job):
+    cluster = NotebookCluster()
+    with pytest.raises(UsageError, match="attach takes it over"):
+        cluster.restart_with(None, keep_variables=True)
+    with pytest.raises(StartError, match="job 7 is held"):
+        cluster.attach_here(None)
+    assert not job.withdrawn
+
+
+def test_a_bare_restart_waits_for_the_kept_job(job, launches):
+    with pytest.raises(StartError):
+        NotebookCluster().restart_with(None)
+    _, settings, _, head = launches.call_args.args
+    assert settings == SETTINGS and head.job.folder == job.folder
+
+
+def test_a_bare_restart_after_a_failed_start_uses_the_job_and_not_the_login_node(launches):
+    cluster = NotebookCluster()
+    with pytest.raises(StartError):
+        cluster.start_with(SETTINGS)
+    with pytest.raises(StartError):
+        cluster.restart_with(None)
+    first, second = (call.args[-1] for call in launches.call_args_list)
+    assert first.job and second is first
+
+
+def test_a_second_stop_does_not_leave_the_job_in_the_queue(monkeypatch, tmp_path):
+    def stop_twice(held, show):
+        status = BatchJob.status
+
+        def slow_status(job):
+            monkeypatch.setattr(BatchJob, "status", status)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(BatchJob, "status", slow_status)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(HeldJob, "wait", stop_twice)
+    with pytest.raises(KeyboardInterrupt):
+        NotebookCluster().start_with(SETTINGS)
+    assert (tmp_path / "cancelled").exists()
