@@ -228,6 +228,7 @@ def test_the_cluster_class_works_in_a_plain_script(tmp_path):
     script = """
 import ezpz_nb
 with ezpz_nb.Cluster(n=2, launcher="none") as cluster:
+    cluster.push({})
     cluster.push(base=10)
     result = cluster.run("x = base + rank; print('hello')")
     assert (result.text, result.ranks) == ("[0-1] hello\\n", (0, 1))

@@ -106,6 +106,8 @@ def at_one_step(
 
 def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
     """Set the variables on every rank that can take them, or on none."""
+    if not values:  # a rank that passes bytes on would wait to hear that they had come
+        return
     state, arrived = ranks.state, False
     free = state.free
     terms = transfer.Terms(functools.cache(lambda: _names_on_all(ranks, free)))
