@@ -159,6 +159,8 @@ def test_ranks_die_and_the_survivors_keep_their_variables(new_kernel):
     cell = begin(kernel, "import time; time.sleep(600)")
     launcher.kill()
     assert "No rank is left" in kernel.finish(cell).error
+    refusal = kernel.fail("%ezpz_cluster restart --keep-variables").error
+    assert "nothing was changed. Run %ezpz_cluster restart." in refusal
 
 
 @pytest.mark.faults

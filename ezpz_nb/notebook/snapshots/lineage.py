@@ -122,9 +122,10 @@ class Lineage:
             raise exchange.stopped("The ranks were not replaced.") from None
         except saving.ShardsGone as gone:
             if earlier is None:
+                rescue = "Pull what you need from the survivors, then run" if ranks.state.free else "Run"
                 raise UsageError(
-                    f"{gone} With no snapshot to go back to, nothing was changed. Pull what you need from "
-                    "the survivors, then run %ezpz_cluster restart. Next time, start with --autosave MINUTES."
+                    f"{gone} With no snapshot to go back to, nothing was changed. {rescue} "
+                    "%ezpz_cluster restart. Next time, start with --autosave MINUTES."
                 ) from None
             snapshot, text = earlier, f"{gone} So all ranks went back to {earlier.describe()}."
         notice.show("")
