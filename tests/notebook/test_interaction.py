@@ -33,7 +33,8 @@ def test_completion_and_help_come_from_rank_0(nb):
     on_ranks(
         nb, "class Thing:\n    'A remote thing.'\nremote = Thing(); setattr(remote, f'made_on_{rank}', 1)"
     )
-    for start in ("%%distributed --ranks 0\nx = 1\n", "%distributed "):
+    lines = ("%distributed ", "%ezpz_inspect ", "found = %ezpz_inspect ", "%ezpz_pull x ")
+    for start in ("%%distributed --ranks 0\nx = 1\n", *lines):
         assert completions(nb, f"{start}remote.made") == [f"{start}remote.made_on_0"]
     assert completions(nb, "remote.made") == []
     help_text = nb.client.inspect("%%distributed\nremote", reply=True, timeout=10)["content"]["data"]

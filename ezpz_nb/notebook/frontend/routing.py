@@ -15,6 +15,7 @@ _HEADING = r"((?:[^\S\n]*(?:#.*)?\n)*)[^\S\n]*"  # comments and blank lines
 _DISTRIBUTED = re.compile(rf"{_HEADING}%%distributed\b.*\n?")
 _LOCAL = re.compile(rf"{_HEADING}%%local\s*(?:#.*)?$", re.MULTILINE)
 _EITHER = re.compile(rf"{_HEADING}%%(?:distributed|local)\b")
+_REMOTE_LINE = re.compile(r"(?:^|\n)\s*(?:\w+ *= *)?%(?:distributed|ezpz_(?:inspect|pull|whos)) ([^\n]*)\Z")
 # IPython wants a cell magic on the first line, so a heading travels in the body, with this line below it.
 _BELOW_HEADING = "#ezpz_nb: the magic was here\n"
 
@@ -79,7 +80,7 @@ class Router:
         """Return where the ranks' code begins, if the cursor is in it."""
         if magic := _DISTRIBUTED.match(code):
             return magic.end() if cursor >= magic.end() and magic[0].endswith("\n") else None
-        if statement := re.search(r"(?:^|\n)\s*%distributed ([^\n]*)\Z", code[:cursor]):
+        if statement := _REMOTE_LINE.search(code[:cursor]):
             return statement.start(1)
         above, _, line = code[:cursor].rpartition("\n")
         if not self._is_automatic(code) or code.lstrip().startswith("%%") or line.lstrip().startswith("%"):
