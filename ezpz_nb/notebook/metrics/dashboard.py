@@ -21,10 +21,8 @@ if TYPE_CHECKING:
     from ezpz_nb.views.dashboard import StripCell, Style
 
 _LOST = "Rank 0 ended while its last rows were waiting for room on the disk."
-_EARLIER_RUNS, _EARLIER_BYTES = (
-    3,
-    28_000,
-)  # of a cell that is run again; the bytes are one full snapshot's points
+_EARLIER_RUNS = 3  # of a cell that is run again
+_EARLIER_BYTES = 28_000  # one full snapshot's points
 
 
 class SeenRuns:
@@ -52,11 +50,8 @@ class SeenRuns:
     def note(self, runs: list[RunView]) -> None:
         for run in runs:
             run["name"] = self._names.get(run["path"], run["name"])
-            key = run.get("id", run["path"])  # a kept cluster may be of an earlier release
-            self.files.pop(key, None)
-            self.files[key] = RunFile(
-                id=key, name=run["name"], path=run["path"], problem=run.get("problem", "")
-            )
+            self.files.pop(key := run["id"], None)
+            self.files[key] = RunFile(id=key, name=run["name"], path=run["path"], problem=run["problem"])
         while len(self.files) > 256:
             del self.files[next(iter(self.files))]
 
