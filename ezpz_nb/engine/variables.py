@@ -42,9 +42,7 @@ class Variables:
     def list_shards(self, wanted: requests.Wanted) -> list[ShardView]:
         found, values = self._shards(wanted), self._values(wanted)
         shards = [(variable, shard_of(source)) for variable, source in found]
-        if any(
-            shard.start is None for _, shard in shards
-        ):  # they will be gathered here, and not in the kernel
+        if any(shard.start is None for _, shard in shards):  # then the ranks gather them, not the kernel
             for name in wanted.names:
                 sizes = (
                     math.prod(each.shape) * each.local.element_size()

@@ -21,7 +21,7 @@ from ezpz_nb.notebook.execution.cell import Cell, CellResult
 from ezpz_nb.notebook.execution.coordinator import Coordinator, choose_ranks
 from ezpz_nb.notebook.inspection import asking
 from ezpz_nb.notebook.launching import Start
-from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
+from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns, describe_problem
 from ezpz_nb.notebook.nodes import Nodes
 from ezpz_nb.notebook.output.target import Notice, current_output
 from ezpz_nb.notebook.output.unattended import Unattended
@@ -323,7 +323,7 @@ class Cluster:
             ranks.transport.end()
             ranks.owner.call(ranks.disconnect)
         for file in self._runs.lose_unwritten():
-            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
+            current_output().write(describe_problem(file), "stderr")
 
     def _expect_end(self) -> None:
         """The ranks are about to be ended, so their cell must not say that its variables are kept."""

@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+from ezpz_nb.notebook.ranks import programs
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, remove_old_logs
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
@@ -58,7 +59,7 @@ class _Caretaking:
 
     def provide(self) -> None:
         if not self._process and time.monotonic() >= self._not_before and not self._folder.is_wanted():
-            argv = [sys.executable, "-m", "ezpz_nb.notebook.caretaker", str(self._folder.path)]
+            argv = programs.command("notebook.caretaker", self._folder.path)
             try:
                 self._process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
             except OSError:  # too many processes, say, which must not cost the ranks

@@ -67,6 +67,10 @@ class SeenRuns:
         return lost
 
 
+def describe_problem(file: RunFile) -> str:
+    return f"The run {file['name']} is not whole. {file['problem']}\n"
+
+
 class Traffic:
     """Holds what reaches the browser to 4 messages and 100 kB in any second."""
 

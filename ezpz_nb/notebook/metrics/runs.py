@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.storage import job_runs, runfile
 from ezpz_nb.job.batch import BatchJob, all_jobs
-from ezpz_nb.notebook.metrics.dashboard import SeenRuns
+from ezpz_nb.notebook.metrics.dashboard import SeenRuns, describe_problem
 from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import absolute
@@ -50,7 +50,7 @@ def find_run(seen: SeenRuns, wanted: str | None) -> Path:
     path = _find_file(seen, wanted)
     for file in seen.incomplete:
         if file["path"] == str(path):
-            current_output().write(f"The run {file['name']} is not whole. {file['problem']}\n", "stderr")
+            current_output().write(describe_problem(file), "stderr")
     return path
 
 

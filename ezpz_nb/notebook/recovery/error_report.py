@@ -11,7 +11,7 @@ from ezpz_nb.notebook.recovery.hangs import list_by_ranks
 from ezpz_nb.notebook.recovery.repair import SAVE_AND_RESTART
 from ezpz_nb.protocol.errors import CellError, CellInterrupted, RankDied
 from ezpz_nb.protocol.events import Failure
-from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 
 _MAX_CAUSES = 4
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
@@ -54,9 +54,7 @@ def _hint(failure: Failure, local_names: Container[str]) -> list[str]:
 
 
 def _describe_causes(causes: Mapping[int, Failure], local_names: Container[str]) -> list[str]:
-    alike: dict[tuple[str, str], list[int]] = {}
-    for rank, failure in causes.items():
-        alike.setdefault((failure.ename, failure.where), []).append(rank)
+    alike = group_ranks(causes, lambda failure: (failure.ename, failure.where))
     lines = []
     for ranks in list(alike.values())[:_MAX_CAUSES]:
         shown = causes[min(ranks)]
@@ -76,9 +74,7 @@ def describe_deaths(ranks: Ranks, dead: Sequence[int], with_output: bool = True)
     state = ranks.state
     if dead and (ending := ranks.transport.job_ending(len(state.dead))):
         return [f"{ending}, and its ranks with it."]
-    alike: dict[tuple[str, str], list[int]] = {}
-    for rank in dead:
-        alike.setdefault((state.members[rank].host, state.dead[rank].cause), []).append(rank)
+    alike = group_ranks({rank: (state.members[rank].host, state.dead[rank].cause) for rank in dead}, tuple)
     lines = []
     for (host, cause), group in list(alike.items())[:_MAX_CAUSES]:
         who = name_ranks(group).capitalize()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ezpz_nb.notebook.recovery.hangs import by_ranks
 from ezpz_nb.notebook.recovery.recovery_plan import Copy, Surveys, Twins, match
-from ezpz_nb.protocol.ranks import format_ranks, name_ranks
+from ezpz_nb.protocol.ranks import format_ranks, group_ranks, name_ranks
 
 _MOST_GROUPS = 6
 _REMEDY = "load a checkpoint, or train on knowing that."
@@ -123,9 +123,7 @@ def _is_unequal(twins: Twins) -> bool:
 def _differences(unequal: list[Twins]) -> Iterator[str]:
     alike: dict[tuple[str, bool], list[str]] = {}
     for twins in unequal:
-        sides: dict[str, list[int]] = {}
-        for rank, view in twins.views.items():
-            sides.setdefault(view["digest"], []).append(rank)
+        sides = group_ranks(twins.views, lambda view: view["digest"])
         listed = [*map(format_ranks, sides.values())][:_MOST_GROUPS] + ["…"] * (len(sides) > _MOST_GROUPS)
         alike.setdefault((" | ".join(listed), twins.role == "module"), []).append(twins.first["name"])
     for (ranks, is_module), names in alike.items():

@@ -133,9 +133,8 @@ def _share_out(contents: Mapping[int, Contents]) -> tuple[dict[int, dict[str, li
         writer = min(holders[key], key=loads.__getitem__)
         places[key] = [writer, loads[writer], len(holders[key])]
         loads[writer] += contents[writer]["blobs"][key]
-    return {rank: {key: places[key] for key in each["blobs"]} for rank, each in contents.items()}, sum(
-        loads.values()
-    )
+    by_rank = {rank: {key: places[key] for key in each["blobs"]} for rank, each in contents.items()}
+    return by_rank, sum(loads.values())
 
 
 def _require_room(folder: Path, needed: int) -> None:
