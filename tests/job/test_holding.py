@@ -73,7 +73,7 @@ def test_an_attach_that_was_stopped_can_be_tried_again(job, monkeypatch):
 def test_attach_after_a_refused_restart_keeps_the_place_in_the_queue(job):
     cluster = NotebookCluster()
     with pytest.raises(UsageError, match="attach takes it over"):
-        cluster.restart_with(None, keep_variables=True)
+        cluster.restart_with(None, True)  # --keep-variables
     with pytest.raises(StartError, match="job 7 is held"):
         cluster.attach_here(None)
     assert not job.withdrawn
