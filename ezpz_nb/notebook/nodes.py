@@ -12,7 +12,7 @@ from ezpz_nb.notebook.ranks import allocating, starting
 from ezpz_nb.notebook.ranks.allocating import IDLE_MINUTES, HeldJob
 from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.protocol.errors import StartError, UsageError
+from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.status import ClusterStatus
 
 
@@ -75,7 +75,7 @@ class Nodes:
             vacate()
         finally:
             if old:
-                _release(old)
+                old.release()
 
     def head_for(self, settings: Settings, show: Callable[[str], None]) -> Head:
         """Wait for the job, if it takes one."""
@@ -93,19 +93,18 @@ class Nodes:
 
     def take_over(self, cluster: kept.KeptCluster, to_end_it: bool = False) -> Head | None:
         """Hold a kept cluster's job, if it has one. Return the way to its ranks, if there is one."""
-        self.release()  # one that a failed start has left
-        if not cluster.record.get("job"):
-            return Head()
-        held = self.held = HeldJob.of_earlier_kernel(cluster.record)
-        if cluster.is_queued:
-            return None
+        held = HeldJob.of_earlier_kernel(cluster.record) if cluster.record.get("job") else None
         try:
-            return held.reach()
+            if held and not cluster.is_queued:
+                held.reach()  # first: a job that is held and was never reached is there to be cancelled
         except ContactLost as error:
-            if to_end_it:
-                return None
-            self.held = None
-            raise StartError(f"{error} Try again, or end the job with %ezpz_cluster stop.") from None
+            if not to_end_it:
+                raise StartError(f"{error} Try again, or end the job with %ezpz_cluster stop.") from None
+        if held and self.held and self.held.job.folder == held.job.folder:
+            self.leave()
+        self.release()  # one that a failed start has left
+        self.held = held
+        return held.head if held else Head()
 
     def after_failed_start(self, give_back: bool, may_go_on: bool) -> str:
         """Hold on to a job that runs, so that a wrong flag does not cost the wait again. Say so."""
@@ -127,7 +126,7 @@ class Nodes:
     def release(self) -> str:
         """Give the job back, and say so."""
         held, self.held = self.held, None
-        return _release(held) if held else ""
+        return held.release() if held else ""
 
     def leave(self) -> None:
         """Let a kept job go on without this kernel."""
@@ -153,14 +152,3 @@ class Nodes:
     def _head_if_ready(self, settings: Settings) -> Head | None:
         held = self.held
         return held.follow_kernel() if held and self.has_job() and held.request == settings.job else None
-
-
-def _release(held: HeldJob) -> str:
-    was_over = (held.is_lost() or not held.head) and held.job.status().finished
-    try:
-        held.release()
-    except UsageError as error:
-        return f"{error} Without that, it ends by itself once it runs."
-    if was_over:
-        return ""
-    return f"{held.job} was {'given back' if held.head else 'cancelled'}."

@@ -159,6 +159,8 @@ def test_ranks_die_and_the_survivors_keep_their_variables(new_kernel):
     cell = begin(kernel, "import time; time.sleep(600)")
     launcher.kill()
     assert "No rank is left" in kernel.finish(cell).error
+    refusal = kernel.fail("%ezpz_cluster restart --keep-variables").error
+    assert "nothing was changed. Run %ezpz_cluster restart." in refusal
 
 
 @pytest.mark.faults
@@ -228,6 +230,7 @@ def test_the_cluster_class_works_in_a_plain_script(tmp_path):
     script = """
 import ezpz_nb
 with ezpz_nb.Cluster(n=2, launcher="none") as cluster:
+    cluster.push({})
     cluster.push(base=10)
     result = cluster.run("x = base + rank; print('hello')")
     assert (result.text, result.ranks) == ("[0-1] hello\\n", (0, 1))
