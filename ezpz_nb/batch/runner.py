@@ -113,9 +113,10 @@ class _Runner:
             return
         else:
             self._outcome = "finished", f"{job} finished."
+        has_failed = self._outcome[0] != "finished"
         self._state, client.has_changed = f"{job} has ended the notebook, and is saving a snapshot.", True
         with contextlib.suppress(CellExecutionError, DeadKernelError):
-            await self._call(f"leave_snapshot({self._outcome[0] != 'finished'})")
+            await self._call(f"leave_snapshot({has_failed})")
             await self._call("stop()")  # the ranks' exit handlers may take longer than a shutdown waits
 
     async def _call(self, method: str) -> None:

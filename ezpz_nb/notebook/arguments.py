@@ -139,7 +139,9 @@ def pull_parser() -> Parser:
 def metrics_parser() -> Parser:
     parser = Parser("%ezpz_metrics")
     add = parser.add_argument
-    add("--run", metavar="RUN", help="another run: its name, its path, or -2 for the one before the latest")
+    add(
+        "--run", metavar="RUN", help="a run's name or path, its job's id, or -2 for the one before the latest"
+    )
     add("--runs", nargs="+", metavar="RUN", default=[], help="several runs as one table, with a column run")
     add("--per-rank", action="store_true", help="one row a step and rank")
     add("--list", action="store_true", help="list the runs")

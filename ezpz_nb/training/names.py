@@ -16,9 +16,8 @@ _LONGEST = 64  # a larger container holds data
 
 def has_attributes(kind: type) -> bool:
     """Whether an instance has a `__dict__` that can be read without running a proxy's code."""
-    return bool(kind.__dictoffset__) and all(
-        type(vars(each).get("__dict__")) is not property for each in kind.__mro__
-    )
+    found = [vars(each)["__dict__"] for each in kind.__mro__ if "__dict__" in vars(each)]
+    return bool(kind.__dictoffset__ and found) and property not in map(type, found)
 
 
 def variables(namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Reading values and putting the ranks' summaries together, with stand-ins for the ranks."""
 
+import asyncio
 import collections
 import copy
 import dataclasses
@@ -29,6 +30,7 @@ from ezpz_nb.notebook.inspection import models, variables
 from ezpz_nb.notebook.inspection.asking import Answers
 from ezpz_nb.notebook.inspection.frame import VariableTable
 from ezpz_nb.notebook.inspection.result import Inspection
+from ezpz_nb.training import names
 from ezpz_nb.transfer.shards import locate
 from ezpz_nb.views import regions
 
@@ -243,6 +245,15 @@ def test_a_proxy_or_a_half_made_module_costs_no_other_row():
         and found["half"]["text"] == "HalfMade(width=3)"
         and found["x"]["text"] == "1"
     )
+
+
+def test_a_task_among_the_variables_is_looked_past():
+    async def look():
+        namespace = {"task": asyncio.current_task(), "x": 1}
+        return [name for name, _ in names.variables(namespace)], summarise(namespace)
+
+    listed, found = asyncio.run(look())
+    assert listed == ["task", "x"] and "raised" not in found["task"]["unread"]
 
 
 def blocks(count):

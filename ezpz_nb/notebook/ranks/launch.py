@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Mapping
+from threading import Thread
 
 from ezpz_nb import job
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
@@ -18,6 +19,7 @@ from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.launch_log import LaunchLog, describe_exit
 from ezpz_nb.notebook.ranks.state import Member
+from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Died
 from ezpz_nb.protocol.requests import Message
 from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
@@ -43,7 +45,7 @@ class Launch:
         self._options, self._events = options, events
         self._connection: Connection | None = None
         self._watched: dict[tuple[str, int], int] = {}  # ranks, by host and pid
-        self._ticks = 0
+        self._ticks, self._check, self._unsupervised = 0, Thread(), ""
         self._job = (0, JobStatus())  # as it was when so many ranks were dead
 
     def listen(self, deliver: Deliver) -> None:
@@ -122,8 +124,18 @@ class Launch:
             ):
                 self._deliver(rank, [Died(describe_exit(report["code"]), report["output"])])
         self._ticks += 1
-        if self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and (cause := self.lacks_supervisor()):
-            self._lose_all(f"was lost when {cause}")
+        if self._unsupervised:
+            self._lose_all(f"was lost when {self._unsupervised}")
+        elif self._ticks % _TICKS_A_SUPERVISOR_CHECK == 0 and not self._check.is_alive():
+            self._check = Thread(target=self._check_supervisor, name="ezpz_nb check", daemon=True)
+            self._check.start()
+
+    def _check_supervisor(self) -> None:
+        """On a thread of its own, since a job's first node may be slow and the ranks' events cannot wait."""
+        try:
+            self._unsupervised = self.lacks_supervisor()
+        except EzpzError as error:
+            self._events.add("fault", f"ezpz_nb could not look for the supervisor: {error}")
 
     def _lose_all(self, cause: str) -> None:
         # What a rank wrote before an earlier death is no part of this one.

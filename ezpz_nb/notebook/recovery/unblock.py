@@ -20,6 +20,7 @@ from ezpz_nb.protocol.requests import CloseGroups, Interrupt
 Groups = Optional[frozenset[str]]  # None stands for all
 QUIET_SECONDS = 0.15
 _QUIET_BYTES = 1 << 16  # heartbeats and metrics never stop
+_SIGNAL_SECONDS = 1e-4  # of CPU time: Stop's signals wake a thread that waits
 _MAX_WAIT_FOR_QUIET_SECONDS = 5.0
 _MAX_WAIT_FOR_DEVICES_SECONDS = 1.0
 
@@ -54,13 +55,15 @@ def is_quiet(before: Probes, after: Probes, groups: Groups) -> bool:
 
 def is_at_rest(before: Probes, after: Probes, running: Collection[int]) -> bool:
     """Whether two rounds prove that no transfer is under way, however soon one followed the other."""
-    probes = (*before.values(), *after.values())
-    if any(probe["at_rest"] is None or probe["asynchronous"] for probe in probes):
+    if before.keys() != after.keys() or not after.keys() >= set(running):
         return False
-    still = {
-        rank for rank in before.keys() & after.keys() if before[rank]["at_rest"] == after[rank]["at_rest"]
-    }
-    return before.keys() == after.keys() and still.issuperset(running)
+    for rank, probe in after.items():
+        earlier, later = before[rank]["at_rest"], probe["at_rest"]
+        if earlier is None or later is None or probe["asynchronous"]:
+            return False
+        if rank in running and later - earlier > _SIGNAL_SECONDS:
+            return False
+    return True
 
 
 class Unblocker:
