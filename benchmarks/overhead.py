@@ -6,9 +6,27 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.bench import Notebook, Row, bare_start_seconds, ezpz_notebook, px_notebook
+from benchmarks.bench import (
+    FIRST_COLLECTIVE,
+    Notebook,
+    Row,
+    bare_start_seconds,
+    ezpz_notebook,
+    px_notebook,
+    under_mpiexec,
+)
 
 MB = 1e6
+
+_BARE_REST = f"""{FIRST_COLLECTIVE}
+import psutil, time
+time.sleep(3)
+before = time.process_time()
+time.sleep(20)
+percent = 5 * (time.process_time() - before)
+sums = torch.tensor([psutil.Process().memory_full_info().pss, percent], dtype=torch.float64)
+dist.all_reduce(sums)
+if rank == 0: print(*sums.tolist())"""
 
 
 def startup() -> Iterator[Row]:
@@ -49,8 +67,11 @@ def rest() -> Iterator[Row]:
         memory, cpu = _at_rest(ours)
     with px_notebook() as px:
         their_memory, their_cpu = _at_rest(px)
+    bare_memory, bare_cpu = map(float, under_mpiexec(_BARE_REST).split()[-2:])
     yield Row("Memory outside the kernel (PSS)", memory, "MB", "`%%px`", their_memory, "≤ 0.75")
+    yield Row("Memory outside the kernel (PSS)", memory, "MB", "bare ranks", bare_memory / MB)
     yield Row("Idle CPU, kernel included", cpu, "% of a core", "`%%px`", their_cpu, "≤ 1% of a core")
+    yield Row("Idle CPU, kernel included", cpu, "% of a core", "bare ranks", bare_cpu)
 
 
 def growth() -> Iterator[Row]:

@@ -106,14 +106,13 @@ class _Runner:
             if error.ename == "RankDied" and not self._turn.is_last():
                 self._outcome = "rank died", f"{job} lost a rank in {where}. {cause}"
                 return
-            self._outcome = "failed", f"{job} failed in {where}. {cause}"
+            self._outcome, has_failed = ("failed", f"{job} failed in {where}. {cause}"), True
         except DeadKernelError:
             await asyncio.sleep(_SIGNAL_SECONDS)
             self._outcome = "failed", f"{job} failed in {where}: the kernel died, perhaps for lack of memory."
             return
         else:
-            self._outcome = "finished", f"{job} finished."
-        has_failed = self._outcome[0] != "finished"
+            self._outcome, has_failed = ("finished", f"{job} finished."), False
         self._state, client.has_changed = f"{job} has ended the notebook, and is saving a snapshot.", True
         with contextlib.suppress(CellExecutionError, DeadKernelError):
             await self._call(f"leave_snapshot({has_failed})")

@@ -185,11 +185,12 @@ def on_default_device() -> Iterator[None]:
         yield
         return
     gloo: Any = dist.ProcessGroupGloo
+    devices = default.options._devices
 
     class Sharing(gloo):
         def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
             options = gloo._Options()
-            options._devices, options._timeout = default.options._devices, timeout
+            options._devices, options._timeout = devices, timeout
             super().__init__(store, rank, size, options)
 
     internals.ProcessGroupGloo = Sharing  # type: ignore[misc]
@@ -197,6 +198,7 @@ def on_default_device() -> Iterator[None]:
         yield
     finally:
         internals.ProcessGroupGloo = gloo  # type: ignore[misc]
+        devices.clear()  # a class lives until the next collection, and gloo's threads must end with the groups
 
 
 def _new_gloo(store: Any, group: Any, old: Any) -> Any:

@@ -34,6 +34,7 @@ seen["draw"] = torch.rand(()).item()
 seen["sums"] = [ezpz.all_reduce(1)]
 ezpz.cleanup()
 seen["cleaned"] = not dist.is_initialized()
+seen["threads left"] = [psutil.Process(each.id).name() for each in psutil.Process().threads()]
 seen["dict"] = ezpz.setup_torch_distributed()
 seen["sums"].append(ezpz.all_reduce(1))
 with open(f"{ezpz.get_rank()}.json", "w") as file:
@@ -91,6 +92,8 @@ def test_identity_and_standard_variables(launched):
 def test_cleanup_and_setting_up_again(launched):
     for rank, seen in enumerate(launched[1]):
         assert seen["cleaned"]
+        # One that is still there when Python ends can abort the process.
+        assert seen["adopted"] or not [name for name in seen["threads left"] if "gloo" in name]
         assert seen["sums"] == [len(launched[1])] * 2
         assert seen["dict"] == {"world_size": len(launched[1]), "rank": rank, "local_rank": rank}
 
