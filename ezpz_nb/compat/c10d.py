@@ -198,7 +198,7 @@ def on_default_device() -> Iterator[None]:
         yield
     finally:
         internals.ProcessGroupGloo = gloo  # type: ignore[misc]
-        devices.clear()  # a class lives until the next collection, and gloo's threads must end with the groups
+        devices.clear()  # the class lives on, and gloo's threads must end with the groups
 
 
 def _new_gloo(store: Any, group: Any, old: Any) -> Any:

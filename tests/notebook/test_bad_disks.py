@@ -78,12 +78,11 @@ def test_a_restart_without_room_in_the_home_folder_keeps_the_ranks(nb):
 
 
 def test_a_push_without_a_temporary_folder_says_so(nb, tmp_path):
-    on_ranks(nb, "kept = 4")
-    nb.run("import tempfile; kept = 5; real, tempfile.tempdir = tempfile.tempdir, '/no/such/folder'")
+    on_ranks(nb, "import tempfile; kept = 4; real, tempfile.tempdir = tempfile.tempdir, '/no/such/folder'")
     try:
-        assert nb.fail("%ezpz_push kept").error.startswith("UsageError: Variables move through a socket")
+        assert "Variables move through a socket in $TMPDIR" in nb.fail("kept = 5\n%ezpz_push kept").error
     finally:
-        nb.run("tempfile.tempdir = real")
+        on_ranks(nb, "tempfile.tempdir = real")
     assert by_rank(nb, "kept") == [4, 4]
 
 

@@ -108,7 +108,7 @@ def _latest_of(job: BatchJob) -> Path:
 
 def _mention_newer(own: Path) -> None:
     """Whoever has just submitted this notebook may mean the job's run."""
-    folders = sorted(absolute(job_runs.PARENT).glob("*/")) if not job_runs.current() else []
+    folders = sorted(job_runs.PARENT.glob("*/")) if not job_runs.current() else []
     for path in job_runs.runs_of(folders[-1])[-1:] if folders else ():
         with contextlib.suppress(OSError, UsageError):
             job = runfile.read_header(path).get("job")
