@@ -18,7 +18,7 @@ from benchmarks.logging_cost import MODEL
 from benchmarks.training_state import SHARDED
 from tests.support.browser import Lab, Notebook, open_browser
 
-TURNS, SECONDS = 7, 8
+TURNS, SECONDS = 7, 6
 LOOPS = {
     "DDP": (MODEL, "torch.nn.functional.cross_entropy(model(x), y)"),
     "FSDP2": (SHARDED, "model(x).square().mean()"),
