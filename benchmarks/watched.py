@@ -61,11 +61,11 @@ def _chromium() -> list[psutil.Process]:
     return [each for each in psutil.Process().children(recursive=True) if "chrom" in each.name()]
 
 
-def _set_policy(policy: int) -> None:
+def _renice(niceness: int) -> None:
     for process in _chromium():
         for thread in process.threads():
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setscheduler(thread.id, policy, os.sched_param(0))
+                os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
 
 
 def _compare(notebook: Notebook, name: str, where: str) -> Iterator[Row]:
@@ -97,7 +97,7 @@ def watched() -> Iterator[Row]:
             notebook = lab.open(["%load_ext ezpz_nb\n%ezpz_cluster start -n 2", ""])
             notebook.run(0)
             # A user's browser has cores of its own. The nearest thing here is what the ranks leave.
-            for policy, where in ((os.SCHED_OTHER, "on the same cores"), (os.SCHED_IDLE, "at idle priority")):
-                _set_policy(policy)
+            for niceness, where in ((0, "on the same cores"), (19, "at the lowest priority")):
+                _renice(niceness)
                 for name in LOOPS:
                     yield from _compare(notebook, name, where)
