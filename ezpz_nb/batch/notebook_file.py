@@ -30,7 +30,7 @@ def read(path: Path) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of cell ids that are missing or repeated, which it mends
             notebook = nbformat.convert(nbformat.reader.reads(text), 4)
-            notebook.nbformat_minor = max(notebook.nbformat_minor, 5)
+            notebook.nbformat, notebook.nbformat_minor = 4, max(int(notebook.nbformat_minor), 5)
             notebook = nbformat.validator.normalize(notebook)[1]
     except Exception as error:  # nbformat has no one kind for a file that is no notebook
         cause = error.__cause__ if isinstance(error.__cause__, json.JSONDecodeError) else error

@@ -65,8 +65,8 @@ def test_a_notebook_that_cannot_run_is_refused_before_it_waits_in_the_queue(queu
     assert code == 2 and message in said
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_older_notebook_from_another_editor_is_read(queue, encoding):
+@pytest.mark.parametrize("encoding, version", [("utf-8-sig", 4), ("utf-16", 4), ("utf-8", 4.0)])
+def test_an_older_notebook_from_another_editor_is_read(queue, encoding, version):
     cell = {
         "cell_type": "code",
         "source": ["s = 'é'\r\n", "s"],
@@ -74,7 +74,7 @@ def test_an_older_notebook_from_another_editor_is_read(queue, encoding):
         "outputs": [],
         "execution_count": 3,
     }
-    content = {"cells": [cell, cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 2}
+    content = {"cells": [cell, cell], "metadata": {}, "nbformat": version, "nbformat_minor": 2}
     Path("b.ipynb").write_text(json.dumps(content, ensure_ascii=False), encoding)
     output = Output(queue.submit("b.ipynb", "--time", 5).output)
     assert [(cell.source, cell.execution_count) for cell in output.cells] == [("s = 'é'\r\ns", None)] * 2
