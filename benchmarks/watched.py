@@ -62,10 +62,9 @@ def _chromium() -> list[psutil.Process]:
 
 
 def _renice(niceness: int) -> None:
-    for process in _chromium():
-        for thread in process.threads():
-            with contextlib.suppress(ProcessLookupError):
-                os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
+    """Linux shares the cores among sessions first, and Chromium has one of its own."""
+    leader = next(each for each in _chromium() if os.getsid(each.pid) == each.pid)
+    Path(f"/proc/{leader.pid}/autogroup").write_text(str(niceness))
 
 
 def _compare(notebook: Notebook, name: str, where: str) -> Iterator[Row]:
