@@ -61,13 +61,7 @@ def _chromium() -> list[psutil.Process]:
     return [each for each in psutil.Process().children(recursive=True) if "chrom" in each.name()]
 
 
-def _renice(niceness: int) -> None:
-    """Linux shares the cores among sessions first, and Chromium has one of its own."""
-    leader = next(each for each in _chromium() if os.getsid(each.pid) == each.pid)
-    Path(f"/proc/{leader.pid}/autogroup").write_text(str(niceness))
-
-
-def _compare(notebook: Notebook, name: str, where: str) -> Iterator[Row]:
+def _compare(notebook: Notebook, name: str) -> Iterator[Row]:
     model, loss = LOOPS[name]
     _run(notebook, model)
     logged, plain = (LOOP.replace("{log}", log) for log in ("ezpz.log(loss=loss, lr=0.01)", "pass"))
@@ -83,7 +77,7 @@ def _compare(notebook: Notebook, name: str, where: str) -> Iterator[Row]:
         draws.append(notebook.page.evaluate("lengths.size") / seconds)
         bare.append(_speed(under_mpiexec(model + plain.format(steps=steps, loss=loss))))
     yield Row(
-        f"{name}, with the browser {where}", median(ours), "steps/s", "bare `mpiexec`", median(bare), "≥ 0.97"
+        f"{name}, with the chart shown", median(ours), "steps/s", "bare `mpiexec`", median(bare), "≥ 0.97"
     )
     yield Row("The chart's new states", median(draws), "/s")
     yield Row("The browser's CPU", median(load), "% of a core")
@@ -95,8 +89,5 @@ def watched() -> Iterator[Row]:
         with contextlib.closing(Lab(browser, Path(folder), {"EZPZ_NB_HOME": folder, "PATH": path})) as lab:
             notebook = lab.open(["%load_ext ezpz_nb\n%ezpz_cluster start -n 2", ""])
             notebook.run(0)
-            # A user's browser has cores of its own. The nearest thing here is what the ranks leave.
-            for niceness, where in ((0, "on the same cores"), (19, "at the lowest priority")):
-                _renice(niceness)
-                for name in LOOPS:
-                    yield from _compare(notebook, name, where)
+            for name in LOOPS:
+                yield from _compare(notebook, name)
