@@ -62,7 +62,7 @@ class Entry:
         last = legs[-1] if legs else None
         job = self.jobs[min(last.number if last else 0, len(self.jobs) - 1)]
         if not submission:
-            return State("ended", job.status().cause or "")
+            return State("ended", "it was given back" if job.given_back else job.status().cause or "")
         cause = chain.cause_of_end(job, last)
         if cause == chain.CANCELLED or self.jobs[-1].withdrawn:
             return State("cancelled")

@@ -32,6 +32,7 @@ from ezpz_nb.system.state_dir import read_versioned, state_folder, state_home, w
 VERSION = 1
 SUBMIT_SECONDS = 120.0
 _RECORD, _WITHDRAWN, _ENDED, _FORGOTTEN = "job.json", "withdrawn", "ended.json", "forgotten"
+_GIVEN_BACK = "given-back"
 _TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("scheduler", "title", "cwd", "host"), str),
     **dict.fromkeys(("request", "details", "variables"), dict),
@@ -130,6 +131,11 @@ class BatchJob:
         return os.path.exists(self.folder / _WITHDRAWN)
 
     @property
+    def given_back(self) -> bool:
+        """Whether its kernel was done with it. To the scheduler, that is a cancellation like any other."""
+        return os.path.exists(self.folder / _GIVEN_BACK)
+
+    @property
     def allocation(self) -> Allocation:
         """Without its hosts, which only the job itself knows."""
         return Allocation((), self.scheduler.name, self.job_id, variables=tuple(self.variables.items()))
@@ -190,8 +196,10 @@ class BatchJob:
                     (self.folder / _FORGOTTEN).touch()
         return earlier if earlier and not status.job_id else status
 
-    def cancel(self) -> None:
+    def cancel(self, given_back: bool = False) -> None:
         with contextlib.suppress(OSError):
+            if given_back and not self.withdrawn:
+                (self.folder / _GIVEN_BACK).touch()
             (self.folder / _WITHDRAWN).touch()
         if (status := self.status()).finished:
             return

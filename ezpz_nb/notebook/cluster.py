@@ -369,7 +369,7 @@ class Cluster:
         if ranks.state.phase != "running":
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
             if own := kept.ours():
-                raise UsageError(own.invitation())
+                raise UsageError(own.invitation(kept.waiting()))
             raise UsageError(f"No cluster is running: start one with {how}.\n{kept.mention()}".strip())
         return ranks
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,9 +62,13 @@ class KeptCluster:
         return not self.size
 
     @property
+    def is_in_job(self) -> bool:
+        return bool(self.record.get("job"))
+
+    @property
     def job(self) -> BatchJob | None:
         """The one that was submitted for it."""
-        return BatchJob.open(Path(self.record["job"])) if self.record.get("job") else None
+        return BatchJob.open(Path(self.record["job"])) if self.is_in_job else None
 
     @property
     def notebook(self) -> str | None:
@@ -82,14 +86,15 @@ class KeptCluster:
         return 60.0 * self.record["settings"]["keep"] if ends is None else max(0.0, ends - time.time())
 
     def is_waiting(self) -> bool:
+        """For one in a job this asks its first node or the scheduler, which can take seconds."""
         if not self.record["settings"]["keep"] or self.name in _ended:
             return False
         is_here = self.record["host"] == socket.gethostname()
-        if not self.record.get("job"):
+        if not self.is_in_job:
             return is_here and _is_unowned(self.folder, self.record["supervisor"])
         if self.is_queued:
             is_left = not self.folder.holder("owner") if is_here else self.folder.lease_end()
-            return bool(is_left and self.seconds_left)
+            return bool(is_left and self.seconds_left) and not self._has_ended()
         try:
             with self._head() as head:
                 return head.call(_is_unowned, self.folder, self.record["supervisor"])
@@ -100,7 +105,8 @@ class KeptCluster:
 
     def _has_ended(self) -> bool:
         """Ask the scheduler. A job that was killed has left its cluster's record behind."""
-        if not (job := self.job) or not (status := job.status()).finished:
+        # With no id, its kernel went during the submission, which the scheduler may yet accept.
+        if not (job := self.job) or not (status := job.status()).finished or not job.job_id:
             return False
         _ended.add(self.name)
         if status.job_id or job.host == socket.gethostname():  # else it may be another machine's
@@ -139,8 +145,8 @@ class KeptCluster:
         ranks += f" in {job}" if not self.is_queued and (job := self.job) else ""
         return f"{self.name} of {whose} ({ranks}, {self.state()}, kept for another {left})"
 
-    def invitation(self) -> str:
-        name = "" if [self] == [each for each in waiting() if each.is_ours] else f" {self.name}"
+    def invitation(self, among: Sequence[KeptCluster]) -> str:
+        name = "" if [self] == [each for each in among if each.is_ours] else f" {self.name}"
         return f"The kept cluster {self.describe()} is waiting: %ezpz_cluster attach{name} takes it over."
 
 
@@ -148,11 +154,15 @@ def _is_unowned(folder: ClusterDir, supervisor: list[float]) -> bool:
     return bool(find_process(supervisor)) and not folder.holder("owner")
 
 
+def recorded() -> list[KeptCluster]:
+    """Return every cluster that has a record, waiting or not; oldest first."""
+    folders = [*all_folders(), *job_folders()]
+    return [KeptCluster(folder, record) for folder in folders if (record := folder.read_record())]
+
+
 def waiting() -> list[KeptCluster]:
     """Return those of this host, or of a job that a cell submitted, that no kernel owns; oldest first."""
-    folders = [*all_folders(), *job_folders()]
-    found = [KeptCluster(folder, record) for folder in folders if (record := folder.read_record())]
-    return [each for each in found if each.is_waiting()]
+    return [each for each in recorded() if each.is_waiting()]
 
 
 def ours() -> KeptCluster | None:
@@ -161,7 +171,8 @@ def ours() -> KeptCluster | None:
 
 def mention() -> str:
     """Say which are waiting, and how to get them; nothing if none is."""
-    return "\n".join(each.invitation() for each in waiting())
+    found = waiting()
+    return "\n".join(each.invitation(found) for each in found)
 
 
 def fate_of(outcome: object) -> str:

@@ -12,7 +12,7 @@ from ezpz_nb.notebook.ranks import allocating, starting
 from ezpz_nb.notebook.ranks.allocating import IDLE_MINUTES, HeldJob
 from ezpz_nb.notebook.ranks.head import ContactLost, Head
 from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.protocol.errors import StartError
+from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.protocol.status import ClusterStatus
 
 
@@ -87,16 +87,23 @@ class Nodes:
         self.renew(settings)
         assert self.held
         if not self.held.head:
+            try:
+                self.held.take_over()
+            except UsageError:
+                self.leave()
+                raise
             self.held.claim(settings, kept.this_notebook())
             self.held.wait(show)
         return self.held.follow_kernel()
 
     def take_over(self, cluster: kept.KeptCluster, to_end_it: bool = False) -> Head | None:
         """Hold a kept cluster's job, if it has one. Return the way to its ranks, if there is one."""
-        held = HeldJob.of_earlier_kernel(cluster.record) if cluster.record.get("job") else None
+        held = HeldJob.of_earlier_kernel(cluster.record) if cluster.is_in_job else None
         try:
             if held and not cluster.is_queued:
                 held.reach()  # first: a job that is held and was never reached is there to be cancelled
+            elif held and to_end_it:
+                held.take_over()
         except ContactLost as error:
             if not to_end_it:
                 raise StartError(f"{error} Try again, or end the job with %ezpz_cluster stop.") from None

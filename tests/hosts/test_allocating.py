@@ -75,6 +75,7 @@ def test_a_job_serves_from_start_to_stop(lab, tmp_path):
 
         assert f"Slurm job {job} was given back" in kernel.run("%ezpz_cluster stop").text
         assert queue(lab) == []
+        assert "ended (it was given back)" in kernel.run("import sys\n!{sys.executable} -m ezpz_nb jobs").text
         lab.wait_until_idle(except_for=("ipykernel_launcher",))
 
 
@@ -124,7 +125,11 @@ def test_a_kept_job_is_found_in_the_queue_and_with_its_ranks_and_another_ends_wi
     other, notebook = fill_the_nodes(lab), {"JPY_SESSION_NAME": "train.ipynb"}
     with kernel_on(lab, "login", tmp_path, env=notebook) as kernel:
         kernel.wait_for_text(cell := kernel.send(f"{SMALL} --keep 5"), "is pending")
-        job = job_in(cell)
+        cancelled = job_in(cell)
+    lab.run("login", "scancel", cancelled)
+    with kernel_on(lab, "login", tmp_path, env=notebook) as kernel:
+        kernel.wait_for_text(cell := kernel.send(f"{SMALL} --keep 5"), "is pending")
+        assert (job := job_in(cell)) != cancelled
     with kernel_on(lab, "login", tmp_path, env=notebook) as kernel:
         assert f"no ranks yet, Slurm job {job} is still pending" in kernel.run("%ezpz_cluster status").text
         kernel.wait_for_text(cell := kernel.send("%ezpz_cluster attach"), f"Slurm job {job} is pending")

@@ -1,18 +1,22 @@
 """Which job a kernel holds after a Stop or a refusal. Slurm and the job's first node are stand-ins."""
 
 import io
+import threading
 from unittest.mock import Mock
 
 import pytest
 
+from ezpz_nb.batch import listing
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.notebook import arguments, kept
+from ezpz_nb.notebook.frontend.kept_report import describe_kept
 from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.notebook.ranks import programs, starting
 from ezpz_nb.notebook.ranks.allocating import HeldJob
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
 from ezpz_nb.notebook.ranks.head import Head
 from ezpz_nb.protocol.errors import StartError, UsageError
+from tests.notebook.helpers import eventually
 
 NOTEBOOK = {"path": "train.ipynb", "kernel": None}
 SETTINGS = arguments.settings_from(arguments.cluster_parser().read("start --time 1h --keep 30"))
@@ -77,6 +81,58 @@ def test_attach_after_a_refused_restart_keeps_the_place_in_the_queue(job):
     with pytest.raises(StartError, match="job 7 is held"):
         cluster.attach_here(None)
     assert not job.withdrawn
+
+
+@pytest.mark.parametrize("then", ["start", "stop"])
+def test_a_job_that_another_kernel_has_taken_meanwhile_is_left_alone(job, launches, capsys, then):
+    late = NotebookCluster()
+    with pytest.raises(UsageError):
+        late.restart_with(None, True)  # it has found the job, and does not wait for it yet
+    with pytest.raises(StartError, match="job 7 is held"):
+        NotebookCluster().attach_here(None)
+    if then == "start":
+        with pytest.raises(UsageError, match="Another kernel has taken Slurm job 7"):
+            late.start_with(SETTINGS)
+    else:
+        late.stop_and_say()
+        assert "Another kernel has taken Slurm job 7" in capsys.readouterr().out
+    assert launches.call_count == 1 and not job.withdrawn and not late.status().job
+
+
+def test_a_kept_job_that_was_cancelled_in_the_queue_is_forgotten(job, tmp_path):
+    assert "job 7 is still pending" in kept.mention()
+    (tmp_path / "cancelled").touch()
+    assert kept.waiting() == [] and not ClusterDir(job.folder).record.exists()
+
+
+def test_a_submission_that_the_scheduler_does_not_show_yet_is_still_kept(tmp_path):
+    held = HeldJob.new(SETTINGS, NOTEBOOK)
+    held.job.create_folder()
+    held.claim(SETTINGS, NOTEBOOK)
+    ClusterDir(held.job.folder).drop_role("owner")
+    (tmp_path / "cancelled").touch()  # squeue prints nothing
+    assert [each.name for each in kept.waiting()] == [held.job.name]
+
+
+def test_the_panel_does_not_wait_for_the_scheduler(job, monkeypatch):
+    answering, status = threading.Event(), BatchJob.status
+    monkeypatch.setattr(BatchJob, "status", lambda job: answering.wait(30) and status(job))
+    assert describe_kept() == []
+    answering.set()
+    eventually(lambda: [each["state"] for each in describe_kept()] == ["Slurm job 7 is still pending"])
+
+
+def test_a_page_that_looks_only_once_finds_a_kept_job(job):
+    assert [each["name"] for each in describe_kept(may_block=True)] == [job.name]
+    eventually(lambda: describe_kept()[0]["state"])  # its thread must not outlast the stand-ins
+
+
+def test_a_job_that_was_given_back_is_not_listed_as_cancelled():
+    cluster = NotebookCluster()
+    with pytest.raises(StartError, match="job 7 is held"):
+        cluster.start_with(SETTINGS)
+    cluster.stop()
+    assert [str(entry.state()) for entry in listing.entries()] == ["ended (it was given back)"]
 
 
 def test_a_bare_restart_waits_for_the_kept_job(job, launches):

@@ -3,41 +3,63 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from ezpz_nb.notebook import kept
 
 _FRESH_SECONDS = 5.0
-_states: dict[str, str] = {}
-_asked_at: dict[str, float] = {}
 
 
-def _ask(cluster: kept.KeptCluster) -> None:
-    state = "state unknown"
-    with contextlib.suppress(Exception):  # it may end meanwhile, and a traceback would land under some cell
-        state = cluster.state()
-    _states[cluster.name], _asked_at[cluster.name] = state, time.monotonic()
+@dataclass
+class _Look:
+    """What is known of a cluster. Ranks, nodes and schedulers can take seconds, so a thread asks them."""
+
+    is_waiting: bool = False
+    state: str | None = None
+    ended_at: float = -math.inf
+
+    def refresh(self, cluster: kept.KeptCluster) -> None:
+        if time.monotonic() - self.ended_at > _FRESH_SECONDS:
+            self.ended_at = math.inf
+            threading.Thread(target=self._ask, args=(cluster,), name="ezpz_nb kept", daemon=True).start()
+
+    def _ask(self, cluster: kept.KeptCluster) -> None:
+        state = "state unknown"
+        with contextlib.suppress(Exception):  # it may end meanwhile, and a traceback would land in some cell
+            self.is_waiting = cluster.is_waiting()
+            if self.is_waiting:
+                state = cluster.state()
+        self.state, self.ended_at = state, time.monotonic()
 
 
-def _latest_state(cluster: kept.KeptCluster) -> str | None:
-    """Ranks can take seconds to answer, so they are asked on the side."""
-    if time.monotonic() - _asked_at.get(cluster.name, float("-inf")) > _FRESH_SECONDS:
-        _asked_at[cluster.name] = float("inf")
-        threading.Thread(target=_ask, args=(cluster,), name="ezpz_nb kept", daemon=True).start()
-    return _states.get(cluster.name)
+_looks: dict[str, _Look] = {}
 
 
-def describe_kept() -> list[dict[str, Any]]:
-    """This notebook's come first, the latest at the top."""
+def _is_waiting(cluster: kept.KeptCluster, may_block: bool) -> bool:
+    is_new = cluster.name not in _looks
+    look = _looks.setdefault(cluster.name, _Look())
+    if not cluster.is_in_job or (is_new and may_block):
+        look.is_waiting = cluster.is_waiting()
+    if not look.is_waiting:
+        look.state = None
+    if look.is_waiting or cluster.is_in_job:
+        look.refresh(cluster)
+    return look.is_waiting
+
+
+def describe_kept(may_block: bool = False) -> list[dict[str, Any]]:
+    """This notebook's come first, the latest at the top. One in a job may show only in a later answer."""
     try:
-        waiting = sorted(kept.waiting(), key=lambda each: (each.is_ours, each.name), reverse=True)
+        recorded = sorted(kept.recorded(), key=lambda each: (each.is_ours, each.name), reverse=True)
+        waiting = [each for each in recorded if _is_waiting(each, may_block)]
     except OSError:
         return []
-    for name in _states.copy().keys() - {each.name for each in waiting}:
-        _states.pop(name, None)
-        _asked_at.pop(name, None)
+    for name in _looks.copy().keys() - {each.name for each in recorded}:
+        _looks.pop(name, None)
     return [
         {
             "name": each.name,
@@ -45,7 +67,7 @@ def describe_kept() -> list[dict[str, Any]]:
             "notebook": each.notebook,
             "ours": each.is_ours,
             "seconds_left": each.seconds_left,
-            "state": _latest_state(each),
+            "state": _looks.get(each.name, _Look()).state,
         }
         for each in waiting
     ]
@@ -55,4 +77,4 @@ def for_page() -> Any:
     """As the value of a user expression, which travels as a display."""
     from IPython.display import JSON
 
-    return JSON(describe_kept())
+    return JSON(describe_kept(may_block=True))  # the page does not ask again after an empty answer

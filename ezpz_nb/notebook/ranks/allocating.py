@@ -27,7 +27,7 @@ from ezpz_nb.notebook.ranks.head import ContactLost, Door, RemoteHead
 from ezpz_nb.notebook.ranks.launch_log import LaunchLog
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import StartError, UsageError
-from ezpz_nb.system.files import read_if_present, working_dir
+from ezpz_nb.system.files import create_private, read_if_present, working_dir
 
 GATEWAY = "gateway.json"
 IDLE_MINUTES = 10  # without ranks, as after a failed start
@@ -102,6 +102,7 @@ class HeldJob:
         self._folder = ClusterDir(job.folder)
         self._environ = dict(environ)  # as the job knows it
         self._claim = ""
+        self._earlier_claim = ""  # of the kernel that left it in the queue, until we have taken it over
 
     @classmethod
     def new(cls, settings: Settings, notebook: _Notebook) -> HeldJob:
@@ -112,7 +113,21 @@ class HeldJob:
     def of_earlier_kernel(cls, record: Mapping[str, Any]) -> HeldJob:
         # All that this kernel has set is news to the job.
         settings = Settings.from_json(record["settings"])
-        return cls(BatchJob.open(Path(record["job"])), settings, psutil.Process().environ())
+        held = cls(BatchJob.open(Path(record["job"])), settings, psutil.Process().environ())
+        held._earlier_claim = record.get("claim", "")
+        return held
+
+    def take_over(self) -> None:
+        """Only the first of the kernels that found it waiting may use or cancel it, whatever their hosts."""
+        if not self._earlier_claim:
+            return
+        try:
+            create_private(self.job.folder / f"taken-{self._earlier_claim}").close()
+        except FileExistsError:
+            raise UsageError(f"Another kernel has taken {self.job} meanwhile, so it is left alone.") from None
+        except OSError:
+            pass  # a full disk must not keep a job from being cancelled
+        self._earlier_claim = ""
 
     def submit(self, settings: Settings, notebook: _Notebook) -> None:
         self.job.create_folder()
@@ -195,10 +210,14 @@ class HeldJob:
     def release(self) -> str:
         """Give the job back, and say so unless it was over."""
         try:
+            self.take_over()
+        except UsageError as taken:
+            return str(taken)
+        try:
             try:
                 was_over = (self.is_lost() or not self.head) and self.job.status().finished
             finally:  # a second Stop may come while the scheduler is asked
-                self.job.cancel()
+                self.job.cancel(given_back=bool(self.head) and not self.is_lost())
         except UsageError as error:
             return f"{error} Without that, it ends by itself once it runs."
         finally:

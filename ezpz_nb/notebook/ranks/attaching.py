@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import random
 import time
 from collections.abc import Callable
 
@@ -25,20 +27,37 @@ def attach(
 ) -> tuple[Settings, dict[int, Greeting]]:
     """Have a kept cluster's caretaker leave, connect to its ranks, and become its owner."""
     try:
-        head.call(folder.take_role, "attaching")
-        began = time.monotonic()
-        while caretaker := head.call(_caretaker_of, folder):
-            if time.monotonic() - began > _QUIET_WAIT_SECONDS:
-                say(f"Waiting for the caretaker (process {caretaker}) to finish a snapshot or a repair.")
-            time.sleep(0.02)
-        say("")
+        try:
+            began, jitter = time.monotonic(), random.SystemRandom()  # the user may have seeded the other
+            for obstacle in (_rival, _caretaker):
+                while waiting_for := head.call(obstacle, folder):
+                    if time.monotonic() - began > _QUIET_WAIT_SECONDS:
+                        say(f"Waiting for {waiting_for}.")
+                    time.sleep(jitter.uniform(0.01, 0.04))
+        finally:
+            say("")
         return connect(ranks, folder, head, as_owner=True)
     finally:
         head.call(folder.drop_role, "attaching")
 
 
-def _caretaker_of(folder: ClusterDir) -> int | None:
-    return caretaker.pid if (caretaker := folder.holder("caretaker")) else None
+def _rival(folder: ClusterDir) -> str:
+    """Say that we are coming, then look, so that of two kernels at least one sees the other and steps back.
+
+    That needs no file lock, which a parallel file system may lack.
+    """
+    folder.take_role("attaching")
+    if any(each.pid != os.getpid() for each in folder.holders("attaching")):
+        folder.drop_role("attaching")
+        return "another kernel, which is attaching too"
+    if folder.holder("owner"):
+        raise UsageError(f"Another kernel has just taken {folder.path.name}: go on in that kernel.")
+    return ""
+
+
+def _caretaker(folder: ClusterDir) -> str:
+    caretaker = folder.holder("caretaker")
+    return f"the caretaker (process {caretaker.pid}) to finish a snapshot or a repair" if caretaker else ""
 
 
 def connect(

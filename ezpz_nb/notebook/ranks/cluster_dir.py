@@ -24,6 +24,7 @@ RECORD_VERSION = 2
 KIND = "cluster"
 _KEEP_LOGS_SECONDS = 7 * 24 * 3600
 Role = Literal["owner", "attaching", "caretaker", "supervisor", "deputy"]
+_SHARED_ROLES = ("attaching", "deputy")  # each kernel that comes has one, and must not hide another's
 
 
 def identify(process: psutil.Process) -> list[float]:
@@ -39,6 +40,10 @@ def find_process(identity: list[float] | None) -> psutil.Process | None:
             if abs(identify(process)[1] - identity[1]) <= 1.5 and is_running(process):
                 return process
     return None
+
+
+def _role_file(role: Role, pid: int | str) -> str:
+    return f"{role}-{pid}.json" if role in _SHARED_ROLES else f"{role}.json"
 
 
 @dataclass(frozen=True)
@@ -79,13 +84,19 @@ class ClusterDir:
         return (read_if_present(self.path / "lease.json") or {}).get("ends")
 
     def take_role(self, role: Role, process: psutil.Process | None = None) -> None:
-        self.write(f"{role}.json", {"process": identify(process or psutil.Process())})
+        process = process or psutil.Process()
+        self.write(_role_file(role, process.pid), {"process": identify(process)})
 
     def drop_role(self, role: Role) -> None:
-        (self.path / f"{role}.json").unlink(missing_ok=True)
+        (self.path / _role_file(role, os.getpid())).unlink(missing_ok=True)
 
     def holder(self, role: Role) -> psutil.Process | None:
-        return find_process((read_if_present(self.path / f"{role}.json") or {}).get("process"))
+        return next(iter(self.holders(role)), None)
+
+    def holders(self, role: Role) -> list[psutil.Process]:
+        files = self.path.glob(_role_file(role, "*"))
+        found = (find_process((read_if_present(file) or {}).get("process")) for file in files)
+        return [process for process in found if process]
 
     def is_wanted(self) -> bool:
         """Whether a kernel has the cluster, or is about to. It is the owner before it stops attaching."""
