@@ -29,6 +29,8 @@ class _Caretaker(Cluster):
         divert_output(output := Unattended(folder.path))
         ranks, cell = self._new_ranks(), self._new_cell()
         cell.dashboard.TEXT_EVERY = math.inf  # a night's lines of metrics would bury what the cell prints
+        self._log.inherit(folder.path)
+        self._log.add("cluster", "a caretaker took over, since the kernel is gone")
         self._follow(ranks, cell, *attaching.connect(ranks, folder, Head()))
         while not folder.is_wanted():
             self._tell_of_end(output)
@@ -48,6 +50,7 @@ class _Caretaker(Cluster):
         await ranks.until(lambda: not ranks.state.repairing, UNTIL_STOPPED)
         await self._coordinator.leave()
         self._tell_of_end(output)
+        self._log.write()
         os._exit(0)  # from the owner's thread, so that nothing more is begun
 
 

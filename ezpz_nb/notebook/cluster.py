@@ -304,6 +304,7 @@ class Cluster:
         """Leave kept ranks to their caretaker."""
         ranks = self._coordinator.ranks
         atexit.unregister(self._at_exit)
+        self._log.keep_in(None)
         ranks.owner.call(ranks.disconnect)
         self._nodes.leave()
 
@@ -447,6 +448,7 @@ class Cluster:
             raise
         folder.note_notebook(kept.this_notebook())
         name, unattended = folder.path.name, Unattended(folder.path)
+        self._log.inherit(folder.path)
         self._log.add("cluster", f"attached to {name}, which has {settings.describe()}")
         if not to_end_it:
             output.write(f"Attached to {name}, with the variables of {name_ranks(ranks.state.alive)}.\n")
@@ -475,6 +477,7 @@ class Cluster:
 
     def _adopt(self, ranks: Ranks, settings: Settings) -> None:
         self._settings = settings
+        self._log.keep_in(ranks.transport.directory if settings.keep else None)
         self._lineage.begin(ranks.transport.directory)
         Autosaver(self._coordinator, self._lineage, settings, current_output())
         atexit.register(self._at_exit, os.getpid())
@@ -489,6 +492,7 @@ class Cluster:
         latest = self._coordinator.latest
         if os.getpid() != owner:
             return
+        self._log.write()
         if not self._settings.keep:
             self.stop()
         elif latest and time.time() - (latest.cell.stopped_at or 0) < _INTERRUPT_SECONDS:

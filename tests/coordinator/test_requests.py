@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from ezpz_nb.notebook.ranks.event_log import MAX_ENTRIES, EventLog
+from ezpz_nb.notebook.ranks.event_log import EARLIER_CHARACTERS, MAX_ENTRIES, EventLog
 from ezpz_nb.notebook.ranks.state import Transitions
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import EzpzError
 from tests.coordinator.notebook import simulated
+from tests.notebook.helpers import eventually
 
 
 class FromTheFuture(requests.Request):
@@ -107,6 +108,41 @@ def test_the_log_is_bounded_and_good_cells_push_out_neither_the_start_nor_a_faul
     assert start.endswith("starting") and deaths.endswith("ranks 0-1023: was killed")
     assert "first" in fault and fault.endswith("last") and len(fault) < 5000
     assert len(cells) == MAX_ENTRIES and cells[-1].endswith("rank 0: began In[9999]")
+
+
+def test_a_kept_log_passes_from_kernel_to_caretaker_and_back_with_each_event_once(tmp_path):
+    kernel, caretaker = EventLog(), EventLog()
+    kernel.keep_in(tmp_path)
+    kernel.add("fault", "first \ud800")
+    eventually(
+        lambda: "first" in (tmp_path / "events.json").read_text()
+    )  # a kernel that is killed has no exit
+    kernel.keep_in(None)
+    caretaker.inherit(tmp_path)
+    caretaker.add("recovery", "second")
+    caretaker.keep_in(tmp_path)
+    for log in (kernel, EventLog()):
+        log.inherit(tmp_path)
+        log.add("cluster", "third")
+        assert sorted(line.split()[3] for line in log.text().splitlines()) == ["first", "second", "third"]
+
+
+def test_a_kept_log_stays_bounded_and_a_bad_folder_costs_only_the_copy(tmp_path):
+    for number in range(4):
+        (log := EventLog()).inherit(tmp_path)
+        for _ in range(MAX_ENTRIES):
+            log.add("fault", f"{'.' * 1000} kernel {number}")
+        log.keep_in(tmp_path)
+    (log := EventLog()).inherit(tmp_path)
+    first, *_, last = log.text().splitlines()
+    assert first == "(older events are left out)" and last.endswith("kernel 3")
+    assert len(log.text()) < EARLIER_CHARACTERS + 100
+
+    (tmp_path / "events.json").write_text("{")
+    (log := EventLog()).inherit(tmp_path)
+    log.add("cluster", "attached")
+    log.keep_in(tmp_path / "missing")
+    assert log.text().split()[2:] == ["cluster", "attached"]
 
 
 def test_the_agent_handles_every_request():

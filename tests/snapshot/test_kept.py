@@ -93,6 +93,31 @@ def test_autosave_goes_on_with_no_kernel_and_attach_waits_for_it(keep, new_kerne
     assert step > max(saved) and by_rank(second, "step") == [step] * 2
 
 
+def test_of_the_kernels_that_attach_together_one_gets_the_ranks(keep, new_kernel, tmp_path):
+    first = keep("--autosave 0.005")
+    on_ranks(first, "count()", "--background")
+    folder, _ = kill(first)
+    (tmp_path / "slow").touch()
+    eventually((tmp_path / "saving").exists)  # the caretaker is busy, so no attach can end yet
+
+    stopped, winner, loser = kernels = [new_kernel() for _ in range(3)]
+    attach = f"%ezpz_cluster attach {folder.path.name}"
+    stopped.wait_for_text(given_up := stopped.send(attach), "Waiting for the caretaker")
+    winner.wait_for_text(won := winner.send(attach), "Waiting for another kernel")
+    stopped.interrupt()
+    assert not stopped.finish(given_up).ok
+    winner.wait_for_text(won, "Waiting for the caretaker")
+    loser.wait_for_text(lost := loser.send(attach), "Waiting for another kernel")
+    (tmp_path / "go").touch()
+    assert "Attached to" in winner.finish(won).text
+    assert f"Another kernel has just taken {folder.path.name}" in loser.finish(lost).error
+
+    for kernel in kernels[::2]:
+        assert "No cluster was running" in kernel.run("%ezpz_cluster stop").text
+    winner.run("%ezpz_cluster interrupt")
+    assert_collectives_work(winner)
+
+
 def test_a_kernel_that_goes_in_mid_save_does_not_leave_the_ranks_held(keep, new_kernel, tmp_path):
     first = keep()
     on_ranks(first, "count()", "--background")
@@ -132,7 +157,12 @@ def test_a_fault_with_no_kernel_is_repaired_and_told_to_the_next(keep, new_kerne
     assert "Rank 0 raised ZeroDivisionError" in second.fail("%ezpz_cluster wait").error
     assert_collectives_work(second)
     kill(second)
-    assert len(new_kernel().run("%ezpz_cluster attach").text.splitlines()) == 1  # it has all been told
+    third = new_kernel()
+    assert len(third.run("%ezpz_cluster attach").text.splitlines()) == 1  # it has all been told
+    events = third.run("%ezpz_cluster logs").text.partition("\nEvents (")[2]
+    story = ["starting, with", "a caretaker took over", "ZeroDivisionError", " recovery ", "attached to"]
+    assert (places := [events.index(words) for words in story]) == sorted(places), events
+    assert events.count("starting, with") == 1
 
 
 def restart(kernel):
