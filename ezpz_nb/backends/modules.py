@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
 from ezpz_nb.compat.spellings import COMPILED_MODULE
 from ezpz_nb.dist.collectives import wire_device
@@ -32,8 +33,13 @@ def has_dtensors(model: nn.Module) -> bool:
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if torch_version() < (2, 2) and has_dtensors(model):  # its meshes have no get_group
+        raise UsageError(
+            f"A tensor-parallel model cannot be wrapped on torch {torch.__version__}: "
+            "use torch 2.7 or newer, or train it without a wrapper."
+        )
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise UsageError(
                 f"The parameter {name} has no values yet: run a lazy model once, or load a meta model's "
                 "weights, before wrapping it."

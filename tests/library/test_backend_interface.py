@@ -190,6 +190,12 @@ def test_no_option_is_ignored(name, options, words):
     assert words in refusal(ezpz.get_backend, name, **options)
 
 
+def test_a_tensor_parallel_model_is_refused_by_its_cause_on_the_oldest_torch(monkeypatch):
+    monkeypatch.setattr("ezpz_nb.backends.modules.torch_version", lambda: (2, 1))
+    monkeypatch.setattr("ezpz_nb.backends.modules.is_dtensor", lambda parameter: True)
+    assert "A tensor-parallel model cannot be wrapped on torch" in refusal(ezpz.wrap_model, build())
+
+
 def test_calls_out_of_order():
     backend, model = ezpz.get_backend("single"), build()
     assert "call wrap(model, optimizer)" in refusal(backend.step)
