@@ -182,6 +182,7 @@ class Cluster:
             background=background,
             find_nan=find_nan,
         )
+        cell.dashboard.finds_nan = find_nan
         try:
             return waiting.submit(coordinator, cell)
         finally:

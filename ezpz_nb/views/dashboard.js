@@ -149,6 +149,10 @@ class Panel {
     const data = [...entries].reverse().flatMap((entry) => traces(entry, smoothing, logScale));
     const positive = data.flatMap((trace) => (trace.meta === "line" ? trace.y.filter((y) => y > 0) : []));
     const least = logScale && positive.length ? Math.min(...positive) : 0;
+    // With six ticks over one or two decades, Plotly labels every digit, and 60 to 100 overlap.
+    const shown = (this.zoom.yaxis ?? data.flatMap((trace) => trace.y)).map((y) => (y > 0 ? y : least));
+    const ratio = least && Math.max(...shown) / Math.min(...shown);
+    const nticks = ratio > 8 && ratio < 100 ? 3 : 6;
     const axis = { zeroline: false, gridcolor: "rgba(128,128,128,.2)", exponentformat: "SI", automargin: true };
     const marker = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: "#e5484d", width: 1, dash: "dot" } };
     const layout = {
@@ -161,7 +165,7 @@ class Panel {
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { size: 10.5, family: "inherit" },
       xaxis: { ...axis, ...this.range("xaxis"), type: "linear", showgrid: false, nticks: Math.round(width / 55), hoverformat: ",d" },
-      yaxis: { ...axis, ...this.range("yaxis", least), type: least ? "log" : "linear", nticks: 6, minorloglabels: "complete" },
+      yaxis: { ...axis, ...this.range("yaxis", least), type: least ? "log" : "linear", nticks, minorloglabels: "complete" },
       shapes: flagged.map(({ curve: { flag } }) => ({ ...marker, x0: flag.x, x1: flag.x })),
     };
     page.plotly.react(this.plot, data, layout, { displayModeBar: false, doubleClick: "autosize", showTips: false });

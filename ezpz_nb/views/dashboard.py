@@ -78,9 +78,9 @@ def labels(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     return [name if names.count(name) == 1 else alias(run) for name, run in zip(names, runs)]
 
 
-def notes(runs: Sequence[RunView], earlier: Sequence[RunView] = ()) -> list[str]:
+def notes(runs: Sequence[RunView], earlier: Sequence[RunView] = (), finds_nan: bool = False) -> list[str]:
     found = list(dict.fromkeys(note for run in runs for note in run["notes"]))
-    if any(run["flagged"] for run in runs):
+    if not finds_nan and any(run["flagged"] for run in runs):
         found.append(_FIND_NAN)
     if earlier:
         wanted = shlex.join(alias(run) for run in [*reversed(earlier), *runs])
@@ -99,6 +99,7 @@ def as_html(
     style: Style,
     earlier: Sequence[RunView] = (),
     not_live: bool = False,
+    finds_nan: bool = False,
 ) -> str:
     """Where dashboard.js has been loaded, it takes over the element and hides what is in it.
 
@@ -134,7 +135,7 @@ def as_html(
         for key in single
     ]
     lines += [f"<div>{part}</div>" for part in ("".join(pictures), " · ".join(figures)) if part]
-    small = [*notes(runs, earlier), _strip_text(strip), _NOT_LIVE * not_live]
+    small = [*notes(runs, earlier, finds_nan), _strip_text(strip), _NOT_LIVE * not_live]
     lines += [f"<div><small>{escape_html(line)}</small></div>" for line in small if line]
     return (
         f'<ezpz-dashboard data-id="{identity}" class="tex2jax_ignore mathjax_ignore">'
@@ -146,7 +147,7 @@ def _coloured(colour: str, markup: str) -> str:
     return f'<span style="color:{colour}">{markup}</span>'
 
 
-def as_text(runs: Sequence[RunView], strip: Sequence[StripCell]) -> str:
+def as_text(runs: Sequence[RunView], strip: Sequence[StripCell], finds_nan: bool = False) -> str:
     lines = []
     for name, run in zip(labels(runs), runs):
         rows = [
@@ -160,7 +161,7 @@ def as_text(runs: Sequence[RunView], strip: Sequence[StripCell]) -> str:
             for curve in run["curves"]
         ]
         lines += [f"{name} · {progress(run)}", text_table(rows, left=5)]
-    return "\n".join(filter(None, [*lines, *notes(runs), _strip_text(strip)]))
+    return "\n".join(filter(None, [*lines, *notes(runs, (), finds_nan), _strip_text(strip)]))
 
 
 def as_line(runs: Sequence[RunView]) -> str:

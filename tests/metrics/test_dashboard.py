@@ -242,6 +242,11 @@ def test_before_anything_is_logged():
     assert Metrics().magic("--list").empty
 
 
+def test_list_says_that_it_ignores_run(metrics, capsys):
+    assert list(metrics.magic("--list --run slow")["name"]) == ["slow", "fast"]
+    assert "--run has no effect" in capsys.readouterr().err
+
+
 def test_several_runs_as_one_table(metrics):
     frame = metrics.magic("--runs -2 -1")
     assert frame[["run", "step", "loss"]].values.tolist() == [["slow", 0, 1], ["fast", 0, 2]]

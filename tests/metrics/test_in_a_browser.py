@@ -32,8 +32,12 @@ for epoch in range(3):
         history.update({"cost": float("nan") if (epoch, step) == (1, 4) else 9 - epoch - step / 10}, step)
     history.update({"val_cost": 5 - epoch, "accuracy": epoch}, step)
 _ = history.update({"seconds": 12}, step)"""
+SPANS = """%%distributed
+history = ezpz.History(name="spans")
+for step in range(21):
+    history.update({f"{n} decades": 110 * 10 ** (-n * step / 20) for n in (0.85, 0.95, 1.2, 1.6, 2.1, 5)})"""
 START = "%load_ext ezpz_nb\n%ezpz_cluster start -n 2"
-CELLS = [START, TRAIN, SECOND, "%ezpz_metrics --run -2 --name first", EPOCHS]
+CELLS = [START, TRAIN, SECOND, "%ezpz_metrics --run -2 --name first", EPOCHS, SPANS]
 LINES = "node => node.data.filter(trace => trace.meta === 'line')"
 
 
@@ -170,6 +174,19 @@ def test_a_zoom_holds_on_both_scales(notebook, saved):
     notebook.output(2).get_by_label("Log scale").check()
     wait_for_plot(notebook, "node => node.layout.yaxis.type === 'log'", cell=2)
     assert ranges() == [x, pytest.approx([math.log10(end) for end in y])]
+
+
+def test_the_labels_of_a_log_scale_do_not_overlap(notebook, saved):
+    notebook.run(5)
+    wait_for_plot(notebook, "node => node.data", cell=5)
+    notebook.output(5).get_by_label("Log scale").check()
+    expect(panels := notebook.output(5).locator(".js-plotly-plot")).to_have_count(6)
+    for panel in panels.all():
+        notebook.page.wait_for_function(
+            "node => node.layout?.yaxis.type === 'log'", arg=panel.element_handle()
+        )
+        tops = panel.locator(".ytick text").evaluate_all("all => all.map(n => n.getBoundingClientRect().top)")
+        assert len(tops) >= 2 and min(low - high for low, high in zip(tops, tops[1:])) >= 10
 
 
 def test_epochs_share_an_axis_and_the_hover_agrees_with_the_header(notebook, saved):

@@ -79,6 +79,12 @@ def test_rank_0_gathers_for_a_cell_that_leaves_it_out(nb):
     assert values_by_rank(nb) == {1: 1}
 
 
+def test_a_cell_that_has_find_nan_is_not_advised_to_use_it(nb):
+    cell = nb.run("%%distributed --find-nan\nezpz.log(x=float('nan'), step=12)")
+    for form in (cell.text, *cell.data("text/html")):
+        assert "NaN first at step 12" in form and "--find-nan" not in form
+
+
 def test_a_history_spans_cells_and_finalizes_on_rank_0_alone(nb):
     nb.run("%%distributed\nhistory = ezpz.History(name='long')\n_ = history.update({'x': rank})")
     nb.run("%%distributed\nezpz.log(other=1)")

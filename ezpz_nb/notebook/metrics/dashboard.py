@@ -115,6 +115,7 @@ class CellDashboard:
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self.style: Style | None = None
+        self.finds_nan = False  # then it does not advise --find-nan
         self._seen, self._output, self._status = seen, output, status
         self._clock, self._sleep = clock, sleep
         self._origin = current_origin()
@@ -177,7 +178,7 @@ class CellDashboard:
         if not self._output.rich:
             from ezpz_nb.views.dashboard import as_text
 
-            self._output.write(as_text(runs, self._strip) + "\n")
+            self._output.write(as_text(runs, self._strip, self.finds_nan) + "\n")
             return
         if self.feed_page:
             self._send_live(self._live())
@@ -240,9 +241,9 @@ class CellDashboard:
         style = self.style or view.Style()
         return {
             "text/html": view.as_html(
-                self._name(), self._runs, self._strip, style, self._overlaid(), unheard
+                self._name(), self._runs, self._strip, style, self._overlaid(), unheard, self.finds_nan
             ),
-            "text/plain": view.as_text(self._runs, self._strip),
+            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan),
         }
 
     def _live(self) -> str:
@@ -270,7 +271,9 @@ class CellDashboard:
         state = {"id": self._name(), "sent": time.time(), "runs": runs, "strip": self._strip}
         earlier, origin = self._overlaid(), self._origin
         state.update(
-            notes=view.notes(self._runs, earlier), logScale=style.log_scale, smoothing=style.smoothing
+            notes=view.notes(self._runs, earlier, self.finds_nan),
+            logScale=style.log_scale,
+            smoothing=style.smoothing,
         )
         state.update(
             earlier=[dashboard_widget.run_id(run["path"]) for run in earlier], running=not self._closed

@@ -44,6 +44,8 @@ def serve(seen: SeenRuns, line: str) -> pd.DataFrame | None:
             raise UsageError(f"--runs and {clash[0]} do not go together. --overlay draws several runs.")
         return _one_table(seen, options.runs, options.per_rank)
     if options.list:
+        if options.run is not None:  # not refused, since the first release took it
+            current_output().write("--list shows every run, so --run has no effect here.\n", "stderr")
         return list_runs(seen)
     if options.name is not None:
         _rename(seen, find_run(seen, options.run), options.name)
