@@ -1,9 +1,12 @@
 """Which job a kernel holds after a Stop or a refusal. Slurm and the job's first node are stand-ins."""
 
 import io
+import subprocess
+import sys
 import threading
 from unittest.mock import Mock
 
+import psutil
 import pytest
 
 from ezpz_nb.batch import listing
@@ -97,6 +100,17 @@ def test_a_job_that_another_kernel_has_taken_meanwhile_is_left_alone(job, launch
         late.stop_and_say()
         assert "Another kernel has taken Slurm job 7" in capsys.readouterr().out
     assert launches.call_count == 1 and not job.withdrawn and not late.status().job
+
+
+def test_the_deputy_of_a_refused_kernel_does_not_hide_the_owners(tmp_path):
+    folder = ClusterDir(tmp_path)
+    folder.take_role("deputy")
+    with psutil.Popen(
+        [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
+    ) as refused:
+        folder.take_role("deputy", refused)
+        assert len(folder.holders("deputy")) == 2
+    assert folder.holder("deputy") == psutil.Process()  # or the job would end at the next restart
 
 
 def test_a_kept_job_that_was_cancelled_in_the_queue_is_forgotten(job, tmp_path):
