@@ -92,15 +92,15 @@ class KeptCluster:
         is_here = self.record["host"] == socket.gethostname()
         if not self.is_in_job:
             return is_here and _is_unowned(self.folder, self.record["supervisor"])
-        if self.is_queued:
-            is_left = not self.folder.holder("owner") if is_here else self.folder.lease_end()
-            return bool(is_left and self.seconds_left) and not self._has_ended()
         try:
+            if self.is_queued:
+                is_left = not self.folder.holder("owner") if is_here else self.folder.lease_end()
+                return bool(is_left and self.seconds_left) and not self._has_ended()
             with self._head() as head:
                 return head.call(_is_unowned, self.folder, self.record["supervisor"])
         except ContactLost:
             return not self._has_ended() and self.is_ours
-        except UsageError:  # its job's folder has been removed
+        except UsageError:  # its job's record has been removed or damaged
             return False
 
     def _has_ended(self) -> bool:

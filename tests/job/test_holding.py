@@ -119,6 +119,11 @@ def test_a_kept_job_that_was_cancelled_in_the_queue_is_forgotten(job, tmp_path):
     assert kept.waiting() == [] and not ClusterDir(job.folder).record.exists()
 
 
+def test_a_damaged_record_of_a_kept_job_keeps_no_cluster_from_starting(job):
+    (job.folder / "job.json").write_text("{")
+    assert kept.waiting() == []
+
+
 def test_a_submission_that_the_scheduler_does_not_show_yet_is_still_kept(tmp_path):
     held = HeldJob.new(SETTINGS, NOTEBOOK)
     held.job.create_folder()

@@ -12,6 +12,7 @@ from typing import Any
 from ezpz_nb.notebook import kept
 
 _FRESH_SECONDS = 5.0
+_QUEUED_FRESH_SECONDS = 15.0  # each look asks the scheduler twice
 
 
 @dataclass
@@ -23,7 +24,9 @@ class _Look:
     ended_at: float = -math.inf
 
     def refresh(self, cluster: kept.KeptCluster) -> None:
-        if time.monotonic() - self.ended_at > _FRESH_SECONDS:
+        if time.monotonic() - self.ended_at > (
+            _QUEUED_FRESH_SECONDS if cluster.is_queued else _FRESH_SECONDS
+        ):
             self.ended_at = math.inf
             threading.Thread(target=self._ask, args=(cluster,), name="ezpz_nb kept", daemon=True).start()
 
