@@ -370,8 +370,8 @@ class Cluster:
         ranks = self._coordinator.ranks
         if ranks.state.phase != "running":
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
-            if own := kept.ours():
-                raise UsageError(own.invitation(kept.waiting()))
+            if own := kept.all_ours():
+                raise UsageError(own[-1].invitation(own))
             raise UsageError(f"No cluster is running: start one with {how}.\n{kept.mention()}".strip())
         return ranks
 

@@ -165,8 +165,13 @@ def waiting() -> list[KeptCluster]:
     return [each for each in recorded() if each.is_waiting()]
 
 
+def all_ours() -> list[KeptCluster]:
+    """Like `waiting`, for this notebook. Every start looks, so no other notebook's job is asked."""
+    return [each for each in recorded() if each.is_ours and each.is_waiting()]
+
+
 def ours() -> KeptCluster | None:
-    return next((each for each in reversed(waiting()) if each.is_ours), None)
+    return next(reversed(all_ours()), None)
 
 
 def mention() -> str:

@@ -114,9 +114,8 @@ def test_a_kept_log_passes_from_kernel_to_caretaker_and_back_with_each_event_onc
     kernel, caretaker = EventLog(), EventLog()
     kernel.keep_in(tmp_path)
     kernel.add("fault", "first \ud800")
-    eventually(
-        lambda: "first" in (tmp_path / "events.json").read_text()
-    )  # a kernel that is killed has no exit
+    # It is written unasked, since a kernel that is killed runs no exit handler.
+    eventually(lambda: "first" in (tmp_path / "events.json").read_text())
     kernel.keep_in(None)
     caretaker.inherit(tmp_path)
     caretaker.add("recovery", "second")

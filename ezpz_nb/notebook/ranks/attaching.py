@@ -27,18 +27,22 @@ def attach(
 ) -> tuple[Settings, dict[int, Greeting]]:
     """Have a kept cluster's caretaker leave, connect to its ranks, and become its owner."""
     try:
-        try:
-            began, jitter = time.monotonic(), random.SystemRandom()  # the user may have seeded the other
-            for obstacle in (_rival, _caretaker):
-                while waiting_for := head.call(obstacle, folder):
-                    if time.monotonic() - began > _QUIET_WAIT_SECONDS:
-                        say(f"Waiting for {waiting_for}.")
-                    time.sleep(jitter.uniform(0.01, 0.04))
-        finally:
-            say("")
+        _wait_for_turn(folder, head, say)
         return connect(ranks, folder, head, as_owner=True)
     finally:
         head.call(folder.drop_role, "attaching")
+
+
+def _wait_for_turn(folder: ClusterDir, head: Head, say: Callable[[str], None]) -> None:
+    began, jitter = time.monotonic(), random.SystemRandom()  # the user may have seeded the other
+    try:
+        for obstacle in (_rival, _caretaker):
+            while waiting_for := head.call(obstacle, folder):
+                if time.monotonic() - began > _QUIET_WAIT_SECONDS:
+                    say(f"Waiting for {waiting_for}.")
+                time.sleep(jitter.uniform(0.01, 0.04))
+    finally:
+        say("")
 
 
 def _rival(folder: ClusterDir) -> str:
