@@ -1,5 +1,6 @@
 """Real kernels and ranks, in jobs that vanish without warning."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -47,7 +48,8 @@ print("late words")""",
 %ezpz_pull (tally.total - step, step) as end
 table = %ezpz_metrics
 before = %ezpz_metrics --run -2
-print(early == Tally(30), end[0], sorted(set(table["step"])) == list(range(end[1])), "warm" in before)""",
+print(early == Tally(30), end[0], "warm" in before)""",
+    "%%local\nprint((end[1], table['step'].tolist()))",
 ]
 
 
@@ -64,7 +66,10 @@ def test_local_cells_run_again_without_changing_the_ranks_or_seeing_their_future
     Path("go").touch()
     assert queue.run(second) == 0, second.log.read_text()
     after = Output(submission.output)
-    assert after[9] == "True 30 True True\n"
+    assert after[9] == "True 30 True\n"
+    taken, steps = ast.literal_eval(after[10])
+    # The first job logs on between its snapshot and its death, and those rows stay.
+    assert steps == [*range(max(len(steps), taken) - 3), *range(taken - 3, taken)]
     assert after[4] == before[4] and "once" in after[4] and "allowed" in after[4] and after.charts(5)
     assert "late words" in after[6] and len(after.charts(6)) == 1 and "twice" not in after[6]
     assert folders.read(Path("early")) == saved
