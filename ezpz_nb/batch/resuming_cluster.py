@@ -143,9 +143,9 @@ class ResumingCluster(JobCluster):
         super().leave_snapshot(has_failed)
         if not has_failed:
             self._journal.drop_results()
-            for point in self._journal.points if self._lineage.paths != before else ():
-                with contextlib.suppress(UsageError, OSError):
-                    folders.read(Path(point.snapshot)).remove()
+            if final := self._lineage.paths - before:
+                with contextlib.suppress(OSError):
+                    self._prune(final)
 
     def _fitted(self, settings: Settings) -> Settings:
         """Nothing warns of a failing node, and not every site of a pre-emption."""
@@ -259,7 +259,10 @@ class ResumingCluster(JobCluster):
             self._saved_at = time.monotonic()
         else:
             self._lineage.saved_at = None
-        needed = {snapshot.path, *(Path(each.snapshot) for each in self._journal.points)}
+        self._prune({snapshot.path, *(Path(each.snapshot) for each in self._journal.points)})
+
+    def _prune(self, needed: set[Path]) -> None:
+        """Remove the other snapshots that nobody asked for."""
         for old in self._own_snapshots():
             is_ours = old.path.parent == self._submission.snapshots and old.reason in (AUTOSAVE, JOB_END)
             if is_ours and old.path not in needed:

@@ -22,6 +22,7 @@ from ezpz_nb.batch.job_cluster import NOTE, RESTORED
 from ezpz_nb.batch.parameters import tags_of
 from ezpz_nb.batch.submission import Outcome
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.snapshot import folders
 from ezpz_nb.views.text import plain
 
 _KERNEL = "__import__('importlib').import_module('ezpz_nb.batch.kernel')"
@@ -34,6 +35,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 def run(turn: Turn) -> None:
     points = journal.resume_points(turn.submission)
     if turn.begin(points[-1].snapshot if points else None):
+        folders.remove_unfinished(turn.submission.snapshots)  # the earlier jobs are over
         parent = None if len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER else "/tmp"
         with tempfile.TemporaryDirectory(prefix="ezpz-nb-", dir=parent) as sockets:
             asyncio.run(_Runner(turn, points[-1] if points else None, sockets).run())

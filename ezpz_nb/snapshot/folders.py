@@ -177,6 +177,18 @@ def draft(where: Where | None, parent: Path = DEFAULT_PARENT) -> Iterator[Path]:
             shutil.rmtree(path if is_new else folder, ignore_errors=True)
 
 
+def remove_unfinished(parent: Path) -> None:
+    """Remove what killed saves have left in a folder where none is in progress."""
+    for path in parent.glob("*/"):
+        with contextlib.suppress(OSError):  # the user may have put something there
+            if MANIFEST not in os.listdir(path):
+                for folder in path.glob(f"{_FILES}*"):
+                    shutil.rmtree(folder)
+                for file in path.glob(f".{MANIFEST}.*"):
+                    file.unlink()
+                path.rmdir()
+
+
 def _is_ours(path: Path) -> bool:
     if not path.is_dir():
         return False

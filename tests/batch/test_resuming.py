@@ -96,3 +96,47 @@ def test_cells_after_the_snapshot_run_again_and_a_dead_rank_is_replaced(queue):
     assert "lost a rank in cell 4" in heading and f"goes on with cell {held + 1}" in heading
     assert Path("ran").read_text() == "ab" + "ab"[held - 2 :]
     assert ezpz_nb.read_snapshot(re.search(r"restore (\S+)", heading)[1])["count"] == 2
+
+
+def test_the_next_job_removes_what_a_killed_save_wrote(queue):
+    cells = [
+        "%ezpz_cluster start --autosave 0.01",
+        """%%distributed
+import os, time
+class Slow:
+    def __reduce__(self):
+        if os.path.exists('slow'): open('saving', 'w').close(); time.sleep(100)
+        return Slow, ()
+slow, step = Slow(), 0""",
+        "%ezpz_cluster save",
+        """%%distributed
+while not os.path.exists('go'):
+    step += 1
+    ezpz.log(step=step, x=1.0)
+    time.sleep(0.05)""",
+    ]
+    submission = queue.submit(notebooks.write(Path("a.ipynb"), cells), *FLAGS)
+    first, second, _ = submission.jobs()
+
+    def is_saving():
+        if any(point.cut is not None for point in resume_points(submission)):
+            Path("slow").touch()
+        return Path("saving").exists()
+
+    assert queue.run(first, until=is_saving) < 0, first.log.read_text()
+    (killed,) = (each for each in submission.snapshots.iterdir() if not (each / folders.MANIFEST).exists())
+    assert list(killed.iterdir())
+    Path("slow").rename("go")
+    assert queue.run(second) == 0, second.log.read_text()
+    assert not killed.exists()
+    assert sorted(folders.read(each).reason for each in submission.snapshots.iterdir()) == ["job end", "save"]
+
+
+def test_only_a_saves_own_files_are_removed(tmp_path):
+    kept = ["whole/snapshot.json", "whole/files-a/rank-0.data", "noted/notes.txt", "notes.txt"]
+    for name in [*kept, "cut/files-a/rank-0.data", "cut/.snapshot.json.0a", "noted/files-a/rank-0.data"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    folders.remove_unfinished(tmp_path)
+    assert {each for each in tmp_path.rglob("*") if each.is_file()} == {tmp_path / name for name in kept}
+    assert not (tmp_path / "cut").exists()
