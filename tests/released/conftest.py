@@ -1,10 +1,9 @@
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
+RELEASES = sorted(folder.parent for folder in Path(__file__).parent.glob("*/checkpoint"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -13,8 +12,3 @@ def release(request, tmp_path, monkeypatch):
     folder = shutil.copytree(request.param, tmp_path / "release")
     monkeypatch.chdir(folder)
     return folder
-
-
-@pytest.fixture
-def interface(release):
-    return json.loads((release / "interface.json").read_text())

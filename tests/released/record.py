@@ -1,12 +1,11 @@
-"""Record a release in a new folder beside this file: `PYTHONPATH=CHECKOUT python tests/released/record.py`.
+"""Record a release: `PYTHONPATH=CHECKOUT python tests/released/record.py COMMIT`.
 
-Use the oldest Python and torch that we support. Their files open on all later ones, and that torch keeps
-no path in a checkpoint.
+It writes the release's stored files to a new folder beside this file, and replaces interface.json. Use the
+Python and torch that the README's tests run on, since a snapshot's objects belong to that torch.
 """
 
 import json
 import os
-import pickle
 import shutil
 import socket
 import subprocess
@@ -15,11 +14,14 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import nbformat
 import surface
 import torch
+import training
 
 import ezpz_nb as ezpz
 from ezpz_nb import cli, job
+from ezpz_nb.job import machines
 
 MACHINE = {
     "name": "Ours",
@@ -29,6 +31,11 @@ MACHINE = {
     "cpu_bind": {"2": "mask_cpu:0xff,0xff00"},
     "interface": "ib0",
     "env": {"NCCL_SOCKET_IFNAME": "ib0"},
+    "queue": "debug",
+    "account": "ours",
+    "gpus_per_node": 2,
+    "directives": ["--constraint=gpu"],
+    "setup": ["module load cuda"],
 }
 JOB = {
     "SLURM_JOB_ID": "4242",
@@ -38,6 +45,18 @@ JOB = {
     "SLURM_JOB_CPUS_PER_NODE": "16,8",
     "SLURM_JOB_END_TIME": "4102444800",
 }
+
+HERE = "/proc/self/cwd"  # an absolute path that is right wherever the files are copied to
+# Keeps the recording machine's paths out of the snapshot, and changes nothing else in it.
+WITHOUT_PATHS = """
+import os, pathlib, sys
+from ezpz_nb.snapshot import functions
+reduce_code = functions.reduce_code
+functions.reduce_code = lambda code: reduce_code(code.replace(co_filename=os.path.basename(code.co_filename)))
+sys.kept_path, sys.path = sys.path, []
+if run := history._stream.run:
+    vars(run.options)["parent"] = pathlib.Path("outputs/runs")
+"""
 
 
 def linear():
@@ -57,7 +76,7 @@ def train():
         backend.step()
         history.update({"loss": loss, "train/tokens": 8 * step}, step=step)
     history.update({"loss": float("inf" if backend.rank else "nan")}, step=2)
-    backend.save("checkpoint", extra={"epoch": 7})
+    backend.save(f"{HERE}/checkpoint", extra={"epoch": 7})
 
 
 def write_run_and_checkpoint():
@@ -68,77 +87,70 @@ def write_run_and_checkpoint():
 
 def write_state():
     Path("state").mkdir()
-    Path("state/machines.json").write_text(json.dumps({"version": 1, "machines": [MACHINE]}, indent=1) + "\n")
+    content = {"version": machines.VERSION, "machines": [MACHINE]}
+    Path("state/machines.json").write_text(json.dumps(content, indent=1) + "\n")
     environ = {"EZPZ_NB_HOME": "state", "PATH": os.path.abspath("state"), **JOB}  # no scheduler is asked
     assert job.machine_for("gpu01", {**environ, **MACHINE["when"]}).name == "Ours"
     with mock.patch.dict(os.environ, environ, clear=True), mock.patch("socket.gethostname", lambda: "login1"):
         assert cli.main(["jobenv", "save"]) == 0
 
 
-def write_pickle():
-    from ezpz_nb.backends.deepspeed import _recomputed
-    from ezpz_nb.job.doctor import Check, Report
-    from ezpz_nb.profile.result import Profile
-    from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+def write_snapshot():
+    with ezpz.Cluster(n=2) as cluster:
+        cluster.run(training.SET_UP)
+        cluster.run(training.BEFORE_THE_SNAPSHOT)
+        cluster.save("outputs/first")  # it imports all that the next save needs
+        cluster.run(f"exec({WITHOUT_PATHS!r}, {{'history': history}})")
+        cluster.save("snapshot")
+        cluster.run(f"import sys; sys.path += sys.kept_path; {training.AS_IF_UNBROKEN};")
+        Path("snapshot-expected.json").write_text(json.dumps(cluster.pull_all("state()")) + "\n")
+    run = Path("snapshot-run/metrics.jsonl")
+    rows = [line for line in run.read_text().splitlines(keepends=True) if json.loads(line).get("step", 0) < 2]
+    run.write_text("".join(rows))
 
-    backend = ezpz.get_backend("single", precision="bf16")
-    model, _ = backend.wrap(linear(), lambda parameters: torch.optim.SGD(parameters, lr=0.5))
-    history = ezpz.History.load("run")
-    history._loaded = Path("run/metrics.jsonl")  # not this machine's path
-    with ezpz.Cluster(n=1) as cluster:
-        result, status = cluster.run("print(rank + 41)"), cluster.status()
-        profile = cluster.run("sum(range(10))", profile="torch").profile
-    assert isinstance(status, ClusterStatus) and isinstance(profile, Profile)
-    options = job.LaunchOptions(n=2, env={"A": "1"})
-    plan = job.plan_launch(options, ["true"], Path("run"))
-    library = type(plan.library)("mpich", "4.2")
-    vars(plan).update(
-        allocation=job.Allocation(("gpu01",), "slurm", "4242"),
-        hosts=("gpu01",),
-        launcher=library,
-        library=library,
-        machine=job.Machine("Ours"),
-        commands=(job.Command(("true",), {}),),
-        files=(),
-        inherited={},
-    )
-    objects = {
-        "model": model,
-        "recomputed": _recomputed,  # in each block that DeepSpeed recomputes
-        "loader": backend.loader(list(range(6)), batch_size=2, shuffle=False),
-        "history": history,
-        "summary": ezpz.model_summary(linear()),
-        "profile": Profile({0: {**profile._reports[0], "traces": []}}),
-        "result": result,
-        "status": ClusterStatus("idle", (RankStatus(0, "gpu01", "cpu", 7, "idle", 1000),)),
-        "placement": ezpz.dist.Placement(1, 2, 0, 1, 1, 2, "gpu02"),
-        "options": options,
-        "plan": plan,
-        "doctor": Report((Check("MPI", "ok", "MPICH 4.2"),)),
-        "errors": [
-            *(kind("why") for kind in (ezpz.EzpzError, ezpz.UsageError, ezpz.StartError)),
-            *(
-                kind("why", (1,), "KeyError")
-                for kind in (ezpz.CellError, ezpz.CellInterrupted, ezpz.RankDied)
-            ),
-        ],
-    }
-    Path("objects.pickle").write_bytes(pickle.dumps(objects, 4))
+
+def write_submitted_job(scratch):
+    """A notebook's job that has finished, under a stand-in for Slurm that runs it at once."""
+    programs = Path(scratch, "bin")
+    programs.mkdir()
+    for name, script in (("sbatch", "cat > /dev/null; echo 77"), ("squeue", ""), ("scancel", "")):
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    tagged = nbformat.v4.new_code_cell("lr = 0.1", metadata={"tags": ["parameters"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[tagged]), "sweep.ipynb")
+    environ = {"EZPZ_NB_HOME": os.path.abspath("state"), "PATH": f"{programs}:{os.environ['PATH']}"}
+    with mock.patch.dict(os.environ, environ):
+        assert cli.main(["submit", "sweep.ipynb", "--time", "5", "--set", "lr=0.5"]) == 0
+        (script,) = Path("state/batch").glob("*/job.sh")
+        subprocess.run(["bash", script], check=True)
+    private = {os.getcwd(): HERE, sys.executable: "python", f'"{socket.gethostname()}"': '"login1"'}
+    shutil.move("outputs/jobs", "jobs")  # git ignores outputs
+    private[f"{HERE}/outputs/jobs"] = f"{HERE}/jobs"
+    for file in filter(Path.is_file, [*Path("jobs").rglob("*"), *Path("state/batch").rglob("*")]):
+        if file.suffix == ".ipynb" and "source" not in file.parts or file.suffix == ".log":
+            file.unlink()  # their text is for people, and names this machine
+            continue
+        text = file.read_text()
+        for old, new in private.items():
+            text = text.replace(old, new)
+        file.write_text(text)
 
 
 def write_interface():
+    commands = json.loads(subprocess.check_output([sys.executable, surface.__file__]))
     interface = {
-        "exports": surface.exports(),
-        "signatures": surface.signatures(),
+        "signatures": surface.documented_signatures(),
         "backend_options": surface.backend_options(),
-        "runnable_modules": surface.runnable_modules(),
-        "commands": json.loads(subprocess.check_output([sys.executable, surface.__file__])),
+        "runnable_modules": [name for name in surface.runnable_modules() if f"-m {name}" in surface.manual()],
+        "commands": commands,
     }
-    Path("interface.json").write_text(json.dumps(interface, indent=1, sort_keys=True) + "\n")
+    Path(__file__).with_name("interface.json").write_text(
+        json.dumps(interface, indent=1, sort_keys=True) + "\n"
+    )
 
 
-def main():
-    target = Path(__file__).absolute().with_name(ezpz.__version__)
+def main(commit):
+    target = Path(__file__).with_name(commit)
     if target.exists():
         sys.exit(f"{target} exists, and a release is recorded once.")
     with tempfile.TemporaryDirectory() as scratch:
@@ -148,15 +160,16 @@ def main():
         os.chdir(draft)
         write_run_and_checkpoint()
         write_state()
-        write_pickle()
-        write_interface()
-        shutil.rmtree("outputs", ignore_errors=True)  # the profile's traces
+        write_snapshot()
+        write_submitted_job(scratch)
+        shutil.rmtree("outputs")
         private = [scratch, sys.prefix, str(surface.PACKAGE.parent), str(Path.home()), socket.gethostname()]
         for file in filter(Path.is_file, draft.rglob("*")):
             if leaked := [text for text in private if text.encode() in file.read_bytes()]:
                 sys.exit(f"{file.name} names this machine: {leaked}")
         shutil.copytree(draft, target)
+        write_interface()
 
 
 if __name__ == "__main__":
-    train() if sys.argv[1:] == ["train"] else main()
+    train() if sys.argv[1:] == ["train"] else main(*sys.argv[1:])

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import io
 import json
+import re
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -14,11 +15,11 @@ from unittest import mock
 import ezpz_nb
 
 PACKAGE = Path(ezpz_nb.__file__).parent
-# examples.image_folders is left out, since it needs torchvision.
 MODULES = """
-    dist distributed tp history history.sinks profile backends job test_dist examples examples.command
-    examples.datasets examples.fsdp examples.idx examples.models examples.names
+    dist distributed tp history profile backends job examples configs data.vision flops models models.minimal
+    utils cli.flags cli.help_format examples.fsdp test_dist
 """
+FOR_DEVELOPERS = ("architecture", "glossary", "testing")
 RETURNED_CLASSES = ("ezpz_nb.profile.context:ProfilingContext", "ezpz_nb.profile.result:Profile")
 
 
@@ -44,34 +45,36 @@ def parameters_of(value):
     return str(inspect.Signature(bare))[1:-1].replace("Ellipsis", "...")
 
 
-def starred(module):
-    namespace = {}
-    exec(f"from {module} import *", namespace)
-    return namespace.keys() - {"__builtins__"}
+def manual():
+    """The text of the pages and notebooks that are for users."""
+    root = PACKAGE.parent
+    pages = [root / "README.md", *root.glob("docs/**/*.md"), *root.glob("notebooks/*.ipynb")]
+    return "\n".join(page.read_text(encoding="utf-8") for page in pages if page.stem not in FOR_DEVELOPERS)
 
 
-def exports():
-    """By module, the names that `import *` gives. With no `__all__`, only those that it defines."""
-    found = {}
-    for name in ["ezpz_nb", *(f"ezpz_nb.{each}" for each in MODULES.split())]:
-        module = importlib.import_module(name)
-        is_listed = hasattr(module, "__all__") or name == "ezpz_nb.distributed"
-        own = [key for key in starred(name) if getattr(getattr(module, key), "__module__", None) == name]
-        found[name] = sorted(starred(name) if is_listed else own)
-    return found
-
-
-def signatures():
-    names = [f"{module}:{name}" for module, names in exports().items() for name in names]
-    names += [
-        *RETURNED_CLASSES,
-        "ezpz_nb:load_ipython_extension",
-        *(f"ezpz_nb:{name}" for name in dir(ezpz_nb)),
+def public_names(module):
+    """Its `__all__`, or else what it defines itself."""
+    if hasattr(module, "__all__"):
+        return module.__all__
+    return [
+        name for name, each in vars(module).items() if getattr(each, "__module__", "").startswith("ezpz_nb")
     ]
+
+
+def documented_signatures():
+    """The parameters of each public name that the manual shows as code."""
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", manual(), re.DOTALL))
+    for start, choices, end in re.findall(r"(\w+)\{([\w,]+)\}(\w+\{[\w,]+\})", code):  # get_{a,b}_x_{c,d}
+        middle, endings = end.rstrip("}").split("{")
+        code += "".join(f" {start}{a}{middle}{b}" for a in choices.split(",") for b in endings.split(","))
+    shown = {word for word in re.findall(r"\w+", code) if word[0] != "_"}
+    modules = map(importlib.import_module, ["ezpz_nb", *(f"ezpz_nb.{each}" for each in MODULES.split())])
+    names = [f"{module.__name__}:{name}" for module in modules for name in shown & {*public_names(module)}]
+    names += RETURNED_CLASSES
     for name in [name for name in names if inspect.isclass(find(name))]:
         ours = [kind for kind in find(name).__mro__ if kind.__module__.startswith("ezpz_nb")]
         members = {member for kind in ours for member in vars(kind)}
-        names += [f"{name}.{each}" for each in members if each[0] != "_" or each in ("__enter__", "__exit__")]
+        names += [f"{name}.{each}" for each in members & {*shown, "__enter__", "__exit__"}]
     return {name: parameters_of(find(name)) for name in names}
 
 

@@ -1,10 +1,8 @@
 """What a release wrote opens whole. record.py has the code that wrote it."""
 
+import json
 import math
 import os
-import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +10,18 @@ import torch
 
 import ezpz_nb as ezpz
 from ezpz_nb import cli, job
-from tests.released.surface import PACKAGE
+from ezpz_nb.batch.submission import Submission
+from ezpz_nb.job.batch import all_jobs
+from ezpz_nb.snapshot import folders
+from tests.released import training
+from tests.released.conftest import RELEASES
+
+since_f72a25b = pytest.mark.parametrize(
+    "release",
+    [each for each in RELEASES if each.name != "3a2bd94"],
+    indirect=True,
+    ids=lambda each: each.name,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -53,46 +62,38 @@ def test_a_saved_job(release, monkeypatch, capsys):
 
 
 def test_a_list_of_machines(release):
-    assert job.machine_for("gpu01", {"EZPZ_NB_HOME": "state", "SLURM_CLUSTER_NAME": "ours"}) == job.Machine(
-        name="Ours",
-        hosts=("gpu*",),
-        when={"SLURM_CLUSTER_NAME": "ours"},
-        devices_per_node=2,
-        cpu_bind={"2": "mask_cpu:0xff,0xff00"},
-        interface="ib0",
-        env={"NCCL_SOCKET_IFNAME": "ib0"},
+    (stored,) = json.loads((release / "state/machines.json").read_text())["machines"]
+    machine = job.machine_for("gpu01", {"EZPZ_NB_HOME": "state", "SLURM_CLUSTER_NAME": "ours"})
+    assert {name: json.loads(json.dumps(getattr(machine, name))) for name in stored} == stored
+
+
+@since_f72a25b
+def test_a_submitted_job(release, monkeypatch, capsys):
+    monkeypatch.setenv("EZPZ_NB_HOME", str(release / "state"))
+    monkeypatch.setenv("PATH", str(release))  # no scheduler is asked
+    assert cli.main(["jobs"]) == 0
+    assert {"77", "sweep.ipynb", "finished"} <= set(capsys.readouterr().out.split())
+    submission = Submission.open(release / all_jobs()[0].details["submission"])
+    assert (submission.parameters, [leg.outcome for leg in submission.legs()]) == (
+        {"lr": "0.5"},
+        ["finished"],
     )
 
 
-def test_pickled_objects(release):
-    objects = pickle.loads((release / "objects.pickle").read_bytes())
-    model = objects["model"]
-    assert type(model.forward).__name__ == "_Forward"
-    output = model(torch.tensor([[1.001, 1.0]]))  # which bfloat16 rounds to 1
-    assert (output.dtype, output.item()) == (torch.float32, 6)
-    assert objects["recomputed"](None, model.eval(), abs, -1) == 1
-    assert [batch.tolist() for batch in objects["loader"]] == [[0, 1], [2, 3], [4, 5]]
-    assert objects["history"].history["loss"][:2] == [6, 4] and objects["history"].tracker.sinks == []
-    assert objects["summary"].parameters == 3
-    assert repr(objects["profile"]).startswith("Profile of rank 0")
-    assert objects["result"].ranks == (0,) and "41" in objects["result"].text
-    assert (objects["status"].state, objects["status"].ranks[0].host) == ("idle", "gpu01")
-    assert objects["placement"] == ezpz.dist.Placement(1, 2, 0, 1, 1, 2, "gpu02")
-    assert objects["options"] == job.LaunchOptions(n=2, env={"A": "1"})
-    plan = objects["plan"]
-    assert (plan.world_size, str(plan.allocation), str(plan.library)) == (2, "Slurm job 4242", "MPICH 4.2")
-    assert objects["doctor"].ok and "MPICH 4.2" in str(objects["doctor"])
-    kinds = "EzpzError UsageError StartError CellError CellInterrupted RankDied"
-    assert [type(error) for error in objects["errors"]] == [getattr(ezpz, name) for name in kinds.split()]
-    assert [(str(error), error.ranks, error.ename) for error in objects["errors"][3:]] == [
-        ("why", (1,), "KeyError")
-    ] * 3
+@since_f72a25b
+def test_a_snapshots_tensors_are_read_with_any_torch(release):
+    tensors = ezpz.read_snapshot("snapshot")
+    assert tensors["sharded.first.weight"].shape == tensors["replicated.first.weight"].shape == (3, 2)
+    assert tensors["optimizers.1.state.0.momentum_buffer"].abs().sum() > 0
 
 
-@pytest.mark.parametrize(
-    "name", ["job.allocation:Allocation", "history.tracker:Tracker", "notebook.running:CellResult"]
-)
-def test_a_class_that_has_moved_is_found_by_a_process_that_has_imported_nothing(name):
-    module, kind = name.split(":")
-    code = f"import io, pickle; print(pickle.Unpickler(io.BytesIO()).find_class('ezpz_nb.{module}', '{kind}').__name__)"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True) == f"{kind}\n"
+@since_f72a25b
+def test_a_snapshot_trains_on_bit_for_bit(release):
+    if folders.read(release / "snapshot").torch.partition("+")[0] != torch.__version__.partition("+")[0]:
+        pytest.skip("its FSDP2 objects are those of another torch")
+    with ezpz.Cluster(n=2) as cluster:
+        cluster.restore("snapshot")
+        cluster.run(training.AFTER_THE_SNAPSHOT)
+        assert cluster.pull_all("state()") == json.loads((release / "snapshot-expected.json").read_text())
+    rows = ezpz.History.load("snapshot-run").to_dataframe(per_rank=True)
+    assert rows[["step", "rank"]].values.tolist() == [[step, rank] for step in range(5) for rank in range(2)]

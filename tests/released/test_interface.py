@@ -1,4 +1,4 @@
-"""Every call, magic and command that a release accepted is still accepted."""
+"""Every call, magic and command that the latest release's manual shows is still accepted."""
 
 import inspect
 import json
@@ -6,10 +6,16 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.released import surface
+
+
+@pytest.fixture
+def interface():
+    return json.loads(Path(__file__).with_name("interface.json").read_text())
 
 
 def accepts_all_calls(new, old):
@@ -61,11 +67,6 @@ def accepts_all_calls(new, old):
 )
 def test_the_comparison_of_signatures(old, new, accepted):
     assert accepts_all_calls(new, old) == accepted
-
-
-def test_every_module_still_exports_its_names(interface):
-    lost = {module: set(names) - surface.starred(module) for module, names in interface["exports"].items()}
-    assert {module: names for module, names in lost.items() if names} == {}
 
 
 def test_every_call_is_still_accepted(interface):
