@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from importlib import import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def _lazy_exports(package: str, star_modules: bool = True) -> tuple:
@@ -39,8 +39,6 @@ def _lazy_exports(package: str, star_modules: bool = True) -> tuple:
 
 
 __getattr__, __dir__, __all__ = _lazy_exports(__name__, star_modules=False)
-
-sys.modules[f"{__name__}.notebook.running"] = sys.modules[__name__]  # where 0.1.0's pickles have CellResult
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -21,7 +21,6 @@ class _Share(Sampler):
     """One rank's indices: every `size`th of an order that all ranks share."""
 
     start = 0  # how many of them a resumed pass leaves out
-    even = True
 
     def __init__(self, length: int, rank: int, size: int, shuffle: bool, seed: int, even: bool) -> None:
         self.total = length - length % size if even else length
@@ -53,7 +52,6 @@ class ShardedLoader(DataLoader):
 
     _positions: Positions
     _number: int
-    # Defaults on the class, since older pickles lack them.
     _open: list[int] | None = None  # the epoch and the samples handed out, of the pass in use
     _rest: tuple[int, int] | None = None  # the same, of a saved pass that the next one is to finish
     _trained: list[int] | None = None  # `_open` at the last step
@@ -89,7 +87,7 @@ class ShardedLoader(DataLoader):
         DataLoader.__init__(self, state["dataset"])  # supplies what a pickle leaves out, such as the iterator
         vars(self).update(state)
         self._go_to(self._position())
-        (state.get("_positions") or Positions()).add(self, state.get("_number"))
+        self._positions.add(self, self._number)
         world.watch_faults(self)
 
     def set_epoch(self, epoch: int) -> None:

@@ -63,10 +63,7 @@ def cast(value: Any, source: tuple[torch.dtype, ...], target: torch.dtype) -> An
 
 
 class _Forward:
-    """Stands in for a module's `forward`. It is a class, so that the model can be copied and pickled.
-
-    Users' pickles name it and its attributes, so it must stay here as it is.
-    """
+    """Stands in for a module's `forward`. It is a class, so that the model can be copied and pickled."""
 
     def __init__(self, module: nn.Module, dtype: torch.dtype, autocast_on: str | None) -> None:
         self.inner = module.forward

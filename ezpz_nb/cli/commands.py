@@ -186,7 +186,7 @@ def _test(args: argparse.Namespace, flags: list[str]) -> int:
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    from ezpz_nb.job.doctor import Report, run_checks
+    from ezpz_nb.job.doctor import FAIL, run_checks
 
     options, checks = LaunchOptions.from_args(args), []
     found = run_checks(options, args.dry_run)
@@ -197,7 +197,7 @@ def _doctor(args: argparse.Namespace) -> int:
     for check in found:
         print(check, flush=True)
         checks.append(check)
-    return 0 if Report(tuple(checks)).ok else 1
+    return 1 if any(check.verdict == FAIL for check in checks) else 0
 
 
 def _jobenv(args: argparse.Namespace) -> int:

@@ -37,7 +37,7 @@ def query_environment() -> dict[str, int]:
 
 def get_machine(hostname: str | None = None) -> str:
     """The name of the supercomputer that a host belongs to, else the host's own name."""
-    from ezpz_nb.job import machine_for
+    from ezpz_nb.job.machines import machine_for
 
     hostname = hostname or placement.get_hostname()
     machine = machine_for(hostname)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 
-from ezpz_nb.job import launcher_rank
+from ezpz_nb.job.launch.environment import launcher_rank
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system.files import END_OF_CELL
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children

@@ -1,21 +1,9 @@
 # The public names, for type checkers and for `__init__.py`, which loads each on first use.
 
 from ezpz_nb.job.discovery import find_allocation as find_allocation
-from ezpz_nb.job.doctor import run_doctor as run_doctor
-from ezpz_nb.job.hosts.allocation import Allocation as Allocation
 from ezpz_nb.job.hosts.hostlist import expand_hostlist as expand_hostlist
-from ezpz_nb.job.launch.diagnose import diagnose_launch as diagnose_launch
-from ezpz_nb.job.launch.diagnose import launcher_is_stuck as launcher_is_stuck
-from ezpz_nb.job.launch.environment import launcher_rank as launcher_rank
-from ezpz_nb.job.launch.mpi import Installed as Installed
 from ezpz_nb.job.launch.options import LaunchOptions as LaunchOptions
-from ezpz_nb.job.launch.options import add_launch_arguments as add_launch_arguments
-from ezpz_nb.job.launch.options import attach_launcher_args as attach_launcher_args
-from ezpz_nb.job.launch.plan import Command as Command
-from ezpz_nb.job.launch.plan import LaunchPlan as LaunchPlan
 from ezpz_nb.job.launch.plan import plan_launch as plan_launch
-from ezpz_nb.job.machines import Machine as Machine
-from ezpz_nb.job.machines import machine_for as machine_for
 from ezpz_nb.job.queries import get_hostfile_with_fallback as get_hostfile_with_fallback
 from ezpz_nb.job.queries import get_nodes_from_hostfile as get_nodes_from_hostfile
 from ezpz_nb.job.queries import get_pbs_env as get_pbs_env
@@ -28,6 +16,3 @@ from ezpz_nb.job.queries import get_scheduler as get_scheduler
 from ezpz_nb.job.queries import make_hostfile_from_slurm_env as make_hostfile_from_slurm_env
 from ezpz_nb.job.queries import write_hostfile_from_list_of_hosts as write_hostfile_from_list_of_hosts
 from ezpz_nb.job.queries import write_localhost_to_hostfile as write_localhost_to_hostfile
-from ezpz_nb.job.schedulers import job_end_time as job_end_time
-from ezpz_nb.system.state_dir import new_run_dir as new_run_dir
-from ezpz_nb.system.state_dir import state_home as state_home

@@ -47,22 +47,6 @@ class Check:
         return f"{self.verdict:<6}{self.name:<12}{self.finding}\n{details}".rstrip()
 
 
-@dataclass(frozen=True)
-class Report:
-    checks: tuple[Check, ...]
-
-    @property
-    def ok(self) -> bool:
-        return all(check.verdict != FAIL for check in self.checks)
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self.checks))
-
-
-def run_doctor(options: LaunchOptions | None = None) -> Report:
-    return Report(tuple(run_checks(options or LaunchOptions())))
-
-
 def run_checks(options: LaunchOptions, dry_run: bool = False) -> Iterator[Check]:
     """Yield each check as it ends. The last ones start real ranks, unless this is a dry run."""
     yield _packages()

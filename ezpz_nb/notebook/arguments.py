@@ -10,8 +10,7 @@ import re
 import shlex
 from typing import NoReturn
 
-from ezpz_nb.job import attach_launcher_args
-from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments
+from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments, attach_launcher_args
 from ezpz_nb.job.schedulers.request import JobRequest, add_job_arguments
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import UsageError

@@ -19,7 +19,7 @@ _BACKWARD = "(backward pass)"
 
 def differences(reports: Mapping[int, Report], times: Sequence[RankTime], rank: int) -> list[Difference]:
     """Against the median of the other ranks, with what costs `rank` most extra time first."""
-    if len(reports) == 1 or any("work" not in report for report in reports.values()):  # pickled by 0.1.0
+    if len(reports) == 1:
         return []
     waits = waits_in_backward(reports)
     work = {time.rank: _work(reports[time.rank], time, waits[time.rank]) for time in times}

@@ -4,8 +4,9 @@ import time
 import pytest
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import Allocation, LaunchOptions, find_allocation, job_end_time
-from ezpz_nb.job.schedulers import SCHEDULERS, job_status, require_running
+from ezpz_nb.job import LaunchOptions, find_allocation
+from ezpz_nb.job.hosts.allocation import Allocation
+from ezpz_nb.job.schedulers import SCHEDULERS, job_end_time, job_status, require_running
 from ezpz_nb.job.schedulers.slurm import Slurm
 from ezpz_nb.system import programs
 from tests.job import qstat

@@ -24,7 +24,7 @@ COMMAND = [sys.executable, "-m", "ezpz_nb"]
 
 PRELUDE = """
 import json, os, signal, subprocess, sys, time
-from ezpz_nb.job import launcher_rank
+from ezpz_nb.job.launch.environment import launcher_rank
 rank = launcher_rank(os.environ)
 def say(*words):
     os.write(1, json.dumps(words).encode() + b"\\n")

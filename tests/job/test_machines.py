@@ -3,8 +3,8 @@ import json
 import pytest
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import machine_for
 from ezpz_nb.job.hosts import resources
+from ezpz_nb.job.machines import machine_for
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import LaunchOptions, add_launch_arguments, attach_launcher_args, launcher_rank, new_run_dir
+from ezpz_nb.job import LaunchOptions
+from ezpz_nb.job.launch.environment import launcher_rank
+from ezpz_nb.job.launch.options import add_launch_arguments, attach_launcher_args
+from ezpz_nb.system.state_dir import new_run_dir
 
 
 def parse(*words):

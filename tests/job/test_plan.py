@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ezpz_nb import UsageError
-from ezpz_nb.job import Allocation, LaunchOptions, diagnose_launch, plan_launch
+from ezpz_nb.job import LaunchOptions, plan_launch
 from ezpz_nb.job.hosts import network, resources
+from ezpz_nb.job.hosts.allocation import Allocation
 from ezpz_nb.job.launch import choice, mpi
+from ezpz_nb.job.launch.diagnose import diagnose_launch
 from ezpz_nb.job.launch.layout import lay_out
 from ezpz_nb.job.launch.mpi import Installed, NoMpi
 

@@ -188,13 +188,6 @@ def test_what_a_rank_sends_for_the_comparison_is_small():
     assert len(json.dumps(work)) < 25_000 and next(iter(work)).startswith("1999x")
 
 
-def test_a_profile_pickled_without_work_shows_the_slow_rank_and_no_comparison():
-    reports = [recorded(0, step(2)), recorded(1, step(9))]
-    for each in reports:
-        del each["work"]
-    assert "Operator on rank 1" in repr(profile_of(*reports)) and "differs" not in repr(profile_of(*reports))
-
-
 def test_a_script_prints_the_slow_rank_and_saves_every_rank(monkeypatch, capsys):
     def gather(own, patience):
         return {rank: recorded(rank, step(9 if rank == 1 else 2), traces=own["traces"]) for rank in range(3)}

@@ -20,8 +20,9 @@ import torch
 import training
 
 import ezpz_nb as ezpz
-from ezpz_nb import cli, job
+from ezpz_nb import cli
 from ezpz_nb.job import machines
+from ezpz_nb.job.machines import machine_for
 
 MACHINE = {
     "name": "Ours",
@@ -90,7 +91,7 @@ def write_state():
     content = {"version": machines.VERSION, "machines": [MACHINE]}
     Path("state/machines.json").write_text(json.dumps(content, indent=1) + "\n")
     environ = {"EZPZ_NB_HOME": "state", "PATH": os.path.abspath("state"), **JOB}  # no scheduler is asked
-    assert job.machine_for("gpu01", {**environ, **MACHINE["when"]}).name == "Ours"
+    assert machine_for("gpu01", {**environ, **MACHINE["when"]}).name == "Ours"
     with mock.patch.dict(os.environ, environ, clear=True), mock.patch("socket.gethostname", lambda: "login1"):
         assert cli.main(["jobenv", "save"]) == 0
 

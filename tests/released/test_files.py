@@ -12,6 +12,8 @@ import ezpz_nb as ezpz
 from ezpz_nb import cli, job
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.job.batch import all_jobs
+from ezpz_nb.job.machines import machine_for
+from ezpz_nb.job.schedulers import job_end_time
 from ezpz_nb.snapshot import folders
 from tests.released import training
 from tests.released.conftest import RELEASES
@@ -58,12 +60,12 @@ def test_a_saved_job(release, monkeypatch, capsys):
     assert "export SLURM_JOB_NODELIST='gpu[01-02]'" in capsys.readouterr().out
     found = job.find_allocation()
     assert (found.scheduler, found.job_id, found.hosts) == ("slurm", "4242", ("gpu01", "gpu02"))
-    assert (found.slots, found.cpus, job.job_end_time(found)) == ((2, 2), (16, 8), 4102444800)
+    assert (found.slots, found.cpus, job_end_time(found)) == ((2, 2), (16, 8), 4102444800)
 
 
 def test_a_list_of_machines(release):
     (stored,) = json.loads((release / "state/machines.json").read_text())["machines"]
-    machine = job.machine_for("gpu01", {"EZPZ_NB_HOME": "state", "SLURM_CLUSTER_NAME": "ours"})
+    machine = machine_for("gpu01", {"EZPZ_NB_HOME": "state", "SLURM_CLUSTER_NAME": "ours"})
     assert {name: json.loads(json.dumps(getattr(machine, name))) for name in stored} == stored
 
 

@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn
-
-# Stored snapshots may look for RunOptions and SavedRun in this module.
 from ezpz_nb.history.pipeline.live_run import Run, RunOptions, SavedRun
 from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_snapshot
 from ezpz_nb.history.worker import batch_interval

@@ -10,7 +10,7 @@ from threading import Thread
 from ezpz_nb import job
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.launch.options import LaunchOptions
-from ezpz_nb.job.schedulers import job_status
+from ezpz_nb.job.schedulers import job_end_time, job_status
 from ezpz_nb.notebook.ranks import supervising
 from ezpz_nb.notebook.ranks.client import Deliver
 from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
@@ -72,7 +72,7 @@ class Launch:
                 self.head.began and self.head.began + submitted.request.seconds
             )
         self.allocation = self.allocation or job.find_allocation(self._options)
-        return job.job_end_time(self.allocation)
+        return job_end_time(self.allocation)
 
     def job_ending(self, deaths: int) -> str:
         submitted = self.head.job

@@ -14,7 +14,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ezpz_nb import job
-from ezpz_nb.job.launch.diagnose import known_cause
+from ezpz_nb.job.launch.diagnose import diagnose_launch, known_cause, launcher_is_stuck
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
 from ezpz_nb.notebook.ranks import programs, supervising
@@ -27,7 +27,7 @@ from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.system.files import SETTINGS, working_dir
-from ezpz_nb.system.state_dir import require_room
+from ezpz_nb.system.state_dir import new_run_dir, require_room, state_home
 
 
 def import_path() -> list[str]:
@@ -45,7 +45,7 @@ def check_job(settings: Settings) -> None:
 
 def plan_for(settings: Settings, folder: Path | None = None, gateway: str | None = None) -> LaunchPlan:
     """It runs on the head. A kernel outside the job reaches that at `gateway`."""
-    folder = folder or job.state_home() / "runs" / f"{KIND}-ID"
+    folder = folder or state_home() / "runs" / f"{KIND}-ID"
     command = programs.command("engine.keeper", folder)
     environ = {**programs.environment(), **({"EZPZ_NB_GATEWAY": gateway} if gateway else {})}
     plan = job.plan_launch(settings.launch, command, folder, keep_survivors=True, environ=environ)
@@ -58,7 +58,7 @@ def start(
 ) -> tuple[LaunchPlan, dict[int, Greeting]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
     check_folders()
-    folder, job_folder = ClusterDir(job.new_run_dir(KIND)), head.job.folder if head.job else None
+    folder, job_folder = ClusterDir(new_run_dir(KIND)), head.job.folder if head.job else None
     try:
         plan = head.call(plan_for, settings, folder.path, head.address)
         if not head.job:
@@ -145,7 +145,7 @@ class _Arrival:
                     raise self._set_up_error(who, report["output"])
                 raise self._failure(f"{who} {describe_exit(report['code'])}")
         self._show_progress(len(self._loaded))
-        if job.launcher_is_stuck(self._launch.log.news):
+        if launcher_is_stuck(self._launch.log.news):
             raise self._failure(self._name_missing())
         if cause := self._launch.lacks_supervisor():
             raise self._failure(cause)
@@ -175,5 +175,5 @@ class _Arrival:
             f"The ranks did not start: {what}.\n"
             f"Command: {self._plan.command_line(self._plan.commands[0])}\n"
             f"The end of {log.path}:\n{tail}"
-            f"{job.diagnose_launch(self._plan, log.text())}"
+            f"{diagnose_launch(self._plan, log.text())}"
         )
