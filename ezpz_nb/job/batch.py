@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -32,7 +33,8 @@ from ezpz_nb.system.state_dir import read_versioned, state_folder, state_home, w
 VERSION = 1
 SUBMIT_SECONDS = 120.0
 _RECORD, _WITHDRAWN, _ENDED, _FORGOTTEN = "job.json", "withdrawn", "ended.json", "forgotten"
-_GIVEN_BACK = "given-back"
+_GIVEN_BACK, _ENVIRONMENT = "given-back", "environment.sh"
+_SHELLS_OWN = ("_", "BASHOPTS", "EUID", "HOSTNAME", "OLDPWD", "PPID", "PWD", "SHELLOPTS", "SHLVL", "UID")
 _TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("scheduler", "title", "cwd", "host"), str),
     **dict.fromkeys(("request", "details", "variables"), dict),
@@ -87,12 +89,14 @@ class BatchJob:
             raise UsageError(f"{after} has no id, so no job can be made to follow it.")
         tasks, output = ranks_per_node or request.gpus_per_node, str(folder / "scheduler.log")
         order = Order(request, job.name, output, tasks, after.job_id if after else None, extra)
+        environment = shlex.quote(str(folder / _ENVIRONMENT))
         lines = [
             "#!/bin/bash",
             *scheduler.directives(order),
             "",
             f"[ -e {shlex.quote(str(folder / _WITHDRAWN))} ] && exit 0",
             f"exec >>{shlex.quote(str(job.log))} 2>&1",
+            *([] if scheduler.passes_environment else [f"source {environment}", f"/bin/rm -f {environment}"]),
             *site.setup,
             f"cd {shlex.quote(job.cwd)} || exit 1",
             f"exec {shlex.join(command(folder))}",
@@ -155,6 +159,8 @@ class BatchJob:
         write_whole(self.folder / "job.sh", self.script)
         program = self.scheduler.batch_command[0]
         environ = self.scheduler.submit_environment(without_stale(os.environ, ()), self.request)
+        if not self.scheduler.passes_environment:
+            write_whole(self.folder / _ENVIRONMENT, _as_exports(environ))
         try:
             answer = ask(self.scheduler.batch_command, environ, SUBMIT_SECONDS, self.script, self.cwd)
             if answer and answer.ok:
@@ -167,7 +173,7 @@ class BatchJob:
             with contextlib.suppress(UsageError):
                 self.cancel()
             raise
-        (self.folder / _WITHDRAWN).touch()
+        self._withdraw()
         if answer is None:
             raise UsageError(
                 f"{program} gave no answer within {SUBMIT_SECONDS:g} s, and the queue shows no job "
@@ -200,7 +206,7 @@ class BatchJob:
         with contextlib.suppress(OSError):
             if given_back and not self.withdrawn:
                 (self.folder / _GIVEN_BACK).touch()
-            (self.folder / _WITHDRAWN).touch()
+            self._withdraw()
         if (status := self.status()).finished:
             return
         program, environ = self.scheduler.cancel_command, {**os.environ, **self.variables}
@@ -212,10 +218,26 @@ class BatchJob:
             remedy = f"run {program} {self.job_id}" if self.job_id else "look for it in the queue"
             raise UsageError(f"{self} could not be cancelled ({why}): {remedy}.")
 
+    def _withdraw(self) -> None:
+        """Have the job end as it starts, if it ever does."""
+        (self.folder / _WITHDRAWN).touch()
+        (self.folder / _ENVIRONMENT).unlink(missing_ok=True)
+
     def _write_record(self) -> None:
         record = {**vars(self), "scheduler": self.scheduler.name, "request": asdict(self.request)}
         del record["folder"], record["script"]
         write_whole(self.folder / _RECORD, json.dumps({"version": VERSION, **record}, indent=1))
+
+
+def _as_exports(environ: Mapping[str, str]) -> str:
+    """Return a script that gives bash this environment, with exported functions such as `module`."""
+    lines = []
+    for name, value in environ.items():
+        if function := re.fullmatch(r"BASH_FUNC_([\w.:-]+)%%", name):
+            lines.append(f"eval {shlex.quote(f'{function[1]} {value}')} && export -f {function[1]}\n")
+        elif name.isascii() and name.isidentifier() and name not in _SHELLS_OWN:
+            lines.append(f"export {name}={shlex.quote(value)}\n")
+    return "".join(lines)
 
 
 def all_jobs(on_damage: Callable[[UsageError], object] = lambda _: None) -> list[BatchJob]:

@@ -90,7 +90,7 @@ def test_a_host_with_no_scheduler_says_so(login):
         (
             "qsub",
             "-l select=2:ngpus=4:ncpus=4:mpiprocs=4|-l place=scatter|-l walltime=1:30:00|-A physics|-q debug|"
-            '--comment "a b"|-N NAME|-o FOLDER/scheduler.log|-j oe|-S /bin/bash|-r n|-V',
+            '--comment "a b"|-N NAME|-o FOLDER/scheduler.log|-j oe|-S /bin/bash|-r n',
         ),
         (
             "bsub",
@@ -146,6 +146,30 @@ def test_text_that_pbs_might_misread_is_refused(login):
     login.program("qsub", "")
     with pytest.raises(UsageError, match="#PBS line cannot hold"):
         prepare(JobRequest(1, 60, account='a" -l select=99 "'))
+
+
+def test_pbs_gets_the_environment_in_a_private_file_that_the_job_removes(login, monkeypatch):
+    token = "s3cret 'a' \"b\" $(touch ran) \\ é\nmore"
+    given = {
+        "HF_TOKEN": token,
+        "BASH_FUNC_greet%%": "() { echo hello\n}",
+        "TMPDIR": "/login",
+        "PBS_JOBID": "1",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    login.program("qsub", "echo 12.pbs")
+    login.program("qselect", "")
+    command = ("/bin/bash", "-c", 'greet; printf "%s|" "$HF_TOKEN" "$TMPDIR" "$PBS_JOBID"')
+    job, cancelled = prepare(command=command), prepare()
+    for each in (job, cancelled):
+        each.submit()
+        (holder,) = (file for file in each.folder.iterdir() if "s3cret" in file.read_text())
+        assert holder.stat().st_mode & 0o077 == 0 and "-V" not in head(each) and "s3cret" not in each.script
+    subprocess.run(["/bin/bash", "-c", job.script], check=True, env={"TMPDIR": "/job", "PBS_JOBID": "12.pbs"})
+    assert job.log.read_text() == f"hello\n{token}|/job|12.pbs|" and not os.path.exists("ran")
+    cancelled.cancel()
+    assert not list(job.folder.parent.glob("*/environment.sh"))
 
 
 def test_pbs_explains_its_wait_and_cancels_by_the_name(login):

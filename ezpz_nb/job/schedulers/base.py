@@ -49,6 +49,7 @@ class Scheduler:
     batch_command: tuple[str, ...] = ()  # submits the script on its input; nothing if we cannot submit
     cancel_command = ""
     directive = ""  # opens each line of a script's head
+    passes_environment = True  # to the job, where other users cannot read it
 
     def in_job(self, environ: Mapping[str, str]) -> bool:
         """Whether the variables speak of a job. No file is read and no program is run."""

@@ -16,10 +16,16 @@ from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostfile import parse_hosts
 from ezpz_nb.job.hosts.hostlist import same_host
 from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, Order, Scheduler
+from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ask, parse_duration
 
 _WAITING_STATES = {**dict.fromkeys("QHWT", "pending"), **dict.fromkeys("SU", "suspended")}
+# Other PBS_ variables, such as PBS_DEFAULT, tell its commands where the server is.
+_SET_FOR_THE_JOB = re.compile(
+    r"PBS_(O_\w+|JOB\w+|NODE\w+|ARRAY_\w+|ENVIRONMENT|MOMPORT|QUEUE|TASKNUM|ACCOUNT)"
+    r"|CUDA_VISIBLE_DEVICES|ENVIRONMENT|NCPUS|OMP_NUM_THREADS|TMPDIR"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Pbs(Scheduler):
     batch_command = ("qsub",)
     cancel_command = "qdel"
     directive = "#PBS"
+    passes_environment = False  # qsub -V would, but qstat then shows it to every user
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get(self.job_id_variable)
@@ -85,9 +92,11 @@ class Pbs(Scheduler):
             ["-j", "oe"],
             ["-S", "/bin/bash"],
             ["-r", "n"],
-            ["-V"],
         ]
         return asked, fixed + [["-W", f"depend=afterany:{order.after}"]] * bool(order.after)
+
+    def submit_environment(self, environ: Mapping[str, str], request: JobRequest) -> dict[str, str]:
+        return {name: value for name, value in environ.items() if not _SET_FOR_THE_JOB.fullmatch(name)}
 
     def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
         return next(reversed(re.findall(r"(?m)^([0-9]+(?:\.\S+)?)\s*$", output)), None), {}
