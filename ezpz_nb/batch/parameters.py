@@ -1,4 +1,4 @@
-"""`--set NAME=VALUE`: a cell of assignments after the one tagged `parameters`, as papermill adds it."""
+"""`--set NAME=VALUE`: puts the value in place of the default, in the cell tagged `parameters`."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ import keyword
 import re
 import textwrap
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import plain
 
-TAG, INJECTED = "parameters", "injected-parameters"
-_PLACE = re.compile(r"(?:[^\S\n]*(?:#.*)?\n)*[^\S\n]*(%%(?:distributed|local)\b.*)\n?")
-_MAGIC = re.compile(r"(?m)^([^\S\n]*)(?:[^\n=#]+=\s*)?%(ezpz_\w+|distributed)\b(.*)")
+TAG = "parameters"
+_PAPERMILLS_TAG = "injected-parameters"  # of the cell in which papermill has set other values
+# What stands above the code: comments, blank lines, and a magic that says where the cell runs.
+_HEADING = re.compile(r"(?:[^\S\n]*(?:#.*)?\n)*(?:[^\S\n]*%%(?:distributed|local)\b.*\n?(?:[^\S\n]*\n)*)?")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _NOT_A_LITERAL = object()
 
 
@@ -28,81 +29,102 @@ def tags_of(cell: Any) -> list[str]:
     return list(cell.get("metadata", {}).get("tags", ()))
 
 
-def inject(notebook: Any, settings: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Add the cell. Return each value as Python, and what the user should know."""
+class _Default(NamedTuple):
+    """A statement that gives a name a value which does not depend on its earlier one."""
+
+    statement: ast.Assign | ast.AnnAssign
+    value: ast.expr | None  # the name's own part of it, if that is plain to see
+    always_runs: bool
+
+
+def inject(notebook: Any, settings: Sequence[str]) -> dict[str, str]:
+    """Change the tagged cell, so that all that it computes follows. Return each value as Python."""
     if not settings:
-        return {}, []
-    cells = [cell for cell in notebook.cells if INJECTED not in tags_of(cell)]
-    tagged = [index for index, cell in enumerate(cells) if cell.cell_type == "code" and TAG in tags_of(cell)]
+        return {}
+    cells = [cell for cell in notebook.cells if _PAPERMILLS_TAG not in tags_of(cell)]
+    tagged = [cell for cell in cells if cell.cell_type == "code" and TAG in tags_of(cell)]
     if len(tagged) != 1:
         raise UsageError(
             f"--set needs one code cell with the tag `{TAG}`, and the notebook has {len(tagged) or 'none'}. "
             "In JupyterLab, tags are in the property inspector, on the right."
         )
-    source = cells[tagged[0]].source
-    place = _PLACE.match(source)
-    body = textwrap.dedent(source[place.end() :] if place else source)
-    defaults, pushed = _assignments(body), _pushed(body)
-    values = {}
-    for setting in settings:
-        name, equals, text = setting.partition("=")
-        if not equals or not name.isidentifier() or keyword.iskeyword(name):
-            raise UsageError(f"Cannot read --set {setting!r}: write it as NAME=VALUE, as in lr=3e-4.")
-        if name not in defaults:
-            close = difflib.get_close_matches(name, defaults, n=1)
-            advice = f"did you mean {close[0]}?" if close else "give it a default there."
-            raise UsageError(f"The cell tagged `{TAG}` does not assign `{name}`: {advice}")
-        values[name] = _as_python(name, text, _literal(defaults[name]))
-    lines = [*([place[1].strip()] if place else ()), "# Parameters"]
-    lines += [f"{name} = {value}" for name, value in values.items()]
-    if again := [name for name in values if name in pushed]:
-        lines.append(f"%ezpz_push {' '.join(again)}")
-    cells.insert(tagged[0] + 1, nbformat.v4.new_code_cell("\n".join(lines), metadata={"tags": [INJECTED]}))
+    source = re.sub(r"\r\n?", "\n", tagged[0].source)
+    heading = next(_HEADING.finditer(source))[0]
+    body = textwrap.dedent(source[len(heading) :]).rstrip() + "\n"
+    python = TransformerManager().transform_cell(body)
+    defaults = _defaults(python)
+    values = dict(_read(setting, defaults) for setting in settings)
+    tagged[0].source = heading + _with_values(body, python, defaults, values).rstrip("\n")
     notebook.cells = cells
-    notes = [
-        f"`{name}` is computed in the cell tagged `{TAG}`, and so from the default of `{used}`: "
-        "move it to a later cell if it should follow --set."
-        for name, default in defaults.items()
-        for used in values
-        if name not in values and default and used in _names(default, ast.Load)
-    ]
-    return values, notes
+    return values
 
 
-def _names(tree: ast.AST, context: type) -> list[str]:
-    return [each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and type(each.ctx) is context]
+def _read(setting: str, defaults: Mapping[str, list[_Default]]) -> tuple[str, str]:
+    name, equals, text = setting.partition("=")
+    if not equals or not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"Cannot read --set {setting!r}: write it as NAME=VALUE, as in lr=3e-4.")
+    if name not in defaults:
+        close = difflib.get_close_matches(name, defaults, n=1)
+        advice = f"did you mean {close[0]}?" if close else "give it a default there."
+        raise UsageError(f"The cell tagged `{TAG}` does not assign `{name}`: {advice}")
+    return name, _as_python(name, text, _literal(defaults[name][-1].value))
 
 
-def _assignments(body: str) -> dict[str, ast.expr | None]:
-    """Return each name that the cell sets, with its expression if that is plain to see."""
+def _names(tree: ast.AST, context: type) -> set[str]:
+    return {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and type(each.ctx) is context}
+
+
+def _assignments(node: ast.AST) -> Iterator[ast.Assign | ast.AnnAssign]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.Assign, ast.AnnAssign)):
+            yield child
+        elif not isinstance(child, _SCOPES):
+            yield from _assignments(child)
+
+
+def _defaults(python: str) -> dict[str, list[_Default]]:
     try:
-        tree = _parse(TransformerManager().transform_cell(body), "exec")
+        tree = _parse(python, "exec")
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"The cell tagged `{TAG}` is not valid Python ({error.args[0]}): mend it.") from None
-    found: dict[str, ast.expr | None] = {}
-    for statement in tree.body:
-        if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            continue
-        found.update(dict.fromkeys(_names(statement, ast.Store)))
-        if isinstance(statement, (ast.Assign, ast.AnnAssign)):
-            for target in getattr(statement, "targets", None) or [statement.target]:  # type: ignore[union-attr]
-                left, right = (getattr(side, "elts", ()) for side in (target, statement.value))
-                pairs = zip(left, right) if left and len(left) == len(right) else [(target, statement.value)]
-                found.update({name.id: value for name, value in pairs if isinstance(name, ast.Name)})
+    found: dict[str, list[_Default]] = {}
+    for statement in _assignments(tree):
+        for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+            left, right = (getattr(side, "elts", ()) for side in (target, statement.value))
+            pairs = zip(left, right) if left and len(left) == len(right) else [(target, statement.value)]
+            for part, value in pairs:
+                for name in _names(part, ast.Store):
+                    if name in found and value and name in _names(value, ast.Load):  # as in lr = 2 * lr
+                        continue
+                    own = value if isinstance(part, ast.Name) else None
+                    found.setdefault(name, []).append(_Default(statement, own, statement in tree.body))
     return found
 
 
-def _pushed(body: str) -> set[str]:
-    """Any other magic of ours would act before the new values are set, or move the cell that sets them."""
-    names = set()
-    for indent, magic, rest in _MAGIC.findall(body):
-        if magic != "ezpz_push" or indent:
-            raise UsageError(
-                f"The cell tagged `{TAG}` has %{magic}, which would run before --set takes effect: "
-                "move it to a cell of its own."
-            )
-        names.update(re.findall(r"\w+", rest.partition("#")[0]))
-    return names
+def _with_values(
+    body: str, python: str, defaults: Mapping[str, list[_Default]], values: Mapping[str, str]
+) -> str:
+    """`python` is `body` with its magics turned into calls. Lines that do not change stay as typed."""
+    typed, lines = body.split("\n"), python.split("\n")
+    if len(typed) != len(lines):
+        raise UsageError(f"The cell tagged `{TAG}` has a magic of several lines: move it to another cell.")
+    first, edits = "", []  # each edit has its start, its end and its text; columns count bytes
+    for name, text in values.items():
+        if not defaults[name][0].always_runs:
+            first += f"{name} = {text}\n"
+        for statement, value, _ in defaults[name]:
+            if value and len(getattr(statement, "targets", [None])) == 1:
+                edits.append(((value.lineno - 1, value.col_offset), _end_of(value), text))
+            else:
+                edits.append((_end_of(statement), _end_of(statement), f"; {name} = {text}"))
+    for (top, start), (bottom, end), text in sorted(edits, reverse=True):
+        line = lines[top].encode()[:start].decode() + text + lines[bottom].encode()[end:].decode()
+        lines[top : bottom + 1] = typed[top : bottom + 1] = [line]
+    return first + "\n".join(typed)
+
+
+def _end_of(node: Any) -> tuple[int, int]:
+    return node.end_lineno - 1, node.end_col_offset
 
 
 def _parse(source: str, mode: str) -> Any:

@@ -51,7 +51,7 @@ class Draft:
         values: dict[str, str] = {}
         if source and is_notebook(program[0]):
             self.notebook = notebook_file.read_to_run(source)
-            values, self.notes = parameters.inject(self.notebook, settings)
+            values = parameters.inject(self.notebook, settings)
         elif settings:
             raise UsageError(
                 "--set is for notebooks. Give a script its own arguments, as in train.py -- --lr 3e-4."

@@ -11,15 +11,20 @@ DEFAULTS = "lr: float = 0.1\nname, on = 'a', True\nsizes = [1]\npath = None"
 
 def injected(source, *settings):
     tagged = v4.new_code_cell(source, metadata={"tags": ["parameters"]})
-    notebook = v4.new_notebook(cells=[tagged, v4.new_code_cell("later")])
-    notes = inject(notebook, settings)[1]
-    assert [cell.source for cell in notebook.cells[::2]] == [source, "later"]
-    return notebook.cells[1].source, notes
+    papermills = v4.new_code_cell("lr = 9", metadata={"tags": ["injected-parameters"]})
+    notebook = v4.new_notebook(cells=[tagged, papermills, v4.new_code_cell("later")])
+    inject(notebook, settings)
+    assert [cell.source for cell in notebook.cells[1:]] == ["later"]
+    return notebook.cells[0].source
+
+
+def variables_of(source, *settings):
+    exec(injected(source, *settings), found := {})
+    return found
 
 
 def value_of(setting):
-    exec(injected(DEFAULTS, setting)[0], found := {})
-    return found[setting.partition("=")[0]]
+    return variables_of(DEFAULTS, setting)[setting.partition("=")[0]]
 
 
 @pytest.mark.parametrize(
@@ -38,21 +43,49 @@ def test_text_stays_text(text):
 
 
 @pytest.mark.parametrize(
-    "source, first, last",
+    "source, expected",
     [
-        ("# rates\n%%distributed --ranks 0\nlr = 1", "%%distributed --ranks 0", "lr = 2"),
-        ("%%local\nlr = 1", "%%local", "lr = 2"),
-        ("lr = n = 1\n%ezpz_push lr, n", "# Parameters", "%ezpz_push lr"),
+        (
+            "# rates\n%%distributed --ranks 0\n\nlr = 1  # é",
+            "# rates\n%%distributed --ranks 0\n\nlr = 2  # é",
+        ),
+        ("%%local\r\n  s = 'é'; lr = 1\r\n", "%%local\ns = 'é'; lr = 2"),
+        ("lr = n = 1\n%ezpz_push lr, n", "lr = n = 1; lr = 2\n%ezpz_push lr, n"),
+        ("!ls\nlr = %env LR\n%ezpz_auto on", "!ls\nlr = 2\n%ezpz_auto on"),
     ],
 )
-def test_the_values_go_wherever_the_defaults_went(source, first, last):
-    lines = injected(source, "lr=2")[0].splitlines()
-    assert (lines[0], lines[-1]) == (first, last)
+def test_the_value_takes_the_place_of_the_default(source, expected):
+    assert injected(source, "lr=2") == expected
 
 
-def test_a_default_that_is_computed_from_another_is_named():
-    (note,) = injected("lr = 1\nend = lr / 10", "lr=2")[1]
-    assert "`end` is computed" in note
+@pytest.mark.parametrize(
+    "source, lr, end",
+    [
+        ("lr = 1\nend = lr / 10", 20, 2),
+        ("lr: float = (\n 1 +\n 0\n); end = f'run-{lr}'", 20, "run-20"),
+        ("a, lr = 1, 2\nend = {'lr': lr, 'a': a}", 20, {"lr": 20, "a": 1}),
+        ("a, lr = range(2)\nend = a + lr", 20, 20),
+        ("lr = end = 1", 20, 1),
+        ("lr: float\nend = lr", 20, 20),
+        ("lr = 1\nlr = 2 * lr\nlr *= 2\nend = lr", 80, 80),
+        ("lr = 1\nif lr:\n    lr = 3; end = lr + 1", 20, 21),
+        ("if False: lr = 1\nend = lr", 20, 20),
+        ("import os\nlr = float(os.environ['NOT_SET'])\nend = -lr", 20, -20),
+        (
+            "lr = 1\nclass Config:\n    lr = 5\n    rate = globals()['lr']\nend = Config.lr, Config.rate",
+            20,
+            (5, 20),
+        ),
+    ],
+)
+def test_what_the_cell_computes_follows_the_new_value(source, lr, end):
+    found = variables_of(source, "lr=20")
+    assert (found["lr"], found["end"]) == (lr, end)
+
+
+def test_several_values_in_one_statement():
+    found = variables_of("a, b, c = 1, [2,\n 2], 3\nend = a, b, c", "a=(4, 5)", "b=[6]", "c=-7")
+    assert found["end"] == ((4, 5), [6], -7)
 
 
 @pytest.mark.parametrize(
@@ -64,8 +97,8 @@ def test_a_default_that_is_computed_from_another_is_named():
         (DEFAULTS, "on=no", "is no Python value"),
         (DEFAULTS, "lr=__import__('os')", "is no Python value"),
         ("lr = (", "lr=1", "not valid Python"),
-        ("lr = 1\n%ezpz_auto on", "lr=1", "move it to a cell of its own"),
-        ("lr = 1\n%distributed x = 1", "lr=1", "move it to a cell of its own"),
+        ("%distributed lr = 1", "lr=1", "does not assign"),
+        ("!ls \\\n  -l\nlr = 1", "lr=1", "a magic of several lines"),
     ],
 )
 def test_a_value_that_would_not_take_effect_is_refused(source, setting, message):
