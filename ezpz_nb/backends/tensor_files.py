@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,8 @@ from torch import nn
 from ezpz_nb.backends.checkpoint import load_object, save_object, together
 from ezpz_nb.backends.modules import plain_name
 from ezpz_nb.compat.kinds import is_dtensor
-from ezpz_nb.dist.collectives import gather_objects
-from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.dist.wire import broadcast_object, gather_objects
+from ezpz_nb.protocol.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def write(own: Holdings, folder: Path) -> None:
     index = {"model": model, "kind": own.kind, "state": state, "groups": groups, "scaler": scale}
     file = folder / f"{own.part}index.pt"
     together(lambda: save_object(index, file) if own.leads else None, f"write {file}", own.distributed)
-    _transfer("save", tensors, folder, own.distributed)
+    _save(tensors, folder, own.distributed)
 
 
 def read(own: Holdings, folder: Path) -> None:
@@ -122,7 +124,7 @@ def read(own: Holdings, folder: Path) -> None:
         for name, parameter in own.parameters.items()
         if id(parameter) in held and name in index["state"]
     }
-    _transfer("load", tensors, folder, own.distributed)
+    together(lambda: _load(tensors, folder), f"load the checkpoint in {folder.parent}", own.distributed)
 
     current.update(weights)  # keeps the module versions that a state dict carries
     own.module.load_state_dict(current)
@@ -159,22 +161,50 @@ def _checked_index(own: Holdings, weights: dict[str, Any], folder: Path) -> dict
     return index
 
 
-def _transfer(direction: str, tensors: dict[str, Any], folder: Path, distributed: bool) -> None:
+def _save(tensors: dict[str, Any], folder: Path, distributed: bool) -> None:
+    """Take the steps of torch's own `save`, which would unpickle the ranks' plans without a signature."""
     import torch.distributed.checkpoint as dcp
 
-    function = getattr(dcp, direction, None) or getattr(dcp, f"{direction}_state_dict")  # before torch 2.2
+    rank = torch.distributed.get_rank() if distributed else 0
+    planner, writer = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(folder)
+
+    def step(action: Callable[[], Any]) -> Any:
+        with _without_torchs_warnings():
+            return together(action, f"save the checkpoint in {folder.parent}", distributed)
+
+    def on_first_rank(value: Any) -> list[Any]:
+        return gather_objects(value, to_first=True) if distributed else [value]
+
+    def plan_own_part() -> Any:
+        planner.set_up_planner(state_dict=tensors, is_coordinator=rank == 0)
+        writer.set_up_storage_writer(rank == 0)
+        return writer.prepare_local_plan(planner.create_local_plan())
+
+    def share_out() -> tuple[Any, Any]:
+        shares, metadata = planner.create_global_plan(plans)
+        return writer.prepare_global_plan(shares), metadata
+
+    plans = on_first_rank(step(plan_own_part))
+    shares, metadata = step(lambda: share_out() if rank == 0 else (None, None))
+    own = (broadcast_object(shares, 0) if distributed else shares)[rank]
+    results = on_first_rank(step(lambda: writer.write_data(planner.finish_plan(own), planner).wait()))
+    step(lambda: writer.finish(metadata, results) if rank == 0 else None)
+
+
+def _load(tensors: dict[str, Any], folder: Path) -> None:
+    """Each rank finds its own parts in the files, so the ranks need not talk."""
+    import torch.distributed.checkpoint as dcp
+
+    load = getattr(dcp, "load", None) or dcp.load_state_dict  # before torch 2.2
+    try:
+        with _without_torchs_warnings():
+            load(tensors, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
+    except dcp.CheckpointException as error:  # a BaseException, which `except Exception` would miss
+        raise next(iter(error.failures.values()))[0] from None
+
+
+@contextmanager
+def _without_torchs_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage")
-        try:
-            if direction == "save":
-                function(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=not distributed)
-            else:
-                function(tensors, storage_reader=dcp.FileSystemReader(folder), no_dist=not distributed)
-        except dcp.CheckpointException as error:  # a BaseException, which `except Exception` would miss
-            rank, (cause, _) = min(error.failures.items(), key=lambda failure: failure[0])
-            if isinstance(cause, KeyboardInterrupt):
-                raise cause from None
-            raise EzpzError(
-                f"Could not {direction} the checkpoint in {folder.parent} on rank {rank}: "
-                f"{type(cause).__name__}: {cause}"
-            ) from cause
+        yield

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.backends import modules, precision
-from ezpz_nb.compat.abilities import torch_version
+from ezpz_nb.compat import fsdp2
 from ezpz_nb.dist import devices, mesh, setup_torch
 from ezpz_nb.dist.options import normalize_dtype
 from ezpz_nb.protocol.errors import UsageError
@@ -94,15 +94,7 @@ def shard(
     device_mesh = _default_mesh(model) if device_mesh is None else device_mesh
     if device_mesh.ndim > 2:
         raise UsageError('FSDP takes a mesh of one or two dimensions, such as get_device_mesh()["dp"].')
-    if (
-        device_mesh.size() > 1
-        and dist.get_backend(device_mesh.get_group(0)) == "gloo"
-        and torch_version() < (2, 9)
-    ):
-        raise UsageError(
-            f"Over gloo, the FSDP of torch {torch.__version__} fails or gives wrong gradients: "
-            "use torch 2.9 or newer, or DDP."
-        )
+    fsdp2.check_backend(device_mesh)
     # fully_shard keeps a slice of each rank's own weights, and the ranks have different random streams.
     for axis in range(device_mesh.ndim):
         modules.broadcast_weights(model, device_mesh.get_group(axis))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ezpz_nb.dist import devices, placement
 from ezpz_nb.dist.reductions import all_reduce
-from ezpz_nb.dist.wire import alone, gather_objects, wire_device
+from ezpz_nb.dist.wire import alone, broadcast_object, gather_objects, wire_device
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
 
@@ -43,16 +43,16 @@ def broadcast(obj: Any, root: int = 0) -> Any:
     import torch.distributed as dist
 
     sender = dist.get_rank() == root
-    box: list[Any] = [None]
+    sent: Any = None
     if sender:
         try:
-            box[0] = cloudpickle.dumps(obj)
+            sent = cloudpickle.dumps(obj)
         except Exception as error:  # the peers are already waiting, and must hear of it
-            box[0] = f"Rank {root} cannot broadcast a {type(obj).__name__}: {error}"
-    dist.broadcast_object_list(box, src=root)
-    if isinstance(box[0], str):
-        raise UsageError(box[0])
-    return obj if sender else cloudpickle.loads(box[0])
+            sent = f"Rank {root} cannot broadcast a {type(obj).__name__}: {error}"
+    sent = broadcast_object(sent, root)
+    if isinstance(sent, str):
+        raise UsageError(sent)
+    return obj if sender else cloudpickle.loads(sent)
 
 
 @contextmanager

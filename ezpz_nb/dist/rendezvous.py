@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import socket
 import sys
 import time
@@ -26,7 +27,7 @@ from ezpz_nb.system.state_dir import state_folder
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_NAMES = ("lo", "lo0")
-_FILE_VERSION = 1
+_FILE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Meeting:
     node_masks: tuple[int, ...]
     store: Any
     address: tuple[str, int] | None
+    key: str = ""  # a secret, if they had a way to share one that is not the store
 
 
 def meet(port: int | None, timeout: float) -> Meeting:
@@ -74,12 +76,12 @@ def _meet_by_mpi(comm: Any, port: int | None, timeout: float) -> Meeting:
             store, offer = _serve_anywhere(len(set(place.hosts)) == 1, port, timeout)
         except EzpzError as error:
             offer = error
-    address = comm.bcast(offer)
+    address, key = comm.bcast((offer, secrets.token_hex()))
     if isinstance(address, EzpzError):
         raise address
     store = store or _connect(address, timeout)
     _drive_mpi_until_all_have_met(comm, store, timeout)
-    return Meeting(place, masks, store, address)
+    return Meeting(place, masks, store, address, key)
 
 
 def _drive_mpi_until_all_have_met(comm: Any, store: Any, timeout: float) -> None:
@@ -135,20 +137,20 @@ def _meeting_file(launch: Launch) -> Path | None:
 def _meet_by_file(launch: Launch, file: Path, one_node: bool, port: int | None, timeout: float) -> Meeting:
     remedy = "Set EZPZ_NB_HOME to a folder that all nodes share, or set MASTER_ADDR and MASTER_PORT."
     if launch.rank != 0:
-        address = _await_address(file, timeout, remedy)
-        return _exchange(launch, _connect(address, timeout), address, timeout)
-    store, address = _serve_anywhere(one_node, port, timeout)
+        address, key = _await_address(file, timeout, remedy)
+        return replace(_exchange(launch, _connect(address, timeout), address, timeout), key=key)
+    (store, address), key = _serve_anywhere(one_node, port, timeout), secrets.token_hex()
     try:
-        write_private(file, {"version": _FILE_VERSION, "host": address[0], "port": address[1]})
+        write_private(file, {"version": _FILE_VERSION, "host": address[0], "port": address[1], "key": key})
     except OSError as error:
         raise StartError(f"Cannot write rank 0's address to {file}: {error.strerror}. {remedy}") from None
     try:
-        return _exchange(launch, store, address, timeout)
+        return replace(_exchange(launch, store, address, timeout), key=key)
     finally:
         file.unlink(missing_ok=True)
 
 
-def _await_address(file: Path, timeout: float, remedy: str) -> tuple[str, int]:
+def _await_address(file: Path, timeout: float, remedy: str) -> tuple[tuple[str, int], str]:
     deadline = time.monotonic() + min(timeout, 300)
     while time.monotonic() < deadline:
         with suppress(FileNotFoundError):
@@ -156,7 +158,7 @@ def _await_address(file: Path, timeout: float, remedy: str) -> tuple[str, int]:
             note = json.loads(file.read_text())
             if note["version"] != _FILE_VERSION:
                 raise StartError(f"Another version of ezpz_nb wrote {file}: install the same on every node.")
-            return note["host"], note["port"]
+            return (note["host"], note["port"]), note["key"]
         time.sleep(0.02)
     raise StartError(f"{get_hostname()} did not find rank 0's address in {file}. {remedy}")
 

@@ -70,7 +70,7 @@ def setup_torch_distributed(backend: str | None = None, *, verbose: bool = False
 
 
 def cleanup() -> None:
-    """Destroy the process groups. In a notebook's rank they stay, since later cells need them."""
+    """Destroy the process groups. In a notebook's rank they stay for later cells, and a script sees none."""
     world.stop()
 
 

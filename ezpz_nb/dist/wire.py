@@ -1,14 +1,18 @@
-"""What the collectives on plain values share: who takes part, and what can be sent."""
+"""What the collectives on plain values share: who takes part, what can be sent, and how it is signed."""
 
 from __future__ import annotations
 
+import hmac
+import pickle
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.dist import devices, placement
-from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.dist import devices, placement, world
+from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 if TYPE_CHECKING:
     import torch
+
+_SIGNATURE_BYTES = 32
 
 
 def alone(what: str) -> bool:
@@ -42,10 +46,58 @@ def wire_device(group: Any = None) -> torch.device:
     return torch.device("cpu")
 
 
-def gather_objects(value: Any, group: Any = None) -> list[Any]:
-    """Collective: return every member's value."""
+def sign(data: bytes, key: bytes | None = None) -> bytes:
+    """A process group's sockets are not authenticated, so what is unpickled from them must be."""
+    return hmac.digest(key or world.signing_key(), data, "sha256") + data
+
+
+def verified(signed: bytes, sender: int, key: bytes | None = None) -> bytes:
+    data = signed[_SIGNATURE_BYTES:]
+    if not hmac.compare_digest(
+        signed[:_SIGNATURE_BYTES], hmac.digest(key or world.signing_key(), data, "sha256")
+    ):
+        raise EzpzError(
+            f"What came from rank {sender} has a wrong signature, and was not read. Either the ranks are in "
+            "different collectives, or somebody else has written to their sockets."
+        )
+    return data
+
+
+def gather_objects(value: Any, group: Any = None, to_first: bool = False) -> list[Any]:
+    """Collective: return every member's value. With `to_first`, the other members get nothing."""
+    import torch
     import torch.distributed as dist
 
-    values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
+    own, ranks = _as_tensor(value, group), members("gather", group)
+    sizes = [torch.zeros((), dtype=torch.int64, device=own.device) for _ in ranks]
+    dist.all_gather(sizes, torch.tensor(len(own), device=own.device), group)
+    lengths = torch.stack(sizes).tolist()
+    padded = torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
+    if to_first:
+        parts = [torch.empty_like(padded) for _ in ranks if dist.get_rank() == ranks[0]]
+        dist.gather(padded, parts or None, ranks[0], group)
+    else:
+        dist.all_gather(parts := [torch.empty_like(padded) for _ in ranks], padded, group)
+    return [_from_tensor(part[:length], rank) for part, length, rank in zip(parts, lengths, ranks)]
+
+
+def broadcast_object(value: Any, root: int) -> Any:
+    """Collective: return the root's value."""
+    import torch
+    import torch.distributed as dist
+
+    is_root = dist.get_rank() == root
+    data = _as_tensor(value if is_root else None, None)
+    dist.broadcast(size := torch.tensor(len(data), device=data.device), root)
+    dist.broadcast(data := data if is_root else data.new_empty(int(size)), root)
+    return value if is_root else _from_tensor(data, root)
+
+
+def _as_tensor(value: Any, group: Any) -> torch.Tensor:
+    import torch
+
+    return torch.frombuffer(bytearray(sign(pickle.dumps(value))), dtype=torch.uint8).to(wire_device(group))
+
+
+def _from_tensor(data: torch.Tensor, sender: int) -> Any:
+    return pickle.loads(verified(data.cpu().numpy().tobytes(), sender))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import secrets
 import sys
 import weakref
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from ezpz_nb.compat import fsdp2
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.dist import cores, devices, mesh, mpi, placement, rendezvous
 from ezpz_nb.dist.launcher import read_launch
@@ -25,9 +29,13 @@ class _State:
     timeout: float = DEFAULT_TIMEOUT
     openings: int = 0
     held: bool = False
+    key: str = ""
+    scripts: int = 0  # that `%run` is running
+    hidden: Any = None  # the default group, while a script takes it to be destroyed
     faults: int = 0
     opened: tuple[weakref.ref[Any], Any] | None = None  # the latest default group made here, and its store
     watchers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    loaders: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
 
 _state = _State()
@@ -37,6 +45,8 @@ def start(port: int | None, timeout: float) -> None:
     """Make sure that this rank has a placement, a device and a default group."""
     import torch.distributed as dist
 
+    show_group()
+    fsdp2.refuse_gloo_where_it_is_wrong()
     if _state.meeting is None or placement.settled() is None:
         if dist.is_initialized():
             store = default_store()
@@ -64,13 +74,55 @@ def place_without_group() -> None:
         _clean_up_at_exit()
 
 
-def hold() -> None:
-    """Say that the notebook's engine owns the default group, so that `cleanup()` leaves it alone."""
-    _state.held = True
+def hold(key: str = "") -> None:
+    """Say that the notebook's engine owns the default group, so that `cleanup()` leaves it alone.
+
+    `key` is the cluster's own for `signing_key`.
+    """
+    _state.held, _state.key = True, key
 
 
 def is_held() -> bool:
     return _state.held
+
+
+@contextlib.contextmanager
+def in_script() -> Iterator[None]:
+    """For the time in which `%run` runs a script on a notebook's rank."""
+    _state.scripts += 1
+    try:
+        yield
+    finally:
+        _state.scripts -= 1
+        show_group()
+
+
+def hide_group() -> None:
+    """Have the rest of a script find no default group. Later cells and earlier models still need it."""
+    if _state.scripts and placement.has_group():
+        group = sys.modules["torch.distributed"].group
+        _state.hidden = group.WORLD
+        group.WORLD = None
+
+
+def show_group() -> bool:
+    """Return whether it was hidden."""
+    if _state.hidden is None:
+        return False
+    sys.modules["torch.distributed"].group.WORLD = _state.hidden
+    _state.hidden = None
+    return True
+
+
+@contextlib.contextmanager
+def group_shown() -> Iterator[None]:
+    """For the engine's own work in the middle of a script."""
+    was_hidden = show_group()
+    try:
+        yield
+    finally:
+        if was_hidden:
+            hide_group()
 
 
 def reopen(generation: int) -> None:
@@ -94,11 +146,29 @@ def watch_faults(watcher: Any) -> None:
     _state.watchers.add(watcher)
 
 
-def note_fault() -> None:
-    """The engine calls this on every rank after a cell failed on any: they stopped at different places."""
+def watch_loaders(positions: Any) -> None:
+    """Like `watch_faults`, for an object with `describe()` and `after_fault(agreed)`."""
+    _state.loaders.add(positions)
+
+
+def loader_positions() -> dict[str, list[str]]:
+    """Return where this rank's loaders stand, by names that they have on every rank."""
+    found: dict[str, list[str]] = {}
+    for name, position in sorted(entry for each in list(_state.loaders) for entry in each.describe().items()):
+        found.setdefault(name, []).append(position)
+    return found
+
+
+def note_fault(agreed: Collection[str] = ()) -> None:
+    """The engine calls this on every rank after a cell failed on any: they stopped at different places.
+
+    `agreed` names the loaders that stand at the same place on all ranks even so.
+    """
     _state.faults += 1
     for watcher in list(_state.watchers):
         watcher.after_fault()
+    for positions in list(_state.loaders):
+        positions.after_fault(agreed)
 
 
 def count_faults(restored: int | None = None) -> int:
@@ -112,11 +182,21 @@ def default_store() -> Any:
     """The store of the default group, whoever made that."""
     import torch.distributed as dist
 
-    if _state.opened and _state.opened[0]() is dist.group.WORLD:
+    if _state.opened and _state.opened[0]() is (_state.hidden or dist.group.WORLD):
         return _state.opened[1]
     from ezpz_nb.compat import c10d
 
     return c10d.default_store()
+
+
+def signing_key() -> bytes:
+    """Return the key with which ranks sign what they pickle for each other."""
+    if key := _state.key or (_state.meeting and _state.meeting.key):
+        return key.encode()
+    # Under torchrun, or with a group of the user's own, the ranks share nothing but its store.
+    from ezpz_nb.compat.store import compare_set
+
+    return compare_set(default_store(), "ezpz_nb/key", "", secrets.token_hex()).encode()
 
 
 def store_address() -> tuple[str, int] | None:
@@ -131,7 +211,9 @@ def timeout() -> timedelta:
 
 def stop() -> None:
     """Destroy the process groups, unless the engine holds them."""
-    if not _state.held:
+    if _state.held:
+        hide_group()
+    else:
         _destroy()
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import ezpz_nb
-from ezpz_nb.compat import abilities
+from ezpz_nb.compat import abilities, spellings
 from tests.notebook.helpers import assert_collectives_work, by_rank, fails_on_ranks, on_ranks
 
 PACKAGE = Path(ezpz_nb.__file__).parent
@@ -25,11 +25,12 @@ NEEDED = [
     if names.since <= abilities.torch_version() < names.before
     for name in names.names.split()
 ]
-# The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's, anywidget's, Lightning's; and suffixes.
+# The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's, anywidget's, Lightning's; suffixes;
+# and an attribute of a History in snapshots of version 1.
 NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
 _name_ _purge_stalled_registration _available _hooks _backward _state_dict _poll
-_reloader _LoggerConnector _batches_that_stepped _progress _stepped"""
+_reloader _EvaluationLoop _LoggerConnector _batches_that_stepped _progress _stepped _next_step"""
 
 
 def private_names(path):
@@ -62,7 +63,7 @@ def test_no_private_name_is_used_outside_compat_or_unlisted():
     for path in sources:
         found = set(private_names(path))
         if path.parent.name == "compat":
-            assert found - LISTED - known <= {"_distributed_c10d", "_stream"}, path
+            assert found - LISTED - known <= {"_distributed_c10d", "_stream", *spellings.FORWARD_HOOKS}, path
         else:
             assert not found - known, path
 
@@ -96,7 +97,7 @@ def test_a_cluster_says_what_is_off_and_does_the_rest(own_kernel, key, tmp_path)
     """Any one name turns the ability off, so the ranks must then do without all of them."""
     names = [name for each, name in NEEDED if each == key]
     hide(names, tmp_path)
-    started = own_kernel.run(f"%ezpz_cluster restart -n 2 --env PYTHONPATH={tmp_path}").text
+    started = own_kernel.run(f"%ezpz_cluster restart --reset-flags -n 2 --env PYTHONPATH={tmp_path}").text
     assert all(f"{name}_gone" in started for name in names) and started.count(ABILITIES[key].loss) == 1
     on_ranks(own_kernel, f"sharded = {key == 'RESET_FSDP'}{TRAINING}")
     own_kernel.run("%ezpz_pull numbers --rank 1")

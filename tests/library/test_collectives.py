@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -155,3 +156,38 @@ def _getters_on_one_rank():
 
 def test_getters_need_no_other_rank(two):
     assert two.run(_getters_on_one_rank)[0] == (2, BACKEND, "ezpz-nb launch -n 2", (2, 1, 1, 1))
+
+
+class _Attack:
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return Path.touch, (self.file,)
+
+
+def _with_a_stranger(folder):
+    """Rank 0 stands for somebody who writes to the group's sockets, and lacks the key."""
+    backend = ezpz.get_backend("ddp")
+    backend.wrap(torch.nn.Linear(1, 1), lambda parameters: torch.optim.SGD(parameters, 0.1))
+    torchs_own = ("gather_object", "all_gather_object", "scatter_object_list", "broadcast_object_list")
+    with mock.patch.multiple(dist, **dict.fromkeys(torchs_own)):
+        backend.load(backend.save(folder / "checkpoint"))
+    calls = [
+        lambda: ezpz.broadcast(_Attack(folder / "unpickled")),
+        lambda: ezpz.all_gather(0),
+        lambda: backend.save(folder / "checkpoint"),
+    ]
+    refused = []
+    with mock.patch.object(ezpz.dist.world._state, "key", "another" if ezpz.get_rank() == 0 else ""):
+        for call in calls:
+            try:
+                call()
+            except ezpz.EzpzError as error:
+                refused.append("wrong signature" in str(error))
+    return refused
+
+
+def test_nothing_is_unpickled_without_the_ranks_signature(two, tmp_path):
+    assert two.run(_with_a_stranger, tmp_path) == [[True] * 2, [True] * 3]
+    assert not (tmp_path / "unpickled").exists()

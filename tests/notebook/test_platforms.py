@@ -32,13 +32,13 @@ def test_an_error_in_set_up_names_its_rank_and_host_while_the_others_wait(own_ke
         "    import torch\n"
         "    torch.distributed.TCPStore = lambda *_, **__: 1 / 0\n"
     )
-    error = own_kernel.fail(f"%ezpz_cluster restart -n 2 --env PYTHONPATH={tmp_path}").error
+    error = own_kernel.fail(f"%ezpz_cluster restart --reset-flags -n 2 --env PYTHONPATH={tmp_path}").error
     assert re.search(r"rank 1 on \S+ failed in set-up", error) and "ZeroDivisionError" in error
     assert "No cluster" in own_kernel.fail("%distributed 1").error
 
 
 def test_the_start_has_the_time_that_it_is_given(own_kernel):
-    error = own_kernel.fail("%ezpz_cluster restart -n 2 --start-timeout 0.2").error
+    error = own_kernel.fail("%ezpz_cluster restart --reset-flags -n 2 --start-timeout 0.2").error
     assert "within 0.2 s (--start-timeout" in error
     assert "seconds above 0" in own_kernel.fail("%ezpz_cluster start --start-timeout nan").error
     assert (
@@ -51,7 +51,7 @@ def test_without_recovery_torch_is_as_it_was_and_a_fault_still_ends_the_cell(own
     on_ranks(nb, PATCHES)
     assert min(by_rank(nb, "patches")) >= 9
     flags = "--no-recovery --wrapper 'env BOX=inside' --env SLURM_JOB_GPUS=0,1 --env TORCH_DEVICE= --env CUDA_VISIBLE_DEVICES="
-    started = own_kernel.run(f"%ezpz_cluster restart -n 2 {flags}").text
+    started = own_kernel.run(f"%ezpz_cluster restart --reset-flags -n 2 {flags}").text
     assert "Recovery is off" in started
     assert re.search("use the CPU, though there are GPUs: .*(CPUs only|hidden by CUDA_VISIBLE)", started)
     on_ranks(own_kernel, PATCHES)
