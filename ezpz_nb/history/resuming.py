@@ -13,6 +13,7 @@ from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.run import History
 from ezpz_nb.history.sinks.tracker import Tracker
+from ezpz_nb.history.steps import Steps
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -73,6 +74,8 @@ def _blank(kind: type[History]) -> History:
 
 def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]) -> None:
     attributes, saved = state
+    if "_next_step" in attributes:  # snapshots of version 1 have one count for all metrics
+        attributes["_steps"] = Steps(attributes.pop("_next_step"))
     for name, value in attributes.items():
         object.__setattr__(history, name, value)
     if saved is None:
@@ -83,7 +86,7 @@ def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]
     key = saved.key.removeprefix(_own_prefix())
     run = service.gatherer.resume(key, saved.run) if saved.run else None
     stream = Stream(key, saved.name, saved.rank, saved.shared, run)
-    stream.resuming, stream.own_sinks = True, saved.sinks
+    stream.resuming, stream.own_sinks, stream.config = True, saved.sinks, attributes.get("config")
     stream.keep(saved.rows)
     if run is not None and run.tracker is None and saved.sinks:
         service.gatherer.attach(run, Tracker(saved.sinks, run.world_size))

@@ -14,11 +14,13 @@ from ezpz_nb.dist import placement
 from ezpz_nb.dist.logs import get_logger
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.history import values
+from ezpz_nb.history.partial import PartialValue
 from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.settings import to_plain
 from ezpz_nb.history.sinks.tracker import Tracker, open_sinks
+from ezpz_nb.history.steps import Steps
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import absolute
@@ -39,9 +41,6 @@ class History:
     "tensorboard", "mlflow", or objects with `log(row, step)` and `finish()`. `name` labels the run.
     `outdir` is for W&B's and MLflow's local files, and is the default `report_dir`.
     """
-
-    _given = 0  # the last step that a call named
-    _counted: tuple[str, ...] | None = None  # the metrics with which the count began to run by itself
 
     def __init__(
         self,
@@ -64,7 +63,7 @@ class History:
         self.report_dir = outdir if report_dir is None else absolute(report_dir)
         self.report_enabled = report_enabled
         self._fused = bool(distributed_history)
-        self._next_step = 0
+        self._steps = Steps()
         self._loaded: Path | None = None
         shared = distributed_history is None or self._fused
         name = None if name is None else str(name)
@@ -131,8 +130,8 @@ class History:
     ) -> str:
         """Record one step, and return a line such as `iter=10 loss=0.0512`.
 
-        The step is `step`, else the metric "step" or "iter", else one more than the last. A None is
-        left out. `precision` is the line's decimal places; without `summarize`, the line is empty.
+        The step is `step`, else the metric "step" or "iter", else a count of the metric's values. A None
+        is left out. `precision` is the line's decimal places; without `summarize`, the line is empty.
         """
         if self._loaded is not None:
             raise UsageError("A loaded run is read-only: make a new History to log more.")
@@ -251,8 +250,9 @@ class History:
         if "step" in row:
             named = row.pop("step")
             step = named if step is None else step
-        any_named = bool(row)  # a step of missing values counts too, so that the ranks stay lined up
+        names = tuple(row)  # a missing value counts too, so that the ranks stay lined up
         missing: tuple[str, ...] = ()
+        partial: tuple[PartialValue, ...] = ()
         for key, value in row.items():
             if type(value) is float:
                 continue
@@ -262,35 +262,22 @@ class History:
                 row[key] = value = values.to_scalar(key, value)
                 if type(value) is not float and type(value) is not int:
                     service.has_device_values = True
+                    partial += (value,) if type(value) is PartialValue else ()
         if missing:
             for key in missing:
                 del row[key]
         if step is None and type(step := row.get("iter", row.get("train/iter"))) is not int:
-            step = self._next_step
-            if any_named:
-                self._next_step = step + 1
-                if self._counted is None:
-                    self._counted = tuple(row)
-        else:
-            if type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
-                step = values.to_step(step)
-            if any_named:
-                if self._counted is None or self._takes_over(step, row):
-                    self._next_step = step + 1
-                self._given = step
+            step = None
+        elif type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
+            step = values.to_step(step)
+        step = self._steps.take(names, step) if names else step or 0
+        for value in partial:
+            value.share(service.cell, self._stream.key.rpartition(":")[0], step)
         if row:
             service.pending.append((self._stream, step, time(), row))
             if not service.awake or len(service.pending) > PENDING_LIMIT:
                 service.attend()
         return step  # type: ignore[no-any-return]
-
-    def _takes_over(self, step: int, row: dict[str, Any]) -> bool:
-        """Whether the count goes on from this step. It does not from another count, such as the epoch."""
-        followed = self._next_step <= 2 * (self._given + 1)  # given steps took it most of the way
-        starts_again = followed and step < self._given
-        if step >= self._next_step - 1 or starts_again or any(key in row for key in self._counted or ()):
-            self._counted = None
-        return self._counted is None
 
     def _table(self) -> Table:
         from ezpz_nb.history.storage.table import Table

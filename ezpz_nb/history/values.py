@@ -12,6 +12,7 @@ from typing import Any
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.capture import beside_capture
 from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.history.partial import PartialValue
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import format_number
 
@@ -19,18 +20,20 @@ LARGEST_STEP = 2**53  # steps travel as float64
 
 
 def to_scalar(key: str, value: Any) -> Any:
-    """Return an int or a float; or, for a tensor on an accelerator, a copy to read later."""
+    """Return an int or a float; or, for an accelerator's tensor or a partial DTensor, what to read later."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        # Reading a DTensor whole is a collective. A plain tensor is spared the walk over its bases.
-        if type(value) is not torch.Tensor and is_dtensor(value):
-            value = value.detach().to_local()
         if value.numel() != 1:
             raise _too_many(key, value)
         if value.is_complex() or value.is_meta:
             raise UsageError(
                 f"Cannot log {key!r}: this {value.dtype} tensor on {value.device} has no real value."
             )
+        # A plain tensor is spared the walk over its bases.
+        if type(value) is not torch.Tensor and is_dtensor(value):
+            if not all(each.is_replicate() for each in value.placements):
+                return PartialValue(key, value)
+            value = value.detach().to_local()
         if not value.is_cpu and not value.is_mps:  # Metal cannot be used from a second thread
             return _copy_on_device(value)
         value = value.item()
@@ -96,11 +99,18 @@ def on_device(value: Any) -> bool:
 
 
 def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
-    """Replace each accelerator tensor by its number, with one transfer a device and dtype."""
+    """Replace each accelerator tensor by its number, with one transfer a device and dtype.
+
+    A partial DTensor is replaced by its whole, or else removed.
+    """
     places: dict[tuple[Any, Any], list[tuple[dict[str, Any], str]]] = {}
     for row in rows:
-        for key, value in row.items():
-            if on_device(value):
+        for key, value in list(row.items()):
+            if type(value) is PartialValue:
+                row[key] = value.whole()
+                if row[key] is None:
+                    del row[key]
+            elif on_device(value):
                 places.setdefault((value.device, value.dtype), []).append((row, key))
     for group in places.values():
         copies = [row[key] for row, key in group]

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
+from ezpz_nb.compat.abilities import torch_version
 from tests.metrics.helpers import eventually, picture_in
 
 FRAME = "get_ipython().run_line_magic('ezpz_metrics', {!r})"
@@ -44,12 +46,11 @@ def test_the_plotting_library_is_sent_once_and_never_to_a_runner_with_no_browser
     source = "%%distributed\nezpz.log(x=1)"
     nb.run(source)
     assert 0 < sum(sizes(nb.run(source))) < 5000
-    execute = nb.client.execute
-    nb.client.execute = lambda code, **options: execute(code, **{**options, "allow_stdin": False})
+    nb.allow_stdin = False
     try:
         cell = nb.run(source)
     finally:
-        del nb.client.execute
+        nb.allow_stdin = True
     assert not sizes(cell) and len(cell.data("text/html")) == 1
 
 
@@ -168,3 +169,48 @@ def test_a_terminal_gets_text_and_a_dead_rank_costs_only_its_last_rows(tmp_path)
     shown = subprocess.run(command, capture_output=True, text=True, timeout=100, env=env).stdout
     assert "loss  -1  █▇" in shown and "rank 1 dead" in shown and "<" not in shown, shown
     assert "rows [10, 9]" in shown
+
+
+def test_ranks_line_up_with_no_step_although_one_also_validates(nb):
+    code = """for epoch in range(5):
+    for _ in range(3 if rank == 0 else 0): ezpz.log(val_loss=0.5)
+    for i in range(10): ezpz.log(loss=100.0 * epoch + i)"""
+    nb.run(f"%%distributed\n{code}")
+    nb.run("table = %ezpz_metrics")
+    assert nb.value("(int(table['loss/mean'].count()), float(table['loss/std'].max()))") == (50, 0)
+
+
+@pytest.mark.skipif(torch_version() < (2, 5), reason="DTensor is public from torch 2.5")
+def test_a_partial_dtensor_is_logged_whole_or_not_at_all(nb):
+    code = """from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+mesh = init_device_mesh("cpu", (2,))
+t, one = (distribute_tensor(each, mesh, [Shard(0)]) for each in (torch.arange(8.0), torch.tensor([7.0])))
+ezpz.history.partial._PATIENCE_SECONDS = 1
+history = ezpz.History()
+for scale in (1, 2):
+    x = scale * t
+    line = history.update({"sum": x.sum(), "mean": x.mean(), "max": x.max(), "norm": x.norm(), "one": one}, step=0)
+    if rank == 0: history.update({"alone": x.sum()})
+    total = torch.ones(1); dist.all_reduce(total); assert total == 2
+ezpz.history.partial._PATIENCE_SECONDS = 5
+print(line)"""
+    said = nb.run(f"%%distributed\n{code}").text
+    assert "[0-1] sum=56 mean=7 max=14 norm=23.66 one=7" in said and "'alone' is a partial DTensor" in said
+    nb.run("table = %ezpz_metrics --per-rank")
+    assert (
+        nb.value("table[['sum', 'mean', 'max', 'one']].values.tolist()")
+        == [[28, 3.5, 7, 7]] * 2 + [[56, 7, 14, 7]] * 2
+    )
+    assert nb.value("'alone' in table") is False
+    assert (
+        "shape (2,)"
+        in nb.fail("%distributed ezpz.log(two=distribute_tensor(torch.ones(2), mesh, [Shard(0)]))").error
+    )
+
+
+def test_each_ranks_own_history_keeps_its_config(nb):
+    nb.run("%distributed ezpz.History(name=f'trial-{rank}', config={'rate': rank + 1}).update({'loss': 1})")
+    nb.run("runs = %ezpz_metrics --list")
+    assert {("trial-0", 1), ("trial-1", 2)} <= {
+        *nb.value("[*zip(runs['name'], runs['rate'].fillna(0).tolist())]")
+    }

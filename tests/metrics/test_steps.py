@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import ezpz_nb as ezpz
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
 from ezpz_nb.history.pipeline.live_run import Run, RunOptions
+from ezpz_nb.history.steps import Steps
 from ezpz_nb.history.storage.run_curves import make_snapshot
 from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views.series import read_series
@@ -96,7 +97,34 @@ def test_a_call_with_no_step_follows_steps_that_start_again():
         for step in range(4):
             history.update({"loss": 1.0}, step=step)
         history.update({"val": 2.0})
-    assert history.to_dataframe()["step"].tolist() == [0, 1, 2, 3, 4] * 3
+    assert history.to_dataframe()["step"].tolist() == [0, 1, 2, 3] * 3
+    assert history.to_dataframe().dropna(subset="val")["step"].tolist() == [3] * 3
+
+
+def steps_of(calls, key):
+    """A call is the names of its metrics, with its step if it has one."""
+    steps = Steps()
+    taken = [(names, steps.take(tuple(names.split()), given)) for names, given in calls]
+    return [step for names, step in taken if key in names.split()]
+
+
+OTHERS = st.lists(
+    st.tuples(st.sampled_from(["val", "val acc", "lr"]), st.none() | st.integers(0, 99)), max_size=6
+)
+
+
+@given(st.lists(OTHERS, min_size=1, max_size=8), st.sampled_from(["loss", "train/loss", "norm loss"]))
+def test_no_other_metric_moves_the_count_of_the_loss(between, own):
+    calls = [call for others in between for call in (*others, (own, None))]
+    assert steps_of(calls, own.split()[-1]) == list(range(len(between)))
+
+
+@pytest.mark.parametrize("main", ["loss", "reward"])
+def test_a_rare_metric_is_at_the_latest_step_of_the_main_one(main):
+    epoch = [(main, None), ("time", None)] * 10 + [("val", None)]
+    calls = [("val", None), *epoch * 3]
+    assert steps_of(calls, "val") == [0, 9, 19, 29]
+    assert steps_of(calls, main) == steps_of(calls, "time") == list(range(30))
 
 
 def test_the_loss_comes_first_and_gives_the_step():

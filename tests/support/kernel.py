@@ -72,9 +72,20 @@ class Kernel:
         self.cells = {}
         self.prompts = []
         self.answers = []
+        self.allow_stdin = True  # as in a browser; a runner such as nbclient does not allow it
 
-    def send(self, code, stop_on_error=False):
-        cell = Cell(self.client.execute(code, allow_stdin=True, stop_on_error=stop_on_error))
+    def send(self, code, stop_on_error=False, cell_id=None):
+        content = {
+            "code": code,
+            "silent": False,
+            "allow_stdin": self.allow_stdin,
+            "stop_on_error": stop_on_error,
+        }
+        request = self.client.session.msg(
+            "execute_request", content, metadata={"cellId": cell_id} if cell_id else {}
+        )
+        self.client.shell_channel.send(request)
+        cell = Cell(request["header"]["msg_id"])
         self.cells[cell.msg_id] = cell
         return cell
 

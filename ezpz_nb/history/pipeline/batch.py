@@ -24,6 +24,7 @@ class Batch:
     text: bytes  # the lines for the run's file: each rank formats its own, to spare rank 0
     series: dict[str, np.ndarray]  # by key, four rows: x on its own `Axis`, step, value, x in the run
     times: dict[str, tuple[float, float]]  # by key, when its first and last value were logged
+    config: Any = None  # in a rank's first batch, for a run that rank 0 has no History of
 
 
 @dataclass
@@ -61,7 +62,7 @@ def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: Axe
 
 def encode(batch: Batch) -> bytes:
     keys = [[key, table.shape[1], *batch.times[key]] for key, table in batch.series.items()]
-    head = json.dumps([batch.run, batch.name, batch.rank, keys]).encode("ascii")
+    head = json.dumps([batch.run, batch.name, batch.rank, keys, batch.config]).encode("ascii")
     return b"".join(
         [head, b"\n", *(table.astype("<f8").tobytes() for table in batch.series.values()), batch.text]
     )
@@ -71,7 +72,7 @@ def decode(message: bytes) -> Batch:
     """The store takes writes from anyone, so a message is plain data. Raises ValueError if it is not ours."""
     try:
         offset = message.index(b"\n") + 1
-        run, name, rank, keys = json.loads(message[:offset])
+        run, name, rank, keys, config = json.loads(message[:offset])
         series, times = {}, {}
         for key, count, first, last in keys:
             if count < 1:
@@ -80,7 +81,7 @@ def decode(message: bytes) -> Batch:
             times[str(key)] = (float(first), float(last))
             offset += 32 * count
         return Batch(
-            str(run), None if name is None else str(name), int(rank), message[offset:], series, times
+            str(run), None if name is None else str(name), int(rank), message[offset:], series, times, config
         )
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from error

@@ -32,7 +32,7 @@ def _runs_folder() -> Path:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Only rank 0's own count: where a file goes never comes from the store."""
+    """Rank 0's. Another rank can give only a config: where a file goes never comes from the store."""
 
     keys: tuple[str, ...] = ()
     path: Path | None = None
@@ -71,6 +71,8 @@ class Run(RunCurves):
         self._folder: Path | None = None  # chosen once, however often writing in it fails
 
     def add(self, batch: Batch) -> None:
+        if not self.claimed and self.options.config is None:
+            self.options = replace(self.options, config=batch.config)
         if len(self.unwritten) < _UNWRITTEN_LIMIT:
             self.unwritten += batch.text
         else:

@@ -107,6 +107,7 @@ class Service:
         if self.rank == 0 or (not shared and options.path is not None):
             run = self.gatherer.open(key, name, self.world_size if shared else 1, options)
         stream = Stream(key, name, self.rank, shared, run)
+        stream.config = options.config
         stream.keeps_rows = self.publish is None or site != DEFAULT_SITE  # nobody could ask for those
         return self.serve(stream)
 
@@ -221,8 +222,12 @@ class Service:
                 for stream, rows in by_stream.items():
                     if self.has_device_values:
                         read_device_values(metrics for _, _, metrics in rows)
-                    stream.axes = stream.axes or Axes()
+                        if not (rows := [row for row in rows if row[2]]):
+                            continue
+                    is_first, stream.axes = stream.axes is None, stream.axes or Axes()
                     batch = make_batch(stream.key, stream.name, self.rank, rows, stream.axes)
+                    if is_first:
+                        batch = replace(batch, config=stream.config)
                     if stream.resuming:
                         batch = self._resume(stream, batch, rows[0])
                     if stream.run is not None:

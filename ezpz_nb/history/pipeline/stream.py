@@ -26,6 +26,7 @@ class Stream:
         self.run = run
         self.opened = time.monotonic()
         self.keeps_rows = True
+        self.config: Any = None
         self.resuming = False  # it comes from a snapshot, and has packed no row yet
         self.own_sinks: list[Any] = []  # which then take over from the run's
         self.axes: Axes | None = None  # made with the first batch, which is when NumPy loads
@@ -49,7 +50,7 @@ class Stream:
             return None
         name = f"{self.name}-rank{self.rank}" if self.name else f"rank{self.rank}"
         folder = runfile.new_run_folder(runfile.RUNS_FOLDER, name)
-        path = runfile.create(folder / runfile.FILE_NAME, runfile.make_header(name, world_size, None))
+        path = runfile.create(folder / runfile.FILE_NAME, runfile.make_header(name, world_size, self.config))
         for chunk in self._chunks():
             runfile.append(path, b"".join(chunk))
         return path
