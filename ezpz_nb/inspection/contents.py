@@ -7,18 +7,32 @@ import copyreg
 import functools
 import gc
 import random
+import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from ezpz_nb.compat.spellings import COMPILED_CALL, FORWARD_HOOKS, FSDP_ATTRIBUTES, FSDP_REGISTRY
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.holdings import Held, Holdings, groups_of, innermost, is_a, is_model, is_optimizer
+from ezpz_nb.inspection.holdings import (
+    OF_EVERY_MODULE,
+    Held,
+    Holdings,
+    groups_of,
+    innermost,
+    is_a,
+    is_model,
+    is_optimizer,
+)
+from ezpz_nb.system.imports import is_users
 from ezpz_nb.training.names import has_attributes
+from ezpz_nb.transfer.shards import Flattened
 
 SCALARS: tuple[Any, ...] = (bool, int, float, complex, str, bytes, bytearray, type(None), range, type(...))
 SEQUENCES = (list, tuple, collections.deque)
@@ -31,6 +45,7 @@ _SPELLED = (
 _DEEPEST = 16
 _MOST_PARTS = 32
 _WORD = 8
+_CACHED_HASH = re.compile(r"_(\w+_)?hash")
 
 
 class _Plain:
@@ -95,9 +110,14 @@ class Contents:
         """Return digests, by the name of a part if it has a few that are worth naming."""
         self._known[id(value)] = (value, "itself")
         if is_a(value, torch.Tensor):
-            return {"": self._tensor(Held("", self._holdings.layouts.behind(value)))}
+            held = Held("", self._holdings.layouts.behind(value))
+            return {
+                "": self._tensor(held),
+                "requires_grad": str(_trains(held)),
+                **self._extras([held], depth),
+            }
         if is_model(value):
-            return self._model(value)
+            return self._model(value, depth)
         if is_optimizer(value):
             return self._optimizer(value, depth)
         if is_a(value, dict) or is_a(value, types.MappingProxyType):
@@ -108,11 +128,18 @@ class Contents:
             found = {"": whole}
             if not is_a(value, _CONTAINERS):  # a subclass of one may have attributes as well
                 return found
+        elif (settings := _settings_of(value)) is not None:
+            found = {name: self.digest(each, depth) for name, each in settings.items()}
+            return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
         else:
-            found = {}
             if not is_transparent(type(value)):
                 self.unread = self.unread or f"a {type(value).__name__} cannot be compared"
-        found.update({name: self.digest(each, depth) for name, each in attributes(value).items()})
+            found = {name: self.digest(each, depth) for name, each in _class_data(type(value)).items()}
+        # Each process hashes text differently, so a cached hash says nothing of the value.
+        own = {
+            name: each for name, each in attributes(value).items() if not _CACHED_HASH.fullmatch(str(name))
+        }
+        found.update({name: self.digest(each, depth) for name, each in own.items()})
         return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
 
     def digest(self, value: Any, depth: int) -> str:
@@ -138,7 +165,11 @@ class Contents:
         if is_table(value):
             self._count(value, int(np.sum(value.memory_usage())))
             rows = sys.modules["pandas"].util.hash_pandas_object(value).to_numpy()
-            return digest_of(xxhash.xxh3_64_hexdigest(rows), list(map(str, getattr(value, "columns", ()))))
+            return digest_of(
+                xxhash.xxh3_64_hexdigest(rows),
+                list(map(str, getattr(value, "columns", ()))),
+                str(value.dtypes),
+            )
         if (inside := _inside(value)) is None:
             return None
         sizes, self.sizes = self.sizes, {}  # what stands for it is not its memory
@@ -164,20 +195,47 @@ class Contents:
             summary.update(chunk.tobytes())  # type: ignore[attr-defined]
         return digest_of(array.shape, str(array.dtype), summary.hexdigest())
 
-    def _model(self, model: Any) -> dict[str, str]:
+    def _model(self, model: Any, depth: int) -> dict[str, str]:
         tensors, modules = self._holdings.of_model(model), list(self._holdings.modules(model))
         found = {
             f"{role}s": self._tensors(held for held in tensors if held.role == role)
             for role in ("parameter", "buffer")
         }
-        if all(stage is None for *_, stage in modules):
-            found["layers"] = digest_of([(path, type(each).__name__) for path, each, _ in modules])
-            unwrapped = {path: each for path, each, _ in modules}  # a wrapper knows its rank
-            found["settings"] = digest_of(
-                [_numbers(vars(each), but="training") for each in unwrapped.values()]
-            )
-            found["training mode"] = digest_of([vars(each).get("training") for _, each, _ in modules])
-        return found
+        if any(stage is not None for *_, stage in modules):
+            return found
+        # An attribute may refer to a layer or a parameter, which are compared in their own right.
+        for name, each in [*((held.name, held.source) for held in tensors), *(each[:2] for each in modules)]:
+            self._known.setdefault(id(each), (each, name))
+        unwrapped = {path: each for path, each, _ in modules}  # a wrapper knows its rank
+        return {
+            **found,
+            "layers": digest_of([(path, type(each).__name__) for path, each, _ in modules]),
+            "requires_grad": digest_of([_trains(held) for held in tensors]),
+            "settings": digest_of([self._settings(each, depth) for each in unwrapped.values()]),
+            "hooks": digest_of([_hooks(each) for each in unwrapped.values()]),
+            "training mode": digest_of([vars(each).get("training") for _, each, _ in modules]),
+            **self._extras(tensors, depth),
+        }
+
+    def _settings(self, module: Any, depth: int) -> list[tuple[str, str]]:
+        """A layer's own attributes, such as a convolution's stride or a quantised weight."""
+        found = {}
+        for name, value in {**_class_data(type(module)), **vars(module)}.items():
+            if name in OF_EVERY_MODULE or name.startswith((COMPILED_CALL, FSDP_ATTRIBUTES, FSDP_REGISTRY)):
+                continue
+            if not name.startswith("_") or _is_data(value, self._known):
+                found[name] = self.digest(value, depth)
+            else:  # such as a trainer, which knows its rank and leads to much else
+                self.unread = self.unread or f"{type(module).__name__}.{name} was not compared"
+        return sorted(found.items())
+
+    def _extras(self, tensors: list[Held], depth: int) -> dict[str, str]:
+        """What has been set on whole tensors, such as the scales of quantised ones."""
+        whole = (
+            held.source for held in tensors if is_a(held.source, torch.Tensor) and not held.value().placement
+        )
+        found = [{name: each for name, each in vars(tensor).items() if name[:1] != "_"} for tensor in whole]
+        return {"attributes": self.digest(found, depth)} if any(found) else {}
 
     def _optimizer(self, optimizer: Any, depth: int) -> dict[str, str]:
         holdings = self._holdings
@@ -192,7 +250,11 @@ class Contents:
             self.shards.append((own, ""))
             self._tensors(state, apart=True)
             return found
-        counts = sorted(_numbers(each) for each in innermost(optimizer).state.values() if type(each) is dict)
+        entries = (each for each in innermost(optimizer).state.values() if type(each) is dict)
+        others = (
+            {key: value for key, value in each.items() if not is_a(value, torch.Tensor)} for each in entries
+        )
+        counts = sorted(self.digest(each, depth) for each in others if each)
         return {**found, "state": digest_of(self._tensors(state, named=False), counts)}
 
     def _tensors(self, tensors: Iterable[Held], apart: bool = False, named: bool = True) -> str:
@@ -201,7 +263,7 @@ class Contents:
 
     def _tensor(self, held: Held, apart: bool = False) -> str:
         shard = held.value()
-        local, outline = shard.local, (shard.shape, str(shard.local.dtype))
+        local, outline = shard.local, (tuple(map(str, shard.shape)), str(shard.local.dtype))
         self.devices.add(str(local.device))
         self.sizes[reading.place_of(local)] = reading.size_of(local)
         values = ""
@@ -222,12 +284,57 @@ class Contents:
         self._known.setdefault(id(value), (value, ""))
 
 
-def _numbers(entries: dict[Any, Any], but: str = "") -> str:
-    """Spell the public entries that are plain values, such as a dropout's rate."""
-    public = {
-        key: each for key, each in entries.items() if type(key) is str and key[:1] != "_" and key != but
+def _trains(held: Held) -> bool:
+    return bool(
+        held.source.share.trained.requires_grad
+        if type(held.source) is Flattened
+        else held.source.requires_grad
+    )
+
+
+def _hooks(module: Any) -> list[str]:
+    """By name, since a wrapper's hooks hold its rank."""
+    hooks = (hook for name in FORWARD_HOOKS for hook in vars(module).get(name, {}).values())
+    return [hook.__qualname__ if type(hook) is types.FunctionType else type(hook).__name__ for hook in hooks]
+
+
+def _is_data(value: Any, known: Container[int], depth: int = 3) -> bool:
+    """Whether it consists of plain values, tensors and code."""
+    if type(value) in (list, tuple, set, frozenset, dict, collections.OrderedDict):
+        items = value.values() if is_a(value, dict) else value
+        return depth > 0 and all(_is_data(each, known, depth - 1) for each in items)
+    kinds = (torch.Tensor, np.ndarray, torch.ScriptObject, types.FunctionType, type, weakref.ref)
+    return id(value) in known or is_a(value, kinds) or spelled(value) is not None
+
+
+def _class_data(kind: type) -> dict[str, Any]:
+    """The values that the user's own classes set in their bodies, or have been given since."""
+    own = (
+        base for base in reversed(kind.__mro__) if is_users(sys.modules.get(vars(base).get("__module__", "")))
+    )
+    return {
+        name: each
+        for base in own
+        for name, each in vars(base).items()
+        if not name.startswith("_") and not hasattr(type(each), "__get__")
     }
-    return repr(sorted((key, text) for key, each in public.items() if (text := spelled(each))))
+
+
+def _settings_of(value: Any) -> dict[str, Any] | None:
+    """The named parts of a class or a module, either of which may serve as a config."""
+    if is_a(value, type):
+        members = {name: each for base in reversed(value.__mro__) for name, each in vars(base).items()}
+        plain = {
+            name: each for name, each in members.items() if name[:1] != "_" and spelled(each) is not None
+        }
+        own = vars(value) if vars(value).get("__module__") == "__main__" else {}
+        code = {name: each for name, each in own.items() if _inside(each) is not None}
+        return {"": value.__qualname__, **plain, **code, **_class_data(value)}
+    if not is_a(value, types.ModuleType):
+        return None
+    own = vars(value) if is_users(value) and vars(value).get("__name__") != "__main__" else {}
+    data = {name: each for name, each in own.items() if name[:1] != "_" and not is_a(each, types.ModuleType)}
+    return {"": vars(value).get("__name__"), **data}
 
 
 def is_table(value: Any) -> bool:
@@ -253,16 +360,12 @@ def _inside(value: Any) -> Any:
         return value.func, value.args, value.keywords
     if kind is property:
         return [value.fget]
-    if issubclass(kind, type):
-        own = vars(value) if vars(value).get("__module__") == "__main__" else {}
-        members = {name: each for name, each in own.items() if _inside(each) or not name.startswith("_")}
-        return value.__qualname__, {
-            k: v for k, v in members.items() if type(v) is not types.MemberDescriptorType
-        }
+    if kind is torch.ScriptObject:  # as the weights of a quantised layer are
+        return [value.__getstate__()]
+    if kind is weakref.ref:
+        return [value()]
     if kind is types.BuiltinFunctionType:
         return value.__name__, value.__self__
-    if issubclass(kind, types.ModuleType):
-        return [vars(value).get("__name__")]
     if kind is slice:
         return value.start, value.stop, value.step
     if kind is torch.Generator:

@@ -19,6 +19,8 @@ from ezpz_nb.training import names, parts
 from ezpz_nb.training.registry import registry
 from ezpz_nb.transfer.shards import Flattened, Layouts, Shard, shard_of
 
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))  # the attributes that its constructor sets
+
 
 @dataclass(frozen=True)
 class Held:
@@ -50,7 +52,8 @@ def is_a(value: Any, kind: Any) -> bool:
 
 
 def is_model(value: Any) -> bool:
-    return (is_a(value, nn.Module) and "training" in vars(value)) or _is_stage(value) or _is_schedule(value)
+    is_built = is_a(value, nn.Module) and not OF_EVERY_MODULE.isdisjoint(vars(value))
+    return is_built or _is_stage(value) or _is_schedule(value)
 
 
 def is_optimizer(value: Any) -> bool:

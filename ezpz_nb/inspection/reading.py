@@ -62,6 +62,8 @@ def _values(tensor: Any) -> list[torch.Tensor]:
     """Plain tensors, of which the first has the values."""
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         tensor = tensor.wait()
+    if tensor.is_nested:
+        raise Unreadable("the values of a nested tensor cannot be read")
     if tensor.is_meta or not has_memory(tensor):
         raise Unreadable("it has no values here")
     if tensor.layout != torch.strided:

@@ -93,7 +93,8 @@ class Summariser:
         holdings = self._holdings
         if is_a(value, torch.Tensor):
             shard = shard_of(holdings.layouts.behind(value))
-            return shard.shape, " ".join(filter(None, [str(shard.local.dtype)[6:], shard.placement]))
+            shape = shard.shape if all(type(each) is int for each in shard.shape) else None  # it is ragged
+            return shape, " ".join(filter(None, [str(shard.local.dtype)[6:], shard.placement]))
         if is_model(value) or is_optimizer(value):
             held = holdings.of_model(value) if is_model(value) else holdings.trained_by(value)
             parameters = {id(each.source): each for each in held if each.role == "parameter"}

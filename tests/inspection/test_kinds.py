@@ -145,6 +145,11 @@ def test_what_is_left_after_a_death_is_shown_and_pulled(four):
     kinds = "for kind in ('hybrid', 'fsdp1', 'fsdp2+tp'): spread(kind); globals()[kind[:5]] = model"
     on_ranks(four, kinds)
     dies = "import os; fsdp2[2].register_forward_pre_hook(lambda *_: os._exit(1) if rank == 1 else None, prepend=True)"
+    sharding = "torch.distributed.tensor"
+    on_ranks(
+        four,
+        f"counts = {sharding}.distribute_tensor(torch.arange(8), {sharding}.init_device_mesh('cpu', (4,)), [{sharding}.Shard(0)])",
+    )
     fails_on_ranks(four, f"{dies}; fsdp2(x)")  # the others are in mid-step, with some parameters gathered
     assert four.run("%ezpz_pull hybri").text == ""  # rank 3 has the same shards
     assert four.value("all(map(torch.equal, hybri.parameters(), plain.parameters()))")
@@ -159,3 +164,4 @@ def test_what_is_left_after_a_death_is_shown_and_pulled(four):
     assert "missing: [8:12, 0:5]" in four.run("view = %ezpz_inspect fsdp2\nview").text
     assert four.value("bool(view.table.norm.isna()[0])")
     assert "not every rank can help" in four.fail("%ezpz_pull fsdp2[0].weight.sum() as total").error
+    assert "int64 has no NaN" in four.fail("%ezpz_pull counts").error

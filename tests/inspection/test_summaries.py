@@ -9,7 +9,9 @@ import html.parser
 import itertools
 import json
 import math
+import os
 import pathlib
+import sys
 import types
 
 import numpy as np
@@ -367,3 +369,66 @@ def test_an_expression_is_parted_from_its_name_and_flags(line, expression, rest)
 def test_automatic_mode_takes_only_the_new_name_for_the_notebooks():
     pieces = plan_cell("%ezpz_pull model.weight as w\nmodel.train()\n%ezpz_whos\nprint(w)").pieces
     assert [each.place for each in pieces] == ["notebook", "ranks", "notebook", "notebook"]
+
+
+def set_on(value, **attributes):
+    for name, each in attributes.items():
+        setattr(value, name, each)
+    return value
+
+
+def hooked(module, rank):
+    if rank:
+        module.register_forward_hook(lambda *_: None)
+    return module
+
+
+def imported(name, source):
+    """A module of the user's own, and not of the notebook."""
+    module = sys.modules[name] = set_on(types.ModuleType(name), __file__=f"/project/{name}.py")
+    exec(source, vars(module))
+    return module
+
+
+def quantized(rank):
+    torch.manual_seed(rank)
+    return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+
+
+BY_RANK = {
+    "stride": lambda rank: torch.nn.Conv2d(1, 1, 3, stride=1 + rank),
+    "frozen": lambda rank: torch.nn.Linear(2, 2).requires_grad_(rank == 0),
+    "tensor that trains": lambda rank: torch.ones(2, requires_grad=rank == 0),
+    "quantised": quantized,
+    "mask that is no buffer": lambda rank: set_on(torch.nn.ReLU(), mask=torch.full([2], rank)),
+    "private setting": lambda rank: set_on(torch.nn.LSTM(2, 2), _sizes=[rank]),
+    "config of a model": lambda rank: set_on(torch.nn.ReLU(), config=types.SimpleNamespace(a={"b": rank})),
+    "activation": lambda rank: torch.nn.TransformerEncoderLayer(2, 1, 2, activation=("relu", "gelu")[rank]),
+    "compiled": lambda rank: torch.compile(torch.nn.Dropout(rank / 2)),
+    "cached hash": lambda rank: types.SimpleNamespace(size=rank, _hash=os.urandom(4)),
+    "hook": lambda rank: hooked(torch.nn.ReLU(), rank),
+    "scale of a weight": lambda rank: set_on(torch.ones(2), scale=rank),
+    "imported class": lambda rank: imported("my_config", f"class Config: lr = [{rank}]").Config,
+    "its instance": lambda rank: imported("my_config", f"class Config: lr = [{rank}]").Config(),
+    "its subclass": lambda rank: imported("my_config", f"class A: lr = {rank}\nclass B(A): pass").B,
+    "imported module": lambda rank: imported("my_config", f"import os\nlr = {rank}"),
+    "dtype of a table": lambda rank: pd.Series([1], dtype=("int32", "int64")[rank]),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", BY_RANK)
+def test_same_is_said_only_of_what_is_the_same(kind):
+    def make(rank):
+        torch.manual_seed(0)
+        return BY_RANK[kind](rank)
+
+    assert compared(make(1), make(1)).across_ranks == "same"
+    assert compared(make(0), make(1)).across_ranks == "differs"
+
+
+def test_a_part_of_a_model_that_is_not_compared_is_named():
+    variable = compared(
+        *(set_on(torch.nn.ReLU(), _owner=types.SimpleNamespace(rank=rank)) for rank in (0, 1))
+    )
+    assert variable.across_ranks == "not compared" and "ReLU._owner" in variable.note
