@@ -34,7 +34,7 @@ def nb(shared_kernel):
     shared_kernel.cells.clear()
     shared_kernel.prompts.clear()
     if not shared_kernel.run("%ezpz_cluster start -n 2", check=False).ok:
-        shared_kernel.run("%ezpz_cluster restart -n 2")
+        shared_kernel.run("%ezpz_cluster restart --reset-flags -n 2")
     return shared_kernel
 
 

@@ -38,7 +38,9 @@ class StandIns:
 
     def start(self) -> float:
         flags = f"-n {self.size} --device cpu --launcher {shlex.quote(str(self._launcher))}"
-        return self._shows(f"%ezpz_cluster restart {flags}", f"Cluster ready: {self.size} ranks")
+        return self._shows(
+            f"%ezpz_cluster restart --reset-flags {flags}", f"Cluster ready: {self.size} ranks"
+        )
 
     def cell(self) -> float:
         return self._shows("%distributed print('hello')", f"[0-{self.size - 1}] hello")

@@ -89,4 +89,4 @@ def survey(cell: int, size: int, raised: bool, compare: list[str]) -> dict[str, 
         }
 
     parts = {f"{GROUP}|{role}": part(f"{GROUP}|{role}", role) for role in ("model", "optimizer")}
-    return {"cell": cell, "raised": raised, "mid_iteration": False, "parts": parts}
+    return {"cell": cell, "raised": raised, "mid_iteration": False, "parts": parts, "loaders": {}}

@@ -306,7 +306,7 @@ export class Link {
       [this._found, this.report] = understood ? ['loaded', answer] : ['other-version', null];
     }
     if (answer !== 'silent') {
-      this._holdVariables(this.report?.variables);
+      this._holdVariables(this.report?.variables ?? null);
     }
     window.clearTimeout(this._timer);
     if (this._watched && (this.silent || this.report)) {

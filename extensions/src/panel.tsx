@@ -29,9 +29,10 @@ async function askAboutVariables(link: Link, action: Action): Promise<'keep' | '
       ]
     : [Dialog.warnButton({ label })];
   const job = link.report?.job && !canKeep ? ' Their job is given back.' : '';
+  const goingBack = link.report?.going_back && canKeep ? ` ${link.report.going_back}` : '';
   const { button } = await showDialog({
     title: `${canKeep ? 'Restart' : 'Shut down'} the ranks of ${link.notebook.title.label}?`,
-    body: `${cell}${variables} ${fate}. The notebook's own variables stay.${job}`,
+    body: `${cell}${variables} ${fate}. The notebook's own variables stay.${job}${goingBack}`,
     buttons: [Dialog.cancelButton(), ...choices],
     defaultButton: canKeep ? 2 : 0
   });

@@ -101,16 +101,17 @@ export interface Report {
   pending: Action | null;
   notice: Notice | null;
   refusal: string | null;
-  // A kernel with release 0.1.0 sends none of these.
-  automatic?: boolean;
-  places?: (string | null)[];
+  automatic: boolean;
+  places: (string | null)[];
   /** The flags, if the panel started these ranks. */
-  started_with?: string | null;
-  kept?: Kept[];
+  started_with: string | null;
+  kept: Kept[];
   /** How the job stands that was submitted for the ranks. */
-  job?: string;
-  /** Null without ranks, and absent if the kernel's release cannot list variables. */
-  variables?: { pending: boolean; error: string | null; taken: Taken | null; list?: VariableList } | null;
+  job: string;
+  /** After a death: how far back a restart that keeps the variables may have to go. */
+  going_back: string;
+  /** Null without ranks. */
+  variables: { pending: boolean; error: string | null; taken: Taken | null; list?: VariableList } | null;
 }
 
 /** Ask on the control channel, which answers during a busy cell. A kernel without ezpz_nb is 'absent'. */

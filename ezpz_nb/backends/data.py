@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -81,14 +82,12 @@ class ShardedLoader(DataLoader):
         self._faults, self._noted = 0, world.count_faults()
         super().__init__(dataset, sampler=self._share, **loader_options)
         Positions().add(self)
-        world.watch_faults(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         DataLoader.__init__(self, state["dataset"])  # supplies what a pickle leaves out, such as the iterator
         vars(self).update(state)
         self._go_to(self._position())
         self._positions.add(self, self._number)
-        world.watch_faults(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. If that is the pass that was saved half done, it still goes on."""
@@ -96,9 +95,8 @@ class ShardedLoader(DataLoader):
         if self._rest is None or self._rest[0] != epoch:
             self._epoch, self._rest = epoch, None
 
-    def after_fault(self) -> None:
-        """A failed cell may leave some ranks a pass ahead, so all go on from an order that none has used."""
-        self._positions.take(self)
+    def _start_afresh(self) -> None:
+        """A fault has left the ranks at different places, so all go on from an order that none has used."""
         self._faults += max(1, world.count_faults() - self._noted)  # one from an older snapshot catches up
         self._noted = world.count_faults()
         self._epoch = self._faults * _EPOCHS_APART
@@ -184,7 +182,7 @@ class Positions:
         self._made, self._loaded = made, dict(loaded or {})
         self._loaders: weakref.WeakValueDictionary[int, ShardedLoader] = weakref.WeakValueDictionary()
         self._reported = False
-        world.watch_faults(self)
+        world.watch_loaders(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Positions, (self._made, self._loaded)  # loaders add themselves as they are unpickled
@@ -216,8 +214,14 @@ class Positions:
             for each in self._loaders.values()
         )
 
-    def after_fault(self) -> None:
-        self._loaded = {}  # some ranks may have taken theirs
+    def describe(self) -> dict[str, str]:
+        return {repr(name): json.dumps(position) for name, position in self.state_dict().items()}
+
+    def after_fault(self, agreed: Collection[str]) -> None:
+        self._loaded = {name: position for name, position in self._loaded.items() if repr(name) in agreed}
+        for loader in list(self._loaders.values()):
+            if repr(self._name(loader)) not in agreed:
+                loader._start_afresh()
 
     def take(self, loader: ShardedLoader) -> dict[str, Any] | None:
         return self._loaded.pop(self._name(loader), None) if self._loaded else None

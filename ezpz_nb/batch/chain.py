@@ -43,7 +43,8 @@ def reason_to_stop(
     if cause == TIME_LIMIT and has_progressed is False:
         return "failed", (
             f"{last.job} used all its time and left no new snapshot, so another would get no further. "
-            "Call ezpz.log on every rank in the long cell, split the cell, or ask for more --time."
+            "Call ezpz.log on every rank in the long cell, split the cell, or ask for more --time. "
+            "A snapshot does not count if a variable with tensors could not be saved in it."
         )
     if not has_progressed and cause is None and [leg.outcome for leg in legs[-2:]] == ["rank died"] * 2:
         return "failed", f"A rank died in two jobs in a row, so no more are run. {last.message}"

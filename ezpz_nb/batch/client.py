@@ -78,7 +78,9 @@ class Client(NotebookClient):
         """Join text as it comes, since a night's worth would be a million outputs."""
         added = super().output(outs, msg, display_id, cell_index)
         if added and added.output_type == "stream" and len(outs) > 1 and outs[-2].get("name") == added.name:
-            done, newline, line = outs[-2].text.rpartition("\n")
-            outs[-2].text = done + newline + _OVERWRITTEN.sub("", line + outs.pop().text)
-            return outs[-1]
+            outs.pop()
+            earlier = outs[-1]
+            done, newline, line = earlier.text.rpartition("\n")
+            earlier.text = done + newline + _OVERWRITTEN.sub("", line + added.text)
+            return earlier
         return added

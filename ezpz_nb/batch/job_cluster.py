@@ -16,6 +16,7 @@ from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.snapshots.autosave import JOB_END
+from ezpz_nb.notebook.snapshots.lineage import latest_of
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
@@ -35,27 +36,41 @@ class JobCluster(NotebookCluster):
         self.cell = 0  # the number in the running one's prompt
         self._submission = submission
         self._lineage.parent = submission.snapshots
-        self._has_started = False
+        self._lineage.notebook = {"path": submission.output, "kernel": None}
+        self._asked: Settings | None = None  # by the notebook, once it has started ranks
+        self._final: Snapshot | None = None  # of the latest ranks, as the notebook left them
+
+    def flags(self) -> Settings:
+        return self._asked or Settings(LaunchOptions())
 
     def start_with(self, settings: Settings) -> None:
-        self._has_started = True
+        self._asked = settings
         super().start_with(self._fitted(settings))
 
     def restart_with(self, settings: Settings | None, keep_variables: bool = False) -> None:
-        if settings is None and not self._has_started:
-            settings = Settings(LaunchOptions())
-        self._has_started = True
-        super().restart_with(settings and self._fitted(settings), keep_variables)
+        asked = settings or self.flags()
+        is_new = settings is not None or self._asked is None
+        super().restart_with(self._fitted(asked) if is_new else None, keep_variables)
+        self._asked = asked
+
+    def stop_and_say(self) -> None:
+        """Nobody is there to save the variables first, and most notebooks end with this."""
+        self._save_at_end("stop")
+        super().stop_and_say()
 
     def attach_here(self, name: str | None) -> None:
         raise UsageError("A submitted notebook has ranks of its own: write %ezpz_cluster start, not attach.")
 
     def restore(self, path: folders.Where | None = None) -> Snapshot:
-        """With no path, what this notebook saved comes before what any other has."""
+        """With no path, what this job saved comes before what the notebook saved before it was submitted."""
         if path is None:
-            saved = [each for each in self._own_snapshots() if each.reason == "save"]
-            path = saved[-1].path if saved else folders.find(None).path
+            saved = [each for each in self._lineage.listed() if each.reason in ("save", "stop")]
+            source = {"path": self._submission.source, "kernel": None}
+            path = (saved[-1] if saved else latest_of(source, folders.listed())).path
         return super().restore(path)
+
+    def snapshots(self) -> list[Snapshot]:
+        return folders.listed(*(each.path for each in self._lineage.listed()))
 
     def unreported_failure(self) -> None:
         """A background cell's error fails the job, and is not just mentioned."""
@@ -71,22 +86,22 @@ class JobCluster(NotebookCluster):
             self.wait()
 
     def leave_snapshot(self, has_failed: bool) -> None:
+        self._save_at_end("failure" if has_failed else JOB_END)
+
+    def _save_at_end(self, reason: str) -> None:
         ranks = self._coordinator.ranks
-        if ranks.state.phase != "running" or not (has_failed or self._settings.final_save):
+        if ranks.state.phase != "running" or ranks.state.activity == (0, 0):
+            return
+        self._final = None
+        if reason != "failure" and not self._settings.final_save:
             return
         try:
-            if ranks.state.in_cell:
-                self.interrupt()
-        except EzpzError:
-            pass  # a stuck rank can still be saved
-        try:
-            if ranks.state.activity == (0, 0):
-                return
-            reason = "failure" if has_failed else JOB_END
+            self._end_running_cell()
             snapshot, notes = self._lineage.take(self._repaired_ranks(), reason, None, None)
+            self._final = snapshot
         except (EzpzError, OSError) as error:
             note(f"No snapshot could be taken at the end. {error}")
-            if not (earlier := self._own_snapshots()):
+            if not (earlier := self._lineage.listed()):
                 return
             snapshot, notes = earlier[-1], []
         self._point_to(snapshot, notes)
@@ -97,15 +112,11 @@ class JobCluster(NotebookCluster):
         ranks = f"{snapshot.ranks} rank{'s' * (snapshot.ranks > 1)}"
         note(" ".join([f"To have the variables{step} back on {ranks}: {command}", *map(str.strip, notes)]))
 
-    def _own_snapshots(self) -> list[Snapshot]:
-        paths = {*self._submission.snapshots.glob("*/"), *self._lineage.paths}
-        return [each for each in folders.listed(*paths) if each.path in paths]
-
     def _take_back(self) -> bool:
         return False
 
     def _require_ranks(self) -> Ranks:
-        if not self._has_started:  # as when the side panel starts them
+        if self._asked is None:  # as when the side panel starts them
             self.start_with(Settings(LaunchOptions()))
         return super()._require_ranks()
 

@@ -6,8 +6,6 @@ import ast
 import contextlib
 import linecache
 import os
-import re
-import sysconfig
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,9 +14,9 @@ from types import FrameType
 from typing import Any
 
 import ezpz_nb
+from ezpz_nb.system.imports import is_library
 
-_NOT_THE_USERS = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(ezpz_nb.__file__) + os.sep)
-_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_OURS = os.path.dirname(ezpz_nb.__file__) + os.sep
 
 Key = tuple[str, int, str]  # a function, the line of a loop in it, and a variable
 _STEP: Key = ("", 0, "the logged step")
@@ -29,12 +27,7 @@ class Place:
     step: int
     counters: dict[Key, int] = field(default_factory=dict)  # outermost first
     passes: tuple[Key, ...] = ()  # loops over something that does not know how far they have come
-
-
-@dataclass(frozen=True)
-class Verdict:
-    starts_over: bool = False
-    text: str = ""  # what the user should know; nothing if all is well
+    inputs: tuple[int, ...] = ()  # the numbers from which those were made, as `step` in `data[step:]`
 
 
 def place_of(frame: FrameType | None, step: int) -> Place:
@@ -42,7 +35,7 @@ def place_of(frame: FrameType | None, step: int) -> Place:
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back
-    counters, passes = {}, []
+    counters, passes, inputs = {}, [], []
     for frame in reversed(frames):
         for loop in _loops_around(frame):
             names, where = {**frame.f_globals, **frame.f_locals}, (frame.f_code.co_name, loop.lineno)
@@ -54,14 +47,15 @@ def place_of(frame: FrameType | None, step: int) -> Place:
                 counted = _values(loop.target, names)
             found = {(*where, f"`{name}`"): int(value) for name, value in counted.items() if _is_count(value)}
             counters.update(found)
-            if not found and isinstance(loop, ast.For) and isinstance(loop.iter, (ast.Name, ast.Attribute)):
+            if not found and isinstance(loop, ast.For):
                 passes.append((*where, f"`{ast.unparse(loop.iter)}`"))
-    return Place(step, counters, tuple(passes))
+                inputs += [int(each) for each in _values(loop.iter, names).values() if _is_count(each)]
+    return Place(step, counters, tuple(passes), tuple(inputs))
 
 
 def _loops_around(frame: FrameType) -> list[ast.For | ast.While]:
     file = frame.f_code.co_filename
-    if file.startswith(_NOT_THE_USERS) or _INSTALLED.search(file):
+    if file.startswith(_OURS) or is_library(file):
         return []
     try:
         with warnings.catch_warnings():
@@ -105,30 +99,19 @@ def _keeps_its_place(value: Any) -> bool:
     return isinstance(value, (ShardedLoader, Iterator)) or is_stateful and not hasattr(value, "forward")
 
 
-def judge(first: Place, saved: Place, now: Place) -> Verdict:
-    """Compare the cell's first log ever, its snapshot, and its first log on that snapshot."""
+def what_is_repeated(first: Place, saved: Place, now: Place) -> str:
+    """Compare the cell's first log ever, its snapshot, and its first log on that. Empty if all is well."""
     began, then, again = ({**place.counters, _STEP: place.step} for place in (first, saved, now))
-    has_moved = False  # an outer loop has, and kept its place
-    for key in (key for key in then if key in again):
+    for key in (key for key in then if key in again and again[key] != then[key]):
         start = began.get(key, min(again[key], 0))
-        if again[key] == then[key]:
-            has_moved |= then[key] != start or key not in began
-            continue
-        if abs(again[key] - start) >= abs(then[key] - start):
-            break
-        change = f"{key[2]} is {again[key]}, and was {then[key]} in the snapshot"
-        if again[key] == start and not has_moved:
-            return Verdict(True, change)
-        return Verdict(False, f"{change}. Unless the cell loads a checkpoint, those steps are taken twice.")
-    else:
-        if again == then:
-            return Verdict(False, f"Step {now.step} is logged again, so it may have been taken twice.")
+        if abs(again[key] - start) < abs(then[key] - start):
+            return f"{key[2]} is {again[key]}, and was {then[key]} in the snapshot"
+        break  # it has moved on, so the loops inside it may begin again
+    if again == then:
+        return f"step {now.step} is logged again"
     if now.counters and now.counters == first.counters and not now.counters.keys() & saved.counters.keys():
-        return Verdict(True, f"it is in the loop of line {next(iter(now.counters))[1]} again")
-    if repeated := [key[2] for key in now.passes if key in saved.passes]:
-        return Verdict(
-            False,
-            f"The loop over {repeated[0]} begins its pass again, so batches are repeated. "
-            "A backend's loader(), or any with a state_dict, goes on from its batch.",
-        )
-    return Verdict()
+        return f"it is in the loop of line {next(iter(now.counters))[1]} again"
+    repeated = [key[2] for key in now.passes if key in saved.passes]
+    if repeated and now.inputs == saved.inputs:
+        return f"the loop over {repeated[0]} begins its pass again"
+    return ""

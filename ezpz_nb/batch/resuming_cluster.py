@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +27,7 @@ from ezpz_nb.notebook.output.target import current_output
 from ezpz_nb.notebook.ranks.client import Ranks
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.snapshots.autosave import AUTOSAVE, JOB_END
-from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.protocol.errors import CellError, EzpzError, UsageError
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
@@ -54,6 +53,7 @@ class ResumingCluster(JobCluster):
         self._marked: Ranks | None = None  # those that have a bookmark
         self._noted_runs: list[RunFile] = []
         self._saved_at, self._save_seconds = time.monotonic(), 0.0
+        self._refusal: EzpzError | None = None  # why this job's ranks are not where the earlier job's were
 
     def run(self, source: str, **options: Any) -> CellResult | None:
         def work() -> CellResult | None:
@@ -133,19 +133,29 @@ class ResumingCluster(JobCluster):
         super().finish()
 
     def leave_snapshot(self, has_failed: bool) -> None:
-        # A cell that started over has taken a step that it should not have.
-        is_spoilt = has_failed and getattr(getattr(sys, "last_value", None), "ename", "") == "StartedOver"
-        if self._point and (is_spoilt or not self._is_restored):
+        if self._point and (self._has_gone_astray() or not self._is_restored):
             self._point_to(folders.read(Path(self._point.snapshot)))
             return
         self._open, self._lineage.on_saved = Call(self.cell, "the end"), None
-        before = set(self._lineage.paths)
         super().leave_snapshot(has_failed)
         if not has_failed:
             self._journal.drop_results()
-            if final := self._lineage.paths - before:
+            if self._final and not self._final.lost_tensors:
                 with contextlib.suppress(OSError):
-                    self._prune(final)
+                    self._prune({self._final.path})
+
+    def _has_gone_astray(self) -> bool:
+        """Whether the restore was partial, or the cell that was cut off did not go on from where it was."""
+        latest = self._coordinator.latest
+        error = latest.cell.outcome if latest else None
+        if isinstance(error, CellError) and error.ename == "StartedOver":
+            self._refusal = self._refusal or error
+        return self._refusal is not None
+
+    def require_exact(self) -> None:
+        """Fail the job even if the notebook has caught the first error, or allowed it by a tag."""
+        if self._has_gone_astray() and self._refusal:
+            raise self._refusal
 
     def _fitted(self, settings: Settings) -> Settings:
         """Nothing warns of a failing node, and not every site of a pre-emption."""
@@ -179,6 +189,7 @@ class ResumingCluster(JobCluster):
         """Unless a call `waits` for a cell, no snapshot comes between it and its entry in the journal."""
         if self._open:  # one that another is made of
             return work()
+        self.require_exact()
         index = len(self._journal.calls)
         if (earlier := self._earlier_call()) and self._point:
             if not earlier.is_same(call):
@@ -228,7 +239,17 @@ class ResumingCluster(JobCluster):
         if self._is_restored or self._point is None:
             return
         snapshot = folders.read(Path(self._point.snapshot))
-        self._lineage.restore(self._require_ranks(), snapshot, current_output())
+        try:
+            if lacking := self._lineage.restore(
+                self._require_ranks(), snapshot, current_output()
+            ).not_restored:
+                raise UsageError(
+                    f"The job cannot go on without {exchange.listed(lacking)}, which could not be restored. "
+                    "Its snapshots are kept."
+                )
+        except UsageError as error:
+            self._refusal = error
+            raise
         self._is_restored, self._saved_at = True, time.monotonic()
         if self._point.cut is None:
             note(f"The notebook goes on with cell {self.cell}, from a snapshot taken before it.", RESTORED)
@@ -241,7 +262,7 @@ class ResumingCluster(JobCluster):
         state, least = ranks.state, min(_WORTH_SAVING_SECONDS, 60 * self._settings.autosave / 4)
         if state.phase != "running" or state.in_cell or state.activity == self._lineage.saved_at:
             return
-        if worked >= max(least, 10 * self._save_seconds):
+        if worked >= max(least, 10 * self._save_seconds) and not self._has_gone_astray():
             began = time.monotonic()
             try:
                 self._lineage.take(self._repaired_ranks(), AUTOSAVE, None, None)
@@ -254,6 +275,9 @@ class ResumingCluster(JobCluster):
         if snapshot.reason not in (AUTOSAVE, JOB_END):
             self._lineage.saved_at = None  # the user's own may be moved or replaced
             return
+        if self._has_gone_astray():  # it must not push out a good one, nor be taken for one
+            snapshot.remove()
+            return
         if point := self._point_at(snapshot):
             self._journal.add_point(point)
             self._saved_at = time.monotonic()
@@ -263,7 +287,7 @@ class ResumingCluster(JobCluster):
 
     def _prune(self, needed: set[Path]) -> None:
         """Remove the other snapshots that nobody asked for."""
-        for old in self._own_snapshots():
+        for old in self._lineage.listed():
             is_ours = old.path.parent == self._submission.snapshots and old.reason in (AUTOSAVE, JOB_END)
             if is_ours and old.path not in needed:
                 old.remove()
@@ -272,7 +296,8 @@ class ResumingCluster(JobCluster):
         """Return None unless it is certain which calls the snapshot holds."""
         state, calls = self._coordinator.ranks.state, list(self._journal.calls)
         index, number = self._latest_cell
-        if not self._is_restored or self._is_replacing or snapshot.after_fault or snapshot.stand_ins:
+        is_whole = not (snapshot.after_fault or snapshot.stand_ins or snapshot.lost_tensors)
+        if not self._is_restored or self._is_replacing or not is_whole:
             return None
         is_open = self._open is not None and index == len(calls) and state.last_cell == number
         if snapshot.in_cell:
@@ -280,4 +305,6 @@ class ResumingCluster(JobCluster):
             calls[-1] = replace(calls[-1], runs=list(self._runs.files.values()))  # it may log no more
             return ResumePoint(str(snapshot.path), calls, index)
         has_failed = state.faulted_in == state.last_cell and self._background is not None
-        return None if is_open or has_failed else ResumePoint(str(snapshot.path), calls, None)
+        # Restored from the middle of a cell that has yet to go on, the ranks are not between two cells.
+        is_cut_off = self._point is not None and self._point.cut == len(calls)
+        return None if is_open or has_failed or is_cut_off else ResumePoint(str(snapshot.path), calls, None)

@@ -97,6 +97,9 @@ class _Runner:
                 await client.async_execute_cell(self._cells[index], index)
                 if self._submission.requeue and self._cells[index].outputs:
                     self._write()  # before a snapshot can make the next job skip the cell
+            if self._earlier:
+                where = "going on from its snapshot"
+                await self._call("require_exact()")
             where = "a background cell"
             self._state, client.has_changed = f"{job} is waiting for {where}.", True
             await self._call("finish()")

@@ -55,7 +55,9 @@ def _set_up(folder: Path, log: int) -> Agent:
         os.environ.setdefault(name, value)
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     sys.argv = [""]  # so that argparse in a pasted script finds no flags of ours
-    sys.path[:] = settings["path"]
+    # The notebook's own path lacks what --env or %env has put into PYTHONPATH since its kernel started.
+    given = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    sys.path[:] = [*(entry for entry in given if entry not in settings["path"]), *settings["path"]]
 
     gc.disable()  # imports make no garbage, and collecting during them costs a tenth of start-up
     load_mpi_first(os.environ)
@@ -68,7 +70,7 @@ def _set_up(folder: Path, log: int) -> Agent:
 
     write_report(log, "loaded", os.getpid())
     dist.setup_torch(timeout=_COLLECTIVE_TIMEOUT_SECONDS, **settings["setup"])
-    world.hold()
+    world.hold(settings["key"])
     count = torch.ones(1, device=dist.get_placement().device)
     torch.distributed.all_reduce(count)
     if count.item() != settings["world_size"]:

@@ -25,6 +25,7 @@ from ezpz_nb.engine.connection import Connection
 from ezpz_nb.engine.execution import failures, introspection
 from ezpz_nb.engine.execution.backlog import Backlog
 from ezpz_nb.engine.execution.cells import CellRunner
+from ezpz_nb.engine.execution.following import Follower
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.prompts import Prompts
@@ -82,13 +83,16 @@ class Agent:
             hooks.install()
             updates.status.permit = self._permit_update
         self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor, lambda: self._pause.held)
+        self._follower = Follower(shell, settings["path"])
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
         updates.status.announce = self._pause.on_update
-        self._snapshots = snapshots = Snapshots(shell, standard, surveyor, self._pause)
+        self._snapshots = snapshots = Snapshots(
+            shell, standard, surveyor, self._pause, self._runner.aftermath
+        )
         looks = Looks(shell, standard, self._device, self._monitor.memory)
-        variables = Variables(shell.user_ns, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
+        variables = Variables(shell, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
         patches.install(shell, touch_torch=settings["recovery"])
         self._widgets = Widgets(place.rank, outbox.send_ahead)
@@ -135,7 +139,7 @@ class Agent:
             requests.Inspect.handled_by(lambda r: introspection.inspect(shell, r.code, r.cursor, r.detail)),
             requests.Survey.handled_by(lambda r: surveyor.survey(r.compare)),
             requests.ResetModels.handled_by(lambda r: mending.reset(surveyor, r)),
-            requests.NoteFault.handled_by(lambda _: world.note_fault()),
+            requests.NoteFault.handled_by(lambda r: world.note_fault(r.agreed)),
             requests.Resync.handled_by(lambda r: mending.resync(surveyor, r)),
             requests.Reopen.handled_by(self._reopen),
             requests.Offer.handled_by(variables.offer),
@@ -144,13 +148,14 @@ class Agent:
             requests.HelpGather.handled_by(variables.help_gather),
             requests.Expect.handled_by(variables.staging.expect),
             requests.Stage.handled_by(variables.staging.stage),
-            requests.Commit.handled_by(lambda _: variables.staging.commit()),
+            requests.Commit.handled_by(lambda _: variables.commit()),
             requests.Discard.handled_by(lambda _: variables.discard()),
             requests.PrepareSave.handled_by(snapshots.prepare),
             requests.WriteSave.handled_by(snapshots.write),
             requests.OpenSnapshot.handled_by(snapshots.open),
             requests.LoadSnapshot.handled_by(snapshots.load),
-            requests.CommitSnapshot.handled_by(lambda _: snapshots.commit()),
+            requests.LeaveOut.handled_by(snapshots.leave_out),
+            requests.CommitSnapshot.handled_by(snapshots.commit),
         ]
         if watched:
             quick += [
@@ -191,7 +196,9 @@ class Agent:
 
     def _serve_one(self, timeout: float) -> None:
         with contextlib.suppress(queue.Empty), self._interrupts.postponed():
-            self._jobs.get(timeout=timeout)()
+            job = self._jobs.get(timeout=timeout)
+            with world.group_shown():
+                job()
 
     def _dispatch(self, message: requests.Message) -> None:
         aside = message["arguments"].get("aside")
@@ -250,7 +257,7 @@ class Agent:
         self._outbox.cell = request.cell
         self._prompts.begin()
         try:
-            self._runner.follow_notebook(request)
+            self._follower.follow(request)
             self._begin_metrics(request)
             finished = self._runner.run(request)
         except BaseException as error:  # a fault of ours must not cost the rank's variables either

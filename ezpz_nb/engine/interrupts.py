@@ -18,6 +18,7 @@ import psutil
 from ezpz_nb.compat import loaders
 from ezpz_nb.compat.spellings import COMPILED_CALL_FILE, COMPILER_FILES
 from ezpz_nb.engine import stacks
+from ezpz_nb.system import imports
 from ezpz_nb.training.updates import status
 
 # How long Stop waits for an exception handler or the engine's own code to end, or for a model's next pass.
@@ -43,7 +44,7 @@ def _in_library_import(frame: FrameType) -> bool:
     code, caller = frame.f_code, frame.f_back
     imported = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
     # IPython tries only once to load a magic.
-    return (imported or code.co_name == "load_lazy") and bool(stacks.INSTALLED.search(code.co_filename))
+    return (imported or code.co_name == "load_lazy") and bool(imports.INSTALLED.search(code.co_filename))
 
 
 def _is_collecting() -> bool:

@@ -35,7 +35,7 @@ class Looks:
         self._details: dict[str, Details] = {}  # by job
 
     def list_variables(self, request: requests.ListVariables) -> dict[str, VariableView]:
-        watchdog, namespace = self._watchdog(request), self._shell.user_ns
+        watchdog, namespace = self._watchdog(request), self._shell.variables()
         found = variables.chosen(
             namespace, {**self._shell.user_ns_hidden, **self._standard}, request.patterns
         )
@@ -45,7 +45,7 @@ class Looks:
         }
 
     def describe(self, request: requests.Describe) -> tuple[Brief, str]:
-        watchdog, namespace, expression = self._watchdog(request), self._shell.user_ns, request.expression
+        watchdog, namespace, expression = self._watchdog(request), self._shell.variables(), request.expression
         try:
             value = expressions.evaluate(
                 expression, namespace, watchdog, _SECONDS, still=request.still, alone=True
@@ -65,7 +65,7 @@ class Looks:
         return self._details[request.job]
 
     def evaluate(self, request: requests.Evaluate) -> bool:
-        namespace, alone = self._shell.user_ns, not request.may_communicate
+        namespace, alone = self._shell.variables(), not request.may_communicate
         try:
             value = expressions.evaluate(
                 request.expression, namespace, self._watchdog(request), math.inf, still=True, alone=alone

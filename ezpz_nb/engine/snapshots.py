@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import re
+import threading
 import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ezpz_nb.dist.devices import own_device
+from ezpz_nb.engine.execution.aftermath import Aftermath
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.replies import Contents, Progress, Restored
+from ezpz_nb.protocol.replies import Contents, LeftOut, Progress, Restored
 from ezpz_nb.training import mending
 from ezpz_nb.training.survey import Surveyor
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 _IPYTHONS = re.compile(r"_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 
 
 class _Cancelled(BaseException):
@@ -32,10 +36,16 @@ class _Cancelled(BaseException):
 
 class Snapshots:
     def __init__(
-        self, shell: ZMQRankShell, standard: dict[str, Any], surveyor: Surveyor, pause: Pause
+        self,
+        shell: ZMQRankShell,
+        standard: dict[str, Any],
+        surveyor: Surveyor,
+        pause: Pause,
+        aftermath: Aftermath,
     ) -> None:
         self.step: int | None = None  # the latest that was logged
         self._shell, self._surveyor, self._pause = shell, surveyor, pause
+        self._aftermath = aftermath
         self._given = {**shell.user_ns_hidden, **standard}
         self._cells: list[tuple[str, bool]] = []
         self._code = {name for name, value in standard.items() if isinstance(value, _CODE)}
@@ -53,7 +63,10 @@ class Snapshots:
 
     def end(self, job: str) -> None:
         """Called on a side thread."""
+        was_refused = self._restore is not None
         self._cancelled, self._save, self._restore = job, None, None
+        if was_refused:  # what it had loaded takes as much memory as the variables
+            threading.Thread(target=gc.collect, daemon=True).start()
 
     def prepare(self, request: requests.PrepareSave) -> Contents:
         from ezpz_nb.snapshot.saving import Save
@@ -64,10 +77,16 @@ class Snapshots:
             mending.reset(self._surveyor, requests.ResetModels([], True, []))
         values = {
             name: value
-            for name, value in list(namespace.items())
-            if not _IPYTHONS.fullmatch(name) and self._given.get(name, self) is not value
+            for name, value in {**namespace, **self._shell.variables()}.items()
+            if type(name) is str
+            and not _IPYTHONS.fullmatch(name)
+            and self._given.get(name, self) is not value
         }
-        code = {name for name in self._plain_names() if isinstance(namespace.get(name), _CODE)}
+        code = {
+            name
+            for name in self._plain_names()
+            if issubclass(type(values.get(name, namespace.get(name))), _CODE)
+        }
         with _beside(request.aside):
             save = Save(namespace, values, code, not request.after_fault, self._advance)
         self._save = save
@@ -92,11 +111,34 @@ class Snapshots:
         assert self._restore
         return self._restore.load(self._shell.user_ns, request.groups)
 
-    def commit(self) -> None:
+    def leave_out(self, request: requests.LeaveOut) -> LeftOut:
+        assert self._restore
+        return self._restore.leave_out(request.names, self._shell.user_ns)
+
+    def commit(self, request: requests.CommitSnapshot) -> None:
         restore, self._restore = self._restore, None
         if restore:
-            restore.commit(self._shell.user_ns)
+            with self._shell.setting_variables():
+                restore.commit(self._shell.user_ns, request.keeps_parallel_sizes)
             self.step, self._code, self._cells = restore.step, self._plain_names() | set(restore.code), []
+            del restore
+            self._free_old_models()
+
+    def _free_old_models(self) -> None:
+        """The last error's frames would keep them in memory, and so would `Out` and `_`."""
+        shell = self._shell
+        self._aftermath.free("has restored a snapshot since")
+        shell.last_execution_result = None
+        current = {id(each) for name, each in shell.user_ns.items() if not _IPYTHONS.fullmatch(str(name))}
+        for results in (
+            shell.user_ns,
+            shell.user_ns_hidden,
+            shell.user_ns.get("Out", {}),
+            vars(shell.displayhook),
+        ):
+            models = [key for key, each in results.items() if issubclass(type(each), _TRAINED)]
+            results.update({key: None for key in models if id(results[key]) not in current})
+        gc.collect()  # models and optimizers refer to themselves
 
     def _plain_names(self) -> set[str]:
         from ezpz_nb.snapshot.definitions import plain_names

@@ -7,7 +7,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
@@ -15,8 +14,6 @@ from types import CodeType, FrameType
 from ezpz_nb import compat, inspection, training
 from ezpz_nb.compat.spellings import BACKWARD_FRAME
 
-INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _CELL_FILE = re.compile(r"<ipython-input-(\d+)-")
 _ENGINE = (os.path.dirname(__file__), *compat.__path__, *training.__path__, *inspection.__path__)
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -43,10 +40,6 @@ def in_script(frame: FrameType) -> bool:
     names = frame.f_globals  # IPython removes a script's name when it ends
     is_main = "__file__" in names and names.get("__name__", "__main__") == "__main__"
     return in_cell(frame) or (is_main and not in_engine(frame))
-
-
-def is_library(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) or bool(INSTALLED.search(file))
 
 
 def in_engine(frame: FrameType) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ezpz_nb import transfer
+from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.holdings import Holdings
 from ezpz_nb.inspection.models import tensors_in
@@ -27,17 +28,21 @@ def _terms(wanted: requests.Wanted) -> transfer.Terms:
 
 class Variables:
     def __init__(
-        self, namespace: dict[str, Any], evaluated: Callable[[], dict[str, Any]], interface: str | None
+        self, shell: ZMQRankShell, evaluated: Callable[[], dict[str, Any]], interface: str | None
     ) -> None:
         """`evaluated` gives the result of a pull's expression, which no variable holds."""
-        self._namespace, self._evaluated = namespace, evaluated
+        self._shell, self._namespace, self._evaluated = shell, shell.user_ns, evaluated
         self._interface = interface
         self._offer: transfer.Offer | None = None
-        self.staging = transfer.Staging(namespace, self._address_for_kernel, self._address_for_ranks)
+        self.staging = transfer.Staging(shell.user_ns, self._address_for_kernel, self._address_for_ranks)
 
     def names(self) -> list[str]:
         """Called on a side thread."""
         return [name for name in list(self._namespace) if isinstance(name, str)]
+
+    def commit(self) -> list[str]:
+        with self._shell.setting_variables():
+            return self.staging.commit()
 
     def list_shards(self, wanted: requests.Wanted) -> list[ShardView]:
         found, values = self._shards(wanted), self._values(wanted)
@@ -50,7 +55,7 @@ class Variables:
                     if owner == name
                 )
                 transfer.check_room(name, sum(sizes))
-        holdings = Holdings(self._namespace)
+        holdings = Holdings(self._shell.variables())
         names = {
             reading.place_of(held.value().local): held.name
             for variable in reversed(wanted.names)
@@ -91,7 +96,7 @@ class Variables:
         return self._serve(transfer.pack({"shards": own}, ["shards"]), request.local)
 
     def _values(self, wanted: requests.Wanted) -> dict[str, Any]:
-        return self._evaluated() if wanted.is_expression else self._namespace
+        return self._evaluated() if wanted.is_expression else self._shell.variables()
 
     def _shards(self, wanted: requests.Wanted) -> list[tuple[str, Any]]:
         return transfer.list_shards(self._values(wanted), wanted.names, _terms(wanted), self._namespace)

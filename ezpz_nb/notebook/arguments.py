@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import ast
 import difflib
+import functools
 import keyword
 import re
 import shlex
-from typing import NoReturn
+from dataclasses import fields, replace
+from typing import Any, NoReturn
 
 from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments, attach_launcher_args
-from ezpz_nb.job.schedulers.request import JobRequest, add_job_arguments
+from ezpz_nb.job.schedulers.request import JOB_FLAGS, JobRequest, add_job_arguments
 from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.profile import PROFILERS
@@ -74,45 +76,47 @@ def cluster_parser() -> Parser:
     )
     add_launch_arguments(parser)
     add_job_arguments(parser)
-    add("--backend", default="ddp", metavar="B", help="ddp (default), deepspeed or horovod")
+    add("--backend", metavar="B", help="ddp (default), deepspeed or horovod")
     for flag, kind in (("--tp", "tensor"), ("--pp", "pipeline"), ("--cp", "context")):
-        add(flag, type=int, default=1, metavar="N", help=f"ranks in each {kind}-parallel group")
+        add(flag, type=int, metavar="N", help=f"ranks in each {kind}-parallel group")
     add("--seed", type=int, metavar="S", help="seed every rank")
-    add("--keep", type=float, default=0.0, metavar="MINUTES", help="outlive the kernel for so long")
-    add("--autosave", type=float, default=0.0, metavar="MINUTES", help="save a snapshot so often")
-    add("--no-final-save", dest="final_save", action="store_false", help="save none ahead of the job's end")
+    add("--keep", type=float, metavar="MINUTES", help="outlive the kernel for so long")
+    add("--autosave", type=float, metavar="MINUTES", help="save a snapshot so often")
     add("--keep-variables", action="store_true", help="for restart: move the variables to the new ranks")
-    add("--check-collectives", action="store_true", help="raise when ranks disagree on a collective; slower")
+    add("--reset-flags", action="store_true", help="for restart: a flag that is not given takes its default")
+    switch = functools.partial(add, action="store_const")  # None unless it is given
+    switch("--no-final-save", dest="final_save", const=False, help="save none ahead of the job's end")
+    switch("--check-collectives", const=True, help="raise when ranks disagree on a collective; slower")
+    switch("--no-recovery", dest="recovery", const=False, help="patch nothing in torch, and repair nothing")
     add(
         "--recovery",
         dest="drills",
         action="store_true",
         help="for doctor: also try an error, Stop and a deadlock",
     )
-    add(
-        "--no-recovery",
-        dest="recovery",
-        action="store_false",
-        help="patch nothing in torch, and repair nothing",
-    )
     return parser
 
 
-def settings_from(arguments: argparse.Namespace) -> Settings:
-    names = (
-        "backend",
-        "tp",
-        "pp",
-        "cp",
-        "seed",
-        "keep",
-        "check_collectives",
-        "recovery",
-        "autosave",
-        "final_save",
-    )
-    given = {name: getattr(arguments, name) for name in names}
-    return Settings(LaunchOptions.from_args(arguments), **given, job=JobRequest.from_args(arguments))
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return those of the line that describe a cluster."""
+    names = (*(each.name for kind in (Settings, LaunchOptions) for each in fields(kind)), *JOB_FLAGS)
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def settings_from(arguments: argparse.Namespace, old: Settings | None = None) -> Settings:
+    """A flag that is not given stays as it is in `old`, or else has its default."""
+    old, given = old or Settings(LaunchOptions()), given_flags(arguments)
+    asked = LaunchOptions.from_args(arguments)
+    launch = {each.name: getattr(asked, each.name) for each in fields(asked) if each.name in given}
+    launch["env"] = (*old.launch.env, *asked.env)
+    if asked.hosts or asked.hostfile:  # each takes the place of the other
+        launch.update(hosts=asked.hosts, hostfile=asked.hostfile)
+    job = {
+        **(old.job.as_flags() if old.job else {}),
+        **{name: given[name] for name in JOB_FLAGS if name in given},
+    }
+    own = {each.name: given[each.name] for each in fields(old) if each.name in given}
+    return replace(old, **own, launch=replace(old.launch, **launch), job=JobRequest.from_flags(**job))
 
 
 def cell_parser() -> Parser:

@@ -34,7 +34,7 @@ from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.notebook.ranks.state import Silent
 from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.notebook.snapshots.autosave import Autosaver, mention_unasked
-from ezpz_nb.notebook.snapshots.lineage import Lineage
+from ezpz_nb.notebook.snapshots.lineage import Lineage, latest_of
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
@@ -145,14 +145,15 @@ class Cluster:
         return self._lineage.save(self._repaired_ranks(), path, current_output())
 
     def restore(self, path: str | os.PathLike[str] | None = None) -> Snapshot:
-        """Set the ranks' variables from a snapshot, by default the latest."""
-        ranks, snapshot = self._repaired_ranks(), folders.find(path, *self._lineage.paths)
+        """Set the ranks' variables from a snapshot, by default this notebook's latest."""
+        ranks = self._repaired_ranks()
+        snapshot = latest_of(self._lineage.notebook, self.snapshots()) if path is None else folders.find(path)
         self._lineage.restore(ranks, snapshot, current_output())
         return snapshot
 
     def snapshots(self) -> list[Snapshot]:
         """Return those in `outputs/snapshots`, and those saved or restored elsewhere; oldest first."""
-        return folders.listed(*self._lineage.paths)
+        return self._lineage.listed()
 
     @classmethod
     def attach(cls, name: str | None = None) -> Cluster:
@@ -343,7 +344,7 @@ class Cluster:
         if not keep_variables:
             replace()
             return
-        ranks, coordinator = self._require_ranks(), self._coordinator
+        ranks = self._require_ranks()
         size, old = self._nodes.count_ranks(settings), self._settings
         is_alike = (
             settings.launch == old.launch and old.job and settings.job and old.job.is_as_large(settings.job)
@@ -354,11 +355,17 @@ class Cluster:
                 f"--keep-variables needs as many ranks as before, and these flags {gives}: "
                 f"add -n {ranks.state.size}. Nothing was changed."
             )
+        self._end_running_cell()
+        has_new_sizes = (settings.tp, settings.pp, settings.cp) != (old.tp, old.pp, old.cp)
+        self._lineage.hand_over(ranks, replace, current_output(), has_new_sizes)
+
+    def _end_running_cell(self) -> None:
+        """A rank that is stuck is not waited for, since it can still be saved."""
+        coordinator, ranks = self._coordinator, self._coordinator.ranks
         if cell := coordinator.active:
             cell.reported = True
             ranks.owner.post(partial(coordinator.interrupt, cell, unattended=True))
             ranks.owner.run(ranks.until(lambda: not ranks.state.in_cell, _INTERRUPT_SECONDS))
-        self._lineage.hand_over(ranks, replace, current_output())
 
     def _repaired_ranks(self) -> Ranks:
         ranks = self._require_ranks()
@@ -479,7 +486,7 @@ class Cluster:
     def _adopt(self, ranks: Ranks, settings: Settings) -> None:
         self._settings = settings
         self._log.keep_in(ranks.transport.directory if settings.keep else None)
-        self._lineage.begin(ranks.transport.directory)
+        self._lineage.begin(ranks)
         Autosaver(self._coordinator, self._lineage, settings, current_output())
         atexit.register(self._at_exit, os.getpid())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -22,21 +21,12 @@ from ezpz_nb.notebook.ranks.settings import Settings
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.system.files import working_dir
-from ezpz_nb.system.shell import current_shell
+from ezpz_nb.system.shell import this_notebook
 from ezpz_nb.views.status import format_time_left
 
 _LOOK_SECONDS = 1.5
 _STANDINGS = {True: "is running", None: "was submitted"}
 _ended: set[str] = set()  # by the scheduler's word, which the panel must not ask for every second
-
-
-def this_notebook() -> dict[str, str | None]:
-    """A kernel's connection file outlasts a restart and a renaming; the path outlasts a shutdown."""
-    shell = current_shell()
-    if getattr(shell, "kernel", None) is None:
-        return {"path": None, "kernel": None}
-    path = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
-    return {"path": path or None, "kernel": getattr(shell.kernel.parent, "connection_file", None)}
 
 
 @dataclass(frozen=True)

@@ -35,23 +35,25 @@ class EzpzMagics(Magics):
     def __init__(self, shell: Any, cluster: NotebookCluster | None = None) -> None:
         super().__init__(shell)
         self.cluster = cluster or NotebookCluster()
-        self.router = Router(shell)
+        self.router = Router(shell, lambda: panel.announce(shell))
 
     @line_magic
     @_with_flags(_CLUSTER)
     def ezpz_cluster(self, line: str) -> None:
         """Start, inspect or stop the ranks."""
         flags, cluster = _CLUSTER.read(line), self.cluster
-        action, settings = flags.action, arguments.settings_from(flags)
-        has_flags = settings != arguments.settings_from(_CLUSTER.read(""))
+        action, has_flags = flags.action, bool(arguments.given_flags(flags))
         if flags.name and action not in ("attach", "save", "restore"):
             raise UsageError(f"%ezpz_cluster {action} does not take {flags.name!r}: remove it.")
         if (has_flags or flags.dry_run) and action not in _TAKE_FLAGS:
             raise UsageError(f"%ezpz_cluster {action} takes no flags: remove them.")
         if flags.drills and action != "doctor":
             raise UsageError("--recovery belongs to %ezpz_cluster doctor. A cluster recovers by default.")
-        if flags.keep_variables and action != "restart":
-            raise UsageError("--keep-variables belongs to %ezpz_cluster restart.")
+        if (flags.keep_variables or flags.reset_flags) and action != "restart":
+            flag = "--keep-variables" if flags.keep_variables else "--reset-flags"
+            raise UsageError(f"{flag} belongs to %ezpz_cluster restart.")
+        keeps_flags = action == "restart" and not flags.reset_flags
+        settings = arguments.settings_from(flags, cluster.flags() if keeps_flags else None)
         if settings.job and action == "doctor":
             raise UsageError(
                 "%ezpz_cluster doctor checks this host or its job, and submits none: drop --time."
@@ -61,7 +63,7 @@ class EzpzMagics(Magics):
         elif action == "start":
             cluster.start_with(settings)
         elif action == "restart":
-            cluster.restart_with(settings if has_flags else None, flags.keep_variables)
+            cluster.restart_with(settings if has_flags or flags.reset_flags else None, flags.keep_variables)
         elif action == "attach":
             cluster.attach_here(flags.name)
         elif action in ("save", "restore"):
@@ -106,6 +108,7 @@ class EzpzMagics(Magics):
         for name in names:
             if name not in self.shell.user_ns:
                 raise UsageError(f"The notebook has no variable `{name}`: define it, then push it.")
+        self.router.order.check_push(names)
         self.cluster.push({name: self.shell.user_ns[name] for name in names})
 
     @no_var_expand
@@ -166,8 +169,8 @@ class EzpzMagics(Magics):
         words = arguments.split(line)
         if words not in ([], ["on"], ["off"]):
             raise UsageError(f"%ezpz_auto takes on or off, not {line.strip()!r}.")
-        self.router.automatic = words == ["on"] if words else self.router.automatic
-        panel.announce(self.shell)
+        if words:
+            self.router.switch(words == ["on"])
         where = "on the ranks, unless they start with %%local" if self.router.automatic else "in the notebook"
         print(f"Cells run {where}.")
 
@@ -192,6 +195,7 @@ def register(shell: Any, cluster: NotebookCluster | None = None) -> None:
     shell.register_magics(magics)
     shell.input_transformers_cleanup.append(magics.router.transform)
     shell.events.register("pre_run_cell", magics.router.say_remark)
+    shell.events.register("post_run_cell", magics.router.order.note_end)
     shell.events.register("post_run_cell", magics.report_background_failure)
     completion.hint_at_remote_names(shell, magics.cluster)
     if kernel := getattr(shell, "kernel", None):

@@ -111,8 +111,8 @@ class NotebookCluster(Cluster):
             mention_unasked(current_output())
         elif settings != self._settings:
             raise UsageError(
-                "The cluster is running with other flags: %ezpz_cluster restart with the new ones "
-                "replaces it, and with --keep-variables keeps its variables."
+                "The cluster is running with other flags: %ezpz_cluster restart --reset-flags with the new "
+                "ones replaces it, and with --keep-variables keeps its variables."
             )
         elif state.dead:
             self._nodes.check(settings)
@@ -134,9 +134,18 @@ class NotebookCluster(Cluster):
         if settings:
             self._nodes.check(settings := self._nodes.complete(settings))
             self._nodes.count_ranks(settings)  # a mistake in the flags must not cost the running ranks
-        elif held := self._nodes.held:  # a start that failed in it has not left its flags
-            settings = replace(self._settings, job=held.request)
-        self._restart(settings or self._settings, keep_variables)
+        self._restart(settings or self._present_flags(), keep_variables)
+
+    @_exclusive
+    def flags(self) -> Settings:
+        """Return the flags that a restart keeps. It would first take back this notebook's kept cluster."""
+        has_own = self._coordinator.ranks.state.phase == "running" or self._nodes.held
+        waiting = None if has_own else kept.ours()
+        return waiting.settings if waiting else self._present_flags()
+
+    def _present_flags(self) -> Settings:
+        held = self._nodes.held  # a start that failed in it has not left its flags
+        return replace(self._settings, job=held.request) if held else self._settings
 
     @_exclusive
     def attach_here(self, name: str | None) -> None:

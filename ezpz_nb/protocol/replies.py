@@ -88,6 +88,7 @@ class TrainingSurvey(TypedDict):
     raised: bool  # an error of its own ended that
     mid_iteration: bool  # a sharded model is
     parts: dict[str, PartView]
+    loaders: dict[str, list[str]]  # their positions, by name
 
 
 class Contents(TypedDict):
@@ -96,6 +97,7 @@ class Contents(TypedDict):
     blobs: dict[str, int]  # sizes, by hash
     equal_on: dict[str, str]  # for each variable, the ranks that are known to have the same value
     failed: dict[str, str]  # reasons, by variable
+    lost_tensors: list[str]  # those of them that hold tensors or models which no saved variable has
     shards: str  # the ranks that hold shards of its variables
     step: int | None
     position: int | None  # of the logged step at which it is held
@@ -104,10 +106,17 @@ class Contents(TypedDict):
 
 class Restored(TypedDict):
     unsaved: dict[str, str]  # reasons, by variable
+    lost_tensors: list[str]  # as in `Contents`
     failed: dict[str, str]
     # These two are for a rank that was dead.
     older: list[str]  # taken from its own earlier snapshot
     lost: list[str]
+
+
+class LeftOut(TypedDict):
+    names: list[str]  # with the variables that hold them
+    in_use: list[str]  # those that the rank has now
+    has_tensors: bool
 
 
 class Progress(TypedDict):

@@ -18,6 +18,7 @@ from ezpz_nb.protocol.replies import (
     Endpoint,
     Greeting,
     HoldPoint,
+    LeftOut,
     Listening,
     Progress,
     Restored,
@@ -237,8 +238,11 @@ class ResetModels(Request[list[str]]):
     stale: list[str]  # the parts whose gradients must not enter an update
 
 
+@dataclass
 class NoteFault(Request[None]):
-    """Makes the backends drop a half-done accumulation."""
+    """Makes the backends drop a half-done accumulation, and their loaders begin a new pass."""
+
+    agreed: list[str]  # the loaders that stand at the same place on all ranks, and so stay there
 
 
 @dataclass
@@ -422,8 +426,18 @@ class LoadSnapshot(Request[Restored]):
     groups: list[Any]  # to make first, on all ranks
 
 
+@dataclass
+class LeaveOut(Request[LeftOut]):
+    """Drop loaded variables that some rank cannot have back."""
+
+    names: list[str]
+
+
+@dataclass
 class CommitSnapshot(Request[None]):
     """Put the loaded variables into the namespace."""
+
+    keeps_parallel_sizes: bool  # the ranks' own, in place of the snapshot's
 
 
 @dataclass

@@ -23,3 +23,4 @@ class ClusterStatus:
     time_left: float | None = None  # seconds until the job ends
     background: bool = False  # whether the running cell is a background one
     job: str = ""  # how the job stands that was submitted for the ranks
+    going_back: str = ""  # after a death: how far back a restart that keeps the variables may have to go

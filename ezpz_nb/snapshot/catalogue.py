@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -24,22 +25,27 @@ def list_tensors(
     entries = {}
     layouts = Layouts(filter(is_flat_wrapper, objects))
     for variable, value in values.items():
-        for name, tensor in _tensors(variable, value, _DEEPEST, set(), layouts):
-            shard = shard_of(tensor)
-            piece = shard.local.detach()
-            if is_plain(piece) and (stored := storages.get(storage_key(piece.untyped_storage()))):
-                layout = {
-                    "offset": piece.storage_offset(),
-                    "shape": [*piece.shape],
-                    "stride": [*piece.stride()],
-                }
-                entries[name] = {
-                    "storage": stored[0],
-                    "dtype": str(piece.dtype)[6:],
-                    **layout,
-                    **_place(shard),
-                }
+        # What cannot be listed, such as a nested or a lazy tensor, is in the variable's pickle all the same.
+        with contextlib.suppress(Exception):
+            for name, tensor in _tensors(variable, value, _DEEPEST, set(), layouts):
+                with contextlib.suppress(Exception):
+                    if entry := _describe(shard_of(tensor), storages):
+                        entries[name] = entry
     return entries
+
+
+def _describe(shard: Shard, storages: Mapping[int, tuple[int, Any]]) -> dict[str, Any] | None:
+    piece = shard.local.detach()
+    if not (is_plain(piece) and (stored := storages.get(storage_key(piece.untyped_storage())))):
+        return None
+    return {
+        "storage": stored[0],
+        "dtype": str(piece.dtype)[6:],
+        "offset": piece.storage_offset(),
+        "shape": [*piece.shape],
+        "stride": [*piece.stride()],
+        **_place(shard),
+    }
 
 
 def _place(shard: Shard) -> dict[str, Any]:

@@ -7,23 +7,26 @@ whole snapshot or none, also while a new one replaces it.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, Optional, Union
 
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import open_text, replace_privately
 
-FORMAT, VERSION = "ezpz_nb.snapshot", 1
+FORMAT, VERSION = "ezpz_nb.snapshot", 2
 DEFAULT_PARENT = Path("outputs", "snapshots")
 MANIFEST = "snapshot.json"
 _FILES = "files-"
+_NAMED = ".named"  # among the snapshots that have no name, a file with the path of each that has
+Notebook = Mapping[str, Optional[str]]  # its path and its kernel, as `this_notebook` gives them
 Where = Union[str, "os.PathLike[str]"]
 
 
@@ -35,7 +38,7 @@ class Snapshot:
     time: float
     ranks: int
     step: int | None  # the last that was logged, or else the most updates of an optimizer
-    reason: str  # save, autosave, job end, restart or failure
+    reason: str  # save, autosave, job end, stop, restart, survivors or failure
     cluster: str  # the same for all processes that have handed these variables on
     torch: str
     python: str
@@ -46,6 +49,11 @@ class Snapshot:
     stand_ins: dict[str, int] = field(default_factory=dict)
     earlier: str | None = None
     in_cell: bool = False  # the ranks were held at a logged step
+    # These came with version 2.
+    notebook: Notebook | None = None
+    earlier_files: str | None = None  # tells `earlier` from a later snapshot at its path
+    lost_tensors: list[str] = field(default_factory=list)  # the variables with tensors that are not in it
+    lacks_shards: bool = False  # those of a dead rank
 
     @property
     def size(self) -> int:
@@ -58,6 +66,18 @@ class Snapshot:
     def describe(self) -> str:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.time))
         return f"{shown(self.path)} ({when}{'' if self.step is None else f', step {self.step}'})"
+
+    def is_of(self, notebook: Notebook) -> bool:
+        return any(value and value == (self.notebook or {}).get(key) for key, value in notebook.items())
+
+    def describe_owner(self, notebook: Notebook) -> str:
+        if self.is_of(notebook):
+            return "this notebook"
+        if self.notebook is None:
+            return "an unknown notebook"
+        if path := self.notebook.get("path"):
+            return shown(Path(path))
+        return "another kernel" if self.notebook.get("kernel") else "a script"
 
     def check_files(self) -> None:
         for name, size in self.sizes.items():
@@ -121,32 +141,48 @@ def read(path: Path) -> Snapshot:
                 f"{path} has format {version}, and this ezpz_nb reads up to {VERSION}: upgrade ezpz_nb."
             )
         snapshot = Snapshot(path, **fields)
-        if (
-            kind == FORMAT
-            and snapshot.folder.parent == path
-            and snapshot.ranks > 0 <= snapshot.size + snapshot.time
-        ):
+        has_numbers = snapshot.ranks > 0 and snapshot.size >= 0 and snapshot.time >= 0
+        has_owner = all(isinstance(each or "", str) for each in (snapshot.notebook or {}).values())
+        if kind == FORMAT and snapshot.folder.parent == path and has_numbers and has_owner:
             return snapshot
     except (AttributeError, KeyError, TypeError):
         pass
     raise UsageError(f"{path / MANIFEST} is not a snapshot's manifest. Choose another snapshot.")
 
 
-def listed(*others: Path) -> list[Snapshot]:
-    """Return the snapshots in the default place and at `others`, oldest first."""
-    found = []
-    for path in {*DEFAULT_PARENT.absolute().glob("*/"), *others}:
-        with contextlib.suppress(UsageError):
-            found.append(read(path))
-    return sorted(found, key=lambda snapshot: snapshot.time)
+def note_named(path: Path, parent: Path) -> None:
+    """Have `listed` find a snapshot that is somewhere else, in any later process too."""
+    with contextlib.suppress(OSError):  # the snapshot itself is whole
+        (parent / _NAMED).mkdir(parents=True, exist_ok=True)
+        replace_privately(parent / _NAMED / hashlib.sha256(bytes(path)).hexdigest()[:16], shown(path))
 
 
-def find(where: Where | None, *others: Path) -> Snapshot:
-    """Open a snapshot by its folder, its manifest or its name in the default place; or else the latest."""
-    if where is None:
-        if not (found := listed(*others)):
-            raise UsageError(f"There is no snapshot in {DEFAULT_PARENT.absolute()}: give a path.")
-        return found[-1]
+def listed(*others: Path, parent: Path = DEFAULT_PARENT) -> list[Snapshot]:
+    """Return the snapshots in `parent`, those that are noted there, and `others`; oldest first."""
+    paths, found = {*parent.absolute().glob("*/"), *others}, {}
+    for note in (parent / _NAMED).glob("[!.]*"):
+        with contextlib.suppress(OSError):
+            paths.add(Path(os.fsdecode(note.read_bytes())).absolute())
+    for path in paths:
+        with contextlib.suppress(UsageError, OSError):  # another user's cannot be read
+            found[os.path.realpath(path)] = read(path)
+    return sorted(found.values(), key=lambda snapshot: snapshot.time)
+
+
+def latest_of(notebook: Notebook, snapshots: Sequence[Snapshot]) -> Snapshot | None:
+    """Return the latest that this notebook saved. Where that is not known, one that it may have saved."""
+    whole = [each for each in snapshots if not each.lacks_shards]
+    own = [each for each in whole if each.is_of(notebook)]
+    # A script or a console has no name, so the folder has to stand for it.
+    nameless = [
+        each for each in whole if each.notebook and not (each.notebook.get("path") or notebook["path"])
+    ]
+    unknown = [each for each in whole if each.notebook is None]
+    return next(reversed(own or nameless or unknown), None)
+
+
+def find(where: Where) -> Snapshot:
+    """Open a snapshot by its folder, its manifest or its name in the default place."""
     path = Path(where).expanduser()
     path = DEFAULT_PARENT / path if not path.exists() and (DEFAULT_PARENT / path).exists() else path
     if not path.exists():

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from ezpz_nb.snapshot.renamed import module_today, name_today
+
 CACHED = type(functools.lru_cache(len))
 _ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__")
 
@@ -52,11 +54,12 @@ def reduce_function(function: FunctionType, namespace: dict[str, Any]) -> Any:
 
 
 def _undecorated(module: str, name: str) -> Any:
+    module, name = name_today(module, name)
     return inspect.unwrap(operator.attrgetter(name)(importlib.import_module(module)))
 
 
 def _function(code: CodeType, scope: Any, name: str, closure: Any) -> FunctionType:
-    scope = vars(importlib.import_module(scope)) if isinstance(scope, str) else scope
+    scope = vars(importlib.import_module(module_today(scope))) if isinstance(scope, str) else scope
     return FunctionType(code, scope, name, None, closure)
 
 

@@ -96,7 +96,8 @@ def _reduce_tensor(tensor: Any, keeps_gradient: Callable[[torch.Tensor], bool]) 
         leaf = False
     gradient = tensor.grad if leaf and keeps_gradient(tensor) else None
     extras = (gradient, pickling.hooks_of(tensor) if leaf else {})
-    if hasattr(tensor, "__tensor_flatten__"):  # torch itself cannot pickle a DTensor that has an offset
+    # torch itself cannot pickle a DTensor that has an offset.
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
         names, context = tensor.__tensor_flatten__()
         pieces = ({name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride())
         arguments: tuple[Any, ...] = (type(tensor), pieces, leaf and tensor.requires_grad)

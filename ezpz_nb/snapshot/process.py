@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import importlib
 import linecache
+import os
 import re
 import sys
+from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from ezpz_nb.dist import mesh, world
+from ezpz_nb.system import imports
 
 _CELL_FILE = "<ipython-input-"
 _CUDNN_FLAGS = ("benchmark", "deterministic", "enabled", "allow_tf32")
@@ -30,6 +33,7 @@ def get_settings() -> dict[str, Any]:
         "sources": sources,
         "submodules": sorted(named & sys.modules.keys()),  # `import a.b` binds only `a`
         "path": sys.path,
+        "script_modules": _modules_off_the_path(),
         "layout": mesh.describe(),
         "faults": world.count_faults(),
         "hooks": RemovableHandle.next_id,
@@ -45,9 +49,28 @@ def get_settings() -> dict[str, Any]:
     return settings
 
 
+def _modules_off_the_path() -> dict[str, str | None]:
+    """The folders of the user's modules that an import would not find again, as those beside a script."""
+    path = {os.path.realpath(entry) for entry in sys.path}
+    own = {name.partition(".")[0] for name, each in list(sys.modules.items()) if imports.is_users(each)}
+    folders = {name: imports.folder_of(sys.modules.get(name)) for name in sorted(own) if "__" not in name}
+    return {name: folder for name, folder in folders.items() if folder and folder not in path}
+
+
+def _import_from(folder: str, name: str) -> None:
+    if imports.folder_of(sys.modules.get(name)) != folder and PathFinder.find_spec(name, [folder]):
+        imports.forget([name])
+        sys.path.insert(0, folder)
+        with contextlib.suppress(Exception):  # the variables that need it are then named
+            importlib.import_module(name)
+        sys.path.remove(folder)
+
+
 def prepare(settings: dict[str, Any]) -> None:
     """Do what unpickling needs. None of it changes how the present variables behave."""
     sys.path += [entry for entry in settings["path"] if entry not in sys.path]
+    for name, folder in settings.get("script_modules", {}).items():
+        _import_from(folder, name)
     for file, source in settings["sources"].items():
         linecache.cache.setdefault(file, (len(source), None, source.splitlines(keepends=True), file))
     for name in settings["submodules"]:

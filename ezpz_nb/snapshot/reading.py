@@ -13,23 +13,31 @@ from ezpz_nb.protocol.ranks import check_rank
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.blobs import Reader
 from ezpz_nb.snapshot.objects import view
+from ezpz_nb.system.shell import this_notebook
 
 
 def read_snapshot(path: folders.Where | None = None, rank: int = 0) -> Mapping[str, torch.Tensor]:
-    """Return a rank's tensors in a snapshot, by default the latest, by names such as `model.fc.weight`.
+    """Return a rank's tensors in a snapshot, by names such as `model.fc.weight`.
 
-    Each is read when it is asked for, onto the CPU, and whole if it was sharded.
+    Without a path it takes this notebook's latest, or else the folder's. Each tensor is read when it is asked
+    for, onto the CPU, and whole if it was sharded.
     """
-    snapshot = folders.find(path)
+    snapshot = _latest() if path is None else folders.find(path)
     check_rank(rank, snapshot.ranks)
     if str(rank) in snapshot.stand_ins:
         raise UsageError(f"Rank {rank} was dead when {snapshot.path} was saved: choose another rank.")
     return _Tensors(snapshot, rank)
 
 
+def _latest() -> folders.Snapshot:
+    if not (found := folders.listed()):
+        raise UsageError(f"There is no snapshot in {folders.DEFAULT_PARENT.absolute()}: give a path.")
+    return folders.latest_of(this_notebook(), found) or found[-1]
+
+
 class _Tensors(Mapping[str, torch.Tensor]):
     def __init__(self, snapshot: folders.Snapshot, rank: int) -> None:
-        self._reader, self._rank = Reader(snapshot.folder), rank
+        self._reader, self._rank, self._absent = Reader(snapshot.folder), rank, snapshot.stand_ins
         self._index = functools.cache(
             lambda rank: folders.read_json(snapshot.folder / folders.index_file(rank))
         )
@@ -52,14 +60,14 @@ class _Tensors(Mapping[str, torch.Tensor]):
         if "whole" not in entry:
             return self._piece(self._rank, entry)
         whole = torch.zeros(entry["whole"], dtype=getattr(torch, entry["dtype"]))
-        target, filled = whole.view(-1) if entry.get("flat") else whole, 0
+        target, filled = whole.view(-1) if entry.get("flat") else whole, {}
         for rank in entry["team"]:
-            if shard := self._index(rank)["tensors"].get(name):
+            if str(rank) not in self._absent and (shard := self._index(rank)["tensors"].get(name)):
                 region = tuple(slice(start, start + size) for start, size in zip(shard["at"], shard["shape"]))
                 if (piece := self._piece(rank, shard)).numel():
                     target[region] = piece
-                    filled += piece.numel()
-        if filled < whole.numel():
+                    filled[tuple(shard["at"])] = piece.numel()  # replicas of a shard count once
+        if sum(filled.values()) < whole.numel():
             raise UsageError(f"Some shards of {name} are not in this snapshot: read an earlier one.")
         return whole
 

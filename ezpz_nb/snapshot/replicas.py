@@ -19,23 +19,27 @@ _NOBODY: Team = frozenset()
 
 
 class Replicas:
-    def __init__(self, objects: Iterable[Any]) -> None:
-        """`objects` are all that the variables hold."""
-        self.shards: Team = _NOBODY
+    def __init__(self) -> None:
         self._teams: dict[int, Team] = {}
-        by_kind: dict[type, list[Any]] = {}
-        for each in objects:
-            by_kind.setdefault(type(each), []).append(each)
-        for kind, alike in by_kind.items():
-            if _SPREAD & {base.__name__ for base in kind.__mro__}:
-                self.shards |= team_of()
-            elif issubclass(kind, torch.Tensor):
-                self.shards = self.shards.union(*meshes_of(alike))
-            elif issubclass(kind, DistributedDataParallel):
-                for model in alike:
-                    self._add(model, model)
         for part in registry.living(Unwrapped):
             self._add(part.item, part.item.module)
+
+    def add(self, objects: Iterable[Any]) -> Team:
+        """Take note of all that one variable holds, and return the ranks that have shards of it."""
+        shards = _NOBODY
+        by_kind: dict[int, list[Any]] = {}  # by id, since not every class can be hashed
+        for each in objects:
+            by_kind.setdefault(id(type(each)), []).append(each)
+        for alike in by_kind.values():
+            kind = type(alike[0])
+            if _SPREAD & {base.__name__ for base in kind.__mro__}:
+                shards |= team_of()
+            elif issubclass(kind, torch.Tensor):
+                shards = shards.union(*meshes_of(alike))
+            elif issubclass(kind, DistributedDataParallel):
+                built = (model for model in alike if "process_group" in vars(model))
+                shards = shards.union(*(self._add(model, model) for model in built))
+        return shards
 
     def team(self, value: Any) -> Team:
         """Return the ranks on which a value is equal by the way it is trained."""
@@ -57,12 +61,13 @@ class Replicas:
         inner = getattr(value, COMPILED_MODULE, None) if issubclass(kind, torch.nn.Module) else None
         return _NOBODY if inner is None else self.team(inner)
 
-    def _add(self, wrapper: Any, model: Any) -> None:
+    def _add(self, wrapper: Any, model: Any) -> Team:
+        """Return the ranks that have shards of a DDP model: each has its own of the ignored parameters."""
         team = team_of(wrapper.process_group)
-        if wrapper.parameters_to_ignore:  # each rank has its own
-            self.shards |= team
-        else:
-            self._teams.update(dict.fromkeys(map(id, chain(model.modules(), model.parameters())), team))
+        if wrapper.parameters_to_ignore:
+            return team
+        self._teams.update(dict.fromkeys(map(id, chain(model.modules(), model.parameters())), team))
+        return _NOBODY
 
     def _common(self, values: Iterable[Any]) -> Team:
         common = None

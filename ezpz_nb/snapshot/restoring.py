@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ezpz_nb.dist import placement, randomness, world
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import parse_ranks
-from ezpz_nb.protocol.replies import Restored
+from ezpz_nb.protocol.replies import LeftOut, Restored
 from ezpz_nb.snapshot import blobs, folders, process, variables
 from ezpz_nb.snapshot.saving import RANDOM, known_groups
 from ezpz_nb.snapshot.variables import WHOLE
@@ -28,7 +29,7 @@ class _Source:
     """The variables that one rank saved."""
 
     def __init__(self, snapshot: folders.Snapshot, rank: int, progress: Callable[[int], object]) -> None:
-        self.cluster = snapshot.cluster
+        self.cluster, self._lacks_shards = snapshot.cluster, snapshot.lacks_shards
         self.index = folders.read_json(snapshot.folder / folders.index_file(rank))
         self.objects: dict[str, dict[int, Any]] = {}
         self.failed: dict[str, str] = {}
@@ -51,21 +52,34 @@ class _Source:
                 return self.objects[key][index]
             return groups[key] if kind == "group" else namespace
 
-        saved, places, needed = self.index["variables"], self.index["places"], set(names)
+        saved, needed = self.index["variables"], set(names)
         wanted = set(needed)
         for name in reversed(saved):
             needed.update(saved[name]["needs"] if name in needed and name not in self.objects else ())
-        for name in (name for name in saved if name in needed and name not in self.objects):
-            try:
-                body, *buffers = (
-                    self._reader.data(places[key]) for key in (saved[name]["body"], *saved[name]["buffers"])
-                )
-                self.objects[name] = variables.unpickle(body, buffers, look_up)
-            except blobs.Damaged:
-                raise
-            except Exception as error:
-                self.failed[name] = variables.explain(error)
+        lent = []  # a cell's own `__setstate__` or `__hash__` may read globals, such as its imports
+        try:
+            for name in (name for name in saved if name in needed and name not in self.objects):
+                self._load_one(name, look_up)
+                if name in self.objects and name not in namespace:
+                    namespace[name] = self.objects[name][WHOLE]
+                    lent.append(name)
+        finally:
+            for name in lent:
+                namespace.pop(name, None)
         return {name: self.objects[name][WHOLE] for name in saved if name in wanted and name in self.objects}
+
+    def _load_one(self, name: str, look_up: Callable[..., Any]) -> None:
+        saved, places = self.index["variables"][name], self.index["places"]
+        if self._lacks_shards and saved["has_shards"]:
+            self.failed[name] = "some of its shards went with a dead rank"
+            return
+        try:
+            body, *buffers = (self._reader.data(places[key]) for key in (saved["body"], *saved["buffers"]))
+            self.objects[name] = variables.unpickle(body, buffers, look_up)
+        except blobs.Damaged:
+            raise
+        except (Exception, SystemExit) as error:
+            self.failed[name] = variables.explain(error)
 
     def substitute(self, values: Mapping[str, Any]) -> None:
         """Have the variables that hold one of these, or one of its attributes, get the newer one."""
@@ -76,6 +90,14 @@ class _Source:
             )
             self.objects[name] = {int(index): newer[key] for index, key in places.items() if key in newer}
             self.objects[name][WHOLE] = value
+
+    def with_holders(self, names: Iterable[str]) -> set[str]:
+        """Add the variables that hold any of these, or a part of one."""
+        found = set(names)
+        for name, saved in self.index["variables"].items():  # each comes after those that it holds
+            if not found.isdisjoint(saved["needs"]):
+                found.add(name)
+        return found
 
     def _storage(self, number: int) -> Any:
         if number not in self._storages:
@@ -94,13 +116,16 @@ class Restore:
         self._peer = snapshot.stand_ins.get(str(self._rank))
         self.step, self._size = snapshot.step, snapshot.ranks
         self._main = _Source(snapshot, self._rank if self._peer is None else self._peer, progress)
-        self._own = (
-            _Source(folders.read(earlier), self._rank, progress)
-            if earlier and self._peer is not None
-            else None
-        )
+        self._own = None
+        if (
+            earlier
+            and self._peer is not None
+            and str(self._rank) not in (own := folders.read(earlier)).stand_ins
+        ):
+            self._own = _Source(own, self._rank, progress)
         self.code: list[str] = self._main.index["code"]
         self._values: dict[str, Any] = {}
+        self._class_changes: list[tuple[type, dict[str, Any]]] = []
         self._records_of = functools.cache(
             lambda rank: folders.read_json(
                 snapshot.folder / folders.index_file(snapshot.stand_ins.get(str(rank), int(rank)))
@@ -117,6 +142,16 @@ class Restore:
 
     def load(self, namespace: dict[str, Any], new_groups: Iterable[GroupSpec]) -> Restored:
         """Collective, if there are groups to make."""
+        # A class from a cell that this process has already is not made again, but filled in again.
+        classes = [each for each in list(namespace.values()) if _is_class_from_cell(each)]
+        before = [(each, dict(vars(each))) for each in classes]
+        try:
+            return self._load(namespace, new_groups)
+        finally:
+            self._class_changes = [(each, dict(vars(each))) for each in classes]
+            _set_attributes(before)
+
+    def _load(self, namespace: dict[str, Any], new_groups: Iterable[GroupSpec]) -> Restored:
         groups = known_groups()
         for key, members, backend in new_groups:
             # One that the old default group's backend served is served by the new one's.
@@ -139,6 +174,7 @@ class Restore:
         ]
         return {
             "unsaved": main.index["failed"] if self._peer is None else {},
+            "lost_tensors": main.index.get("lost_tensors", []) if self._peer is None else [],
             "failed": failed,
             "older": list(older),
             "lost": []
@@ -146,14 +182,46 @@ class Restore:
             else [name for name in dict.fromkeys(lost) if name not in failed],
         }
 
-    def commit(self, namespace: dict[str, Any]) -> None:
+    def leave_out(self, names: Collection[str], namespace: dict[str, Any]) -> LeftOut:
+        """Drop variables that some rank cannot have back, and those that hold them."""
+        found = self._main.with_holders(names)
+        found = self._own.with_holders(found) if self._own else found
+        for name in found:
+            self._values.pop(name, None)
+            for source in filter(None, (self._own, self._main)):
+                source.objects.pop(name, None)
+        index = self._main.index
+        saved = [index["variables"][name] for name in found & index["variables"].keys()]
+        return {
+            "names": sorted(found),
+            "in_use": sorted(found & namespace.keys()),
+            "has_tensors": any(each.get("has_tensors", True) for each in saved)
+            or not found.isdisjoint(index.get("lost_tensors", ())),
+        }
+
+    def commit(self, namespace: dict[str, Any], keeps_parallel_sizes: bool = False) -> None:
+        random = self._values.pop(RANDOM, None)
+        namespace.update(self._values)  # first, so that an error below cannot leave one rank without them
+        _set_attributes(self._class_changes)
         for source in filter(None, (self._own, self._main)):
             is_older = source is self._own
             records.restore(source.index["parts"], source.objects, source.cluster, is_older, self._records_of)
-        process.set_settings(self._main.index["process"])
-        if random := self._values.pop(RANDOM, None):
+        settings = self._main.index["process"]
+        process.set_settings({**settings, "layout": None} if keeps_parallel_sizes else settings)
+        if random:
             randomness.set_state(random)
-        namespace.update(self._values)
 
     def _is_equal(self, ranks: str) -> bool:
         return bool(ranks) and self._rank in parse_ranks(ranks, self._size)
+
+
+def _is_class_from_cell(value: Any) -> bool:
+    return issubclass(type(value), type) and vars(value).get("__module__") == "__main__"
+
+
+def _set_attributes(classes: Iterable[tuple[type, dict[str, Any]]]) -> None:
+    for kind, attributes in classes:
+        for name, value in attributes.items():
+            if vars(kind).get(name) is not value:
+                with contextlib.suppress(AttributeError):  # an enum's members cannot be set
+                    setattr(kind, name, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import platform
@@ -20,6 +21,7 @@ from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import Contents
 from ezpz_nb.snapshot import blobs, catalogue, folders, process
 from ezpz_nb.snapshot.replicas import Replicas
+from ezpz_nb.snapshot.unsaved import holds_unsaved_tensors
 from ezpz_nb.snapshot.variables import Packer
 from ezpz_nb.system.files import create_private
 from ezpz_nb.training import gradients, records
@@ -49,8 +51,15 @@ class Save:
         packer.pack({**values, RANDOM: randomness.get_state()})
         self.failed, pickled = packer.failed, packer.pickled
         objects = [each for variable in pickled.values() for each in variable.objects]
-        replicas = Replicas(objects)
-        self._shards = replicas.shards
+        replicas = Replicas()
+        shards = {name: replicas.add(variable.objects) for name, variable in pickled.items()}
+        self._shards = frozenset[int]().union(*shards.values())
+
+        def equal_on(name: str) -> str:
+            with contextlib.suppress(Exception):  # an object whose constructor never ran is equal to none
+                return format_ranks(team_of() if name in code else replicas.team(values.get(name)))
+            return ""
+
         self._blobs: dict[str, Any] = {}
         used = {number for variable in pickled.values() for number in variable.storages}
         storages = {key: entry for key, entry in packer.storages.items() if entry[0] in used}
@@ -61,7 +70,9 @@ class Save:
                     "buffers": [*map(self._add, variable.buffers)],
                     "attributes": variable.attributes,
                     "needs": sorted(variable.needs),
-                    "equal_on": format_ranks(team_of() if name in code else replicas.team(values.get(name))),
+                    "equal_on": equal_on(name),
+                    "has_tensors": bool(variable.storages),
+                    "has_shards": bool(shards[name]),
                 }
                 for name, variable in pickled.items()
             },
@@ -77,6 +88,11 @@ class Save:
             "parts": records.describe(packer.references),
             "code": sorted(code),
             "failed": packer.failed,
+            "lost_tensors": [
+                name
+                for name in packer.failed
+                if holds_unsaved_tensors(values.get(name), packer.references, namespace)
+            ],
             "process": process.get_settings(),
         }
 
@@ -87,6 +103,7 @@ class Save:
             "blobs": {key: blobs.size_of(blob) for key, blob in self._blobs.items()},
             "equal_on": {name: each["equal_on"] for name, each in variables.items() if name != RANDOM},
             "failed": self.failed,
+            "lost_tensors": self._index["lost_tensors"],
             "shards": format_ranks(self._shards),
             "step": (updates or None) if step is None else step,
             "position": position,

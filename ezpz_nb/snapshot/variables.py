@@ -21,11 +21,13 @@ import torch.distributed as dist
 from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.snapshot import functions, objects
+from ezpz_nb.snapshot.renamed import name_today
 from ezpz_nb.transfer import classes
 
 Reference = tuple[str, int]  # a variable, and a place in its pickle's memo; or WHOLE for its value
 WHOLE = -1
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range, slice})
+# By id, since not every class can be hashed.
+_ATOMS = {*map(id, (type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range, slice))}
 _CONSTANTS = (
     *(enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.CodeType, types.MethodDescriptorType),
     *(torch.dtype, torch.device, torch.layout, torch.Size, torch.memory_format),
@@ -35,7 +37,7 @@ _CONSTANTS = (
 def _has_identity(value: Any) -> bool:
     """Whether it matters that all who hold this object get the same one back."""
     kind = type(value)
-    if kind in _ATOMS or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
+    if id(kind) in _ATOMS or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
         return False
     if id(value) in classes.MARKERS:
         return False
@@ -95,12 +97,12 @@ class Packer:
             pickler = _Pickler(self)
             try:
                 pickler.dump(value)
-            except Exception as error:
+                if not pickler.first:
+                    self._keep(name, value, pickler)
+            except (Exception, SystemExit) as error:
                 if not pickler.first:
                     self.failed[name] = explain(error)
                     return
-            if not pickler.first:
-                self._keep(name, value, pickler)
             for other in pickler.first:
                 self._pack(other, values)
 
@@ -130,7 +132,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         kind, packer = type(value), self._packer
-        if kind in _ATOMS:
+        if id(kind) in _ATOMS:
             return None
         if value is packer.namespace:
             return ("namespace",)
@@ -144,6 +146,8 @@ class _Pickler(cloudpickle.Pickler):
             return ("group", packer.groups[id(value)])
         if kind is torch.UntypedStorage or kind is torch.storage.TypedStorage:
             storage, dtype = storage_of(value) or (value.untyped(), getattr(value, "dtype", None))
+            if storage.device.type == "meta":
+                raise TypeError("it holds a storage that has no values")
             number, _ = packer.storages.setdefault(storage_key(storage), (len(packer.storages), storage))
             self.storages.add(number)
             return ("storage", number, dtype)
@@ -175,17 +179,23 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
 
+class _Unpickler(pickle.Unpickler):
+    look_up: Callable[..., Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*name_today(module, name))
+
+    def persistent_load(self, key: tuple[Any, ...]) -> Any:
+        if key[0] != "storage":
+            return self.look_up(*key)
+        storage = self.look_up(*key[:2])
+        return storage if key[2] is None else typed(storage, key[2])
+
+
 def unpickle(body: Any, buffers: list[Any], look_up: Callable[..., Any]) -> dict[int, Any]:
     """Return the objects of a variable by their references. `look_up` takes the parts of a persistent id."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: tuple[Any, ...]) -> Any:
-            if key[0] != "storage":
-                return look_up(*key)
-            storage = look_up(*key[:2])
-            return storage if key[2] is None else typed(storage, key[2])
-
-    unpickler = Unpickler(io.BytesIO(body), buffers=buffers)
+    unpickler = _Unpickler(io.BytesIO(body), buffers=buffers)
+    unpickler.look_up = look_up
     try:
         value = unpickler.load()
         while pickling.unfinished:

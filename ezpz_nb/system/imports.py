@@ -1,11 +1,49 @@
-"""Importing part of a package whose `__init__` would import all of it."""
+"""Where modules come from, and control over when they are imported."""
 
 from __future__ import annotations
 
+import os
+import re
 import sys
+import sysconfig
+from collections.abc import Collection
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import Any
+
+INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_library(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) or bool(INSTALLED.search(file))
+
+
+def is_standard(file: str) -> bool:
+    return is_library(file) and not INSTALLED.search(file)
+
+
+def is_users(module: object) -> bool:
+    """Whether a module is a notebook's or a project's own, and not one that was installed."""
+    if not issubclass(type(module), ModuleType):
+        return False
+    name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
+    return name == "__main__" or (
+        type(file) is str and not is_library(file) and not name.startswith("ezpz_nb")
+    )
+
+
+def folder_of(module: object) -> str | None:
+    """Return the entry of `sys.path` in which a top-level module was found."""
+    known = vars(module) if issubclass(type(module), ModuleType) else {}
+    place = next(iter(known.get("__path__") or ()), None) or known.get("__file__")
+    return os.path.realpath(os.path.dirname(place)) if type(place) is str else None
+
+
+def forget(packages: Collection[str]) -> dict[str, ModuleType]:
+    """Take these and their submodules out of `sys.modules`, and return them."""
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
 
 
 def defer(name: str) -> None:

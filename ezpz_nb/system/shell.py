@@ -1,7 +1,8 @@
-"""Finds IPython's shell without importing IPython."""
+"""Finds IPython's shell, and the notebook that it serves, without importing IPython."""
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -9,3 +10,12 @@ from typing import Any
 def current_shell() -> Any:
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if ipython else None
+
+
+def this_notebook() -> dict[str, str | None]:
+    """A kernel's connection file outlasts a restart and a renaming; the path outlasts a shutdown."""
+    shell = current_shell()
+    if getattr(shell, "kernel", None) is None:
+        return {"path": None, "kernel": None}
+    path = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+    return {"path": path or None, "kernel": getattr(shell.kernel.parent, "connection_file", None)}

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import ddp, fsdp, pipelining, scaling
 from ezpz_nb.compat.kinds import is_dtensor
+from ezpz_nb.dist import placement
 from ezpz_nb.training import deepspeed_private
 from ezpz_nb.training.state import Copier, NotCopied, digest, sample
 
@@ -19,7 +20,7 @@ Team = frozenset[int]
 
 
 def team_of(group: Any = None) -> Team:
-    return frozenset(dist.get_process_group_ranks(group) if group else range(dist.get_world_size()))
+    return frozenset(dist.get_process_group_ranks(group) if group else range(placement.world_size()))
 
 
 def meshes_of(tensors: Iterable[Any]) -> set[Team]:

@@ -5,14 +5,14 @@ Nothing tells whether there is one. The user's next move does: another forward p
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from ezpz_nb.compat import ddp
-from ezpz_nb.dist.logs import notice
+from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.training.gradients import Marks
 
 # For each model that has not run since a fault: its hook, and if it was reset, its gradients at that time.
@@ -32,12 +32,12 @@ def _before_forward(model: Any, *_: Any) -> None:
             ddp.forget_reduction(model)
 
 
-def check_before_update(parameters: Iterable[torch.Tensor]) -> None:
-    for model, (handle, marks) in list(_watched.items()):
-        if marks and not set(map(id, parameters)).isdisjoint(map(id, model.parameters())):
-            _watched[model] = handle, None
-            if marks.changed(model.parameters()):
-                notice(
-                    "This update's gradients are not from a forward pass of the DDP model since the last "
-                    "fault, so they were not averaged, and the replicas will differ."
-                )
+def check_before_update(parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
+    for model, (_, marks) in list(_watched.items()):
+        is_unaveraged = marks is not None and marks.changed(model.parameters())
+        if is_unaveraged and not set(map(id, parameters())).isdisjoint(map(id, model.parameters())):
+            raise EzpzError(
+                "This update was not taken. Its gradients come from a forward pass that recovery has "
+                "forgotten, so they were not averaged over the ranks. "
+                "Run the step again from its forward pass."
+            )

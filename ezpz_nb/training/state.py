@@ -6,7 +6,6 @@ Small tensors are handled in batches, so the time follows the bytes and not the 
 from __future__ import annotations
 
 import hashlib
-import hmac
 import inspect
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.dist.collectives import wire_device
+from ezpz_nb.dist.wire import sign, verified, wire_device
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.training.tensors import local
 
@@ -147,7 +146,7 @@ class Copier:
 
     source: int
     group: Any
-    secret: bytes = b""
+    secret: bytes | None = None  # or else the world's key
 
     def send(self, state: Callable[[], Any]) -> None:
         """All members raise NotCopied if `state` raises, or gives what cannot be pickled."""
@@ -166,7 +165,7 @@ class Copier:
         except Exception as error:
             self._broadcast(torch.tensor(0))
             raise NotCopied(f"This rank's state cannot be sent: {error}") from error
-        signed = torch.frombuffer(bytearray(self._sign(outline) + outline), dtype=torch.uint8)
+        signed = torch.frombuffer(bytearray(sign(outline, self.secret)), dtype=torch.uint8)
         self._broadcast(torch.tensor(len(signed)))
         self._broadcast(signed)
         for batch in _batches([tensor for tensor in tensors if tensor.numel()]):
@@ -198,11 +197,7 @@ class Copier:
         if not (size := int(self._broadcast(torch.tensor(0)))):
             raise NotCopied(f"Rank {self.source} could not send its state.")
         signed = bytes(self._broadcast(self._empty(size)).tolist())
-        signature, outline = signed[:32], signed[32:]
-        # A process group's sockets are not authenticated, so what comes over them must be.
-        if not hmac.compare_digest(signature, self._sign(outline)):
-            raise EzpzError(f"The state from rank {self.source} was altered on its way")
-        return pickle.loads(outline)
+        return pickle.loads(verified(signed, self.source, self.secret))
 
     def _empty(self, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=wire_device(self.group))
@@ -211,9 +206,6 @@ class Copier:
         tensor = tensor.to(wire_device(self.group))
         dist.broadcast(tensor, self.source, self.group)
         return tensor
-
-    def _sign(self, data: bytes) -> bytes:
-        return hmac.digest(self.secret, data, "sha256")
 
 
 def _fits(tensor: torch.Tensor, slot: _Slot) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from ezpz_nb.compat import c10d, fsdp2
 from ezpz_nb.compat.versions import changes
+from ezpz_nb.dist import world
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import PartView, TrainingSurvey
 from ezpz_nb.training import parts, updates
@@ -117,6 +118,7 @@ class Surveyor:
             "mid_iteration": any(map(fsdp2.is_mid_iteration, fsdp2.roots()))
             or any(model.is_mid_iteration() for model in wrappers),
             "parts": views,
+            "loaders": world.loader_positions(),
         }
 
     def _unhooked(self, names: Names) -> dict[str, Part]:

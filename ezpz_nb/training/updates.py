@@ -190,8 +190,8 @@ def _prepare(part: Part, outermost: bool) -> None:
         take_baseline(part)
         return
     gradients.drop_before_update(part)
+    pending.check_before_update(part.parameters)
     if part.team is None:
-        pending.check_before_update(part.parameters())
         several = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         part.team, part.together = registry.team(part) if several else (frozenset(), False)
     if outermost:

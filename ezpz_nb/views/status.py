@@ -22,6 +22,12 @@ def format_time_left(left: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def format_age(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(0, seconds):.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
+
+
 def _cells(rank: RankStatus) -> tuple[str, ...]:
     on_device = f" + {_gigabytes(rank.device_memory)} on device" if rank.device_memory else ""
     memory = "" if rank.state == "dead" else _gigabytes(rank.memory) + on_device
@@ -43,6 +49,8 @@ def _summary(status: ClusterStatus) -> str:
         parts.append(f"The table shows {_MAX_ROWS}.")
     if status.background:
         parts.append("A background cell is running.")
+    if status.going_back:
+        parts.append(status.going_back)
     if status.job:
         parts.append(status.job)
     if status.time_left is not None:

@@ -51,11 +51,12 @@ def verdict_on(source, logs):
     for _ in range(2):
         with pytest.raises(CutOff):
             exec(compile(source, "<cell>", "exec"), variables)
-    return loops.judge(places[0], *places[-2:])
+    return loops.what_is_repeated(places[0], *places[-2:])
 
 
 GOING_ON = [
     "while step < 99:\n step += 1\n log(step)",
+    "for x in (data * 99)[step:]:\n step += 1\n log(step)",
     "while left:\n left -= 1\n log()",
     "for i in range(step, 99):\n step = i + 1\n log(i)",
     "for i, x in enumerate(loader):\n step += 1\n log(step)",
@@ -75,23 +76,23 @@ STARTING_OVER = [
 
 @given(st.sampled_from(GOING_ON), st.integers(1, 50))
 def test_a_loop_that_goes_on_gets_no_word(source, logs):
-    assert verdict_on(source, logs) == loops.Verdict()
+    assert verdict_on(source, logs) == ""
 
 
 @given(st.sampled_from(STARTING_OVER), st.integers(2, 50))
 def test_a_loop_that_starts_over_is_caught_wherever_it_was_cut_off(source, logs):
-    assert verdict_on(source, logs).starts_over
+    assert verdict_on(source, logs)
 
 
 @pytest.mark.parametrize(
     "source, said",
     [
-        ("for step in range(step, 99):\n log(step)", "Step 7 is logged again"),
+        ("for step in range(step, 99):\n log(step)", "step 7 is logged again"),
         ("for epoch in range(epoch, 9):\n for i, x in enumerate(data):\n  log()", "`i` is 0, and was 2"),
         ("while step < 99:\n for x in data:\n  step += 1\n  log(step)", "`data` begins its pass again"),
+        ("while step < 99:\n for x in sorted(data):\n  step += 1\n  log(step)", "`sorted(data)` begins"),
         ("for step in range(step // 5 * 5, 99):\n log(step)", "`step` is 5, and was 7"),
     ],
 )
 def test_steps_or_batches_that_are_repeated_are_named(source, said):
-    verdict = verdict_on(source, 8)
-    assert not verdict.starts_over and said in verdict.text
+    assert said in verdict_on(source, 8)

@@ -50,6 +50,7 @@ table = %ezpz_metrics
 before = %ezpz_metrics --run -2
 print(early == Tally(30), end[0], "warm" in before)""",
     "%%local\nprint((end[1], table['step'].tolist()))",
+    "%ezpz_cluster stop",
 ]
 
 
@@ -66,16 +67,17 @@ def test_local_cells_run_again_without_changing_the_ranks_or_seeing_their_future
     Path("go").touch()
     assert queue.run(second) == 0, second.log.read_text()
     after = Output(submission.output)
-    assert after[9] == "True 30 True\n"
-    taken, steps = ast.literal_eval(after[10])
+    assert after[8] == "True 30 True\n"
+    taken, steps = ast.literal_eval(after[9])
     # The first job logs on between its snapshot and its death, and those rows stay.
     assert steps == [*range(max(len(steps), taken) - 3), *range(taken - 3, taken)]
-    assert after[4] == before[4] and "once" in after[4] and "allowed" in after[4] and after.charts(5)
-    assert "late words" in after[6] and len(after.charts(6)) == 1 and "twice" not in after[6]
+    assert after[3] == before[3] and "once" in after[3] and "allowed" in after[3] and after.charts(4)
+    assert "late words" in after[5] and len(after.charts(5)) == 1
     assert folders.read(Path("early")) == saved
     assert "It was cut off: it vanished" in after.heading and "go on with the `luck` that" in after.heading
     assert queue.cancelled() == [third.job_id] and queue.run(third) == 0 and len(submission.legs()) == 2
-    assert not folders.listed() and len(list(submission.snapshots.iterdir())) == 1
+    assert not folders.listed()
+    assert [folders.read(each).reason for each in submission.snapshots.glob("[!.]*")] == ["stop"]
 
 
 def test_cells_after_the_snapshot_run_again_and_a_dead_rank_is_replaced(queue):
@@ -130,6 +132,61 @@ while not os.path.exists('go'):
     assert queue.run(second) == 0, second.log.read_text()
     assert not killed.exists()
     assert sorted(folders.read(each).reason for each in submission.snapshots.iterdir()) == ["job end", "save"]
+
+
+SET_UP = """%%distributed
+import os, time
+class Needy:
+    def __setstate__(self, state): assert not os.path.exists("broken")
+needy, step, data = Needy(), 0, [torch.ones(1)] * 10_000
+needy.x = 1
+def build():
+    model = torch.nn.Linear(1, 1)
+    return model, torch.optim.SGD(model.parameters(), 0.01)
+def learn(model, optimizer, x):
+    global step
+    model(x).sum().backward(); optimizer.step(); optimizer.zero_grad()
+    step += 1
+    ezpz.log(step=step, x=1.0)
+    time.sleep(0.05)
+def goes_on(): return step < last or not os.path.exists("go")
+model, optimizer = build()
+last = 10**6"""
+ASTRAY = {
+    "partial restore": ("while goes_on(): learn(model, optimizer, data[0])", "without `needy`"),
+    "model in a function": (
+        "def main():\n    own = build()\n    while goes_on(): learn(*own, data[0])\nmain()",
+        "it made the SGD anew",
+    ),
+    "model and no more steps": (
+        "model = build()[0]\nwhile not os.path.exists('go'): learn(model, optimizer, data[0])",
+        "it made `model` anew",
+    ),
+    "batches, with the error caught": (
+        "try:\n    for x in list(data): learn(model, optimizer, x)\nexcept Exception: pass",
+        "begins its pass again",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ASTRAY)
+def test_a_job_that_cannot_go_on_exactly_fails_and_keeps_the_snapshots(queue, way):
+    code, cause = ASTRAY[way]
+    cells = ["%ezpz_cluster start --autosave 0.005", SET_UP, (f"%%distributed\n{code}", "raises-exception")]
+    submission = queue.submit(
+        notebooks.write(Path("a.ipynb"), [*cells, "__import__('time').sleep(1)"]), *FLAGS
+    )
+    first, second, third = submission.jobs()
+    assert queue.run(first, until=lambda: any(point.cut for point in resume_points(submission))) < 0
+    good = resume_points(submission)
+    Path("go").touch()
+    if way == "partial restore":
+        Path("broken").touch()
+    assert queue.run(second) == 1, second.log.read_text()
+    heading = Output(submission.output).heading
+    assert submission.legs()[-1].outcome == "failed" and cause in heading
+    assert resume_points(submission) == good and Path(good[-1].snapshot).name in heading
+    assert queue.cancelled() == [third.job_id]
 
 
 def test_only_a_saves_own_files_are_removed(tmp_path):

@@ -182,6 +182,7 @@ class Rank:
         return {
             "cell": self.trained_in,
             "raised": False,
+            "loaders": {},
             "mid_iteration": False,
             "parts": {"optimizer": view},
         }

@@ -292,6 +292,7 @@ def test_a_dead_rank_is_shown_and_stop_ends_a_background_cell(ranks):
     ranks.button("Restart").click()
     ranks.answer_dialog("Discard Variables")
     expect(ranks.panel.get_by_role("note")).to_contain_text("Cluster ready")
+    expect(ranks.run("%ezpz_cluster save kept")).to_contain_text("Saved kept")
     survivor, victim = (psutil.Process(pid) for pid in ranks.pids())
     output = ranks.run(f"%%distributed --background --ranks 0\n{ENDLESS}")
     expect(output).to_contain_text("training")
@@ -299,6 +300,11 @@ def test_a_dead_rank_is_shown_and_stop_ends_a_background_cell(ranks):
     victim.kill()
     expect(ranks.states).to_have_text(["busy", "dead"])
     expect(ranks.panel).not_to_contain_text("Cluster ready")
+    ranks.button("Restart").click()
+    expect(ranks.page.get_by_role("dialog")).to_contain_text(
+        re.compile("If rank 1 held shards.* back to kept .* ago")
+    )
+    ranks.answer_dialog("Cancel")
 
     ranks.page.evaluate("jupyterapp.shell.collapseLeft()")
     ranks.notebook.command("ezpz-nb:stop", wait=False)

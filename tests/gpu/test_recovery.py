@@ -122,7 +122,7 @@ def test_a_time_out_does_not_end_the_process(nb):
 
 
 def test_mismatched_shapes_raise_with_check_collectives(nb):
-    nb.run("%ezpz_cluster restart -n 2 --check-collectives", timeout=100)
+    nb.run("%ezpz_cluster restart --reset-flags -n 2 --check-collectives", timeout=100)
     try:
         assert "mismatch" in fails_on_ranks(nb, "dist.all_reduce(torch.ones(2 + rank, device=device))").error
         fails_on_ranks(nb, "1 / rank; dist.barrier()")

@@ -144,7 +144,9 @@ def test_a_kept_job_is_found_in_the_queue_and_with_its_ranks_and_another_ends_wi
         said = kernel.run(f"{SMALL} --keep 5").text + kernel.run("%ezpz_cluster wait").text
         assert "Attached to" in said and kernel.run("%distributed print(x)").text == "7\n"
         assert queue(lab) == [job]
-        assert job_in(kernel.run("%ezpz_cluster restart -n 1", timeout=150)) == job  # no longer kept
+        assert (
+            job_in(kernel.run("%ezpz_cluster restart --reset-flags -n 1", timeout=150)) == job
+        )  # no longer kept
         kernel.send(DIE)
         wait_for(lambda: queue(lab) == [], "the job's end")
     lab.wait_until_idle()

@@ -80,14 +80,14 @@ def long_job(login):
     flags = ("--nodes", 2, "--time", 1, "--set", "lr=3e-2", "--set", "pace=1", "--requeue", 2)
     job, _ = login.submit("long", notebooks.TRAINING, *flags)
     notebooks.write(login.folder / "long.ipynb", ["raise SystemExit('edited after the submission')"])
-    wait_for(lambda: login.output("long").charts(6), "a chart in the output notebook", 120)
+    wait_for(lambda: login.output("long").charts(5), "a chart in the output notebook", 120)
     return job
 
 
 def test_a_running_job_shows_its_chart_its_step_and_its_metrics(login, long_job):
     output = login.output("long")
-    assert re.search(r"job \d+ is running cell 7 of 8", output.heading) and "lr = 0.03" in output.heading
-    assert "its own -n 1 does not apply" in output[0] and "built on 2 ranks" in output[4]
+    assert re.search(r"job \d+ is running cell 6 of 7", output.heading) and "lr = 0.03" in output.heading
+    assert "its own -n 1 does not apply" in output[0] and "built on 2 ranks" in output[3]
     assert re.search(r"long.ipynb lr=0.03 pace=1 +2 .* running.* \d+ +long-out.ipynb", login.row(long_job))
     with kernel_on(login.lab, "login", login.folder, env=login.env) as kernel:
         kernel.run(
@@ -174,10 +174,10 @@ def test_a_run_goes_on_past_the_time_limit_to_the_same_weights(login, long_job):
     assert done.returncode == 0, done.stderr
     output = login.wait_for_heading("long", r"^\*\*Slurm job \d+ (finished\.\*\*|failed)", 200)
     assert f"job {long_job}: It was cut off: it reached its time limit" in output.heading, output.heading
-    assert re.search(r"Cell 7 runs again, on its snapshot of step [1-9]", output[6]), output[6]
-    assert f"in job {long_job}" in output[4] and len(output.charts(6)) == 1 and "twice" not in output[6]
-    first_step, steps, weights = ast.literal_eval(output[7])
+    assert re.search(r"Cell 6 runs again, on its snapshot of step [1-9]", output[5]), output[5]
+    assert f"in job {long_job}" in output[3] and len(output.charts(5)) == 1
+    first_step, steps, weights = ast.literal_eval(output[6])
     assert (first_step, steps) == (0, list(range(1, 301)))
-    assert weights == ast.literal_eval(login.output("whole")[7])[2]
+    assert weights == ast.literal_eval(login.output("whole")[6])[2]
     wait_for(lambda: str(int(long_job) + 2) not in login.queue(), "the last job's cancelling")
     assert re.search(r" finished +300 ", login.row(long_job))

@@ -26,7 +26,7 @@ class Fault:
     @classmethod
     def meet(cls, hook, step):
         assert (cls.at, step) != ((hook, rank), 7), "on purpose"
-        if cls.at == "slow" and hook == "update" and step >= 3:
+        if (cls.at, hook) in (("slow", "update"), ("slow validation", "validation")) and step >= 3:
             print("begun"); time.sleep(0.2)
 
 class Net(L.LightningModule):
@@ -35,6 +35,7 @@ class Net(L.LightningModule):
     def training_step(self, x):
         loss = (self.net(x) - x.sum(1, keepdim=True)).square().mean()
         self.log("loss", loss); return loss
+    def on_validation_batch_start(self, *_): Fault.meet("validation", self.global_step)
     def validation_step(self, x): self.log("val", x.mean() * 0 + rank, sync_dist=True)
     def on_before_backward(self, _): Fault.meet("backward", self.global_step)
     def on_before_optimizer_step(self, _): Fault.meet("update", self.global_step)
@@ -140,6 +141,32 @@ def test_lightning_goes_on_from_a_fault_as_if_unbroken(ranks, fault):
         ranks, "lightning_trainer(use_distributed_sampler=False).fit(model, loader, ckpt_path='reached.ckpt')"
     )
     assert by_rank(ranks, "flat(model) == unbroken") == [True, True]
+
+
+@pytest.mark.parametrize("fault", [("validation", 1), "slow validation"], ids=str)
+def test_lightning_trains_on_in_training_mode_after_a_fault_in_validation(ranks, fault):
+    code = f"""Fault.at = {fault!r}; model = Net(); model.frozen = torch.nn.Dropout().eval(); modes = set()
+trainer = lightning_trainer(val_check_interval=7); trainer.fit(model, rows, rows)"""
+    cell = ranks.send(f"%%distributed\n{code}")
+    if fault == "slow validation":
+        ranks.wait_for_text(cell, "begun")
+        ranks.interrupt()
+    assert not ranks.finish(cell).ok
+    code = """Fault.at = None; trainer.save_checkpoint("reached.ckpt")
+model.net.register_forward_hook(lambda net, *_: modes.add((net.training, model.frozen.training)))
+lightning_trainer(val_check_interval=7).fit(model, rows, rows, ckpt_path="reached.ckpt")"""
+    on_ranks(ranks, code)
+    assert by_rank(ranks, "modes") == [{(True, False)}] * 2
+
+
+def test_a_restart_does_not_end_ranks_whose_bf16_model_cannot_be_saved(ranks):
+    code = """from accelerate import Accelerator
+mixed = Accelerator(mixed_precision="bf16", cpu=True).prepare(torch.nn.Linear(2, 2))"""
+    on_ranks(ranks, f"import accelerate.state as state; state.AcceleratorState._reset_state()\n{code}")
+    try:
+        assert "`mixed`: Cannot pickle" in ranks.fail("%ezpz_cluster restart --keep-variables").error
+    finally:
+        on_ranks(ranks, "del mixed; state.AcceleratorState._reset_state()")
 
 
 def test_fabric_takes_the_ranks_and_stays_in_step(ranks):

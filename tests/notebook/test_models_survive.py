@@ -111,6 +111,18 @@ def test_fsdp_is_reset_on_a_torch_that_has_no_call_for_it(lab, kind):
         on_ranks(lab, "if call: FSDPModule.reset_iter_state = call")
 
 
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_an_update_from_a_forgotten_forward_pass_is_right_or_refused(lab, kind):
+    build(lab, kind)
+    on_ranks(lab, "for _ in range(2): step(model, optimizer, rows)")
+    fails_on_ranks(
+        lab, "optimizer.zero_grad(); loss = model(data[rows]).square().mean(); assert rank; dist.barrier()"
+    )
+    is_taken = lab.run("%%distributed\nloss.backward(); optimizer.step()", check=False).ok
+    on_ranks(lab, "step(model, optimizer, rows)")
+    assert distance_from_one_process(lab, 3 + is_taken) < 1e-6
+
+
 @pytest.mark.parametrize("absent", [0, 1, 2, 3])
 def test_a_fault_while_ddp_regroups_its_gradients(lab, absent):
     # The second forward broadcasts a new layout of buckets, which reaches some ranks and not others.
@@ -179,3 +191,6 @@ def test_an_fsdp_that_is_wrong_on_gloo_is_refused(lab):
     if not (2, 6) <= torch_version() < (2, 9) or by_rank(lab, "dist.get_backend()")[0] != "gloo":
         pytest.skip("this FSDP is sound, or missing")
     assert "use torch 2.9" in fails_on_ranks(lab, "ezpz.wrap_model(plain(), use_fsdp=True)").error
+    code = "from torch.distributed.fsdp import fully_shard; model = plain(); fully_shard(model)"
+    assert "use torch 2.9" in fails_on_ranks(lab, code).error
+    assert by_rank(lab, "type(model[0].weight).__name__") == ["Parameter"] * 4

@@ -66,6 +66,82 @@ def test_a_script_that_fails_ends_the_cell_and_keeps_its_variables(nb, script):
     assert_collectives_work(nb)
 
 
+def test_a_running_scripts_variables_are_the_ones_that_move(nb, script, tmp_path):
+    (tmp_path / "job.py").write_text("""import sys, time, torch, ezpz_nb
+label, stays, step = sys.argv[1], sys.argv[1] == "second", 0
+weight = torch.full([1], float(stays))
+while stays:
+    ezpz_nb.log(step=(step := step + 1), x=1); time.sleep(0.01)
+    if step == 1: print("looping")
+score = len(label)
+""")
+    on_ranks(nb, "%run job.py first")
+    nb.wait_for_text(on_ranks(nb, "%run job.py second", "--background"), "looping")
+    nb.run("%ezpz_pull label\n%ezpz_pull label[:3] as start\ntable = %ezpz_whos label")
+    assert nb.value("(label, start, table.value[0])") == ("second", "sec", "'second'")
+    assert "score" in nb.fail("%ezpz_pull score").error
+    nb.run("stays = False\n%ezpz_push stays\n%ezpz_cluster wait")
+    assert by_rank(nb, "score") == [6, 6]
+
+
+def test_each_script_gets_the_modules_beside_it_as_they_are_now(nb, script, tmp_path):
+    def write(folder, value):
+        (tmp_path / folder / "parts").mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "parts" / "size.py").write_text(f"SIZE = {value}")
+        (tmp_path / folder / "helper.py").write_text(
+            "from parts.size import SIZE\nclass Net: pass\nreads = []"
+        )
+        (tmp_path / folder / "train.py").write_text("from helper import SIZE, Net, reads\nreads.append(0)")
+
+    def run(folder):
+        on_ranks(nb, f"%run {folder}/train.py")
+        return by_rank(nb, "SIZE, len(reads)")[0]
+
+    write("a", 1), write("b", 2)
+    (tmp_path / "helper.py").write_text("SIZE = 0")
+    assert [run("a"), run("a"), run("b")] == [(1, 1), (1, 2), (2, 1)]
+    write("b", 30)
+    assert run("b") == (30, 1)
+    on_ranks(nb, "%run a_script.py\nimport helper")
+    assert (
+        run("a") == (1, 1) and by_rank(nb, "helper.SIZE, __import__('helper') is helper") == [(0, True)] * 2
+    )
+    on_ranks(nb, "del helper, Net, __import__('sys').modules['helper']")
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("destroy", ["dist.destroy_process_group()", "ezpz_nb.cleanup()"])
+def test_the_rest_of_a_script_sees_no_group_once_it_has_destroyed_it(nb, script, tmp_path, destroy):
+    (tmp_path / "job.py").write_text(f"""import ezpz_nb, torch.distributed as dist
+seen = []
+for _ in range(2):
+    dist.init_process_group(); me = dist.get_rank(); seen.append(dist.is_initialized())
+    {destroy}; seen.append(dist.is_initialized())
+if me == 0: dist.barrier()
+""")
+    assert "has not been initialized" in fails_on_ranks(nb, "%run job.py").error
+    assert by_rank(nb, "seen") == [[True, False] * 2] * 2
+    assert_collectives_work(nb)
+
+
+@pytest.mark.restarts
+def test_pythonpath_and_a_scripts_own_modules_reach_new_ranks(new_kernel, tmp_path):
+    for file, text in {
+        "extra/mine.py": "",
+        "project/network.py": "class Net: whose = 'the script'",
+        "project/train.py": "from network import Net\nnet = Net()",
+        "network.py": "class Net: whose = 'the notebook'",
+    }.items():
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text(text)
+    kernel = new_kernel()
+    kernel.run(f"%ezpz_cluster start -n 1 --env PYTHONPATH={tmp_path / 'extra'}")
+    kernel.run("import sys; sys.path.append('elsewhere')")
+    on_ranks(kernel, "import mine\n%run project/train.py")
+    kernel.run("%ezpz_cluster restart --keep-variables")
+    assert by_rank(kernel, "net.whose, mine.__name__") == [("the script", "mine")]
+
+
 def test_a_script_that_silences_ranks_does_so_only_while_it_runs(nb, script):
     silence = "import builtins, io; builtins.print = len; sys.stdout = io.StringIO()"
     assert on_ranks(nb, f"{script} --then '{silence}'\nprint('heard')").text == "[0-1] heard\n"

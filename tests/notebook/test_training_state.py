@@ -334,8 +334,28 @@ def test_a_forward_pass_that_only_one_rank_made_is_forgotten_by_an_accumulation(
     assert is_unbroken(lab, 6)
 
 
-def test_a_backward_pass_from_before_a_fault_is_averaged_or_named(lab):
+def test_a_backward_pass_from_before_a_fault_is_averaged_or_refused(lab):
     fails_on_ranks(lab, "train(model, opt, range(3)); loss = loss_of(model, 3); 1 / 0")
     assert not on_ranks(lab, "loss.backward(); opt.step(); opt.zero_grad()").text and is_unbroken(lab, 4)
     fails_on_ranks(lab, "loss = loss_of(model, 4); assert rank; dist.barrier()")
-    assert "were not averaged" in on_ranks(lab, "loss.backward(); opt.step()").text
+    assert "were not averaged" in fails_on_ranks(lab, "opt.zero_grad(); loss.backward(); opt.step()").error
+    on_ranks(lab, "train(model, opt, range(4, 6))")
+    assert is_unbroken(lab, 6)
+
+
+def test_a_fault_moves_a_loader_only_if_it_has_left_the_ranks_apart(lab, tmp_path):
+    code = f"""own = ezpz.get_backend("ddp", batch_size_per_device=2)
+net, _ = own.wrap(torch.nn.Linear(1, 1), lambda parameters: torch.optim.SGD(parameters, 0.001))
+loader = own.loader(torch.arange(16.0)[:, None]); batches = iter(loader); next(batches)
+own.save({str(tmp_path / "saved")!r})
+def rest(batches): return [int(x) for batch in batches for x in batch]"""
+    on_ranks(lab, code)
+    expected = by_rank(lab, "rest(batches), rest(loader)")
+    on_ranks(lab, f"own.load({str(tmp_path / 'saved')!r})")
+    fails_on_ranks(lab, "own.mean(1.0); prnt('typo')")
+    assert by_rank(lab, "rest(loader)") == [each[0] for each in expected]
+    fails_on_ranks(lab, "assert rank; dist.barrier()")
+    assert by_rank(lab, "rest(loader)") == [each[1] for each in expected]
+    fails_on_ranks(lab, "assert rank; rest(loader); dist.barrier()")
+    assert sorted(sum(by_rank(lab, "rest(loader)"), [])) == list(range(16))
+    on_ranks(lab, "del own, net, _, loader, batches")

@@ -51,7 +51,7 @@ KILL = "os.kill(os.getpid(), 9)"
 def lab(own_kernel, tmp_path):
     own_kernel.run(f"%cd -q {tmp_path}")
     if not own_kernel.run("%ezpz_cluster start -n 2", check=False).ok:
-        own_kernel.run("%ezpz_cluster restart -n 2")
+        own_kernel.run("%ezpz_cluster restart --reset-flags -n 2")
     own_kernel.run(f"{CLUSTER}._lineage.paths.clear()")
     on_ranks(
         own_kernel,
@@ -106,7 +106,7 @@ def test_what_is_refused_changes_nothing(lab, tmp_path):
     error = lab.fail(
         "try: get_ipython().run_line_magic('ezpz_cluster', 'save')\nfinally: shutil.disk_usage = usage"
     ).error
-    assert "make room" in error and not list(tmp_path.glob("outputs/snapshots/*"))
+    assert "make room" in error and not list(tmp_path.glob("outputs/snapshots/[!.]*"))
     assert "needs as many ranks" in lab.fail("%ezpz_cluster restart --keep-variables -n 1").error
     assert by_rank(lab, "weights()") == before
     data.write_bytes(whole)
@@ -212,7 +212,7 @@ shards = distribute_tensor(torch.arange(5.0), init_device_mesh(device.type, (2,)
     cell = lab.run("%ezpz_cluster restart --keep-variables", check=has_snapshot)
     assert "The shards of rank 1 are gone" in cell.text
     if has_snapshot:
-        assert "went back to" in cell.text and "step 3" in cell.text
+        assert "go back from step 5" in cell.text and "went back to" in cell.text and "step 3" in cell.text
         assert (
             by_rank(lab, "(schedule.last_epoch, shards.full_tensor().tolist())") == [(3, [0, 1, 2, 3, 4])] * 2
         )
@@ -233,7 +233,9 @@ def test_a_stuck_rank_hands_its_variables_over(lab, tmp_path, flags):
         lab.wait_for_text(cell, "Not stopped yet")
         lab.interrupt()
     assert "Stuck" in lab.finish(cell).error and "--keep-variables" in cell.error
-    assert "The variables are back" in lab.run("%ezpz_cluster restart --keep-variables -n 2").text
+    assert (
+        "The variables are back" in lab.run("%ezpz_cluster restart --keep-variables --reset-flags -n 2").text
+    )
     assert by_rank(lab, "weights()") == before and len(set(by_rank(lab, "(train(2), weights())[1]"))) == 1
     assert saved(tmp_path) == []
 

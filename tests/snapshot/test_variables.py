@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import ezpz_nb
 from ezpz_nb.protocol.errors import EzpzError, UsageError
-from ezpz_nb.snapshot import folders, saving
+from ezpz_nb.snapshot import folders, renamed, saving
 from ezpz_nb.snapshot.definitions import plain_names
 from ezpz_nb.snapshot.restoring import Restore
 
@@ -180,6 +180,22 @@ def test_a_variable_that_cannot_be_saved_or_loaded_costs_only_itself(tmp_path, m
     assert "No module named 'going'" in failed["holder"] and "`holder`" in failed["holds_it"]
 
 
+def test_code_that_has_moved_is_found_through_the_table_of_renames(tmp_path, monkeypatch):
+    source = "class {}:\n    class Inner: pass\nscale = {}\ndef make(): return lambda: scale"
+    (tmp_path / "before.py").write_text(source.format("Old", 1))
+    (tmp_path / "after.py").write_text(source.format("New", 2))
+    monkeypatch.syspath_prepend(tmp_path)
+    before = importlib.import_module("before")
+    save({"inner": before.Old.Inner(), "make": before.make, "closure": before.make()}, tmp_path / "s")
+    monkeypatch.setattr(renamed, "RENAMED", {"before": "after", "before:Old": "after:New"})
+    restored, after = restore(tmp_path / "s")[0], sys.modules["after"]
+    assert (type(restored["inner"]), restored["make"], restored["closure"]()) == (
+        after.New.Inner,
+        after.make,
+        2,
+    )
+
+
 def test_tensors_are_read_by_name_without_any_pickle(tmp_path, monkeypatch):
     old = run(
         "net = torch.nn.Linear(2, 2); opt = torch.optim.Adam(net.parameters()); kept = {'best': [torch.ones(2)]}"
@@ -208,7 +224,7 @@ def test_damage_is_refused_by_its_cause(tmp_path):
         snapshot.check_files()
     fields = json.loads((path / folders.MANIFEST).read_text())
     for text, cause in [
-        (json.dumps({**fields, "version": 2, "new": 1}), "has format 2.*upgrade"),
+        (json.dumps({**fields, "version": 3, "new": 1}), "has format 3.*upgrade"),
         (json.dumps(fields)[:50], "cut off"),
         (json.dumps({**fields, "files": "../x"}), "not a snapshot's"),
         ("[]", "not a snapshot's"),

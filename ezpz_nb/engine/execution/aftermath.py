@@ -53,8 +53,7 @@ class Aftermath:
     def before_cell(self, source: str) -> None:
         self._debugging = source.strip() == _DEBUG_CELL
         if self._error is not None and self._why_freed and not self._debugging:
-            self._free(self._error)
-            self._error = None
+            self.free(self._why_freed)
             gc.collect()
 
     def after_cell(self, error: BaseException | None) -> None:
@@ -66,16 +65,20 @@ class Aftermath:
     def to_debug(self) -> BaseException | None:
         if self._error is None and self._why_freed:
             raise UsageError(
-                f"This rank {self._why_freed}, so its frames were freed before the next cell. "
+                f"This rank {self._why_freed}, so its frames were freed. "
                 "Run %ezpz_debug straight after the error."
             )
         return self._error
 
-    def _free(self, error: BaseException) -> None:
-        _drop_locals(_frames(error))
-        for link in linked(error):  # a future or a variable may hold the error itself
-            link.__traceback__ = None
-        self._shell.forget_error()
+    def free(self, why: str) -> None:
+        """`why` completes "This rank ..." for whoever opens the debugger later."""
+        error, self._error = self._error, None
+        if error is not None:
+            self._why_freed = why
+            _drop_locals(_frames(error))
+            for link in linked(error):  # a future or a variable may hold the error itself
+                link.__traceback__ = None
+            self._shell.forget_error()
 
     def _why_free(self, error: BaseException) -> str:
         if any(map(_is_out_of_memory, linked(error))):

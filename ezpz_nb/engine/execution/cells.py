@@ -11,7 +11,6 @@ import torch
 
 from ezpz_nb.engine.execution import failures
 from ezpz_nb.engine.execution.aftermath import Aftermath
-from ezpz_nb.engine.execution.following import Follower
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
@@ -39,7 +38,6 @@ class CellRunner:
         self._queue = queue
         self._surveyor = surveyor
         self._is_held = is_held
-        self.follow_notebook = Follower(shell).follow
 
     def run(self, request: Run) -> Finished:
         cell = request.cell

@@ -17,10 +17,11 @@ def _has_working_dir() -> bool:
 
 
 class Follower:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, path: list[str]) -> None:
+        """`path` is the notebook's `sys.path` at the start."""
         self._shell = shell
         self._cwd = os.getcwd()
-        self._path = list(sys.path)
+        self._path = path
         self._environment: dict[str, str | None] = {}
         self._autoreload: dict[str, Any] | None = None
 

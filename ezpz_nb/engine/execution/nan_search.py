@@ -21,6 +21,7 @@ from ezpz_nb.inspection.nan.finder import Finder
 from ezpz_nb.inspection.nan.findings import Wording
 from ezpz_nb.inspection.nan.places import Places
 from ezpz_nb.inspection.nan.updating import Rollback
+from ezpz_nb.system import imports
 from ezpz_nb.training.updates import Guard, status
 
 _SEARCH = tuple(nan.__path__)
@@ -29,7 +30,7 @@ _PLUMBING = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (tor
 
 @functools.lru_cache(maxsize=4096)
 def _is_users(file: str) -> bool:
-    return not file.startswith(_PLUMBING) and not stacks.is_library(file)
+    return not file.startswith(_PLUMBING) and not imports.is_library(file)
 
 
 def _find_line() -> Callable[[], str]:

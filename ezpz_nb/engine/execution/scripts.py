@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import importlib.util
+import linecache
 import multiprocessing
 import re
+import symtable
 import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from IPython.utils.contexts import preserve_keys
+
+from ezpz_nb.dist import world
 
 _MODULE_AND_FLAGS = re.compile(r"^(\s*(?:-\w+\s+)*?-m\s*[\w.]+)\s+(?!--(?:\s|$))")
 # A spawned worker would take the cells for the script by these.
@@ -34,17 +39,37 @@ def fresh_start(namespace: dict[str, Any]) -> Iterator[None]:
             preserve_keys(vars(sys), "stdout", "stderr"),
             preserve_keys(vars(builtins), "print"),
         )
-        with preserve_keys(namespace, *_IDENTITY), streams, printing:
+        with preserve_keys(namespace, *_IDENTITY), streams, printing, world.in_script():
             yield
     finally:
         multiprocessing.set_start_method(method, force=True)
 
 
-def new_main(filename: str, name: str) -> ModuleType:
-    """IPython would empty the last run's module, and so break the models that that run made."""
-    module = ModuleType(name)
-    module.__file__ = filename
-    return module
+class Script:
+    """One that is running. IPython copies its globals into the cells' variables only when it has ended."""
+
+    def __init__(self, filename: str, name: str) -> None:
+        # IPython would empty the last run's module, and so break the models that that run made.
+        self.module = ModuleType(name)
+        self.module.__file__ = self._file = filename
+
+    def over(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Add its globals to the cells' variables, and leave out the older value of one still to come."""
+        older = {name: value for name, value in dict(variables).items() if name not in self._assigned}
+        return {**older, **self.variables()}
+
+    def variables(self) -> dict[str, Any]:
+        return {name: value for name, value in dict(vars(self.module)).items() if not name.startswith("__")}
+
+    @functools.cached_property
+    def _assigned(self) -> set[str]:
+        try:
+            table = symtable.symtable("".join(linecache.getlines(self._file)), self._file, "exec")
+        except (SyntaxError, ValueError):  # it is being edited
+            return set()
+        return {
+            each.get_name() for each in table.get_symbols() if each.is_assigned() or each.is_declared_global()
+        }
 
 
 def run_module(name: str, namespace: dict[str, Any]) -> None:

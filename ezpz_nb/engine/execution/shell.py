@@ -22,7 +22,7 @@ from IPython.utils import process
 from IPython.utils.text import LSString, SList
 from traitlets.config import Config
 
-from ezpz_nb.engine.execution import scripts, tracebacks
+from ezpz_nb.engine.execution import script_modules, scripts, tracebacks
 from ezpz_nb.engine.execution.display import Publisher, ResultHook
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.interrupts import Interrupts
@@ -46,6 +46,7 @@ class ZMQRankShell(InteractiveShell):
     interrupts: Interrupts
     error: BaseException | None = None
     _formatted: list[str]
+    _script: scripts.Script | None = None
 
     @classmethod
     def create(cls, folder: Path, interrupts: Interrupts) -> ZMQRankShell:
@@ -79,6 +80,27 @@ class ZMQRankShell(InteractiveShell):
             return self.error or interrupt
         error = self.error or result.error_before_exec or result.error_in_exec
         return None if _is_success(error) else error
+
+    def variables(self) -> dict[str, Any]:
+        """Return the variables as they are now, also while `%run` runs a script. Any thread may ask."""
+        script = self._script
+        return script.over(self.user_ns) if script else self.user_ns
+
+    @contextlib.contextmanager
+    def setting_variables(self) -> Iterator[None]:
+        """What the block sets in `user_ns` is set in the running script too."""
+        if not self._script:
+            yield
+            return
+        self.user_ns.update(self._script.variables())
+        before = dict(self.user_ns)
+        try:
+            yield
+        finally:
+            changed = {
+                name: each for name, each in self.user_ns.items() if before.get(name, self) is not each
+            }
+            vars(self._script.module).update(changed)
 
     def forget_error(self) -> None:
         """Drop every reference that IPython keeps to the frames of an error."""
@@ -114,25 +136,27 @@ class ZMQRankShell(InteractiveShell):
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         if magic_name != "run":
             return super().run_line_magic(magic_name, line, _stack_depth + 1)
-        earlier, self.error = self.error, None
+        earlier, self.error, outer_script = self.error, None, self._script
         try:
             with scripts.fresh_start(self.user_ns):
                 result = super().run_line_magic("run", scripts.with_flags_passed_on(line), _stack_depth + 1)
         finally:
-            error, self.error = self.error, earlier
+            error, self.error, self._script = self.error, earlier, outer_script
         if error is not None:  # only now, so that the script's variables have been kept
             raise error
         return result
 
     def new_main_mod(self, filename: str, modname: str) -> ModuleType:
-        return scripts.new_main(os.path.abspath(filename), modname)
+        self._script = scripts.Script(os.path.abspath(filename), modname)
+        return self._script.module
 
     def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **options: Any) -> None:
-        with self._keeping_error(exit_ignore, options.pop("raise_exceptions", False)):
+        modules = script_modules.of_folder(os.path.realpath(os.path.dirname(os.path.expanduser(fname))))
+        with self._keeping_error(exit_ignore, options.pop("raise_exceptions", False)), modules:
             super().safe_execfile(fname, *where, raise_exceptions=True, **options)
 
     def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
-        with self._keeping_error():
+        with self._keeping_error(), script_modules.of_folder(os.path.realpath("")):
             scripts.run_module(mod_name, where)
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import TracebackType
 
 from ezpz_nb.engine import stacks
+from ezpz_nb.system import imports
 
 _SHORT = 3  # so many library frames in a row are still shown whole
 
@@ -33,7 +34,7 @@ def entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 
 def _is_library(entry: TracebackType) -> bool:
     frame = entry.tb_frame
-    return (stacks.is_library(frame.f_code.co_filename) or stacks.in_engine(frame)) and not stacks.in_script(
+    return (imports.is_library(frame.f_code.co_filename) or stacks.in_engine(frame)) and not stacks.in_script(
         frame
     )
 

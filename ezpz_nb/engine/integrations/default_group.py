@@ -23,6 +23,8 @@ def adopt() -> None:
 
     @functools.wraps(init)
     def init_process_group(*arguments: Any, **options: Any) -> None:
+        if os.getpid() == pid:
+            world.show_group()
         if not is_held():
             return init(*arguments, **options)
         _check(inspect.signature(init).bind(*arguments, **options).arguments)
@@ -32,6 +34,8 @@ def adopt() -> None:
     def destroy_process_group(group: Any = None) -> None:
         if not is_held() or (group is not None and group is not dist.group.WORLD):
             destroy(group)
+        else:
+            world.hide_group()
 
     for module in (dist, distributed_c10d):
         vars(module).update(

@@ -30,6 +30,7 @@ def watch() -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         when_imported(f"{package}.trainer.trainer", "Trainer", __init__=_make, fit=_fit)
         when_imported(f"{package}.strategies.ddp", "DDPStrategy", teardown=_teardown)
+        when_imported(f"{package}.loops.evaluation_loop", "_EvaluationLoop", run=_evaluate)
         connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
         when_imported(connector, "_LoggerConnector", log_metrics=_trainer_logs)
     for package in ("lightning.fabric", "lightning_fabric"):
@@ -65,6 +66,17 @@ def _fit(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
     if trainer.world_size > 1:
         keep_step_count(trainer, _counters)
     return pass_on(method, trainer, *arguments, **options)
+
+
+def _evaluate(method: Hook, loop: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Lightning puts the training mode back only after an evaluation that has ended well."""
+    modes = {module: module.training for module in loop.trainer.lightning_module.modules()}
+    try:
+        return pass_on(method, loop, *arguments, **options)
+    except BaseException:
+        for module, training in modes.items():
+            module.training = training
+        raise
 
 
 def _counters(trainer: Any) -> list[tuple[Any, str]]:

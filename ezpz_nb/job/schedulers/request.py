@@ -58,6 +58,11 @@ class JobRequest:
     def from_args(cls, args: argparse.Namespace) -> JobRequest | None:
         return cls.from_flags(**{name: getattr(args, name) for name in JOB_FLAGS})
 
+    def as_flags(self) -> dict[str, Any]:
+        """Return the arguments of `from_flags` that give this request."""
+        flags = {name: getattr(self, name, None) for name in JOB_FLAGS}
+        return {**flags, "time": f"{self.seconds}s", "scheduler_args": shlex.join(self.scheduler_args)}
+
     @property
     def clock(self) -> str:
         return f"{self.seconds // 3600}:{self.seconds // 60 % 60:02}:{self.seconds % 60:02}"

@@ -170,7 +170,13 @@ class _Pull:
                 entries.setdefault(giver, []).append(entry)
             if missing := regions.missing(shard["shape"], shard["flat"], givers):
                 gaps.append((shard, missing))
-                wholes[entry].fill_(math.nan if wholes[entry].is_floating_point() else 0)
+                if not (kinds[entry].is_floating_point or kinds[entry].is_complex):
+                    parts = regions.spell(shard["name"], shard["flat"], missing)
+                    raise UsageError(
+                        f"No rank that answers has {parts}, and {shard['dtype']} has no NaN to mark that. "
+                        "Nothing was changed. To get the rest, pull its to_local() from each rank."
+                    )
+                wholes[entry].fill_(math.nan)
         asked = {
             giver: requests.OfferShards(**vars(self._wanted), local=self._local, entries=each)
             for giver, each in entries.items()
@@ -202,8 +208,7 @@ class _Pull:
         lines = [f"  {regions.spell(shard['name'], shard['flat'], blocks)}" for shard, blocks in gaps]
         more = [f"  and parts of {len(lines) - _NAMED_GAPS} more tensors"] * (len(lines) > _NAMED_GAPS)
         first = f"{self._what} is not whole: {name_ranks(absent)} ({fate}) had these parts, which are now NaN"
-        zeros = "".join({", or 0 in integers" for shard, _ in gaps if "float" not in shard["dtype"]})
-        return "\n".join([f"{first}{zeros}:", *lines[:_NAMED_GAPS], *more])
+        return "\n".join([f"{first}:", *lines[:_NAMED_GAPS], *more])
 
 
 @functools.lru_cache(maxsize=64)

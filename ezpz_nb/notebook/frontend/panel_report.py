@@ -36,6 +36,7 @@ def describe_ranks(status: ClusterStatus, wanted: str = "", page: int = 0) -> di
         "background": status.background,
         "time_left": status.time_left,
         "job": status.job,
+        "going_back": status.going_back,
         "size": len(status.ranks),
         "hosts": len({rank.host for rank in status.ranks}),
         "counts": dict(Counter(rank.state for rank in status.ranks)),

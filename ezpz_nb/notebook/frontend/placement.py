@@ -32,8 +32,8 @@ _WRAPPER = re.compile(r"\s*%%(?:time|timeit|capture|prun)\b.*\n")
 _EXPANDED = re.compile(r"\$\w+|\{[^}]*\}")
 _PREFIXES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
 
-_FILE = "<ezpz_nb placement>"
-warnings.filterwarnings("ignore", module=_FILE)  # whoever runs the code gives its warnings
+FILE = "<ezpz_nb placement>"
+warnings.filterwarnings("ignore", module=FILE)  # whoever runs the code gives its warnings
 
 
 @dataclass
@@ -155,7 +155,7 @@ def plan_cell(code: str) -> Plan:
         return plan
     python = TransformerManager().transform_cell(code)
     try:
-        stretches = _stretches(ast.parse(python, _FILE))
+        stretches = _stretches(ast.parse(python, FILE))
     except (SyntaxError, ValueError):  # IPython reports it, or takes it for a magic without its %
         return Plan([Piece("notebook", code)])
     plan, lines = Plan([]), re.findall(r".*\n", python)

@@ -6,15 +6,18 @@ import keyword
 import re
 import textwrap
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from ezpz_nb.notebook.frontend.placement import Plan, plan_cell
+from ezpz_nb.notebook.frontend.starting_over import CellOrder
 from ezpz_nb.protocol.errors import UsageError
 
 _HEADING = r"((?:[^\S\n]*(?:#.*)?\n)*)[^\S\n]*"  # comments and blank lines
 _DISTRIBUTED = re.compile(rf"{_HEADING}%%distributed\b.*\n?")
 _LOCAL = re.compile(rf"{_HEADING}%%local\s*(?:#.*)?$", re.MULTILINE)
 _EITHER = re.compile(rf"{_HEADING}%%(?:distributed|local)\b")
+_TURNS_ON = re.compile(r"(?m)^\s*%ezpz_auto\s+on\b")
 _REMOTE_LINE = re.compile(r"(?:^|\n)\s*(?:\w+ *= *)?%(?:distributed|ezpz_(?:inspect|pull|whos)) ([^\n]*)\Z")
 # IPython wants a cell magic on the first line, so a heading travels in the body, with this line below it.
 _BELOW_HEADING = "#ezpz_nb: the magic was here\n"
@@ -54,11 +57,19 @@ def _in_turn(plan: Plan) -> list[str]:
 
 
 class Router:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, on_switch: Callable[[], None]) -> None:
+        self._on_switch = on_switch
         self.automatic = False
+        self.order = CellOrder(shell)
         self._remark = ""
         self._shell = shell
         shell.input_transformers_cleanup.insert(0, self._keep_blank_lines)
+
+    def switch(self, on: bool) -> None:
+        self.automatic = on
+        if on:
+            self.order.note_mode_on()
+        self._on_switch()
 
     def _is_automatic(self, code: str) -> bool:
         return self.automatic and bool(code.strip()) and not _EITHER.match(code)
@@ -91,15 +102,32 @@ class Router:
     def transform(self, lines: list[str]) -> list[str]:
         """Act as one of IPython's input transformers."""
         lines = _magic_first(lines)
+        code, is_typed = "".join(lines), self._is_typed()
+        if is_typed and self.automatic and self.order.starts_over(code) and not _TURNS_ON.search(code):
+            self.switch(False)
+            self._remark = "The notebook starts over, so automatic mode is off until %ezpz_auto on.\n"
         if lines and _LOCAL.match(lines[0]):
+            self.order.note_in_notebook("".join(lines[1:]), self.automatic)
             return in_place_of_magic(lines[0], "".join(lines[1:])).splitlines(keepends=True)
-        code = "".join(lines)
-        if not (self._is_automatic(code) and self._is_typed()):
+        if not is_typed or _EITHER.match(code):
+            return lines
+        if not self._is_automatic(code) or self.order.is_above(code):
+            self.order.note_in_notebook(code, self.automatic)
+            if self._is_automatic(code) and "ranks" in plan_cell(code).places:
+                self._remark = (
+                    "This cell runs in the notebook, as it did before %ezpz_auto on. "
+                    "Begin it with %%distributed to run it on the ranks.\n"
+                )
             return lines
         plan = plan_cell(code)
         if plan.refusal:
             raise UsageError(plan.refusal)
         self._remark = plan.remark
+        for piece in plan.pieces:
+            if piece.place == "notebook":
+                self.order.note_in_notebook(piece.source, is_automatic=True)
+            else:
+                self.order.note_on_ranks(piece.source)
         if plan.places == {"ranks"}:
             return ["%%ezpz_auto\n", *lines]
         return lines if plan.places <= {"notebook"} else _in_turn(plan)

@@ -23,9 +23,10 @@ def command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", f"ezpz_nb.{module}", *map(str, arguments)]
 
 
-def variables() -> dict[str, str]:
+def variables(python_path: str | None = None) -> dict[str, str]:
     """Those that the programs need, over this process's own."""
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    python_path = os.environ.get("PYTHONPATH", "") if python_path is None else python_path
+    paths = [path for path in python_path.split(os.pathsep) if path]
     if _PACKAGE_PARENT.name in ("site-packages", "dist-packages") or str(_PACKAGE_PARENT) in paths:
         return {}
     return {"PYTHONPATH": os.pathsep.join([*paths, str(_PACKAGE_PARENT)])}  # a checkout on sys.path

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import secrets
 import socket
 import sys
 import textwrap
@@ -48,7 +49,10 @@ def plan_for(settings: Settings, folder: Path | None = None, gateway: str | None
     folder = folder or state_home() / "runs" / f"{KIND}-ID"
     command = programs.command("engine.keeper", folder)
     environ = {**programs.environment(), **({"EZPZ_NB_GATEWAY": gateway} if gateway else {})}
-    plan = job.plan_launch(settings.launch, command, folder, keep_survivors=True, environ=environ)
+    launch = settings.launch
+    if (given := dict(launch.env).get("PYTHONPATH")) is not None:  # it must not hide this package
+        launch = replace(launch, env=(*launch.env, *programs.variables(given).items()))
+    plan = job.plan_launch(launch, command, folder, keep_survivors=True, environ=environ)
     settings.for_ranks(plan.world_size)
     return plan
 
@@ -75,6 +79,7 @@ def start(
         "setup": settings.for_ranks(plan.world_size),
         "check_collectives": settings.check_collectives,
         "recovery": settings.recovery,
+        "key": secrets.token_hex(),
     }
     folder.write(SETTINGS, for_ranks)
     address = head.address or (None if plan.is_local else plan.address)

@@ -10,8 +10,11 @@ from typing import Any, Literal
 
 from ezpz_nb.notebook.ranks.event_log import EventLog
 from ezpz_nb.protocol.events import Died, Event, Vitals
+from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import Greeting
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.views.status import format_age
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class ClusterState:
     repairing: bool = False
     spoilt: frozenset[int] = frozenset()  # the ranks whose devices cannot be used again
     lost_collectives: str | None = None  # why, after a repair has failed
+    snapshot: Snapshot | None = None  # the latest of these variables
 
     @property
     def alive(self) -> list[int]:
@@ -94,6 +98,20 @@ class ClusterState:
             tuple(map(self._status_of, range(self.size))),
             self.job_end - time.time() if self.job_end else None,
             self.background or (self.repairing and not self.in_cell),
+            going_back=self.describe_going_back(),
+        )
+
+    def describe_going_back(self) -> str:
+        """Say what a restart that keeps the variables may cost. Only a save tells whether shards are gone."""
+        if not (gone := {*self.dead, *self.spoilt}):
+            return ""
+        condition = f"If {name_ranks(gone)} held shards of a model, a" if len(gone) < self.size else "A"
+        if not self.snapshot:
+            return f"{condition} restart cannot keep the variables, since there is no snapshot."
+        age = format_age(time.time() - self.snapshot.time)
+        return (
+            f"{condition} restart that keeps the variables takes all ranks back to "
+            f"{self.snapshot.describe()}, taken {age} ago."
         )
 
     def _status_of(self, rank: int) -> RankStatus:
@@ -137,6 +155,9 @@ class Transitions:
 
     def job_end_found(self, job_end: float | None) -> None:
         self._set(job_end=job_end)
+
+    def snapshot_found(self, snapshot: Snapshot | None) -> None:
+        self._set(snapshot=snapshot)
 
     def stopped(self) -> None:
         if self.state.phase == "running":

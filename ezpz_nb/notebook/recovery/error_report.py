@@ -94,11 +94,13 @@ def advise_after_death(ranks: Ranks) -> str:
             "%ezpz_cluster restore brings back the latest snapshot, if there is one."
         )
     if not state.free:
-        return "No rank is left. %ezpz_cluster restart --keep-variables goes back to the latest snapshot."
+        command = "%ezpz_cluster restart --keep-variables" if state.snapshot else "%ezpz_cluster restart"
+        return f"No rank is left. {state.describe_going_back()} Run {command}."
     first = state.free[0]
     return (
         f"The variables of {name_ranks(state.free)} are intact, but collectives are lost. {SAVE_AND_RESTART} "
-        f"Until then, %ezpz_pull NAME --rank {first} and %%distributed --ranks {first} work."
+        f"Until then, %ezpz_pull NAME --rank {first} and %%distributed --ranks {first} work.\n"
+        f"{state.describe_going_back()}"
     )
 
 

@@ -110,6 +110,15 @@ def resets(surveys: Surveys, rebuilt: Collection[str] | None, touched: bool) -> 
     return ResetModels(keys, all_others, stale) if keys or all_others else None
 
 
+def agreed_loaders(surveys: Surveys) -> list[str]:
+    """Name the loaders that stand at the same place on all ranks that have them."""
+    places: dict[str, set[tuple[str, ...]]] = {}
+    for survey in surveys.values():
+        for name, positions in survey["loaders"].items():
+            places.setdefault(name, set()).add(tuple(positions))
+    return [name for name, distinct in places.items() if len(distinct) == 1]
+
+
 def to_compare(surveys: Surveys, touched: bool) -> list[str]:
     """Choose the parts whose values are worth reading."""
     return [

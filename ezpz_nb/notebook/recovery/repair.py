@@ -123,7 +123,8 @@ async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[
         what = f"resetting {', '.join([*reset.keys, *['any other models'] * reset.all_others])}"
         notes = sorted({note for said in (await _step(ranks, what, reset)).values() for note in said})
     if touched:
-        await _step(ranks, "dropping half-done accumulations", requests.NoteFault())
+        fault = requests.NoteFault(recovery_plan.agreed_loaders(surveys))
+        await _step(ranks, "dropping half-done accumulations", fault)
     keys = recovery_plan.to_compare(surveys, touched)
     if keys or reset:
         surveys = await survey("comparing replicas", keys)

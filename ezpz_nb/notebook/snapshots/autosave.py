@@ -17,10 +17,12 @@ from ezpz_nb.notebook.snapshots.lineage import Lineage
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.snapshot import folders
+from ezpz_nb.system.shell import this_notebook
 
 AUTOSAVE, JOB_END = "autosave", "job end"
 _KEPT = 2
 _TICK_SECONDS = 1.0
+_RETRY_SECONDS = 15.0
 _LEAST_MARGIN_SECONDS = 120.0  # a logged step may be a minute away, and a scheduler may end a job early
 _BYTES_A_SECOND = 100e6  # for one host: a shared file system on a bad day
 
@@ -34,13 +36,13 @@ def margin(state: ClusterState) -> float:
 
 
 def mention_unasked(output: Output) -> None:
-    """At a start: point to work that an earlier cluster has left in this folder."""
-    found = folders.listed()
-    if found and found[-1].reason != "save":
-        path = shlex.quote(folders.shown(found[-1].path))
-        why = "ahead of its job's end" if found[-1].reason == JOB_END else "without being asked"
+    """At a start: point to work that an earlier cluster of this notebook has left."""
+    found = folders.latest_of(this_notebook(), folders.listed())
+    if found and found.reason != "save":
+        path = shlex.quote(folders.shown(found.path))
+        why = "ahead of its job's end" if found.reason == JOB_END else "without being asked"
         output.write(
-            f"An earlier cluster saved {found[-1].describe()} {why}: "
+            f"An earlier cluster saved {found.describe()} {why}: "
             f"%ezpz_cluster restore {path} brings it back.\n"
         )
 
@@ -59,17 +61,35 @@ class Autosaver:
             threading.Thread(target=self._run, name="autosave", daemon=True).start()
 
     def _run(self) -> None:
-        due = self._lineage.times.get(AUTOSAVE, self._began) + self._interval
+        due, retry_at = self._lineage.times.get(AUTOSAVE, self._began) + self._interval, 0.0
         while (state := self._ranks.state).phase == "running":
             time.sleep(min(_TICK_SECONDS, self._interval))
             end = state.job_end if self._final and state.job_end else math.inf
             # In a short job, the margin must leave time to do something worth saving.
             final = time.time() >= max(end - margin(state), (self._began + end) / 2)
-            if (final or time.time() >= due) and self._try(JOB_END if final else AUTOSAVE):
-                due, self._final = time.time() + self._interval, self._final and not final
+            reason, began = JOB_END if final else AUTOSAVE, time.time()
+            if began < (retry_at if final else due):
+                continue
+            try:
+                if self._try(reason):
+                    due, self._final = time.time() + self._interval, self._final and not final
+            except Exception as error:  # whatever it was, the next save may succeed
+                if self._is_overtaken(state):
+                    continue
+                cause = (
+                    error if isinstance(error, (EzpzError, OSError)) else f"{type(error).__name__}: {error}"
+                )
+                self._warn(f"The {reason}'s snapshot was not taken, and will be tried again. {cause}")
+                due = time.time() + self._interval
+                retry_at = time.time() + min(_RETRY_SECONDS, max(_TICK_SECONDS, (end - time.time()) / 8))
+
+    def _is_overtaken(self, before: ClusterState) -> bool:
+        """Whether the ranks were stopped, or their cell failed, while they were being saved."""
+        state = self._ranks.state
+        return state.phase != "running" or state.faulted_in == state.last_cell != before.faulted_in
 
     def _try(self, reason: str) -> bool:
-        """Return whether there is no need to try again soon."""
+        """Return whether a snapshot was taken."""
         ranks, began = self._ranks, time.time()
         state = ranks.state
         # A broken cluster's snapshot would push out a whole one, but it is better than none at the job's end.
@@ -77,26 +97,20 @@ class Autosaver:
             return False
         if not state.in_cell and state.activity == self._lineage.saved_at:
             return False
-        try:
-            if state.in_cell and not self._all_log():
-                return False
-            patience = exchange.STEP_SECONDS + 3 * (time.time() - began)
-            with exchange.alone(ranks):
-                self._save(reason, patience)
-        except (EzpzError, OSError) as error:
-            if (
-                ranks.state.phase != "running"
-                or ranks.state.faulted_in == ranks.state.last_cell != state.faulted_in
-            ):
-                return False
-            self._warn(f"The {reason}'s snapshot was not taken. {error}")
+        if state.in_cell and not self._all_log():
+            return False
+        patience = exchange.STEP_SECONDS + 3 * (time.time() - began)
+        with exchange.alone(ranks):
+            self._save(reason, patience)
         return True
 
     def _save(self, reason: str, patience: float) -> None:
         snapshot, notes = self._lineage.take(self._ranks, reason, None, None, patience)
         own = [each for each in folders.listed() if each.reason == AUTOSAVE and self._is_own(each)]
+        latest_whole = [each for each in own if not each.lost_tensors][-1:]
         for old in own[:-_KEPT]:
-            old.remove()
+            if old not in latest_whole:
+                old.remove()
         self._ranks.owner.post(lambda: self._notice.show(f"Saved unasked: {snapshot.describe()}."))
         if reason == JOB_END:
             self._warn(f"The job ends soon, so the variables were saved to {snapshot.describe()}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from ezpz_nb.notebook.execution import exchange
 from ezpz_nb.notebook.output.target import Notice
@@ -22,6 +23,12 @@ from ezpz_nb.snapshot.folders import Snapshot
 _GREETING_SECONDS = 30.0
 
 
+class Outcome(NamedTuple):
+    notes: list[str]  # what the user should know
+    not_restored: list[str]  # the variables that are in the snapshot, and did not come back
+    is_everything: bool  # every rank has all that it had
+
+
 def check(snapshot: Snapshot, size: int) -> None:
     if snapshot.ranks != size:
         raise UsageError(
@@ -31,8 +38,7 @@ def check(snapshot: Snapshot, size: int) -> None:
     snapshot.check_files()
 
 
-def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice) -> tuple[list[str], bool]:
-    """Return what the user should know, and whether every variable in the snapshot came back."""
+def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice, keeps_parallel_sizes: bool = False) -> Outcome:
     state = ranks.state
     check(snapshot, state.size)
     if state.dead or state.stuck or state.lost_collectives:
@@ -45,20 +51,23 @@ def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice) -> tuple[list[str]
         loaded = work.ask_each(
             ranks, dict.fromkeys(everyone, requests.LoadSnapshot(groups)), notice, "Restoring"
         )
-        exchange.commit(
-            ranks, requests.CommitSnapshot(), "The variables had been loaded already, and are set."
-        )
+        unsaved = {rank: each["unsaved"] for rank, each in loaded.items()}
+        failed = {rank: each["failed"] for rank, each in loaded.items()}
+        failures = [
+            *work.name_failures("Not saved:", unsaved, state.size - len(snapshot.stand_ins)),
+            *work.name_failures("Not restored:", failed, state.size),
+        ]
+        left_out = _leave_out_on_all_ranks(ranks, snapshot, loaded, failures)
+        commit = requests.CommitSnapshot(keeps_parallel_sizes)
+        exchange.commit(ranks, commit, "The variables had been loaded already, and are set.")
     ranks.log.add("cluster", f"restored {snapshot.describe()}")
-    notes = [
-        *_other_versions(ranks, snapshot),
-        *work.name_failures(
-            "Not saved:",
-            {r: each["unsaved"] for r, each in loaded.items()},
-            state.size - len(snapshot.stand_ins),
-        ),
-        *work.name_failures("Not restored:", {r: each["failed"] for r, each in loaded.items()}, state.size),
-        *_describe_stand_ins(snapshot, earlier, loaded),
-    ]
+    # Those that no rank had back in any case have been named already.
+    alike = set.intersection(
+        *({*each["unsaved"], *each["failed"], *each["lost"]} for each in loaded.values())
+    )
+    if others := sorted(left_out - alike):
+        failures.append(f"So that the ranks stay alike, none of them has got {work.listed(others)}.")
+    notes = [*_other_versions(ranks, snapshot), *failures, *_describe_stand_ins(snapshot, earlier, loaded)]
     if state.in_cell:
         notes.append(
             "The running cell finds the restored values by name. Its functions may hold the old ones."
@@ -67,7 +76,28 @@ def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice) -> tuple[list[str]
         damage = Damage(frozenset(), True, everyone, frozenset(map(int, snapshot.stand_ins)))
         ranks.owner.call(lambda: ranks.change.damaged(damage))
         notes += ranks.owner.run(repair_if_due(ranks))
-    return notes, not any(each["failed"] for each in loaded.values())
+    not_restored = sorted({*others, *(name for each in failed.values() for name in each)})
+    return Outcome(notes, not_restored, not failures and not any(each["lost"] for each in loaded.values()))
+
+
+def _leave_out_on_all_ranks(
+    ranks: Ranks, snapshot: Snapshot, loaded: Mapping[int, Restored], failures: list[str]
+) -> set[str]:
+    """What one rank cannot have back, none gets. Raise if the ranks would keep a newer model in its place."""
+    own = (each for rank, each in loaded.items() if str(rank) not in snapshot.stand_ins)
+    names, agreed = {name for each in own for name in (*each["failed"], *each["lost_tensors"])}, set[str]()
+    while names != agreed:
+        agreed, request = names, requests.LeaveOut(sorted(names))
+        answers = work.ask_each(ranks, dict.fromkeys(loaded, request), None, "Restoring").values()
+        names = {name for each in answers for name in each["names"]}
+        in_use = sorted({name for each in answers for name in each["in_use"]})
+        if names == agreed and in_use and any(each["has_tensors"] for each in answers):
+            problem = (
+                f"Nothing was restored: {work.listed(in_use)} would stay as now, while the other variables "
+                "went back. Mend the cause, or run %ezpz_cluster restart first to restore the rest."
+            )
+            raise UsageError("\n".join([problem, *failures]))
+    return names
 
 
 def _earlier(snapshot: Snapshot) -> Snapshot | None:
@@ -77,7 +107,9 @@ def _earlier(snapshot: Snapshot) -> Snapshot | None:
             earlier.check_files()
     except UsageError:  # its variables are then named as lost
         return None
-    return earlier if earlier and earlier.cluster == snapshot.cluster and not earlier.stand_ins else None
+    if earlier and snapshot.earlier_files is None:  # version 1
+        return earlier if earlier.cluster == snapshot.cluster else None
+    return earlier if earlier and earlier.files == snapshot.earlier_files else None
 
 
 def _age(group: list) -> list[int]:

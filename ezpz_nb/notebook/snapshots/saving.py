@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.views.text import format_bytes
 
+RESTART = "restart"  # a save for which the ranks are then ended
 _ANSWER_SECONDS = 5.0
 _INDEX_BYTES = 500  # for each blob, at a generous guess
 
@@ -32,6 +33,7 @@ class ShardsGone(UsageError):
 class Order:
     reason: str
     cluster: str
+    notebook: folders.Notebook
     path: folders.Where | None = None
     earlier: Snapshot | None = None  # this cluster's latest with every rank in it
     patience: float = exchange.STEP_SECONDS  # for a logged step
@@ -53,9 +55,19 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
         with exchange.at_one_step(ranks, sorted(present), order.patience):
             asked = {rank: requests.PrepareSave(job, rank in aside, after_fault) for rank in present}
             contents = work.ask_each(ranks, asked, notice, "Reading the variables")
-            if order.reason != "restart":  # that has stopped the cell itself
+            if order.reason == RESTART:  # that has stopped the cell itself
+                _require_all_tensors(contents)
+            else:
                 _require_one_moment(ranks, contents, state.last_cell)
-            stand_ins = _stand_ins(contents, state.size)
+            stand_ins, gone = _stand_ins(contents, state.size), _lost_shards(contents, state.size)
+            if gone and not (order.reason == RESTART and order.earlier):
+                raise ShardsGone(describe_lost_shards(gone))
+            earlier = order.earlier if stand_ins and not gone else None
+            if earlier and earlier.path.resolve() == folder.parent.resolve():
+                raise UsageError(
+                    f"{folders.shown(earlier.path)} has the only copy of the variables of "
+                    f"{name_ranks(map(int, stand_ins))}, which cannot answer: give another path."
+                )
             places, total = _share_out(contents)
             _require_room(
                 folder, total + _INDEX_BYTES * sum(len(each["blobs"]) for each in contents.values())
@@ -65,13 +77,24 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
         steps = [each["step"] for each in contents.values() if each["step"] is not None]
         torch_version, python_version = contents[min(contents)]["versions"]
         snapshot = Snapshot(
-            *(folder.parent, time.time(), state.size, max(steps, default=None), order.reason, order.cluster),
+            *(
+                folder.parent,
+                time.time(),
+                state.size,
+                max(steps, default=None),
+                "survivors" if gone else order.reason,
+                order.cluster,
+            ),
             *(torch_version, python_version, folder.name),
             sizes={name: size for sizes in written.values() for name, size in sizes.items()},
             after_fault=after_fault,
             stand_ins=stand_ins,
-            earlier=str(order.earlier.path) if stand_ins and order.earlier else None,
+            earlier=str(earlier.path) if earlier else None,
             in_cell=any(each["position"] is not None for each in contents.values()),
+            notebook=order.notebook,
+            earlier_files=earlier.files if earlier else None,
+            lost_tensors=sorted({name for each in contents.values() for name in each["lost_tensors"]}),
+            lacks_shards=bool(gone),
         )
         try:
             snapshot.write()
@@ -79,6 +102,8 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
             raise UsageError(
                 f"Cannot write to {snapshot.path}: {error.strerror}. Give another path."
             ) from None
+    if order.path is not None:
+        folders.note_named(snapshot.path, order.parent)
     ranks.log.add("cluster", f"saved {snapshot.describe()}, for {order.reason}")
     return snapshot, work.name_failures(
         "Not saved:", {r: each["failed"] for r, each in contents.items()}, len(contents)
@@ -101,24 +126,43 @@ def _require_one_moment(ranks: Ranks, contents: Mapping[int, Contents], cell: in
         raise UsageError("The cell was stopped or failed during the save: save again.")
 
 
+def _require_all_tensors(contents: Mapping[int, Contents]) -> None:
+    lost = {
+        rank: {name: each["failed"][name] for name in each["lost_tensors"]} for rank, each in contents.items()
+    }
+    heading = "The ranks were not replaced, because these variables hold tensors and cannot be saved:"
+    if lines := work.name_failures(heading, lost, len(contents)):
+        remedy = (
+            "Put what you need of them into other variables, as in `weights = model.state_dict()`, delete "
+            "them, and try again. To go on without them, run %ezpz_cluster save, restart and restore."
+        )
+        raise UsageError("\n".join([*lines, remedy]))
+
+
+def describe_lost_shards(gone: Iterable[int]) -> str:
+    return f"The shards of {name_ranks(gone)} are gone, and no other rank has a copy."
+
+
+def _has(ranks: str, rank: int, size: int) -> bool:
+    return bool(ranks) and rank in parse_ranks(ranks, size)
+
+
+def _lost_shards(contents: Mapping[int, Contents], size: int) -> list[int]:
+    """Return the absent ranks that held shards."""
+    holders = {each["shards"] for each in contents.values()}
+    absent = (rank for rank in range(size) if rank not in contents)
+    return [rank for rank in absent if any(_has(each, rank, size) for each in holders)]
+
+
 def _stand_ins(contents: Mapping[int, Contents], size: int) -> dict[str, int]:
     """For each absent rank, choose the one that can give it the most."""
-
-    def has(text: str, rank: int) -> bool:
-        return bool(text) and rank in parse_ranks(text, size)
-
-    absent = sorted(set(range(size)) - set(contents))
-    if gone := [
-        rank
-        for rank in absent
-        if any(has(text, rank) for text in {each["shards"] for each in contents.values()})
-    ]:
-        raise ShardsGone(f"The shards of {name_ranks(gone)} are gone, and no other rank has a copy.")
     return {
         str(rank): max(
-            contents, key=lambda peer: sum(has(text, rank) for text in contents[peer]["equal_on"].values())
+            contents,
+            key=lambda peer: sum(_has(each, rank, size) for each in contents[peer]["equal_on"].values()),
         )
-        for rank in absent
+        for rank in range(size)
+        if rank not in contents
     }
 
 
