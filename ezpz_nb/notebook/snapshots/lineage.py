@@ -117,7 +117,7 @@ class Lineage:
     def restore(self, ranks: Ranks, snapshot: Snapshot, output: Output) -> restoring.Outcome:
         notice = Notice(output)
         outcome = self._load(ranks, snapshot, notice)
-        notice.show(f"Restored {'' if outcome.is_everything else 'a part of '}{snapshot.describe()}.")
+        notice.show(f"Restored {'a part of ' if outcome.not_restored else ''}{snapshot.describe()}.")
         _tell(output, outcome.notes)
         return outcome
 
