@@ -302,7 +302,7 @@ def test_a_dead_rank_is_shown_and_stop_ends_a_background_cell(ranks):
     expect(ranks.panel).not_to_contain_text("Cluster ready")
     ranks.button("Restart").click()
     expect(ranks.page.get_by_role("dialog")).to_contain_text(
-        re.compile("If rank 1 held shards.* back to kept .* ago")
+        re.compile("If rank 1 held shards.* back to the snapshot kept .* ago")
     )
     ranks.answer_dialog("Cancel")
 

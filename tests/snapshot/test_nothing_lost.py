@@ -82,7 +82,10 @@ def test_a_dead_rank_gets_its_variables_from_the_snapshot_that_was_restored(lab)
     lab.run("%ezpz_cluster save first\n%ezpz_cluster restore first")
     on_ranks(lab, "mine = 'abandoned'")
     lab.run("%ezpz_cluster save\n%ezpz_cluster restore first")
-    assert "back to first (" in fails_on_ranks(lab, f"train(1); rank and {KILL}; dist.barrier()").error
+    assert (
+        "back to the snapshot first ("
+        in fails_on_ranks(lab, f"train(1); rank and {KILL}; dist.barrier()").error
+    )
     assert "the only copy" in lab.fail("%ezpz_cluster save first").error
     lab.run("%ezpz_cluster restart --keep-variables")
     assert by_rank(lab, "(mine, schedule.last_epoch)") == [("part-0", 4), ("part-1", 4)]

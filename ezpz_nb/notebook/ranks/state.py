@@ -110,7 +110,7 @@ class ClusterState:
             return f"{condition} restart cannot keep the variables, since there is no snapshot."
         age = format_age(time.time() - self.snapshot.time)
         return (
-            f"{condition} restart that keeps the variables takes all ranks back to "
+            f"{condition} restart that keeps the variables takes all ranks back to the snapshot "
             f"{self.snapshot.describe()}, taken {age} ago."
         )
 
