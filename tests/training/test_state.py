@@ -111,5 +111,5 @@ def test_a_state_that_cannot_be_sent_fails_at_both_ends():
 
 
 def test_an_altered_state_is_not_unpickled():
-    with pytest.raises(EzpzError, match="altered"):
+    with pytest.raises(EzpzError, match="wrong signature"):
         carry({"a": 1}, None, secrets=(b"a", b"b"))
