@@ -18,6 +18,7 @@ from torch import nn
 
 from ezpz_nb.backends.checkpoint import load_object, save_object, together
 from ezpz_nb.backends.modules import plain_name
+from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.wire import broadcast_object, gather_objects
 from ezpz_nb.protocol.errors import UsageError
@@ -195,7 +196,7 @@ def _load(tensors: dict[str, Any], folder: Path) -> None:
     """Each rank finds its own parts in the files, so the ranks need not talk."""
     import torch.distributed.checkpoint as dcp
 
-    load = getattr(dcp, "load", None) or dcp.load_state_dict  # before torch 2.2
+    load: Any = dcp.load if torch_version() >= (2, 8) else dcp.load_state_dict  # `load` lacked `no_dist`
     try:
         with _without_torchs_warnings():
             load(tensors, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
@@ -206,5 +207,7 @@ def _load(tensors: dict[str, Any], folder: Path) -> None:
 @contextmanager
 def _without_torchs_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage")
+        warnings.filterwarnings(
+            "ignore", "torch.distributed is (disabled|unavailable)|TypedStorage|`load_state_dict`"
+        )
         yield
