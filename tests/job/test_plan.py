@@ -265,6 +265,14 @@ def test_diagnosis(plan, site, log, cause):
     assert cause in diagnose_launch(plan(mpiexec="openmpi4", launcher=site.folder / "bin" / "mpiexec"), log)
 
 
+def test_an_unknown_host_is_named_when_hydra_drops_the_line_from_ssh(plan, monkeypatch):
+    planned, log = plan(hosts="a,b"), "[mpiexec@here] ui_cmd_cb (pmiserv_pmci.c:51): Launch proxy failed."
+    monkeypatch.setattr(network, "resolve", {"a": "10.0.0.1"}.get)
+    assert "The host b is unknown" in diagnose_launch(planned, log)
+    monkeypatch.setattr(network, "resolve", lambda host: "10.0.0.1")
+    assert "no cause" in diagnose_launch(planned, log)
+
+
 FRONTIER = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "frontier[01-02]"}
 
 

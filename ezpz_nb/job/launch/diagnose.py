@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 
+from ezpz_nb.job.hosts import network
 from ezpz_nb.job.launch.mpi import suits
 from ezpz_nb.job.launch.plan import LaunchPlan
 
 DOCTOR = 'Run "ezpz-nb doctor".'
+_UNKNOWN_HOST = "The host {0} is unknown here: check its spelling in the hostfile or --hosts."
 
 _DEAD_ENDS = (
     r"^ssh: (?:Could not resolve hostname|connect to host)|^Host key verification failed"
@@ -18,7 +20,7 @@ _DEAD_ENDS = (
 _CAUSES = (
     (
         r"Could not resolve hostname ([^\s:]+)|unable to get host address for (\S+)",
-        "The host {0} is unknown here: check its spelling in the hostfile or --hosts.",
+        _UNKNOWN_HOST,
     ),
     (
         r"Host key verification failed",
@@ -124,6 +126,11 @@ def known_cause(plan: LaunchPlan, log_text: str) -> str | None:
     for pattern, message in _CAUSES:
         if match := re.search(pattern, log_text):
             return message.format(next((group for group in match.groups() if group), "").strip())
+    # MPICH's launcher sometimes exits before it has passed on what ssh said.
+    if "Launch proxy failed" in log_text:
+        for host in plan.hosts:
+            if not network.resolve(host):
+                return _UNKNOWN_HOST.format(host)
     launcher, library = plan.launcher, plan.library
     if launcher and library and launcher.kind != "other" and not suits(launcher, library):
         return f"The launcher does not suit the MPI library: {_mismatch(plan)}. {DOCTOR}"
