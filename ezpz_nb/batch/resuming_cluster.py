@@ -240,9 +240,8 @@ class ResumingCluster(JobCluster):
             return
         snapshot = folders.read(Path(self._point.snapshot))
         try:
-            if lacking := self._lineage.restore(
-                self._require_ranks(), snapshot, current_output()
-            ).not_restored:
+            outcome = self._lineage.restore(self._require_ranks(), snapshot, current_output())
+            if lacking := outcome.not_restored:
                 raise UsageError(
                     f"The job cannot go on without {exchange.listed(lacking)}, which could not be restored. "
                     "Its snapshots are kept."

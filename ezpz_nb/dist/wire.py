@@ -48,19 +48,21 @@ def wire_device(group: Any = None) -> torch.device:
 
 def sign(data: bytes, key: bytes | None = None) -> bytes:
     """A process group's sockets are not authenticated, so what is unpickled from them must be."""
-    return hmac.digest(key or world.signing_key(), data, "sha256") + data
+    return _signature(data, key) + data
 
 
 def verified(signed: bytes, sender: int, key: bytes | None = None) -> bytes:
-    data = signed[_SIGNATURE_BYTES:]
-    if not hmac.compare_digest(
-        signed[:_SIGNATURE_BYTES], hmac.digest(key or world.signing_key(), data, "sha256")
-    ):
+    signature, data = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+    if not hmac.compare_digest(signature, _signature(data, key)):
         raise EzpzError(
             f"What came from rank {sender} has a wrong signature, and was not read. Either the ranks are in "
             "different collectives, or somebody else has written to their sockets."
         )
     return data
+
+
+def _signature(data: bytes, key: bytes | None) -> bytes:
+    return hmac.digest(key or world.signing_key(), data, "sha256")
 
 
 def gather_objects(value: Any, group: Any = None, to_first: bool = False) -> list[Any]:

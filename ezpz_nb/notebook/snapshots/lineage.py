@@ -140,7 +140,8 @@ class Lineage:
         self, ranks: Ranks, replace: Callable[[], Ranks], output: Output, has_new_parallel_sizes: bool
     ) -> None:
         """Save, have `replace` start new ranks, and restore."""
-        earlier, saved = self.latest(), self._save_for_restart(ranks, output)
+        earlier = self.latest()
+        saved = self._save_for_restart(ranks, earlier, output)
         snapshot = saved if saved and not saved.lacks_shards else earlier
         assert snapshot
         name, restored, notice = self.name, self._restored, Notice(output)
@@ -166,9 +167,9 @@ class Lineage:
         self.name, self._restored = name, restored
         self._note(ranks, self.latest())
 
-    def _save_for_restart(self, ranks: Ranks, output: Output) -> Snapshot | None:
+    def _save_for_restart(self, ranks: Ranks, earlier: Snapshot | None, output: Output) -> Snapshot | None:
         """If the ranks will have to go back to an earlier snapshot, say so while they are still there."""
-        earlier, notice, saved = self.latest(), Notice(output), None
+        notice, saved = Notice(output), None
         try:
             saved = self.take(ranks, saving.RESTART, None, notice)[0]
             why = saving.describe_lost_shards(map(int, saved.stand_ins)) if saved.lacks_shards else ""

@@ -77,15 +77,15 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
         steps = [each["step"] for each in contents.values() if each["step"] is not None]
         torch_version, python_version = contents[min(contents)]["versions"]
         snapshot = Snapshot(
-            *(
-                folder.parent,
-                time.time(),
-                state.size,
-                max(steps, default=None),
-                "survivors" if gone else order.reason,
-                order.cluster,
-            ),
-            *(torch_version, python_version, folder.name),
+            path=folder.parent,
+            time=time.time(),
+            ranks=state.size,
+            step=max(steps, default=None),
+            reason="survivors" if gone else order.reason,
+            cluster=order.cluster,
+            torch=torch_version,
+            python=python_version,
+            files=folder.name,
             sizes={name: size for sizes in written.values() for name, size in sizes.items()},
             after_fault=after_fault,
             stand_ins=stand_ins,
