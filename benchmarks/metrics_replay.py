@@ -22,8 +22,8 @@ from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
 from ezpz_nb.history.pipeline.gatherer import Gatherer
 from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.worker import batch_interval
-from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.session.metrics.dashboard import CellDashboard, SeenRuns
 
 TICK = 0.1
 

@@ -79,8 +79,6 @@ from ezpz_nb.job import get_scheduler as get_scheduler
 from ezpz_nb.job import make_hostfile_from_slurm_env as make_hostfile_from_slurm_env
 from ezpz_nb.job import write_hostfile_from_list_of_hosts as write_hostfile_from_list_of_hosts
 from ezpz_nb.job import write_localhost_to_hostfile as write_localhost_to_hostfile
-from ezpz_nb.notebook.cluster import Cluster as Cluster
-from ezpz_nb.notebook.execution.cell import CellResult as CellResult
 from ezpz_nb.profile import add_profiling_args as add_profiling_args
 from ezpz_nb.profile import compute_mfu as compute_mfu
 from ezpz_nb.profile import estimate_model_flops as estimate_model_flops
@@ -94,8 +92,10 @@ from ezpz_nb.protocol.errors import EzpzError as EzpzError
 from ezpz_nb.protocol.errors import RankDied as RankDied
 from ezpz_nb.protocol.errors import StartError as StartError
 from ezpz_nb.protocol.errors import UsageError as UsageError
+from ezpz_nb.recovery.registry import keep_in_sync as keep_in_sync
+from ezpz_nb.session.cluster import Cluster as Cluster
+from ezpz_nb.session.execution.cell import CellResult as CellResult
 from ezpz_nb.snapshot.reading import read_snapshot as read_snapshot
-from ezpz_nb.training.registry import keep_in_sync as keep_in_sync
 
 __version__: str
 

@@ -23,9 +23,9 @@ from ezpz_nb.dist import collectives, devices, mesh, placement, randomness, setu
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
-from ezpz_nb.training import gradients
-from ezpz_nb.training.mending import mend_replicas
-from ezpz_nb.training.registry import registry
+from ezpz_nb.recovery import gradients
+from ezpz_nb.recovery.mending import mend_replicas
+from ezpz_nb.recovery.registry import registry
 
 # Who wrapped each model. Neither is kept alive by this.
 _owners: weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.ref[Backend]]] = weakref.WeakKeyDictionary()

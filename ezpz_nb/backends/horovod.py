@@ -14,8 +14,8 @@ from ezpz_nb.backends.options import HorovodOptions
 from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.dist import collectives, frameworks, world
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.training import parts
-from ezpz_nb.training.state import Copier
+from ezpz_nb.recovery import parts
+from ezpz_nb.recovery.state import Copier
 
 # Horovod exchanges a gradient after this many backward passes, or else when it is told to.
 _WHEN_TOLD = sys.maxsize

@@ -18,9 +18,9 @@ from ezpz_nb.compat.spellings import COMPILED_MODULE
 from ezpz_nb.dist.collectives import wire_device
 from ezpz_nb.dist.devices import ACCELERATORS, own_device
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.training.parts import Weights
-from ezpz_nb.training.state import Copier
-from ezpz_nb.training.tensors import is_instance, local
+from ezpz_nb.recovery.parts import Weights
+from ezpz_nb.recovery.state import Copier
+from ezpz_nb.recovery.tensors import is_instance, local
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGE_LAYER = 2**20

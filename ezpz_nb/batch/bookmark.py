@@ -17,10 +17,10 @@ from ezpz_nb.batch import loops
 from ezpz_nb.history import History, resuming
 from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.recovery import parts
+from ezpz_nb.recovery.names import Names
+from ezpz_nb.recovery.registry import registry
 from ezpz_nb.system.shell import current_shell
-from ezpz_nb.training import parts
-from ezpz_nb.training.names import Names
-from ezpz_nb.training.registry import registry
 
 _VARIABLE = "_ezpz_bookmark"
 

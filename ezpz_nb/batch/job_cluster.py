@@ -9,15 +9,15 @@ from typing import Any
 
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.job.launch.options import LaunchOptions
-from ezpz_nb.notebook.cluster import Cluster
-from ezpz_nb.notebook.execution.cell import CellResult
-from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.output.target import current_output
-from ezpz_nb.notebook.ranks.client import Ranks
-from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.notebook.snapshots.autosave import JOB_END
-from ezpz_nb.notebook.snapshots.lineage import latest_of
 from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.session.execution.cell import CellResult
+from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.output.target import current_output
+from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.session.ranks.settings import Settings
+from ezpz_nb.session.snapshots.autosave import JOB_END
+from ezpz_nb.session.snapshots.lineage import latest_of
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 

@@ -21,14 +21,14 @@ import xxhash
 from ezpz_nb.batch.job_cluster import RESTORED, JobCluster, note
 from ezpz_nb.batch.journal import Call, Journal, ResumePoint
 from ezpz_nb.batch.submission import Submission
-from ezpz_nb.notebook.execution import exchange
-from ezpz_nb.notebook.execution.cell import CellResult
-from ezpz_nb.notebook.output.target import current_output
-from ezpz_nb.notebook.ranks.client import Ranks
-from ezpz_nb.notebook.ranks.settings import Settings
-from ezpz_nb.notebook.snapshots.autosave import AUTOSAVE, JOB_END
 from ezpz_nb.protocol.errors import CellError, EzpzError, UsageError
 from ezpz_nb.protocol.metrics import RunFile
+from ezpz_nb.session.execution import exchange
+from ezpz_nb.session.execution.cell import CellResult
+from ezpz_nb.session.output.target import current_output
+from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.session.ranks.settings import Settings
+from ezpz_nb.session.snapshots.autosave import AUTOSAVE, JOB_END
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.transfer.fingerprints import summarize

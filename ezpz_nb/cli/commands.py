@@ -191,7 +191,7 @@ def _doctor(args: argparse.Namespace) -> int:
     options, checks = LaunchOptions.from_args(args), []
     found = run_checks(options, args.dry_run)
     if args.recovery and not args.dry_run:
-        from ezpz_nb.notebook.drills import with_drills
+        from ezpz_nb.session.drills import with_drills
 
         found = with_drills(found, options)
     for check in found:

@@ -43,8 +43,8 @@ from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.training import hooks, mending, updates
-from ezpz_nb.training.survey import Surveyor
+from ezpz_nb.recovery import hooks, mending, updates
+from ezpz_nb.recovery.survey import Surveyor
 
 
 class Agent:

@@ -18,8 +18,8 @@ import psutil
 from ezpz_nb.compat import loaders
 from ezpz_nb.compat.spellings import COMPILED_CALL_FILE, COMPILER_FILES
 from ezpz_nb.engine import stacks
+from ezpz_nb.recovery.updates import status
 from ezpz_nb.system import imports
-from ezpz_nb.training.updates import status
 
 # How long Stop waits for an exception handler or the engine's own code to end, or for a model's next pass.
 _PATIENCE_SECONDS = 0.5

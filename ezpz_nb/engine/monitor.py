@@ -18,7 +18,7 @@ from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.protocol.events import IDLE_INTERVALS, Vitals, vitals_interval
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
-from ezpz_nb.training.updates import status
+from ezpz_nb.recovery.updates import status
 
 _PUMP_SECONDS = 0.05
 _STALLED_SECONDS = 3.0

@@ -18,8 +18,8 @@ from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.replies import Contents, LeftOut, Progress, Restored
-from ezpz_nb.training import mending
-from ezpz_nb.training.survey import Surveyor
+from ezpz_nb.recovery import mending
+from ezpz_nb.recovery.survey import Surveyor
 
 if TYPE_CHECKING:
     from ezpz_nb.snapshot.restoring import Restore

@@ -30,8 +30,8 @@ from ezpz_nb.inspection.holdings import (
     is_model,
     is_optimizer,
 )
+from ezpz_nb.recovery.names import has_attributes
 from ezpz_nb.system.imports import is_users
-from ezpz_nb.training.names import has_attributes
 from ezpz_nb.transfer.shards import Flattened
 
 SCALARS: tuple[Any, ...] = (bool, int, float, complex, str, bytes, bytearray, type(None), range, type(...))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.training.deepspeed_private import ENGINES
-from ezpz_nb.training.tensors import is_instance
+from ezpz_nb.recovery.deepspeed_private import ENGINES
+from ezpz_nb.recovery.tensors import is_instance
 from ezpz_nb.transfer.shards import Shard, is_partitioned, partition
 
 

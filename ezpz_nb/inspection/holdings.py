@@ -15,8 +15,8 @@ from ezpz_nb.compat import pipelining
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.compat.spellings import WRAPPED_MODULES
 from ezpz_nb.inspection import deepspeed_private
-from ezpz_nb.training import names, parts
-from ezpz_nb.training.registry import registry
+from ezpz_nb.recovery import names, parts
+from ezpz_nb.recovery.registry import registry
 from ezpz_nb.transfer.shards import Flattened, Layouts, Shard, shard_of
 
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))  # the attributes that its constructor sets

@@ -1,1 +1,1 @@
-"""The kernel's side: magics, the life of a cluster, running a cell and recovering from faults."""
+"""What needs IPython or a page: the magics, the side panel, and the choice of where a cell runs."""

@@ -8,12 +8,12 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 
-from ezpz_nb.notebook import arguments
 from ezpz_nb.notebook.frontend import completion, panel, queueing
 from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
-from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.snapshots.lineage import list_snapshots
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.session import arguments
+from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.snapshots.lineage import list_snapshots
 from ezpz_nb.system.files import working_dir
 
 _CLUSTER, _CELL, _PULL = arguments.cluster_parser(), arguments.cell_parser(), arguments.pull_parser()
@@ -72,7 +72,7 @@ class EzpzMagics(Magics):
             print(list_snapshots(cluster.snapshots()))
         elif action == "doctor":
             from ezpz_nb.job.doctor import run_checks
-            from ezpz_nb.notebook.drills import with_drills
+            from ezpz_nb.session.drills import with_drills
 
             working_dir()  # without one, every check that launches would fail obscurely
             checks = run_checks(settings.launch)

@@ -29,13 +29,21 @@ def format_ranks(ranks: Iterable[int], most: int | None = None) -> str:
         else:
             runs.append([rank, rank])
     spelled = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:most]]
-    return ",".join(spelled + ["…"] * (len(spelled) < len(runs)))
+    if len(spelled) < len(runs):
+        spelled.append("…")
+    return ",".join(spelled)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return `rank 1` or `ranks 0,2-3`."""
     distinct = set(ranks)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {format_ranks(distinct)}"
+
+
+def by_ranks(texts: Mapping[int, str]) -> list[tuple[str, str]]:
+    """Group equal texts, as pairs such as ("ranks 0-2", text), lowest rank first."""
+    groups = group_ranks(dict(sorted(texts.items())), str)
+    return [(name_ranks(ranks), text) for text, ranks in groups.items()]
 
 
 def parse_ranks(text: str, world_size: int) -> tuple[int, ...]:

@@ -11,8 +11,8 @@ import torch
 
 from ezpz_nb.compat import pickling
 from ezpz_nb.dist.frameworks import start_deepspeed
-from ezpz_nb.training.deepspeed_private import ENGINES
-from ezpz_nb.training.tensors import is_instance
+from ezpz_nb.recovery.deepspeed_private import ENGINES
+from ezpz_nb.recovery.tensors import is_instance
 
 _PARTITIONS = "deepspeed.runtime.zero.partition_parameters"
 _OFFLOAD = "deepspeed.runtime.zero.parameter_offload"

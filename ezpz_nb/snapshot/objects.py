@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from ezpz_nb.compat import compiling, pickling
 from ezpz_nb.dist import placement, world
 from ezpz_nb.dist.devices import own_device
+from ezpz_nb.recovery.tensors import is_instance
 from ezpz_nb.snapshot import deepspeed_private
-from ezpz_nb.training.tensors import is_instance
 
 _LOCKS: dict[type, Callable[[], Any]] = {
     type(threading.Lock()): threading.Lock,

@@ -10,9 +10,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.compat.spellings import COMPILED_MODULE
-from ezpz_nb.training.parts import Team, Unwrapped, meshes_of, team_of
-from ezpz_nb.training.registry import registry
-from ezpz_nb.training.tensors import is_instance
+from ezpz_nb.recovery.parts import Team, Unwrapped, meshes_of, team_of
+from ezpz_nb.recovery.registry import registry
+from ezpz_nb.recovery.tensors import is_instance
 
 _SPREAD = {"FullyShardedDataParallel", "DeepSpeedEngine", "PipelineStage", "ZeroRedundancyOptimizer"}
 _NOBODY: Team = frozenset()

@@ -16,11 +16,11 @@ from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import LeftOut, Restored
+from ezpz_nb.recovery import records
+from ezpz_nb.recovery.parts import team_of
 from ezpz_nb.snapshot import blobs, folders, process, variables
 from ezpz_nb.snapshot.saving import RANDOM, known_groups
 from ezpz_nb.snapshot.variables import WHOLE
-from ezpz_nb.training import records
-from ezpz_nb.training.parts import team_of
 
 GroupSpec = tuple[str, list[int], str]  # its key when it was saved, its members, and its backend
 

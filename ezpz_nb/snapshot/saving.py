@@ -19,13 +19,13 @@ from ezpz_nb.dist import placement, randomness
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import Contents
+from ezpz_nb.recovery import gradients, records
+from ezpz_nb.recovery.parts import team_of
 from ezpz_nb.snapshot import blobs, catalogue, folders, process
 from ezpz_nb.snapshot.replicas import Replicas
 from ezpz_nb.snapshot.unsaved import holds_unsaved_tensors
 from ezpz_nb.snapshot.variables import Packer
 from ezpz_nb.system.files import create_private
-from ezpz_nb.training import gradients, records
-from ezpz_nb.training.parts import team_of
 
 RANDOM = "random generators"  # no variable can have this name
 

@@ -10,9 +10,9 @@ import ezpz_nb
 from ezpz_nb.batch.chain import Turn
 from ezpz_nb.batch.journal import Call, Journal
 from ezpz_nb.job.batch import all_jobs
-from ezpz_nb.notebook.metrics.dashboard import SeenRuns
-from ezpz_nb.notebook.metrics.magic import serve
+from ezpz_nb.notebook.metrics_magic import serve
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.session.metrics.dashboard import SeenRuns
 from tests.batch import notebooks
 from tests.batch.notebooks import Output
 

@@ -5,14 +5,14 @@ import functools
 import inspect
 import threading
 
-from ezpz_nb.notebook.execution.cell import Cell
-from ezpz_nb.notebook.execution.coordinator import Coordinator
-from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
-from ezpz_nb.notebook.output.target import Output
-from ezpz_nb.notebook.ranks.client import Ranks
-from ezpz_nb.notebook.ranks.event_log import EventLog
-from ezpz_nb.notebook.ranks.owner import Owner
-from ezpz_nb.notebook.ranks.state import Member
+from ezpz_nb.session.execution.cell import Cell
+from ezpz_nb.session.execution.coordinator import Coordinator
+from ezpz_nb.session.metrics.dashboard import CellDashboard, SeenRuns
+from ezpz_nb.session.output.target import Output
+from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.session.ranks.event_log import EventLog
+from ezpz_nb.session.ranks.owner import Owner
+from ezpz_nb.session.ranks.state import Member
 from tests.coordinator.simulation import InProcessTransport, VirtualLoop, World
 
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from ezpz_nb.notebook.execution.cell import CellResult
 from ezpz_nb.protocol.errors import CellInterrupted, RankDied, UsageError
+from ezpz_nb.session.execution.cell import CellResult
 from tests.coordinator.notebook import Notebook, new_cell, simulated
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from ezpz_nb.notebook.execution.cell import CellResult
 from ezpz_nb.protocol.errors import CellError, CellInterrupted, RankDied
+from ezpz_nb.session.execution.cell import CellResult
 from tests.coordinator.notebook import Notebook, simulate
 
 ORDERINGS = 2000

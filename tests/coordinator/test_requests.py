@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ezpz_nb.notebook.ranks.event_log import EARLIER_CHARACTERS, MAX_ENTRIES, EventLog
-from ezpz_nb.notebook.ranks.state import Transitions
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.session.ranks.event_log import EARLIER_CHARACTERS, MAX_ENTRIES, EventLog
+from ezpz_nb.session.ranks.state import Transitions
 from tests.coordinator.notebook import simulated
 from tests.notebook.helpers import eventually
 

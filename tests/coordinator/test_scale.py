@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from ezpz_nb.notebook.execution import running
-from ezpz_nb.notebook.inspection import asking
 from ezpz_nb.protocol import events, requests
+from ezpz_nb.session.execution import running
+from ezpz_nb.session.inspection import asking
 from tests.coordinator.notebook import simulate, simulated
 
 

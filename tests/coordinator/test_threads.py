@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.ranks import starting
 from ezpz_nb.protocol.errors import CellError, CellInterrupted, UsageError
+from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.ranks import starting
 from tests.coordinator.simulation import InProcessTransport, World
 from tests.notebook.helpers import eventually
 
@@ -69,7 +69,7 @@ def test_stop_at_any_line_of_a_submission_leaves_the_cluster_usable(cluster):
 
 
 def test_two_stops_give_the_prompt_back_from_a_slow_repair_which_goes_on(cluster, monkeypatch):
-    monkeypatch.setattr("ezpz_nb.notebook.execution.waiting.SECOND_STOP_SECONDS", 0.01)
+    monkeypatch.setattr("ezpz_nb.session.execution.waiting.SECOND_STOP_SECONDS", 0.01)
     cluster.world.slow["survey"] = 1.5
     press_stop_when(lambda: (0, "survey") in cluster.world.heard, cluster.stopped_at)
     with pytest.raises(CellInterrupted, match="still recovering"):

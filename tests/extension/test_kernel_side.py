@@ -143,7 +143,7 @@ def test_restart_works_during_a_background_cell(nb, local_cell, late_stop):
 
 def test_a_refusal_to_keep_variables_is_shown_after_its_notes(nb):
     nb.run(
-        "from ezpz_nb.notebook.output import target\n"
+        "from ezpz_nb.session.output import target\n"
         "from ezpz_nb.protocol import errors\n"
         "def refuse(settings, keep):\n"
         "    progress = target.Notice(target.current_output())\n"

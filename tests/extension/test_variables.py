@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from ezpz_nb.notebook.frontend.panel_variables import PanelVariables, excerpt
-from ezpz_nb.notebook.ranks.state import ClusterState, Silent
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.session.ranks.state import ClusterState, Silent
 from ezpz_nb.views.variables import Listing, Variable
 from tests.extension.test_kernel_side import act, ask
 from tests.metrics.helpers import eventually

@@ -26,13 +26,13 @@ from ezpz_nb.inspection.holdings import Holdings
 from ezpz_nb.inspection.models import Describer
 from ezpz_nb.inspection.variables import Summariser
 from ezpz_nb.inspection.watchdog import Watchdog
-from ezpz_nb.notebook.arguments import split_pull
 from ezpz_nb.notebook.frontend.placement import plan_cell
-from ezpz_nb.notebook.inspection import models, variables
-from ezpz_nb.notebook.inspection.asking import Answers
-from ezpz_nb.notebook.inspection.frame import VariableTable
-from ezpz_nb.notebook.inspection.result import Inspection
-from ezpz_nb.training import names
+from ezpz_nb.recovery import names
+from ezpz_nb.session.arguments import split_pull
+from ezpz_nb.session.inspection import models, variables
+from ezpz_nb.session.inspection.asking import Answers
+from ezpz_nb.session.inspection.frame import VariableTable
+from ezpz_nb.session.inspection.result import Inspection
 from ezpz_nb.transfer.shards import locate
 from ezpz_nb.views import regions
 

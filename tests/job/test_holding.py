@@ -11,14 +11,14 @@ import pytest
 
 from ezpz_nb.batch import listing
 from ezpz_nb.job.batch import BatchJob
-from ezpz_nb.notebook import arguments, kept
 from ezpz_nb.notebook.frontend.kept_report import describe_kept
-from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.ranks import programs, starting
-from ezpz_nb.notebook.ranks.allocating import HeldJob
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir
-from ezpz_nb.notebook.ranks.head import Head
 from ezpz_nb.protocol.errors import StartError, UsageError
+from ezpz_nb.session import arguments, kept
+from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.ranks import programs, starting
+from ezpz_nb.session.ranks.allocating import HeldJob
+from ezpz_nb.session.ranks.cluster_dir import ClusterDir
+from ezpz_nb.session.ranks.head import Head
 from tests.notebook.helpers import eventually
 
 NOTEBOOK = {"path": "train.ipynb", "kernel": None}

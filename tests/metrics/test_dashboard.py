@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from benchmarks.metrics_replay import replay
-from ezpz_nb.notebook.metrics.dashboard import CellDashboard, SeenRuns
-from ezpz_nb.notebook.metrics.magic import serve
+from ezpz_nb.notebook.metrics_magic import serve
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.session.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, rank_strip
 from ezpz_nb.views.text import escape_markdown

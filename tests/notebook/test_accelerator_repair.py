@@ -11,10 +11,10 @@ from ezpz_nb.compat import c10d
 from ezpz_nb.engine.groups import device_queue, tracking
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.monitor import Monitor
-from ezpz_nb.notebook.ranks.event_log import EventLog
-from ezpz_nb.notebook.ranks.state import ClusterState
-from ezpz_nb.notebook.recovery.unblock import Unblocker
 from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.session.faults.unblock import Unblocker
+from ezpz_nb.session.ranks.event_log import EventLog
+from ezpz_nb.session.ranks.state import ClusterState
 
 
 class OldBackend:

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ezpz_nb.notebook.ranks.event_log import EventLog
-from ezpz_nb.notebook.ranks.state import ClusterState
-from ezpz_nb.notebook.recovery.unblock import QUIET_SECONDS, Unblocker
+from ezpz_nb.session.faults.unblock import QUIET_SECONDS, Unblocker
+from ezpz_nb.session.ranks.event_log import EventLog
+from ezpz_nb.session.ranks.state import ClusterState
 
 IDLE = {"refusal": "", "call": "", "traffic": 0, "at_rest": 0.0}
 IDLE |= dict.fromkeys(("updating", "asynchronous", "unsettled"), False)

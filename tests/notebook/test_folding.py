@@ -5,13 +5,13 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ezpz_nb.notebook.output.cell_view import CellView
-from ezpz_nb.notebook.output.flood import MAX_CHARACTERS, MAX_LINES, Allowance
-from ezpz_nb.notebook.output.lines import Bar, LineSplitter
-from ezpz_nb.notebook.output.merging import HOLD_SECONDS, OutputMerger
-from ezpz_nb.notebook.output.target import Output
 from ezpz_nb.protocol.events import Display, Text
 from ezpz_nb.protocol.ranks import parse_ranks
+from ezpz_nb.session.output.cell_view import CellView
+from ezpz_nb.session.output.flood import MAX_CHARACTERS, MAX_LINES, Allowance
+from ezpz_nb.session.output.lines import Bar, LineSplitter
+from ezpz_nb.session.output.merging import HOLD_SECONDS, OutputMerger
+from ezpz_nb.session.output.target import Output
 
 # Each step: a rank, what it gives, and the time that then passes.
 STEPS = st.lists(st.tuples(st.integers(0, 3), st.sampled_from("abc"), st.sampled_from([0, 0.1, 1.5])))

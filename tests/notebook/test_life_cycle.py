@@ -74,7 +74,7 @@ def test_our_sockets_are_on_loopback_and_our_files_are_private(nb):
         for process in descendants(nb)
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
-        and (connection.laddr.port == store_port or "ezpz_nb.notebook.controller" in process.cmdline())
+        and (connection.laddr.port == store_port or "ezpz_nb.session.controller" in process.cmdline())
     ]
     assert store_port in {address.port for address in addresses} and len(addresses) > 5
     assert {address.ip for address in addresses} == {"127.0.0.1"}

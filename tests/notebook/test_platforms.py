@@ -68,7 +68,7 @@ def test_without_recovery_torch_is_as_it_was_and_a_fault_still_ends_the_cell(own
 
 def test_only_an_error_in_our_hooks_names_the_way_out(nb):
     assert "--no-recovery" not in fails_on_ranks(nb, "dist.group.WORLD.send('no tensors')").error
-    on_ranks(nb, "from ezpz_nb.training import updates; sound, updates.parts = updates.parts, None")
+    on_ranks(nb, "from ezpz_nb.recovery import updates; sound, updates.parts = updates.parts, None")
     try:
         assert (
             "restart --no-recovery"

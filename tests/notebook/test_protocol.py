@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ezpz_nb.notebook import arguments
-from ezpz_nb.notebook.recovery import hangs
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.collective_counts import blocked_groups, ranks_ahead
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import format_ranks, parse_ranks
 from ezpz_nb.protocol.reports import read_report, write_report
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.session import arguments
+from ezpz_nb.session.faults import hangs
 from ezpz_nb.views.status import status_html, status_text
 
 

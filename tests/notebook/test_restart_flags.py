@@ -1,6 +1,6 @@
 import pytest
 
-from ezpz_nb.notebook import arguments
+from ezpz_nb.session import arguments
 
 OLD = "-n 4 --tp 2 --autosave 5 --no-recovery --env A=1 --env B=1 --launcher-args=-a --wrapper nice"
 JOB = """--nodes 2 --time 1:00:30 --queue debug --scheduler-args="--comment 'a b'" """

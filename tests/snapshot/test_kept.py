@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ezpz_nb.notebook.ranks.cluster_dir import ClusterDir, all_folders, find_process
+from ezpz_nb.session.ranks.cluster_dir import ClusterDir, all_folders, find_process
 from ezpz_nb.snapshot import folders
 from ezpz_nb.system.processes import end_process_tree
 from tests.notebook.helpers import (

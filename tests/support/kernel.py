@@ -127,7 +127,7 @@ class Kernel:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if (
-                    "ezpz_nb.notebook.supervisor" in process.cmdline()
+                    "ezpz_nb.session.supervisor" in process.cmdline()
                     and process.environ().get("TEST_KERNEL") == self._mark
                 ):
                     found.update([process, *process.children(recursive=True)])

@@ -3,7 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ezpz_nb.notebook.recovery import recovery_plan, state_report
+from ezpz_nb.recovery import plan as recovery_plan
+from ezpz_nb.recovery import report as state_report
 from tests.coordinator.simulation import part_view
 
 

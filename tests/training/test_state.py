@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.training import state as module
-from ezpz_nb.training.state import Copier, NotCopied, digest
+from ezpz_nb.recovery import state as module
+from ezpz_nb.recovery.state import Copier, NotCopied, digest
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 

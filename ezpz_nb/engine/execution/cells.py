@@ -18,7 +18,7 @@ from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.events import Finished, Raised
 from ezpz_nb.protocol.requests import Run
-from ezpz_nb.training.survey import Surveyor
+from ezpz_nb.recovery.survey import Surveyor
 
 
 class CellRunner:

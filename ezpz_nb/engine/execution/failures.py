@@ -13,7 +13,7 @@ from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups import agreement, device_queue, gate, tracking
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.protocol.events import Failure
-from ezpz_nb.training import gradients, hooks, registry, updates
+from ezpz_nb.recovery import gradients, hooks, registry, updates
 
 _BROKEN_CONNECTION = re.compile(
     r"gloo[\\/]transport|Connection (closed|reset) by peer|caused pair closure|Timed out waiting \d+ms"

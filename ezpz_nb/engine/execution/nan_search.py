@@ -21,8 +21,8 @@ from ezpz_nb.inspection.nan.finder import Finder
 from ezpz_nb.inspection.nan.findings import Wording
 from ezpz_nb.inspection.nan.places import Places
 from ezpz_nb.inspection.nan.updating import Rollback
+from ezpz_nb.recovery.updates import Guard, status
 from ezpz_nb.system import imports
-from ezpz_nb.training.updates import Guard, status
 
 _SEARCH = tuple(nan.__path__)
 _PLUMBING = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, ezpz_nb))

@@ -11,7 +11,7 @@ from ezpz_nb.engine.groups.collective_hook import CollectiveHook
 from ezpz_nb.engine.groups.tracking import Unwatched
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.protocol.replies import COLLECTIVES, LOGS, UPDATES, HoldPoint
-from ezpz_nb.training.updates import status
+from ezpz_nb.recovery.updates import status
 
 
 class Pause:

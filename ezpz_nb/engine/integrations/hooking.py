@@ -9,8 +9,8 @@ from typing import Any
 
 import wrapt
 
-from ezpz_nb.training.hooks import Hook, wrap_method
-from ezpz_nb.training.registry import keep_in_sync, registry
+from ezpz_nb.recovery.hooks import Hook, wrap_method
+from ezpz_nb.recovery.registry import keep_in_sync, registry
 
 
 def when_imported(module: str, class_name: str, **hooks: Hook) -> None:

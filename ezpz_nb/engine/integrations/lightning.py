@@ -15,8 +15,8 @@ from ezpz_nb.dist import get_placement
 from ezpz_nb.engine.integrations import autolog
 from ezpz_nb.engine.integrations.hooking import keep_step_count, when_imported
 from ezpz_nb.history.cell import ranks_in_cell
-from ezpz_nb.training.hooks import Hook, wrap_method
-from ezpz_nb.training.registry import registry
+from ezpz_nb.recovery.hooks import Hook, wrap_method
+from ezpz_nb.recovery.registry import registry
 
 _OWN_PROCESSES = ("single", "spawn", "fork", "notebook", "xla")
 _PLACEHOLDER = "hp_metric"  # TensorBoardLogger's, which is -1

@@ -7,7 +7,7 @@ from typing import Any
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.engine.integrations import autolog
 from ezpz_nb.engine.integrations.hooking import keep_step_count, when_imported
-from ezpz_nb.training.hooks import Hook
+from ezpz_nb.recovery.hooks import Hook
 
 
 def watch() -> None:

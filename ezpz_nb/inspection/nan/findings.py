@@ -13,7 +13,7 @@ from ezpz_nb.inspection.holdings import Holdings, is_model, is_optimizer
 from ezpz_nb.inspection.models import tensors_in
 from ezpz_nb.inspection.nan.places import Place
 from ezpz_nb.inspection.nan.ranges import Range
-from ezpz_nb.training import names
+from ezpz_nb.recovery import names
 from ezpz_nb.views.text import plain
 
 OVERWRITTEN = "overwritten by the result"  # in place of an input's range

@@ -14,9 +14,9 @@ from ezpz_nb.inspection.nan.finder import Finder
 from ezpz_nb.inspection.nan.findings import Finding
 from ezpz_nb.inspection.nan.ranges import Range, floats_among, is_finite
 from ezpz_nb.job.hosts.resources import available_memory
-from ezpz_nb.training import parts
-from ezpz_nb.training.tensors import local
-from ezpz_nb.training.updates import Guard
+from ezpz_nb.recovery import parts
+from ezpz_nb.recovery.tensors import local
+from ezpz_nb.recovery.updates import Guard
 
 
 def _forms(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:

@@ -7,7 +7,7 @@ import time
 import uuid
 from typing import Any
 
-from ezpz_nb.notebook.output.target import Output, current_output
+from ezpz_nb.session.output.target import Output, current_output
 
 _ANSWER_SECONDS = 1.0  # less than a start takes, so the message comes under the set-up cell
 _TEXT = (

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from ezpz_nb.notebook.frontend.routing import Router
-from ezpz_nb.notebook.notebook_cluster import NotebookCluster
 from ezpz_nb.protocol.requests import Complete, HasVariable, Inspect, Request, Value
+from ezpz_nb.session.notebook_cluster import NotebookCluster
 
 
 def answer_from_ranks(kernel: Any, cluster: NotebookCluster, router: Router) -> None:

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from ezpz_nb.notebook import kept
+from ezpz_nb.session import kept
 
 _FRESH_SECONDS = 5.0
 _QUEUED_FRESH_SECONDS = 15.0  # each look asks the scheduler twice

@@ -15,16 +15,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ezpz_nb.notebook import arguments, kept
 from ezpz_nb.notebook.frontend.absence import Absence
 from ezpz_nb.notebook.frontend.kept_report import describe_kept
 from ezpz_nb.notebook.frontend.panel_report import describe_ranks
 from ezpz_nb.notebook.frontend.panel_variables import PanelVariables
 from ezpz_nb.notebook.frontend.routing import Router
-from ezpz_nb.notebook.notebook_cluster import NotebookCluster
-from ezpz_nb.notebook.output.target import Bundle, Output, current_output, divert_output
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
 from ezpz_nb.protocol.status import ClusterStatus
+from ezpz_nb.session import arguments, kept
+from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.output.target import Bundle, Output, current_output, divert_output
 
 # These four must agree with extensions/src/protocol.ts.
 _VERSION = 2

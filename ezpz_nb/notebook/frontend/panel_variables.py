@@ -15,8 +15,8 @@ from ezpz_nb.views.regions import format_shape
 from ezpz_nb.views.text import format_bytes, plain
 
 if TYPE_CHECKING:
-    from ezpz_nb.notebook.ranks.client import Ranks
-    from ezpz_nb.notebook.ranks.state import ClusterState
+    from ezpz_nb.session.ranks.client import Ranks
+    from ezpz_nb.session.ranks.state import ClusterState
     from ezpz_nb.views.variables import Listing, Variable
 
 _MAX_ROWS, _MAX_BYTES, _MAX_NOTES = 100, 50_000, 8

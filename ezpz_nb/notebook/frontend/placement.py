@@ -10,7 +10,7 @@ from typing import Literal
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from ezpz_nb.notebook.arguments import split_pull
+from ezpz_nb.session.arguments import split_pull
 
 Place = Literal["notebook", "ranks", "rank 0"]
 

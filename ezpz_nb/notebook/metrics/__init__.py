@@ -1,1 +1,0 @@
-"""The dashboard under a cell, and `%ezpz_metrics`."""

@@ -1,0 +1,207 @@
+"""The flags of the magics."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import difflib
+import functools
+import keyword
+import re
+import shlex
+from dataclasses import fields, replace
+from typing import Any, NoReturn
+
+from ezpz_nb.job.launch.options import LaunchOptions, add_launch_arguments, attach_launcher_args
+from ezpz_nb.job.schedulers.request import JOB_FLAGS, JobRequest, add_job_arguments
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.protocol.profile import PROFILERS
+from ezpz_nb.session.ranks.settings import Settings
+
+ACTIONS = (
+    "start",
+    "status",
+    "stop",
+    "restart",
+    "attach",
+    "logs",
+    "stacks",
+    "interrupt",
+    "wait",
+    "doctor",
+    "save",
+    "restore",
+    "snapshots",
+)
+
+
+def split(line: str) -> list[str]:
+    """Split as a shell would, up to a comment."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words = []
+    try:
+        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError as error:
+        raise UsageError(f"Cannot read {line!r} ({str(error).lower()}): check its quotes.") from None
+    return words
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, magic: str) -> None:
+        super().__init__(prog=magic, add_help=False, allow_abbrev=False)
+
+    def read(self, line: str) -> argparse.Namespace:
+        arguments, unknown = self.parse_known_args(attach_launcher_args(split(line)))
+        if unknown:
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+            advice = f"did you mean {close[0]}?" if close else f"run {self.prog}? to see what it takes."
+            raise UsageError(f"{self.prog} does not take {unknown[0]!r}: {advice}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}; run {self.prog}? to see what it takes.")
+
+
+def cluster_parser() -> Parser:
+    parser = Parser("%ezpz_cluster")
+    add = parser.add_argument
+    add("action", nargs="?", default="start", choices=ACTIONS, metavar="ACTION", help=", ".join(ACTIONS))
+    add(
+        "name", nargs="?", metavar="NAME", help="for attach: which kept cluster; for save and restore: a path"
+    )
+    add_launch_arguments(parser)
+    add_job_arguments(parser)
+    add("--backend", metavar="B", help="ddp (default), deepspeed or horovod")
+    for flag, kind in (("--tp", "tensor"), ("--pp", "pipeline"), ("--cp", "context")):
+        add(flag, type=int, metavar="N", help=f"ranks in each {kind}-parallel group")
+    add("--seed", type=int, metavar="S", help="seed every rank")
+    add("--keep", type=float, metavar="MINUTES", help="outlive the kernel for so long")
+    add("--autosave", type=float, metavar="MINUTES", help="save a snapshot so often")
+    add("--keep-variables", action="store_true", help="for restart: move the variables to the new ranks")
+    add("--reset-flags", action="store_true", help="for restart: a flag that is not given takes its default")
+    switch = functools.partial(add, action="store_const")  # None unless it is given
+    switch("--no-final-save", dest="final_save", const=False, help="save none ahead of the job's end")
+    switch("--check-collectives", const=True, help="raise when ranks disagree on a collective; slower")
+    switch("--no-recovery", dest="recovery", const=False, help="patch nothing in torch, and repair nothing")
+    add(
+        "--recovery",
+        dest="drills",
+        action="store_true",
+        help="for doctor: also try an error, Stop and a deadlock",
+    )
+    return parser
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return those of the line that describe a cluster."""
+    names = (*(each.name for kind in (Settings, LaunchOptions) for each in fields(kind)), *JOB_FLAGS)
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def settings_from(arguments: argparse.Namespace, old: Settings | None = None) -> Settings:
+    """A flag that is not given stays as it is in `old`, or else has its default."""
+    old, given = old or Settings(LaunchOptions()), given_flags(arguments)
+    asked = LaunchOptions.from_args(arguments)
+    launch = {each.name: getattr(asked, each.name) for each in fields(asked) if each.name in given}
+    launch["env"] = (*old.launch.env, *asked.env)
+    if asked.hosts or asked.hostfile:  # each takes the place of the other
+        launch.update(hosts=asked.hosts, hostfile=asked.hostfile)
+    job = {
+        **(old.job.as_flags() if old.job else {}),
+        **{name: given[name] for name in JOB_FLAGS if name in given},
+    }
+    own = {each.name: given[each.name] for each in fields(old) if each.name in given}
+    return replace(old, **own, launch=replace(old.launch, **launch), job=JobRequest.from_flags(**job))
+
+
+def cell_parser() -> Parser:
+    parser = Parser("%%distributed")
+    add = parser.add_argument
+    add("--ranks", metavar="LIST", help="run on these ranks only, such as 0,2-3")
+    add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
+    add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, or Python calls")
+    add("--background", action="store_true", help="return at once, and keep updating this cell's output")
+    add("--find-nan", action="store_true", help="end the cell at the first value that is not finite; slower")
+    return parser
+
+
+def pull_parser() -> Parser:
+    parser = Parser("%ezpz_pull")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="variables; or EXPRESSION as NAME")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--rank", type=int, metavar="R", help="the rank to copy from (default: 0)")
+    source.add_argument("--all", action="store_true", help="copy from every rank, as a list by rank")
+    return parser
+
+
+def metrics_parser() -> Parser:
+    parser = Parser("%ezpz_metrics")
+    add = parser.add_argument
+    add(
+        "--run", metavar="RUN", help="a run's name or path, its job's id, or -2 for the one before the latest"
+    )
+    add("--runs", nargs="+", metavar="RUN", default=[], help="several runs as one table, with a column run")
+    add("--per-rank", action="store_true", help="one row a step and rank")
+    add("--list", action="store_true", help="list the runs")
+    add("--name", help="give the run a name")
+    add("--plot", action="store_true", help="draw the run; each option below implies it")
+    add("--overlay", nargs="+", metavar="RUN", default=[], help="draw these runs with it")
+    add("--keys", nargs="+", metavar="NAME", default=[], help="draw these metrics only")
+    add("--log-scale", action="store_true", help="logarithmic y axes")
+    add("--smoothing", type=float, metavar="S", help="from 0 (none) to below 1")
+    add("-h", "--help", action="store_true", help="show this")
+    return parser
+
+
+_LEADING_FLAG = re.compile(
+    r"\s*(--(?:ranks|timeout)[= ]\s*\S+|--profile(?:[= ]\s*(?:torch|python)(?=\s))?|--\w\S*)"
+)
+
+
+def split_statement(line: str) -> tuple[str, str]:
+    """Part `--ranks 0 print(x)` into its flags and its code."""
+    end = 0
+    while match := _LEADING_FLAG.match(line, end):
+        end = match.end()
+    return line[:end], line[end:].strip()
+
+
+_PULL_FLAGS = r"(?:\s*--(?:rank[= ]\s*\S+|all\b))*"
+_PULLED_AS = re.compile(
+    rf"({_PULL_FLAGS})\s*([^#\s].*?)\s+as\s+([^\s'\"#]+(?:\s+-[^#]*)?)\s*(?:#.*)?", re.DOTALL
+)
+
+
+def split_pull(line: str) -> tuple[str | None, str]:
+    """Part `x[0] as y --rank 1` into the expression, if there is one, and the rest."""
+    match = _PULLED_AS.fullmatch(line)
+    if not match or re.fullmatch(r"[\w\s,=-]*#.*", match[2]):  # the `as` is in a comment
+        return None, line
+    return match[2], f"{match[3]} {match[1]}"
+
+
+def checked_expression(text: str, user: str) -> str:
+    """Return it without a comment."""
+    if not (text := text.strip()) or text.startswith("#"):
+        raise UsageError(f"{user} needs a variable or an expression, such as model.")
+    try:
+        tree = ast.parse(text, mode="eval")
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{user} cannot read {text!r} as one Python expression: {error.args[0]}.") from None
+    return ast.unparse(tree)
+
+
+def variable_names(words: list[str], magic: str) -> list[str]:
+    names = list(dict.fromkeys(name for word in words for name in word.split(",") if name))
+    if not names:
+        raise UsageError(f"Name the variables to copy, as in {magic} model data.")
+    for name in names:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            remedy = "write EXPRESSION as NAME" if magic == "%ezpz_pull" else "assign it to a name first"
+            raise UsageError(f"{magic} takes names of variables, not {name!r}: {remedy}.")
+    return names

@@ -1,0 +1,159 @@
+"""The ipyparallel controller in one process: `python -m ezpz_nb.session.controller FOLDER IP [KERNEL_IP]`.
+
+The ranks reach it at the first address, and the kernel at the second.
+Every use of the controller's private parts is here.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import logging
+import resource
+import socket
+import sys
+import threading
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ezpz_nb.system import imports
+
+if __name__ == "__main__":
+    gc.disable()  # imports make no garbage
+    sys.modules["numpy"] = None  # type: ignore[assignment]  # only the task scheduler uses it, and none runs
+    imports.defer("jupyter_client")
+    imports.defer("ipyparallel")
+    # Asking the package for this name would load its client and its launchers.
+    vars(sys.modules["ipyparallel"])["Dependency"] = import_module(
+        "ipyparallel.controller.dependency"
+    ).Dependency
+
+import zmq
+from ipyparallel import util
+from ipyparallel.controller import app, heartmonitor
+from IPython.core.profiledir import ProfileDir
+from traitlets.config import Config
+
+from ezpz_nb.protocol.errors import StartError
+from ezpz_nb.system.files import SETTINGS, write_private
+
+HEARTBEAT_SECONDS = 1
+MISSED_HEARTBEATS = 12
+FIRST_HEARTBEAT_SECONDS = 30
+_HEARTBEATS_A_SECOND = 340  # of all ranks together; each costs the controller about 80 µs
+_SLOWEST_HEARTBEAT_SECONDS = 4
+_SOCKETS_A_RANK, _OTHER_DESCRIPTORS = 6, 200
+_BACKLOG = 4096  # ranks connect all at once, and one that is turned away waits seconds to try again
+_OVERRIDDEN = (
+    "next_port",
+    "save_connection_dict",
+    "launch_broadcast_schedulers",
+    "init_hub",
+    "init_schedulers",
+)
+
+
+def _bind_for_a_crowd(listener: zmq.Socket, *arguments: Any, **options: Any) -> Any:
+    listener.backlog = _BACKLOG
+    return util.bind(listener, *arguments, **options)
+
+
+class _Controller(app.IPController):
+    folder: Path
+    _reservations: list[socket.socket] = []
+
+    def next_port(self, pool_name: str = "common") -> int:
+        # ipyparallel frees each port a while before it binds it, and another cluster could take it.
+        reservation = socket.socket()
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("", 0))
+        self._reservations.append(reservation)
+        return reservation.getsockname()[1]
+
+    def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
+        write_private(self.folder / fname, cdict)
+
+    def launch_broadcast_schedulers(self, monitor_url: str, children: list[Any]) -> None:
+        """Requests go straight to each engine."""
+
+    def _report_heart(self, heart: bytes, beats: bool) -> None:
+        """The hub would forget a silent engine for good, though it may only be frozen."""
+        hub = self.hub
+        if beats and heart in hub.incoming_registrations:
+            hub.finish_registration(heart)  # which sends the notice
+        elif engine := hub.incoming_registrations.get(heart) or hub.engines.get(hub.hearts.get(heart)):
+            notice = "registration_notification" if beats else "unregistration_notification"
+            self.session.send(hub.notifier, notice, content={"id": engine.id, "uuid": engine.uuid})
+
+    def serve(self) -> None:
+        app.Process = threading.Thread  # the heart monitor needs no process of its own
+        heartmonitor.bind = _bind_for_a_crowd  # its sockets have a context of their own
+        zmq.Context.instance().setsockopt(zmq.BACKLOG, _BACKLOG)
+        self.init_hub()
+        self.init_schedulers()
+        # The hub would decode and keep a copy of every message. It need only hear of heartbeats.
+        self.hub.monitor.socket.unsubscribe(b"")
+        self.hub.monitor.socket.subscribe(b"heartmonitor")
+        self.hub.resubmit.close()
+        self.hub.handle_new_heart = partial(self._report_heart, beats=True)
+        self.hub.handle_stopped_heart = partial(self._report_heart, beats=False)
+        # The heart monitor misses only hearts that it has heard, and a host can vanish before that.
+        self.hub._purge_stalled_registration = self.hub.handle_stopped_heart
+        self.hub.engine_state_file = ""
+        for relay in (*self.children, self.heartmonitor_process):
+            relay.start()
+        self.loop.start()
+
+
+def heartbeats(ranks: int) -> tuple[float, int]:
+    """Return the seconds between beats, and how many may be missed. Together they make the same silence."""
+    seconds = min(max(HEARTBEAT_SECONDS, ranks / _HEARTBEATS_A_SECOND), _SLOWEST_HEARTBEAT_SECONDS)
+    return seconds, round((MISSED_HEARTBEATS + 1) * HEARTBEAT_SECONDS / seconds) - 1
+
+
+def _allow_sockets(ranks: int) -> None:
+    """At the usual limit of 1,024, ranks past the 150th would redial for good, with no word why."""
+    needed = _SOCKETS_A_RANK * ranks + _OTHER_DESCRIPTORS
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        sys.exit(
+            f"The controller of {ranks:,} ranks needs {needed:,} open files, and {socket.gethostname()} "
+            f"allows {hard:,} (ulimit -Hn): start fewer ranks, or ask the site to raise that limit."
+        )
+    if 0 <= soft < 2 * needed:  # a rank that redials has two connections for a while
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * needed if hard < 0 else min(2 * needed, hard), hard))
+
+
+def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
+    if not zmq.has("curve"):
+        raise StartError("This pyzmq was built without CurveZMQ: install its wheel with pip.")
+    if missing := [name for name in _OVERRIDDEN if not hasattr(app.IPController, name)]:
+        raise StartError(f"This ipyparallel has no IPController.{missing[0]}: install ipyparallel 9.")
+    ranks = json.loads((folder / SETTINGS).read_text())["world_size"]
+    _allow_sockets(ranks)
+    config = Config()
+    config.TaskScheduler.scheme_name = "none"
+    seconds, config.HeartMonitor.max_heartmonitor_misses = heartbeats(ranks)
+    config.HeartMonitor.period = round(1000 * seconds)
+    controller = _Controller(
+        config=config,
+        profile_dir=ProfileDir(location=str(folder / "ipython")),
+        db_class="ipyparallel.controller.dictdb.NoDB",
+        broadcast_scheduler_depth=0,
+        engine_ip=address,
+        client_ip=for_kernel,
+        location=address,
+        registration_timeout=FIRST_HEARTBEAT_SECONDS,
+    )
+    logging.disable(logging.WARNING)  # the log is for the user, and the hub's news of each engine is not
+    controller.folder = folder
+    controller.enable_curve = controller.use_threads = True
+    gc.freeze()
+    gc.enable()
+    controller.serve()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

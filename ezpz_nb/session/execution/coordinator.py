@@ -1,0 +1,192 @@
+"""Sends cells to the ranks of one launch, one at a time. It runs on the owner's thread."""
+
+from __future__ import annotations
+
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import psutil
+
+from ezpz_nb.protocol import requests
+from ezpz_nb.protocol.errors import CellError, EzpzError, RankDied, UsageError
+from ezpz_nb.protocol.ranks import check_rank, format_ranks, name_ranks, parse_ranks
+from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.session.execution.cell import Cell, CellResult
+from ezpz_nb.session.execution.following import Environment
+from ezpz_nb.session.execution.running import RunningCell
+from ezpz_nb.session.faults import error_report, repair
+from ezpz_nb.session.output.target import Output
+from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
+from ezpz_nb.session.ranks.state import Damage
+
+
+def choose_ranks(ranks: Ranks, wanted: str | Iterable[int] | None) -> tuple[int, ...]:
+    """Return the ranks meant, if all of them can take work."""
+    state = ranks.state
+    if isinstance(wanted, str):
+        chosen = parse_ranks(wanted, state.size)
+    else:
+        chosen = tuple(sorted(set(range(state.size) if wanted is None else wanted)))
+        for rank in chosen:
+            check_rank(rank, state.size)
+    if not chosen:
+        raise UsageError("No ranks were chosen: name at least one.")
+    if dead := [rank for rank in chosen if rank in state.dead]:
+        lines = [*error_report.describe_deaths(ranks, dead), error_report.advise_after_death(ranks)]
+        raise RankDied("\n".join(lines), tuple(dead))
+    if stuck := [rank for rank in chosen if rank in state.stuck]:
+        raise UsageError(
+            f"Still stuck in an earlier cell: {name_ranks(stuck)}. %ezpz_cluster stacks shows where, and "
+            "%ezpz_cluster restart --keep-variables replaces all ranks."
+        )
+    return chosen
+
+
+class Coordinator:
+    """Other threads may read its attributes."""
+
+    def __init__(self, ranks: Ranks, profile: Any = None) -> None:
+        self.ranks = ranks
+        self.profile = profile  # the latest
+        self.failed_rank: int | None = None
+        self.latest: RunningCell | None = None
+        self._environment = Environment(os.environ)
+
+    @property
+    def active(self) -> Cell | None:
+        latest = self.latest
+        return latest.cell if latest and latest.cell.outcome is None else None
+
+    async def submit(self, cell: Cell) -> None:
+        """Begin a cell, or refuse it. On return its ranks are in it, so that a push finds them there."""
+        ranks = self.ranks
+        if ranks.state.phase != "running":
+            raise UsageError("The cluster was stopped before this cell began: start it again.")
+        if ranks.state.in_cell:
+            raise UsageError("A background cell is running: end it with %ezpz_cluster wait or interrupt.")
+        chosen = choose_ranks(ranks, cell.ranks)
+        ranks.change.cell_accepted(is_new=True, background=cell.background)
+        number, listed = ranks.state.last_cell, format_ranks(chosen)
+        traces = f"outputs/profiles/{time.strftime('%Y-%m-%d-%H%M%S')}-{number}"
+        run = requests.Run(
+            number, listed, cell.source, cell.number or number, cell.cwd, cell.path, cell.profile, traces
+        )
+        if note := self._environment.update(cell.environment):
+            cell.output.write(f"{note}\n", "stderr")
+        run.is_kept, run.timeout, run.find_nan = cell.is_kept, cell.timeout, cell.find_nan
+        run.environment, run.autoreload = self._environment.changes, cell.autoreload
+
+        def send() -> None:
+            ranks.log.add("cell", f"began In[{run.number}]{' in the background' * cell.background}", chosen)
+            ranks.tell({0} - set(chosen), requests.BeginMetrics(number, listed))
+            ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(cell.source))
+            run.awaits_repair = ranks.state.damage is not None or bool(ranks.state.dead)
+            ranks.tell(chosen, run)
+
+        running = self._begin(cell, chosen, send)
+        await ranks.until(lambda: running.sent or cell.outcome, UNTIL_STOPPED)
+
+    def take_over(self, cell: Cell, greetings: Mapping[int, Greeting]) -> bool:
+        """Go on from where an earlier kernel left off. Say whether `cell` now follows its last cell."""
+        ranks = self.ranks
+        ranks.change.greeted(greetings)
+        self._environment = Environment(psutil.Process().environ())  # all that this kernel has set is news
+        last, alive = ranks.state.last_cell, ranks.state.alive
+        stuck = {rank: each["ran"] for rank, each in greetings.items() if each["busy"] and each["ran"] < last}
+        stuck.update(dict.fromkeys(set(alive) - set(greetings), 0))
+        ranks.change.ranks_stuck({rank: number for rank, number in stuck.items() if rank in alive})
+        if ranks.state.recovers and (stuck or any(each["unrepaired"] for each in greetings.values())):
+            ranks.log.add("recovery", "the earlier kernel may have left a fault unrepaired")
+            ranks.change.damaged(Damage(None, True, alive))
+        ranks.tell(alive, requests.Release())  # it may have gone in the middle of a save or a push
+        if ranks.state.dead:  # the others may still be waiting for it
+            ranks.tell(alive, requests.CloseGroups(None))
+        ran = {rank: each for rank, each in greetings.items() if each["ran"] == last}
+        if unfinished := any(
+            each["busy"] or each["unseen"] or (each["failed"] and each["unrepaired"]) for each in ran.values()
+        ):
+            ranks.change.cell_accepted(is_new=False, background=True)
+            ranks.log.add("cell", "following the earlier kernel's last cell", ran)
+            cell.is_kept, cell.timeout = True, ran[min(ran)]["timeout"]
+            running = self._begin(
+                cell, tuple(ran), lambda: ranks.tell(ran, requests.Resume()), repair_first=False
+            )
+            running.resume(ran[min(ran)]["elapsed"])
+        ranks.tell(stuck, requests.RepeatEnd())  # one may have got free since the greeting
+        return unfinished
+
+    def accepted(self, cell: Cell | None) -> RunningCell | None:
+        latest = self.latest
+        return latest if latest and latest.cell is cell else None
+
+    def interrupt(self, cell: Cell | None, unattended: bool = False) -> bool:
+        """Press Stop on `cell`, if it still runs. Say whether it was ever accepted."""
+        if running := self.accepted(cell):
+            running.stop("Stopped.", unattended)
+        return bool(running)
+
+    def answer(self, cell: Cell, key: str, text: str | None) -> None:
+        if running := self.accepted(cell):
+            running.prompter.settle(key, text)
+
+    async def repair(self, output: Output) -> None:
+        """Finish the recovery that had to wait for a stuck or silent rank."""
+        state, notes = self.ranks.state, []
+        if state.returned:
+            self.ranks.change.returns_told()
+            notes.append(
+                f"{name_ranks(state.returned).capitalize()} fell silent and came back. A cell that was "
+                "running then may be half done there, and later cells and pushes were missed."
+            )
+            notes += [] if state.recovers else [repair.NOT_RECOVERED]
+        for note in (*notes, *await repair.repair_if_due(self.ranks)):
+            output.write(f"{note}\n", "stderr")
+
+    async def leave(self) -> None:
+        """Show what is held back, and leave the rest of the cell to whoever comes next."""
+        if self.latest and self.active:
+            await self.latest.leave()
+
+    async def shut_down(self) -> None:
+        """Give the cell a moment to end, and idle ranks another to close their files."""
+        ranks = self.ranks
+        self.interrupt(self.active)
+        await ranks.until(lambda: not ranks.state.in_cell, 2.0)
+        ranks.change.stopped()
+        await ranks.poll(set(ranks.state.free) - ranks.state.running, requests.Exit(), 3.0)
+
+    def _begin(
+        self, cell: Cell, chosen: tuple[int, ...], send: Callable[[], None], repair_first: bool = True
+    ) -> RunningCell:
+        self.latest = running = RunningCell(self.ranks, cell, chosen)
+        self.ranks.owner.start(self._see_through(running, send, repair_first))
+        return running
+
+    async def _see_through(self, running: RunningCell, send: Callable[[], None], repair_first: bool) -> None:
+        ranks, cell = self.ranks, running.cell
+        outcome: CellResult | Exception
+        try:
+            if repair_first:
+                await self.repair(cell.output)
+            outcome = await running.run(send)
+            ranks.log.add("cell", "ended well")
+        except Exception as error:
+            outcome = error
+            report = error if isinstance(error, EzpzError) else traceback.format_exc()
+            ranks.log.add("fault", f"the cell ended with {type(error).__name__}:\n{report}")
+            ranks.change.ranks_stuck(dict.fromkeys(ranks.state.running, ranks.state.last_cell))
+        self.profile = running.profile or self.profile
+        if isinstance(outcome, CellError) and outcome.ename and outcome.ranks:
+            self.failed_rank = outcome.ranks[0]
+        try:
+            if isinstance(outcome, Exception) and ranks.state.background:
+                cell.output.write(f"{getattr(outcome, 'report', None) or outcome}\n", "stderr")
+        finally:
+            ranks.change.cell_ended()
+            ranks.inbox.clear()
+            ranks.wake()
+            cell.outcome = outcome
+            cell.prompts.put(None)

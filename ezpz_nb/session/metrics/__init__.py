@@ -1,0 +1,1 @@
+"""The dashboard under a cell, and finding a run by its name."""

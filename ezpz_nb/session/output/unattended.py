@@ -1,0 +1,52 @@
+"""What a kept cluster's cell says while no kernel is attached, kept for the next kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+from pathlib import Path
+
+from ezpz_nb.protocol import errors
+from ezpz_nb.session.output.target import Output
+from ezpz_nb.system.files import read_if_present, write_private
+
+_SHOWN_LINES = 60
+
+
+class Unattended(Output):
+    """A full disk costs this text, and must not end the cell."""
+
+    def __init__(self, folder: Path) -> None:
+        self._text, self._error = folder / "unattended.log", folder / "unattended-error.json"
+
+    def write(self, text: str, stream: str = "stdout") -> None:
+        with contextlib.suppress(OSError), self._text.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+
+    def keep_stop(self, outcome: object) -> None:
+        if isinstance(outcome, errors.CellInterrupted):
+            self.write(f"{outcome}\n")
+            self.keep_error(outcome)
+
+    def keep_error(self, error: errors.CellError) -> None:
+        with contextlib.suppress(OSError):
+            write_private(self._error, {"kind": type(error).__name__, "message": str(error), **vars(error)})
+
+    def take_error(self) -> errors.CellError | None:
+        if not (fields := read_if_present(self._error)):
+            return None
+        self._error.unlink()
+        return getattr(errors, fields.pop("kind"))(**{**fields, "ranks": tuple(fields["ranks"])})
+
+    def take_text(self) -> str:
+        """Return the end of what has not been shown yet."""
+        if not self._text.exists():
+            return ""
+        path = self._text.rename(self._text.with_name(f"unattended-{time.strftime('%Y-%m-%d-%H%M%S')}.log"))
+        with path.open(encoding="utf-8", errors="replace") as file:
+            lines = deque(enumerate(file), _SHOWN_LINES)
+        left_out = f" ({lines[0][0]} earlier lines are in {path})" if lines and lines[0][0] else ""
+        return f"While no kernel was attached, and just before{left_out}:\n" + "".join(
+            line for _, line in lines
+        )

@@ -1,0 +1,237 @@
+"""What the kernel knows of the ranks of one launch, and every way in which that can change."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from ezpz_nb.protocol.events import Died, Event, Vitals
+from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.session.ranks.event_log import EventLog
+from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.views.status import format_age
+
+
+@dataclass(frozen=True)
+class Member:
+    """One rank's process."""
+
+    host: str
+    pid: int
+    device: str
+    vitals: Vitals = Vitals(0, 0, stalled=False)
+
+
+@dataclass(frozen=True)
+class Silent(Died):
+    """A rank's heartbeats have stopped. It counts as dead for as long as that lasts."""
+
+    cause: str = (
+        "no longer answers: it may be frozen, or its host or the network down. "
+        "If it comes back, the cluster recovers"
+    )
+
+
+@dataclass(frozen=True)
+class Beating(Event):
+    """A rank's heartbeats have begun, or begun again."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """What a fault left to be repaired."""
+
+    closed: frozenset[str] | None  # process groups; None for all
+    active: bool  # whether models may have changed
+    ran: Collection[int]  # the ranks that ran the cell
+    revived: frozenset[int] = frozenset()  # new ranks in place of dead ones, whose state may be older
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """One moment. It never changes, so any thread may read it."""
+
+    phase: Literal["stopped", "starting", "cancelling", "running"] = "stopped"
+    size: int = 0
+    members: Mapping[int, Member] = field(default_factory=dict)
+    recovers: bool = True
+    job_end: float | None = None
+    last_cell: int = 0
+    faulted_in: int = -1  # the latest cell in which a rank failed, or that was stopped
+    changes: int = 0  # pushes and restores
+    in_cell: bool = False  # from when a cell is accepted until its outcome is known
+    background: bool = False
+    running: frozenset[int] = frozenset()
+    dead: Mapping[int, Died] = field(default_factory=dict)
+    stuck: Mapping[int, int] = field(default_factory=dict)  # rank: the cell that it has not left
+    returned: frozenset[int] = frozenset()  # back from silence, and the user does not know yet
+    damage: Damage | None = None
+    repairing: bool = False
+    spoilt: frozenset[int] = frozenset()  # the ranks whose devices cannot be used again
+    lost_collectives: str | None = None  # why, after a repair has failed
+    snapshot: Snapshot | None = None  # the latest of these variables
+
+    @property
+    def alive(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank not in self.dead]
+
+    @property
+    def free(self) -> list[int]:
+        return [rank for rank in self.alive if rank not in self.stuck]
+
+    @property
+    def activity(self) -> tuple[int, int]:
+        """It moves whenever variables may have changed."""
+        return self.last_cell, self.changes
+
+    def status(self) -> ClusterStatus:
+        if self.phase != "running":
+            return ClusterStatus("stopped" if self.phase == "stopped" else "starting")
+        broken = self.dead or self.stuck or self.lost_collectives
+        return ClusterStatus(
+            "busy" if self.in_cell or self.repairing else "broken" if broken else "idle",
+            tuple(map(self._status_of, range(self.size))),
+            self.job_end - time.time() if self.job_end else None,
+            self.background or (self.repairing and not self.in_cell),
+            going_back=self.describe_going_back(),
+        )
+
+    def describe_going_back(self) -> str:
+        """Say what a restart that keeps the variables may cost. Only a save tells whether shards are gone."""
+        if not (gone := {*self.dead, *self.spoilt}):
+            return ""
+        condition = f"If {name_ranks(gone)} held shards of a model, a" if len(gone) < self.size else "A"
+        if not self.snapshot:
+            return f"{condition} restart cannot keep the variables, since there is no snapshot."
+        age = format_age(time.time() - self.snapshot.time)
+        return (
+            f"{condition} restart that keeps the variables takes all ranks back to the snapshot "
+            f"{self.snapshot.describe()}, taken {age} ago."
+        )
+
+    def _status_of(self, rank: int) -> RankStatus:
+        member, vitals = self.members[rank], self.members[rank].vitals
+        at_work = ("waiting" if vitals.stalled else "busy") if rank in self.running else "idle"
+        state = "dead" if rank in self.dead else "stuck" if rank in self.stuck else at_work
+        return RankStatus(
+            rank, member.host, member.device, member.pid, state, vitals.memory, vitals.device_memory
+        )
+
+
+class Transitions:
+    """Each method puts a new `state` in place of the old one, and only the owner's thread may call it."""
+
+    def __init__(self, owner: threading.Thread, log: EventLog) -> None:
+        self.state = ClusterState()
+        self._owner, self._log = owner, log
+
+    def start_began(self) -> None:
+        self._set(phase="starting")
+
+    def start_cancelled(self) -> None:
+        if self.state.phase == "starting":
+            self._set(phase="cancelling")
+
+    def connected(self, size: int, members: Sequence[Member]) -> None:
+        self._set(size=size, members=dict(enumerate(members)))
+
+    def greeted(self, greetings: Mapping[int, Greeting]) -> None:
+        members = dict(self.state.members)
+        for rank, each in greetings.items():
+            memory, device_memory = each["memory"]
+            members[rank] = Member(
+                each["host"], each["pid"], each["device"], Vitals(memory, device_memory, False)
+            )
+            facts = f"ready, with torch {each['torch']} and {each['backend']}"
+            self._log.add("cluster", "\n".join([facts, *each["limits"]]), [rank])
+        recovers = all(each["recovers"] for each in greetings.values())
+        last_cell = max((each["cell"] for each in greetings.values()), default=0)
+        self._set(phase="running", members=members, recovers=recovers, last_cell=last_cell)
+
+    def job_end_found(self, job_end: float | None) -> None:
+        self._set(job_end=job_end)
+
+    def snapshot_found(self, snapshot: Snapshot | None) -> None:
+        self._set(snapshot=snapshot)
+
+    def stopped(self) -> None:
+        if self.state.phase == "running":
+            self._log.add("cluster", "stopped")
+        self._set(phase="stopped")
+
+    def vitals_came(self, rank: int, vitals: Vitals) -> None:
+        if member := self.state.members.get(rank):
+            self._set(members={**self.state.members, rank: replace(member, vitals=vitals)})
+
+    def cell_accepted(self, is_new: bool, background: bool) -> None:
+        self._set(in_cell=True, last_cell=self.state.last_cell + is_new, background=background)
+
+    def cell_sent(self, ranks: Collection[int]) -> None:
+        self._set(running=frozenset(ranks).difference(self.state.dead))
+
+    def cell_faulted(self) -> None:
+        self._set(faulted_in=self.state.last_cell)
+
+    def variables_set(self) -> None:
+        self._set(changes=self.state.changes + 1)
+
+    def cell_moved(self, background: bool) -> None:
+        self._set(background=background and self.state.in_cell)
+
+    def cell_ended(self) -> None:
+        self._set(in_cell=False, background=False)
+
+    def rank_finished(self, rank: int, cell: int) -> None:
+        if rank in self.state.running and cell == self.state.last_cell:
+            self._set(running=self.state.running - {rank})
+        elif rank in self.state.stuck and cell >= self.state.stuck[rank]:
+            self._log.add("recovery", "no longer stuck", [rank])
+            self._release(rank)
+
+    def ranks_stuck(self, cells: Mapping[int, int]) -> None:
+        self._set(running=self.state.running.difference(cells), stuck={**self.state.stuck, **cells})
+
+    def rank_died(self, rank: int, death: Died) -> None:
+        if self.state.phase != "stopped":
+            self._log.add("death", f"{death.cause}\n{death.last_output}".strip(), [rank])
+        self._release(rank, dead={**self.state.dead, rank: death}, returned=self.state.returned - {rank})
+
+    def rank_returned(self, rank: int) -> None:
+        """It is stuck until it tells of the end of any cell."""
+        state = self.state
+        self._log.add("recovery", "answers again", [rank])
+        dead = {other: death for other, death in state.dead.items() if other != rank}
+        self._set(dead=dead, stuck={**state.stuck, rank: 0}, returned=state.returned | {rank})
+        if state.recovers:  # no fault is noted while a rank is dead, so there may have been any
+            self._set(damage=Damage(None, True, range(state.size)))
+
+    def returns_told(self) -> None:
+        self._set(returned=frozenset())
+
+    def damaged(self, damage: Damage) -> None:
+        self._set(damage=self.state.damage or damage)  # what had to wait covers every group already
+
+    def repair_began(self) -> None:
+        self._set(repairing=True)
+
+    def repair_ended(self) -> None:
+        self._set(repairing=False, damage=None)
+
+    def devices_spoilt(self, ranks: Collection[int]) -> None:
+        self._set(spoilt=self.state.spoilt.union(ranks))
+
+    def collectives_lost(self, why: str) -> None:
+        self._set(lost_collectives=why)
+
+    def _release(self, rank: int, **changes: Any) -> None:
+        stuck = {other: cell for other, cell in self.state.stuck.items() if other != rank}
+        self._set(running=self.state.running - {rank}, stuck=stuck, **changes)
+
+    def _set(self, **changes: Any) -> None:
+        assert threading.current_thread() is self._owner, "only the owner's thread changes a cluster's state"
+        self.state = replace(self.state, **changes)
