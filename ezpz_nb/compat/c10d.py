@@ -11,7 +11,7 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
@@ -24,38 +24,45 @@ from torch.distributed import distributed_c10d as internals
 from ezpz_nb.compat.abilities import ADOPT_GROUP, REBUILD, RECOVER, SHARE_DEVICE, torch_name, torch_version
 from ezpz_nb.protocol.errors import EzpzError
 
-# A group keeps each backend under a one-byte type that cannot be used twice.
-_FIRST_FREE_TYPE, _LAST_TYPE = 7, 255
+# A group registers each backend under a one-byte type, and no type can be used twice.
+_FIRST_FREE_TYPE = 7
+_LAST_TYPE = 255
 _UNUSED_TAG = 0x0E2B2
 _ABORT_SECONDS = 30
 _NCCL = ("nccl", "nccl2")
 _ACCELERATED = (*_NCCL, "xccl")
-_KEPT_OPTIONS = ("is_high_priority_stream", "config", "lazy_init", "global_ranks_in_group", "group_name")
-# With either, gloo tells a device's connections apart by rank alone, so two backends would mix theirs up.
-_ONE_BACKEND_A_DEVICE = ("TORCH_GLOO_LAZY_INIT", "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER")
-# If connecting times out and the peer comes after all, a device that has outlived its backend crashes.
-_LEAST_TIMEOUT_TO_SHARE = timedelta(minutes=1)
+_COPIED_OPTIONS = ("is_high_priority_stream", "config", "lazy_init", "global_ranks_in_group", "group_name")
+# If either is set, gloo identifies a device's connections by rank alone, so two backends cannot share it.
+_FORBID_SHARED_DEVICE = ("TORCH_GLOO_LAZY_INIT", "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER")
+# A shared device crashes if a backend times out while it connects, and the peer then connects after all.
+_MIN_TIMEOUT_TO_SHARE = timedelta(minutes=1)
 
 
 @dataclass
 class _Replaced:
+    """What is known of a group whose backends have been replaced."""
+
     next_type: int
     # The gloo backends through which ranks compare their collectives, when that is switched on.
     checkers: list[Any]
 
 
-# Holds each group for good: freeing one waits for its old backends' workers, which may be stuck.
+# These groups are never freed: that would wait for the threads of their old backends, which may be stuck.
 _replaced: dict[Any, _Replaced] = {}
 
 
 def groups() -> dict[str, Any]:
-    """Return this rank's groups by a name that all members, and only they, share; oldest first."""
+    """Return this rank's groups, oldest first, by a name that all their members and no other ranks use."""
     world = internals._world
-    return {
-        f"{name}@{min(members)}": group
-        for group, name in list(world.pg_names.items())
-        if (members := world.pg_group_ranks.get(group))
-    }
+    found = {}
+    for group, name in list(world.pg_names.items()):
+        if members := world.pg_group_ranks.get(group):
+            found[_unique_name(name, members)] = group
+    return found
+
+
+def _unique_name(name: str, members: Iterable[int]) -> str:
+    return f"{name}@{min(members)}"
 
 
 def group_count() -> int:
@@ -72,6 +79,7 @@ def default_store() -> Any:
 
 
 def _backends(group: Any) -> dict[str, tuple[Any, list[torch.device]]]:
+    """Return each of the group's backends with the devices that it serves, by the backend's name."""
     found: dict[str, tuple[Any, list[torch.device]]] = {}
     for device in group._device_types:
         backend = group._get_backend(device)
@@ -81,7 +89,7 @@ def _backends(group: Any) -> dict[str, tuple[Any, list[torch.device]]]:
 
 
 def why_uncounted(group: Any, at_least: int = 0) -> str:
-    """Say why recovery cannot follow this group's operations; nothing if it can."""
+    """Say why recovery cannot count this group's operations, or return "" if it can."""
     with contextlib.suppress(AttributeError, RuntimeError):
         if operations_begun(group) >= at_least:
             return ""
@@ -89,11 +97,13 @@ def why_uncounted(group: Any, at_least: int = 0) -> str:
 
 
 def why_unclosable(group: Any) -> str:
-    """Say why a rank that waits in this group cannot be freed; nothing if it can."""
+    """Say why a rank that waits in this group cannot be freed, or return "" if it can."""
     for kind, (backend, _) in _backends(group).items():
-        # From torch 2.6 every backend has an abort, but only NCCL's is known to do something.
-        if kind != "gloo" and not (kind in _NCCL and hasattr(backend, "abort")):
-            return f"{torch_name()} cannot abort {kind} collectives" + " (2.6 can)" * (kind in _NCCL)
+        # From torch 2.6 every backend has an abort(), but only NCCL's is known to do something.
+        if kind == "gloo" or (kind in _NCCL and hasattr(backend, "abort")):
+            continue
+        hint = " (2.6 can)" if kind in _NCCL else ""
+        return f"{torch_name()} cannot abort {kind} collectives{hint}"
     return ""
 
 
@@ -111,14 +121,17 @@ def has_failed(group: Any) -> bool:
 
 
 def connect(group: Any) -> None:
-    """Collective: make the communicators now. A first use would wait for its peers where nothing frees it."""
+    """Create the group's communicators now. All members must call this.
+
+    Otherwise the first collective would create them, and wait for its peers where it cannot be aborted.
+    """
     for kind, (backend, devices) in sorted(_backends(group).items()):
         if kind in _ACCELERATED and group.size() > 1:
             backend.allreduce([torch.zeros(1, device=devices[0].type)]).wait()
 
 
 def connects_pairs(group: Any, tensor: torch.Tensor) -> bool:
-    """Whether this message would travel by a communicator of its two ranks, made for their first."""
+    """Whether sending `tensor` needs a communicator for the two ranks, which their first message creates."""
     return (
         not tensor.is_cpu
         and not {"gloo", "nccl2"}.issuperset(_backends(group))
@@ -127,14 +140,17 @@ def connects_pairs(group: Any, tensor: torch.Tensor) -> bool:
     )
 
 
+def _checkers(group: Any) -> list[Any]:
+    return _replaced[group].checkers if group in _replaced else []
+
+
 def operations_begun(group: Any) -> int:
-    checkers = _replaced[group].checkers if group in _replaced else []
-    counted = checkers or [backend for backend, _ in _backends(group).values()]
+    counted = _checkers(group) or [backend for backend, _ in _backends(group).values()]
     return sum(backend._get_sequence_number_for_group() for backend in counted)
 
 
 def close(chosen: list[Any]) -> None:
-    """Make every pending and later operation of these groups raise. `why_unclosable` must pass them."""
+    """Make every pending and later operation of these groups raise. Check `why_unclosable` first."""
     accelerated = []
     for group in chosen:
         for kind, (backend, _) in _backends(group).items():
@@ -142,7 +158,7 @@ def close(chosen: list[Any]) -> None:
                 _close_gloo(backend)
             else:
                 accelerated.append(backend)
-        for checker in _replaced[group].checkers if group in _replaced else ():
+        for checker in _checkers(group):
             _close_gloo(checker)
     if accelerated:
         _abort_together(accelerated)
@@ -150,7 +166,7 @@ def close(chosen: list[Any]) -> None:
 
 def _close_gloo(backend: Any) -> None:
     # gloo ignores abort(), but closes all of a group's connections when a receive times out.
-    # Each interface has its own, and the tag chooses among them.
+    # Each network interface has its own connections, and the tag selects the interface.
     interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
     for peer, offset in itertools.product(range(backend.size()), range(len(interfaces))):
         if peer != backend.rank():
@@ -172,16 +188,20 @@ def _abort_together(backends: list[Any]) -> None:
 def _can_share_device(backend: Any) -> bool:
     return (
         isinstance(backend, dist.ProcessGroupGloo)
-        and backend.options._timeout >= _LEAST_TIMEOUT_TO_SHARE
-        and all(os.environ.get(name, "0") == "0" for name in _ONE_BACKEND_A_DEVICE)
+        and backend.options._timeout >= _MIN_TIMEOUT_TO_SHARE
+        and all(os.environ.get(name, "0") == "0" for name in _FORBID_SHARED_DEVICE)
     )
 
 
 @contextlib.contextmanager
 def on_default_device() -> Iterator[None]:
-    """For making a group of one rank. A gloo device of its own would poll a hundred times a second."""
-    is_known = dist.get_backend() == "gloo" and SHARE_DEVICE.on and RECOVER.on and REBUILD.on
-    if not is_known or not _can_share_device(default := _backends(dist.group.WORLD)["gloo"][0]):
+    """Make the groups that the block creates share the default group's gloo device.
+
+    This is for groups of one rank. A device of their own would poll a hundred times a second.
+    """
+    is_supported = dist.get_backend() == "gloo" and SHARE_DEVICE.on and RECOVER.on and REBUILD.on
+    default = _backends(dist.group.WORLD)["gloo"][0] if is_supported else None
+    if default is None or not _can_share_device(default):
         yield
         return
     gloo: Any = dist.ProcessGroupGloo
@@ -190,7 +210,8 @@ def on_default_device() -> Iterator[None]:
     class Sharing(gloo):
         def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
             options = gloo._Options()
-            options._devices, options._timeout = devices, timeout
+            options._devices = devices
+            options._timeout = timeout
             super().__init__(store, rank, size, options)
 
     internals.ProcessGroupGloo = Sharing  # type: ignore[misc]
@@ -198,22 +219,22 @@ def on_default_device() -> Iterator[None]:
         yield
     finally:
         internals.ProcessGroupGloo = gloo  # type: ignore[misc]
-        devices.clear()  # the class lives on, and gloo's threads must end with the groups
+        devices.clear()  # `Sharing` outlives the groups, and must not hold gloo's threads open
 
 
 def _new_gloo(store: Any, group: Any, old: Any) -> Any:
-    # The group never lets go of an old backend. Its options hold its device, with the descriptors and the
-    # thread that serve connections, so a backend that is given them opens none of those again.
+    # A group never frees an old backend. Passing on its options reuses its device, so that each repair does
+    # not open more descriptors and another thread.
     options = old.options if _can_share_device(old) else old.options._timeout
     backend = dist.ProcessGroupGloo(store, group.rank(), group.size(), options)
     _copy_options(old.options, backend.options)
-    if torch_version() < (2, 2):  # its count would stay 0
+    if torch_version() < (2, 2):  # without this, the backend would not count its operations
         backend._set_sequence_number_for_group()
     return backend
 
 
 def _new_accelerated(store: Any, group: Any, old: Any) -> Any:
-    # Not the old options: those may say to split the communicator from one that has been aborted.
+    # The old options are not reused: they may say to split the communicator from an aborted one.
     options = type(old.options)()
     options._timeout = old.options._timeout
     _copy_options(old.options, options)
@@ -222,7 +243,7 @@ def _new_accelerated(store: Any, group: Any, old: Any) -> Any:
 
 
 def _copy_options(old: Any, new: Any) -> None:
-    for name in _KEPT_OPTIONS:
+    for name in _COPIED_OPTIONS:
         if hasattr(old, name):
             setattr(new, name, getattr(old, name))
 
@@ -238,15 +259,16 @@ def renew(group: Any, store: Any, checked: bool) -> None:
     if not renewals_left(group):
         raise EzpzError(f"{torch_name()} allows no more repairs of this process group")
     state = _replaced.setdefault(group, _Replaced(_FIRST_FREE_TYPE, []))
-    old_checkers, state.checkers = iter(state.checkers), []
-    # The group keeps these in its backend, and DeviceMesh finds a group by its name.
-    name, description = internals._world.pg_names[group], getattr(group, "group_desc", None)
+    old_checkers = iter(state.checkers)
+    state.checkers = []
+    # The name and description are stored in the backend. DeviceMesh finds a group by its name.
+    name = internals._world.pg_names[group]
+    description = getattr(group, "group_desc", None)
     for kind, (old, devices) in sorted(_backends(group).items()):
         if kind not in ("gloo", *_ACCELERATED):
             raise EzpzError(f"ezpz_nb cannot rebuild a {kind} group")
-        backend = (_new_gloo if kind == "gloo" else _new_accelerated)(
-            dist.PrefixStore(kind, store), group, old
-        )
+        new_backend = _new_gloo if kind == "gloo" else _new_accelerated
+        backend = new_backend(dist.PrefixStore(kind, store), group, old)
         if checked:
             checker = _new_gloo(dist.PrefixStore(f"{kind}/check", store), group, next(old_checkers, old))
             state.checkers.append(checker)
@@ -264,7 +286,7 @@ def renew(group: Any, store: Any, checked: bool) -> None:
 class NewGroup:
     name: str
     members: list[int]
-    # NCCL makes it by splitting the default group's communicator, which takes every rank, member or not.
+    # Whether NCCL makes it by splitting the default group. Every rank takes part in that, member or not.
     splits: bool
 
 
@@ -284,12 +306,12 @@ def around_group_creation(wrapper: Callable[[Callable[[], Any], NewGroup], Any])
             and "nccl" in given["backend"]
             and not getattr(given.get("backend_options"), "lazy_init", False)
         )
-        new = NewGroup(f"{given['group_name']}@{min(members)}", members, splits)
+        new = NewGroup(_unique_name(given["group_name"], members), members, splits)
         return wrapper(functools.partial(pass_on, original, *arguments, **options), new)
 
     internals._new_process_group_helper = helper  # type: ignore[assignment]
 
 
 def pass_on(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Call torch on the user's behalf from a hook. In a traceback, this frame says that the hook is sound."""
+    """Call torch from a hook. In a traceback, this frame shows that the hook did not cause the error."""
     return function(*arguments, **options)

@@ -1,4 +1,4 @@
-"""Seeing each operator that a thread runs, and the place of an operator in the backward pass."""
+"""Intercepts each operator that a thread runs, and finds its node in autograd's graph."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import torch
 from ezpz_nb.compat.abilities import WATCH_OPERATORS
 
 Handler = Callable[[Any, tuple, dict], Any]  # takes an operator and its arguments, and must call it
-# These come apart into operators on local tensors and collectives, and the handler sees those.
-_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")
-_GROUPS = {"process_group", "group_name", "ranks"}  # arguments
+# Operators on these classes expand to collectives and operators on local tensors. The handler sees those.
+_DISTRIBUTED_TENSORS = ("DTensor", "AsyncCollectiveTensor")
+_GROUP_ARGUMENTS = {"process_group", "group_name", "ranks"}  # an operator with one of these is a collective
 
 
 class Signature(NamedTuple):
@@ -26,7 +26,7 @@ class Signature(NamedTuple):
 
 
 def _dispatch(mode: Any, operator: Any, kinds: Any, arguments: tuple = (), options: Any = None) -> Any:
-    if kinds and any(kind.__name__ in _DISTRIBUTED for kind in kinds):
+    if kinds and any(kind.__name__ in _DISTRIBUTED_TENSORS for kind in kinds):
         return NotImplemented
     return mode.handler(operator, arguments, options or {})
 
@@ -34,18 +34,23 @@ def _dispatch(mode: Any, operator: Any, kinds: Any, arguments: tuple = (), optio
 def _mode(handler: Handler, dispatch: Callable[..., Any]) -> Any:
     WATCH_OPERATORS.require()
     kind: Any = type("Watch", (torch.utils._python_dispatch.TorchDispatchMode,), {})
-    # Set afterwards, or torch wraps it in a call that loads the compiler, which takes seconds.
-    kind.__torch_dispatch__, kind.supports_higher_order_operators = dispatch, True
+    # torch wraps a `__torch_dispatch__` in the class body in a call that takes seconds to load the compiler.
+    kind.__torch_dispatch__ = dispatch
+    kind.supports_higher_order_operators = True
     mode = kind()
     mode.handler = handler
     return mode
 
 
 def watching(handler: Handler) -> contextlib.AbstractContextManager[Any]:
-    """For the main thread and its backward passes. Compiled code runs eagerly meanwhile."""
+    """Pass the operators of the main thread and its backward passes to `handler`.
+
+    Compiled code runs eagerly meanwhile.
+    """
     with contextlib.ExitStack() as stack:
         mode = _mode(handler, torch.compiler.disable(_dispatch))
-        if hasattr(torch.compiler, "set_stance"):  # or it would give up on those frames for good
+        # Otherwise the compiler would mark the frames that it meets here as never to be compiled.
+        if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(mode)
         return stack.pop_all()
@@ -53,8 +58,9 @@ def watching(handler: Handler) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def watching_aside(handler: Handler) -> Iterator[None]:
-    """For a side thread. Entering a mode as usual would also set flags for the whole process."""
-    mode, modes = _mode(handler, _dispatch), torch.utils._python_dispatch
+    """Like `watching`, for a side thread. `with mode:` would also set flags for the whole process."""
+    mode = _mode(handler, _dispatch)
+    modes = torch.utils._python_dispatch
     modes._push_mode(mode)
     try:
         yield
@@ -66,11 +72,16 @@ def watching_aside(handler: Handler) -> Iterator[None]:
 def signature(operator: Any) -> Signature:
     if (schema := getattr(operator, "_schema", None)) is None:  # such as flex_attention
         return Signature(operator.name(), [], [], is_view=False, is_collective=False)
-    name, arguments = schema.name.partition("::")[2], [each.name for each in schema.arguments]
+    arguments = [each.name for each in schema.arguments]
     aliased = [each for each in schema.arguments if each.alias_info]
     written = [each.name for each in aliased if each.alias_info.is_write]
-    is_collective = not _GROUPS.isdisjoint(arguments)
-    return Signature(name, arguments, written, bool(aliased) and not written, is_collective)
+    return Signature(
+        name=schema.name.partition("::")[2],
+        arguments=arguments,
+        written=written,
+        is_view=bool(aliased) and not written,
+        is_collective=not _GROUP_ARGUMENTS.isdisjoint(arguments),
+    )
 
 
 def latest_node() -> int:
@@ -87,8 +98,6 @@ def running_node() -> tuple[int, str] | None:
 def is_source(arguments: dict[str, Any]) -> bool:
     """Whether this rank sends in a broadcast with these arguments. False if this torch cannot tell."""
     unbox = getattr(torch.distributed.ProcessGroup, "unbox", None)
-    return bool(
-        unbox
-        and "root_rank" in arguments
-        and unbox(arguments["process_group"]).rank() == arguments["root_rank"]
-    )
+    if unbox is None or "root_rank" not in arguments:
+        return False
+    return bool(unbox(arguments["process_group"]).rank() == arguments["root_rank"])

@@ -1,6 +1,6 @@
-"""Keeps DataLoaders usable after Stop. It changes the iterators that Stop lands in, and no class.
+"""Leaves DataLoaders usable after Stop. It patches only the iterators that Stop interrupts, and no class.
 
-`frames` are those of the main thread, innermost first.
+In each function, `frames` are those of the main thread, innermost first.
 """
 
 from __future__ import annotations
@@ -16,25 +16,26 @@ from torch.utils.data import dataloader
 
 from ezpz_nb.compat.abilities import RESET_LOADERS
 
-# The calls in which an iterator waits for a batch and has read none of it: without pinned memory, and with.
-_WAITS = (["select", "wait", "_poll", "poll", "get"], ["wait", "get"])
+# The innermost calls of an iterator that waits for a batch and has read none of it.
+# The first is for a loader without pinned memory, and the second for one with it.
+_WAITING_STACKS = (["select", "wait", "_poll", "poll", "get"], ["wait", "get"])
 _SILENT_WORKER_SECONDS = 3.0
 
 
 def is_delicate(frames: Sequence[FrameType]) -> bool:
-    """Whether an exception here would cost an iterator its place."""
-    return not all(_places(frames).values())
+    """Whether an exception here would make an iterator lose its position in the dataset."""
+    return not all(_running_iterators(frames).values())
 
 
 def note_stop(frames: Sequence[FrameType]) -> None:
     """Call this just before Stop is raised in these frames."""
-    for iterator, keeps_place in _places(frames).items():
-        iterator._reset = _begin_pass  # even a sound iterator may have a worker that is stuck
-        if not keeps_place:
+    for iterator, is_waiting in _running_iterators(frames).items():
+        iterator._reset = _begin_pass  # an undisturbed iterator may have a stuck worker too
+        if not is_waiting:
             iterator._next_data = _refuse
 
 
-def _places(frames: Sequence[FrameType]) -> dict[Any, bool]:
+def _running_iterators(frames: Sequence[FrameType]) -> dict[Any, bool]:
     """Return the iterators that are running, and for each whether it only waits for its next batch."""
     calls = [frame.f_code.co_name for frame in frames]
     found: dict[Any, bool] = {}
@@ -42,7 +43,9 @@ def _places(frames: Sequence[FrameType]) -> dict[Any, bool]:
         if frame.f_globals is vars(dataloader) and RESET_LOADERS.on:
             owner = frame.f_locals.get("self")
             if isinstance(owner, dataloader._BaseDataLoaderIter):
-                found[owner] = found.get(owner, calls[:depth] in _WAITS) and calls[depth] != "_reset"
+                # The iterator's innermost frame decides whether it waits. During a reset, it never does.
+                is_waiting = found.get(owner, calls[:depth] in _WAITING_STACKS)
+                found[owner] = is_waiting and calls[depth] != "_reset"
     return found
 
 
@@ -54,17 +57,20 @@ def _refuse() -> NoReturn:
 
 
 def _begin_pass(loader: Any) -> None:
-    """What a loader with persistent workers does for its first pass after Stop."""
+    """Begin the first pass after Stop, for a loader with persistent workers."""
     old = loader._iterator
     if old._next_data is not _refuse and _resume(old, loader):
         return
-    # A new iterator draws a seed for its workers. From the usual generator, that would make this rank
-    # shuffle differently from the ranks that keep theirs.
-    generator, spare = loader.generator, torch.Generator(torch.empty(()).device)
+    # A new iterator draws a seed for its workers. Drawing it from the usual generator would make this rank
+    # shuffle differently from the ranks that reuse their iterators.
+    generator = loader.generator
+    spare = torch.Generator(torch.empty(()).device)
     spare.seed()
     try:
-        loader.generator, loader._iterator = spare, None
-        threading.Thread(target=old._shutdown_workers, daemon=True).start()  # it waits 5 s for a busy one
+        loader.generator = spare
+        loader._iterator = None
+        # The shutdown gets a thread, because it waits 5 s for each busy worker.
+        threading.Thread(target=old._shutdown_workers, daemon=True).start()
         dataloader.DataLoader.__iter__(loader)
     finally:
         loader.generator = generator
@@ -76,7 +82,8 @@ def _begin_pass(loader: Any) -> None:
 
 def _resume(iterator: Any, loader: Any) -> bool:
     """Begin a pass with the same workers. Return whether they all answered."""
-    timeout, iterator._next_data = iterator._timeout, _refuse
+    timeout = iterator._timeout
+    iterator._next_data = _refuse  # stays in place unless the reset succeeds
     try:
         iterator._timeout = timeout or _SILENT_WORKER_SECONDS
         type(iterator)._reset(iterator, loader)

@@ -26,15 +26,15 @@ class Event(NamedTuple):
     length: float
     name: str
     thread: int  # on a device, the stream
-    on_device: bool
-    is_async: bool
-    number: int  # on a device, that of the operator which launched it
-    flops: int
-    memory: int
+    on_device: bool = False
+    is_async: bool = False
+    number: int = 0  # the correlation id; for an event on a device, that of the operator which launched it
+    flops: int = 0
+    memory: int = 0
 
 
 def start_recording(device_type: str, **options: Any) -> None:
-    """torch's public profiler makes Python objects of all events, which costs far more than `read_events`."""
+    """Start torch's profiler. The public one makes an object of each event, which `read_events` avoids."""
     import torch
 
     PROFILE_OPERATORS.require()
@@ -54,7 +54,7 @@ def stop_recording() -> Any:
 
 
 def results_of(profiler: Any) -> Any:
-    """What `stop_recording` returns, from a `torch.profiler.profile` whose trace is ready."""
+    """Return the same as `stop_recording`, for a `torch.profiler.profile` whose trace is ready."""
     PROFILE_OPERATORS.require()
     return profiler.profiler.kineto_results
 
@@ -67,7 +67,7 @@ def set_recording(enabled: bool) -> None:
 
 
 def in_backward() -> bool:
-    """Autograd restores the thread's profiler state when it ends, undoing whatever was changed meanwhile."""
+    """Whether this thread is in a backward pass, whose end undoes any change to the profiler's state."""
     import torch
 
     return bool(torch._C._current_graph_task_id() != -1)
@@ -84,27 +84,16 @@ def read_events(results: Any) -> list[Event]:
             start, length = raw.start_us(), raw.duration_us()
         name = raw.name()
         if name == "[memory]":
-            events.append(Event(start, 0, name, raw.start_thread_id(), False, False, 0, 0, raw.nbytes()))
+            events.append(Event(start, 0, name, raw.start_thread_id(), memory=raw.nbytes()))
         elif raw.device_type() == DeviceType.CPU:
-            number = 0 if raw.linked_correlation_id() else raw.correlation_id()  # not a driver's call
-            is_async = raw.is_async() or raw.start_thread_id() != raw.end_thread_id()
-            events.append(
-                Event(start, length, name, raw.start_thread_id(), False, is_async, number, raw.flops(), 0)
-            )
-        elif not getattr(raw, "is_user_annotation", bool)():
-            events.append(
-                Event(
-                    start,
-                    length,
-                    name,
-                    raw.device_resource_id(),
-                    True,
-                    False,
-                    raw.linked_correlation_id(),
-                    0,
-                    0,
-                )
-            )
+            # A call to the driver is linked to an operator, and gets no number of its own.
+            number = 0 if raw.linked_correlation_id() else raw.correlation_id()
+            thread = raw.start_thread_id()
+            is_async = raw.is_async() or thread != raw.end_thread_id()
+            events.append(Event(start, length, name, thread, False, is_async, number, raw.flops()))
+        elif not (hasattr(raw, "is_user_annotation") and raw.is_user_annotation()):
+            stream, number = raw.device_resource_id(), raw.linked_correlation_id()
+            events.append(Event(start, length, name, stream, on_device=True, number=number))
     return events
 
 
@@ -113,17 +102,16 @@ def _variable(library: str, name: str, kind: Any) -> Any:
     import torch
 
     try:
-        return kind.in_dll(
-            ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob(f"{library}.*")))), name
-        )
+        path = next((Path(torch.__file__).parent / "lib").glob(f"{library}.*"))
+        return kind.in_dll(ctypes.CDLL(str(path)), name)
     except (OSError, StopIteration, ValueError):
         return None
 
 
 def count_events() -> Callable[[], int]:
-    """A function, for any thread, that gives the number of events recorded from now on.
+    """Return a function that gives the number of events recorded from now on. Any thread may call it.
 
-    Without torch's counter it goes by the process's growth, which errs towards too many.
+    Without torch's counter, the number is estimated from the growth of the process, and tends to be too high.
     """
     blocks = _variable("libtorch_cpu", _BLOCK_COUNTER, ctypes.c_uint64)
     if blocks is not None:
@@ -137,17 +125,22 @@ def count_events() -> Callable[[], int]:
 
 
 def release_memory() -> None:
-    """glibc would otherwise keep the hundreds of megabytes that stopping the profiler took."""
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+    """Make glibc return the hundreds of megabytes that stopping the profiler took."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 @contextlib.contextmanager
 def quiet_torch() -> Iterator[None]:
-    """Keep the profiler's chatter, such as a line a second about earlier allocations, out of the output."""
+    """Silence the profiler's warnings, such as a line a second about earlier allocations."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     level = _variable("libc10", "FLAGS_caffe2_log_level", ctypes.c_int)
-    level = ctypes.c_int() if level is None else level
-    before, level.value = level.value, max(level.value, 2)
+    if level is None:
+        yield
+        return
+    before = level.value
+    level.value = max(before, 2)  # errors only
     try:
         yield
     finally:
@@ -155,8 +148,9 @@ def quiet_torch() -> Iterator[None]:
 
 
 def collectives_so_far() -> int | None:
-    """In the default process group; None if there is none, or it does not count."""
-    world = getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None)
+    """Return how many collectives the default group has begun; None if there is no group, or no count."""
+    group = getattr(sys.modules.get("torch.distributed"), "group", None)
+    world = getattr(group, "WORLD", None)
     with contextlib.suppress(RuntimeError):
         if world is not None and RECOVER.on:
             return int(world._get_sequence_number_for_group())

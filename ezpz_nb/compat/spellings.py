@@ -1,10 +1,11 @@
-"""Private names that are only compared with what torch shows: in attributes, frames and operators."""
+"""Private names of torch that ezpz_nb only looks for: in attributes, frames and operators."""
 
 COMPILED_MODULE = "_orig_mod"
 COMPILED_CALL = "_compiled_call_impl"
 WRAPPED_MODULES = (COMPILED_MODULE, "fsdp_wrapped_module", "checkpoint_wrapped_module")  # suffixes
 COMPILER_PACKAGE = "torch._dynamo"
-COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")  # that run only while it compiles
+# The code in these files runs only while torch compiles.
+COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
 COMPILED_CALL_FILE = "_dynamo/eval_frame.py"
 FSDP_ATTRIBUTES = "__composable_api_state_key"  # a prefix
 FSDP_REGISTRY = "__composable_api_registry_key"  # a prefix

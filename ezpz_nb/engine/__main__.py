@@ -1,4 +1,4 @@
-"""Start one rank: join torch.distributed, prove the world's size, then serve the kernel."""
+"""Start one rank: join torch.distributed, check the world size, then serve the kernel."""
 
 from __future__ import annotations
 
@@ -39,11 +39,18 @@ def main(folder: Path, log: int) -> None:
         agent = _set_up(folder, log)
     except BaseException as error:
         # An ordinary exit would wait in MPI_Finalize for peers who are waiting for this rank.
-        known = isinstance(error, EzpzError)
-        write_report(log, "failed", os.getpid(), str(error) if known else traceback.format_exc())
+        text = str(error) if isinstance(error, EzpzError) else traceback.format_exc()
+        write_report(log, "failed", os.getpid(), text)
         os._exit(1)
     write_report(log, "serving", os.getpid())
     agent.serve()
+
+
+def _set_import_path(notebook_path: list[str]) -> None:
+    # The notebook's sys.path lacks what --env or %env has put into PYTHONPATH since its kernel started.
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    given = [os.path.abspath(entry) for entry in entries if entry]
+    sys.path[:] = [entry for entry in given if entry not in notebook_path] + notebook_path
 
 
 def _set_up(folder: Path, log: int) -> Agent:
@@ -51,13 +58,12 @@ def _set_up(folder: Path, log: int) -> Agent:
     signal.signal(signal.SIGINT, lambda *_: None)
     faulthandler.enable(all_threads=False)
     settings = json.loads((folder / SETTINGS).read_text())
-    for name, value in _NCCL_DEFAULTS.items() if settings["recovery"] else ():
-        os.environ.setdefault(name, value)
+    if settings["recovery"]:
+        for name, value in _NCCL_DEFAULTS.items():
+            os.environ.setdefault(name, value)
     os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     sys.argv = [""]  # so that argparse in a pasted script finds no flags of ours
-    # The notebook's own path lacks what --env or %env has put into PYTHONPATH since its kernel started.
-    given = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    sys.path[:] = [*(entry for entry in given if entry not in settings["path"]), *settings["path"]]
+    _set_import_path(settings["path"])
 
     gc.disable()  # imports make no garbage, and collecting during them costs a tenth of start-up
     load_mpi_first(os.environ)

@@ -1,7 +1,7 @@
-"""This rank as an ipyparallel engine. Every use of the engine's private parts is here.
+"""Connects this rank to the controller, as an ipyparallel engine. All its private names are used here.
 
-The engine's loops run on side threads and all requests arrive on its control channel. That keeps them
-in order, and leaves the main thread to the user's code alone, as in a script.
+The engine's loops run on side threads, and all requests arrive on its control channel. So requests stay
+in order, and the main thread runs only the user's code, as in a script.
 """
 
 from __future__ import annotations
@@ -58,13 +58,14 @@ def _wait_for_controller(folder: Path) -> dict[str, Any]:
         time.sleep(0.02)
 
 
-class Connection:
-    """Requests in and events out, through the controller."""
+class ControllerConnection:
+    """Receives the kernel's requests and sends this rank's events, both through the controller."""
 
     def __init__(self, folder: Path, rank: int, shell: Any, log: int) -> None:
         if missing := [name for name in _OVERRIDDEN if not hasattr(IPEngine, name)]:
             raise StartError(f"This ipyparallel has no IPEngine.{missing[0]}: install ipyparallel 9.")
-        info, self._pid = _wait_for_controller(folder), os.getpid()
+        info = _wait_for_controller(folder)
+        self._pid = os.getpid()
         logger = logging.Logger(f"engine {rank}", logging.ERROR)
         logger.addHandler(logging.StreamHandler(os.fdopen(log, "w", closefd=False)))
         options = {
@@ -74,13 +75,13 @@ class Connection:
             "profile_dir": shell.profile_dir,
             "log": logger,
             "timeout": _CONTROLLER_SECONDS,
-            "enable_nanny": False,  # the keeper does its job
+            "enable_nanny": False,  # the keeper reports this process's death
             "max_heartbeat_misses": 0,
         }
         IPythonParallelKernel.shell_class = type(shell)
         registered: Future[Any] = Future()
         hide_debugpy = "debugpy" not in sys.modules
-        if hide_debugpy:  # the kernel class would import it, for a debugger that nothing can reach
+        if hide_debugpy:  # ipykernel would import it, for a debugger that no client can connect to
             sys.modules["debugpy"] = None  # type: ignore[assignment]
         threading.Thread(target=self._run, args=(options, registered), name="engine", daemon=True).start()
         self._kernel = registered.result()
@@ -97,7 +98,8 @@ class Connection:
             except BaseException as error:
                 registered.set_exception(StartError(f"Could not register with the controller: {error!r}"))
                 return
-            engine.kernel._publish_status = lambda *_, **__: None  # two messages a request, for nobody
+            # ipykernel would send "busy" and "idle" for each request, and nothing reads them.
+            engine.kernel._publish_status = lambda *_, **__: None
             registered.set_result(engine.kernel)
             await asyncio.Event().wait()
 
@@ -108,6 +110,6 @@ class Connection:
         self._kernel.control_handlers[REQUEST] = lambda _, __, message: handle(message["content"])
 
     def send(self, events: bytes) -> None:
-        """A whole Jupyter message has eight frames, and the controller would encrypt each of them anew."""
+        """Send two frames. A Jupyter message has eight, and the controller would encrypt each one again."""
         if os.getpid() == self._pid:  # a forked worker must not touch the socket
             self._kernel.iopub_socket.send_multipart([EVENTS.encode(), events])

@@ -25,15 +25,15 @@ from ezpz_nb.system import imports
 _PATIENCE_SECONDS = 0.5
 # A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
 _IMPORT_PATIENCE_SECONDS = 30.0
-_COLLECTION_PATIENCE_SECONDS = 3.0
-_WORKER = re.compile(r"from multiprocessing\.\w+ import |torch_shm_manager")
+_GC_PATIENCE_SECONDS = 3.0
+_WORKER_COMMAND = re.compile(r"from multiprocessing\.\w+ import |torch_shm_manager")
 
 
-def _in_pass(frame: FrameType) -> bool:
+def _in_forward_or_backward(frame: FrameType) -> bool:
     return frame.f_code.co_name in ("forward", "backward")
 
 
-def _is_delicate(frame: FrameType) -> bool:
+def _is_unsafe_to_interrupt(frame: FrameType) -> bool:
     # A `with` that is cut short on its way in or out never undoes its change, as in no_sync(). And in a
     # compiled call, Python is also called from C++ that expects no exception.
     code = frame.f_code
@@ -42,13 +42,13 @@ def _is_delicate(frame: FrameType) -> bool:
 
 def _in_library_import(frame: FrameType) -> bool:
     code, caller = frame.f_code, frame.f_back
-    imported = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
-    # IPython tries only once to load a magic.
-    return (imported or code.co_name == "load_lazy") and bool(imports.INSTALLED.search(code.co_filename))
+    is_import = code.co_name == "<module>" and caller is not None and "importlib" in caller.f_code.co_filename
+    is_loading_magic = code.co_name == "load_lazy"  # IPython tries only once to load a magic
+    return (is_import or is_loading_magic) and bool(imports.INSTALLED.search(code.co_filename))
 
 
-def _is_collecting() -> bool:
-    """A collection that is asked for during another does nothing."""
+def _is_collecting_garbage() -> bool:
+    """Detect a running collection: `gc.collect` does nothing while another one is under way."""
     before = gc.get_stats()[0]["collections"]
     gc.collect(0)
     return gc.get_stats()[0]["collections"] == before
@@ -57,11 +57,11 @@ def _is_collecting() -> bool:
 class Interrupts:
     def __init__(self) -> None:
         self.armed = False  # set while the cell's code may be running
-        self.awaiting = False  # set while the event loop runs it
+        self.awaiting = False  # set while the event loop runs a cell that awaits
         self.delivered = False
         self._requested_at: float | None = None
         self._forced = False
-        self._spared_until = 0.0  # the end of the update, import or compilation that Stop had to wait for
+        self._deferred_until = 0.0  # the end of the update, import or compilation that Stop had to wait for
         self._postponed = 0
         self._cell = 0
         self._began = 0.0
@@ -69,7 +69,11 @@ class Interrupts:
         sys.unraisablehook = self._on_unraisable
 
     def begin(self, cell: int) -> None:
-        self._cell, self._began, self._requested_at, self.delivered = cell, time.time(), None, False
+        now = time.time()
+        self._cell = cell
+        self._began = now
+        self._requested_at = None
+        self.delivered = False
         self._forced = False
 
     def arm(self) -> None:
@@ -77,29 +81,39 @@ class Interrupts:
         self.armed = True
 
     def end(self) -> None:
-        self.armed, self._requested_at, self._cell = False, None, 0
+        self.armed = False
+        self._requested_at = None
+        self._cell = 0
 
     def request(self, cell: int, force: bool = False) -> None:
-        """Interrupt `cell` if it is running; in an update only by `force`. Called on a side thread."""
-        self._forced = self._forced or (force and cell == self._cell and self._requested_at is not None)
+        """Interrupt `cell` if it is running. Called on a side thread.
+
+        Stop waits for an update that has begun, unless a second request sets `force`.
+        """
+        if force and cell == self._cell and self._requested_at is not None:
+            self._forced = True
         if cell == self._cell and self._requested_at is None:
-            self._requested_at, self.delivered = time.monotonic(), False
-            threading.Thread(target=self._insist, args=(cell,), daemon=True).start()
+            self._requested_at = time.monotonic()
+            self.delivered = False
+            threading.Thread(target=self._signal_until_raised, args=(cell,), daemon=True).start()
 
     @property
     def pending(self) -> bool:
         return self._requested_at is not None and self.armed
 
     @property
-    def _spares_update(self) -> bool:
+    def _waits_for_update(self) -> bool:
         if not status.open:
             return False
-        # A vote ends by itself, and must not be left between its verdict and the update.
-        return not self._forced or not status.open[0].torn
+        if not self._forced:
+            return True
+        # Even a forced Stop waits until the update itself has begun. The vote before it ends by itself, and
+        # a rank that has agreed to an update must begin it.
+        return not status.open[0].torn
 
     @contextlib.contextmanager
     def postponed(self) -> Iterator[None]:
-        """Keep Stop out of a short piece of work that other ranks count on."""
+        """Delay Stop during a short piece of work that other ranks depend on."""
         self._postponed += 1
         try:
             yield
@@ -111,22 +125,23 @@ class Interrupts:
         if self.pending and threading.current_thread() is threading.main_thread():
             self._raise()
 
-    def _insist(self, cell: int) -> None:
-        while self._cell == cell and self._requested_at is not None and self._spares_update:
-            self._spared_until = time.monotonic()
+    def _signal_until_raised(self, cell: int) -> None:
+        """Send SIGINT to the main thread again and again, until the handler finds a safe place to raise."""
+        while self._cell == cell and self._requested_at is not None and self._waits_for_update:
+            self._deferred_until = time.monotonic()
             time.sleep(0.001)
-        children_spared = True
+        children_interrupted = False
         while self._cell == cell and (requested_at := self._requested_at) is not None:
-            if self._spares_update:
+            if self._waits_for_update:
                 time.sleep(0.001)
                 continue
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(0.01)
             if signal.getsignal(signal.SIGINT) != self._on_signal and self.armed:
-                # The cell has a handler of its own: once is enough.
+                # The cell has installed its own handler, which should get the signal only once.
                 self._requested_at = None
-            if children_spared and time.monotonic() - requested_at > _PATIENCE_SECONDS:
-                children_spared = False
+            if not children_interrupted and time.monotonic() - requested_at > _PATIENCE_SECONDS:
+                children_interrupted = True
                 self._interrupt_new_children()
 
     def _interrupt_new_children(self) -> None:
@@ -134,7 +149,8 @@ class Interrupts:
         rank = psutil.Process()
         for child in rank.children():
             with contextlib.suppress(psutil.Error):
-                is_worker = child.cmdline() == rank.cmdline() or _WORKER.search(" ".join(child.cmdline()))
+                is_fork = child.cmdline() == rank.cmdline()
+                is_worker = is_fork or _WORKER_COMMAND.search(" ".join(child.cmdline()))
                 if child.create_time() >= self._began - 1 and not is_worker:
                     for process in (child, *child.children(recursive=True)):
                         with contextlib.suppress(psutil.Error):
@@ -142,45 +158,52 @@ class Interrupts:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         requested_at = self._requested_at
-        if requested_at is None or not self.armed or self._postponed or self._spares_update or frame is None:
+        if requested_at is None or frame is None or not self.armed:
+            return
+        if self._postponed or self._waits_for_update:
             return
         frames = list(stacks.outwards(frame))
-        if any(each.f_code is self._on_unraisable.__code__ for each in frames):  # it would be dropped there
-            return
+        if any(each.f_code is self._on_unraisable.__code__ for each in frames):
+            return  # Python discards an exception that is raised in this hook
         now = time.monotonic()
-        if now < requested_at + _IMPORT_PATIENCE_SECONDS and self._must_not_be_cut(frames):
-            self._spared_until = now
-        elif now > max(requested_at, self._spared_until) + _PATIENCE_SECONDS or self._is_good_place(frames):
-            # A file that the collector closes drops the interrupt, and tells no hook.
-            if now < requested_at + _COLLECTION_PATIENCE_SECONDS and _is_collecting():
-                return
-            loaders.note_stop(frames)
-            self._raise()
+        if now < requested_at + _IMPORT_PATIENCE_SECONDS and self._is_importing_or_compiling(frames):
+            self._deferred_until = now
+            return
+        is_overdue = now > max(requested_at, self._deferred_until) + _PATIENCE_SECONDS
+        if not is_overdue and not self._is_good_place(frames):
+            return
+        # An interrupt is lost without a trace if it is raised while the garbage collector closes a file.
+        if now < requested_at + _GC_PATIENCE_SECONDS and _is_collecting_garbage():
+            return
+        loaders.note_stop(frames)
+        self._raise()
 
-    def _must_not_be_cut(self, frames: list[FrameType]) -> bool:
+    def _is_importing_or_compiling(self, frames: list[FrameType]) -> bool:
         # The compiler swallows an interrupt or turns it into an error, and patches torch while it works.
         compiling = any(each.f_code.co_filename.endswith(COMPILER_FILES) for each in frames)
         return (compiling and not self._forced) or any(map(_in_library_import, frames))
 
     def _is_good_place(self, frames: list[FrameType]) -> bool:
-        # After an update come the scheduler, the average and the user's counters, which belong with it.
+        # The scheduler, the weight average and the user's counters are stepped after the optimizer, and must
+        # stay in step with it. So after an update, Stop waits for the next forward or backward pass.
         after_update = status.ended_at > (self._requested_at or 0) - _PATIENCE_SECONDS
-        if after_update and not self._forced and not any(map(_in_pass, frames)):
+        if after_update and not self._forced and not any(map(_in_forward_or_backward, frames)):
             return False
         in_user_code = self.awaiting or any(map(stacks.in_cell, frames))
-        # A loop that prints takes the signal in our write(), where it lets go of the GIL.
-        in_ours = stacks.in_engine(frames[0]) and frames[0].f_code.co_name != "write"
-        delicate = (
-            in_ours or sys.exc_info()[1] or loaders.is_delicate(frames) or any(map(_is_delicate, frames))
-        )
-        return in_user_code and not delicate
+        # write() is an exception: a loop that prints gets the signal there, where it releases the GIL.
+        in_engine = stacks.in_engine(frames[0]) and frames[0].f_code.co_name != "write"
+        is_handling_exception = sys.exc_info()[1]
+        if not in_user_code or in_engine or is_handling_exception:
+            return False
+        return not loaders.is_delicate(frames) and not any(map(_is_unsafe_to_interrupt, frames))
 
     def _raise(self) -> None:
-        self._requested_at, self.delivered = None, True
+        self._requested_at = None
+        self.delivered = True
         raise KeyboardInterrupt
 
     def _on_unraisable(self, unraisable: Any) -> None:
-        if isinstance(unraisable.exc_value, KeyboardInterrupt):  # it landed in a finalizer
+        if isinstance(unraisable.exc_value, KeyboardInterrupt):  # raised in a finalizer, so try again
             self.request(self._cell)
         else:
             self._unraisable_hook(unraisable)

@@ -13,13 +13,13 @@ def can_recover() -> bool:
 
 
 def describe(recovery: bool = True) -> list[str]:
-    """`recovery` says whether the user wants it."""
+    """Return one line for each limit. `recovery` is False under --no-recovery."""
+    lines = abilities.problems()
     if not recovery:
-        return [
-            *abilities.problems(),
-            "Recovery is off: a fault that leaves a rank waiting takes restart --keep-variables.",
-        ]
-    return [*abilities.problems(), *filter(None, [_backend_problem()])]
+        lines.append("Recovery is off: a fault that leaves a rank waiting takes restart --keep-variables.")
+    elif problem := _backend_problem():
+        lines.append(problem)
+    return lines
 
 
 def require_checked_collectives() -> None:
@@ -31,8 +31,9 @@ def require_checked_collectives() -> None:
 
 
 def _why_uncounted() -> str:
-    # Set-up has run a collective by now, so a count of 0 is one that does not move.
-    return c10d.why_uncounted(dist.group.WORLD, at_least=int(dist.get_world_size() > 1))
+    # With several ranks, set-up has run a collective, so a count of 0 shows that torch is not counting.
+    expected = 1 if dist.get_world_size() > 1 else 0
+    return c10d.why_uncounted(dist.group.WORLD, at_least=expected)
 
 
 def _backend_problem() -> str:

@@ -1,4 +1,4 @@
-"""Watches a rank from a side thread: sends its output while a cell runs, and says when it stands still."""
+"""Watches a rank from a side thread: sends its output while a cell runs, and reports when it is stalled."""
 
 from __future__ import annotations
 
@@ -35,8 +35,9 @@ class Monitor:
         self._device = device
         self._interval = vitals_interval(world_size)
         self._process = psutil.Process()
-        self._place: Any = None
-        self._arrived = self._device_read = 0.0
+        self._progress: Any = None
+        self._progressed_at = 0.0
+        self._device_read_at = 0.0
         self._device_memory = 0
         threading.Thread(target=self._watch, name="monitor", daemon=True).start()
 
@@ -44,14 +45,18 @@ class Monitor:
         return self._process.memory_info().rss, self._device_memory
 
     def read_device(self, at_most_every: float = 0.0) -> None:
-        """For the main thread only. On another, this can wait for the allocator's lock with the GIL held."""
-        if self._device.type in ACCELERATORS and time.monotonic() >= self._device_read + at_most_every:
-            self._device_read = time.monotonic()
-            with contextlib.suppress(RuntimeError):  # a kernel's error has spoilt the device
+        """Read how much device memory is allocated.
+
+        Only the main thread may call this. Another could wait for the allocator's lock with the GIL held.
+        """
+        if self._device.type in ACCELERATORS and time.monotonic() >= self._device_read_at + at_most_every:
+            self._device_read_at = time.monotonic()
+            with contextlib.suppress(RuntimeError):  # the GPU has had a fatal error
                 self._device_memory = getattr(torch, self._device.type).memory_allocated(self._device)
 
     def probe(self) -> Whereabouts:
-        frames, (received, at_rest) = stacks.main_frames(), traffic.measure()
+        frames = stacks.main_frames()
+        received, at_rest = traffic.measure()
         return {
             "counts": self._groups.counts(),
             "call": self._call(frames),
@@ -81,13 +86,16 @@ class Monitor:
                 self.send_vitals()
 
     def _is_stalled(self) -> bool:
+        """Whether the cell has been waiting in one communication call for several seconds."""
         if not self.busy.is_set():
             return False
-        frames, now = stacks.main_frames(), time.monotonic()
+        frames = stacks.main_frames()
+        now = time.monotonic()
         lines = [(id(frame), line) for frame, line in frames]
-        place = (self._outbox.cell, self._groups.counts(), status.ended_at, lines)
-        if place != self._place:
-            self._place, self._arrived = place, now
-        if now - self._arrived < _STALLED_SECONDS:
+        progress = (self._outbox.cell, self._groups.counts(), status.ended_at, lines)
+        if progress != self._progress:
+            self._progress = progress
+            self._progressed_at = now
+        if now - self._progressed_at < _STALLED_SECONDS:
             return False
         return bool(self._call(frames)) or self._queue.is_unsettled()

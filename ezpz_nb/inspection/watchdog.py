@@ -1,4 +1,4 @@
-"""Runs work that may reach the user's code, and gives it up if it takes too long."""
+"""Runs work that may call the user's code on a thread of its own, and abandons it if it takes too long."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ class Ended(EzpzError):
 
 class Watchdog:
     def __init__(self, device: torch.device, is_ended: Callable[[], bool]) -> None:
-        self._device, self._is_ended = device, is_ended
+        self._device = device
+        self._is_ended = is_ended
 
     def run(self, work: Callable[[], Result], seconds: float) -> Result:
         """Raise what `work` raises, TooSlow or Ended."""
-        # Not a Future: with an error in it, it would keep the user's tensors alive until a collection.
+        # A Future that holds an error is in a reference cycle, which would delay freeing the user's tensors.
         results: list[Result] = []
         errors: list[Exception] = []
         thread = threading.Thread(target=self._work, args=(work, results, errors), name="look", daemon=True)
@@ -40,7 +41,8 @@ class Watchdog:
         deadline = time.monotonic() + seconds
         while thread.is_alive() and not self._is_ended() and time.monotonic() < deadline:
             thread.join(0.05)
-        if is_late := thread.is_alive():  # an endless loop would take the GIL from the user's code for good
+        is_late = thread.is_alive()
+        if is_late:  # end the thread, or an endless loop would compete with the user's code for the GIL
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
             )
@@ -65,8 +67,10 @@ class Watchdog:
 
 
 def why(error: Exception) -> str:
-    """A few words for the row of what could not be read. The error's own text may be the user's code too."""
+    """Say in a few words why a variable could not be read."""
     if isinstance(error, Ended):
         raise error
-    said = next((each for each in error.args[:1] if type(each) is str), "").partition("\n")[0][:160]
-    return said if isinstance(error, TooSlow) else f"reading it raised {type(error).__name__}: {said}"
+    # str(error) is avoided, because it may run the user's code.
+    has_message = error.args and type(error.args[0]) is str
+    message = error.args[0].partition("\n")[0][:160] if has_message else ""
+    return message if isinstance(error, TooSlow) else f"reading it raised {type(error).__name__}: {message}"

@@ -27,26 +27,28 @@ def _counts_by_channel(by_rank: Mapping[int, Counts]) -> dict[str, dict[int, int
         for channel, count in own.items():
             channels.setdefault(channel, {})[rank] = count
     for channel, counts in channels.items():
-        # The other end has no entry until its first message.
-        for end in channel.partition("|")[2].split(">"):
-            if end and int(end) in by_rank:
-                counts.setdefault(int(end), 0)
+        # For messages, the other rank has no entry until its own first one.
+        _, _, ends = channel.partition("|")
+        if ends:
+            for rank in map(int, ends.split(">")):
+                if rank in by_rank:
+                    counts.setdefault(rank, 0)
     return channels
 
 
-def _leads(by_rank: Mapping[int, Counts], others: Collection[int]) -> Iterator[tuple[str, int]]:
-    """Yield each channel and rank that has begun something which one of `others` has not."""
+def _ahead_of(by_rank: Mapping[int, Counts], others: Collection[int]) -> Iterator[tuple[str, int]]:
+    """Yield each channel and rank that has begun an operation which one of `others` has not."""
     for channel, counts in _counts_by_channel(by_rank).items():
-        floor = min((count for rank, count in counts.items() if rank in others), default=None)
-        if floor is not None:
-            yield from ((channel, rank) for rank, count in counts.items() if count > floor)
+        lowest = min((count for rank, count in counts.items() if rank in others), default=None)
+        if lowest is not None:
+            yield from ((channel, rank) for rank, count in counts.items() if count > lowest)
 
 
 def blocked_groups(by_rank: Mapping[int, Counts], gone: Collection[int]) -> set[str]:
-    """Name the groups in which some rank waits for one that will begin nothing more."""
-    return {group_of(channel) for channel, _ in _leads(by_rank, gone)}
+    """Name the groups in which some rank waits for one of `gone`, which will begin no more operations."""
+    return {group_of(channel) for channel, _ in _ahead_of(by_rank, gone)}
 
 
 def ranks_ahead(by_rank: Mapping[int, Counts], peers: Collection[int] | None = None) -> set[int]:
     """Find the ranks that have begun an operation which one of `peers`, or any peer, has not."""
-    return {rank for _, rank in _leads(by_rank, by_rank if peers is None else peers)}
+    return {rank for _, rank in _ahead_of(by_rank, by_rank if peers is None else peers)}

@@ -15,13 +15,13 @@ VERSION = 7
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_VITALS_A_SECOND = 256  # that the kernel takes in, however many ranks there are
-IDLE_INTERVALS = 5  # between an idle rank's
+_VITALS_PER_SECOND = 256  # the most that the kernel receives, however many ranks there are
+IDLE_INTERVALS = 5  # an idle rank sends its `Vitals` this many times less often than a busy one
 
 
 def vitals_interval(world_size: int) -> float:
     """Seconds between a busy rank's `Vitals`."""
-    return max(1.0, world_size / _VITALS_A_SECOND)
+    return max(1.0, world_size / _VITALS_PER_SECOND)
 
 
 def engine_identity(rank: int) -> str:
@@ -44,7 +44,7 @@ class Reply(Event):
 class Vitals(Event):
     memory: int
     device_memory: int
-    stalled: bool  # has stood in one communication call for seconds
+    stalled: bool  # the rank has been in one communication call for several seconds
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class WidgetMessage(Event):
 
 @dataclass(frozen=True)
 class WidgetText(Event):
-    """How a displayed widget reads now. None says that it is closed."""
+    """The current text form of a displayed widget, or None once it is closed."""
 
     model: str
     text: str | None
@@ -108,10 +108,10 @@ OUTPUT = (Text, Display, WidgetDisplay, Clear)
 
 @dataclass(frozen=True)
 class Resuming(CellEvent):
-    """The rank's output follows again, from the event with this number."""
+    """The rank is about to send the cell's output again, from the event with the number `first`."""
 
     first: int
-    overflowed: bool = False  # some before that one has been neither shown nor kept
+    overflowed: bool = False  # earlier output was dropped before any kernel had shown it
 
 
 @dataclass(frozen=True)
@@ -121,16 +121,16 @@ class Metrics(CellEvent):
 
 @dataclass(frozen=True)
 class Prompt(CellEvent):
-    """Ranks that ask with the same `key` have reached the same call for the same time."""
+    """A request for input. Ranks send the same `key` when they reach the same line for the nth time."""
 
     key: str
-    kind: str  # input, password, breakpoint (may I have the debugger?) or debugger (its next command)
+    kind: str  # input, password, breakpoint (asks to open the debugger) or debugger (asks for a command)
     text: str = ""
 
 
 @dataclass(frozen=True)
 class Resumed(CellEvent):
-    """The debugger opened at the breakpoint `key` lets the code run again."""
+    """The debugger that was opened at the breakpoint `key` has let the code run again."""
 
     key: str
 
@@ -155,18 +155,27 @@ class Failure:
 @dataclass(frozen=True)
 class Finished(CellEvent):
     failure: Failure | None = None
-    active: bool = False  # communicated, or updated training state
+    active: bool = False  # the cell communicated, or updated training state
     has_group: bool = True
-    lost_device: bool = False  # an error in a kernel has spoilt the accelerator for this process
+    lost_device: bool = False  # the rank's GPU has had a fatal error, and cannot be used again
     receipt: int = 0  # for the metrics that this rank logged
     profile: Report | None = None
 
 
-_TYPES = {
-    kind.__name__: kind
-    for kind in (Reply, Vitals, Text, Display, Clear, Metrics, Prompt, Resumed, Raised, Finished)
-    + (WidgetMessage, WidgetText, WidgetDisplay, Resuming)
-}
+_SENT_BY_RANKS = (
+    Reply,
+    Vitals,
+    WidgetMessage,
+    WidgetText,
+    *OUTPUT,
+    Resuming,
+    Metrics,
+    Prompt,
+    Resumed,
+    Raised,
+    Finished,
+)
+_TYPES = {kind.__name__: kind for kind in _SENT_BY_RANKS}
 
 
 def pack_buffers(buffers: Iterable[Any]) -> list[str]:
@@ -179,7 +188,7 @@ def unpack_buffers(buffers: Iterable[str]) -> list[memoryview]:
 
 def encode(rank: int, events: Iterable[Event]) -> bytes:
     batch = [rank, [(type(event).__name__, event) for event in events]]
-    # A lone surrogate, as in a badly encoded file name, is more than Jupyter can send on.
+    # Jupyter cannot send a lone surrogate, as in a badly encoded file name, so it is replaced.
     return json.dumps(batch, default=vars, ensure_ascii=False).encode(errors="replace")
 
 

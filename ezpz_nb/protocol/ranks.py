@@ -21,7 +21,7 @@ def group_ranks(items: Mapping[int, Item], key: Callable[[Item], Key]) -> dict[K
 
 
 def format_ranks(ranks: Iterable[int], most: int | None = None) -> str:
-    """Return `0,2-3` for ranks 0, 2 and 3. After `most` of those stretches comes `…`."""
+    """Return `0,2-3` for ranks 0, 2 and 3. Ranges after the first `most` are replaced by `…`."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if runs and runs[-1][1] == rank - 1:

@@ -24,8 +24,10 @@ def write_report(descriptor: int, kind: str, pid: int, output: str = "", **field
 
 def read_report(line: str) -> dict | None:
     _, marker, text = line.partition(MARKER)
+    if not marker:
+        return None
     try:
-        report = json.loads(text) if marker else None
+        report = json.loads(text)
     except ValueError:
         return None
     return report if isinstance(report, dict) and "kind" in report else None

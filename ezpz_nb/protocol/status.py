@@ -1,4 +1,4 @@
-"""The one model of a cluster's state that every view draws."""
+"""A cluster's state, as `%ezpz_cluster status` and the side panel show it."""
 
 from __future__ import annotations
 
@@ -22,5 +22,5 @@ class ClusterStatus:
     ranks: tuple[RankStatus, ...] = ()
     time_left: float | None = None  # seconds until the job ends
     background: bool = False  # whether the running cell is a background one
-    job: str = ""  # how the job stands that was submitted for the ranks
-    going_back: str = ""  # after a death: how far back a restart that keeps the variables may have to go
+    job: str = ""  # the state of the job that was submitted for the ranks
+    going_back: str = ""  # after a death: how far back `restart --keep-variables` may have to go

@@ -1,4 +1,4 @@
-"""Keeps a failed cell's frames for the debugger, unless the next cell needs the memory that they hold."""
+"""Retains a failed cell's frames for the debugger, unless the next cell needs the memory that they hold."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ezpz_nb.protocol.errors import UsageError
 
 _DEBUG_CELL = "get_ipython().post_mortem()"  # what %ezpz_debug runs
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_NO_MEMORY = re.compile(
+_OUT_OF_MEMORY = re.compile(
     r"MemoryError|out.of.\w*.?memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED",
     re.IGNORECASE,
 )
@@ -29,20 +29,23 @@ def _frames(error: BaseException | None) -> set[FrameType]:
 
 
 def _drop_locals(frames: set[FrameType]) -> None:
-    # Not left to the garbage collector: under it, a DataLoader's iterator waits 5 s for each worker.
+    # If the garbage collector freed them, a DataLoader's iterator would wait 5 s for each worker.
     for frame in frames:
-        if not frame.f_code.co_flags & _RESUMABLE:  # clearing would close one that is still in use
-            with contextlib.suppress(RuntimeError):  # it is running
-                frame.clear()
-                frame.f_locals  # noqa: B018 (before Python 3.13 this is a copy, which reading renews)
+        if frame.f_code.co_flags & _RESUMABLE:  # clear() would close a generator that may still be in use
+            continue
+        with contextlib.suppress(RuntimeError):  # the frame is still running
+            frame.clear()
+            frame.f_locals  # noqa: B018 (before Python 3.13 this is a copy, and reading it refreshes it)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
     text = f"{type(error).__name__}: {failures.message_of(error)}"
-    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(text))
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(text))
 
 
 class Aftermath:
+    """The error of the latest failed cell, with its frames."""
+
     def __init__(self, shell: ZMQRankShell, groups: Unwatched) -> None:
         self._shell = shell
         self._groups = groups
@@ -57,10 +60,13 @@ class Aftermath:
             gc.collect()
 
     def after_cell(self, error: BaseException | None) -> None:
-        if error is not None and not self._debugging:
-            if replaced := _frames(self._error) - _frames(error):  # on a thread, since a finalizer may wait
-                threading.Thread(target=_drop_locals, args=(replaced,), daemon=True).start()
-            self._error, self._why_freed = error, self._why_free(error)
+        if error is None or self._debugging:
+            return
+        if replaced := _frames(self._error) - _frames(error):
+            # This gets a thread, because a finalizer of one of the locals may block.
+            threading.Thread(target=_drop_locals, args=(replaced,), daemon=True).start()
+        self._error = error
+        self._why_freed = self._reason_to_free(error)
 
     def to_debug(self) -> BaseException | None:
         if self._error is None and self._why_freed:
@@ -71,7 +77,7 @@ class Aftermath:
         return self._error
 
     def free(self, why: str) -> None:
-        """`why` completes "This rank ..." for whoever opens the debugger later."""
+        """Free the error's frames. `why` completes the sentence "This rank ..." in %ezpz_debug's error."""
         error, self._error = self._error, None
         if error is not None:
             self._why_freed = why
@@ -80,11 +86,12 @@ class Aftermath:
                 link.__traceback__ = None
             self._shell.forget_error()
 
-    def _why_free(self, error: BaseException) -> str:
+    def _reason_to_free(self, error: BaseException) -> str:
+        """Say why the frames must be freed before the next cell, or return "" if they can stay."""
         if any(map(_is_out_of_memory, linked(error))):
             return "ran out of memory"
-        # The rank that it waited for may have run out, and then this one is as full. It is not told which.
-        # On an accelerator it is cut off by an interrupt.
+        # A rank is not told why its peer failed. If the peer ran out of memory, this rank is probably as
+        # full. On an accelerator, a peer's failure reaches this rank as an interrupt.
         kind = failures.kind_of(error)
         if kind == "communication" or (kind == "interrupt" and self._groups.any_asynchronous()):
             return "was cut off while others failed or stopped"

@@ -1,4 +1,4 @@
-"""What a kept cluster's rank has sent of its cell's output, until a kernel says that it has shown it."""
+"""Stores a cell's output until a kernel has shown it, so that a rank under --keep can send it again."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from ezpz_nb.protocol.events import OUTPUT, Event, Resuming, Text
 
-_MOST_CHARACTERS = 1 << 23
+_MAX_CHARACTERS = 1 << 23
 
 
 def _size(event: Event) -> int:
@@ -16,25 +16,35 @@ def _size(event: Event) -> int:
 
 class Backlog:
     def __init__(self, cell: int = 0, is_kept: bool = False) -> None:
-        self.is_open = is_kept  # until the cell's end has been shown
+        self.is_open = is_kept  # becomes False once a kernel has shown the cell's end
         self._cell = cell
         self._events: deque[tuple[Event, int]] = deque()
-        self._first = self._shown = self._size = 0  # the first two count events from the cell's beginning
+        self._size = 0
+        # Output events are numbered from the beginning of the cell.
+        self._first = 0  # the number of the first one that is stored
+        self._shown = 0  # how many a kernel has shown
 
     def add(self, events: Iterable[Event]) -> None:
-        for event in events if self.is_open else ():
-            if isinstance(event, OUTPUT):
-                self._events.append((event, size := _size(event)))
-                self._size += size
-        while self._size > _MOST_CHARACTERS:
+        if self.is_open:
+            for event in events:
+                if isinstance(event, OUTPUT):
+                    size = _size(event)
+                    self._events.append((event, size))
+                    self._size += size
+        while self._size > _MAX_CHARACTERS:
             self._drop_first()
 
     def note_shown(self, cell: int, count: int | None) -> None:
-        if cell == self._cell:
-            self._shown = self._first + len(self._events) if count is None else count
-            self.is_open = self.is_open and count is not None
-            while self._events and self._first < self._shown:
-                self._drop_first()
+        """Drop the first `count` events of the cell. None means that all were shown, and its end too."""
+        if cell != self._cell:
+            return
+        if count is None:
+            self._shown = self._first + len(self._events)
+            self.is_open = False
+        else:
+            self._shown = count
+        while self._events and self._first < self._shown:
+            self._drop_first()
 
     def repeat(self) -> list[Event]:
         heading = Resuming(self._cell, self._first, overflowed=self._first > self._shown)

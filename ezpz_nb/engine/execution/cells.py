@@ -42,8 +42,10 @@ class CellRunner:
     def run(self, request: Run) -> Finished:
         cell = request.cell
         self.aftermath.before_cell(request.source)
-        before, grad_enabled = self._groups.counts(), torch.is_grad_enabled()
-        profiler, error = None, None
+        counts_before = self._groups.counts()
+        grad_enabled = torch.is_grad_enabled()
+        profiler = None
+        error = None
         self._queue.begin()
         self._surveyor.begin_cell(cell, request.awaits_repair)
         try:
@@ -57,17 +59,18 @@ class CellRunner:
                 error = self._execute(request)
                 if error is not None:
                     self._announce(cell, error)
-                error = self._settle(cell, error)
-        except Exception as trouble:  # the profiler's, or a torch that cannot search for a NaN
-            error, profiler = error or trouble, None
-        if error is not None and is_stop(error):  # it may have landed on the way out of no_grad()
+                error = self._wait_for_device(cell, error)
+        except Exception as trouble:  # the profiler failed, or this torch cannot search for a NaN
+            error = error or trouble
+            profiler = None
+        if error is not None and is_stop(error):  # Stop may have interrupted the exit from no_grad()
             torch.set_grad_enabled(grad_enabled)
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
         self.aftermath.after_cell(error)
         return Finished(
             cell,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,
-            active=self._groups.counts() != before or updated,
+            active=self._groups.counts() != counts_before or updated,
             lost_device=error is not None and self._queue.is_lost(),
             has_group=torch.distributed.is_initialized(),
             receipt=metrics.end(),
@@ -82,7 +85,8 @@ class CellRunner:
 
         return nan_search.search(execute, self._shell.user_ns, self._is_held)
 
-    def _settle(self, cell: int, error: BaseException | None) -> BaseException | None:
+    def _wait_for_device(self, cell: int, error: BaseException | None) -> BaseException | None:
+        """Wait for the queued collectives. Return the cell's error, or else any that the wait raised."""
         try:
             self._queue.settle()
         except RuntimeError as trouble:
@@ -92,6 +96,7 @@ class CellRunner:
         return error
 
     def _announce(self, cell: int, error: BaseException) -> None:
+        """Tell the kernel of the error at once, so that it can free the ranks that wait for this one."""
         message = failures.message_of(error).partition("\n")[0][:200]
         summary = f"{type(error).__name__}: {message}" if failures.kind_of(error) == "error" else ""
         self._outbox.send(Raised(cell, summary))

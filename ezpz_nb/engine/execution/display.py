@@ -29,13 +29,13 @@ class Publisher(DisplayPublisher):
         data, metadata = jsonable(data), jsonable(metadata or {})
         display_id = (transient or {}).get("display_id")
         model = data.get(WIDGET_VIEW, {}).get("model_id", "")
-        kind = self.widgets.follow(model, data.get("text/plain", "")) if model else None
-        if not (kind and self.widgets.live):
+        widget_class = self.widgets.follow(model, data.get("text/plain", "")) if model else None
+        if not (widget_class and self.widgets.live):  # the page will not know this widget
             data.pop(WIDGET_VIEW, None)
         if output_widget.take_display(data, metadata, display_id, update) or outbox.cell is None:
             return
-        if kind and not display_id:
-            outbox.add(WidgetDisplay(outbox.cell, model, kind))
+        if widget_class and not display_id:
+            outbox.add(WidgetDisplay(outbox.cell, model, widget_class))
         else:
             outbox.add(Display(outbox.cell, data, metadata, display_id, update))
 
@@ -58,4 +58,4 @@ class ResultHook(DisplayHook):
         self.shell.display_pub.publish(format_dict, md_dict)  # type: ignore[union-attr]
 
     def log_output(self, format_dict: dict[str, Any]) -> None:
-        """The notebook keeps the history."""
+        """The notebook stores the history."""

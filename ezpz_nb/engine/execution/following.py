@@ -1,4 +1,7 @@
-"""Takes over what has changed in the notebook since the last cell, and keeps what this rank has changed."""
+"""Copies the notebook's working directory, sys.path, environment and %autoreload to this rank.
+
+Only what has changed in the notebook since the last cell is copied, so the rank's own changes stay.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +30,29 @@ class Follower:
 
     def follow(self, request: Run) -> None:
         self._follow_folder(request.cwd)
-        if (path := request.path) != self._path:
-            sys.path[:] = [*(entry for entry in sys.path if entry not in (*self._path, *path)), *path]
+        self._follow_path(request.path)
+        self._follow_environment(request.environment)
+        if request.autoreload is not None and request.autoreload != self._autoreload:
+            self._follow_autoreload(request.autoreload)
+            self._autoreload = request.autoreload
+
+    def _follow_path(self, path: list[str]) -> None:
+        if path != self._path:
+            own = [entry for entry in sys.path if entry not in self._path and entry not in path]
+            sys.path[:] = own + path
             self._path = path
-        for name, value in request.environment.items() - self._environment.items():
+
+    def _follow_environment(self, environment: dict[str, str | None]) -> None:
+        for name, value in environment.items() - self._environment.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        self._environment = request.environment
-        if request.autoreload not in (None, self._autoreload):
-            self._follow_autoreload(request.autoreload or {})
-            self._autoreload = request.autoreload
+        self._environment = environment
 
     def _follow_folder(self, cwd: str) -> None:
-        if cwd != self._cwd or not _has_working_dir():  # one that is made again is another folder
+        # A folder that was deleted and created again has the same path, but needs a new chdir().
+        if cwd != self._cwd or not _has_working_dir():
             self._cwd = cwd
             try:
                 os.chdir(cwd)

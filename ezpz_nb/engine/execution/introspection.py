@@ -13,12 +13,16 @@ from IPython.utils.tokenutil import token_at_cursor
 
 from ezpz_nb.protocol.replies import Completions
 
+# `_PATH` matches text such as `model.layers[0].wei`, in which each attribute or index is a `_STEP`.
 _STEP = r"""\.(\w+)|\[(-?\d+|'[^']*'|"[^"]*")\]"""
-_PATH = re.compile(rf"(?<![\w.])(?P<root>\w+)(?P<steps>(?:{_STEP})+)\.(?P<begun>\w*)\Z")
+_PATH = re.compile(rf"(?<![\w.])(?P<root>\w+)(?P<steps>(?:{_STEP})+)\.(?P<prefix>\w*)\Z")
 
 
 def _attributes(namespace: dict[str, Any], path: re.Match[str]) -> list[str]:
-    """IPython stops at a class with `__getattr__`, as a Module is, unless it may run calls as well."""
+    """Complete the last attribute of `path` without calling any function in it.
+
+    IPython stops at a class with `__getattr__`, such as nn.Module, unless it is allowed to run calls too.
+    """
     containers = (list, tuple, dict, sys.modules["torch"].nn.Module)  # indexing a dataset would load data
     try:
         value = namespace[path["root"]]
@@ -32,14 +36,15 @@ def _attributes(namespace: dict[str, Any], path: re.Match[str]) -> list[str]:
             value = value[index]
     except Exception:
         return []
-    begun = path["begun"]
-    return [name for name in dir2(value) if name.startswith(begun) and (begun or not name.startswith("_"))]
+    if prefix := path["prefix"]:
+        return [name for name in dir2(value) if name.startswith(prefix)]
+    return [name for name in dir2(value) if not name.startswith("_")]
 
 
 def complete(shell: Any, code: str, cursor: int) -> Completions:
     path = _PATH.search(code[:cursor].rpartition("\n")[2])
     if path and (names := _attributes(shell.user_ns, path)):
-        return {"matches": names, "start": cursor - len(path["begun"]), "end": cursor}
+        return {"matches": names, "start": cursor - len(path["prefix"]), "end": cursor}
     with provisionalcompleter():
         found = list(rectify_completions(code, shell.Completer.completions(code, cursor)))
     start, end = (found[0].start, found[0].end) if found else (cursor, cursor)

@@ -12,4 +12,6 @@ def jsonable(value: Any) -> Any:
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [jsonable(item) for item in value]
-    return value if value is None or isinstance(value, (str, int, float)) else jsonable(json_default(value))
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    return jsonable(json_default(value))

@@ -1,8 +1,8 @@
 """Collects a rank's output and events, in order, and sends them in batches.
 
-Descriptors 1 and 2 are the keeper's files. Python, C code and subprocesses all append to them at once,
-so their order holds and nothing is lost in a crash; the outbox reads what is new. While their disk is
-full, Python's text goes straight to the outbox.
+Descriptors 1 and 2 are files that the keeper opened. Python, C code and subprocesses all append to them
+directly, so the output stays in order and survives a crash. The outbox reads what is new. While the disk
+is full, Python's text goes straight to the outbox.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import codecs
 import contextlib
 import ctypes
 import io
+import math
 import os
 import re
 import sys
@@ -24,7 +25,7 @@ from ezpz_nb.protocol.events import Event, Text, encode
 from ezpz_nb.system.files import END_OF_CELL
 
 _CHUNK_BYTES = 1 << 19
-_KEEP_BYTES = 1 << 23
+_TRUNCATE_ABOVE_BYTES = 1 << 23
 _LINE_BUFFERED = 1
 _NO_ROOM = (
     "ezpz_nb: Cannot write in $TMPDIR ({}), so the output of compiled code, subprocesses and workers "
@@ -32,7 +33,7 @@ _NO_ROOM = (
 )
 _libc = ctypes.CDLL(None)
 # Some releases of torch print this on every rank for every group, and so after every repair.
-_GLOO_CHATTER = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number [\w :]+\n")
+_GLOO_CONNECTED = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\. Expected number [\w :]+\n")
 
 
 class _Spool:
@@ -40,7 +41,7 @@ class _Spool:
 
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
-        self.trouble: OSError | None = None  # from a write during this cell
+        self.write_error: OSError | None = None  # from a write during this cell
         self._descriptor = os.dup(descriptor)
         self._offset = 0
         self._seen = b""  # the bytes just before the offset
@@ -57,21 +58,22 @@ class _Spool:
         return self.decode(new)
 
     def decode(self, data: bytes) -> str:
-        return _GLOO_CHATTER.sub("", self._decoder.decode(data.replace(END_OF_CELL, b"")))
+        return _GLOO_CONNECTED.sub("", self._decoder.decode(data.replace(END_OF_CELL, b"")))
 
-    def is_behind(self, descriptor: int) -> bool:
+    def is_file_of(self, descriptor: int) -> bool:
         return os.path.sameopenfile(descriptor, self._descriptor)
 
     def unread(self) -> int:
         return os.fstat(self._descriptor).st_size - self._offset
 
     def end_cell(self) -> None:
-        """Keep the cell's text out of the keeper's report of a later death."""
+        """Mark the cell's end, so that the keeper's report of a later death leaves this cell's text out."""
         try:
             os.write(self._descriptor, END_OF_CELL)
         except OSError as error:  # nothing else would show that a subprocess could not write either
-            self.trouble = error
-        if (self.trouble or self._offset > _KEEP_BYTES) and self.unread() <= len(END_OF_CELL):
+            self.write_error = error
+        needs_room = self.write_error or self._offset > _TRUNCATE_ABOVE_BYTES
+        if needs_room and self.unread() <= len(END_OF_CELL):
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, 0)
                 self._offset, self._seen = 0, b""
@@ -85,7 +87,8 @@ class _Buffer(io.FileIO):
         self._write = write
 
     def write(self, data: Any) -> int:
-        self._write(self.fileno(), data := bytes(memoryview(data)))
+        data = bytes(memoryview(data))
+        self._write(self.fileno(), data)
         return len(data)
 
 
@@ -115,10 +118,10 @@ class _Stream(io.TextIOBase):
         return self._descriptor
 
     def close(self) -> None:
-        """Later cells need the stream."""
+        """Do nothing, because later cells need the stream."""
 
     def reconfigure(self, **_: object) -> None:
-        """Scripts ask for line buffering or UTF-8, which they have already."""
+        """Do nothing. Scripts call this for line buffering or UTF-8, which the stream has already."""
 
 
 class Outbox:
@@ -147,17 +150,17 @@ class Outbox:
         return text
 
     def write(self, descriptor: int, data: bytes) -> None:
-        self._keep_order(descriptor)
+        self._drain_if_stream_changed(descriptor)
         try:
             while data:
                 data = data[os.write(descriptor, data) :]
         except OSError as error:
             spool = self._spools[descriptor - 1]
-            if not spool.is_behind(descriptor):  # the user's own redirection failed
+            if not spool.is_file_of(descriptor):  # the user's own redirection failed
                 raise
             if os.getpid() == self._pid:
                 with self._lock:
-                    spool.trouble = error
+                    spool.write_error = error
                     self._drain()
                     if self.cell is not None:
                         self._pending.append(Text(self.cell, spool.name, spool.decode(data)))
@@ -186,12 +189,13 @@ class Outbox:
             self._drain()
             for spool in self._spools:
                 spool.end_cell()
-            if self.cell is not None and (error := self._spools[0].trouble or self._spools[1].trouble):
+            error = self._spools[0].write_error or self._spools[1].write_error
+            if self.cell is not None and error:
                 self.add(Text(self.cell, "stderr", _NO_ROOM.format(error.strerror)))
             self.send(event)
             self.cell = None
             for spool in self._spools:
-                spool.trouble = None
+                spool.write_error = None
 
     def note_shown(self, cell: int, count: int | None) -> None:
         with self._lock:
@@ -203,13 +207,14 @@ class Outbox:
             self.send_ahead(*self.backlog.repeat(), *more())
 
     def pump(self) -> None:
-        """Send what is waiting, up to a limit that keeps a flood from swamping the kernel."""
+        """Send what is waiting, but at most one chunk of each stream, so that the kernel is not flooded."""
         with self._lock:
             for spool in self._spools:
                 self._read(spool)
             self._flush()
 
-    def _keep_order(self, descriptor: int) -> None:
+    def _drain_if_stream_changed(self, descriptor: int) -> None:
+        """Read what is in both files before a write to the other one, so that their order is preserved."""
         if descriptor != self._last_descriptor and os.getpid() == self._pid:
             with self._lock:
                 self._drain()
@@ -219,9 +224,11 @@ class Outbox:
         if self.cell is None:
             return
         for spool in self._spools:
-            # Only what is there now: a subprocess may go on writing for ever.
-            for chunk in range(-(-abs(spool.unread()) // (_CHUNK_BYTES // 2))):
-                if chunk:
+            # Read only what is there now, because a subprocess may go on writing for ever. Each read brings
+            # at least half a chunk. The count of unread bytes is negative after a truncation.
+            reads = math.ceil(abs(spool.unread()) / (_CHUNK_BYTES // 2))
+            for index in range(reads):
+                if index > 0:
                     self._flush()
                 self._read(spool)
 

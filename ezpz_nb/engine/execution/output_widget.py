@@ -1,4 +1,7 @@
-"""Makes `with ipywidgets.Output():` capture on a rank. In Jupyter the page does it, by the cell's message."""
+"""Makes `with ipywidgets.Output():` capture output on a rank.
+
+In plain Jupyter the page does the capturing, by the id of the cell's message. A rank's output has none.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 import wrapt
 
-# Every change sends all that the widget holds, so it keeps only its end.
+# Every change sends all that the widget holds, so it holds only its latest output.
 _MAX_OUTPUTS = 500
 _MAX_CHARACTERS = 100_000
 
@@ -23,21 +26,23 @@ class _Capture(threading.local):
         self.widgets: list[Any] = []
 
 
-_inside = _Capture()
-_clear_first: WeakSet[Any] = WeakSet()
-_holders: WeakValueDictionary[str, Any] = WeakValueDictionary()  # by display id
+_capturing = _Capture()
+_clear_at_next_output: WeakSet[Any] = WeakSet()
+_widgets_by_display: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 def capture_in_output_widgets() -> None:
     wrapt.register_post_import_hook(_patch, "ipywidgets.widgets.widget_output")
-    os.register_at_fork(after_in_child=lambda: _inside.widgets.clear())  # a worker has no way to the page
+    # A forked worker has no connection to the page.
+    os.register_at_fork(after_in_child=lambda: _capturing.widgets.clear())
 
 
 def take_text(stream: str, text: str) -> bool:
-    """Like the two below, say whether a widget took it."""
-    if not _inside.widgets:
+    """Give the text to the capturing widget. Return whether there is one."""
+    if not _capturing.widgets:
         return False
-    outputs = _held(widget := _inside.widgets[-1])
+    widget = _capturing.widgets[-1]
+    outputs = _current_outputs(widget)
     if outputs and outputs[-1].get("name") == stream:
         text = outputs.pop()["text"] + text
     if len(text) > _MAX_CHARACTERS:
@@ -47,29 +52,38 @@ def take_text(stream: str, text: str) -> bool:
 
 
 def take_display(data: dict[str, Any], metadata: dict[str, Any], name: str | None, update: bool) -> bool:
+    """Give a display with the id `name` to the widget that it belongs in. Return whether there is one."""
     new = {"output_type": "display_data", "data": data, "metadata": metadata, "transient": {"id": name}}
     if update:
-        if widget := _holders.get(name or ""):
-            widget.outputs = [new if old.get("transient") == {"id": name} else old for old in widget.outputs]
-        return bool(widget)
-    if _inside.widgets:
-        _add(widget := _inside.widgets[-1], _held(widget), new)
-        if name:
-            _holders[name] = widget
-    return bool(_inside.widgets)
+        widget = _widgets_by_display.get(name or "")
+        if not widget:
+            return False
+        widget.outputs = [new if old.get("transient") == {"id": name} else old for old in widget.outputs]
+        return True
+    if not _capturing.widgets:
+        return False
+    widget = _capturing.widgets[-1]
+    _add(widget, _current_outputs(widget), new)
+    if name:
+        _widgets_by_display[name] = widget
+    return True
 
 
 def take_clear(wait: bool) -> bool:
-    if _inside.widgets and wait:
-        _clear_first.add(_inside.widgets[-1])
-    elif _inside.widgets:
-        _inside.widgets[-1].outputs = ()
-    return bool(_inside.widgets)
+    """Clear the capturing widget. Return whether there is one."""
+    if not _capturing.widgets:
+        return False
+    widget = _capturing.widgets[-1]
+    if wait:
+        _clear_at_next_output.add(widget)
+    else:
+        widget.outputs = ()
+    return True
 
 
-def _held(widget: Any) -> list[dict[str, Any]]:
-    outputs = [] if widget in _clear_first else list(widget.outputs)
-    _clear_first.discard(widget)
+def _current_outputs(widget: Any) -> list[dict[str, Any]]:
+    outputs = [] if widget in _clear_at_next_output else list(widget.outputs)
+    _clear_at_next_output.discard(widget)
     return outputs
 
 
@@ -78,15 +92,16 @@ def _add(widget: Any, outputs: list[dict[str, Any]], new: dict[str, Any]) -> Non
 
 
 def _enter(widget: Any) -> None:
-    _inside.widgets.append(widget)
+    _capturing.widgets.append(widget)
 
 
 def _exit(widget: Any, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
-    # A cell's error must fail the cell, or the other ranks would go on without this one.
+    # Only a side thread's error is shown in the widget and swallowed. The main thread's must fail the cell,
+    # or the other ranks would go on without this one.
     shown = isinstance(error, Exception) and threading.current_thread() is not threading.main_thread()
     if shown:
         take_text("stderr", "".join(traceback.format_exception(kind, error, trace)))
-    _inside.widgets.pop()
+    _capturing.widgets.pop()
     return shown
 
 
@@ -96,4 +111,6 @@ def _describe(widget: Any) -> str:
 
 
 def _patch(module: ModuleType) -> None:
-    module.Output.__enter__, module.Output.__exit__, module.Output.__repr__ = _enter, _exit, _describe
+    module.Output.__enter__ = _enter
+    module.Output.__exit__ = _exit
+    module.Output.__repr__ = _describe

@@ -25,7 +25,7 @@ class _Debugger(Pdb):
         super().__init__()
         self._prompts = prompts
         self._key = key
-        self.nosigint = True  # Stop stays the engine's
+        self.nosigint = True  # pdb must not replace the engine's handler for Stop
         self.use_rawinput = True
 
     def cmdloop(self, intro: Any = None) -> None:
@@ -43,7 +43,7 @@ class _Debugger(Pdb):
 class Prompts:
     def __init__(self, outbox: Outbox, interrupts: Interrupts) -> None:
         self.debugging = False
-        self.open: Prompt | None = None  # that awaits its answer
+        self.open: Prompt | None = None  # the prompt that awaits its answer
         self._outbox = outbox
         self._interrupts = interrupts
         self._answers: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
@@ -91,6 +91,7 @@ class Prompts:
             _Debugger(self, key).set_trace(frame)
 
     def _key(self, caller: FrameType) -> str:
+        """Identify a prompt by its line and how often that has run, so that ranks can share one answer."""
         site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
         self._visits[site] += 1
         return f"{site}:{self._visits[site]}"

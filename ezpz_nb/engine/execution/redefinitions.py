@@ -10,7 +10,7 @@ from ezpz_nb.transfer import instances
 
 
 def watch(shell: Any) -> None:
-    known: dict[str, weakref.ref[type]] = {}  # also those whose names have been deleted
+    known: dict[str, weakref.ref[type]] = {}  # classes by name, even if the name has been deleted
 
     def note_classes(*_: object) -> None:
         for name, value in list(shell.user_ns.items()):
@@ -19,11 +19,11 @@ def watch(shell: Any) -> None:
 
     def report(*_: object) -> None:
         namespace = shell.user_ns
-        replaced = [
-            old
-            for name, reference in known.items()
-            if (old := reference()) is not None and instances.is_redefinition(old, namespace.get(name))
-        ]
+        replaced = []
+        for name, reference in known.items():
+            old = reference()
+            if old is not None and instances.is_redefinition(old, namespace.get(name)):
+                replaced.append(old)
         # The kernel shows a line once, however many ranks write it.
         if replaced and (notice := instances.notice(replaced, namespace)):
             print(notice, file=sys.stderr)

@@ -20,12 +20,12 @@ from IPython.utils.contexts import preserve_keys
 from ezpz_nb.dist import world
 
 _MODULE_AND_FLAGS = re.compile(r"^(\s*(?:-\w+\s+)*?-m\s*[\w.]+)\s+(?!--(?:\s|$))")
-# A spawned worker would take the cells for the script by these.
-_IDENTITY = ("__spec__", "__package__", "__loader__", "__doc__", "__cached__")
+# If these stayed in the namespace, a spawned worker would mistake the cells for the script.
+_MODULE_ATTRIBUTES = ("__spec__", "__package__", "__loader__", "__doc__", "__cached__")
 
 
 def with_flags_passed_on(line: str) -> str:
-    """IPython reads the flags after `-m module` as its own."""
+    """Put `--` after `-m module`, or IPython would read the module's flags as its own."""
     return _MODULE_AND_FLAGS.sub(r"\1 -- ", line)
 
 
@@ -34,27 +34,29 @@ def fresh_start(namespace: dict[str, Any]) -> Iterator[None]:
     method = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)  # a script may set it, which works only once
     try:
-        # Many scripts silence all ranks but the first, which must not outlast them.
-        streams, printing = (
-            preserve_keys(vars(sys), "stdout", "stderr"),
-            preserve_keys(vars(builtins), "print"),
-        )
-        with preserve_keys(namespace, *_IDENTITY), streams, printing, world.in_script():
+        # Many scripts silence all ranks but the first. That must end with the script.
+        streams = preserve_keys(vars(sys), "stdout", "stderr")
+        printing = preserve_keys(vars(builtins), "print")
+        with preserve_keys(namespace, *_MODULE_ATTRIBUTES), streams, printing, world.in_script():
             yield
     finally:
         multiprocessing.set_start_method(method, force=True)
 
 
 class Script:
-    """One that is running. IPython copies its globals into the cells' variables only when it has ended."""
+    """A running script. IPython copies its globals into the cells' variables only when it has ended."""
 
     def __init__(self, filename: str, name: str) -> None:
         # IPython would empty the last run's module, and so break the models that that run made.
         self.module = ModuleType(name)
-        self.module.__file__ = self._file = filename
+        self.module.__file__ = filename
+        self._file = filename
 
     def over(self, variables: dict[str, Any]) -> dict[str, Any]:
-        """Add its globals to the cells' variables, and leave out the older value of one still to come."""
+        """Return the cells' variables with the script's globals on top.
+
+        A name that the script has yet to assign is left out, so that an earlier run's value is not shown.
+        """
         older = {name: value for name, value in dict(variables).items() if name not in self._assigned}
         return {**older, **self.variables()}
 

@@ -1,4 +1,4 @@
-"""The IPython shell of a rank: errors are kept for the agent to report."""
+"""The IPython shell of a rank. It stores a cell's error for the agent to report, and does not print it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ def _is_success(error: BaseException | None) -> bool:
 
 
 def is_stop(error: BaseException) -> bool:
-    # Python makes a SystemError of an interrupt that compiled code did not expect. Lightning exits on one.
+    # Python turns an interrupt that compiled code did not expect into a SystemError.
+    # Lightning turns one into a SystemExit.
     if isinstance(error, (SystemError, SystemExit)):
         return isinstance(error.__cause__ or error.__context__, KeyboardInterrupt)
     return isinstance(error, KeyboardInterrupt)
@@ -67,7 +68,8 @@ class ZMQRankShell(InteractiveShell):
 
     def execute(self, source: str, number: int) -> BaseException | None:
         """Run a cell under the notebook's cell number, and return what it raised."""
-        self.error, self._formatted = None, []
+        self.error = None
+        self._formatted = []
         self.execution_count = number
         self.displayhook.source = source
         try:
@@ -98,13 +100,17 @@ class ZMQRankShell(InteractiveShell):
             yield
         finally:
             changed = {
-                name: each for name, each in self.user_ns.items() if before.get(name, self) is not each
+                name: value
+                for name, value in self.user_ns.items()
+                if name not in before or before[name] is not value
             }
             vars(self._script.module).update(changed)
 
     def forget_error(self) -> None:
-        """Drop every reference that IPython keeps to the frames of an error."""
-        self.error = self.last_execution_result = self.InteractiveTB.tb = None
+        """Drop every reference that IPython holds to the frames of an error."""
+        self.error = None
+        self.last_execution_result = None
+        self.InteractiveTB.tb = None
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)
 
@@ -136,13 +142,17 @@ class ZMQRankShell(InteractiveShell):
     def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
         if magic_name != "run":
             return super().run_line_magic(magic_name, line, _stack_depth + 1)
-        earlier, self.error, outer_script = self.error, None, self._script
+        earlier_error = self.error
+        outer_script = self._script
+        self.error = None
         try:
             with scripts.fresh_start(self.user_ns):
                 result = super().run_line_magic("run", scripts.with_flags_passed_on(line), _stack_depth + 1)
         finally:
-            error, self.error, self._script = self.error, earlier, outer_script
-        if error is not None:  # only now, so that the script's variables have been kept
+            error = self.error
+            self.error = earlier_error
+            self._script = outer_script
+        if error is not None:  # raised only now, after IPython has copied the script's variables
             raise error
         return result
 
@@ -152,25 +162,26 @@ class ZMQRankShell(InteractiveShell):
 
     def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **options: Any) -> None:
         modules = script_modules.of_folder(os.path.realpath(os.path.dirname(os.path.expanduser(fname))))
-        with self._keeping_error(exit_ignore, options.pop("raise_exceptions", False)), modules:
+        with self._storing_error(exit_ignore, options.pop("raise_exceptions", False)), modules:
             super().safe_execfile(fname, *where, raise_exceptions=True, **options)
 
     def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
-        with self._keeping_error(), script_modules.of_folder(os.path.realpath("")):
+        with self._storing_error(), script_modules.of_folder(os.path.realpath("")):
             scripts.run_module(mod_name, where)
 
     @contextlib.contextmanager
-    def _keeping_error(self, ignore_exit: bool = False, pass_on: bool = False) -> Iterator[None]:
+    def _storing_error(self, ignore_exit: bool = False, pass_on: bool = False) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             if pass_on:
                 raise
-            if not _is_success(error) and (is_stop(error) or not (ignore_exit and type(error) is SystemExit)):
+            is_ignored_exit = ignore_exit and type(error) is SystemExit and not is_stop(error)
+            if not _is_success(error) and not is_ignored_exit:
                 self.error = error
 
     def init_prompts(self) -> None:
-        """With `sys.ps1` set, Lightning and others take a rank for a process that no launcher started."""
+        """Leave `sys.ps1` unset, or Lightning and others would assume that no launcher started this rank."""
 
     def _showtraceback(self, etype: Any, evalue: BaseException, stb: list[str]) -> None:
         self._formatted = stb
@@ -179,7 +190,7 @@ class ZMQRankShell(InteractiveShell):
         self._formatted = [f"UsageError: {exc}"]
 
     def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        return contextlib.nullcontext()  # IPython 9 would keep all output in memory
+        return contextlib.nullcontext()  # IPython 9 would store all output in memory
 
     def _run_awaiting(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         loop = get_asyncio_loop()
@@ -197,7 +208,10 @@ class ZMQRankShell(InteractiveShell):
             self.interrupts.awaiting = False
 
     def _stoppable(self, run: Callable[[str], Any], command: str) -> Any:
-        """IPython carries on with the cell after Stop, or fails if the command had not quite started."""
+        """Run a shell command, so that Stop ends both the command and the cell.
+
+        IPython alone carries on with the cell after Stop, or fails if the command had not quite started.
+        """
         earlier = psutil.Process().children()
         self.interrupts.delivered = False
         try:
@@ -206,7 +220,7 @@ class ZMQRankShell(InteractiveShell):
             if self.interrupts.delivered:
                 started = set(psutil.Process().children()) - set(earlier)
                 end_processes((), started)
-                psutil.wait_procs(started, timeout=1)  # nobody else would collect their exit statuses
+                psutil.wait_procs(started, timeout=1)  # or they would stay as zombies
                 raise KeyboardInterrupt from None
 
     def system(self, cmd: str) -> None:  # type: ignore[override]

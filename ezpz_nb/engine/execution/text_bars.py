@@ -1,4 +1,4 @@
-"""Fits tqdm to a rank: text bars by default, inner bars drawn whole, and a lasting text for its widget."""
+"""Adapts tqdm to a rank: bars are text by default, and a widget bar's text form outlasts its loop."""
 
 from __future__ import annotations
 
@@ -12,32 +12,39 @@ from typing import Any
 import wrapt
 
 
-def _choose_text(autonotebook: ModuleType) -> None:
+def _default_to_text(autonotebook: ModuleType) -> None:
     std = sys.modules["tqdm.std"]
     vars(autonotebook).update(tqdm=std.tqdm, trange=std.trange)
 
 
 def _in_one_write(draw: Callable[..., Any], bar: Any, arguments: Any, options: Any) -> Any:
-    """tqdm moves down, draws and moves up in three writes. Read in between, they look like the outer bar."""
-    stream, print_status = getattr(bar, "fp", None), getattr(bar, "sp", None)
-    if not (print_status and getattr(bar, "pos", 0) and stream in (sys.stdout, sys.stderr)):
+    """Draw a nested bar in one write.
+
+    tqdm moves down, draws and moves up in three. If they are sent apart, the text replaces the outer bar.
+    """
+    stream = getattr(bar, "fp", None)
+    print_status = getattr(bar, "sp", None)
+    is_nested = getattr(bar, "pos", 0)
+    if not (print_status and is_nested and stream in (sys.stdout, sys.stderr)):
         return draw(*arguments, **options)
     frame = io.StringIO()
-    bar.fp, bar.sp = frame, lambda text: frame.write(f"\r{text or ' '}")
+    bar.fp = frame
+    bar.sp = lambda text: frame.write(f"\r{text or ' '}")
     try:
         return draw(*arguments, **options)
     finally:
-        bar.fp, bar.sp = stream, print_status
+        bar.fp = stream
+        bar.sp = print_status
         bar.fp.write(frame.getvalue())
 
 
-def _draw_whole(std: ModuleType) -> None:
+def _patch_text_bars(std: ModuleType) -> None:
     for method in ("display", "clear"):
         wrapt.wrap_function_wrapper(std.tqdm, method, _in_one_write)
 
 
 def _describe(container: Any, pretty: bool = True) -> str:
-    # tqdm's own asks the iterator, which is gone after its loop, and takes pixels for columns.
+    # tqdm's own __repr__ needs the iterator, which is gone after the loop, and reads pixels as columns.
     if len(container.children) != 3:
         return super(type(container), container).__repr__()
     left, progress, right = container.children
@@ -53,13 +60,13 @@ def _format_meter(
     return sys.modules["tqdm.std"].tqdm.format_meter(n, total, elapsed, columns, *more, **options)
 
 
-def _mend(notebook: ModuleType) -> None:
+def _patch_notebook_bars(notebook: ModuleType) -> None:
     notebook.tqdm_notebook.format_meter = staticmethod(_format_meter)
     if container := getattr(notebook, "TqdmHBox", None):
         container.__repr__ = _describe
 
 
 def use_text_bars() -> None:
-    wrapt.register_post_import_hook(_draw_whole, "tqdm.std")
-    wrapt.register_post_import_hook(_choose_text, "tqdm.autonotebook")
-    wrapt.register_post_import_hook(_mend, "tqdm.notebook")
+    wrapt.register_post_import_hook(_patch_text_bars, "tqdm.std")
+    wrapt.register_post_import_hook(_default_to_text, "tqdm.autonotebook")
+    wrapt.register_post_import_hook(_patch_notebook_bars, "tqdm.notebook")

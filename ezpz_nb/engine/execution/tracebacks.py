@@ -10,7 +10,7 @@ from types import TracebackType
 from ezpz_nb.engine import stacks
 from ezpz_nb.system import imports
 
-_SHORT = 3  # so many library frames in a row are still shown whole
+_MAX_LIBRARY_FRAMES = 3  # a longer run of library frames is hidden
 
 
 def linked(error: BaseException | None) -> list[BaseException]:
@@ -34,9 +34,9 @@ def entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 
 def _is_library(entry: TracebackType) -> bool:
     frame = entry.tb_frame
-    return (imports.is_library(frame.f_code.co_filename) or stacks.in_engine(frame)) and not stacks.in_script(
-        frame
-    )
+    if stacks.in_script(frame):
+        return False
+    return imports.is_library(frame.f_code.co_filename) or stacks.in_engine(frame)
 
 
 def _package(entry: TracebackType) -> str:
@@ -45,29 +45,38 @@ def _package(entry: TracebackType) -> str:
 
 @contextlib.contextmanager
 def shortened(error: BaseException) -> Iterator[list[str]]:
-    """Leave long runs of library frames out for a while. Give the package of each frame that is missed."""
-    whole = [(link, link.__traceback__) for link in linked(error)]
+    """Hide long runs of library frames during the block. Yield the package of each hidden frame."""
+    originals = [(link, link.__traceback__) for link in linked(error)]
     hidden: list[TracebackType] = []
-    for link, first in whole:
-        kept: list[TracebackType] = []
-        for is_library, group in itertools.groupby(entries(first), _is_library):
-            run = list(group)
-            last = [each for each in run if each.tb_next is None]  # where the error arose
-            if is_library:
-                run = [each for each in run if each in last or not _is_ours(each)]
-            if is_library and len(run) > _SHORT:
-                hidden += [each for each in run if each not in last]
-                run = last
-            kept += run
-        short = None
-        for each in reversed(kept):
-            short = TracebackType(short, each.tb_frame, each.tb_lasti, each.tb_lineno)
-        link.__traceback__ = short
+    for link, original in originals:
+        link.__traceback__, left_out = _shorten(original)
+        hidden += left_out
     try:
-        yield [*map(_package, hidden)]
+        yield [_package(entry) for entry in hidden]
     finally:
-        for link, first in whole:
-            link.__traceback__ = first
+        for link, original in originals:
+            link.__traceback__ = original
+
+
+def _shorten(original: TracebackType | None) -> tuple[TracebackType | None, list[TracebackType]]:
+    """Return a shorter copy of a traceback, and the entries of libraries that it hides."""
+    shown: list[TracebackType] = []
+    hidden: list[TracebackType] = []
+    for is_library, group in itertools.groupby(entries(original), _is_library):
+        if not is_library:
+            shown += group
+            continue
+        # The last entry is where the error arose, and is always shown.
+        run = [entry for entry in group if entry.tb_next is None or not _is_ours(entry)]
+        for entry in run:
+            if len(run) <= _MAX_LIBRARY_FRAMES or entry.tb_next is None:
+                shown.append(entry)
+            else:
+                hidden.append(entry)
+    short = None
+    for entry in reversed(shown):
+        short = TracebackType(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return short, hidden
 
 
 def _is_ours(entry: TracebackType) -> bool:

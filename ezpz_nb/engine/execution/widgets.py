@@ -1,4 +1,7 @@
-"""Carries a rank's widgets to the kernel: rank 0's messages both ways, and every rank's text forms."""
+"""Connects a rank's widgets to the kernel.
+
+Rank 0's widgets exchange messages with the page. Every rank sends the text form of those that it displays.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,11 @@ class _Comm(BaseComm):
         self._widgets = widgets
         super().__init__(*arguments, **options)
 
+    @property
+    def widget(self) -> Any:
+        """The widget that owns this comm. It has registered one of its methods as the callback."""
+        return getattr(self.callback, "__self__", None)
+
     def on_msg(self, callback: Any) -> None:
         self.callback = callback
 
@@ -46,15 +54,17 @@ class _Comm(BaseComm):
 
 class Widgets:
     def __init__(self, rank: int, send: Callable[..., None]) -> None:
-        self.live = rank == 0
+        self.live = rank == 0  # whether the page shows this rank's widgets
         self._send = send
         self._comms: dict[str, _Comm] = {}
-        self._texts: dict[str, str] = {}  # of those that have been displayed
+        self._texts: dict[str, str] = {}  # the text form of each widget that has been displayed
+        # The events to send. An update replaces an earlier one with its key; other events have unique keys.
         self._waiting: dict[Hashable, Event] = {}
         self._changed: set[str] = set()
-        self._epoch = 0  # no update replaces one from before another kind of message
-        self._lock, self._sending = threading.RLock(), threading.RLock()
-        self._news = threading.Event()
+        self._batch = 0  # rises with each other kind of message, so that no update is merged across one
+        self._lock = threading.RLock()
+        self._sending = threading.RLock()
+        self._has_changes = threading.Event()
         self._from_page: queue.SimpleQueue[TellWidget] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_often, name="widgets", daemon=True)
         self._listener = threading.Thread(target=self._listen, name="widget callbacks", daemon=True)
@@ -77,15 +87,17 @@ class Widgets:
     def publish(self, source: _Comm, kind: str, data: dict[str, Any], buffers: Sequence[Any]) -> None:
         if os.getpid() != self._pid:  # a forked worker has no connection
             return
-        model, state = source.comm_id, data.get("state") or {}
+        model = source.comm_id
+        state = data.get("state") or {}
         with self._lock:
             if self._sender.ident is None:
                 self._sender.start()
                 self._listener.start()
             if kind == "comm_open":
                 self._comms[model] = source
-            for part in filter(None, map(self._comms.get, _references(list(state.values())))):
-                part.containers.add(model)
+            for reference in _references(list(state.values())):
+                if child := self._comms.get(reference):
+                    child.containers.add(model)
             self._note_change(model)
             if self.live and data.get("method") != "echo_update":  # the kernel has echoed already
                 self._queue(WidgetMessage(model, kind, jsonable(data), pack_buffers(buffers)))
@@ -93,28 +105,32 @@ class Widgets:
                 self._comms.pop(model, None)
                 if self._texts.pop(model, None) is not None:
                     self._waiting[object()] = WidgetText(model, None)
-        self._news.set()
+        self._has_changes.set()
 
     def follow(self, model: str, text: str) -> str | None:
-        """Keep the kernel told of a displayed widget's text. Return its kind, or None if it is not ours."""
+        """Send a displayed widget's text, now and at each change. Return its class name; None if unknown."""
         if os.getpid() != self._pid or (source := self._comms.get(model)) is None:
             return None
         with self._sending:
-            self._texts[model] = text = _describe(source) or text
+            text = _describe(source) or text
+            self._texts[model] = text
             with self._lock:
                 self._waiting[object()] = WidgetText(model, text)
             self.flush()
-        return type(getattr(source.callback, "__self__", None)).__name__
+        return type(source.widget).__name__
 
     def flush(self) -> None:
         with self._sending:
             with self._lock:
-                events, changed = list(self._waiting.values()), self._changed
-                self._waiting, self._changed = {}, set()
+                events = list(self._waiting.values())
+                changed = self._changed
+                self._waiting = {}
+                self._changed = set()
             for model in changed.intersection(list(self._texts)):
-                text = _describe(source) if (source := self._comms.get(model)) else None
+                source = self._comms.get(model)
+                text = _describe(source) if source else None
                 with self._lock:
-                    if text and self._texts.get(model, text) != text:
+                    if text and model in self._texts and self._texts[model] != text:
                         self._texts[model] = text
                         events.append(WidgetText(model, text))
             if events:
@@ -124,30 +140,33 @@ class Widgets:
         self._from_page.put(request)
 
     def _queue(self, message: WidgetMessage) -> None:
-        data, key = message.data, object()
-        names = frozenset([*(data.get("state") or ()), *(path[0] for path in data.get("buffer_paths", ()))])
+        data = message.data
+        key: Hashable = object()
+        buffer_names = [path[0] for path in data.get("buffer_paths", ())]
+        names = frozenset(data.get("state") or ()).union(buffer_names)
         # Some widgets, such as plotly's, send commands by setting a private trait and resetting it.
         if data.get("method") == "update" and not any(name.startswith("_") for name in names):
-            key = (message.model, names, self._epoch)
+            key = (message.model, names, self._batch)
             self._waiting.pop(key, None)
         else:
-            self._epoch += 1
+            self._batch += 1
         self._waiting[key] = message
 
     def _note_change(self, model: str) -> None:
         self._changed.add(model)
-        for container in self._comms[model].containers if model in self._comms else ():
-            if container not in self._changed:
-                self._note_change(container)
+        if source := self._comms.get(model):
+            for container in source.containers:
+                if container not in self._changed:
+                    self._note_change(container)
 
     def _send_often(self) -> None:
-        while self._news.wait():
+        while self._has_changes.wait():
             time.sleep(_SEND_SECONDS)
-            self._news.clear()
+            self._has_changes.clear()
             self.flush()
 
     def _listen(self) -> None:
-        """Callbacks have a thread of their own, so they run during a cell and a slow one holds up none."""
+        """Run the widgets' callbacks on this thread, so that they work during a cell and never delay one."""
         while request := self._from_page.get():
             if (target := self._comms.get(request.model)) and target.callback:
                 content = {"comm_id": request.model, "data": request.data}
@@ -157,7 +176,7 @@ class Widgets:
                     traceback.print_exc()
                 with self._lock:
                     self._note_change(request.model)
-                self._news.set()
+                self._has_changes.set()
 
 
 def _references(value: Any) -> Iterator[str]:
@@ -169,7 +188,7 @@ def _references(value: Any) -> Iterator[str]:
 
 
 def _describe(source: _Comm) -> str | None:
-    widget = getattr(source.callback, "__self__", None)
+    widget = source.widget
     with contextlib.suppress(Exception):  # it may be half built, or closed meanwhile
         if hasattr(widget, "model_id"):
             text = repr(widget)

@@ -1,8 +1,8 @@
 """Lets worker processes that are spawned, not forked, use classes and functions defined in cells.
 
-What a process is started with goes by value. A queue does not tell who reads it, and a forked worker must
-not pay for globals that it has already. So there a function or class goes as a reference, and a worker that
-lacks it asks the rank, once for each cell.
+The arguments with which a process starts are pickled by value. In a queue, a function or class is pickled
+as a reference, because the reader may be a forked worker, which has the code and its globals already.
+A worker that lacks the code asks the rank for it, once for each cell.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ class _Reference(NamedTuple):
     cell: int
 
 
-class _Lender:
-    """The rank's side."""
+class _CodeServer:
+    """Runs on the rank, and sends a function or class to a worker that asks for it."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.lent: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.items: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._listener: Listener | None = None
 
@@ -48,45 +48,52 @@ class _Lender:
             if self._listener is None or not os.path.exists(self._listener.address):
                 self._listener = Listener(backlog=128, authkey=current_process().authkey)
                 threading.Thread(
-                    target=self._serve, args=(self._listener,), name="lender", daemon=True
+                    target=self._serve, args=(self._listener,), name="code server", daemon=True
                 ).start()
             token = worker_code.token_of(item)
-            self.lent[token] = item
+            self.items[token] = item
         return _Reference(token, item.__qualname__, isinstance(item, type), self._listener.address, _cell())
 
     def _serve(self, listener: Listener) -> None:
         while True:
-            with contextlib.suppress(Exception), listener.accept() as worker:  # it may be ended at any time
+            with contextlib.suppress(Exception), listener.accept() as worker:  # a worker may die at any time
                 worker.send(self._answer(*worker.recv()))
 
     def _answer(self, token: str, cell: int) -> bytes | str:
+        """Return the pickled item, or a string that says why it cannot be sent."""
         try:
-            item = self.lent.get(token)
+            item = self.items.get(token)
             return "it has been defined again" if item is None else worker_code.dumps(item, cell)
         except Exception as error:
             return str(error) or type(error).__name__
 
 
-_lender: _Lender | None = None  # on a rank, and in its forks
-_borrowed: dict[str, tuple[_Reference, Any]] = {}  # in a worker, by token
+_server: _CodeServer | None = None  # on a rank, and in its forks
+_fetched: dict[str, tuple[_Reference, Any]] = {}  # in a worker, by token
 
 
 def _cell() -> int:
-    return sys.modules["IPython"].get_ipython().execution_count if _lender else 0
+    return sys.modules["IPython"].get_ipython().execution_count if _server else 0
 
 
 def _reduce(pickler: Any, item: Any) -> Any:
+    """Pickle a function or class from a cell. NotImplemented leaves it to pickle, which sends its name."""
     if not worker_code.is_from_cells(item):
         return NotImplemented
-    named, is_rank = worker_code.is_named(item), _lender is not None and _lender.pid == os.getpid()
-    if named and _lender and vars(sys.modules["__main__"]) is not scopes[CELLS]:
+    is_named = worker_code.is_named(item)
+    is_rank = _server is not None and _server.pid == os.getpid()
+    if is_named and _server and vars(sys.modules["__main__"]) is not scopes[CELLS]:
         return NotImplemented  # under %run, a worker imports the script, as it does anywhere
-    if get_spawning_popen() or (is_rank and not named):
+    if get_spawning_popen() or (is_rank and not is_named):
         return _load, (worker_code.dumps(item, _cell()),)
-    if is_rank and _lender:
-        with contextlib.suppress(OSError):  # with no socket, forked workers still find it by name
-            return _resolve, tuple(_lender.refer_to(item))
-    elif isinstance(item, type) and classes.origin_of(item).received is not None and not (_lender and named):
+    if is_rank and _server:
+        try:
+            return _resolve, tuple(_server.refer_to(item))
+        except OSError:  # the socket could not be opened, but forked workers still find the item by name
+            return NotImplemented
+    # This is a worker, which may be sending back an instance of a class that it got from the rank.
+    is_received_class = isinstance(item, type) and classes.origin_of(item).received is not None
+    if is_received_class and not (_server and is_named):
         return _own_class, (classes.origin_of(item).token, item.__qualname__)
     return NotImplemented
 
@@ -97,7 +104,7 @@ def _load(data: bytes) -> Any:
 
 
 def _own_class(token: str, qualname: str) -> Any:
-    """For a worker's result, whose class may have lost its name on the rank."""
+    """Find the class of a worker's result. On the rank, its name may since refer to something else."""
     cls = classes.find(token) or look_up(vars(sys.modules["__main__"]), qualname)
     if cls is None:
         raise pickle.UnpicklingError(f"This process does not have the class `{qualname}` that a worker sent.")
@@ -106,20 +113,21 @@ def _own_class(token: str, qualname: str) -> Any:
 
 def _resolve(*fields: Any) -> Any:
     reference = _Reference(*fields)
-    if _lender and (item := look_up(scopes[CELLS], reference.qualname)) is not None:
+    if _server and (item := look_up(scopes[CELLS], reference.qualname)) is not None:
         return item
-    if reference.token not in _borrowed or _borrowed[reference.token][0].cell != reference.cell:
+    if reference.token not in _fetched or _fetched[reference.token][0].cell != reference.cell:
         try:
-            _borrowed[reference.token] = (reference, _borrow(reference))
+            _fetched[reference.token] = (reference, _fetch(reference))
         except Exception as error:
             reason = f"`{reference.qualname}` cannot be sent to a worker: {error}"
             if reference.is_class:
                 raise pickle.UnpicklingError(reason) from None
-            return functools.partial(_refuse, reason)  # an error here would end the worker, and hang its pool
-    return _borrowed[reference.token][1]
+            # Raising here would end the worker and hang its pool, so the function raises when it is called.
+            return functools.partial(_refuse, reason)
+    return _fetched[reference.token][1]
 
 
-def _borrow(reference: _Reference) -> Any:
+def _fetch(reference: _Reference) -> Any:
     with Client(reference.address, authkey=current_process().authkey) as rank:
         rank.send((reference.token, reference.cell))
         answer = rank.recv()
@@ -133,7 +141,7 @@ def _refuse(reason: str, /, *_: Any, **__: Any) -> None:
 
 
 def _follow_main() -> None:
-    """multiprocessing takes __main__ for a fixed script, but IPython swaps it for %run and empties it."""
+    """Make multiprocessing use the current __main__, which IPython replaces for %run and then empties."""
     prepare = spawn.get_preparation_data
 
     def prepare_anew(name: str) -> Any:
@@ -146,7 +154,8 @@ def _follow_main() -> None:
 
 
 def send_cell_code_to_workers() -> None:
-    global _lender
-    _lender, scopes[CELLS] = _Lender(), vars(sys.modules["__main__"])
+    global _server
+    _server = _CodeServer()
+    scopes[CELLS] = vars(sys.modules["__main__"])
     _follow_main()
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]

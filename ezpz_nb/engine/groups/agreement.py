@@ -1,7 +1,11 @@
-"""Lets ranks that hold shards take an update all together, or not at all.
+"""Makes the ranks that hold shards of a model take an update all together, or not at all.
 
-They vote in the store and not by a collective, which can end well on one rank and fail on another. One
-atomic key for each team holds the number of its latest update, until a rank puts `stop` or `waived` there.
+They vote in the store, because a collective can succeed on one rank and fail on another. Each set of ranks
+has two keys. One counts the votes. The other, the verdict, is changed only by compare-and-set, and holds:
+
+- the number of updates that all have agreed on, or nothing before the first;
+- `stop N`, if a rank has refused to go on after N updates;
+- `waived`, if the ranks update without a vote for the rest of the cell.
 """
 
 from __future__ import annotations
@@ -16,9 +20,9 @@ from ezpz_nb.compat.store import compare_set, peek
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.interrupts import Interrupts
 
-_SHORTEST_PAUSE = 1e-4
-_PAUSE_PER_RANK = 2e-5  # one server answers them all
-_LONGEST_PAUSE = 0.02
+_MIN_POLL_SECONDS = 1e-4
+_POLL_SECONDS_PER_RANK = 2e-5  # the store has one server for all ranks
+_MAX_POLL_SECONDS = 0.02
 
 
 class Agreement:
@@ -29,8 +33,9 @@ class Agreement:
         self.begin(0, ())
 
     def begin(self, cell: int, ranks: Collection[int]) -> None:
-        self._cell, self._ranks = cell, frozenset(ranks)
-        self._gone: frozenset[int] = frozenset()
+        self._cell = cell
+        self._ranks = frozenset(ranks)
+        self._failed_ranks: frozenset[int] = frozenset()
         self._waived = False
         self._keys: dict[frozenset[int], str] = {}
         self._rounds = Counter[str]()
@@ -38,54 +43,65 @@ class Agreement:
     def abandon(self, cell: int, ranks: Collection[int]) -> None:
         """These ranks have failed, and will vote no more. Called on a side thread."""
         if cell == self._cell:
-            self._gone = self._gone.union(ranks)
+            self._failed_ranks = self._failed_ranks.union(ranks)
 
     def abandon_all(self) -> None:
-        self._gone = self._ranks
+        self._failed_ranks = self._ranks
 
     def waive(self, cell: int) -> None:
-        """The cell's code does not update on all ranks alike, so let it. Called on a side thread."""
-        self._waived = self._waived or cell == self._cell
+        """Stop voting, because the cell does not update on all ranks alike. Called on a side thread."""
+        if cell == self._cell:
+            self._waived = True
 
-    def reach(self, team: frozenset[int]) -> None:
-        """Return on every rank of `team`, or raise on all that come."""
-        if team not in self._keys:
-            whole = len(team) > 1 and team <= self._ranks
-            name = f"{min(team)}/{zlib.crc32(repr(sorted(team)).encode())}" if whole else ""
-            self._keys[team] = name and f"ezpz_nb/agreement/{self._cell}/{name}"
-        if not (key := self._keys[team]):
+    def reach(self, holders: frozenset[int]) -> None:
+        """Vote for an update. Either every rank in `holders` returns, or each that calls this raises."""
+        if holders not in self._keys:
+            self._keys[holders] = self._key_for(holders)
+        key = self._keys[holders]
+        if not key:
             return
         self._interrupts.check()
         self.waiting = True
         try:
-            verdict = self._vote(key, team)
+            verdict = self._vote(key, holders)
         finally:
             self.waiting = False
         if verdict == "waived":
-            self._keys[team] = ""
+            self._keys[holders] = ""
         elif verdict == "stop":
             self._interrupts.check()
             raise GroupAbandoned("Another rank will not take this update, so no rank does.")
 
-    def _vote(self, key: str, team: frozenset[int]) -> str:
+    def _key_for(self, holders: frozenset[int]) -> str:
+        """Return the store key of these ranks, or "" if they take no vote."""
+        if len(holders) <= 1 or not holders.issubset(self._ranks):
+            return ""
+        checksum = zlib.crc32(repr(sorted(holders)).encode())
+        return f"ezpz_nb/agreement/{self._cell}/{min(holders)}/{checksum}"
+
+    def _vote(self, key: str, holders: frozenset[int]) -> str:
+        """Return "go", "stop" or "waived"."""
         done = self._rounds[key]
-        before, began = str(done or ""), time.monotonic()
+        undecided = str(done) if done else ""
+        verdict_key = f"{key}/verdict"
+        began = time.monotonic()
 
         def propose(value: str) -> str:
-            return compare_set(self._store, f"{key}/verdict", before, value)
+            return compare_set(self._store, verdict_key, undecided, value)
 
-        last = self._store.add(key, 1) == (done + 1) * len(team)
-        verdict = propose(str(done + 1)) if last else before
-        while verdict == before:
-            if self._interrupts.pending or self._gone & team:
+        is_last_voter = self._store.add(key, 1) == (done + 1) * len(holders)
+        verdict = propose(str(done + 1)) if is_last_voter else undecided
+        while verdict == undecided:
+            if self._interrupts.pending or self._failed_ranks & holders:
                 verdict = propose(f"stop {done}")
             elif self._waived:
                 verdict = propose("waived")
             else:
-                pause = max(_SHORTEST_PAUSE, _PAUSE_PER_RANK * len(team), (time.monotonic() - began) / 8)
-                time.sleep(min(pause, _LONGEST_PAUSE))
-                verdict = peek(self._store, f"{key}/verdict")
-        # A quick rank may have stopped the next round before a slow one has read the end of this.
+                waited = time.monotonic() - began
+                seconds = max(_MIN_POLL_SECONDS, _POLL_SECONDS_PER_RANK * len(holders), waited / 8)
+                time.sleep(min(seconds, _MAX_POLL_SECONDS))
+                verdict = peek(self._store, verdict_key)
+        # A fast rank may have stopped the next round already. This round has then passed.
         if verdict.startswith("stop") and int(verdict.split()[1]) <= done:
             return "stop"
         self._rounds[key] += 1

@@ -1,4 +1,7 @@
-"""Calls back ahead of the collectives that Python code begins in the default group. It is off as a rule."""
+"""Calls a function before each collective that Python code begins in the default group.
+
+The hook is installed only while the kernel wants to pause a cell at a collective.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +19,27 @@ _METHODS = "allreduce broadcast barrier allgather reduce gather scatter reduce_s
 
 class CollectiveHook:
     def __init__(self, call: Callable[[int], None]) -> None:
-        """`call` takes the position."""
+        """`call` is given the number of collectives that the default group has begun."""
         self._call = call
         self._originals: dict[str, Any] = {}
 
     def position(self) -> int:
-        """torch counts all along, so the hook need not have been on."""
+        """Return the number of collectives begun. torch counts them, even while the hook is off."""
         group = dist.group.WORLD
-        return 0 if group is None or c10d.why_uncounted(group) else c10d.operations_begun(group)
+        if group is None or c10d.why_uncounted(group):
+            return 0
+        return c10d.operations_begun(group)
 
     def switch(self, on: bool) -> None:
-        if on and not self._originals:
-            own = vars(dist.ProcessGroup)
-            self._originals = {name: own[name] for name in _METHODS.split() if name in own}
+        if not on:
+            while self._originals:
+                name, method = self._originals.popitem()
+                setattr(dist.ProcessGroup, name, method)
+        elif not self._originals:
+            methods = vars(dist.ProcessGroup)
+            self._originals = {name: methods[name] for name in _METHODS.split() if name in methods}
             for name, method in self._originals.items():
                 setattr(dist.ProcessGroup, name, self._wrap(method))
-        while not on and self._originals:
-            setattr(dist.ProcessGroup, *self._originals.popitem())
 
     def _wrap(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def hooked(group: Any, *arguments: Any, **options: Any) -> Any:
@@ -40,7 +47,8 @@ class CollectiveHook:
                 self._call(self.position())
             return c10d.pass_on(method, group, *arguments, **options)
 
-        # Loading the compiler takes seconds, and a side thread must not meet it half loaded.
-        return (
-            torch.compiler.disable(hooked) if hasattr(sys.modules.get("torch._dynamo"), "disable") else hooked
-        )
+        # Hide the hook from the compiler only if that is fully loaded. Loading it takes seconds, and this
+        # runs on a side thread, perhaps while the main thread is importing it.
+        if hasattr(sys.modules.get("torch._dynamo"), "disable"):
+            return torch.compiler.disable(hooked)
+        return hooked

@@ -26,7 +26,7 @@ class DeviceQueue:
         self._device = device
         self._module: Any = getattr(torch, device.type) if device.type in ACCELERATORS else None
         self._groups = groups
-        self._settled = groups.counts()  # the operations that are known to be over
+        self._settled = groups.counts()  # the counts up to which the device is known to have finished
         self._waiter = threading.Thread()
 
     def begin(self) -> None:
@@ -44,7 +44,10 @@ class DeviceQueue:
         self._settled = counts
 
     def is_unsettled(self) -> bool:
-        """For side threads. Asking the driver outright can block, and would hold the GIL meanwhile."""
+        """Whether the device is still working on queued collectives. Called on a side thread.
+
+        Querying the driver can block with the GIL held, so a further thread synchronizes in its place.
+        """
         if not self._module or self._groups.counts() == self._settled or not self._groups.any_asynchronous():
             return False
         waiter = self._waiter
@@ -56,7 +59,7 @@ class DeviceQueue:
         return waiter.is_alive()
 
     def is_lost(self) -> bool:
-        """Whether an error in a kernel has spoilt the device for this process."""
+        """Whether the GPU has had a fatal error, so that this process cannot use it again."""
         try:
             if self._module:
                 self._module.Event().record(self._module.current_stream(self._device))

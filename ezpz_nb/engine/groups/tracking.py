@@ -22,7 +22,7 @@ from ezpz_nb.protocol.collective_counts import NEW_GROUP, message_channel
 from ezpz_nb.protocol.errors import EzpzError
 
 _FEW_REPAIRS = 25
-_MOST_DESCRIPTORS = 0.75
+_WARN_AT_SHARE = 0.75
 
 
 def _warn_of_limits(groups: Collection[Any]) -> None:
@@ -30,30 +30,30 @@ def _warn_of_limits(groups: Collection[Any]) -> None:
     if groups and (left := min(map(c10d.renewals_left, groups))) <= _FEW_REPAIRS:
         notice(f"Repairs that torch still allows: {left}. After those, a fault costs collectives. {advice}.")
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if 0 < _MOST_DESCRIPTORS * limit < psutil.Process().num_fds():
+    if limit > 0 and psutil.Process().num_fds() > _WARN_AT_SHARE * limit:
         notice(
-            f"Over {_MOST_DESCRIPTORS:.0%} of this rank's {limit} file descriptors are in use, and a repair "
+            f"Over {_WARN_AT_SHARE:.0%} of this rank's {limit} file descriptors are in use, and a repair "
             f"fails without free ones. {advice}, or raise `ulimit -n`."
         )
 
 
-class _Tally:
-    """What torch's own count of one group gets wrong: it includes calls that only some members make."""
+class _Corrections:
+    """Corrects torch's count of a group's operations, which includes calls that only some members make."""
 
     def __init__(self) -> None:
-        self.excess = 0
-        self.messages: Counter[tuple[int, int]] = Counter()
-        self.met = {dist.get_rank()}  # the peers with which this rank has a communicator for messages
+        self.excess = 0  # how much of torch's count comes from such calls
+        self.messages: Counter[tuple[int, int]] = Counter()  # by sender and receiver
+        self.connected_peers = {dist.get_rank()}  # with which this rank has a communicator for messages
 
 
 class Unwatched:
-    """In place of `Groups` when recovery is off: it knows of no group, and changes nothing in torch."""
+    """Replaces `Groups` when recovery is off. It knows of no group, and changes nothing in torch."""
 
     def counts(self) -> dict[str, int]:
         return {}
 
     def refusal(self) -> str:
-        """Say why the ranks that wait for others cannot be freed; nothing if they can."""
+        """Say why the ranks that wait for others cannot be freed, or return "" if they can."""
         return "recovery is off"
 
     def close(self, names: Collection[str] | None) -> None:
@@ -81,8 +81,8 @@ class Groups(Unwatched):
         self._store = world.default_store()
         self._gate = Gate(self._store, interrupts)
         self.agreement = Agreement(self._store, interrupts)
-        self._tallies: WeakKeyDictionary[Any, _Tally] = WeakKeyDictionary()
-        self._known: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+        self._corrections: WeakKeyDictionary[Any, _Corrections] = WeakKeyDictionary()
+        self._countable: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
         self._rank = dist.get_rank()
         self._aborted = False
         c10d.around_group_creation(self._create)
@@ -94,24 +94,27 @@ class Groups(Unwatched):
         counts = {NEW_GROUP: c10d.group_count()}
         for name, group in self._counted().items():
             counts[name] = c10d.operations_begun(group)
-            if tally := self._tallies.get(group):
-                counts[name] -= tally.excess
-                for ends, count in list(tally.messages.items()):
+            if corrections := self._corrections.get(group):
+                counts[name] -= corrections.excess
+                for ends, count in list(corrections.messages.items()):
                     counts[message_channel(name, *ends)] = count
         return counts
 
     def refusal(self, names: Collection[str] | None = None) -> str:
-        return next(filter(None, map(c10d.why_unclosable, self._chosen(names).values())), "")
+        for group in self._chosen(names).values():
+            if problem := c10d.why_unclosable(group):
+                return problem
+        return ""
 
     def close(self, names: Collection[str] | None) -> None:
-        """Free whoever waits in the named groups, or in any. Called on a side thread."""
+        """Free the ranks that wait in the named groups; None means all. Called on a side thread."""
         if refusal := self.refusal(names):
             raise EzpzError(refusal)
         if names is None or NEW_GROUP in names:
             self._gate.closed = True
         if names is None:
             self.agreement.abandon_all()
-        self._aborted = self._aborted or names is None
+            self._aborted = True
         c10d.close(list(self._chosen(names).values()))
 
     def reopen_gate(self, generation: int) -> None:
@@ -145,11 +148,12 @@ class Groups(Unwatched):
         return {name: group for name, group in c10d.groups().items() if self._is_counted(group)}
 
     def _is_counted(self, group: Any) -> bool:
-        if group not in self._known:
-            self._known[group] = not c10d.why_uncounted(group)
-        return self._known[group]
+        if group not in self._countable:
+            self._countable[group] = not c10d.why_uncounted(group)
+        return self._countable[group]
 
     def _chosen(self, names: Collection[str] | None) -> dict[str, Any]:
+        """Return the named groups that are counted and have more than one rank. None means all names."""
         return {
             name: group
             for name, group in self._counted().items()
@@ -164,12 +168,15 @@ class Groups(Unwatched):
     def _renew(self, name: str, group: Any) -> None:
         prefix = f"ezpz_nb/renewed/{self._gate.generation}/{name}"
         c10d.renew(group, dist.PrefixStore(prefix, self._store), self._checked)
-        self._tallies.pop(group, None)
+        self._corrections.pop(group, None)
 
     def _create(self, create: Callable[[], Any], new: c10d.NewGroup) -> Any:
         if self._rank not in new.members and not new.splits:
             return create()
-        name, size = ("split", dist.get_world_size()) if new.splits else (new.name, len(new.members))
+        if new.splits:
+            name, size = "split", dist.get_world_size()
+        else:
+            name, size = new.name, len(new.members)
         with self._interrupts.postponed():
             self._gate.meet(name, size)
             created = create()
@@ -178,35 +185,40 @@ class Groups(Unwatched):
         return created
 
     def _adopt_new(self, new: c10d.NewGroup, group: Any) -> None:
-        said_at_start = c10d.why_unclosable(dist.group.WORLD)
+        reported_at_start = c10d.why_unclosable(dist.group.WORLD)
         if self._is_counted(group):
             self._adopt(new.name, group)
         problem = c10d.why_uncounted(group) or c10d.why_unclosable(group)
-        if problem not in ("", said_at_start) and group.size() > 1 and self._rank == min(new.members):
+        is_new_problem = problem and problem != reported_at_start
+        if is_new_problem and group.size() > 1 and self._rank == min(new.members):
             notice(f"{problem}, so a fault that leaves a rank waiting may take restart --keep-variables.")
 
     def _count_calls(self, method: str) -> None:
+        """Wrap a method of ProcessGroup that torch's count of operations gets wrong."""
         original = getattr(dist.ProcessGroup, method)
 
         @functools.wraps(original)
         def counted(group: Any, *arguments: Any, **options: Any) -> Any:
             if not self._is_counted(group):
                 return c10d.pass_on(original, group, *arguments, **options)
-            tally = self._tallies.setdefault(group, _Tally())
+            corrections = self._corrections.setdefault(group, _Corrections())
             before = c10d.operations_begun(group)
             if method == "monitored_barrier":  # one collective, which torch counts as messages or not at all
-                tally.excess -= 1
+                corrections.excess -= 1
             try:
                 if method in ("send", "recv") and len(arguments) > 1 and isinstance(arguments[1], int):
                     peer = dist.get_global_rank(group, arguments[1])
-                    tally.messages[(self._rank, peer) if method == "send" else (peer, self._rank)] += 1
-                    if peer not in tally.met and c10d.connects_pairs(group, arguments[0][0]):
+                    ends = (self._rank, peer) if method == "send" else (peer, self._rank)
+                    corrections.messages[ends] += 1
+                    is_first_message = peer not in corrections.connected_peers
+                    if is_first_message and c10d.connects_pairs(group, arguments[0][0]):
+                        # Creating the pair's communicator blocks, as creating a group does.
                         with self._interrupts.postponed():
-                            self._gate.meet(f"pair/{group.group_name}/{sorted((self._rank, peer))}", 2)
-                            tally.met.add(peer)
+                            self._gate.meet(f"pair/{group.group_name}/{sorted(ends)}", 2)
+                            corrections.connected_peers.add(peer)
                             return c10d.pass_on(original, group, *arguments, **options)
                 return c10d.pass_on(original, group, *arguments, **options)
             finally:
-                tally.excess += c10d.operations_begun(group) - before
+                corrections.excess += c10d.operations_begun(group) - before
 
         setattr(dist.ProcessGroup, method, counted)

@@ -1,4 +1,4 @@
-"""Whether a tensor's values are finite, and between which they lie."""
+"""Checks whether a tensor's values are finite, and summarises them for an error message."""
 
 from __future__ import annotations
 
@@ -13,55 +13,63 @@ from ezpz_nb.inspection import reading
 from ezpz_nb.views.regions import format_shape
 from ezpz_nb.views.text import format_number
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Range(NamedTuple):
-    """Of a tensor's values."""
+    """A summary of a tensor's values."""
 
-    form: str
+    description: str  # its dtype and shape
     size: int
-    low: float  # of those that are finite
-    high: float
-    nan: int
-    above: int  # how many are inf
-    below: int
-    storage: int
+    low: float  # the lowest finite value
+    high: float  # the highest finite value
+    nan: int  # this and the next two are counts
+    posinf: int
+    neginf: int
+    storage: int  # the key of its storage
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Range:
-        form, key = (
-            f"{str(tensor.dtype)[6:]} {format_shape(tensor.shape)}",
-            storage_key(tensor.untyped_storage()),
-        )
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        description = f"{dtype} {format_shape(tensor.shape)}"
+        key = storage_key(tensor.untyped_storage())
         values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        values = values.float() if values.element_size() == 1 else values
+        values = values.float() if values.element_size() == 1 else values  # float8 has no min()
         low, high = float(values.min()), float(values.max())
         if math.isfinite(low) and math.isfinite(high):
-            return cls(form, values.numel(), low, high, 0, 0, 0, key)
-        counts = (int(test(values).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
-        ends = (
-            values.nan_to_num(math.inf, math.inf, math.inf).min(),
-            values.nan_to_num(*[-math.inf] * 3).max(),
+            return cls(description, values.numel(), low, high, 0, 0, 0, key)
+        return cls(
+            description,
+            size=values.numel(),
+            nan=int(values.isnan().sum()),
+            posinf=int(values.isposinf().sum()),
+            neginf=int(values.isneginf().sum()),
+            low=float(values.nan_to_num(math.inf, math.inf, math.inf).min()),
+            high=float(values.nan_to_num(-math.inf, -math.inf, -math.inf).max()),
+            storage=key,
         )
-        return cls(form, values.numel(), *map(float, ends), *counts, key)  # type: ignore[arg-type, call-arg]
 
     @property
-    def spoilt(self) -> int:
-        return self.nan + self.above + self.below
+    def not_finite(self) -> int:
+        return self.nan + self.posinf + self.neginf
 
     def kinds(self) -> list[tuple[str, int]]:
-        return [each for each in (("NaN", self.nan), ("inf", self.above), ("-inf", self.below)) if each[1]]
+        """Return the kinds of value that are not finite and that occur, each with its count."""
+        counts = {"NaN": self.nan, "inf": self.posinf, "-inf": self.neginf}
+        return [(kind, count) for kind, count in counts.items() if count]
 
     def __str__(self) -> str:
-        low, high = format_number(self.low), format_number(self.high)
-        finite = [low if low == high else f"from {low} to {high}"] * (self.spoilt < self.size)
-        return ", ".join([self.form, *finite, *(f"{count:,} {kind}" for kind, count in self.kinds())])
+        parts = [self.description]
+        if self.not_finite < self.size:
+            low, high = format_number(self.low), format_number(self.high)
+            parts.append(low if low == high else f"from {low} to {high}")
+        parts += [f"{count:,} {kind}" for kind, count in self.kinds()]
+        return ", ".join(parts)
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
-    return type(tensor) in _PLAIN and not special and tensor.numel() > 0 and reading.has_memory(tensor)
+    return type(tensor) in _PLAIN_TYPES and not special and tensor.numel() > 0 and reading.has_memory(tensor)
 
 
 def floats_among(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -70,9 +78,9 @@ def floats_among(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """One pass as a rule: a sum is finite only if all its terms are."""
+    """This usually takes one pass over the values, because a sum is finite only if all its terms are."""
     if tensor.element_size() == 1 or tensor.is_complex():
-        return not Range.of(tensor).spoilt
-    if tensor.dtype == torch.float16:  # whose sums overflow
+        return not Range.of(tensor).not_finite
+    if tensor.dtype == torch.float16:  # its sum would often overflow
         return math.isfinite(tensor.max().item() - tensor.min().item())
-    return math.isfinite(tensor.sum().item()) or not Range.of(tensor).spoilt
+    return math.isfinite(tensor.sum().item()) or not Range.of(tensor).not_finite

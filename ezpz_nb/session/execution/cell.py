@@ -40,7 +40,7 @@ class Cell:
     profile: str | None = None
     background: bool = False
     find_nan: bool = False
-    is_kept: bool = False  # its cluster is, so it can outlive this kernel
+    is_kept: bool = False  # the cluster was started with --keep, so the cell can outlive this kernel
     number: int | None = field(default_factory=cell_number)
     cwd: str = field(default_factory=working_dir)
     path: list[str] = field(default_factory=import_path)

@@ -45,12 +45,17 @@ def choose_ranks(ranks: Ranks, wanted: str | Iterable[int] | None) -> tuple[int,
     return chosen
 
 
+def _is_unfinished(reply: Greeting) -> bool:
+    """Whether a rank's latest cell still runs, has not been shown to its end, or awaits a repair."""
+    return reply["busy"] or reply["unseen"] or (reply["failed"] and reply["unrepaired"])
+
+
 class Coordinator:
-    """Other threads may read its attributes."""
+    """Only the owner's thread calls its methods. Other threads may read its attributes."""
 
     def __init__(self, ranks: Ranks, profile: Any = None) -> None:
         self.ranks = ranks
-        self.profile = profile  # the latest
+        self.profile = profile  # of the latest cell that was profiled
         self.failed_rank: int | None = None
         self.latest: RunningCell | None = None
         self._environment = Environment(os.environ)
@@ -61,7 +66,7 @@ class Coordinator:
         return latest.cell if latest and latest.cell.outcome is None else None
 
     async def submit(self, cell: Cell) -> None:
-        """Begin a cell, or refuse it. On return its ranks are in it, so that a push finds them there."""
+        """Begin a cell, or refuse it. This returns once the cell is sent, so that a push finds it running."""
         ranks = self.ranks
         if ranks.state.phase != "running":
             raise UsageError("The cluster was stopped before this cell began: start it again.")
@@ -69,19 +74,25 @@ class Coordinator:
             raise UsageError("A background cell is running: end it with %ezpz_cluster wait or interrupt.")
         chosen = choose_ranks(ranks, cell.ranks)
         ranks.change.cell_accepted(is_new=True, background=cell.background)
-        number, listed = ranks.state.last_cell, format_ranks(chosen)
+        number = ranks.state.last_cell
+        listed = format_ranks(chosen)
         traces = f"outputs/profiles/{time.strftime('%Y-%m-%d-%H%M%S')}-{number}"
         run = requests.Run(
             number, listed, cell.source, cell.number or number, cell.cwd, cell.path, cell.profile, traces
         )
         if note := self._environment.update(cell.environment):
             cell.output.write(f"{note}\n", "stderr")
-        run.is_kept, run.timeout, run.find_nan = cell.is_kept, cell.timeout, cell.find_nan
-        run.environment, run.autoreload = self._environment.changes, cell.autoreload
+        run.is_kept = cell.is_kept
+        run.timeout = cell.timeout
+        run.find_nan = cell.find_nan
+        run.environment = self._environment.changes
+        run.autoreload = cell.autoreload
 
         def send() -> None:
-            ranks.log.add("cell", f"began In[{run.number}]{' in the background' * cell.background}", chosen)
-            ranks.tell({0} - set(chosen), requests.BeginMetrics(number, listed))
+            where = " in the background" if cell.background else ""
+            ranks.log.add("cell", f"began In[{run.number}]{where}", chosen)
+            if 0 not in chosen:  # it gathers the metrics even of a cell that it does not run
+                ranks.tell([0], requests.BeginMetrics(number, listed))
             ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(cell.source))
             run.awaits_repair = ranks.state.damage is not None or bool(ranks.state.dead)
             ranks.tell(chosen, run)
@@ -89,41 +100,51 @@ class Coordinator:
         running = self._begin(cell, chosen, send)
         await ranks.until(lambda: running.sent or cell.outcome, UNTIL_STOPPED)
 
-    def take_over(self, cell: Cell, greetings: Mapping[int, Greeting]) -> bool:
-        """Go on from where an earlier kernel left off. Say whether `cell` now follows its last cell."""
+    def take_over(self, cell: Cell, replies: Mapping[int, Greeting]) -> bool:
+        """Go on from where an earlier kernel left off. Return whether `cell` now follows its last cell.
+
+        `replies` are the ranks' answers to `Hello`.
+        """
         ranks = self.ranks
-        ranks.change.greeted(greetings)
-        self._environment = Environment(psutil.Process().environ())  # all that this kernel has set is news
+        ranks.change.greeted(replies)
+        # Every variable that this kernel has set since its own start is new to the ranks.
+        self._environment = Environment(psutil.Process().environ())
         last, alive = ranks.state.last_cell, ranks.state.alive
-        stuck = {rank: each["ran"] for rank, each in greetings.items() if each["busy"] and each["ran"] < last}
-        stuck.update(dict.fromkeys(set(alive) - set(greetings), 0))
+        stuck = {rank: each["ran"] for rank, each in replies.items() if each["busy"] and each["ran"] < last}
+        for rank in set(alive) - set(replies):  # it has not answered, so its cell is not known
+            stuck[rank] = 0
         ranks.change.ranks_stuck({rank: number for rank, number in stuck.items() if rank in alive})
-        if ranks.state.recovers and (stuck or any(each["unrepaired"] for each in greetings.values())):
+        if ranks.state.recovers and (stuck or any(each["unrepaired"] for each in replies.values())):
             ranks.log.add("recovery", "the earlier kernel may have left a fault unrepaired")
             ranks.change.damaged(Damage(None, True, alive))
-        ranks.tell(alive, requests.Release())  # it may have gone in the middle of a save or a push
-        if ranks.state.dead:  # the others may still be waiting for it
+        ranks.tell(alive, requests.Release())  # the earlier kernel may have ended during a save or a push
+        if ranks.state.dead:  # the others may still be waiting for a dead rank
             ranks.tell(alive, requests.CloseGroups(None))
-        ran = {rank: each for rank, each in greetings.items() if each["ran"] == last}
-        if unfinished := any(
-            each["busy"] or each["unseen"] or (each["failed"] and each["unrepaired"]) for each in ran.values()
-        ):
-            ranks.change.cell_accepted(is_new=False, background=True)
-            ranks.log.add("cell", "following the earlier kernel's last cell", ran)
-            cell.is_kept, cell.timeout = True, ran[min(ran)]["timeout"]
-            running = self._begin(
-                cell, tuple(ran), lambda: ranks.tell(ran, requests.Resume()), repair_first=False
-            )
-            running.resume(ran[min(ran)]["elapsed"])
-        ranks.tell(stuck, requests.RepeatEnd())  # one may have got free since the greeting
-        return unfinished
+        in_last_cell = {rank: each for rank, each in replies.items() if each["ran"] == last}
+        is_unfinished = any(map(_is_unfinished, in_last_cell.values()))
+        if is_unfinished:
+            self._follow_earlier_cell(cell, in_last_cell)
+        ranks.tell(stuck, requests.RepeatEnd())  # a stuck rank may have finished since its reply
+        return is_unfinished
+
+    def _follow_earlier_cell(self, cell: Cell, replies: Mapping[int, Greeting]) -> None:
+        ranks = self.ranks
+        chosen = tuple(replies)
+        first = replies[min(chosen)]
+        ranks.change.cell_accepted(is_new=False, background=True)
+        ranks.log.add("cell", "following the earlier kernel's last cell", chosen)
+        cell.is_kept = True
+        cell.timeout = first["timeout"]
+        running = self._begin(cell, chosen, lambda: ranks.tell(chosen, requests.Resume()), repair_first=False)
+        running.resume(first["elapsed"])
 
     def accepted(self, cell: Cell | None) -> RunningCell | None:
+        """Return the run of `cell`, if that is the latest cell that was accepted."""
         latest = self.latest
         return latest if latest and latest.cell is cell else None
 
     def interrupt(self, cell: Cell | None, unattended: bool = False) -> bool:
-        """Press Stop on `cell`, if it still runs. Say whether it was ever accepted."""
+        """Press Stop on `cell`, if it still runs. Return whether it was ever accepted."""
         if running := self.accepted(cell):
             running.stop("Stopped.", unattended)
         return bool(running)
@@ -134,19 +155,22 @@ class Coordinator:
 
     async def repair(self, output: Output) -> None:
         """Finish the recovery that had to wait for a stuck or silent rank."""
-        state, notes = self.ranks.state, []
+        state = self.ranks.state
+        notes = []
         if state.returned:
             self.ranks.change.returns_told()
             notes.append(
                 f"{name_ranks(state.returned).capitalize()} fell silent and came back. A cell that was "
                 "running then may be half done there, and later cells and pushes were missed."
             )
-            notes += [] if state.recovers else [repair.NOT_RECOVERED]
-        for note in (*notes, *await repair.repair_if_due(self.ranks)):
+            if not state.recovers:
+                notes.append(repair.NOT_RECOVERED)
+        notes += await repair.repair_if_due(self.ranks)
+        for note in notes:
             output.write(f"{note}\n", "stderr")
 
     async def leave(self) -> None:
-        """Show what is held back, and leave the rest of the cell to whoever comes next."""
+        """Show the output that is held back, and leave the rest of the cell to the next kernel."""
         if self.latest and self.active:
             await self.latest.leave()
 
@@ -161,11 +185,12 @@ class Coordinator:
     def _begin(
         self, cell: Cell, chosen: tuple[int, ...], send: Callable[[], None], repair_first: bool = True
     ) -> RunningCell:
-        self.latest = running = RunningCell(self.ranks, cell, chosen)
-        self.ranks.owner.start(self._see_through(running, send, repair_first))
+        running = RunningCell(self.ranks, cell, chosen)
+        self.latest = running
+        self.ranks.owner.start(self._run_to_end(running, send, repair_first))
         return running
 
-    async def _see_through(self, running: RunningCell, send: Callable[[], None], repair_first: bool) -> None:
+    async def _run_to_end(self, running: RunningCell, send: Callable[[], None], repair_first: bool) -> None:
         ranks, cell = self.ranks, running.cell
         outcome: CellResult | Exception
         try:

@@ -28,8 +28,8 @@ class Prompter:
         self._ask_user = ask_user
         self._waiting: dict[str, Question] = {}
         self._answers: dict[str, str | None] = {}  # for ranks that ask later
-        self._asked: str | None = None
-        self._debugging: str | None = None
+        self._asked: str | None = None  # the key of the prompt that the user is answering
+        self._debugging: str | None = None  # the key of the breakpoint at which the debugger is open
 
     @property
     def busy(self) -> bool:
@@ -43,13 +43,16 @@ class Prompter:
 
     def settle(self, key: str, text: str | None) -> None:
         """Give the user's answer, or end the wait of the ranks held at a breakpoint."""
-        self._asked = None if key == self._asked else self._asked
-        self._debugging = None if key == self._debugging else self._debugging
+        if key == self._asked:
+            self._asked = None
+        if key == self._debugging:
+            self._debugging = None
         if question := self._waiting.pop(key, None):
             self._answers[key] = text
             self._ranks.tell(question.ranks, Answer(key, text))
 
     def tick(self, now: float, running: Collection[int]) -> None:
+        """Show the user the next prompt, or give the debugger to the lowest rank at a breakpoint."""
         for key, question in self._waiting.items():
             if self._asked:
                 return
@@ -59,7 +62,8 @@ class Prompter:
                     self._ask_user(question.prompt)
             elif not self._debugging:
                 lowest = min(question.ranks)
-                if lowest <= min(running, default=lowest) or now - question.since > _BREAKPOINT_SECONDS:
+                is_lowest_running = all(rank >= lowest for rank in running)
+                if is_lowest_running or now - question.since > _BREAKPOINT_SECONDS:
                     self._debugging = key
                     question.ranks.remove(lowest)
                     self._ranks.tell([lowest], Answer(key, "debug"))

@@ -1,4 +1,4 @@
-"""Takes the ranks' events during one cell, and sees the cell to its end. It runs on the owner's thread."""
+"""Receives the ranks' events during one cell, until it has ended. It runs on the owner's thread."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ from ezpz_nb.session.ranks.state import Damage
 
 SECOND_STOP_SECONDS = 1.0
 _TICK_SECONDS = 0.05
-_URGENT_SECONDS, _URGENT_TICK_SECONDS = 0.2, 0.002  # after a fault, while peers are being freed
+# For a short while after a fault, ticks come faster, so that the waiting ranks are freed sooner.
+_URGENT_SECONDS = 0.2
+_URGENT_TICK_SECONDS = 0.002
 _SLOW_SECONDS = 1.5  # after this long, say who has not ended yet
 _UNATTENDED_STOP_SECONDS = 10.0
 _COLLECT_SECONDS = 30.0
-_NOTICES_A_SECOND = 2000  # ranks fail in waves, and each wave is news to all the others
-_LOGGED_ERRORS = 16  # a cell's first; a thousand would push the cause out of the log
-_OVERFLOWED = "ezpz_nb: Some output is missing here: there was too much to keep while no kernel listened.\n"
+# Ranks fail in waves, and each wave is reported to all the others. This limits the flood of requests.
+_ABANDON_REQUESTS_PER_SECOND = 2000
+_LOGGED_ERRORS = 16  # for each cell; a thousand would push the first cause out of the event log
+_OVERFLOWED = "ezpz_nb: Some output is missing here: there was too much to store while no kernel listened.\n"
 _UPDATE_SECONDS = 0.3  # after this long, say that Stop waits for an update
 _WAITING_FOR_UPDATE = (
     "Stop is waiting for the update that has begun on {}.\n"
@@ -53,34 +56,44 @@ class RunningCell:
         self.sent = False
         self.profile: Any = None
         self.prompter = Prompter(ranks, self._ask_user)
-        self._ranks, self._chosen, self._number = ranks, chosen, ranks.state.last_cell
+        self._ranks = ranks
+        self._chosen = chosen
+        self._number = ranks.state.last_cell
         log_path = ranks.transport.directory / f"cell-{self._number}.log"
         self._view = CellView(cell.output, chosen, log_path, ranks.state.size > 1, _widgets_of(ranks))
         self._notice = Notice(cell.output)
         self._unblocker = Unblocker(ranks, self._number)
         self._hang_prober = Prober(ranks, events.vitals_interval(ranks.state.size))
-        self._outcome = error_report.Outcome()
-        self._raised: dict[int, str] = {}
+        self._faults = error_report.Faults()
+        self._raised: dict[int, str] = {}  # a summary of each rank's error; "" if it only followed another's
         self._finished: dict[int, events.Finished] = {}
-        self._abandoned: set[int] = set()
+        self._abandoned: set[int] = set()  # the failed ranks that the others have been told of
+        self._abandon_at = -math.inf  # when they may next be told
         self._receipts = Receipts(ranks, self._number)
-        self._resuming: set[int] = set()  # the ranks that will send again whatever comes from them now
-        self._elapsed, self._abandon_at = 0.0, -math.inf
-        self._concluded = self._waited_for_update = False
-        self._began = self._trouble_since = self._give_up_at = self._first_metrics = math.inf
+        # These ranks will send their output again, so their events are ignored until they do.
+        self._resuming: set[int] = set()
+        self._elapsed = 0.0  # under an earlier kernel
+        self._concluded = False
+        self._waited_for_update = False
+        # Each of these times is infinite until it is known.
+        self._began = math.inf
+        self._fault_at = math.inf
+        self._give_up_at = math.inf
+        self._first_metrics = math.inf
 
     async def run(self, send: Callable[[], None]) -> CellResult:
-        """`send` makes the ranks run the cell, or tell how they ended it."""
+        """`send` asks the ranks to run the cell, or to repeat what an earlier kernel has not shown of it."""
         ranks = self._ranks
-        if self._outcome.stopped_by:  # during a repair that was due
+        if self._faults.stopped_by:  # Stop came during the repair ahead of this cell
             raise CellInterrupted(
-                "Stopped before the cell began. Variables are kept.", (), "KeyboardInterrupt"
+                "Stopped before the cell began. Variables are intact.", (), "KeyboardInterrupt"
             )
         ranks.inbox.clear()
         ranks.inbox.extend((rank, death) for rank, death in ranks.state.dead.items() if rank in self._chosen)
         send()
         ranks.change.cell_sent(self._chosen)
-        self.sent, self._began = True, ranks.now()
+        self._began = ranks.now()
+        self.sent = True
         ranks.wake()
         await self._follow()
         await self._collect_metrics()
@@ -90,26 +103,29 @@ class RunningCell:
         if self._concluded or self.cell.outcome:
             return
         now = self._ranks.now()
-        self._ranks.log.add("fault", "Stopped again." if self._outcome.stopped_by else reason)
+        again = bool(self._faults.stopped_by)
+        self._ranks.log.add("fault", "Stopped again." if again else reason)
         self._ranks.change.cell_faulted()
-        if again := bool(self._outcome.stopped_by):
+        if again:
             self._give_up_at = min(self._give_up_at, now + SECOND_STOP_SECONDS)
-            self._unblocker.spares_updates = False
+            self._unblocker.waits_for_updates = False
         else:
-            self._outcome.stopped_by, self._trouble_since = reason, now
+            self._faults.stopped_by = reason
+            self._fault_at = now
         if unattended:  # nobody is there to press Stop again
             self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
         self._ranks.tell(self._working, requests.Interrupt(self._number, force=again))
 
     def resume(self, elapsed: float) -> None:
-        """The cell has run for so long under an earlier kernel."""
-        self._resuming, self._elapsed = set(self._chosen), elapsed
+        """Follow a cell that has already run for `elapsed` seconds under an earlier kernel."""
+        self._resuming = set(self._chosen)
+        self._elapsed = elapsed
 
     async def leave(self) -> None:
         if not self._concluded:
             self._take_events()
             self._view.flush(self._ranks.now(), everything=True)
-            self._resuming = set(self._chosen)  # so that nothing more is taken
+            self._resuming = set(self._chosen)  # so that later events are ignored
             await self._receipts.settle()
 
     @property
@@ -118,6 +134,7 @@ class RunningCell:
 
     @property
     def _working(self) -> frozenset[int]:
+        """The running ranks that have not raised."""
         return self._running.difference(self._raised)
 
     def _ask_user(self, prompt: events.Prompt) -> None:
@@ -127,12 +144,13 @@ class RunningCell:
         self.cell.prompts.put(prompt)
 
     async def _follow(self) -> None:
-        ranks, next_tick = self._ranks, self._began + _TICK_SECONDS
+        ranks = self._ranks
+        next_tick = self._began + _TICK_SECONDS
         while (self._running or self._resuming) and ranks.now() < self._give_up_at:
             has_events = await ranks.until(lambda: ranks.inbox, next_tick - ranks.now())
             self._take_events()
             now = ranks.now()
-            is_urgent = 0 <= now - self._trouble_since < _URGENT_SECONDS
+            is_urgent = 0 <= now - self._fault_at < _URGENT_SECONDS
             if not has_events or now >= next_tick:
                 self._tick(now)
                 next_tick = ranks.now() + _TICK_SECONDS
@@ -142,21 +160,23 @@ class RunningCell:
 
     def _take_events(self) -> None:
         while self._ranks.inbox:
-            self._take(*self._ranks.inbox.popleft(), self._ranks.now())
+            rank, event = self._ranks.inbox.popleft()
+            self._take(rank, event, self._ranks.now())
 
     def _abandon_updates(self, now: float) -> None:
-        gone = {*self._raised, *self._outcome.died} - self._abandoned
-        if gone and self._ranks.state.recovers and now >= self._abandon_at:
-            self._abandoned |= gone
-            self._abandon_at = now + len(self._working) / _NOTICES_A_SECOND
-            self._ranks.tell(self._working, requests.Abandon(self._number, sorted(gone)))
+        """Tell the working ranks which ranks have failed, so that they stop waiting for those votes."""
+        failed = {*self._raised, *self._faults.died} - self._abandoned
+        if failed and self._ranks.state.recovers and now >= self._abandon_at:
+            self._abandoned |= failed
+            self._abandon_at = now + len(self._working) / _ABANDON_REQUESTS_PER_SECOND
+            self._ranks.tell(self._working, requests.Abandon(self._number, sorted(failed)))
 
     def _take(self, rank: int, event: events.Event, now: float) -> None:
         if isinstance(event, events.Died):
-            self._outcome.died.append(rank)
+            self._faults.died.append(rank)
             self._resuming.discard(rank)
             self._view.finish(rank, now)
-            self._trouble_since = min(self._trouble_since, now)
+            self._fault_at = min(self._fault_at, now)
         elif isinstance(event, events.Reply):
             self._view.add(rank, events.Text(self._number, "stderr", f"ezpz_nb: {event.error}\n"), now)
         elif not isinstance(event, events.CellEvent) or event.cell != self._number:
@@ -182,20 +202,20 @@ class RunningCell:
         elif isinstance(event, events.Raised):
             self._raised[rank] = event.summary
             self._ranks.change.cell_faulted()
-            self._trouble_since = min(self._trouble_since, now)
+            self._fault_at = min(self._fault_at, now)
             if len(self._raised) <= _LOGGED_ERRORS:
-                self._ranks.log.add(
-                    "fault", f"raised {event.summary}" if event.summary else "cut off", [rank]
-                )
-        elif isinstance(event, events.Finished) and rank not in self._outcome.died:
+                what = f"raised {event.summary}" if event.summary else "cut off"
+                self._ranks.log.add("fault", what, [rank])
+        elif isinstance(event, events.Finished) and rank not in self._faults.died:
             self._finished[rank] = event
             self._view.finish(rank, now)
             if event.failure:
                 self._raised.setdefault(rank, event.failure.ename)
-                self._trouble_since = min(self._trouble_since, now)
+                self._fault_at = min(self._fault_at, now)
 
     def _tick(self, now: float) -> None:
-        outcome, timeout = self._outcome, self.cell.timeout
+        faults = self._faults
+        timeout = self.cell.timeout
         self._view.flush(now)
         if self.cell.is_kept:
             self._receipts.tick(now)
@@ -204,25 +224,31 @@ class RunningCell:
             self.cell.dashboard.tick()
         if not self._running:
             return
-        if timeout and self._elapsed + now - self._began > timeout and not outcome.stopped_by:
+        if timeout and self._elapsed + now - self._began > timeout and not faults.stopped_by:
             self.stop(f"Stopped by --timeout after {timeout:g} s.", unattended=True)
-        if not outcome.stopped_by:
+        if not faults.stopped_by:
             self.prompter.tick(now, self._running)
         stalled = [self._ranks.state.members[rank].vitals.stalled for rank in self._running]
-        if self._trouble_since < math.inf:
-            self._abandon_updates(now)
-            self._unblocker.tick(now, self._working, bool(outcome.stopped_by), bool(outcome.died))
-            busy = updating(self._unblocker.latest, self._working) if outcome.stopped_by else ()
-            if self._unblocker.refusal and all(stalled):
-                self._give_up_at = now
-            elif busy and self._unblocker.spares_updates and now - self._trouble_since > _UPDATE_SECONDS:
-                self._waited_for_update = True
-                self._notice.show(_WAITING_FOR_UPDATE.format(name_ranks(busy)))
-            elif self._working and now - self._trouble_since > _SLOW_SECONDS:
-                self._notice.show(self._describe_delay())
-                self._waive_if_in_vain(self._unblocker.latest, all(stalled))
+        if self._fault_at < math.inf:
+            self._tick_after_fault(now, all(stalled))
         elif not self.prompter.busy:
             self._watch_for_hang(now, any(stalled), all(stalled))
+
+    def _tick_after_fault(self, now: float, all_stalled: bool) -> None:
+        """Free the ranks that wait, and tell the user what delays the end of the cell."""
+        faults, unblocker = self._faults, self._unblocker
+        self._abandon_updates(now)
+        unblocker.tick(now, self._working, stopping=bool(faults.stopped_by), died=bool(faults.died))
+        in_update = updating(unblocker.latest, self._working) if faults.stopped_by else ()
+        waited = now - self._fault_at
+        if unblocker.refusal and all_stalled:
+            self._give_up_at = now
+        elif in_update and unblocker.waits_for_updates and waited > _UPDATE_SECONDS:
+            self._waited_for_update = True
+            self._notice.show(_WAITING_FOR_UPDATE.format(name_ranks(in_update)))
+        elif self._working and waited > _SLOW_SECONDS:
+            self._notice.show(self._describe_delay())
+            self._waive_hopeless_vote(unblocker.latest, all_stalled)
 
     def _places(self, ranks: Collection[int]) -> dict[int, str]:
         probes = self._unblocker.latest
@@ -230,9 +256,9 @@ class RunningCell:
 
     def _describe_delay(self) -> str:
         places = hangs.list_by_ranks(self._places(self._working))
-        if self._outcome.stopped_by:
+        if self._faults.stopped_by:
             return f"Not stopped yet:\n{places}\nStop again to get the prompt back."
-        causes = error_report.describe_deaths(self._ranks, self._outcome.died, with_output=False)
+        causes = error_report.describe_deaths(self._ranks, self._faults.died, with_output=False)
         errors = hangs.by_ranks({rank: text for rank, text in self._raised.items() if text})
         causes += [f"{ranks.capitalize()} raised {summary}" for ranks, summary in errors[:4]]
         return "\n".join([*causes, "The others are finishing their own work, unless you press Stop:", places])
@@ -241,92 +267,115 @@ class RunningCell:
         if not any_stalled:
             self._end_notice()
             return
-        probes = self._hang_prober.poll(now) if now - self._began > _SLOW_SECONDS else None
-        if probes and self._waive_if_in_vain(probes, all_stalled):
+        if now - self._began <= _SLOW_SECONDS:
             return
-        if probes and (text := hangs.explain(probes, self._ranks.state.size, self._chosen, self._running)):
+        probes = self._hang_prober.poll(now)
+        if not probes or self._waive_hopeless_vote(probes, all_stalled):
+            return
+        if text := hangs.explain(probes, self._ranks.state.size, self._chosen, self._running):
             self._view.flush(now, everything=True)
             if not self._notice.text:
                 self._ranks.log.add("fault", text)
             self._notice.show(text)
 
+    def _is_showing_hang(self) -> bool:
+        return self._notice.text.startswith(hangs.HEADING)
+
     def _end_notice(self) -> None:
-        """A wait that has ended leaves no trace, except in a terminal, which can take nothing back."""
-        if self._notice.text.startswith("Some ranks") and not self.cell.output.rich:
+        """Remove the notice. A terminal cannot erase one, so there the end of a hang is reported."""
+        if self._is_showing_hang() and not self.cell.output.rich:
             self._notice.show("The ranks went on.")
         self._notice.show("")
 
-    def _waive_if_in_vain(self, probes: Probes, all_stalled: bool) -> bool:
-        """Code that updates some shards and not others runs in a script, and so must run in a cell."""
-        if not all_stalled or not hangs.votes_in_vain(probes, self._working):
+    def _waive_hopeless_vote(self, probes: Probes, all_stalled: bool) -> bool:
+        """Cancel a vote that can never end. Return whether there was one.
+
+        Code that updates only some of a model's shards works in a script, so it must work in a cell too.
+        """
+        if not all_stalled or not hangs.is_vote_hopeless(probes, self._working):
             return False
         self._ranks.tell(self._working, requests.Waive(self._number))
-        if _WAIVED not in self._outcome.notes:
-            self._outcome.notes.append(_WAIVED)
+        if _WAIVED not in self._faults.notes:
+            self._faults.notes.append(_WAIVED)
         return True
 
     async def _collect_metrics(self) -> None:
         receipts = [(rank, end.receipt) for rank, end in self._finished.items() if end.receipt]
-        cut_short = self._outcome.died or self._running
-        if (receipts or cut_short) and 0 in self._ranks.state.free and 0 not in self._running:
+        cut_short = self._faults.died or self._running
+        is_rank_0_idle = 0 in self._ranks.state.free and 0 not in self._running
+        if (receipts or cut_short) and is_rank_0_idle:
             seconds = 1.0 if cut_short else _COLLECT_SECONDS
             await self._ranks.poll([0], requests.CollectMetrics(receipts, seconds), seconds + 1)
             self._take_events()
 
     async def _conclude(self) -> CellResult:
-        ranks, outcome, finished = self._ranks, self._outcome, self._finished
+        ranks, faults = self._ranks, self._faults
         self._concluded = True
-        outcome.ran_on, outcome.stuck = self._unblocker.ran_on, self._places(self._running)
-        outcome.failures = {
-            rank: failure for rank in self._raised if rank in finished and (failure := finished[rank].failure)
-        }
-        ranks.change.ranks_stuck(dict.fromkeys(outcome.stuck, self._number))
-        if outcome.stuck:
+        faults.ran_on = self._unblocker.ran_on
+        faults.stuck = self._places(self._running)
+        for rank in self._raised:
+            end = self._finished.get(rank)
+            if end and end.failure:
+                faults.failures[rank] = end.failure
+        ranks.change.ranks_stuck(dict.fromkeys(faults.stuck, self._number))
+        if faults.stuck:
             ranks.owner.start(self._unblocker.linger())
-        self._note_damage()  # before anything is drawn, since that may raise
+        self._note_what_needs_repair()  # before anything is drawn, since that may raise
         self._close_output()
-        self._receipts.close(self._chosen if self.cell.is_kept else ())
-        if self._waited_for_update and self._unblocker.spares_updates:
-            outcome.notes.append("Stop waited for the update that had begun.")
-        if ranks.state.dead:
-            ranks.tell(ranks.state.alive if outcome.died else (), requests.CloseGroups(None))
-        elif spoilt := [rank for rank, end in sorted(finished.items()) if end.lost_device]:
-            outcome.notes.append(repair.give_up_devices(ranks, spoilt))
-        elif not ranks.state.stuck and not all(end.has_group for end in finished.values()):
-            outcome.notes.append(await repair.reopen(ranks))
-        elif outcome.failed and not ranks.state.recovers:
-            outcome.notes += [repair.NOT_RECOVERED] if ranks.state.size > 1 else []
-        elif outcome.failed and ranks.state.stuck:
-            outcome.notes += [f"{self._unblocker.refusal}."] if self._unblocker.refusal else []
-        elif outcome.failed:
-            outcome.notes += await repair.repair_if_due(ranks)
-        if outcome.failed:
-            ranks.tell(() if ranks.state.damage else ranks.state.alive, requests.Acknowledge())
-            outcome.loses_variables = self.cell.loses_variables
-            raise error_report.make_error(outcome, ranks, self.cell.local_names)
-        for note in outcome.notes:
+        if self.cell.is_kept:
+            self._receipts.close(self._chosen)
+        if self._waited_for_update and self._unblocker.waits_for_updates:
+            faults.notes.append("Stop waited for the update that had begun.")
+        faults.notes += await self._recover()
+        if faults.failed:
+            if not ranks.state.damage:
+                ranks.tell(ranks.state.alive, requests.Acknowledge())
+            faults.loses_variables = self.cell.loses_variables
+            raise error_report.make_error(faults, ranks, self.cell.local_names)
+        for note in faults.notes:
             self.cell.output.write(f"{note}\n", "stderr")
         return CellResult(self._chosen, self._view.text, ranks.now() - self._began, self.profile)
 
-    def _note_damage(self) -> None:
-        state, closed, ends = self._ranks.state, self._unblocker.closed, self._finished.values()
-        if not self._outcome.failed or not state.recovers or state.dead:
+    async def _recover(self) -> list[str]:
+        """Repair what can be repaired now. Return what the user should know."""
+        ranks, finished = self._ranks, self._finished
+        if ranks.state.dead:
+            if self._faults.died:
+                ranks.tell(ranks.state.alive, requests.CloseGroups(None))
+            return []
+        if lost_devices := [rank for rank, end in sorted(finished.items()) if end.lost_device]:
+            return [repair.give_up_devices(ranks, lost_devices)]
+        if not ranks.state.stuck and not all(end.has_group for end in finished.values()):
+            return [await repair.reopen(ranks)]
+        if not self._faults.failed:
+            return []
+        if not ranks.state.recovers:
+            return [repair.NOT_RECOVERED] if ranks.state.size > 1 else []
+        if ranks.state.stuck:
+            return [f"{self._unblocker.refusal}."] if self._unblocker.refusal else []
+        return await repair.repair_if_due(ranks)
+
+    def _note_what_needs_repair(self) -> None:
+        state = self._ranks.state
+        ends = self._finished.values()
+        if not self._faults.failed or not state.recovers or state.dead:
             return
         if state.stuck:
             self._ranks.log.add("recovery", "the repair is put off until no rank is stuck")
             self._ranks.change.damaged(Damage(None, True, state.alive))
         elif all(end.has_group and not end.lost_device for end in ends):
-            if not closed and any(each.kind == "communication" for each in self._outcome.failures.values()):
-                closed = None  # a collective's own time-out closes its group
+            closed = self._unblocker.closed
+            if not closed and any(each.kind == "communication" for each in self._faults.failures.values()):
+                closed = None  # a collective has timed out and closed its own group, so rebuild them all
             self._ranks.change.damaged(Damage(closed, any(end.active for end in ends), self._chosen))
 
     def _close_output(self) -> None:
         self._view.close(self._ranks.now())
         self.cell.dashboard.close()
-        if self._trouble_since == math.inf:
+        if self._fault_at == math.inf:
             self._end_notice()
-        elif not self._notice.text.startswith("Some ranks"):
-            self._notice.show("")  # the error says it all
+        elif not self._is_showing_hang():
+            self._notice.show("")  # the error replaces it
         if reports := {rank: end.profile for rank, end in sorted(self._finished.items()) if end.profile}:
             from ezpz_nb.profile.result import Profile  # NumPy loads only when a cell is profiled
 

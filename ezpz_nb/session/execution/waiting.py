@@ -28,7 +28,7 @@ def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
             owner.run(coordinator.submit(cell))
         return None if cell.background else _wait(coordinator, cell)
     except KeyboardInterrupt:  # Stop came before the wait began, or while it was passing on an earlier one
-        _go_on_if_restarting(coordinator, cell)
+        _leave_cell_if_restarting(coordinator, cell)
         stops = 2 if cell.stopped_at else 1
         cell.stopped_at = cell.stopped_at or time.time()
         if not owner.call(partial(coordinator.interrupt, cell)):
@@ -46,12 +46,14 @@ def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
     ranks = coordinator.ranks
     while cell.outcome is None:
         try:
-            # A repair that hangs must not take the prompt for good either.
-            if prompt := cell.prompts.get(timeout=None if stops < 2 else 3 * SECOND_STOP_SECONDS):
+            # After a second Stop the user gets the prompt back, even if a repair hangs.
+            timeout = None if stops < 2 else 3 * SECOND_STOP_SECONDS
+            if prompt := cell.prompts.get(timeout=timeout):
                 ranks.owner.post(partial(coordinator.answer, cell, prompt.key, _ask_user(prompt)))
         except KeyboardInterrupt:
-            _go_on_if_restarting(coordinator, cell)
-            stops, cell.stopped_at = stops + 1, cell.stopped_at or time.time()
+            _leave_cell_if_restarting(coordinator, cell)
+            stops += 1
+            cell.stopped_at = cell.stopped_at or time.time()
             ranks.owner.post(partial(coordinator.interrupt, cell))
         except queue.Empty:
             ranks.owner.post(partial(ranks.change.cell_moved, background=True))
@@ -66,7 +68,7 @@ def _wait(coordinator: Coordinator, cell: Cell, stops: int = 0) -> CellResult:
 
 
 def kernel_is_restarting() -> bool:
-    """Jupyter interrupts a kernel just before it asks it to shut down, and that is no Stop."""
+    """Whether the latest interrupt was the one that Jupyter sends before a shutdown, and not a Stop."""
     if not hasattr(current_shell(), "kernel"):
         return False
     deadline = time.monotonic() + _SHUTDOWN_SECONDS
@@ -76,7 +78,7 @@ def kernel_is_restarting() -> bool:
     return is_shutting_down()
 
 
-def _go_on_if_restarting(coordinator: Coordinator, cell: Cell) -> None:
+def _leave_cell_if_restarting(coordinator: Coordinator, cell: Cell) -> None:
     if cell.is_kept and not cell.stopped_at and kernel_is_restarting() and coordinator.accepted(cell):
         raise EzpzError(
             "The kernel is shutting down, and the cell goes on: %ezpz_cluster attach finds it."

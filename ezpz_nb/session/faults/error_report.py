@@ -1,4 +1,4 @@
-"""Words the one error with which a failed cell ends: first causes in full, what followed in a line."""
+"""Writes the one error that ends a failed cell: the first causes in full, and their effects in a line."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @dataclass
-class Outcome:
+class Faults:
     """What went wrong in a cell, by rank."""
 
     failures: dict[int, Failure] = field(default_factory=dict)  # in the order in which they were raised
     died: list[int] = field(default_factory=list)
     stopped_by: str | None = None
-    stuck: dict[int, str] = field(default_factory=dict)  # rank: where
-    ran_on: set[int] = field(default_factory=set)
+    stuck: dict[int, str] = field(default_factory=dict)  # where each stuck rank is
+    ran_on: set[int] = field(default_factory=set)  # the ranks whose devices ran past an aborted collective
     notes: list[str] = field(default_factory=list)
     loses_variables: bool = False
 
@@ -54,17 +54,22 @@ def _hint(failure: Failure, local_names: Container[str]) -> list[str]:
 
 
 def _describe_causes(causes: Mapping[int, Failure], local_names: Container[str]) -> list[str]:
-    alike = group_ranks(causes, lambda failure: (failure.ename, failure.where))
+    alike = list(group_ranks(causes, lambda failure: (failure.ename, failure.where)).values())
     lines = []
-    for ranks in list(alike.values())[:_MAX_CAUSES]:
+    for ranks in alike[:_MAX_CAUSES]:
         shown = causes[min(ranks)]
         same = [rank for rank in ranks if causes[rank].evalue == shown.evalue]
-        lines += [_heading(f"{name_ranks(same)} raised {shown.ename}:")]
-        lines += [shown.traceback or "\n".join(filter(None, (shown.where, _summary(shown))))]
+        lines.append(_heading(f"{name_ranks(same)} raised {shown.ename}:"))
+        if shown.traceback:
+            lines.append(shown.traceback)
+        elif shown.where:
+            lines += [shown.where, _summary(shown)]
+        else:
+            lines.append(_summary(shown))
         if others := {rank: causes[rank].evalue.partition("\n")[0] for rank in ranks if rank not in same}:
             lines += [f"The same line raised {shown.ename} elsewhere:", list_by_ranks(others)]
         lines += _hint(shown, local_names)
-    rest = [rank for ranks in list(alike.values())[_MAX_CAUSES:] for rank in ranks]
+    rest = [rank for ranks in alike[_MAX_CAUSES:] for rank in ranks]
     if rest:
         lines += ["Other errors:", list_by_ranks({rank: _summary(causes[rank])[:200] for rank in rest})]
     return lines
@@ -78,7 +83,7 @@ def describe_deaths(ranks: Ranks, dead: Sequence[int], with_output: bool = True)
     lines = []
     for (host, cause), group in list(alike.items())[:_MAX_CAUSES]:
         who = name_ranks(group).capitalize()
-        lines.append(f"{who} on {host}{': each' if len(group) > 1 else ''} {cause}.")
+        lines.append(f"{who} on {host}: each {cause}." if len(group) > 1 else f"{who} on {host} {cause}.")
         if with_output and (output := state.dead[group[0]].last_output):
             lines += ["Its last output:", *(f"  {line}" for line in output.splitlines()[-25:])]
     if len(alike) > _MAX_CAUSES:
@@ -104,42 +109,44 @@ def advise_after_death(ranks: Ranks) -> str:
     )
 
 
-def make_error(outcome: Outcome, ranks: Ranks, local_names: Container[str]) -> CellError:
-    failures, state = outcome.failures, ranks.state
+def _fate_of_variables(faults: Faults) -> str:
+    if faults.loses_variables:
+        return " The ranks are being shut down, and their variables go with them."
+    return "" if faults.stuck else " Variables are intact."
+
+
+def make_error(faults: Faults, ranks: Ranks, local_names: Container[str]) -> CellError:
+    failures, state = faults.failures, ranks.state
     causes = {rank: failure for rank, failure in failures.items() if failure.kind == "error"}
-    if not causes and not outcome.died and not outcome.stopped_by:
+    if not causes and not faults.died and not faults.stopped_by:
         causes = dict(failures)
-    followers = {rank: failure for rank, failure in failures.items() if rank not in causes}
-    lines = describe_deaths(ranks, outcome.died) + _describe_causes(causes, local_names)
-    if outcome.stopped_by:
-        fate = "" if outcome.stuck else " Variables are kept."
-        if outcome.loses_variables:
-            fate = " The ranks are being shut down, and their variables go with them."
-        lines.append(_heading(outcome.stopped_by) + fate)
-        if places := {rank: failure.where for rank, failure in followers.items() if failure.where}:
+    cut_off = {rank: failure for rank, failure in failures.items() if rank not in causes}
+    lines = describe_deaths(ranks, faults.died) + _describe_causes(causes, local_names)
+    if faults.stopped_by:
+        lines.append(_heading(faults.stopped_by) + _fate_of_variables(faults))
+        if places := {rank: failure.where for rank, failure in cut_off.items() if failure.where}:
             lines.append(list_by_ranks({rank: f"at {where}" for rank, where in places.items()}))
-    elif followers:
-        place = followers[min(followers)].where or "the end of the cell."
-        lines.append(f"{name_ranks(followers).capitalize()} could not go on alone, and stopped at {place}")
-    if outcome.ran_on:
+    elif cut_off:
+        place = cut_off[min(cut_off)].where or "the end of the cell."
+        lines.append(f"{name_ranks(cut_off).capitalize()} could not go on alone, and stopped at {place}")
+    if faults.ran_on:
         lines.append(
-            f"On {name_ranks(outcome.ran_on)} the device went past a collective that never finished. "
+            f"On {name_ranks(faults.ran_on)} the device went past a collective that never finished. "
             "Tensors computed from it are not valid, but no optimizer has stepped with them."
         )
-    if outcome.stuck:
-        lines += [f"Stuck, and cannot be freed: {name_ranks(outcome.stuck)}.", list_by_ranks(outcome.stuck)]
+    if faults.stuck:
+        lines += [f"Stuck, and cannot be freed: {name_ranks(faults.stuck)}.", list_by_ranks(faults.stuck)]
         lines.append(f"The cluster recovers if the call returns. Otherwise: {SAVE_AND_RESTART}")
-    if outcome.died:
+    if faults.died:
         lines.append(advise_after_death(ranks))
     elif state.dead and any(failure.kind == "communication" for failure in failures.values()):
         lines += [*describe_deaths(ranks, list(state.dead), with_output=False), advise_after_death(ranks)]
-    report = "\n".join([*lines, *outcome.notes])
-    if outcome.died:
-        return RankDied(_ANSI.sub("", report), tuple(outcome.died), report=report)
+    report = "\n".join([*lines, *faults.notes])
+    message = _ANSI.sub("", report)
+    if faults.died:
+        return RankDied(message, tuple(faults.died), report=report)
     if not causes:
-        return CellInterrupted(
-            _ANSI.sub("", report), tuple(sorted(failures)), "KeyboardInterrupt", report=report
-        )
+        return CellInterrupted(message, tuple(sorted(failures)), "KeyboardInterrupt", report=report)
     first = next(iter(causes.values()))
     same = tuple(sorted(rank for rank, each in causes.items() if _summary(each) == _summary(first)))
-    return CellError(_ANSI.sub("", report), same, first.ename, first.evalue, report)
+    return CellError(message, same, first.ename, first.evalue, report)

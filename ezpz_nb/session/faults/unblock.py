@@ -19,8 +19,8 @@ from ezpz_nb.session.ranks.client import Ranks
 
 Groups = Optional[frozenset[str]]  # None stands for all
 QUIET_SECONDS = 0.15
-_QUIET_BYTES = 1 << 16  # heartbeats and metrics never stop
-_SIGNAL_SECONDS = 1e-4  # of CPU time: Stop's signals wake a thread that waits
+_QUIET_BYTES = 1 << 16  # heartbeats and metrics arrive even while the ranks are quiet
+_SIGNAL_SECONDS = 1e-4  # the CPU time that a waiting thread uses when Stop's signals wake it
 _MAX_WAIT_FOR_QUIET_SECONDS = 5.0
 _MAX_WAIT_FOR_DEVICES_SECONDS = 1.0
 
@@ -30,8 +30,13 @@ def name_groups(groups: Groups) -> str:
 
 
 def with_neighbours(groups: Collection[str], probes: Probes) -> Groups:
-    """An accelerator's communicators share its queue, so all are aborted if one is."""
-    return None if groups and any(probe["asynchronous"] for probe in probes.values()) else frozenset(groups)
+    """Return what must be closed to close `groups`.
+
+    On an accelerator that is all groups, because their communicators share the device's queue.
+    """
+    if groups and any(probe["asynchronous"] for probe in probes.values()):
+        return None
+    return frozenset(groups)
 
 
 def _unsettled(probes: Probes) -> set[int]:
@@ -54,8 +59,8 @@ def is_quiet(before: Probes, after: Probes, groups: Groups) -> bool:
 
 
 def is_at_rest(before: Probes, after: Probes, running: Collection[int]) -> bool:
-    """Whether two rounds prove that no transfer is under way, however soon one followed the other."""
-    if before.keys() != after.keys() or not after.keys() >= set(running):
+    """Whether two rounds of probes prove that no transfer is under way, however close together they were."""
+    if before.keys() != after.keys() or not set(running).issubset(after):
         return False
     for rank, probe in after.items():
         earlier, later = before[rank]["at_rest"], probe["at_rest"]
@@ -70,28 +75,36 @@ class Unblocker:
     def __init__(self, ranks: Ranks, cell: int) -> None:
         self.closed: Groups = frozenset()
         self.latest: Probes = {}
-        self.spares_updates = True
+        self.waits_for_updates = True
         self.ran_on: set[int] = set()  # the ranks whose devices went past an aborted collective
-        self._ranks, self._cell = ranks, cell
+        self._ranks = ranks
+        self._cell = cell
         self._prober = Prober(ranks, 0.0)
         self._began: float | None = None
-        self._wanted_since: float | None = None
-        self._watched: tuple[float, Probes] = (0.0, {})  # the round against which quiet is judged
+        self._wanted_since: float | None = None  # since when there have been groups to close
+        # The round of probes with which a later one is compared to see whether the ranks are quiet.
+        self._baseline: Probes = {}
+        self._baseline_at = 0.0
 
     @property
     def refusal(self) -> str:
-        """Why the ranks that wait cannot be freed; nothing if they can."""
-        return next(filter(None, (probe["refusal"] for probe in self.latest.values())), "")
+        """Why the ranks that wait cannot be freed, or "" if they can."""
+        for probe in self.latest.values():
+            if probe["refusal"]:
+                return probe["refusal"]
+        return ""
 
     def tick(self, now: float, running: Collection[int], stopping: bool, died: bool) -> None:
         """`running` are the ranks that may still begin operations."""
-        self._began = now if self._began is None else self._began
-        # Most faults are settled by the first few rounds.
+        if self._began is None:
+            self._began = now
+        # Most faults are settled by the first few rounds of probes, so later rounds come less often.
         self._prober.interval = min((now - self._began) / 2 + self._ranks.state.size / 1000, QUIET_SECONDS)
         probes = self._prober.poll(now)
         if probes is None:
             return
-        before, self.latest = self.latest, probes
+        before = self.latest
+        self.latest = probes
         if self.refusal or self.closed is None:
             return
         groups = self._groups_to_close(running, stopping, died, self.closed)
@@ -99,27 +112,41 @@ class Unblocker:
             self._wanted_since = None
             return
         if self._wanted_since is None:
-            self._wanted_since, self._watched = now, (self._prober.asked, probes)
+            self._wanted_since = now
+            self._set_baseline(probes)
             return
         waited = now - self._wanted_since
-        quiet = len(probes) == len(self._ranks.state.alive) and is_at_rest(before, probes, running)
-        quiet = quiet and is_quiet(before, probes, groups)
-        if self._prober.asked - self._watched[0] >= QUIET_SECONDS:
-            quiet = quiet or is_quiet(self._watched[1], probes, groups)
-            self._watched = (self._prober.asked, probes)
-        if waited < _MAX_WAIT_FOR_DEVICES_SECONDS and self._may_drain():
+        quiet = self._check_quiet(before, probes, groups, running)
+        if waited < _MAX_WAIT_FOR_DEVICES_SECONDS and self._devices_may_finish():
             return
         if quiet or waited > _MAX_WAIT_FOR_QUIET_SECONDS:
-            why = (
-                "a rank died" if died else "the cell was stopped" if stopping else "a peer has left the cell"
-            )
+            if died:
+                why = "a rank died"
+            elif stopping:
+                why = "the cell was stopped"
+            else:
+                why = "a peer has left the cell"
             self._log(groups, why if quiet else f"{why}, though data still moves")
             self._close(groups, running)
             self.closed = None if groups is None else self.closed | groups
 
+    def _set_baseline(self, probes: Probes) -> None:
+        self._baseline = probes
+        self._baseline_at = self._prober.asked
+
+    def _check_quiet(self, before: Probes, probes: Probes, groups: Groups, running: Collection[int]) -> bool:
+        """Whether the ranks are provably at rest, or else nothing has moved for `QUIET_SECONDS`."""
+        all_answered = len(probes) == len(self._ranks.state.alive)
+        quiet = all_answered and is_at_rest(before, probes, running) and is_quiet(before, probes, groups)
+        if self._prober.asked - self._baseline_at >= QUIET_SECONDS:
+            quiet = quiet or is_quiet(self._baseline, probes, groups)
+            self._set_baseline(probes)
+        return quiet
+
     async def linger(self) -> None:
         """Go on for a while after the user has taken the prompt back: stuck ranks may yet be freed."""
-        ranks, deadline = self._ranks, self._ranks.now() + 2 * _MAX_WAIT_FOR_QUIET_SECONDS
+        ranks = self._ranks
+        deadline = ranks.now() + 2 * _MAX_WAIT_FOR_QUIET_SECONDS
         while ranks.state.stuck and ranks.state.last_cell == self._cell and ranks.now() < deadline:
             self.tick(ranks.now(), ranks.state.stuck, stopping=True, died=bool(ranks.state.dead))
             await asyncio.sleep(QUIET_SECONDS)
@@ -127,10 +154,12 @@ class Unblocker:
     def _groups_to_close(
         self, running: Collection[int], stopping: bool, died: bool, closed: frozenset[str]
     ) -> Groups:
-        probes, counts = self.latest, counts_of(self.latest)
+        probes = self.latest
+        counts = counts_of(probes)
         gone = set(probes) - set(running)
         # An update has collectives of its own, and closing their groups would leave it half done.
-        if self.spares_updates and not died and updating(probes, running) - ranks_ahead(counts, gone):
+        # An update that is itself waiting for a rank that has left the cell can never finish.
+        if self.waits_for_updates and not died and updating(probes, running) - ranks_ahead(counts, gone):
             return frozenset()
         # A rank in backward may just be computing; if it waits, its counts show it.
         in_call = any(
@@ -140,21 +169,22 @@ class Unblocker:
             return None
         return with_neighbours(blocked_groups(counts, gone) - closed, probes)
 
-    def _may_drain(self) -> bool:
+    def _devices_may_finish(self) -> bool:
         """Whether a device is still working on collectives that all their members have begun."""
-        return not self._ranks.state.dead and bool(
-            _unsettled(self.latest) - ranks_ahead(counts_of(self.latest))
-        )
+        if self._ranks.state.dead:
+            return False
+        return bool(_unsettled(self.latest) - ranks_ahead(counts_of(self.latest)))
 
     def _log(self, groups: Groups, why: str) -> None:
-        uneven, places = blocked_groups(counts_of(self.latest), self.latest), {}
+        uneven = blocked_groups(counts_of(self.latest), self.latest)
+        places = {}
         for rank, probe in self.latest.items():
             counts = {
                 channel: count for channel, count in probe["counts"].items() if group_of(channel) in uneven
             }
-            places[rank] = (
-                f"in {probe['call'] or 'no collective'}, having begun {counts or 'as many as its peers'}"
-            )
+            call = probe["call"] or "no collective"
+            begun = counts or "as many as its peers"
+            places[rank] = f"in {call}, having begun {begun}"
         self._ranks.log.add(
             "recovery", f"closing {name_groups(groups)}, because {why}\n{list_by_ranks(places)}"
         )

@@ -27,10 +27,10 @@ class VariableTable(pd.DataFrame):
         return table
 
     def __repr__(self) -> str:
-        return variables.as_text(self.listing) if self._is_as_made() else super().__repr__()
+        return variables.as_text(self.listing) if self._is_unchanged() else super().__repr__()
 
     def _repr_html_(self) -> str | None:
-        return variables.as_html(self.listing) if self._is_as_made() else super()._repr_html_()
+        return variables.as_html(self.listing) if self._is_unchanged() else super()._repr_html_()
 
-    def _is_as_made(self) -> bool:
+    def _is_unchanged(self) -> bool:
         return _frame_of(self.listing).equals(self)

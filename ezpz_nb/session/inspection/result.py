@@ -26,10 +26,10 @@ class Inspection:
         """One row for each tensor. Shapes, norms, counts and bytes are those of the whole."""
         import pandas as pd
 
-        rows = [
-            {**vars(each), "note": "; ".join(filter(None, [*each.problems, each.note]))}
-            for each in self._model.tensors
-        ]
+        rows = []
+        for tensor in self._model.tensors:
+            notes = [*tensor.problems, tensor.note] if tensor.note else tensor.problems
+            rows.append({**vars(tensor), "note": "; ".join(notes)})
         return pd.DataFrame(rows, columns=_COLUMNS.split()).astype(_TYPES)
 
     @cached_property

@@ -14,8 +14,10 @@ from ezpz_nb.session.inspection.asking import Answers
 from ezpz_nb.views.text import format_rank_groups
 from ezpz_nb.views.variables import Listing, Variable
 
-_MOST_VALUES, _MOST_PARTS = 8, 4
-_ORDER = ("differs", "only", "not", "sharded", "same")
+_MAX_VALUES = 8
+_MAX_PARTS = 4
+_MAX_RANK_RANGES = 6
+_ORDER = ("differs", "only", "not", "sharded", "same")  # of the rows, by the first word of `across_ranks`
 
 
 def compare(answers: Answers[dict[str, VariableView]], patterns: Sequence[str]) -> Listing:
@@ -30,80 +32,121 @@ def compare(answers: Answers[dict[str, VariableView]], patterns: Sequence[str]) 
     return Listing(variables, answers.notes)
 
 
-def _order(each: Variable) -> tuple[int, bool, str]:
-    return _ORDER.index(each.across_ranks.split()[0]), each.type in ("function", "class"), each.name.lower()
+def _order(variable: Variable) -> tuple[int, bool, str]:
+    first_word = variable.across_ranks.split()[0]
+    is_code = variable.type in ("function", "class")
+    return _ORDER.index(first_word), is_code, variable.name.lower()
+
+
+def _join_notes(*notes: str) -> str:
+    return "; ".join(note for note in notes if note)
 
 
 def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]) -> Variable:
     first = next(iter(views.values()))
-    if len(views) == len(answers.values) > 2 and all(view == first for view in views.values()):
-        two = dict(islice(views.items(), 2))  # say as much as a thousand
+    is_on_all = len(views) == len(answers.values)
+    if is_on_all and len(views) > 2 and all(view == first for view in views.values()):
+        # Two equal summaries give the same row as a thousand, and much sooner.
+        two = dict(islice(views.items(), 2))
         return _compare(name, two, replace(answers, values=two))
+
     verdict, note, groups = _verdict(views)
     if verdict == "differs" and not answers.still:
         verdict, note = "not compared", "the ranks are running"
-    elif verdict == "same" and len(answers.values) == 1 < answers.size:
-        verdict = "not compared"
-    if len(views) < len(answers.values):
-        verdict, note = (
-            f"only {format_ranks(views)}",
-            " ".join(["differs", note]) if verdict == "differs" else note,
-        )
-    texts = [views[each[0]]["text"] for each in groups]
-    shown = {}
+    elif verdict == "same" and len(answers.values) == 1 and answers.size > 1:
+        verdict = "not compared"  # no other rank has answered
+    if not is_on_all:
+        if verdict == "differs":
+            note = f"differs {note}"
+        verdict = f"only {format_ranks(views)}"
+
+    texts = [views[ranks[0]]["text"] for ranks in groups]
+    values_by_ranks = {}
     if len(groups) > 1 and all(texts):
-        shown = {format_ranks(each, 6): text for each, text in zip(groups[:_MOST_VALUES], texts)}
-        more = [f"{len(groups) - _MOST_VALUES} more values"] * (len(groups) > _MOST_VALUES)
-        note = "; ".join(filter(None, [note, *more]))
+        for ranks, text in zip(groups[:_MAX_VALUES], texts):
+            values_by_ranks[format_ranks(ranks, _MAX_RANK_RANGES)] = text
+        if len(groups) > _MAX_VALUES:
+            note = _join_notes(note, f"{len(groups) - _MAX_VALUES} more values")
     elif len(groups) > 1:
-        note = "; ".join(
-            filter(None, [note, f"{len(groups)} versions, on ranks {format_rank_groups(groups)}"])
-        )
+        note = _join_notes(note, f"{len(groups)} versions, on ranks {format_rank_groups(groups)}")
+
+    if values_by_ranks:
+        value = ""
+    elif len(groups) == 1 and first["text"]:
+        value = first["text"]
+    elif all(view["about"] == first["about"] for view in views.values()):
+        value = first["about"]
+    else:
+        value = ""
+    types = list(group_ranks(views, lambda view: view["type"]))
     shapes = group_ranks(views, lambda view: None if view["shape"] is None else tuple(view["shape"]))
-    abouts = {view["about"] for view in views.values()}
     sizes = [view["bytes"] for view in views.values() if view["bytes"] is not None]
     return Variable(
         name=name,
-        type=" or ".join(list(group_ranks(views, lambda view: view["type"]))[:3]),
+        type=" or ".join(types[:3]),
         shape=next(iter(shapes)) if len(shapes) == 1 else None,
         device=_devices({device for view in views.values() for device in view["devices"]}),
         bytes=max(sizes, default=None),
         across_ranks=verdict,
-        value=""
-        if shown
-        else (len(groups) == 1 and first["text"]) or (first["about"] if len(abouts) == 1 else ""),
-        values=shown or _shapes(shapes),
+        value=value,
+        values=values_by_ranks or _shapes(shapes),
         note=note,
     )
 
 
 def _shapes(shapes: Mapping[tuple[int, ...] | None, list[int]]) -> dict[str, str]:
-    listed = [(format_ranks(who, 6), f"shape {list(shape or ())}") for shape, who in shapes.items()]
-    return dict(listed[:_MOST_VALUES]) if len(shapes) > 1 and None not in shapes else {}
+    """List the shapes by their ranks, if every rank has one and they differ."""
+    if len(shapes) <= 1 or None in shapes:
+        return {}
+    return {
+        format_ranks(ranks, _MAX_RANK_RANGES): f"shape {list(shape or ())}"
+        for shape, ranks in islice(shapes.items(), _MAX_VALUES)
+    }
 
 
 def _verdict(views: Mapping[int, VariableView]) -> tuple[str, str, list[list[int]]]:
-    """Return the word, a note on it, and the ranks that agree, the largest group first."""
-    unread = next(filter(None, (view["unread"] for view in views.values())), "")
+    """Return the word for `across_ranks`, a note on it, and the groups of ranks that agree."""
     read = {rank: view for rank, view in views.items() if view["digests"] or not view["unread"]}
-    if len(kinds := group_ranks(views, lambda view: view["type"])) > 1 and len(read) < len(views):
-        return "differs", "in type", list(kinds.values())
-    groups = list(group_ranks(read, lambda view: (view["type"], *sorted(view["digests"].items()))).values())
-    if len(groups) > 1:
-        groups.sort(key=len, reverse=True)
-        examples = [read[each[0]]["digests"] for each in groups]
-        names = dict.fromkeys(name for digests in examples for name in digests)
-        parts = [name for name in names if name and len({each.get(name) for each in examples}) > 1]
-        where = ", ".join([*parts[:_MOST_PARTS], *["…"] * (len(parts) > _MOST_PARTS)])
-        return "differs", "in type" if len(kinds) > 1 else where and f"in {where}", groups
+    by_type = group_ranks(views, lambda view: view["type"])
+    if len(by_type) > 1 and len(read) < len(views):
+        return "differs", "in type", list(by_type.values())
+
+    by_content = group_ranks(read, lambda view: (view["type"], *sorted(view["digests"].items())))
+    if len(by_content) > 1:
+        groups = sorted(by_content.values(), key=len, reverse=True)
+        if len(by_type) > 1:
+            return "differs", "in type", groups
+        return "differs", _name_differing_parts([read[ranks[0]]["digests"] for ranks in groups]), groups
+
+    # `shards` has two digests: of which shards the rank holds, and of their values.
     sharded = {rank: view["shards"] for rank, view in views.items() if view["shards"]}
     for holders in group_ranks(sharded, lambda shards: shards[0]).values():
-        if len(copies := group_ranks({rank: sharded[rank][1] for rank in holders}, str)) > 1:
+        copies = group_ranks({rank: sharded[rank][1] for rank in holders}, str)
+        if len(copies) > 1:
             return "differs", "in copies of one shard", list(copies.values())
-    return "sharded" if sharded else "not compared" if unread else "same", unread, [list(views)]
+
+    why_unread = next((view["unread"] for view in views.values() if view["unread"]), "")
+    if sharded:
+        verdict = "sharded"
+    elif why_unread:
+        verdict = "not compared"
+    else:
+        verdict = "same"
+    return verdict, why_unread, [list(views)]
+
+
+def _name_differing_parts(versions: list[dict[str, str]]) -> str:
+    """Return a note such as "in lr, warmup". Each version maps the names of its parts to their digests."""
+    names = dict.fromkeys(name for digests in versions for name in digests if name)
+    parts = [name for name in names if len({digests.get(name) for digests in versions}) > 1]
+    if len(parts) > _MAX_PARTS:
+        parts[_MAX_PARTS:] = ["…"]
+    return f"in {', '.join(parts)}" if parts else ""
 
 
 def _devices(devices: set[str]) -> str:
-    """`cuda` stands for `cuda:0` and `cuda:1`."""
-    kinds = group_ranks(dict(enumerate(listed := sorted(devices))), lambda device: device.partition(":")[0])
-    return ", ".join(kind if len(each) > 1 else listed[each[0]] for kind, each in kinds.items())
+    """List the devices. Several of one type, such as `cuda:0` and `cuda:1`, are shown as `cuda`."""
+    by_type: dict[str, list[str]] = {}
+    for device in sorted(devices):
+        by_type.setdefault(device.partition(":")[0], []).append(device)
+    return ", ".join(kind if len(names) > 1 else names[0] for kind, names in by_type.items())
