@@ -30,7 +30,8 @@ def new_cell(source="", **options):
 
 class Notebook:
     def __init__(self, world, directory):
-        self.world, self.directory = world, directory
+        self.world = world
+        self.directory = directory
         self.ranks = Ranks(Owner(world.loop, threading.current_thread()), EventLog())
         self.coordinator = Coordinator(self.ranks)
         members = [Member("node", 100 + rank.rank, "cpu") for rank in world.ranks]
@@ -52,7 +53,8 @@ class Notebook:
         return cell if self.coordinator.take_over(cell, greetings) else None
 
     async def submit(self, source, **options):
-        await self.coordinator.submit(cell := new_cell(source, **options))
+        cell = new_cell(source, **options)
+        await self.coordinator.submit(cell)
         return cell
 
     async def outcome(self, cell, seconds=120):
@@ -66,13 +68,14 @@ class Notebook:
         self.coordinator.interrupt(cell)
 
     def crash(self):
-        """The kernel goes, with no word to its ranks."""
+        """End the kernel without telling its ranks."""
         self.ranks.transport.close()
 
 
 def simulate(scenario, directory, size=3, seed=0):
     """Run `scenario(notebook)` on new ranks, and fail if anything raised in the background."""
-    loop, errors = VirtualLoop(), []
+    loop = VirtualLoop()
+    errors = []
     loop.set_exception_handler(lambda _, context: errors.append(context))
 
     async def main():
@@ -81,7 +84,8 @@ def simulate(scenario, directory, size=3, seed=0):
         try:
             return await scenario(notebook)
         finally:
-            for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
 

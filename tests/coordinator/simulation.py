@@ -3,7 +3,7 @@
 Requests and events go through the real encoding, with seeded delays, in order for each rank. The ranks share
 one process group, which behaves as gloo's does, and one model, whose weights are a number.
 
-A cell is Python that may await `sleep(s)`, `block(s)` (deaf to Stop), `hold_gil(s)` (deaf to all),
+A cell is Python that may await `sleep(s)`, `block(s)` (ignores Stop), `hold_gil(s)` (answers no request),
 `all_reduce()` and `input(text)`, and call `step()`, `print(text)` and `die()`.
 """
 
@@ -20,6 +20,7 @@ from ezpz_nb.protocol.collective_counts import NEW_GROUP
 from ezpz_nb.protocol.errors import EzpzError
 
 GROUP = "0@0"
+STALLED_SECONDS = 3.5
 
 
 def part_view(**fields):
@@ -34,7 +35,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def __init__(self):
         self.clock = 0.0
-        super().__init__(selector := selectors.SelectSelector())
+        selector = selectors.SelectSelector()
+        super().__init__(selector)
         selector.select = self._skip
 
     def time(self):
@@ -63,7 +65,9 @@ class Lane:
     """Runs callbacks after random delays, in the order in which they were given."""
 
     def __init__(self, world):
-        self.world, self.last, self.blocked_until = world, 0.0, 0.0
+        self.world = world
+        self.last = 0.0  # when the latest callback is due
+        self.blocked_until = 0.0
 
     def put(self, callback, *arguments):
         loop = self.world.loop
@@ -73,18 +77,26 @@ class Lane:
 
 class Rank:
     def __init__(self, world, rank):
-        self.world, self.rank = world, rank
-        self.down, self.up, self.jobs = Lane(world), Lane(world), deque()
-        self.alive, self.busy, self.closed, self.interrupted, self.unrepaired = (
-            True,
-            False,
-            False,
-            False,
-            False,
-        )
-        self.cell = self.ran = self.trained_in = self.weights = self.steps = 0
-        self.begun, self.call, self.answers = [], "", {}
-        self.finished, self.task = events.Finished(0), None
+        self.world = world
+        self.rank = rank
+        self.requests_lane = Lane(world)
+        self.events_lane = Lane(world)
+        self.jobs = deque()  # requests that wait for the end of the cell
+        self.alive = True
+        self.busy = False
+        self.closed = False  # whether its process group has been closed
+        self.interrupted = False
+        self.unrepaired = False
+        self.cell = 0  # the latest that it has heard of
+        self.ran = 0  # the latest that it was asked to run
+        self.trained_in = 0
+        self.weights = 0
+        self.steps = 0
+        self.begun = []  # for each collective that it has begun, the cell
+        self.call = ""
+        self.answers = {}
+        self.finished = events.Finished(0)
+        self.task = None
         self.names = {
             name: getattr(self, name)
             for name in ("rank", "sleep", "block", "hold_gil", "all_reduce", "input", "step", "print", "die")
@@ -92,19 +104,17 @@ class Rank:
         quick = [
             requests.Hello.handled_by(self.greet),
             requests.SendVitals.handled_by(lambda _: self.send(events.Vitals(10**8, 0, False))),
-            requests.Stack.handled_by(lambda _: [self.call] * bool(self.call)),
+            requests.Stack.handled_by(lambda _: [self.call] if self.call else []),
             requests.BeginMetrics.handled_by(lambda r: setattr(self, "cell", r.cell)),
             requests.Run.handled_by(self.accept),
-            requests.Interrupt.handled_by(
-                lambda r: setattr(self, "interrupted", self.interrupted or r.cell == self.ran)
-            ),
+            requests.Interrupt.handled_by(self.interrupt),
             requests.Answer.handled_by(lambda r: self.answers.update({r.key: r.text})),
             requests.RepeatEnd.handled_by(lambda _: None if self.busy else self.send(self.finished)),
             requests.Resume.handled_by(self.resume),
             requests.Shown.handled_by(lambda _: None),
             requests.CollectMetrics.handled_by(lambda _: None),
             requests.Probe.handled_by(self.probe),
-            requests.CloseGroups.handled_by(lambda _: vars(self).update(closed=True, unrepaired=True)),
+            requests.CloseGroups.handled_by(self.close_groups),
             requests.Release.handled_by(lambda _: None),
             requests.NoteCell.handled_by(lambda _: None),
             requests.Abandon.handled_by(lambda _: None),
@@ -128,28 +138,45 @@ class Rank:
         if self.busy and message["operation"] in self.when_idle:
             self.jobs.append(message)
         elif self.alive:
-            self.up.blocked_until = self.world.loop.time() + self.world.slow.get(message["operation"], 0)
+            self.events_lane.blocked_until = self.world.loop.time() + self.world.slow.get(
+                message["operation"], 0
+            )
             if reply := requests.answer(self.rank, self.handlers, message):
-                self.up.put(self.world.arrive, reply)
-            self.world.stir()
+                self.events_lane.put(self.world.arrive, reply)
+            self.world.wake_sleepers()
 
     def send(self, event):
         if self.alive:
-            self.up.put(self.world.arrive, events.encode(self.rank, [event]))
+            self.events_lane.put(self.world.arrive, events.encode(self.rank, [event]))
+
+    def interrupt(self, request):
+        if request.cell == self.ran:
+            self.interrupted = True
+
+    def close_groups(self, _):
+        self.closed = True
+        self.unrepaired = True
 
     def greet(self, _):
         return {
-            **{
-                "version": events.VERSION,
-                "host": "node",
-                "pid": 100 + self.rank,
-                "device": "cpu",
-                "torch": "2",
-            },
-            **{"backend": "gloo", "memory": [0, 0], "output": "", "recovers": True, "limits": []},
-            **{"cell": self.cell, "ran": self.ran, "busy": self.busy},
-            **{"failed": bool(self.finished.failure), "unrepaired": self.unrepaired},
-            **{"unseen": False, "timeout": None, "elapsed": 0},
+            "version": events.VERSION,
+            "host": "node",
+            "pid": 100 + self.rank,
+            "device": "cpu",
+            "torch": "2",
+            "backend": "gloo",
+            "memory": [0, 0],
+            "output": "",
+            "recovers": True,
+            "limits": [],
+            "cell": self.cell,
+            "ran": self.ran,
+            "busy": self.busy,
+            "failed": bool(self.finished.failure),
+            "unrepaired": self.unrepaired,
+            "unseen": False,
+            "timeout": None,
+            "elapsed": 0,
         }
 
     def resume(self, _):
@@ -158,8 +185,10 @@ class Rank:
             self.send(self.finished)
 
     def probe(self, _):
-        counts = {NEW_GROUP: 1, GROUP: len(self.begun)}
-        fixed = {
+        return {
+            "counts": {NEW_GROUP: 1, GROUP: len(self.begun)},
+            "call": self.call,
+            "refusal": self.world.refusal,
             "where": "line 1",
             "traffic": 0,
             "at_rest": 0.0 if self.rank < 2 else None,
@@ -167,12 +196,12 @@ class Rank:
             "unsettled": False,
             "updating": False,
         }
-        return {"counts": counts, "call": self.call, "refusal": self.world.refusal, **fixed}
 
     def rebuild(self, _):
         if any(peer.call == "all_reduce" for peer in self.world.ranks):
             raise EzpzError("a group was rebuilt while a rank was in it")
-        self.closed, self.begun = False, []
+        self.closed = False
+        self.begun = []
 
     def survey(self, request):
         view = part_view(team=f"0-{len(self.world.ranks) - 1}", updates=self.steps, changed=bool(self.steps))
@@ -189,49 +218,59 @@ class Rank:
 
     def resync(self, request):
         source = self.world.ranks[request.source]
-        self.weights, self.steps = source.weights, source.steps
+        self.weights = source.weights
+        self.steps = source.steps
 
     def accept(self, request):
         assert not self.busy, "a cell was sent to a rank that is still in another"
         self.cell = self.ran = request.cell
-        self.busy, self.interrupted = True, False
+        self.busy = True
+        self.interrupted = False
         if not request.awaits_repair:
-            self.steps, self.trained_in = 0, request.cell
+            self.steps = 0
+            self.trained_in = request.cell
         self.task = self.world.loop.create_task(self.run(request))
 
     async def run(self, request):
-        failure, before = None, len(self.begun)
+        failure = None
+        before = len(self.begun)
         try:
             await eval(compiled(request.source), self.names)
         except (Exception, Stop) as error:
             kind = {Stop: "interrupt", ConnectionClosed: "communication"}.get(type(error), "error")
             name = "KeyboardInterrupt" if kind == "interrupt" else type(error).__name__
             failure = events.Failure(kind, name, str(error), "line 1")
-            self.send(events.Raised(request.cell, f"{name}: {error}" * (kind == "error")))
+            self.send(events.Raised(request.cell, f"{name}: {error}" if kind == "error" else ""))
             await asyncio.sleep(self.world.delay())
         self.finished = events.Finished(
             request.cell, failure, active=bool(self.steps) or len(self.begun) > before
         )
-        self.busy, self.unrepaired = False, self.unrepaired or bool(failure)
+        self.busy = False
+        if failure:
+            self.unrepaired = True
         self.send(self.finished)
         while self.jobs:
             self.receive(self.jobs.popleft())
 
     async def wait(self, condition, call="", seconds=10**4):
-        self.call, loop = call, self.world.loop
-        deadline = loop.time() + seconds
-        timers = [loop.call_at(deadline, self.world.stir)]
-        timers += [loop.call_later(3.5, self.send, events.Vitals(0, 0, True))] if call else []
+        self.call = call
+        loop = self.world.loop
+        began = loop.time()
+        deadline = began + seconds
+        timers = [loop.call_at(deadline, self.world.wake_sleepers)]
+        if call:
+            timers.append(loop.call_later(STALLED_SECONDS, self.send, events.Vitals(0, 0, stalled=True)))
         try:
             while not condition() and loop.time() < deadline - 1e-6:
-                self.world.sleepers.append(future := loop.create_future())
+                future = loop.create_future()
+                self.world.sleepers.append(future)
                 await future
         finally:
             self.call = ""
             for timer in timers:
                 timer.cancel()
-            if call and loop.time() > deadline - seconds + 3.5:
-                self.send(events.Vitals(0, 0, False))
+            if call and loop.time() > began + STALLED_SECONDS:
+                self.send(events.Vitals(0, 0, stalled=False))
 
     def check(self):
         if self.interrupted:
@@ -247,15 +286,16 @@ class Rank:
         self.check()
 
     async def hold_gil(self, seconds):
-        self.down.blocked_until = self.world.loop.time() + seconds
+        self.requests_lane.blocked_until = self.world.loop.time() + seconds
         await self.wait(lambda: False, seconds=seconds)
         self.check()
 
     async def all_reduce(self):
         self.check()
-        peers, place = self.world.ranks, len(self.begun)
+        peers = self.world.ranks
+        place = len(self.begun)
         self.begun.append(self.ran)
-        self.world.stir()
+        self.world.wake_sleepers()
 
         def broken():
             return any(peer.closed or (not peer.alive and self.world.sockets_close) for peer in peers)
@@ -268,13 +308,15 @@ class Rank:
         self.check()
 
     async def input(self, text):
-        self.send(events.Prompt(self.ran, key := f"{self.ran}:{text}", "input", text))
+        key = f"{self.ran}:{text}"
+        self.send(events.Prompt(self.ran, key, "input", text))
         await self.wait(lambda: self.interrupted or key in self.answers)
         self.check()
         return self.answers[key]
 
     def step(self):
-        self.weights, self.steps = self.weights + 1, self.steps + 1
+        self.weights += 1
+        self.steps += 1
 
     def print(self, text):
         self.send(events.Text(self.ran, "stdout", f"{text}\n"))
@@ -284,7 +326,7 @@ class Rank:
             self.alive = False
             if self.task:
                 self.task.cancel()
-            self.world.stir()
+            self.world.wake_sleepers()
             # The news comes through the launcher's log, and may overtake the rank's last events.
             self.world.loop.call_later(20 * self.world.delay(), self.world.announce, self.rank, cause)
 
@@ -293,17 +335,23 @@ class World:
     """The ranks. They outlive a kernel, and each kernel reaches them through a Transport of its own."""
 
     def __init__(self, loop, size, seed=0, longest_delay=0.03):
-        self.loop, self.random, self.longest_delay = loop, random.Random(seed), longest_delay
+        self.loop = loop
+        self.random = random.Random(seed)
+        self.longest_delay = longest_delay
         self.sockets_close = self.random.random() < 0.5  # they do not when a host vanishes
         self.refusal = ""  # why groups cannot be closed
         self.slow = {}  # seconds, by operation
-        self.deliver, self.deaths, self.sleepers, self.heard, self.mismatches = None, {}, [], [], []
+        self.deliver = None
+        self.deaths = {}  # causes, by rank
+        self.sleepers = []
+        self.heard = []  # every request, as its rank and operation
+        self.mismatches = []  # the collectives that ranks entered from different cells
         self.ranks = [Rank(self, rank) for rank in range(size)]
 
     def delay(self):
         return self.longest_delay * self.random.random() ** 4
 
-    def stir(self):
+    def wake_sleepers(self):
         sleepers, self.sleepers = self.sleepers, []
         for future in sleepers:
             if not future.done():
@@ -323,7 +371,9 @@ class InProcessTransport:
     address = None
 
     def __init__(self, world, directory):
-        self.world, self.directory, self.open = world, directory, True
+        self.world = world
+        self.directory = directory
+        self.open = True
 
     def listen(self, deliver):
         self.world.deliver = deliver
@@ -331,8 +381,11 @@ class InProcessTransport:
             self.world.announce(rank, cause)
 
     def send(self, ranks, message):
-        for rank in [self.world.ranks[rank] for rank in ranks if self.open]:
-            rank.down.put(rank.receive, json.loads(json.dumps(message)))
+        if not self.open:
+            return
+        for number in ranks:
+            rank = self.world.ranks[number]
+            rank.requests_lane.put(rank.receive, json.loads(json.dumps(message)))
 
     def job_end(self):
         return None
@@ -351,4 +404,5 @@ class InProcessTransport:
             self.world.loop.call_soon_threadsafe(rank.die)
 
     def close(self):
-        self.open, self.world.deliver = False, None
+        self.open = False
+        self.world.deliver = None

@@ -22,7 +22,8 @@ async def leave_rank_1_stuck(notebook):
     await asyncio.sleep(2)
     assert "Stop again" in cell.output.text
     notebook.stop(cell)
-    assert "cannot be freed: rank 1" in str(await notebook.outcome(cell))
+    error = await notebook.outcome(cell)
+    assert isinstance(error, CellInterrupted) and "cannot be freed: rank 1" in str(error)
     assert notebook.states == ["idle", "stuck", "idle"]
 
 
@@ -33,7 +34,8 @@ async def test_a_repair_that_was_put_off_survives_a_stop_during_it(notebook):
         await notebook.submit("pass")
     await asyncio.sleep(20)
     notebook.world.slow["rebuild_groups"] = 5
-    submitted = asyncio.ensure_future(notebook.coordinator.submit(cell := new_cell("print('ran')")))
+    cell = new_cell("print('ran')")
+    submitted = asyncio.ensure_future(notebook.coordinator.submit(cell))
     await asyncio.sleep(2)
     assert notebook.state.repairing and notebook.state.damage
     notebook.stop(cell)
@@ -91,7 +93,7 @@ async def test_a_rank_that_is_silent_at_attach_is_stuck_until_it_ends_its_cell(n
 @simulated
 async def test_a_repair_that_fails_or_hangs_says_what_is_lost(notebook, seconds, cause):
     notebook.world.slow["rebuild_groups"] = seconds
-    notebook.world.ranks[1].handlers["rebuild_groups"] = lambda _: seconds or 1 / 0
+    notebook.world.ranks[1].handlers["rebuild_groups"] = lambda _: None if seconds else 1 / 0
     error = str(await notebook.run("1 / rank; await all_reduce()"))
     assert f"The repair failed. {cause}" in error and "Variables are intact" in error
     assert notebook.state.status().state == "broken" and cause in notebook.ranks.log.text()
@@ -126,15 +128,17 @@ async def test_a_slow_rank_is_explained_and_left_alone(notebook):
 @simulated
 async def test_with_a_backend_that_cannot_abort_the_prompt_comes_back(notebook):
     notebook.world.refusal = "no abort here"
-    error = str(await notebook.run("1 / (2 - rank) if rank else 0; await all_reduce()"))
+    error = str(await notebook.run("if rank == 2: 1 / 0\nawait all_reduce()"))
     assert "cannot be freed: ranks 0-1" in error and "no abort here" in error
+    assert notebook.states == ["stuck", "stuck", "idle"]
     assert (0, "close_groups") not in notebook.world.heard
 
 
 @simulated
-async def test_a_time_out_gives_up_on_a_deaf_rank_with_no_second_stop(notebook):
-    error = str(await notebook.run("if rank == 2: await hold_gil(600)", timeout=5))
-    assert "Stopped by --timeout after 5 s" in error and "rank 2: no answer; compiled code" in error
+async def test_a_time_out_gives_up_on_a_silent_rank_with_no_second_stop(notebook):
+    error = await notebook.run("if rank == 2: await hold_gil(600)", timeout=5)
+    assert isinstance(error, CellInterrupted) and notebook.states == ["idle", "idle", "stuck"]
+    assert "Stopped by --timeout after 5 s" in str(error) and "rank 2: no answer; compiled code" in str(error)
 
 
 @simulated
@@ -155,15 +159,13 @@ async def test_all_ranks_get_the_answer_to_one_question(notebook):
     await asyncio.sleep(0.5)
     notebook.coordinator.answer(cell, cell.prompts.get_nowait().key, "Ada")
     assert "Ada" in (await notebook.outcome(cell)).text
-    assert cell.prompts.get_nowait() is None and all(
-        rank.answers == {"1:name? ": "Ada"} for rank in notebook.world.ranks
-    )
+    assert cell.prompts.get_nowait() is None
+    assert all(rank.answers == {"1:name? ": "Ada"} for rank in notebook.world.ranks)
 
 
 @simulated
 async def test_the_end_of_the_job_is_named_in_place_of_each_death(notebook):
     notebook.ranks.transport.job_ending = lambda deaths: "Slurm job 7 was cancelled"
     error = await notebook.run("die()")
-    assert isinstance(error, RankDied) and str(error).startswith(
-        "Slurm job 7 was cancelled, and its ranks with it."
-    )
+    assert isinstance(error, RankDied)
+    assert str(error).startswith("Slurm job 7 was cancelled, and its ranks with it.")

@@ -33,23 +33,25 @@ def plan_faults(world, kinds):
         faults = {
             "error": boom,
             "blocked": lambda rank=rank: rank.block(choose([0.3, 1.2, 3])),
-            "deaf": lambda rank=rank: rank.hold_gil(choose([0.3, 1.2, 3])),
+            "holds the GIL": lambda rank=rank: rank.hold_gil(choose([0.3, 1.2, 3])),
         }
         rank.names.update(last_turn=choose(range(3)), fault=faults[kind])
 
 
 async def one_ordering(notebook):
     world, chance = notebook.world, notebook.world.random
-    in_code = [kind for kind in ("error", "error", "blocked", "deaf") if chance.random() < 0.25]
+    in_code = [kind for kind in ("error", "error", "blocked", "holds the GIL") if chance.random() < 0.25]
     from_outside = [kind for kind in ("stop", "stop", "death", "attach") if chance.random() < 0.3]
     chance.shuffle(from_outside)
     plan_faults(world, in_code)
-    cell, stopped = await notebook.submit(CELL), False
+    cell = await notebook.submit(CELL)
+    stopped = False
 
     for kind in from_outside:
         await asyncio.sleep(chance.choice([0.01, 0.3, 1]) * chance.random())
         if kind == "stop":
-            stopped = stopped or bool(cell and not cell.outcome)
+            if cell and not cell.outcome:
+                stopped = True
             notebook.stop(cell)
         elif kind == "death":
             chance.choice(world.ranks).die()
@@ -57,12 +59,16 @@ async def one_ordering(notebook):
             notebook.crash()
             await asyncio.sleep(chance.random())
             notebook = Notebook(world, notebook.directory)
-            cell, stopped = await notebook.attach(), False
+            cell = await notebook.attach()
+            stopped = False
         state = notebook.state
-        assert not state.running & {*state.stuck, *state.dead} and not state.stuck.keys() & state.dead.keys()
+        assert state.running.isdisjoint([*state.stuck, *state.dead])
+        assert state.stuck.keys().isdisjoint(state.dead)
 
-    outcome = cell and await notebook.outcome(cell, seconds=15)
-    assert outcome or not cell, "the cell never ended"
+    outcome = None
+    if cell:  # after an attach there may be none to follow
+        outcome = await notebook.outcome(cell, seconds=15)
+        assert outcome, "the cell never ended"
     failures = {
         rank.rank: rank.finished.failure for rank in world.ranks if rank.alive and rank.finished.failure
     }
@@ -76,12 +82,11 @@ async def one_ordering(notebook):
     elif outcome:
         assert type(outcome) is CellError, outcome
         errors = [rank for rank, failure in failures.items() if failure.kind == "error"]
-        assert (
-            outcome.ename == "ValueError"
-            if errors
-            else "attach" in from_outside or world.deaths or not all(rank.alive for rank in world.ranks)
-        )
-    if "attach" not in from_outside and not from_outside + in_code:
+        if errors:
+            assert outcome.ename == "ValueError"
+        else:
+            assert "attach" in from_outside or world.deaths or not all(rank.alive for rank in world.ranks)
+    if not from_outside and not in_code:
         assert isinstance(outcome, CellResult)
 
     await asyncio.sleep(7)  # every blocked call returns, and every death is known
@@ -92,10 +97,11 @@ async def one_ordering(notebook):
     else:
         assert notebook.states == ["idle"] * len(alive)
         assert isinstance(await notebook.run("await all_reduce()"), CellResult)
-        assert len({rank.weights for rank in world.ranks}) == 1, "replicas differ, with no word"
+        assert len({rank.weights for rank in world.ranks}) == 1, "replicas differ, and nothing was said"
         assert notebook.state.status().state == "idle" and not notebook.state.damage
     assert not world.mismatches
-    assert "Traceback" not in (log := notebook.ranks.log.text()) and "AssertionError" not in log
+    log = notebook.ranks.log.text()
+    assert "Traceback" not in log and "AssertionError" not in log
     return type(outcome).__name__
 
 

@@ -30,8 +30,9 @@ class FromTheFuture(requests.Request):
 )
 @simulated
 async def test_an_unknown_or_failing_request_gets_an_error(notebook, handler, complaint):
-    for rank in notebook.world.ranks if handler else ():
-        rank.handlers.update([FromTheFuture.handled_by(handler)])
+    if handler:
+        for rank in notebook.world.ranks:
+            rank.handlers.update([FromTheFuture.handled_by(handler)])
     with pytest.raises(EzpzError, match=complaint):
         await notebook.ranks.call(range(3), FromTheFuture(), 60)
 
@@ -114,7 +115,7 @@ def test_a_kept_log_passes_from_kernel_to_caretaker_and_back_with_each_event_onc
     kernel, caretaker = EventLog(), EventLog()
     kernel.keep_in(tmp_path)
     kernel.add("fault", "first \ud800")
-    # It is written unasked, since a kernel that is killed runs no exit handler.
+    # It is written at once, since a kernel that is killed runs no exit handler.
     eventually(lambda: "first" in (tmp_path / "events.json").read_text())
     kernel.keep_in(None)
     caretaker.inherit(tmp_path)
@@ -126,19 +127,25 @@ def test_a_kept_log_passes_from_kernel_to_caretaker_and_back_with_each_event_onc
         assert sorted(line.split()[3] for line in log.text().splitlines()) == ["first", "second", "third"]
 
 
+def inherited_log(folder):
+    log = EventLog()
+    log.inherit(folder)
+    return log
+
+
 def test_a_kept_log_stays_bounded_and_a_bad_folder_costs_only_the_copy(tmp_path):
     for number in range(4):
-        (log := EventLog()).inherit(tmp_path)
+        log = inherited_log(tmp_path)
         for _ in range(MAX_ENTRIES):
             log.add("fault", f"{'.' * 1000} kernel {number}")
         log.keep_in(tmp_path)
-    (log := EventLog()).inherit(tmp_path)
+    log = inherited_log(tmp_path)
     first, *_, last = log.text().splitlines()
     assert first == "(older events are left out)" and last.endswith("kernel 3")
     assert len(log.text()) < EARLIER_CHARACTERS + 100
 
     (tmp_path / "events.json").write_text("{")
-    (log := EventLog()).inherit(tmp_path)
+    log = inherited_log(tmp_path)
     log.add("cluster", "attached")
     log.keep_in(tmp_path / "missing")
     assert log.text().split()[2:] == ["cluster", "attached"]

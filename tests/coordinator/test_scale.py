@@ -54,10 +54,13 @@ async def test_one_replica_sends_the_details_for_all(notebook):
 @pytest.mark.parametrize("fate", ["dies", "freezes"])
 @simulated
 async def test_the_next_replica_steps_in(notebook, fate):
-    asked, first = describe_as(notebook, "aaa"), notebook.world.ranks[0]
+    asked = describe_as(notebook, "aaa")
+    first = notebook.world.ranks[0]
 
     def fail(_):
-        first.up.blocked_until = first.down.blocked_until = notebook.world.loop.time() + 1000
+        first.events_lane.blocked_until = first.requests_lane.blocked_until = (
+            notebook.world.loop.time() + 1000
+        )
         if fate == "dies":
             first.die()
 
@@ -69,19 +72,20 @@ async def test_the_next_replica_steps_in(notebook, fate):
 
 @simulated
 async def test_ranks_whose_replies_are_queued_are_not_left_out(notebook):
-    """The kernel takes 5 s for each reply, and their signs of life are behind those."""
+    """The kernel takes 5 s for each reply, and the answers to its pings are queued behind those."""
     for rank in notebook.world.ranks:
         rank.handlers.update([requests.ListVariables.handled_by(lambda _: {})])
         rank.handlers.update([requests.SendProgress.handled_by(lambda _: {})])
     notebook.world.slow["send_progress"] = 100
     for rank in notebook.world.ranks:
-        rank.up.last = notebook.world.loop.time() + 5 * (rank.rank + 1)
+        rank.events_lane.last = notebook.world.loop.time() + 5 * (rank.rank + 1)
     replies = await asking._look(notebook.ranks, requests.ListVariables("job", True, []))
     assert sorted(replies.values) == [0, 1, 2]
 
 
 def test_ranks_that_fail_in_waves_do_not_flood_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(running, "_NOTICES_A_SECOND", running._NOTICES_A_SECOND / 16)  # 64 stand for 1,024
+    # At a sixteenth of the rate, 64 ranks stand for 1,024.
+    monkeypatch.setattr(running, "_ABANDON_REQUESTS_PER_SECOND", running._ABANDON_REQUESTS_PER_SECOND / 16)
 
     async def scenario(notebook):
         await notebook.run("await sleep(rank / 64); 1 / 0")

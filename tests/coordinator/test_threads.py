@@ -26,7 +26,8 @@ def cluster(monkeypatch, tmp_path):
         return SimpleNamespace(summary=lambda: "2 ranks", notes=()), greetings
 
     monkeypatch.setattr(starting, "start", start)
-    with (cluster := NotebookCluster()):
+    cluster = NotebookCluster()
+    with cluster:
         yield cluster
 
 
@@ -46,7 +47,8 @@ def test_stop_at_any_line_of_a_submission_leaves_the_cluster_usable(cluster):
     def stop_at(line):
         def trace(frame, event, _):
             nonlocal line
-            line -= event == "line" and "/ezpz_nb/" in frame.f_code.co_filename
+            if event == "line" and "/ezpz_nb/" in frame.f_code.co_filename:
+                line -= 1
             if line < 0:
                 raise KeyboardInterrupt
             return trace
@@ -73,7 +75,7 @@ def test_two_stops_give_the_prompt_back_from_a_slow_repair_which_goes_on(cluster
     cluster.world.slow["survey"] = 1.5
     press_stop_when(lambda: (0, "survey") in cluster.world.heard, cluster.stopped_at)
     with pytest.raises(CellInterrupted, match="still recovering"):
-        cluster.run("rank or step(); 1 / 0")
+        cluster.run("if rank == 0: step()\n1 / 0")
     with pytest.raises(CellError, match="copied from rank 0 to rank 1"):
         cluster.wait()
     assert cluster.wait() is None and cluster.status().state == "idle"
@@ -89,7 +91,8 @@ def test_cells_and_a_panel_that_restarts_the_cluster_never_meet_halfway(cluster,
             seen.add(cluster.status().state)
             cluster.restart_with(None)
 
-    (panel := threading.Thread(target=restart)).start()
+    panel = threading.Thread(target=restart)
+    panel.start()
     while panel.is_alive():
         try:
             assert cluster.run("print(1)").text == "[0-1] 1\n"

@@ -27,10 +27,11 @@ def watched(work, **namespace):
             results.append(work())
 
     alarm = search(execute, namespace, lambda: False)
-    return results[-1], alarm and str(alarm)
+    return results[-1], str(alarm) if alarm else None
 
 
 def found(work, **namespace):
+    """Return the alarm of work that must not run to its end."""
     result, alarm = watched(work, **namespace)
     assert result is None
     return alarm
@@ -85,7 +86,7 @@ def ctc():
 LOWEST = torch.finfo(torch.float32).min
 EARLIER_MASK = torch.zeros(5, 5).masked_fill(causal(5), -INF)
 EARLIER_GAPS = torch.tensor([1.0, math.nan])
-MEANT = {
+INTENDED = {
     "masked_fill": lambda: attend(lambda s: s.masked_fill(causal(5), -INF)),
     "in place": lambda: attend(lambda s: s.masked_fill_(causal(5), -INF).mul_(2)),
     "where": lambda: attend(lambda s: torch.where(causal(5), torch.tensor(-INF), s)),
@@ -112,8 +113,8 @@ MEANT = {
 }
 
 
-@pytest.mark.parametrize("work", MEANT.values(), ids=MEANT)
-def test_what_is_meant_is_no_alarm_and_nothing_is_changed(work):
+@pytest.mark.parametrize("work", INTENDED.values(), ids=INTENDED)
+def test_what_is_intended_is_no_alarm_and_nothing_is_changed(work):
     torch.manual_seed(0)
     result, alarm = watched(work)
     torch.manual_seed(0)
@@ -156,14 +157,14 @@ def test_an_alarm_names_its_cause(words):
 @pytest.mark.parametrize("x, phase", [(-1.0, "forward"), (0.0, "backward")])
 def test_the_module_and_the_line_are_those_of_the_forward_pass(x, phase):
     model = nn.Sequential(
-        nn.Identity(), nn.Sequential(nn.ReLU() if not x else nn.Identity(), Root()), nn.Tanh()
+        nn.Identity(), nn.Sequential(nn.ReLU() if x == 0 else nn.Identity(), Root()), nn.Tanh()
     )
     text = found(lambda: model(leaf(x)).sum().backward(), inner=model[1], net=model)
     assert f"in the {phase} pass" in text and "module: net.1.1 (Root)" in text
     assert "in forward: return x.sqrt()" in text
 
 
-def test_a_weight_that_was_spoilt_before_is_named():
+def test_a_weight_that_was_not_finite_before_is_named():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model[1].weight.data[0, 0] = math.nan
     text = found(lambda: model(torch.ones(1, 2)), model=model)
@@ -172,7 +173,12 @@ def test_a_weight_that_was_spoilt_before_is_named():
 
 def test_compiled_code_is_searched_and_is_compiled_afterwards():
     graphs = []
-    compiled = torch.compile(lambda x: x.log() + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda x: x.log() + 1, backend=backend)
     assert found(lambda: compiled(-torch.ones(1))).startswith("log gave NaN")
     assert compiled(torch.ones(1)) == 1 and graphs
 
@@ -197,7 +203,7 @@ def test_a_scalers_overflow_is_no_alarm():
 
 
 @needs_a_scaler
-def test_a_scaler_excuses_neither_the_forward_pass_nor_what_no_scale_can_mend():
+def test_a_scaler_excuses_neither_the_forward_pass_nor_what_no_scale_can_cure():
     scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
     assert found(lambda: scaled_steps(scaler, leaf(-1.0), torch.log, 1)).startswith("log gave NaN")
     assert "SqrtBackward0" in found(lambda: scaled_steps(scaler, leaf(0.0), torch.sqrt, 5))

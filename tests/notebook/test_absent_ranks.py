@@ -63,7 +63,7 @@ def test_stop_in_a_transfer_changes_nothing(nb, tmp_path, magic, kind):
 
 def test_a_stopped_push_leaves_no_traceback_for_a_later_cell(nb, tmp_path):
     nb.run(f"{SLOW.format(str(tmp_path))}\nitem = 1")
-    # Keeps the ranks from fetching until the notebook has given up.
+    # Stops the ranks from fetching until the notebook has given up.
     slow_fill = "Receiver.fill = lambda *arguments: linger() or fill(*arguments)"
     on_ranks(
         nb,

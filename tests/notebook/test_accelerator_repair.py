@@ -48,8 +48,10 @@ class Group:
     bound_device_id = None
 
     def __init__(self, backend):
-        self.backend, self.types = backend, []
-        self.rank, self.size = lambda: 0, lambda: 2
+        self.backend = backend
+        self.types = []
+        self.rank = lambda: 0
+        self.size = lambda: 2
         self._set_group_name = self._set_group_desc = lambda _: None
 
     def _get_backend(self, device):
@@ -88,7 +90,8 @@ def test_a_group_gets_new_backends_until_torch_has_no_room_for_more(kind, monkey
         c10d.renew(group, store, checked=False)
         tracking._warn_of_limits([group])
         warning = capsys.readouterr().err
-        assert (f"still allows: {249 - done}." in warning and "restart" in warning) == (done >= 224)
+        has_warned = f"still allows: {249 - done}." in warning and "restart" in warning
+        assert has_warned == (done >= 224)
     assert len(set(group.types)) == 249 and type(group.backend) is kind
     assert vars(group.backend.options) == {"_timeout": timedelta(days=7), "group_name": "3"}
     with pytest.raises(EzpzError, match="no more repairs"):
@@ -135,7 +138,7 @@ def test_no_step_follows_an_aborted_collective(card):
 def unblock_from(counts, unsettled, running, stopping=False):
     """What the kernel tells ranks whose probes never change, and after how many seconds."""
     told, now = {}, 0.0
-    snapshot = {
+    probes = {
         rank: {
             "counts": own,
             "refusal": "",
@@ -149,7 +152,7 @@ def unblock_from(counts, unsettled, running, stopping=False):
         for rank, own in enumerate(counts)
     }
     ranks = SimpleNamespace(
-        ask=lambda *_: SimpleNamespace(waiting=(), values=snapshot),
+        ask=lambda *_: SimpleNamespace(waiting=(), values=probes),
         tell=lambda ranks, request: told.update({request.operation: (set(ranks), *vars(request).values())}),
         state=ClusterState(size=len(counts)),
         log=EventLog(),
@@ -177,7 +180,12 @@ def test_devices_that_are_in_step_get_time_to_finish():
 
 def test_only_the_main_thread_asks_the_allocator(monkeypatch):
     asked = []
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: asked.append(device) or 5)
+
+    def memory_allocated(device):
+        asked.append(device)
+        return 5
+
+    monkeypatch.setattr(torch.cuda, "memory_allocated", memory_allocated)
     monkeypatch.setattr(Monitor, "_watch", lambda _: None)
     monitor = Monitor(None, None, None, torch.device("cuda"), 2)
     assert monitor.memory()[1] == 0 and not asked

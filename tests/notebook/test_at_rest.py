@@ -15,7 +15,7 @@ IDLE |= dict.fromkeys(("updating", "asynchronous", "unsettled"), False)
 
 
 def seconds_until_closed(changing):
-    """Rank 0 waits for rank 1, which has left the cell. `changing` gives its probe's news at a time."""
+    """Rank 0 waits for rank 1, which has left the cell. `changing(now)` gives fields of rank 0's probe."""
     told = []
 
     def ask(*_):

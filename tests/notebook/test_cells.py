@@ -137,11 +137,11 @@ finally: del sys.stderr.write
 outer.leave = False; outer.close()"""
     cell = on_ranks(nb, code, "--ranks 0")
     looks = [message["content"].get("data", {}).get("text/plain") for message in cell.messages]
-    assert all(look.startswith("[0] outer") for look in filter(None, looks)), looks
+    assert all(look.startswith("[0] outer") for look in looks if look), looks
     assert cell.text == ""
 
 
-def test_rich_gives_one_block_and_keeps_what_is_printed(nb):
+def test_rich_gives_one_block_and_shows_what_is_printed(nb):
     pytest.importorskip("rich")
     code = """import rich.console, rich.progress
 console = rich.console.Console(force_terminal=True); dist.barrier()
@@ -177,7 +177,7 @@ def test_a_heading_may_stand_above_the_magic_and_counts_as_lines(nb, heading):
         nb.run("%ezpz_auto off")
 
 
-def test_a_flood_is_capped_and_kept_whole_in_a_file(nb):
+def test_a_flood_is_capped_and_stored_whole_in_a_file(nb):
     cell = on_ranks(nb, "for i in range(50_000): print('line', i)\nprint('the end')")
     assert len(cell.text) < 100_000 and len(cell.messages) < 200
     assert cell.text.startswith("[0-1] line 0\n") and cell.text.endswith("[0-1] the end\n")
@@ -211,7 +211,7 @@ def test_different_errors_are_each_told(nb):
         ("raise ValueError('\\ud800')", "ValueError"),
     ],
 )
-def test_every_kind_of_failure_fails_the_cell_and_keeps_the_rank(nb, code, shown):
+def test_every_kind_of_failure_fails_the_cell_and_leaves_the_rank_alive(nb, code, shown):
     on_ranks(nb, "kept = 1")
     assert shown in fails_on_ranks(nb, code).error
     assert by_rank(nb, "kept") == [1, 1]

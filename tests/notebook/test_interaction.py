@@ -91,7 +91,7 @@ def test_input_asks_once(nb):
 def test_stop_ends_a_wait_for_input(nb):
     cell = nb.send("%%distributed\ninput('never answered')")
     nb.wait_until(lambda: nb.prompts)
-    assert "Stopped" in stop(nb, cell).error
+    assert stop(nb, cell).reply["ename"] == "CellInterrupted" and "Stopped" in cell.error
     assert_collectives_work(nb)
 
 

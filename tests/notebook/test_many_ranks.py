@@ -70,7 +70,7 @@ def test_a_start_reads_each_line_of_the_log_once(tmp_path):
     assert (log.new_reports(), log.news) == ([], "")
 
 
-def test_more_ranks_beat_less_often_and_are_missed_as_soon():
+def test_more_ranks_send_fewer_heartbeats_and_a_death_is_noticed_as_soon():
     from ezpz_nb.session.controller import heartbeats
 
     assert heartbeats(2) == (1, 12) and heartbeats(1024)[0] > 3
@@ -82,7 +82,9 @@ def test_more_ranks_beat_less_often_and_are_missed_as_soon():
 @pytest.mark.parametrize("room, together", [(wire.BYTES_AT_ONCE, 3), (1, 1)])
 def test_small_offers_are_fetched_together_and_large_ones_in_turn(monkeypatch, room, together):
     offers = [transfer.Offer(transfer.pack({"x": index}, ["x"])) for index in range(3)]
-    meeting, fill, begun = threading.Barrier(together), wire.Receiver.fill, []
+    meeting = threading.Barrier(together)
+    fill = wire.Receiver.fill
+    begun = []
 
     def fill_together(*arguments):
         begun.append(meeting.wait(30))

@@ -51,7 +51,7 @@ def test_an_unanswered_asynchronous_collective_is_cleared(nb):
     assert_collectives_work(nb)
 
 
-def test_an_error_that_strands_nobody_costs_no_repair(nb):
+def test_an_error_that_blocks_no_rank_costs_no_repair(nb):
     on_ranks(
         nb, f"backend = {BACKEND}\nx = torch.ones(1)\ndist.send(x, 1) if rank == 0 else dist.recv(x, 0);"
     )
@@ -105,7 +105,7 @@ def test_stop_ends_the_cell_and_the_next_one_runs(nb, code):
     nb.interrupt()
     following = nb.send("%%distributed\ndist.barrier(); kept")
     assert nb.finish(following, timeout=30).text == "[0-1] 'yes'\n"
-    assert cell.reply["ename"] == "CellInterrupted" and "Variables are kept" in cell.error
+    assert cell.reply["ename"] == "CellInterrupted" and "Variables are intact" in cell.error
 
 
 STOP_NOW = """import os, psutil, sys, time
@@ -251,7 +251,7 @@ def test_mismatched_shapes_raise_with_check_collectives(new_kernel):
         if torch_version() >= (2, 2):
             fails_on_ranks(kernel, f"1 / rank; dist.barrier({group})")
         else:  # its count does not show a rank that waits in the check
-            stop(kernel, begin(kernel, f"rank and dist.barrier({group})"))
+            stop(kernel, begin(kernel, f"if rank: dist.barrier({group})"))
         assert_collectives_work(kernel)
 
 

@@ -51,7 +51,7 @@ def test_a_script_runs_again_and_leaves_its_variables_and_earlier_models(nb, scr
 
 
 @pytest.mark.faults
-def test_a_script_that_fails_ends_the_cell_and_keeps_its_variables(nb, script):
+def test_a_script_that_fails_ends_the_cell_and_leaves_its_variables(nb, script):
     cell = fails_on_ranks(nb, f"{script} --lr 3 --then 1/get_rank()\nprint('went' + ' on')")
     assert "Rank 0 raised ZeroDivisionError" in cell.error and "went on" not in cell.text
     assert "a_script.py line 19: barrier()" in cell.error and "interactiveshell" not in cell.error
@@ -97,15 +97,15 @@ def test_each_script_gets_the_modules_beside_it_as_they_are_now(nb, script, tmp_
         on_ranks(nb, f"%run {folder}/train.py")
         return by_rank(nb, "SIZE, len(reads)")[0]
 
-    write("a", 1), write("b", 2)
+    write("a", 1)
+    write("b", 2)
     (tmp_path / "helper.py").write_text("SIZE = 0")
     assert [run("a"), run("a"), run("b")] == [(1, 1), (1, 2), (2, 1)]
     write("b", 30)
     assert run("b") == (30, 1)
     on_ranks(nb, "%run a_script.py\nimport helper")
-    assert (
-        run("a") == (1, 1) and by_rank(nb, "helper.SIZE, __import__('helper') is helper") == [(0, True)] * 2
-    )
+    assert run("a") == (1, 1)
+    assert by_rank(nb, "helper.SIZE, __import__('helper') is helper") == [(0, True)] * 2
     on_ranks(nb, "del helper, Net, __import__('sys').modules['helper']")
 
 
@@ -209,7 +209,7 @@ def test_the_notebooks_variables_reach_the_ranks(nb):
     try:
         on_ranks(nb, "import os; os.environ['A_OWN'] += str(rank)", "--ranks 0")
         nb.run("del os.environ['A_GONE']; os.environ['ZE_AFFINITY_MASK'] = '1'")
-        assert "keep their own ZE_AFFINITY_MASK until" in on_ranks(nb, "import os").text
+        assert "use their old ZE_AFFINITY_MASK until" in on_ranks(nb, "import os").text
         assert by_rank(nb, read) == [["/v 1", None, "theirs0", "0"], ["/v 1", None, "theirs", "1"]]
     finally:
         nb.run(

@@ -23,7 +23,7 @@ BODIES = {
     "rank 0 logs more": "train(); ezpz.log(loss=1.0)\n    if rank == 0 and i % 3 == 0: ezpz.log(val=1.0)",
     "no rank logs": "train()",
     "no optimizer": "reduce(); reduce()\n    if rank == 0: ezpz.log(loss=1.0)",
-    "logs one step apart": "own.step(); i % 4 or reduce()\n    if i > rank: ezpz.log(loss=1.0)",
+    "logs one step apart": "own.step()\n    if i % 4 == 0: reduce()\n    if i > rank: ezpz.log(loss=1.0)",
 }
 
 
