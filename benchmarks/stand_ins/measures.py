@@ -70,7 +70,7 @@ class StandIns:
 
     def stop(self) -> float:
         """One rank works, and the others wait for it."""
-        return self._ended_by(self.kernel.interrupt, "Stopped. Variables are kept.")
+        return self._ended_by(self.kernel.interrupt, "Stopped. Variables are intact.")
 
     def hang(self) -> float:
         began, cell = time.perf_counter(), self.kernel.send("%distributed rank and barrier()")

@@ -21,7 +21,7 @@ import torch
 import ezpz_nb
 from ezpz_nb.dist import get_placement, world
 from ezpz_nb.engine import limits, patches, stacks
-from ezpz_nb.engine.connection import Connection
+from ezpz_nb.engine.connection import ControllerConnection
 from ezpz_nb.engine.execution import failures, introspection
 from ezpz_nb.engine.execution.backlog import Backlog
 from ezpz_nb.engine.execution.cells import CellRunner
@@ -55,7 +55,7 @@ class Agent:
         self._device = torch.device(place.device)
         self._interrupts = interrupts = Interrupts()
         self._shell = shell = ZMQRankShell.create(folder, interrupts)
-        connection = Connection(folder, place.rank, shell, log)
+        connection = ControllerConnection(folder, place.rank, shell, log)
         self._outbox = shell.outbox = outbox = Outbox(place.rank, connection.send)
         self._rank, self._send = place.rank, connection.send
         self._startup_output = outbox.capture()

@@ -268,7 +268,7 @@ def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     ranks.button("Restart").click()
     ranks.answer_dialog("Discard Variables")
     expect(output).to_contain_text("their variables go with them")
-    expect(output).not_to_contain_text("Variables are kept")
+    expect(output).not_to_contain_text("Variables are intact")
     expect(output).to_contain_text("IntSlider(value=3)")  # no control is left that would do nothing
     expect(ranks.headline).to_have_text("Idle")
     assert not set(ranks.pids()) & set(before)

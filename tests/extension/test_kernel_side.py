@@ -115,7 +115,7 @@ def test_stop_and_start_work_during_busy_cells(nb, local_cell, late_stop):
     cell = nb.send(f"%%distributed\n{ENDLESS}")
     nb.wait_for_text(cell, "training")
     assert act(nb, "stop")["state"] == "stopped"
-    assert "their variables go with them" in nb.finish(cell).error and "are kept" not in cell.error
+    assert "their variables go with them" in nb.finish(cell).error and "are intact" not in cell.error
     assert not any(process.is_running() for process in processes)
     assert "No cluster is running" in act(nb, "restart")["notice"]["text"]
 
@@ -138,7 +138,7 @@ def test_restart_works_during_a_background_cell(nb, local_cell, late_stop):
     assert report["counts"] == {"idle": 2} and not before & {rank["pid"] for rank in report["ranks"]}
     assert "Cluster ready" in report["notice"]["text"]
     assert end_local_cell().text == "local\n"
-    assert "their variables go with them" in background.text and "are kept" not in background.text
+    assert "their variables go with them" in background.text and "are intact" not in background.text
 
 
 def test_a_refusal_to_keep_variables_is_shown_after_its_notes(nb):

@@ -75,7 +75,7 @@ def test_an_error_that_strands_nobody_costs_no_repair(nb):
 def test_stop_ends_the_cell_and_the_next_one_runs(nb, code):
     on_ranks(nb, SETUP)
     cell = fails_on_ranks(nb, code, "--timeout 1")
-    assert cell.reply["ename"] == "CellInterrupted" and "Variables are kept" in cell.error
+    assert cell.reply["ename"] == "CellInterrupted" and "Variables are intact" in cell.error
     assert_collectives_work(nb)
 
 

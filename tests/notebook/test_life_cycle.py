@@ -217,7 +217,7 @@ def test_vs_code_signals_every_descendant_of_the_kernel_and_the_ranks_live(new_k
 
     cell = begin(first, "import time; kept = rank; time.sleep(600)")
     signal_all(signal.SIGINT)  # Interrupt
-    assert "Variables are kept" in first.finish(cell).error
+    assert "Variables are intact" in first.finish(cell).error
     assert by_rank(first, "kept") == [0, 1]
     signal_all(signal.SIGTERM)  # Restart
     eventually(lambda: not first.manager.is_alive())
