@@ -80,10 +80,17 @@ def survey(cell: int, size: int, raised: bool, compare: list[str]) -> dict[str, 
     """The cell was cut off inside an iteration, with the replicas still equal."""
 
     def part(key: str, role: str) -> dict[str, Any]:
-        digest = "0" * 16 * (key in compare)
+        digest = "0" * 16 if key in compare else ""
         return {
-            **{"name": f"`{role}`", "role": role, "model": "`model`", "team": f"0-{size - 1}"},
-            **{"group": GROUP, "together": False, "leader": "", "updates": 0, "torn": False, "owes": ""},
+            **{"name": f"`{role}`", "role": role, "model": "`model`", "ranks": f"0-{size - 1}"},
+            **{
+                "group": GROUP,
+                "is_sharded": False,
+                "optimizer": "",
+                "updates": 0,
+                "mid_update": False,
+                "behind": "",
+            },
             **{"changed": False, "gradients": True, "mid_iteration": role == "model", "structure": "0" * 16},
             **{"digest": digest, "baseline": digest, "samples": [digest, digest]},
         }

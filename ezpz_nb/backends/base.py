@@ -21,11 +21,12 @@ from ezpz_nb.backends.options import Options
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist import collectives, devices, mesh, placement, randomness, setup_torch, world
 from ezpz_nb.dist.logs import notice
+from ezpz_nb.frameworks.compiled import plain_name
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
 from ezpz_nb.recovery import gradients
-from ezpz_nb.recovery.mending import mend_replicas
 from ezpz_nb.recovery.registry import registry
+from ezpz_nb.recovery.repairing import resync_in_script
 
 # Who wrapped each model. Neither is kept alive by this.
 _owners: weakref.WeakKeyDictionary[nn.Module, tuple[str, weakref.ref[Backend]]] = weakref.WeakKeyDictionary()
@@ -65,7 +66,7 @@ class Backend(ABC):
         self._paused = False
         self._faulted = False
         self._stepping: tuple[int, int] | None = None  # `steps`, and the optimizer's updates, as one begins
-        self._spoilt: Exception | None = None
+        self._spoilt: Exception | None = None  # why the last reset failed; snapshots store this name
         self._positions = Positions()
         if options.sync_batch_norm and self.world_size > 1:
             modules.require_gpu_for_batch_norm(self.device)
@@ -90,12 +91,15 @@ class Backend(ABC):
             return model, optimizer
         modules.check_model(model)
         model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        taken_by, owner = _owners.get(model, (modules.wrapper_of(model), lambda: None))
+        taken_by, owner = modules.wrapper_of(model), None
+        if model in _owners:
+            taken_by, reference = _owners[model]
+            owner = reference()
         if taken_by in _IRREVERSIBLE or modules.wrapper_of(model):
             raise UsageError(f"{taken_by} has already taken this model apart: build the model again.")
         self._check_optimizer(model, optimizer)
         self._require_same_layout()
-        for backend in {self, owner()}:
+        for backend in {self, owner}:
             if backend is not None:
                 backend._release()
         if self.options.sync_batch_norm and self.world_size > 1:
@@ -103,10 +107,11 @@ class Backend(ABC):
         precision.restore_forward(model)
         self.model, self.optimizer = self._wrap(model, optimizer)
         self._module = model
+        # Recovery cannot see from the optimizer alone that these step together with other ranks.
         unseen = self._mends_replicas or self._layout.size("tp") * self._layout.size("pp") > 1
         if unseen and (part := registry.find(self.optimizer)):
-            part.steps_with_all = True
-        self._parameters = {modules.plain_name(name): each for name, each in model.named_parameters()}
+            part.steps_with_all_ranks = True
+        self._parameters = {plain_name(name): each for name, each in model.named_parameters()}
         _owners[model] = (self.name, weakref.ref(self))
         self.steps = self._batches = 0
         self._has_gradients = self._faulted = False
@@ -140,7 +145,8 @@ class Backend(ABC):
         self._stepping = (self.steps, registry.updates_of(self.optimizer))
         with self._reset_on_error():
             self._step(last)
-        self.steps += last
+        if last:
+            self.steps += 1
         self._stepping = None
         self._positions.note_step()
         self._batches = 0 if last else self._batches + 1
@@ -234,7 +240,7 @@ class Backend(ABC):
         self._require_model("state_dict")
         self._rejoin()
         weights = self._module.state_dict(keep_vars=True)
-        return {modules.plain_name(name): self._whole_copy(value) for name, value in weights.items()}
+        return {plain_name(name): self._whole_copy(value) for name, value in weights.items()}
 
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> Path:
         """Collective: write all that training needs to go on, and each rank's `extra`, atomically."""
@@ -358,9 +364,9 @@ class Backend(ABC):
         steps = collectives.gather_objects(self.steps)
         self.steps = max(steps)
         if self._mends_replicas and not registry.on:  # in a notebook, they take each step together
-            team = dist.get_process_group_ranks(self._replicas)
-            source = max(team, key=steps.__getitem__)
-            if mend_replicas(list(self._parameters.values()), self.optimizer, source, self._replicas):
+            replicas = dist.get_process_group_ranks(self._replicas)
+            source = max(replicas, key=steps.__getitem__)
+            if resync_in_script(list(self._parameters.values()), self.optimizer, source, self._replicas):
                 notice(f"The replicas had come apart: rank {source}'s weights and optimizer were copied.")
         self._faulted = False
 

@@ -7,11 +7,9 @@ path/data-<id>/         the backend's files, and from version 2 each rank's own
 from __future__ import annotations
 
 import fcntl
+import fnmatch
 import json
 import os
-import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -24,10 +22,12 @@ import torch.distributed as dist
 
 from ezpz_nb.dist.collectives import gather_objects
 from ezpz_nb.protocol.errors import EzpzError, UsageError
+from ezpz_nb.state import pickling
+from ezpz_nb.state.folders import AtomicFolder, find_damage, flush
 
 VERSION = 2
 MANIFEST = "checkpoint.json"
-_DATA = re.compile(r"data-[0-9a-f]{12}")
+_DATA_PREFIX, _DATA_ID = "data-", "[0-9a-f]" * 12
 _FACTS = {"format": str, "backend": str, "world_size": int, "steps": int, "data": str, "files": dict}
 
 
@@ -61,11 +61,12 @@ def _extra_name(rank: int) -> str:
 
 
 def save_object(value: Any, file: Path) -> None:
+    """This is plain cloudpickle, so that `torch.load` reads the file without ezpz_nb."""
     torch.save(value, file, pickle_module=cloudpickle)
 
 
 def load_object(file: Path) -> Any:
-    return torch.load(file, map_location="cpu", weights_only=False)
+    return torch.load(file, map_location="cpu", pickle_module=pickling, weights_only=False)
 
 
 def together(action: Callable[[], Any], doing: str, distributed: bool, first_only: bool = False) -> Any:
@@ -110,6 +111,10 @@ def find(path: Any, distributed: bool) -> Saved:
     return saved
 
 
+def _folder(root: Path) -> AtomicFolder:
+    return AtomicFolder(root, MANIFEST, _DATA_PREFIX, _DATA_ID, is_private=False)
+
+
 def _root(path: Any) -> Path:
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise UsageError(f"A checkpoint's path must name a folder, not {path!r}.")
@@ -134,44 +139,26 @@ def _begin(root: Path, stack: ExitStack) -> Path:
     with suppress(OSError):  # some parallel file systems have no locks
         fcntl.flock(lock, fcntl.LOCK_EX)
     if (root / MANIFEST).exists():
-        _manifest(root)  # neither another program's file nor a newer version's is overwritten
+        _manifest(root)  # this raises for the file of another program or a newer version, which must stay
     stack.callback(_sweep, root)
-    folder = root / f"data-{uuid.uuid4().hex[:12]}"
-    folder.mkdir()
-    return folder
+    return _folder(root).new_subfolder()
 
 
 def _commit(draft: Saved) -> None:
     folder = draft.folder
     files = {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*")) if file.is_file()}
     sizes = {name: file.stat().st_size for name, file in files.items()}
-    manifest = folder / MANIFEST
+    for file in files.values():
+        flush(file)
     facts = {"ezpz_nb_checkpoint": VERSION, **draft.facts, "data": folder.name, "files": sizes}
-    manifest.write_text(json.dumps(facts, indent=1) + "\n")
-    for path in (*files.values(), manifest, folder):
-        _flush(path)
-    manifest.replace(folder.parent / MANIFEST)
-    _flush(folder.parent)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # not every file system can sync a folder
-            raise
-    finally:
-        os.close(descriptor)
+    _folder(folder.parent).commit(folder, facts)
 
 
 def _sweep(root: Path) -> None:
     """Remove the data that the manifest does not name: the last checkpoint's, or a failed save's."""
     with suppress(OSError, EzpzError):
-        keep = _manifest(root)["data"] if (root / MANIFEST).exists() else None
-        for folder in root.iterdir():
-            if _DATA.fullmatch(folder.name) and folder.name != keep:
-                shutil.rmtree(folder, ignore_errors=True)
+        current = _manifest(root)["data"] if (root / MANIFEST).exists() else None
+        _folder(root).remove_subfolders(but=current)
 
 
 def _manifest(root: Path) -> dict[str, Any]:
@@ -188,7 +175,7 @@ def _manifest(root: Path) -> dict[str, Any]:
             f"{file} has version {version}, and this ezpz_nb reads up to {VERSION}: upgrade ezpz_nb."
         )
     whole = version in (1, VERSION) and all(isinstance(facts.get(key), kind) for key, kind in _FACTS.items())
-    if not whole or not _DATA.fullmatch(facts["data"]):
+    if not whole or not fnmatch.fnmatchcase(facts["data"], _DATA_PREFIX + _DATA_ID):
         raise UsageError(f"{file} is damaged, or is not an ezpz_nb checkpoint's: choose another folder.")
     return facts
 
@@ -196,9 +183,6 @@ def _manifest(root: Path) -> dict[str, Any]:
 def _verified(root: Path) -> Saved:
     facts = _manifest(root)
     folder = root / facts["data"]
-    for name, size in facts["files"].items():
-        file = folder / name
-        if not file.is_file() or file.stat().st_size != size:
-            state = f"has {file.stat().st_size} bytes, not {size}" if file.is_file() else "is missing"
-            raise UsageError(f"The checkpoint is incomplete: {file} {state}. Copy it again, or load another.")
+    if damage := find_damage(folder, facts["files"]):
+        raise UsageError(f"The checkpoint is incomplete: {damage}. Copy it again, or load another.")
     return Saved(folder, facts)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.collectives import wire_device
-from ezpz_nb.recovery.tensors import local
+from ezpz_nb.state.tensors import local
 
 
 @torch.no_grad()

@@ -20,8 +20,8 @@ from ezpz_nb.backends.base import Backend, build_optimizer
 from ezpz_nb.backends.options import DeepSpeedOptions
 from ezpz_nb.dist import deepspeed_private, frameworks, mesh
 from ezpz_nb.dist.options import positive_number
+from ezpz_nb.frameworks.deepspeed.resetting import drop_unfinished_step
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.recovery.deepspeed_private import drop_unfinished_step
 
 _TAG = "deepspeed"
 

@@ -10,17 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from ezpz_nb import frameworks
 from ezpz_nb.compat.abilities import torch_version
-from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
-from ezpz_nb.compat.spellings import COMPILED_MODULE
+from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.collectives import wire_device
 from ezpz_nb.dist.devices import ACCELERATORS, own_device
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.recovery.copying import Copier
 from ezpz_nb.recovery.parts import Weights
-from ezpz_nb.recovery.state import Copier
-from ezpz_nb.recovery.tensors import is_instance, local
+from ezpz_nb.state.tensors import local
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LARGE_LAYER = 2**20
@@ -48,19 +47,8 @@ def check_model(model: Any) -> None:
 
 def wrapper_of(model: nn.Module) -> str | None:
     """The backend that has taken the model over, if any."""
-    model = getattr(model, COMPILED_MODULE, model)
-    if isinstance(model, DistributedDataParallel):
-        return "ddp"
-    if is_fsdp(model):
-        return "fsdp"
-    if is_instance(model, "deepspeed", "DeepSpeedEngine"):
-        return "deepspeed"
-    return None
-
-
-def plain_name(name: str) -> str:
-    """A parameter's name, whether or not torch.compile has wrapped part of the model."""
-    return name.replace(f"{COMPILED_MODULE}.", "")
+    wrapper = frameworks.model_of(frameworks.unwrap_local(model))
+    return wrapper.backend_name if wrapper else None
 
 
 def find_blocks(

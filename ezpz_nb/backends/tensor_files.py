@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 from ezpz_nb.backends.checkpoint import load_object, save_object, together
-from ezpz_nb.backends.modules import plain_name
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.wire import broadcast_object, gather_objects
+from ezpz_nb.frameworks.compiled import plain_name
 from ezpz_nb.protocol.errors import UsageError
 
 

@@ -96,7 +96,7 @@ RECOVER = Ability(
     Names("distributed.ProcessGroup", "_device_types _get_backend _get_sequence_number_for_group"),
 )
 REBUILD = Ability(
-    "collectives are lost once a fault has left a rank waiting; variables are kept",
+    "collectives are lost once a fault has left a rank waiting; variables are intact",
     Names("distributed.ProcessGroup", "_register_backend"),
     Names("distributed.ProcessGroup", "_set_sequence_number_for_group", before=(2, 2)),
     Names("distributed.ProcessGroup", "_set_group_name", since=(2, 2)),
@@ -185,7 +185,8 @@ READ_FSDP1 = Ability(
     "a FullyShardedDataParallel model is read as flat shares, and cannot be pulled",
     Names(
         "distributed/fsdp/*.py",
-        "_local_shard _param_infos _params _shapes _shard_param_infos _shared_param_infos",
+        "_fsdp_wrapped_module _local_shard _param_infos _params _shapes "
+        "_shard_param_infos _shared_param_infos",
     ),
 )
 SAVE_COMPILED = Ability(
@@ -198,9 +199,10 @@ SHARE_STORAGE = Ability(
     Names("UntypedStorage", "_cdata"),
 )
 UNWRAP = Ability(
-    "a compiled or FSDP2 model cannot be pulled whole: pull its state_dict()",
+    "a compiled, checkpointed or FSDP2 model cannot be pulled whole: pull its state_dict()",
     Names("_dynamo/eval_frame.py", "_orig_mod"),
     Names("distributed/_composable/contract.py", "__composable_api_state_key"),
+    Names("distributed/algorithms/_checkpoint/*.py", "_checkpoint_wrapped_module"),
 )
 PROFILE_OPERATORS = Ability(
     "operators cannot be profiled: profile Python instead",

@@ -19,24 +19,25 @@ def all_gather(value: Any, group: Any = None) -> list[Any]:
     """
     ranks = members("all_gather", group)
     try:
-        parcel: Any = _pack(value)
+        own: Any = _pack(value)
     except Exception as error:  # the peers are already waiting, and must hear of it
-        parcel = f"cannot all_gather a {type(value).__name__}: {error}"
-    parcels = gather_objects(parcel, group) if len(ranks) > 1 else [parcel]
-    for rank, parcel in zip(ranks, parcels):
-        if isinstance(parcel, str):
-            raise UsageError(f"Rank {rank} {parcel}")
-    return [_unpack(*parcel) for parcel in parcels]
+        own = f"cannot all_gather a {type(value).__name__}: {error}"
+    gathered = gather_objects(own, group) if len(ranks) > 1 else [own]
+    for rank, packed in zip(ranks, gathered):
+        if isinstance(packed, str):
+            raise UsageError(f"Rank {rank} {packed}")
+    return [_unpack(body, tensors) for body, tensors in gathered]
 
 
 def _pack(value: Any) -> tuple[bytes, list[Any]]:
     """Tensors go beside the pickle, which would carry a view's whole storage and the sender's device."""
-    import cloudpickle
     import torch
+
+    from ezpz_nb.state.pickling import Pickler
 
     seen: dict[int, tuple[int, Any]] = {}  # holds each tensor, so that its id is not used again
 
-    class Packer(cloudpickle.Pickler):
+    class Packer(Pickler):
         def persistent_id(self, item: Any) -> int | None:
             if is_dtensor(item):
                 raise UsageError("a DTensor is spread over ranks. Pass its to_local() or full_tensor().")

@@ -43,7 +43,7 @@ from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.recovery import hooks, mending, updates
+from ezpz_nb.recovery import hooks, repairing, updates
 from ezpz_nb.recovery.survey import Surveyor
 
 
@@ -94,7 +94,7 @@ class Agent:
         looks = Looks(shell, standard, self._device, self._monitor.memory)
         variables = Variables(shell, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
-        patches.install(shell, touch_torch=settings["recovery"])
+        patches.install(shell, touch_torch=settings["recovery"], with_recovery=self._recovers)
         self._widgets = Widgets(place.rank, outbox.send_ahead)
         self._widgets.install(shell)
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))
@@ -138,9 +138,9 @@ class Agent:
             requests.Complete.handled_by(lambda r: introspection.complete(shell, r.code, r.cursor)),
             requests.Inspect.handled_by(lambda r: introspection.inspect(shell, r.code, r.cursor, r.detail)),
             requests.Survey.handled_by(lambda r: surveyor.survey(r.compare)),
-            requests.ResetModels.handled_by(lambda r: mending.reset(surveyor, r)),
+            requests.ResetModels.handled_by(lambda r: repairing.reset(surveyor, r)),
             requests.NoteFault.handled_by(lambda r: world.note_fault(r.agreed)),
-            requests.Resync.handled_by(lambda r: mending.resync(surveyor, r)),
+            requests.Resync.handled_by(lambda r: repairing.resync(surveyor, r)),
             requests.Reopen.handled_by(self._reopen),
             requests.Offer.handled_by(variables.offer),
             requests.ListShards.handled_by(variables.list_shards),
@@ -189,10 +189,10 @@ class Agent:
         self._snapshots.step = step
         self._pause.on_step(step)
 
-    def _permit_update(self, team: frozenset[int]) -> None:
+    def _permit_update(self, ranks: frozenset[int]) -> None:
         self._device_queue.settle()
         if self._agreement:
-            self._agreement.reach(team)
+            self._agreement.reach(ranks)
 
     def _serve_one(self, timeout: float) -> None:
         with contextlib.suppress(queue.Empty), self._interrupts.postponed():

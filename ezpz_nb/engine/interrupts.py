@@ -109,7 +109,7 @@ class Interrupts:
             return True
         # Even a forced Stop waits until the update itself has begun. The vote before it ends by itself, and
         # a rank that has agreed to an update must begin it.
-        return not status.open[0].torn
+        return not status.open[0].mid_update
 
     @contextlib.contextmanager
     def postponed(self) -> Iterator[None]:

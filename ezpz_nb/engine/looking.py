@@ -55,7 +55,8 @@ class Looks:
                 f"`{expression}` takes a collective: compute it in a cell, and inspect that."
             ) from None
         describer = Describer(Holdings({**namespace, "the result": value}), watchdog, request.still)
-        used = self._memory()[self._device.type in ACCELERATORS]
+        on_host, on_device = self._memory()
+        used = on_device if self._device.type in ACCELERATORS else on_host
         brief, digest, self._details[request.job] = split(describer.describe(value, self._device, used))
         if request.job in self._ended:
             self._details.pop(request.job, None)

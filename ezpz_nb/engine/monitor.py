@@ -65,7 +65,7 @@ class Monitor:
             "at_rest": at_rest,
             "asynchronous": self._groups.any_asynchronous(),
             "unsettled": self._queue.is_unsettled(),
-            "updating": any(part.torn for part in list(status.open)),
+            "updating": any(part.mid_update for part in list(status.open)),
             "refusal": self._groups.refusal(),
         }
 

@@ -6,16 +6,16 @@ from ezpz_nb.engine.execution import redefinitions
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.execution.text_bars import use_text_bars
 from ezpz_nb.engine.execution.workers import send_cell_code_to_workers
-from ezpz_nb.engine.integrations import default_group, environment, lightning, transformers
+from ezpz_nb.engine.integrations import default_group, environment
+from ezpz_nb.frameworks.lookup import for_each_adapter
 
 
-def install(shell: ZMQRankShell, touch_torch: bool) -> None:
+def install(shell: ZMQRankShell, touch_torch: bool, with_recovery: bool) -> None:
     if touch_torch:
         default_group.adopt()
     environment.imitate_torchrun("ezpz_nb")
     environment.hide_launcher()
-    lightning.watch()
-    transformers.watch()
+    for_each_adapter(lambda adapter: adapter.install(with_recovery))
     send_cell_code_to_workers()
     use_text_bars()
     redefinitions.watch(shell)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import re
 import threading
 import types
 from pathlib import Path
@@ -18,14 +17,14 @@ from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.replies import Contents, LeftOut, Progress, Restored
-from ezpz_nb.recovery import mending
+from ezpz_nb.recovery import repairing
 from ezpz_nb.recovery.survey import Surveyor
+from ezpz_nb.state.walking import is_ipythons
 
 if TYPE_CHECKING:
     from ezpz_nb.snapshot.restoring import Restore
     from ezpz_nb.snapshot.saving import Save
 
-_IPYTHONS = re.compile(r"_+|_i+|_i?\d+|_[iod]h|__\w+__|_exit_code")
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 _TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 
@@ -51,7 +50,9 @@ class Snapshots:
         self._code = {name for name, value in standard.items() if isinstance(value, _CODE)}
         self._save: Save | None = None
         self._restore: Restore | None = None
-        self._bytes, self._job, self._cancelled = 0, "", ""
+        self._bytes = 0  # that the latest save or restore has moved
+        self._job = ""
+        self._cancelled_job = ""
 
     def note_cell(self, source: str, everywhere: bool) -> None:
         """Also for a cell that only other ranks run."""
@@ -64,7 +65,9 @@ class Snapshots:
     def end(self, job: str) -> None:
         """Called on a side thread."""
         was_refused = self._restore is not None
-        self._cancelled, self._save, self._restore = job, None, None
+        self._cancelled_job = job
+        self._save = None
+        self._restore = None
         if was_refused:  # what it had loaded takes as much memory as the variables
             threading.Thread(target=gc.collect, daemon=True).start()
 
@@ -74,20 +77,20 @@ class Snapshots:
         self._begin(request.job)
         namespace = self._shell.user_ns
         if request.after_fault:
-            mending.reset(self._surveyor, requests.ResetModels([], True, []))
+            repairing.reset(self._surveyor, requests.ResetModels([], True, []))
         values = {
             name: value
             for name, value in {**namespace, **self._shell.variables()}.items()
             if type(name) is str
-            and not _IPYTHONS.fullmatch(name)
-            and self._given.get(name, self) is not value
+            and not is_ipythons(name)
+            and not (name in self._given and self._given[name] is value)
         }
         code = {
             name
             for name in self._plain_names()
             if issubclass(type(values.get(name, namespace.get(name))), _CODE)
         }
-        with _beside(request.aside):
+        with _own_stream_if(request.aside):
             save = Save(namespace, values, code, not request.after_fault, self._advance)
         self._save = save
         return save.contents(self.step, self._pause.position if self._pause.held else None)
@@ -95,7 +98,7 @@ class Snapshots:
     def write(self, request: requests.WriteSave) -> dict[str, int]:
         self._advance(0)
         assert self._save
-        with _beside(request.aside):
+        with _own_stream_if(request.aside):
             return self._save.write(Path(request.folder), request.places)
 
     def open(self, request: requests.OpenSnapshot) -> list[Any]:
@@ -120,7 +123,9 @@ class Snapshots:
         if restore:
             with self._shell.setting_variables():
                 restore.commit(self._shell.user_ns, request.keeps_parallel_sizes)
-            self.step, self._code, self._cells = restore.step, self._plain_names() | set(restore.code), []
+            self.step = restore.step
+            self._code = self._plain_names() | set(restore.code)
+            self._cells = []
             del restore
             self._free_old_models()
 
@@ -129,7 +134,7 @@ class Snapshots:
         shell = self._shell
         self._aftermath.free("has restored a snapshot since")
         shell.last_execution_result = None
-        current = {id(each) for name, each in shell.user_ns.items() if not _IPYTHONS.fullmatch(str(name))}
+        current = {id(each) for name, each in shell.user_ns.items() if not is_ipythons(name)}
         for results in (
             shell.user_ns,
             shell.user_ns_hidden,
@@ -152,13 +157,13 @@ class Snapshots:
         self._advance(0)
 
     def _advance(self, count: int) -> None:
-        if self._cancelled == self._job:
+        if self._cancelled_job == self._job:
             raise _Cancelled
         self._bytes += count
 
 
-def _beside(aside: bool) -> contextlib.AbstractContextManager[Any]:
-    """A stuck rank's usual stream may wait for a collective for good."""
+def _own_stream_if(aside: bool) -> contextlib.AbstractContextManager[Any]:
+    """The usual stream of a stuck rank may wait for a collective for ever, so it gets another."""
     device = own_device()
     if not aside or device.type not in ("cuda", "xpu"):
         return contextlib.nullcontext()

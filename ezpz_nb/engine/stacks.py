@@ -11,11 +11,14 @@ import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 
-from ezpz_nb import compat, inspection, recovery
+from ezpz_nb import compat, frameworks, inspection, recovery, state
 from ezpz_nb.compat.spellings import BACKWARD_FRAME
 
 _CELL_FILE = re.compile(r"<ipython-input-(\d+)-")
-_ENGINE = (os.path.dirname(__file__), *compat.__path__, *recovery.__path__, *inspection.__path__)
+_ENGINE = (
+    os.path.dirname(__file__),
+    *(package.__path__[0] for package in (compat, frameworks, inspection, recovery, state)),
+)
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _MPI_CALL = re.compile(
     r"(?i)\bcomm\w*\.(\w*(?:recv|send|bcast|reduce|gather|scatter|barrier|alltoall|probe)\w*)\("

@@ -10,20 +10,20 @@ from typing import Any
 
 from ezpz_nb import transfer
 from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.frameworks import shard_of
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.holdings import Holdings
-from ezpz_nb.inspection.models import tensors_in
 from ezpz_nb.job.hosts.network import reachable_address
 from ezpz_nb.job.schedulers import job_hosts
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.inspection import ShardView
 from ezpz_nb.protocol.ranks import format_ranks
-from ezpz_nb.protocol.replies import Ticket
-from ezpz_nb.transfer.shards import shard_of
+from ezpz_nb.protocol.replies import Download
+from ezpz_nb.state.tensors import dtype_name
 
 
-def _terms(wanted: requests.Wanted) -> transfer.Terms:
-    return transfer.Terms(lambda: set(wanted.present), wanted.assigns)
+def _destination(wanted: requests.Wanted) -> transfer.Destination:
+    return transfer.Destination(lambda: set(wanted.present), wanted.assigns)
 
 
 class Variables:
@@ -49,28 +49,25 @@ class Variables:
         shards = [(variable, shard_of(source)) for variable, source in found]
         if any(shard.start is None for _, shard in shards):  # then the ranks gather them, not the kernel
             for name in wanted.names:
-                sizes = (
-                    math.prod(each.shape) * each.local.element_size()
-                    for owner, each in shards
-                    if owner == name
+                own = [shard for variable, shard in shards if variable == name]
+                transfer.check_room(
+                    name, sum(math.prod(each.shape) * each.local.element_size() for each in own)
                 )
-                transfer.check_room(name, sum(sizes))
         holdings = Holdings(self._shell.variables())
-        names = {
-            reading.place_of(held.value().local): held.name
-            for variable in reversed(wanted.names)
-            for held in reversed(list(tensors_in(values[variable], holdings, variable)))
-        }
-        teams = functools.cache(format_ranks)
+        names: dict[object, str] = {}  # the first of each tensor, by its memory
+        for variable in wanted.names:
+            for tensor in holdings.tensors_in(values[variable], variable):
+                names.setdefault(reading.place_of(tensor.value().local), tensor.name)
+        spell_ranks = functools.cache(format_ranks)
         return [
             {
                 **shard.region(),
                 "variable": variable,
                 "name": names.get(reading.place_of(shard.local), variable),
                 "shape": shard.shape,
-                "dtype": str(shard.local.dtype)[6:],
+                "dtype": dtype_name(shard.local),
                 "placement": shard.placement,
-                "team": teams(shard.team),
+                "ranks": spell_ranks(shard.ranks),
             }
             for variable, shard in shards
         ]
@@ -79,17 +76,17 @@ class Variables:
         for _, shard in self._shards(wanted):
             shard.detach().full_tensor()
 
-    def offer(self, request: requests.Offer) -> Ticket | None:
+    def offer(self, request: requests.Offer) -> Download | None:
         """Make variables ready to be fetched. Return None if they are sharded, and that is refused."""
         self.discard()
-        values, terms = self._values(request), _terms(request)
+        values, destination = self._values(request), _destination(request)
         try:
-            parcels = transfer.pack(values, request.names, terms, self._namespace, request.shards)
+            packed = transfer.pack(values, request.names, destination, self._namespace, request.shards)
         except transfer.Sharded:
             return None
-        return self._serve(parcels, request.local)
+        return self._serve(packed, request.local)
 
-    def offer_shards(self, request: requests.OfferShards) -> Ticket:
+    def offer_shards(self, request: requests.OfferShards) -> Download:
         self.discard()
         found = self._shards(request)
         own = [shard_of(found[entry][1]).local.detach() for entry in request.entries]
@@ -99,10 +96,10 @@ class Variables:
         return self._evaluated() if wanted.is_expression else self._shell.variables()
 
     def _shards(self, wanted: requests.Wanted) -> list[tuple[str, Any]]:
-        return transfer.list_shards(self._values(wanted), wanted.names, _terms(wanted), self._namespace)
+        return transfer.list_shards(self._values(wanted), wanted.names, _destination(wanted), self._namespace)
 
-    def _serve(self, parcels: list[Any], local: bool) -> Ticket:
-        self._offer = transfer.Offer(parcels)
+    def _serve(self, packed: list[Any], local: bool) -> Download:
+        self._offer = transfer.Offer(packed)
         return self._offer.listen(None if local else self._address_for_kernel())
 
     def _address_for_ranks(self) -> str:

@@ -1,377 +1,271 @@
-"""Digests any value by what it holds. It calls no method or property that the user's classes define."""
+"""Digests a variable part by part, so that the kernel can say in which part the ranks differ.
+
+Unlike the digester that it derives from, it never pickles, since that would run the user's code.
+"""
 
 from __future__ import annotations
 
 import collections
-import copyreg
-import functools
-import gc
-import random
 import re
 import sys
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from ezpz_nb.compat.spellings import COMPILED_CALL, FORWARD_HOOKS, FSDP_ATTRIBUTES, FSDP_REGISTRY
-from ezpz_nb.inspection import reading
+from ezpz_nb.compat.spellings import FORWARD_HOOKS
+from ezpz_nb.frameworks.lookup import attribute_prefixes
+from ezpz_nb.inspection import reading, values
 from ezpz_nb.inspection.holdings import (
     OF_EVERY_MODULE,
-    Held,
     Holdings,
+    NamedTensor,
     groups_of,
     innermost,
-    is_a,
     is_model,
     is_optimizer,
 )
-from ezpz_nb.recovery.names import has_attributes
-from ezpz_nb.system.imports import is_users
-from ezpz_nb.transfer.shards import Flattened
+from ezpz_nb.state.digests import Digester, digest_text
+from ezpz_nb.state.walking import is_a
 
-SCALARS: tuple[Any, ...] = (bool, int, float, complex, str, bytes, bytearray, type(None), range, type(...))
 SEQUENCES = (list, tuple, collections.deque)
-_CONTAINERS = (*SEQUENCES, set, frozenset, np.ndarray)
-_SPELLED = (
-    *(("datetime", name) for name in ("date", "time", "timedelta")),
-    *(("decimal", "Decimal"), ("fractions", "Fraction"), ("pathlib", "PurePath"), ("uuid", "UUID")),
-    *(("numpy", "generic"), ("numpy", "dtype"), ("torch", "dtype"), ("torch", "device"), ("re", "Pattern")),
-)
-_DEEPEST = 16
+_COLLECTIONS = (*SEQUENCES, set, frozenset)
+_MOST_DEPTH = 16
 _MOST_PARTS = 32
-_WORD = 8
-_CACHED_HASH = re.compile(r"_(\w+_)?hash")
-
-
-class _Plain:
-    pass
+_CACHED_HASH = re.compile(r"_(\w+_)?hash")  # each process hashes text differently
 
 
 def digest_of(*parts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(parts).encode(errors="backslashreplace"))[:12]
+    """The parts must be plain values, whose repr shows all of them."""
+    return digest_text(repr(parts))[:12]
 
 
-def spelled(value: Any) -> str | None:
-    """The text of a value that has no parts, by its standard class and not by a subclass's own."""
-    kind: Any = type(value)
-    if kind is int and value.bit_length() > 10_000:  # Python refuses to print it
-        return hex(value)
-    for base in SCALARS if not is_a(value, np.generic) else ():
-        if issubclass(kind, base):
-            return base.__repr__(value)
-    if any(is_a(value, getattr(sys.modules.get(module), name, ())) for module, name in _SPELLED):
-        standard = next(base for base in kind.__mro__ if base.__module__.partition(".")[0] in dict(_SPELLED))
-        return standard.__str__(value) if is_a(value, np.number) else standard.__repr__(value)
-    if is_a(value, sys.modules["enum"].Enum):
-        return f"{kind.__name__}.{vars(value).get('_name_')}"
-    return None
+class Contents(Digester):
+    """Reads one variable, and notes on the way what memory it takes and what could not be read."""
 
-
-def attributes(value: Any) -> dict[str, Any]:
-    kind = type(value)
-    found = dict(object.__getattribute__(value, "__dict__")) if has_attributes(kind) else {}
-    for base in kind.__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is types.MemberDescriptorType:
-                try:
-                    found[name] = slot.__get__(value)
-                except AttributeError:
-                    continue
-    return found
-
-
-def is_transparent(kind: type) -> bool:
-    """Whether its attributes are all that an instance has. One that is built in C has more."""
-    slots = sum(len(vars(base).get("__slots__", ())) for base in kind.__mro__)
-    is_python = all(base.__flags__ & copyreg._HEAPTYPE for base in kind.__mro__[:-1])  # type: ignore[attr-defined]
-    fits = kind.__basicsize__ <= _Plain.__basicsize__ + _WORD * slots
-    is_proxy = kind.__dictoffset__ and not has_attributes(kind)
-    return (is_python and fits and not is_proxy) or kind is types.SimpleNamespace
-
-
-class Contents:
-    """Of one variable."""
-
-    def __init__(self, holdings: Holdings, read: Callable[[Any], str] | None) -> None:
-        """`read` digests a tensor; it is None if they cannot be read now."""
-        self.unread = ""
+    def __init__(self, holdings: Holdings, digest_tensor: Callable[[Any], str] | None) -> None:
+        """`digest_tensor` is None if tensors cannot be read now."""
+        super().__init__()
+        self.unread = ""  # why some of the value is in no digest
         self.devices: set[str] = set()
-        self.sizes: dict[object, int] = {}
+        self.sizes: dict[object, int] = {}  # in bytes, by the id of an object or the memory of a tensor
         self.shards: list[tuple[object, str]] = []  # where each lies, and its digest
-        self._holdings, self._read = holdings, read
-        self._known: dict[int, tuple[Any, str]] = {}  # each with its value, so that no other gets the id
+        self._holdings, self._digest_tensor = holdings, digest_tensor
+        self._depth = 0
 
-    def parts(self, value: Any, depth: int = _DEEPEST) -> dict[str, str]:
-        """Return digests, by the name of a part if it has a few that are worth naming."""
-        self._known[id(value)] = (value, "itself")
+    def digest(self, value: Any) -> str:
+        if self._depth >= _MOST_DEPTH and id(value) not in self.known:
+            self._note_unread("it is nested too deeply")
+            return ""
+        if type(value) in values.SCALARS:
+            self._note_size(value, sys.getsizeof(value))
+        return super().digest(value)
+
+    def compute(self, value: Any) -> str:
+        self._depth += 1
+        parts = self.digests_by_part(value)
+        self._depth -= 1
+        return digest_of(type(value).__name__, sorted(parts.items()))
+
+    def digests_by_part(self, value: Any) -> dict[str, str]:
+        """If the value has too many parts to name, or none, the only key is the empty one."""
+        self.assume(value, "itself")
         if is_a(value, torch.Tensor):
-            held = Held("", self._holdings.layouts.behind(value))
-            return {
-                "": self._tensor(held),
-                "requires_grad": str(_trains(held)),
-                **self._extras([held], depth),
-            }
+            tensor = NamedTensor("", self._holdings.parameters.behind(value))
+            found = {"": self._tensor(tensor), "requires_grad": str(tensor.trained.requires_grad)}
+            return {**found, **self._attributes_of_tensors([tensor])}
         if is_model(value):
-            return self._model(value, depth)
+            return self._model(value)
         if is_optimizer(value):
-            return self._optimizer(value, depth)
-        if is_a(value, dict) or is_a(value, types.MappingProxyType):
-            items = list(dict.items(value) if is_a(value, dict) else value.items())
-            self._count(value, dict.__sizeof__(value) if is_a(value, dict) else 0)
-            found = {spelled(key) or self.digest(key, depth): self.digest(each, depth) for key, each in items}
-        elif (whole := self._undivided(value, depth)) is not None:
-            found = {"": whole}
-            if not is_a(value, _CONTAINERS):  # a subclass of one may have attributes as well
-                return found
-        elif (settings := _settings_of(value)) is not None:
-            found = {name: self.digest(each, depth) for name, each in settings.items()}
-            return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
-        else:
-            if not is_transparent(type(value)):
-                self.unread = self.unread or f"a {type(value).__name__} cannot be compared"
-            found = {name: self.digest(each, depth) for name, each in _class_data(type(value)).items()}
-        # Each process hashes text differently, so a cached hash says nothing of the value.
-        own = {
-            name: each for name, each in attributes(value).items() if not _CACHED_HASH.fullmatch(str(name))
-        }
-        found.update({name: self.digest(each, depth) for name, each in own.items()})
+            return self._optimizer(value)
+        found = self._any_other(value)
         return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
 
-    def digest(self, value: Any, depth: int) -> str:
-        if id(value) in self._known:
-            return self._known[id(value)][1]
-        if not depth:
-            self.unread = self.unread or "it is nested too deeply"
-            return ""
-        found = digest_of(type(value).__name__, sorted(self.parts(value, depth - 1).items()))
-        self._known[id(value)] = (value, found)
-        return found
+    def _any_other(self, value: Any) -> dict[str, str]:
+        if is_a(value, dict):
+            self._note_size(value, dict.__sizeof__(value))
+            found = self._items(dict.items(value))
+        elif is_a(value, types.MappingProxyType):
+            found = self._items(value.items())
+        elif (whole := self._without_named_parts(value)) is not None:
+            found = {"": whole}
+            if not is_a(value, (*_COLLECTIONS, np.ndarray)):  # a subclass of these may have attributes too
+                return found
+        elif (settings := values.settings_of(value)) is not None:
+            return self._each(settings)
+        else:
+            if not values.is_transparent(type(value)):
+                self._note_unread(f"a {type(value).__name__} cannot be compared")
+            found = self._each(values.class_data(type(value)))
+        attributes = values.attributes_and_slots(value).items()
+        return {
+            **found,
+            **self._each({name: each for name, each in attributes if not _CACHED_HASH.fullmatch(str(name))}),
+        }
 
-    def _undivided(self, value: Any, depth: int) -> str | None:
-        kind = type(value)
-        if (text := spelled(value)) is not None:
-            self._count(value, sys.getsizeof(value) if kind in SCALARS else 0)
+    def _each(self, parts: dict[str, Any]) -> dict[str, str]:
+        return {name: self.digest(each)[:12] for name, each in parts.items()}
+
+    def _items(self, items: Iterable[tuple[Any, Any]]) -> dict[str, str]:
+        return self._each({values.spelled(key) or self.digest(key): each for key, each in list(items)})
+
+    def _without_named_parts(self, value: Any) -> str | None:
+        if (text := values.spelled(value)) is not None:
+            if type(value) in values.SCALARS:
+                self._note_size(value, sys.getsizeof(value))
             return digest_of(text)
-        for base in (*SEQUENCES, set, frozenset):
-            if issubclass(kind, base):
-                return self._collection(value, base, depth)
+        for base in _COLLECTIONS:
+            if is_a(value, base):
+                return self._collection(value, base)
         if is_a(value, np.ndarray):
-            return self._array(np.asarray(value), depth)
-        if is_table(value):
-            self._count(value, int(np.sum(value.memory_usage())))
-            rows = sys.modules["pandas"].util.hash_pandas_object(value).to_numpy()
-            return digest_of(
-                xxhash.xxh3_64_hexdigest(rows),
-                list(map(str, getattr(value, "columns", ()))),
-                str(value.dtypes),
-            )
-        if (inside := _inside(value)) is None:
+            return self._array(np.asarray(value))
+        if values.is_table(value):
+            return self._table(value)
+        stand_in = values.hidden_state(value)
+        if stand_in is None:
             return None
-        sizes, self.sizes = self.sizes, {}  # what stands for it is not its memory
-        found, self.sizes = self.digest(inside, depth), sizes
+        sizes, self.sizes = self.sizes, {}  # what stands for the value is not its memory
+        found = self.digest(stand_in)
+        self.sizes = sizes
         return found
 
-    def _collection(self, value: Any, base: Any, depth: int) -> str:
+    def _collection(self, value: Any, base: Any) -> str:
         items = list(base.__iter__(value))
-        self._count(value, base.__sizeof__(value))
-        if base in SEQUENCES and set(map(type, items)) <= {bool, int, float, str}:  # data, and maybe millions
-            self._count(items, sum(map(sys.getsizeof, items)))
+        self._note_size(value, base.__sizeof__(value))
+        if base in SEQUENCES and set(map(type, items)) <= {bool, int, float, str}:  # there may be millions
+            self._note_size(items, sum(map(sys.getsizeof, items)))
             return digest_of(items)
-        digests = [self.digest(each, depth) for each in items]
+        digests = [self.digest(each) for each in items]
         return digest_of(digests if base in SEQUENCES else sorted(digests))
 
-    def _array(self, array: Any, depth: int) -> str:
-        self._count(array, array.nbytes)
+    def _array(self, array: Any) -> str:
+        self._note_size(array, array.nbytes)
         if array.dtype.hasobject:
-            return self.digest(array.tolist(), depth)
+            return self.digest(array.tolist())
         summary = xxhash.xxh3_64()
         flags: Any = ["external_loop", "buffered", "zerosize_ok"]
         for chunk in np.nditer(array, flags, order="C", buffersize=1 << 18):
             summary.update(chunk.tobytes())  # type: ignore[attr-defined]
         return digest_of(array.shape, str(array.dtype), summary.hexdigest())
 
-    def _model(self, model: Any, depth: int) -> dict[str, str]:
+    def _table(self, table: Any) -> str:
+        self._note_size(table, int(np.sum(table.memory_usage())))
+        rows = sys.modules["pandas"].util.hash_pandas_object(table).to_numpy()
+        columns = [str(column) for column in getattr(table, "columns", ())]
+        return digest_of(xxhash.xxh3_64_hexdigest(rows), columns, str(table.dtypes))
+
+    def _model(self, model: Any) -> dict[str, str]:
         tensors, modules = self._holdings.of_model(model), list(self._holdings.modules(model))
         found = {
-            f"{role}s": self._tensors(held for held in tensors if held.role == role)
-            for role in ("parameter", "buffer")
+            "parameters": self._tensors(each for each in tensors if each.role == "parameter"),
+            "buffers": self._tensors(each for each in tensors if each.role == "buffer"),
         }
-        if any(stage is not None for *_, stage in modules):
+        if any(stage is not None for _, _, stage in modules):  # the stages of a pipeline have other layers
             return found
         # An attribute may refer to a layer or a parameter, which are compared in their own right.
-        for name, each in [*((held.name, held.source) for held in tensors), *(each[:2] for each in modules)]:
-            self._known.setdefault(id(each), (each, name))
-        unwrapped = {path: each for path, each, _ in modules}  # a wrapper knows its rank
+        for tensor in tensors:
+            self.known.setdefault(id(tensor.source), (tensor.name, tensor.source))
+        for path, module, _ in modules:
+            self.known.setdefault(id(module), (path, module))
+        # A wrapper knows its rank. It has the same path as the module inside, which replaces it here.
+        unwrapped = {path: module for path, module, _ in modules}.values()
+        prefixes = attribute_prefixes()
         return {
             **found,
-            "layers": digest_of([(path, type(each).__name__) for path, each, _ in modules]),
-            "requires_grad": digest_of([_trains(held) for held in tensors]),
-            "settings": digest_of([self._settings(each, depth) for each in unwrapped.values()]),
-            "hooks": digest_of([_hooks(each) for each in unwrapped.values()]),
-            "training mode": digest_of([vars(each).get("training") for _, each, _ in modules]),
-            **self._extras(tensors, depth),
+            "layers": digest_of([(path, type(module).__name__) for path, module, _ in modules]),
+            "requires_grad": digest_of([each.trained.requires_grad for each in tensors]),
+            "settings": digest_of([self._layer_settings(module, prefixes) for module in unwrapped]),
+            "hooks": digest_of([_hook_names(module) for module in unwrapped]),
+            "training mode": digest_of([vars(module).get("training") for _, module, _ in modules]),
+            **self._attributes_of_tensors(tensors),
         }
 
-    def _settings(self, module: Any, depth: int) -> list[tuple[str, str]]:
-        """A layer's own attributes, such as a convolution's stride or a quantised weight."""
+    def _layer_settings(self, module: Any, framework_prefixes: tuple[str, ...]) -> list[tuple[str, str]]:
+        """Digest a layer's own attributes, such as a convolution's stride or a quantised weight."""
         found = {}
-        for name, value in {**_class_data(type(module)), **vars(module)}.items():
-            if name in OF_EVERY_MODULE or name.startswith((COMPILED_CALL, FSDP_ATTRIBUTES, FSDP_REGISTRY)):
+        for name, value in {**values.class_data(type(module)), **vars(module)}.items():
+            if name in OF_EVERY_MODULE or name.startswith(framework_prefixes):
                 continue
-            if not name.startswith("_") or _is_data(value, self._known):
-                found[name] = self.digest(value, depth)
+            if not name.startswith("_") or self._is_data(value):
+                found[name] = self.digest(value)
             else:  # such as a trainer, which knows its rank and leads to much else
-                self.unread = self.unread or f"{type(module).__name__}.{name} was not compared"
+                self._note_unread(f"{type(module).__name__}.{name} was not compared")
         return sorted(found.items())
 
-    def _extras(self, tensors: list[Held], depth: int) -> dict[str, str]:
-        """What has been set on whole tensors, such as the scales of quantised ones."""
-        whole = (
-            held.source for held in tensors if is_a(held.source, torch.Tensor) and not held.value().placement
-        )
-        found = [{name: each for name, each in vars(tensor).items() if name[:1] != "_"} for tensor in whole]
-        return {"attributes": self.digest(found, depth)} if any(found) else {}
+    def _is_data(self, value: Any, depth: int = 3) -> bool:
+        """Whether it consists of plain values, tensors and code."""
+        if type(value) in (list, tuple, set, frozenset, dict, collections.OrderedDict):
+            items = value.values() if is_a(value, dict) else value
+            return depth > 0 and all(self._is_data(each, depth - 1) for each in items)
+        kinds = (torch.Tensor, np.ndarray, torch.ScriptObject, types.FunctionType, type, weakref.ref)
+        return id(value) in self.known or is_a(value, kinds) or values.spelled(value) is not None
 
-    def _optimizer(self, optimizer: Any, depth: int) -> dict[str, str]:
+    def _attributes_of_tensors(self, tensors: list[NamedTensor]) -> dict[str, str]:
+        """Digest what has been set on whole tensors, such as the scales of quantised ones."""
+        found = []
+        for tensor in tensors:
+            if is_a(tensor.source, torch.Tensor) and not tensor.value().placement:
+                found.append(
+                    {name: each for name, each in vars(tensor.source).items() if not name.startswith("_")}
+                )
+        return {"attributes": self.digest(found)} if any(found) else {}
+
+    def _optimizer(self, optimizer: Any) -> dict[str, str]:
         holdings = self._holdings
-        found = {
-            "settings": self.digest([{**group, "params": None} for group in groups_of(optimizer)], depth)
-        }
+        found = {"settings": self.digest([{**group, "params": None} for group in groups_of(optimizer)])}
         trained, state = holdings.trained_by(optimizer), holdings.state_of(optimizer)
-        stages = sorted({held.stage for held in trained} - {None})  # type: ignore[type-var]
-        if stages or holdings.is_spread(optimizer) or any(held.value().is_split for held in trained):
-            # Which entries a rank has depends on its shards, so each counts as one.
-            own = stages, [held.value().region() for held in trained], [held.name for held in state]
-            self.shards.append((own, ""))
-            self._tensors(state, apart=True)
+        stages = sorted({each.stage for each in trained if each.stage is not None})
+        if stages or holdings.shards_state(optimizer) or any(each.value().is_split for each in trained):
+            # Which entries a rank has depends on its shards, so all of them count as shards.
+            place = stages, [each.value().region() for each in trained], [each.name for each in state]
+            self.shards.append((place, ""))
+            for each in state:
+                self._tensor(each, is_shard=True)
             return found
-        entries = (each for each in innermost(optimizer).state.values() if type(each) is dict)
-        others = (
-            {key: value for key, value in each.items() if not is_a(value, torch.Tensor)} for each in entries
-        )
-        counts = sorted(self.digest(each, depth) for each in others if each)
-        return {**found, "state": digest_of(self._tensors(state, named=False), counts)}
+        counters = []
+        for entry in innermost(optimizer).state.values():
+            if type(entry) is dict and (
+                others := {key: each for key, each in entry.items() if not is_a(each, torch.Tensor)}
+            ):
+                counters.append(self.digest(others))
+        return {**found, "state": digest_of([self._tensor(each) for each in state], sorted(counters))}
 
-    def _tensors(self, tensors: Iterable[Held], apart: bool = False, named: bool = True) -> str:
-        found = [(held.name if named else "", self._tensor(held, apart)) for held in tensors]
-        return digest_of([each for each in found if each[1]])
+    def _tensors(self, tensors: Iterable[NamedTensor]) -> str:
+        digests = [(each.name, self._tensor(each)) for each in tensors]
+        return digest_of([(name, digest) for name, digest in digests if digest])
 
-    def _tensor(self, held: Held, apart: bool = False) -> str:
-        shard = held.value()
-        local, outline = shard.local, (tuple(map(str, shard.shape)), str(shard.local.dtype))
-        self.devices.add(str(local.device))
-        self.sizes[reading.place_of(local)] = reading.size_of(local)
-        values = ""
+    def _tensor(self, tensor: NamedTensor, is_shard: bool = False) -> str:
+        """Digest what should be equal on all ranks. The values of a shard go into `shards` instead."""
+        shard = tensor.value()
+        outline = (tuple(map(str, shard.shape)), str(shard.local.dtype))
+        self.devices.add(str(shard.local.device))
+        self.sizes[reading.place_of(shard.local)] = reading.size_of(shard.local)
+        of_values = ""
         try:
-            if self._read is None:
+            if self._digest_tensor is None:
                 raise reading.Unreadable("the ranks are running")
-            values = self._read(local)
+            of_values = self._digest_tensor(shard.local)
         except reading.Unreadable as error:
-            self.unread = self.unread or str(error)
-        if not (apart or shard.is_split or held.stage is not None):
-            return digest_of(outline, values)
-        # Partial sums differ by their nature.
-        self.shards.append(((held.stage, held.name, shard.region()), "" if shard.start is None else values))
-        return digest_of(outline) if held.stage is None else ""
+            self._note_unread(str(error))
+        if not (is_shard or shard.is_split or tensor.stage is not None):
+            return digest_of(outline, of_values)
+        is_partial_sum = shard.start is None  # those are meant to differ
+        self.shards.append(((tensor.stage, tensor.name, shard.region()), "" if is_partial_sum else of_values))
+        return digest_of(outline) if tensor.stage is None else ""
 
-    def _count(self, value: Any, size: int) -> None:
+    def _note_size(self, value: Any, size: int) -> None:
         self.sizes[id(value)] = size
-        self._known.setdefault(id(value), (value, ""))
+        self.known.setdefault(id(value), ("", value))  # so that no other value gets its id
+
+    def _note_unread(self, reason: str) -> None:
+        self.unread = self.unread or reason
 
 
-def _trains(held: Held) -> bool:
-    return bool(
-        held.source.share.trained.requires_grad
-        if type(held.source) is Flattened
-        else held.source.requires_grad
-    )
-
-
-def _hooks(module: Any) -> list[str]:
-    """By name, since a wrapper's hooks hold its rank."""
-    hooks = (hook for name in FORWARD_HOOKS for hook in vars(module).get(name, {}).values())
+def _hook_names(module: Any) -> list[str]:
+    """Hooks are compared only by name, since those of a wrapper hold its rank."""
+    hooks = [hook for name in FORWARD_HOOKS for hook in vars(module).get(name, {}).values()]
     return [hook.__qualname__ if type(hook) is types.FunctionType else type(hook).__name__ for hook in hooks]
-
-
-def _is_data(value: Any, known: Container[int], depth: int = 3) -> bool:
-    """Whether it consists of plain values, tensors and code."""
-    if type(value) in (list, tuple, set, frozenset, dict, collections.OrderedDict):
-        items = value.values() if is_a(value, dict) else value
-        return depth > 0 and all(_is_data(each, known, depth - 1) for each in items)
-    kinds = (torch.Tensor, np.ndarray, torch.ScriptObject, types.FunctionType, type, weakref.ref)
-    return id(value) in known or is_a(value, kinds) or spelled(value) is not None
-
-
-def _class_data(kind: type) -> dict[str, Any]:
-    """The values that the user's own classes set in their bodies, or have been given since."""
-    own = (
-        base for base in reversed(kind.__mro__) if is_users(sys.modules.get(vars(base).get("__module__", "")))
-    )
-    return {
-        name: each
-        for base in own
-        for name, each in vars(base).items()
-        if not name.startswith("_") and not hasattr(type(each), "__get__")
-    }
-
-
-def _settings_of(value: Any) -> dict[str, Any] | None:
-    """The named parts of a class or a module, either of which may serve as a config."""
-    if is_a(value, type):
-        members = {name: each for base in reversed(value.__mro__) for name, each in vars(base).items()}
-        plain = {
-            name: each for name, each in members.items() if name[:1] != "_" and spelled(each) is not None
-        }
-        own = vars(value) if vars(value).get("__module__") == "__main__" else {}
-        code = {name: each for name, each in own.items() if _inside(each) is not None}
-        return {"": value.__qualname__, **plain, **code, **_class_data(value)}
-    if not is_a(value, types.ModuleType):
-        return None
-    own = vars(value) if is_users(value) and vars(value).get("__name__") != "__main__" else {}
-    data = {name: each for name, each in own.items() if name[:1] != "_" and not is_a(each, types.ModuleType)}
-    return {"": vars(value).get("__name__"), **data}
-
-
-def is_table(value: Any) -> bool:
-    return any(
-        type(value) is getattr(sys.modules.get("pandas"), name, None) for name in ("DataFrame", "Series")
-    )
-
-
-def _inside(value: Any) -> Any:
-    """What stands for a value of one of the standard classes that hide their state."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        return value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__
-    if kind is types.CellType:
-        return gc.get_referents(value)  # it may be empty
-    if kind is types.CodeType:
-        return value.co_code, value.co_names, value.co_consts
-    if kind is types.MethodType:
-        return value.__func__, value.__self__
-    if kind in (staticmethod, classmethod):
-        return [value.__func__]
-    if kind is functools.partial:
-        return value.func, value.args, value.keywords
-    if kind is property:
-        return [value.fget]
-    if kind is torch.ScriptObject:  # as the weights of a quantised layer are
-        return [value.__getstate__()]
-    if kind is weakref.ref:
-        return [value()]
-    if kind is types.BuiltinFunctionType:
-        return value.__name__, value.__self__
-    if kind is slice:
-        return value.start, value.stop, value.step
-    if kind is torch.Generator:
-        return [value.get_state().tolist()]
-    if kind is random.Random:
-        return value.getstate()
-    if kind is np.random.Generator:
-        return value.bit_generator.state
-    return value.get_state(legacy=False) if kind is np.random.RandomState else None

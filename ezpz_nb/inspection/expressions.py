@@ -8,16 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
+from ezpz_nb import frameworks
 from ezpz_nb.compat import dispatch
-from ezpz_nb.compat.kinds import is_fsdp
 from ezpz_nb.dist import randomness
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.deepspeed_private import is_engine
 from ezpz_nb.inspection.watchdog import TooSlow, Watchdog
 from ezpz_nb.protocol.errors import EzpzError, UsageError
-from ezpz_nb.transfer.shards import Flattened, Layouts, is_partitioned
+from ezpz_nb.state.tensors import has_memory
 
 
 class Communicates(Exception):
@@ -40,14 +38,13 @@ def evaluate(
 
     def work() -> Any:
         threads.append(threading.current_thread())
-        layouts = Layouts(list(namespace.values()))
+        parameters = frameworks.Parameters(list(namespace.values()))
 
         def guard(operator: Any, arguments: tuple, options: dict) -> Any:
             if alone and dispatch.signature(operator).is_collective:
                 raise Communicates
-            if any(
-                _is_piece(each, layouts) for each in reading.tensors_among([*arguments, *options.values()])
-            ):
+            tensors = reading.tensors_among([*arguments, *options.values()])
+            if any(_is_flat_slice(each, parameters) for each in tensors):
                 raise UsageError("A rank has only a flat piece of this parameter: pull the parameter itself.")
             return operator(*arguments, **options)
 
@@ -56,7 +53,8 @@ def evaluate(
 
     def refuse_wrapper(module: Any, _: Any) -> None:
         # Its forward pass would change its state on this rank, which the next step relies on.
-        if threading.current_thread() in threads and _is_spread(module):
+        model = frameworks.model_of(module)
+        if threading.current_thread() in threads and model and model.is_distributed:
             raise UsageError(
                 "This runs a model that is spread over ranks: do that in a cell, and keep the result."
             )
@@ -74,19 +72,16 @@ def evaluate(
         raise UsageError(f"`{expression}` raised {type(error).__name__}: {error}") from None
 
 
-def _is_piece(tensor: torch.Tensor, layouts: Layouts) -> bool:
-    return (
-        type(layouts.behind(tensor)) is Flattened or is_partitioned(tensor) or not reading.has_memory(tensor)
-    )
-
-
-def _is_spread(module: Any) -> bool:
-    return isinstance(module, DistributedDataParallel) or is_fsdp(module) or is_engine(module)
+def _is_flat_slice(tensor: torch.Tensor, parameters: frameworks.Parameters) -> bool:
+    if isinstance(parameters.behind(tensor), frameworks.FlatParameter) or not has_memory(tensor):
+        return True
+    adapter = frameworks.tensor_of(tensor)
+    return adapter is not None and adapter.is_flat
 
 
 @contextlib.contextmanager
 def _same_draws(still: bool) -> Iterator[None]:
-    """On a rank that runs on, putting the state back would repeat its own draws."""
+    """Undo the expression's random draws. On a rank that is running, that would repeat the cell's own."""
     state = randomness.get_state() if still else None
     try:
         yield

@@ -4,38 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.holdings import Held, Holdings, is_a, is_model, is_optimizer
+from ezpz_nb.inspection.holdings import Holdings, NamedTensor, is_model, is_optimizer
 from ezpz_nb.inspection.watchdog import Watchdog, why
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.inspection import Memory, ObjectView, Piece, TensorView
-from ezpz_nb.transfer.shards import Shard
+from ezpz_nb.state.shards import Shard
+from ezpz_nb.state.tensors import dtype_name
 
 _SECONDS = 3.0
 _BYTES_A_SECOND = 1e8  # slower than any memory, so that only a hang runs out of time
-_DEEPEST = 6
 _MOST_TENSORS = 20_000
-
-
-def tensors_in(value: Any, holdings: Holdings, name: str = "", depth: int = _DEEPEST) -> Iterator[Held]:
-    prefix = f"{name}." if name else ""
-    if is_a(value, torch.Tensor):
-        role = "parameter" if is_a(value, torch.nn.Parameter) else "tensor"
-        yield Held(name, holdings.layouts.behind(value), role)
-    elif is_model(value) or is_optimizer(value):
-        for held in holdings.of_model(value) if is_model(value) else holdings.state_of(value):
-            yield Held(prefix + held.name, held.source, held.role, held.stage)
-    elif depth and is_a(value, (dict, list, tuple)):
-        base = list if is_a(value, list) else tuple
-        for key, each in list(dict.items(value) if is_a(value, dict) else enumerate(base.__iter__(value))):
-            if type(key) in (int, str):
-                yield from tensors_in(each, holdings, f"{prefix}{key}", depth - 1)
 
 
 class Describer:
@@ -55,38 +39,48 @@ class Describer:
                 f"This holds {len(tensors):,} tensors: inspect a part with at most {_MOST_TENSORS:,}."
             )
         views: dict[Any, TensorView] = {}
-        for held in tensors:
-            key = held.name if held.role in ("tensor", "state") else id(held.source), held.stage
+        for tensor in tensors:
+            # A tied parameter or buffer gets one row.
+            identity = tensor.name if tensor.role in ("tensor", "state") else id(tensor.source)
+            key = (identity, tensor.stage)
             if key in views:
-                views[key]["note"] = ", ".join(filter(None, [views[key]["note"], f"also {held.name}"]))
+                note = views[key]["note"]
+                views[key]["note"] = f"{note}, also {tensor.name}" if note else f"also {tensor.name}"
             else:
-                views[key] = self._view(held)
+                views[key] = self._view(tensor)
         return {
             "type": modules.pop("", type(value).__name__),
             "tensors": list(views.values()),
             "modules": modules,
             "memory": self._memory(parameters, state, device, used),
-            "is_state_sharded": any(map(self._holdings.is_spread, self._holdings.optimizers_of(parameters))),
+            "is_state_sharded": any(
+                map(self._holdings.shards_state, self._holdings.optimizers_of(parameters))
+            ),
         }
 
-    def _list(self, value: Any) -> tuple[list[Held], dict[str, str], tuple[list[Held], list[Held]]]:
+    def _list(
+        self, value: Any
+    ) -> tuple[list[NamedTensor], dict[str, str], tuple[list[NamedTensor], list[NamedTensor]]]:
         """Return the tensors, the modules' classes, and the parameters and state that go with them."""
         holdings, modules = self._holdings, dict[str, str]()
-        tensors = list(tensors_in(value, holdings))
+        tensors = list(holdings.tensors_in(value))
         for path, module, _ in holdings.modules(value) if is_model(value) else ():
             kind, outer = type(module).__name__, modules.get(path)
-            modules[path] = kind if path or outer is None or kind in outer else f"{outer} of {kind}"
+            is_inside_root_wrapper = not path and outer is not None and kind not in outer
+            modules[path] = f"{outer} of {kind}" if is_inside_root_wrapper else kind
         if is_optimizer(value):
             return tensors, modules, (holdings.trained_by(value), tensors)
-        own = {id(held.source) for held in tensors}
-        state = [held for each in holdings.optimizers_of(tensors) for held in holdings.state_of(each, own)]
+        own = {id(tensor.source) for tensor in tensors}
+        state = [
+            tensor for each in holdings.optimizers_of(tensors) for tensor in holdings.state_of(each, own)
+        ]
         return tensors, modules, (tensors, state)
 
-    def _view(self, held: Held) -> TensorView:
+    def _view(self, tensor: NamedTensor) -> TensorView:
         view: TensorView = {
-            "name": held.name,
-            "role": held.role,
-            "stage": held.stage,
+            "name": tensor.name,
+            "role": tensor.role,
+            "stage": tensor.stage,
             "shape": (),
             "dtype": "",
             "item_size": 0,
@@ -96,7 +90,7 @@ class Describer:
             "note": "",
         }
         try:
-            pieces, size = self._watchdog.run(partial(self._outline, held, view), _SECONDS)
+            pieces, size = self._watchdog.run(partial(self._outline, tensor, view), _SECONDS)
             if self._still:
                 self._watchdog.run(partial(self._measure, pieces), _SECONDS + size / _BYTES_A_SECOND)
         except reading.Unreadable as error:
@@ -106,11 +100,12 @@ class Describer:
         return view
 
     @staticmethod
-    def _outline(held: Held, view: TensorView) -> tuple[list[tuple[Piece, Shard]], int]:
-        value, gradient = held.value(), held.gradient()
+    def _outline(tensor: NamedTensor, view: TensorView) -> tuple[list[tuple[Piece, Shard]], int]:
+        value, gradient = tensor.value(), tensor.gradient()
         view["shape"], view["placement"] = value.shape, value.placement
-        view["dtype"], view["item_size"] = str(value.local.dtype)[6:], value.local.element_size()
-        view["value"], view["gradient"] = _piece(value), _piece(gradient) if gradient else None
+        view["dtype"], view["item_size"] = dtype_name(value.local), value.local.element_size()
+        view["value"] = _piece(value)
+        view["gradient"] = _piece(gradient) if gradient else None
         pieces = [(view["value"], value), (view["gradient"], gradient)]
         size = 2 * reading.size_of(value.local)
         return [(piece, shard) for piece, shard in pieces if piece and shard], size
@@ -120,19 +115,21 @@ class Describer:
         for piece, shard in pieces:
             piece["digest"], piece["norm"], piece["not_finite"] = reading.measure(shard.local)
 
-    def _memory(self, parameters: list[Held], state: list[Held], device: torch.device, used: int) -> Memory:
+    def _memory(
+        self, parameters: list[NamedTensor], state: list[NamedTensor], device: torch.device, used: int
+    ) -> Memory:
         sizes: dict[object, tuple[str, int]] = {}  # by memory, which tensors may share
 
-        def count(held: Held, kind: str) -> None:
-            for name, shard in ((kind, held.value()), ("gradients", held.gradient())):
+        def count(tensor: NamedTensor, kind: str) -> None:
+            for name, shard in ((kind, tensor.value()), ("gradients", tensor.gradient())):
                 if shard:
                     name = name if shard.local.device.type == device.type else "offloaded"
                     sizes.setdefault(reading.place_of(shard.local), (name, reading.size_of(shard.local)))
 
         for kind, tensors in (("parameters", parameters), ("optimizer", state)):
-            for held in tensors:
+            for tensor in tensors:
                 with contextlib.suppress(Exception):  # its row says why
-                    self._watchdog.run(partial(count, held, kind), _SECONDS)
+                    self._watchdog.run(partial(count, tensor, kind), _SECONDS)
         totals = Counter[str]()
         for name, size in list(sizes.values()):
             totals[name] += size

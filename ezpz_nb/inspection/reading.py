@@ -11,10 +11,10 @@ import torch
 import xxhash
 
 from ezpz_nb.protocol.inspection import joint_norm
-from ezpz_nb.transfer.tensors import view_of
+from ezpz_nb.state.tensors import PLAIN_CLASSES, bytes_of, chunks, digest_values, has_memory, is_awaited
 
-_CHUNK = 1 << 18  # elements: the second pass over them finds them in the cache
-_LEAST_SQUARES = 1e-24  # below this, float32 may have lost some of them
+_DIGEST_LENGTH = 16
+_LEAST_SQUARES = 1e-24  # below this sum, float32 may have rounded some of the squares to zero
 
 
 class Unreadable(Exception):
@@ -30,26 +30,20 @@ def tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_among(value)
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
-    """FSDP frees the memory behind tensors that still have their shape, and reading one would crash."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        return True
-    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
-
-
 def size_of(tensor: torch.Tensor) -> int:
     """The bytes that its values take."""
     if tensor.is_meta or not has_memory(tensor):
         return 0
     if tensor.layout != torch.strided:
         return sum(map(size_of, _sparse_parts(tensor)))
-    lengths = (1 if step == 0 else length for length, step in zip(tensor.shape, tensor.stride()))
+    # An expanded dimension has a stride of 0, and takes no memory.
+    lengths = [length for length, step in zip(tensor.shape, tensor.stride()) if step != 0]
     return math.prod(lengths) * tensor.element_size() if tensor.numel() else 0
 
 
 def place_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Equal for tensors whose values are in the same memory."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    is_plain = type(tensor) in PLAIN_CLASSES and tensor.layout == torch.strided
     return (tensor.data_ptr(), size_of(tensor)) if is_plain else (id(tensor), 0)
 
 
@@ -60,7 +54,7 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def _values(tensor: Any) -> list[torch.Tensor]:
     """Plain tensors, of which the first has the values."""
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
+    if is_awaited(tensor):
         tensor = tensor.wait()
     if tensor.is_nested:
         raise Unreadable("the values of a nested tensor cannot be read")
@@ -76,31 +70,9 @@ def _values(tensor: Any) -> list[torch.Tensor]:
     return [torch.view_as_real(plain) if plain.is_complex() else plain]
 
 
-def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if tensor.is_contiguous() or tensor.numel() <= _CHUNK:
-        flat = tensor.contiguous().view(-1)
-        yield from (flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK))
-    elif len(tensor) == 1:
-        yield from _chunks(tensor[0])
-    else:
-        rows = max(1, _CHUNK // tensor[0].numel())
-        for start in range(0, len(tensor), rows):
-            yield from _chunks(tensor[start : start + rows])
-
-
-def _feed(summary: Any, chunk: torch.Tensor) -> None:
-    host = chunk.cpu()
-    start = host.storage_offset() * host.element_size()
-    summary.update(view_of(host.untyped_storage())[start : start + len(host) * host.element_size()])
-
-
 def digest(tensor: torch.Tensor) -> str:
-    """Equal for tensors that are equal bit for bit."""
-    summary = xxhash.xxh3_64()
-    for part in _values(tensor):
-        for chunk in _chunks(part):
-            _feed(summary, chunk)
-    return summary.hexdigest()
+    """Return a digest that is equal for tensors that are equal bit for bit."""
+    return digest_values(_values(tensor))[:_DIGEST_LENGTH]
 
 
 def spell(tensor: torch.Tensor) -> str:
@@ -108,26 +80,28 @@ def spell(tensor: torch.Tensor) -> str:
     values = _values(tensor)[0].cpu()
     if tensor.layout != torch.strided or tensor.is_complex():
         raise Unreadable("it has no short form")
-    kind = np.float32 if values.is_floating_point() and values.dtype != torch.float64 else None
+    is_float32_or_less = values.is_floating_point() and values.dtype != torch.float64
 
     def text(each: Any) -> str:
-        return f"[{', '.join(map(text, each))}]" if type(each) is list else str(kind(each) if kind else each)
+        if type(each) is list:
+            return f"[{', '.join(map(text, each))}]"
+        return str(np.float32(each) if is_float32_or_less else each)
 
     return text(values.tolist())
 
 
 def measure(tensor: torch.Tensor) -> tuple[str, float, int]:
     """Return the digest, the norm, and the number of values that are not finite."""
-    summary, norms, not_finite = xxhash.xxh3_64(), [], 0
-    values, *others = _values(tensor)
-    for chunk in _chunks(values):
-        _feed(summary, chunk)
-        norm, count = _measure_chunk(chunk)
-        norms.append(norm)
-        not_finite += count
-    for chunk in (chunk for part in others for chunk in _chunks(part)):
-        _feed(summary, chunk)
-    return summary.hexdigest(), joint_norm(norms), not_finite
+    summary = xxhash.xxh3_128()
+    norms, not_finite = [], 0
+    for index, part in enumerate(_values(tensor)):
+        for chunk in chunks(part):
+            summary.update(bytes_of(chunk))
+            if index == 0:  # the other part has the indices of a sparse tensor
+                norm, count = _measure_chunk(chunk)
+                norms.append(norm)
+                not_finite += count
+    return summary.hexdigest()[:_DIGEST_LENGTH], joint_norm(norms), not_finite
 
 
 def _measure_chunk(chunk: torch.Tensor) -> tuple[float, int]:
@@ -139,4 +113,6 @@ def _measure_chunk(chunk: torch.Tensor) -> tuple[float, int]:
     if not (math.isfinite(low) and math.isfinite(high)):
         return squares, len(chunk) - int(chunk.isfinite().sum())
     largest = max(-low, high)  # the squares have overflowed, or vanished
-    return largest and largest * float((chunk.cpu().double() / largest).norm()), 0
+    if largest == 0:
+        return 0.0, 0
+    return largest * float((chunk.cpu().double() / largest).norm()), 0

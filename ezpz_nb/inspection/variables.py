@@ -12,23 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ezpz_nb import frameworks
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.contents import (
-    SEQUENCES,
-    Contents,
-    attributes,
-    digest_of,
-    is_table,
-    is_transparent,
-    spelled,
-)
-from ezpz_nb.inspection.holdings import Holdings, is_a, is_model, is_optimizer
+from ezpz_nb.inspection.contents import SEQUENCES, Contents, digest_of
+from ezpz_nb.inspection.holdings import Holdings, is_model, is_optimizer
+from ezpz_nb.inspection.values import attributes_and_slots, is_table, is_transparent, spelled
 from ezpz_nb.inspection.watchdog import TooSlow, Watchdog, why
 from ezpz_nb.protocol.inspection import VariableView
-from ezpz_nb.transfer.shards import shard_of
+from ezpz_nb.state.code import is_from_cells
+from ezpz_nb.state.tensors import dtype_name
+from ezpz_nb.state.walking import is_a
 from ezpz_nb.views.text import format_count
 
-_SECONDS, _NAMED_SECONDS = 3.0, 120.0
+_SECONDS = 3.0
+_NAMED_SECONDS = 120.0  # for a variable that the user has asked for by name
 _FEW = 8  # items, in a value that is shown
 _LONGEST = 160
 
@@ -50,10 +47,8 @@ def chosen(namespace: Mapping[str, Any], given: Mapping[str, Any], patterns: Seq
 
 
 def _is_imported(value: Any) -> bool:
-    if is_a(value, type):
-        return vars(value).get("__module__") != "__main__"
-    if type(value) is types.FunctionType:
-        return value.__module__ != "__main__"
+    if is_a(value, (type, types.FunctionType)):
+        return not is_from_cells(value)
     return is_a(value, (types.ModuleType, types.BuiltinFunctionType))
 
 
@@ -92,24 +87,27 @@ class Summariser:
     def _outline(self, value: Any) -> tuple[tuple[int, ...] | None, str]:
         holdings = self._holdings
         if is_a(value, torch.Tensor):
-            shard = shard_of(holdings.layouts.behind(value))
-            shape = shard.shape if all(type(each) is int for each in shard.shape) else None  # it is ragged
-            return shape, " ".join(filter(None, [str(shard.local.dtype)[6:], shard.placement]))
+            shard = frameworks.shard_of(holdings.parameters.behind(value))
+            is_ragged = any(type(each) is not int for each in shard.shape)
+            return None if is_ragged else shard.shape, f"{dtype_name(shard.local)} {shard.placement}".strip()
         if is_model(value) or is_optimizer(value):
             held = holdings.of_model(value) if is_model(value) else holdings.trained_by(value)
             parameters = {id(each.source): each for each in held if each.role == "parameter"}
             count = format_count(sum(math.prod(each.value().shape) for each in parameters.values()))
-            return None, f"{'for ' * is_optimizer(value)}{count} parameters"
+            return None, f"for {count} parameters" if is_optimizer(value) else f"{count} parameters"
         if is_a(value, np.ndarray):
             return np.asarray(value).shape, str(np.asarray(value).dtype)
         if is_table(value):
             return value.shape, ""
-        base: Any = next((each for each in (*SEQUENCES, dict, set, frozenset) if is_a(value, each)), None)
-        return base and (base.__len__(value),), ""
+        base: Any
+        for base in (*SEQUENCES, dict, set, frozenset):
+            if is_a(value, base):
+                return (base.__len__(value),), ""
+        return None, ""
 
     def _read(self, value: Any) -> tuple[Contents, dict[str, str], str]:
         contents = Contents(self._holdings, self._digest if self._still else None)
-        digests = contents.parts(value)
+        digests = contents.digests_by_part(value)
         try:
             text = self._text(value, 3)
         except (_Large, reading.Unreadable):
@@ -117,13 +115,10 @@ class Summariser:
         return contents, digests, text if len(text) <= _LONGEST else ""
 
     def _digest(self, tensor: torch.Tensor) -> str:
-        key = (
-            reading.place_of(tensor),
-            tensor.dtype,
-            tensor.shape,
-            tensor.is_sparse or tensor.is_contiguous(),
-        )
-        if key not in self._digests or not key[-1]:
+        if not tensor.is_sparse and not tensor.is_contiguous():  # its memory does not tell its values
+            return reading.digest(tensor)
+        key = (reading.place_of(tensor), tensor.dtype, tensor.shape)
+        if key not in self._digests:
             self._digests[key] = tensor, reading.digest(tensor)
         return self._digests[key][1]
 
@@ -140,17 +135,18 @@ class Summariser:
         if (text := spelled(value)) is not None:
             return text
         if is_a(value, torch.Tensor):
-            shard = shard_of(self._holdings.layouts.behind(value))
+            shard = frameworks.shard_of(self._holdings.parameters.behind(value))
             if shard.is_split or math.prod(shard.shape) > _FEW or not self._still:
                 raise _Large
             return reading.spell(shard.local)
         if is_a(value, np.ndarray) and np.asarray(value).size <= _FEW and not value.dtype.hasobject:
             return " ".join(np.array2string(np.asarray(value), separator=", ", floatmode="unique").split())
         if is_a(value, dict) and dict.__len__(value) <= _FEW:
-            return f"{{{listed([(self._text(key, 0), each) for key, each in dict.items(value)], '{}: {}')}}}"
+            items = [(self._text(key, 0), each) for key, each in dict.items(value)]
+            return "{" + listed(items, "{}: {}") + "}"
         for base, ends in ((list, "[]"), (tuple, "()"), (set, "{}"), (frozenset, "{}")):
             if is_a(value, base) and base.__len__(value) <= _FEW:
                 return ends[0] + listed(list(enumerate(base.__iter__(value)))) + ends[1]
-        if is_model(value) or not is_transparent(type(value)) or not (own := attributes(value)):
+        if is_model(value) or not is_transparent(type(value)) or not (own := attributes_and_slots(value)):
             raise _Large
         return f"{type(value).__name__}({listed(list(own.items()), '{}={}')})"

@@ -98,7 +98,7 @@ class ShardView(Region):
     shape: Sequence[int]
     dtype: str
     placement: str
-    team: str  # the ranks that hold it between them
+    ranks: str  # those that hold it between them
 
 
 def joint_norm(norms: Sequence[float]) -> float:

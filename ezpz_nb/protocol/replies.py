@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ezpz_nb.protocol.collective_counts import Counts
 
 VOTE = "the vote on an update"  # a `call`
-LOGS, UPDATES, COLLECTIVES = "logs", "updates", "collectives"  # the clocks by which a cell can be held
+LOGS, UPDATES, COLLECTIVES = "logs", "updates", "collectives"  # the points at which a cell can pause
 
 
 class Greeting(TypedDict):
@@ -46,9 +46,9 @@ class Whereabouts(TypedDict):
 
 
 class HoldPoint(TypedDict):
-    positions: dict[str, int]  # by clock
+    positions: dict[str, int]  # by kind of pause point
     step: int | None  # the latest that was logged
-    held: str  # by this clock, if by any
+    held: str  # the kind of point at which it has paused, if it has
     counts: Counts
     lines: list[int]  # at which the user's code stands
     communicating: bool  # it may be waiting for other ranks
@@ -60,21 +60,26 @@ class Completions(TypedDict):
     end: int
 
 
+# "dependent" is a scheduler, scaler or average, "synced" is what the user has given to `keep_in_sync`, and
+# "module" is a module that no framework has wrapped.
+Role = Literal["model", "buffers", "optimizer", "dependent", "synced", "module"]
+
+
 class PartView(TypedDict):
     """One object with training state, as one rank has it."""
 
     name: str
-    role: str  # model, buffers, optimizer, follower, kept or module
+    role: Role
     model: str  # the name of what an optimizer trains
-    team: str  # the ranks that hold it between them
-    group: str  # through which it can be copied
-    together: bool  # each rank of the team has a share of its own
-    leader: str  # the key of a follower's optimizer
+    ranks: str  # those that should have it
+    group: str  # the process group through which it can be copied
+    is_sharded: bool  # each of the ranks is meant to have other values
+    optimizer: str  # the key of the optimizer to which a dependent belongs
     updates: int  # finished in the latest cell
-    torn: bool  # another was begun
-    owes: str  # the name of the optimizer whose last update it has not followed
+    mid_update: bool  # another one was begun
+    behind: str  # the name of an optimizer after whose last step it was not updated, though it was due
     changed: bool  # in the latest cell
-    gradients: bool  # they have changed in it
+    gradients: bool  # its gradients have changed in that cell
     mid_iteration: bool
     structure: str
     # These are empty unless they were asked for.
@@ -86,7 +91,7 @@ class PartView(TypedDict):
 class TrainingSurvey(TypedDict):
     cell: int  # the latest that this rank ran
     raised: bool  # an error of its own ended that
-    mid_iteration: bool  # a sharded model is
+    mid_iteration: bool  # true of any model that is not replicated
     parts: dict[str, PartView]
     loaders: dict[str, list[str]]  # their positions, by name
 
@@ -133,15 +138,15 @@ class Endpoint(TypedDict):
     key: str | None
 
 
-class Ticket(TypedDict):
+class Download(TypedDict):
     """Where packed variables can be fetched."""
 
     endpoint: Endpoint
-    parcels: Sequence[Any]
+    sizes: Sequence[Any]
 
 
 class Listening(TypedDict):
     """Where a rank listens in a push, if it does."""
 
     kernel: Endpoint | None
-    takers: Endpoint | None
+    children: Endpoint | None

@@ -15,6 +15,7 @@ from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import (
     Completions,
     Contents,
+    Download,
     Endpoint,
     Greeting,
     HoldPoint,
@@ -22,7 +23,6 @@ from ezpz_nb.protocol.replies import (
     Listening,
     Progress,
     Restored,
-    Ticket,
     TrainingSurvey,
     Whereabouts,
 )
@@ -272,7 +272,7 @@ class Reopen(Request[None]):
 
 @dataclass
 class Hold(Request[HoldPoint]):
-    """Wait at the first of these positions, by clock, or at the next if that is behind. With none, run on."""
+    """Wait at the first of these pause points, or at the next if it has passed. With none, run on."""
 
     targets: dict[str, int]
 
@@ -294,7 +294,7 @@ class Wanted:
 
 
 @dataclass
-class Offer(Wanted, Request[Optional[Ticket]]):
+class Offer(Wanted, Request[Optional[Download]]):
     """The reply is None if the variables are sharded, and `shards` does not say what to do about it."""
 
     local: bool
@@ -307,7 +307,7 @@ class ListShards(Wanted, Request[list[ShardView]]):
 
 
 @dataclass
-class OfferShards(Wanted, Request[Ticket]):
+class OfferShards(Wanted, Request[Download]):
     """Offer the rank's own parts of these entries of `ListShards`."""
 
     local: bool
@@ -323,20 +323,20 @@ class HelpGather(Wanted, Request[None]):
 class Expect(Request[Listening]):
     """Make room for a push. Only the kernel dials its hop, since ranks may be unable to reach its host."""
 
-    parcels: list[Any]
-    sharers: int  # the ranks of one host, which share its memory
+    sizes: list[Any]
+    ranks_on_host: int  # the ranks of one host, which share its memory
     local: bool
     is_first: bool  # it takes the bytes from the kernel
-    has_takers: bool
+    has_children: bool
 
 
 @dataclass
 class Stage(Request[None]):
-    """Take the bytes from the rank `sender` or the kernel, pass them on to `takers`, and unpack them."""
+    """Take the bytes from the rank `sender` or the kernel, pass them on to `children`, and unpack them."""
 
     sender: int | None
     source: Endpoint | None
-    takers: list[int]
+    children: list[int]
 
 
 class CancelPush(Request[None]):

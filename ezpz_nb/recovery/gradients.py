@@ -1,4 +1,4 @@
-"""Keeps the gradients of a failed iteration for the user to look at, and out of the next update."""
+"""Leaves the gradients of a failed iteration for the user to look at, but out of the next update."""
 
 from __future__ import annotations
 
@@ -14,32 +14,41 @@ from ezpz_nb.compat.versions import changes
 from ezpz_nb.dist import placement
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.recovery.parts import Part
-from ezpz_nb.recovery.tensors import local
+from ezpz_nb.state.tensors import local
 
-_AFRESH = "The gradients that the failed cell left were dropped, so accumulation starts afresh."
-_stale: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}  # parameter, gradient
+_DROPPED = "The gradients that the failed cell left were dropped, so accumulation starts afresh."
+# By the id of a parameter: the parameter, and the gradient that the failed cell left on it.
+_stale: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
+_forward_hooks: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()  # their handles
 
 
-class Marks:
+class GradientWatch:
     """Tells whether gradients have changed since it was made, without keeping them alive."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+    def __init__(self, parameters: Iterable[torch.Tensor] = ()) -> None:
         self._seen = {
-            id(p): (weakref.ref(p.grad), changes([p.grad])) for p in parameters if p.grad is not None
+            id(each): (weakref.ref(each.grad), changes([each.grad]))
+            for each in parameters
+            if each.grad is not None
         }
 
-    def changed(self, parameters: Iterable[torch.Tensor]) -> bool:
+    def have_changed(self, parameters: Iterable[torch.Tensor]) -> bool:
         for parameter in parameters:
-            if parameter.grad is not None:
-                gradient, count = self._seen.get(id(parameter), (lambda: None, 0))
-                if gradient() is not parameter.grad or count != changes([parameter.grad]):
-                    return True
+            if parameter.grad is None:
+                continue
+            if id(parameter) not in self._seen:
+                return True
+            gradient, change_count = self._seen[id(parameter)]
+            if gradient() is not parameter.grad or change_count != changes([parameter.grad]):
+                return True
         return False
 
 
 def mark_stale(parameters: Iterable[torch.Tensor]) -> None:
-    """Have these parameters' present gradients dropped ahead of the next backward pass or update."""
-    _stale.update({id(p): (weakref.ref(p), weakref.ref(p.grad)) for p in parameters if p.grad is not None})
+    """Have the present gradients of these parameters dropped before the next backward pass or update."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            _stale[id(parameter)] = (weakref.ref(parameter), weakref.ref(parameter.grad))
     if _stale and not hasattr(torch.autograd.backward, "drops_stale_gradients"):
         _intercept_backward()
 
@@ -53,19 +62,20 @@ def drop_before_update(optimizer: Part) -> None:
         _say("This update leaves out the gradients of the cell that failed: run backward again first.")
 
 
-def drop_before_forward(wrapper: torch.nn.Module) -> None:
-    """FullyShardedDataParallel takes the gradients into its flat parameters as its forward pass begins."""
+def drop_before_forward(model: torch.nn.Module) -> None:
+    if model not in _forward_hooks:
+        _forward_hooks[model] = model.register_forward_pre_hook(drop_once)
 
-    def hook(*_: Any) -> None:
+
+def drop_once(model: torch.nn.Module, *_: Any) -> None:
+    if handle := _forward_hooks.pop(model, None):  # a model that was restored has the hook, but no handle
         handle.remove()
-        if _drop([id(each) for each in wrapper.parameters()], zeros=False):
-            _say(_AFRESH)
-
-    handle = wrapper.register_forward_pre_hook(hook)
+        if _drop([id(each) for each in model.parameters()], zeros=False):
+            _say(_DROPPED)
 
 
 def _intercept_backward() -> None:
-    # A hook on each parameter would not do: FSDP adds to its shards' gradients outside autograd.
+    # A hook on each parameter would not do, since FSDP adds to the gradients of its shards outside autograd.
     original = torch.autograd.backward
 
     @functools.wraps(original)
@@ -73,23 +83,30 @@ def _intercept_backward() -> None:
         if torch.autograd.backward is backward:
             torch.autograd.backward = original
         if _drop(list(_stale), zeros=False):
-            _say(_AFRESH)
+            _say(_DROPPED)
         return pass_on(original, *arguments, **options)
 
     vars(backward)["drops_stale_gradients"] = True
     torch.autograd.backward = backward
 
 
-def _drop(keys: list[int], zeros: bool) -> bool:
-    """Return whether any had values. Gradients that the user has zeroed may be meant to stay in place."""
-    dropped = False
-    for key in filter(_stale.__contains__, keys):
+def _drop(parameter_ids: list[int], zeros: bool) -> bool:
+    """Return whether any of the stale gradients had values.
+
+    Those that the user has zeroed may be meant to stay in place, so they are dropped only with `zeros`.
+    """
+    any_had_values = False
+    for key in parameter_ids:
+        if key not in _stale:
+            continue
         parameter, gradient = (reference() for reference in _stale.pop(key))
-        if parameter is not None and gradient is not None and parameter.grad is gradient:
-            has_values = gradient.is_sparse or bool(local(gradient).any())
-            parameter.grad = None if has_values or zeros else gradient
-            dropped = dropped or has_values
-    return dropped
+        if parameter is None or gradient is None or parameter.grad is not gradient:
+            continue
+        has_values = gradient.is_sparse or bool(local(gradient).any())
+        if has_values or zeros:
+            parameter.grad = None
+        any_had_values = any_had_values or has_values
+    return any_had_values
 
 
 def _say(text: str) -> None:

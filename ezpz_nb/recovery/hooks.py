@@ -1,59 +1,53 @@
-"""Puts the hooks into torch through which the registry learns of objects and of their updates.
-
-A class that a cell defines is pickled with its hooks, so each hook only calls a function of a module.
-"""
+"""Puts the hooks into torch through which the registry learns of objects and of their updates."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler, swa_utils
 
-from ezpz_nb.compat import c10d, compiling, ddp, pipelining
-from ezpz_nb.recovery import deepspeed_private, parts, updates
+from ezpz_nb import frameworks
+from ezpz_nb.frameworks import lookup, trainers
+from ezpz_nb.frameworks.hooking import Hook, when_imported, wrap_method
+from ezpz_nb.recovery import parts, updates
 from ezpz_nb.recovery.registry import call_site, registry
-
-Hook = Callable[..., Any]  # called with the method, the object and the arguments
-_FSDP1 = ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel")
 
 
 def install() -> None:
     registry.on = True
-    compiling.watch()
-    ddp.watch_hooks()
-    for method in ("__init__", "__setstate__"):
-        wrap_method(DistributedDataParallel, method, _replicate)
-    _watch(torch.optim.Optimizer, parts.Optimizer, step=updates.optimizer_step)
-    for family in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-        _watch(family, parts.Scheduler, step=updates.scheduler_step)
+    trainers.recovery = registry
+    _track(torch.optim.Optimizer, parts.Optimizer, step=updates.optimizer_step)
+    for scheduler in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
+        _track(scheduler, parts.Scheduler, step=updates.scheduler_step)
     scaler = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-    _watch(scaler, parts.Scaler, step=updates.scaler_step, update=updates.plain)
-    _watch(swa_utils.AveragedModel, parts.Average, update_parameters=updates.average)
-    _watch_later(_FSDP1, parts.FullySharded)
-    _watch_later(pipelining.STAGES, parts.Stage)
-    _watch_later(pipelining.SCHEDULES, parts.Schedule)
-    _watch_later(deepspeed_private.ENGINES, parts.Engine, **{deepspeed_private.UPDATE: updates.plain})
+    _track(scaler, parts.Scaler, step=updates.scaler_step, update=updates.plain)
+    _track(swa_utils.AveragedModel, parts.Average, update_parameters=updates.average)
+    lookup.for_each_adapter(_track_models_of)
 
 
-def _watch_later(family: tuple[str, str], kind: type[parts.Part], **hooks: Hook) -> None:
-    """For the modules that take seconds to import. `family` is a module's name and a class's."""
-    module, name = family
-
-    def watch(imported: Any) -> None:
-        if hasattr(imported, name):
-            _watch(getattr(imported, name), kind, **hooks)
-
-    wrapt.register_post_import_hook(watch, module)
+def _track_models_of(adapter: type[frameworks.Adapter]) -> None:
+    if issubclass(adapter, frameworks.Model) and adapter.is_tracked:
+        when_imported(adapter.package, adapter.class_name, functools.partial(_track_models, adapter))
 
 
-def _watch(family: Any, kind: type[parts.Part], **hooks: Hook) -> None:
-    # Not __init__, which copies and some subclasses never call.
-    @functools.wraps(family.__init__)  # so that help shows the real arguments
+def _track_models(adapter: type[frameworks.Model], base: Any) -> None:
+    kind = parts.class_for_model(adapter)
+    if kind is parts.Replica:
+        for method in ("__init__", "__setstate__"):
+            wrap_method(base, method, updates.note_replica)
+    elif adapter.update_method:
+        _track(base, kind, **{adapter.update_method: updates.plain})
+    else:
+        _track(base, kind)
+
+
+def _track(base: Any, kind: type[parts.Part], **hooks: Hook) -> None:
+    """Note each instance of a class or of its subclasses, and wrap the methods that `hooks` names."""
+
+    # This replaces __new__ and not __init__, which copies and some subclasses never call.
+    @functools.wraps(base.__init__)  # so that help shows the real arguments
     def new(cls: type, *_: Any, **__: Any) -> Any:
         item: Any = object.__new__(cls)
         registry.add(item, kind, call_site())
@@ -63,24 +57,4 @@ def _watch(family: Any, kind: type[parts.Part], **hooks: Hook) -> None:
             updates.hide_from_compiler()
         return item
 
-    family.__new__ = staticmethod(new)
-
-
-def wrap_method(cls: Any, name: str, hook: Hook) -> None:
-    method = getattr(cls, name, None)
-    if method is None or hasattr(method, "ezpz_nb_hook"):
-        return
-
-    @functools.wraps(method)
-    def hooked(self: Any, *arguments: Any, **options: Any) -> Any:
-        return hook(method, self, *arguments, **options)
-
-    vars(hooked)["ezpz_nb_hook"] = True
-    setattr(cls, name, hooked)
-
-
-def _replicate(method: Hook, model: Any, /, *arguments: Any, **options: Any) -> None:
-    """A group's members make its DDP models in one order, whatever else some of them make in between."""
-    c10d.pass_on(method, model, *arguments, **options)
-    group = next((name for name, each in c10d.groups().items() if each is model.process_group), "")
-    registry.add(model, parts.Replicated, registry.count(f"{group}:{method.__name__}"))
+    base.__new__ = staticmethod(new)

@@ -1,56 +1,50 @@
-"""The kinds of training state: what each holds, how it is loaded, and how it forgets a failed iteration."""
+"""A part is one object with training state: what it holds, how it is loaded, and how often it was updated."""
 
 from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.compat import ddp, fsdp, pipelining, scaling
-from ezpz_nb.compat.kinds import is_dtensor
-from ezpz_nb.dist import placement
-from ezpz_nb.recovery import deepspeed_private
-from ezpz_nb.recovery.state import Copier, NotCopied, digest, sample
+from ezpz_nb import frameworks
+from ezpz_nb.compat import scaling
+from ezpz_nb.frameworks import RankSet
+from ezpz_nb.protocol.replies import Role
+from ezpz_nb.recovery.copying import Copier, NotCopied
+from ezpz_nb.state.checksums import digest_state, sample
 
-Team = frozenset[int]
-
-
-def team_of(group: Any = None) -> Team:
-    return frozenset(dist.get_process_group_ranks(group) if group else range(placement.world_size()))
-
-
-def meshes_of(tensors: Iterable[Any]) -> set[Team]:
-    meshes = {each.device_mesh for each in tensors if is_dtensor(each)}
-    return {frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes}
+# A rank that is given another's state also takes over these counts.
+_COUNTS = ("updates", "updates_before_cell", "optimizer_steps_at_last_update", "optimizer_steps_per_update")
 
 
 class Part:
-    """What is known of one object. It does not keep the object alive."""
+    """What recovery knows about one object. It does not keep the object alive."""
 
-    role: ClassVar[str] = "follower"
-    entry: ClassVar[str] = "forward"  # the method with which an iteration begins
+    role: ClassVar[Role] = "dependent"
 
-    def __init__(self, item: Any, origin: str = "", born: int = 0) -> None:
+    def __init__(self, item: Any, origin: str = "", cell: int = 0) -> None:
         self._item: Any = weakref.ref(item) if hasattr(item, "__weakref__") else lambda: item
-        self.origin = origin  # equal for the twins that the same code made on other ranks
-        self.born = born  # in which cell
-        self.updates = 0  # finished, over all cells
-        self.since = math.inf  # the time of the first
-        self.leader: Part | None = None  # the optimizer that it follows
-        self.inside: Part | None = None  # another part, whose update includes this one's
-        self.nested = False  # an optimizer that another one steps, though each has state of its own
-        self.timed_by: Part | None = None
-        self.led = self.pace = 0  # that one's updates at this one's last, and between its last two
+        self.origin = origin  # equal on all ranks for the objects that the same code has made
+        self.cell = cell  # in which it was made
+        self.updates = 0  # finished ones, over all cells
+        self.first_update_time = math.inf
+        self.optimizer: Part | None = None  # to which a scheduler, scaler or average belongs
+        self.outer: Part | None = None  # another part, whose update includes this one's
+        self.is_nested = False  # another optimizer steps this one, though each has state of its own
+        # From these, recovery tells whether a fault came between an optimizer's step and this part's update.
+        self.paced_by: Part | None = None
+        self.optimizer_steps_at_last_update = 0
+        self.optimizer_steps_per_update = 0
         self.begin_cell()
 
     def begin_cell(self) -> None:
-        self.updates_before = self.updates
-        self.torn = False  # an update was begun and not finished
-        self.baseline: str | None = None  # the digest from before this cell changed it
+        self.updates_before_cell = self.updates
+        self.mid_update = False  # an update was begun and has not finished
+        self.baseline: str | None = None  # the digest of its state before this cell changed it
 
     @property
     def item(self) -> Any:
@@ -58,7 +52,11 @@ class Part:
 
     @property
     def outermost(self) -> Part:
-        return self.inside.outermost if self.inside else self
+        return self.outer.outermost if self.outer else self
+
+    @property
+    def updates_in_cell(self) -> int:
+        return self.updates - self.updates_before_cell
 
     def is_built(self) -> bool:
         """False if its constructor has not finished."""
@@ -70,29 +68,25 @@ class Part:
     def state(self) -> Any:
         return self.item.state_dict()
 
-    def compared(self) -> Any:
-        """That share of the state which is equal on all ranks when nothing has gone wrong."""
+    def compared_state(self) -> Any:
+        """The share of the state that is equal on all ranks when nothing has gone wrong."""
         return self.state()
 
     def load(self, state: Any) -> None:
         self.item.load_state_dict(state)
 
-    def forget_iteration(self) -> bool:
-        """Return whether that is possible. All ranks that hold the object call this, in one order."""
-        return True
-
     def copy(self, copier: Copier, device: torch.device) -> None:
-        """Collective: take the source's state, and its counts."""
+        """Collective: take over the state of the copier's source rank."""
         if dist.get_rank() == copier.source:
-            copier.send(lambda: [self.state(), self.updates, self.updates_before, self.led, self.pace])
+            copier.send(lambda: [self.state(), *(getattr(self, name) for name in _COUNTS)])
             return
         state, *counts = copier.receive([self.state()], device)
         try:
             self.load(state)
         except Exception as error:
             raise NotCopied(f"The state of rank {copier.source} cannot be loaded: {error}") from error
-        self.updates, self.updates_before, self.led, self.pace = counts
-        self.torn = False
+        vars(self).update(zip(_COUNTS, counts))
+        self.mid_update = False
 
 
 def _overwrite(tensors: Iterable[torch.Tensor], values: Iterable[torch.Tensor]) -> None:
@@ -115,13 +109,15 @@ class Optimizer(Part):
     """Its state includes the parameters that it trains."""
 
     role = "optimizer"
-    steps_with_all = False  # set by a backend, which knows of collectives that the registry cannot see
+    steps_with_all_ranks = False  # a backend sets this if it uses collectives that the registry cannot see
 
     def begin_cell(self) -> None:
         super().begin_cell()
-        self.team: Team | None = None  # looked up at the cell's first update
-        self.together = False
-        self.sample: list[torch.Tensor] | str = []  # from just before the latest update; or its digest
+        # These two are looked up at the cell's first update. See `Registry.ranks_of`.
+        self.ranks: RankSet | None = None
+        self.is_sharded = False
+        # A few values from just before the latest update. After a restore, only their digest is known.
+        self.sample: list[torch.Tensor] | str = []
 
     def is_built(self) -> bool:
         return bool(getattr(self.item, "param_groups", None))
@@ -133,15 +129,17 @@ class Optimizer(Part):
         return [self.parameters(), self.item.state_dict()]
 
     def load(self, state: Any) -> None:
-        _overwrite(self.parameters(), state[0])
+        parameters, state_dict = state
+        _overwrite(self.parameters(), parameters)
         groups = self.item.param_groups
-        self.item.load_state_dict(state[1])
-        for kept, loaded in zip(groups, self.item.param_groups):  # the user's code may hold the old groups
-            kept.update(loaded)
+        self.item.load_state_dict(state_dict)
+        # That has made new groups, but the user's code may still hold the old ones.
+        for old, new in zip(groups, self.item.param_groups):
+            old.update(new)
         self.item.param_groups = groups
 
     def sample_digest(self) -> str:
-        return self.sample if isinstance(self.sample, str) else digest(self.sample)
+        return self.sample if isinstance(self.sample, str) else digest_state(self.sample)
 
     def take_sample(self) -> list[torch.Tensor]:
         return sample([each for each in self.parameters() if each.requires_grad])
@@ -158,164 +156,118 @@ class Scheduler(Part):
         return [self.item.state_dict(), [{**group, "params": None} for group in groups]]
 
     def load(self, state: Any) -> None:
-        self.item.load_state_dict(state[0])
-        for group, settings in zip(self.item.optimizer.param_groups, state[1]):
+        state_dict, settings_by_group = state
+        self.item.load_state_dict(state_dict)
+        for group, settings in zip(self.item.optimizer.param_groups, settings_by_group):
             group.update(settings, params=group["params"])
 
 
 class Scaler(Part):
-    entry = "scale"
-
     def is_built(self) -> bool:
         return bool(vars(self.item)) and self.item.is_enabled()
 
-    def forget_iteration(self) -> bool:
-        return scaling.end_iteration(self.item, [self.leader.item] if self.leader else [])
+    def reset(self) -> bool:
+        return scaling.end_iteration(self.item, [self.optimizer.item] if self.optimizer else [])
 
 
 class Average(Part):
     def is_built(self) -> bool:
         return hasattr(self.item, "use_buffers")
 
-    def shards(self) -> Team:
-        """The ranks over which it is sharded, if any."""
-        return frozenset().union(*meshes_of(self.item.parameters()))
+    def shard_ranks(self) -> RankSet:
+        return frozenset().union(*frameworks.shard_ranks(self.item.parameters()))
 
-    def compared(self) -> Any:
-        return [list(self.item.parameters()), self.item.n_averaged]  # each rank has its own statistics
+    def compared_state(self) -> Any:
+        return [list(self.item.parameters()), self.item.n_averaged]  # each rank has its own buffers
+
+
+class Synced(Part):
+    """What the user has given to `keep_in_sync`."""
+
+    role = "synced"
 
 
 class Model(Part):
-    """Something that spreads a model over ranks."""
+    """Something that spreads a model over ranks. Its framework's adapter answers for it."""
 
     role = "model"
-    replicated: ClassVar[bool] = False
 
     @property
-    def module(self) -> Any:
-        return self.item
+    def adapter(self) -> Any:
+        return frameworks.model_of(self.item)
+
+    def is_built(self) -> bool:
+        return self.adapter.is_built()
 
     def parameters(self) -> list[torch.Tensor]:
-        return list(self.module.parameters())
-
-    def members(self) -> Team:
-        return team_of()
-
-    def is_mid_iteration(self) -> bool:
-        """Whether it is in a state that only a fault can leave."""
-        return False
+        return self.adapter.parameters()
 
 
-class Replicated(Model):
-    """DistributedDataParallel."""
-
-    replicated = True
-
-    def parameters(self) -> list[torch.Tensor]:
-        ignored = self.item.parameters_to_ignore
-        return [each for name, each in self.item.module.named_parameters() if name not in ignored]
-
-    def members(self) -> Team:
-        return team_of(self.item.process_group)
+class Replica(Model):
+    """This rank's copy of a replicated model."""
 
     def state(self) -> Any:
         return self.parameters()
 
-    def is_mid_iteration(self) -> bool:
-        return ddp.is_in_backward(self.item)
 
+class UnwrappedReplica(Replica):
+    """A module whose wrapper a trainer has taken off on its way out of the loop."""
 
-class FormerWrapper(NamedTuple):
-    """What is still asked of a DDP wrapper that is gone."""
-
-    module: Any
-    process_group: Any
-    parameters_to_ignore: Any
-    broadcast_buffers: bool
-
-
-class Unwrapped(Replicated):
-    """A model whose DDP wrapper a framework has taken off on its way out of the loop."""
-
-    def __init__(self, item: Any, origin: str = "", born: int = 0) -> None:
-        super().__init__(item.module, origin, born)
-        self._facts = [getattr(item, name) for name in FormerWrapper._fields[1:]]
+    def __init__(self, wrapped: Replica) -> None:
+        adapter = wrapped.adapter
+        super().__init__(adapter.module(), wrapped.origin, wrapped.cell)
+        self._facts = (adapter.process_group(), adapter.ignored_names(), adapter.broadcasts_buffers())
 
     @property
-    def item(self) -> Any:
-        return None if (module := self._item()) is None else FormerWrapper(module, *self._facts)
+    def adapter(self) -> Any:
+        return _GoneWrapper(self.item, *self._facts)
 
-    def is_mid_iteration(self) -> bool:
-        return False
+
+class _GoneWrapper(frameworks.ReplicatedModel):
+    def __init__(self, module: Any, group: Any, ignored: Collection[str], broadcasts: bool) -> None:
+        super().__init__(module)
+        self._group, self._ignored, self._broadcasts = group, ignored, broadcasts
+
+    def process_group(self) -> Any:
+        return self._group
+
+    def ignored_names(self) -> Collection[str]:
+        return self._ignored
+
+    def broadcasts_buffers(self) -> bool:
+        return self._broadcasts
 
 
 class Buffers(Weights):
-    """Those of a DDP model. Each rank changes its own, and DDP takes its first rank's for the true ones."""
+    """Those of a replica. Each rank changes its own, and the first rank's count as the true ones."""
 
     role = "buffers"
 
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica.item)
+        self.replica = replica
+
     def state(self) -> Any:
-        ignored = self.item.parameters_to_ignore
-        return [each for name, each in self.item.module.named_buffers() if name not in ignored]
+        return self.replica.adapter.buffers()
 
 
-class FullySharded(Model):
-    """FullyShardedDataParallel."""
+class ModelWithOptimizer(Optimizer):
+    """A model that steps its own optimizer, as DeepSpeed's engine does."""
 
-    def is_built(self) -> bool:
-        return fsdp.is_wrapper_built(self.item)
-
-    def members(self) -> Team:
-        return team_of(None if "HYBRID" in self.item.sharding_strategy.name else self.item.process_group)
-
-    def is_mid_iteration(self) -> bool:
-        return self.item.training_state.name != "IDLE"
-
-    def forget_iteration(self) -> bool:
-        return fsdp.forget_wrapper_iteration(self.item)
-
-
-class Stage(Model):
-    def is_built(self) -> bool:
-        return hasattr(self.item, "submod") and hasattr(self.item, "group")
+    steps_with_all_ranks = True
 
     @property
-    def module(self) -> Any:
-        return self.item.submod
-
-    def members(self) -> Team:
-        return team_of(self.item.group)
-
-    def forget_iteration(self) -> bool:
-        pipelining.forget_receives(self.item)
-        return True
-
-
-class Schedule(Part):
-    role = "model"
-    entry = "step"
-
-    def forget_iteration(self) -> bool:
-        return pipelining.forget_step(self.item)
-
-
-class Engine(Optimizer):
-    """DeepSpeed's, which is a model and its optimizer in one."""
-
-    steps_with_all = True
+    def adapter(self) -> Any:
+        return frameworks.model_of(self.item)
 
     def is_built(self) -> bool:
-        return deepspeed_private.trains(self.item)
+        return self.adapter.is_built() and self.adapter.optimizer() is not None
 
     def parameters(self) -> list[torch.Tensor]:
-        return list(self.item.module.parameters())
-
-    def forget_iteration(self) -> bool:
-        deepspeed_private.drop_unfinished_step(self.item)
-        return True
+        return self.adapter.parameters()
 
 
-class Kept(Part):
-    """What the user gave to `keep_in_sync`."""
-
-    role = "kept"
+def class_for_model(adapter: type[frameworks.Model]) -> type[Part]:
+    if issubclass(adapter, frameworks.ReplicatedModel):
+        return Replica
+    return ModelWithOptimizer if adapter.update_method else Model

@@ -1,41 +1,54 @@
-"""Deals with a DDP forward pass that a fault may have parted from its backward pass.
+"""Deals with a replica's forward pass that a fault may have parted from its backward pass.
 
-Nothing tells whether there is one. The user's next move does: another forward pass, or backward.
+Nothing tells whether there is such a pass. It shows in what the user runs next: another forward pass, or
+the backward pass that belongs to it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from ezpz_nb.compat import ddp
+from ezpz_nb import frameworks
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.recovery.gradients import Marks
+from ezpz_nb.recovery.gradients import GradientWatch
 
-# For each model that has not run since a fault: its hook, and if it was reset, its gradients at that time.
-_watched: WeakKeyDictionary[Any, tuple[Any, Marks | None]] = WeakKeyDictionary()
+
+@dataclass
+class _Watch:
+    hook: Any  # its handle
+    gradients_at_reset: GradientWatch | None = None
+
+
+_watched: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()  # the models that have not run since a fault
 
 
 def watch(model: Any, was_reset: bool) -> None:
-    handle, marks = _watched.get(model) or (model.register_forward_pre_hook(_before_forward), None)
-    _watched[model] = handle, Marks(model.parameters()) if was_reset else marks
+    if model not in _watched:
+        _watched[model] = _Watch(model.register_forward_pre_hook(before_forward))
+    if was_reset:
+        _watched[model].gradients_at_reset = GradientWatch(model.parameters())
 
 
-def _before_forward(model: Any, *_: Any) -> None:
+def before_forward(model: Any, *_: Any) -> None:
     if torch.is_grad_enabled() and model in _watched:
-        _watched.pop(model)[0].remove()
-        # A rank that still expects that backward pass would exchange gradients inside no_sync(), alone.
-        if not model.require_backward_grad_sync:
-            ddp.forget_reduction(model)
+        _watched.pop(model).hook.remove()
+        adapter = frameworks.model_of(model)
+        assert isinstance(adapter, frameworks.ReplicatedModel)
+        adapter.before_first_forward()
 
 
-def check_before_update(parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
-    for model, (_, marks) in list(_watched.items()):
-        is_unaveraged = marks is not None and marks.changed(model.parameters())
-        if is_unaveraged and not set(map(id, parameters())).isdisjoint(map(id, model.parameters())):
+def check_before_update(list_parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
+    """Refuse gradients that a backward pass has made since a reset, with no forward pass in between."""
+    for model, watched in list(_watched.items()):
+        at_reset = watched.gradients_at_reset
+        if at_reset is None or not at_reset.have_changed(model.parameters()):
+            continue
+        if not set(map(id, list_parameters())).isdisjoint(map(id, model.parameters())):
             raise EzpzError(
                 "This update was not taken. Its gradients come from a forward pass that recovery has "
                 "forgotten, so they were not averaged over the ranks. "

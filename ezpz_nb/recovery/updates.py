@@ -1,4 +1,7 @@
-"""Brackets each update of training state, so that it is counted, agreed on, and not cut short by Stop."""
+"""Wraps each update of training state, so that it is counted, agreed on, and not cut short by Stop.
+
+The functions that take a `method` are the hooks that `hooks.py` installs. Snapshots name them.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,20 @@ from typing import Any
 
 import torch
 
+from ezpz_nb import frameworks
+from ezpz_nb.compat import c10d
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
+from ezpz_nb.frameworks import RankSet
+from ezpz_nb.frameworks.hooking import Hook
 from ezpz_nb.recovery import gradients, parts, pending
-from ezpz_nb.recovery.parts import Part, Team
+from ezpz_nb.recovery.parts import Part
 from ezpz_nb.recovery.registry import registry
-from ezpz_nb.recovery.state import digest
-from ezpz_nb.recovery.tensors import is_instance
+from ezpz_nb.state.checksums import digest_state
 
 
 class Guard:
-    """Sees each outermost update of an optimizer. `begin` and `check` raise to refuse it."""
+    """Sees each step of an optimizer that is not inside another's. `begin` and `check` raise to refuse it."""
 
     def begin(self, part: Any) -> None:
         pass
@@ -39,10 +45,10 @@ class _Status:
     def __init__(self) -> None:
         self.open: list[Part] = []  # the updates that are under way, outermost first
         self.ended_at = -math.inf
-        # Called ahead of an optimizer's update, with the ranks that must agree on it. It raises to refuse.
-        self.permit: Callable[[Team], None] = lambda team: None
-        # Called ahead of that, with all the ranks that are known to update with this one.
-        self.announce: Callable[[Team], None] = lambda team: None
+        # Called first before an optimizer's step, with all the ranks that are known to step with this one.
+        self.announce: Callable[[RankSet], None] = lambda ranks: None
+        # Called next, with the ranks that must agree on the step. It raises to refuse.
+        self.permit: Callable[[RankSet], None] = lambda ranks: None
         self.guard = Guard()
 
 
@@ -50,24 +56,35 @@ status = _Status()
 _NO_GUARD = Guard()
 
 
-def plain(method: Callable[..., Any], item: Any, /, *arguments: Any, **options: Any) -> Any:
+def note_replica(method: Hook, model: Any, /, *arguments: Any, **options: Any) -> None:
+    """Making a replica is collective, so the members of its group make theirs in the same order."""
+    pass_on(method, model, *arguments, **options)
+    adapter = frameworks.model_of(model)
+    assert isinstance(adapter, frameworks.ReplicatedModel)
+    group = next((name for name, each in c10d.groups().items() if each is adapter.process_group()), "")
+    registry.add(model, parts.Replica, registry.numbered(f"{group}:{method.__name__}"))
+
+
+def plain(method: Hook, item: Any, /, *arguments: Any, **options: Any) -> Any:
     return _Update(item).run(method, item, *arguments, **options)
 
 
-def optimizer_step(method: Callable[..., Any], optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
-    closure, update = options.get("closure", arguments[0] if arguments else None), _Update(optimizer)
-    if update.part and is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
-        # It has no state of its own, and is also stepped for the batches that only accumulate.
-        update.part.inside = registry.find(optimizer.optimizer)
+def optimizer_step(method: Hook, optimizer: Any, /, *arguments: Any, **options: Any) -> Any:
+    update = _Update(optimizer)
+    if update.part and (delegate := _delegate_of(optimizer)) is not None:
+        update.part.outer = registry.find(delegate)
         return pass_on(method, optimizer, *arguments, **options)
+    closure: Any = options.get("closure", arguments[0] if arguments else None)
     if not callable(closure) or update.part is None:
         return update.run(method, optimizer, *arguments, **options)
-    # A closure holds the forward and backward passes, so as a rule the update begins only after it.
+
+    # A closure runs the forward and backward passes, so the update begins only after its first call, unless
+    # the optimizer has changed the parameters before that.
     parameters = update.part.parameters()
-    before = changes(parameters)
+    changes_before = changes(parameters)
 
     def evaluate(*given: Any, **named: Any) -> Any:
-        if changes(parameters) != before:
+        if changes(parameters) != changes_before:
             update.begin()
         loss = pass_on(closure, *given, **named)
         update.begin()
@@ -77,38 +94,41 @@ def optimizer_step(method: Callable[..., Any], optimizer: Any, /, *arguments: An
         options["closure"] = evaluate
     else:
         arguments = (evaluate, *arguments[1:])
-    return update.around(method, optimizer, *arguments, **options)
+    return update.call(method, optimizer, *arguments, **options)
 
 
-def scaler_step(
-    method: Callable[..., Any], scaler: Any, /, optimizer: Any, *rest: Any, **options: Any
-) -> Any:
-    """It counts as the optimizer's update even if it skips that, which ranks need not do alike."""
+def _delegate_of(optimizer: Any) -> Any:
+    adapter = frameworks.optimizer_of(optimizer)
+    return adapter.delegate() if adapter else None
+
+
+def scaler_step(method: Hook, scaler: Any, /, optimizer: Any, *rest: Any, **options: Any) -> Any:
+    """This counts as the optimizer's step even if the scaler skips that, since ranks need not skip alike."""
     if not scaler.is_enabled():
         return pass_on(method, scaler, optimizer, *rest, **options)
     if part := registry.find(scaler):
-        part.leader = registry.find(optimizer)
+        part.optimizer = registry.find(optimizer)
     return _Update(optimizer).run(method, scaler, optimizer, *rest, **options)
 
 
-def scheduler_step(method: Callable[..., Any], scheduler: Any, /, *arguments: Any, **options: Any) -> Any:
+def scheduler_step(method: Hook, scheduler: Any, /, *arguments: Any, **options: Any) -> Any:
     if part := registry.find(scheduler):
-        part.leader = registry.find(getattr(scheduler, "optimizer", None))
-    if getattr(scheduler, "last_epoch", 0) < 0:  # its constructor takes a step
+        part.optimizer = registry.find(getattr(scheduler, "optimizer", None))
+    if getattr(scheduler, "last_epoch", 0) < 0:  # this is the step that its constructor takes
         return pass_on(method, scheduler, *arguments, **options)
     return plain(method, scheduler, *arguments, **options)
 
 
-def average(method: Callable[..., Any], averaged: Any, /, model: Any, *rest: Any, **options: Any) -> Any:
+def average(method: Hook, averaged: Any, /, model: Any, *rest: Any, **options: Any) -> Any:
     part = registry.find(averaged)
-    if part and part.updates == part.updates_before:
-        part.leader = registry.trainer_of(model)
+    if part and not part.updates_in_cell:
+        part.optimizer = registry.optimizer_of(model)
     return plain(method, averaged, model, *rest, **options)
 
 
 @functools.cache
 def hide_from_compiler() -> None:
-    """Not at import, since loading the compiler takes seconds. The first optimizer loads it anyway."""
+    """This is not done at import, since loading the compiler takes seconds. The first optimizer loads it."""
     for name in ("begin", "check", "end"):
         setattr(_Update, name, torch.compiler.disable(getattr(_Update, name)))
 
@@ -116,14 +136,15 @@ def hide_from_compiler() -> None:
 class _Update:
     def __init__(self, item: Any) -> None:
         self.part: Any = registry.find(item)
-        self._begun = False
+        self._has_begun = False
         self._guard = _NO_GUARD
 
-    def run(self, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    def run(self, method: Hook, /, *arguments: Any, **options: Any) -> Any:
         self.begin()
-        return self.around(method, *arguments, **options)
+        return self.call(method, *arguments, **options)
 
-    def around(self, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    def call(self, method: Hook, /, *arguments: Any, **options: Any) -> Any:
+        """As `run`, for a method during which somebody else calls `begin`."""
         finished = False
         try:
             result = pass_on(method, *arguments, **options)
@@ -138,67 +159,86 @@ class _Update:
         if part is None or part in status.open or threading.current_thread() is not threading.main_thread():
             return
         outer = status.open[-1] if status.open else None
-        if outer and (part.role != "optimizer" or getattr(outer, "together", False)):
-            part.inside = outer
+        if outer and (part.role != "optimizer" or getattr(outer, "is_sharded", False)):
+            part.outer = outer
             return
-        part.nested = outer is not None
+        part.is_nested = outer is not None
         status.open.append(part)  # from here on, Stop waits
         try:
-            _prepare(part, outer is None)
+            _prepare(part, is_outermost=outer is None)
             guard = status.guard if outer is None and isinstance(part, parts.Optimizer) else _NO_GUARD
             guard.begin(part)
         except BaseException:
             status.open.remove(part)
             raise
-        self._begun = part.torn = True
+        self._has_begun = True
+        part.mid_update = True
         self._guard = guard
 
     def check(self) -> None:
         self._guard.check(self.part)
 
     def end(self, finished: bool) -> None:
-        if not self._begun:
+        if not self._has_begun:
             return
-        part, self._begun = self.part, False
+        self._has_begun = False
+        part = self.part
         self._guard.end(part, finished)
         if finished:
-            part.updates, part.torn = part.updates + 1, False
-            if (leader := leader_of(part)) is not None:
-                part.pace = (
-                    leader.updates - part.led if part.timed_by is leader else leader.updates // part.updates
-                )
-                part.led, part.timed_by = leader.updates, leader
+            part.updates += 1
+            part.mid_update = False
+            _note_pace(part)
         status.ended_at = time.monotonic()
         status.open.remove(part)
 
 
-def leader_of(part: Part) -> Part | None:
-    """The optimizer by whose updates this part's are timed."""
-    if part.leader:
-        return part.leader.outermost
-    return part.timed_by if registry.senior in (None, part) else registry.senior
+def pacing_optimizer(part: Part) -> Part | None:
+    """Return the optimizer after whose steps this part is updated."""
+    if part.optimizer:
+        return part.optimizer.outermost
+    if registry.main_optimizer is None or registry.main_optimizer is part:
+        return part.paced_by
+    return registry.main_optimizer
 
 
-def _prepare(part: Part, outermost: bool) -> None:
+def _note_pace(part: Part) -> None:
+    optimizer = pacing_optimizer(part)
+    if optimizer is None:
+        return
+    if part.paced_by is optimizer:
+        part.optimizer_steps_per_update = optimizer.updates - part.optimizer_steps_at_last_update
+    else:
+        part.optimizer_steps_per_update = optimizer.updates // part.updates
+    part.optimizer_steps_at_last_update = optimizer.updates
+    part.paced_by = optimizer
+
+
+def _prepare(part: Part, is_outermost: bool) -> None:
     # Reading a tensor would cancel the capture of a CUDA graph, and nothing is updated during one.
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return
-    if isinstance(part, parts.Average) and (shards := part.shards()):
-        status.permit(shards)
-        return
-    if not isinstance(part, parts.Optimizer):
+    if isinstance(part, parts.Optimizer):
+        _prepare_optimizer(part, is_outermost)
+    elif isinstance(part, parts.Average) and (ranks := part.shard_ranks()):
+        status.permit(ranks)
+    else:
         take_baseline(part)
-        return
+
+
+def _prepare_optimizer(part: parts.Optimizer, is_outermost: bool) -> None:
     gradients.drop_before_update(part)
     pending.check_before_update(part.parameters)
-    if part.team is None:
-        several = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        part.team, part.together = registry.team(part) if several else (frozenset(), False)
-    if outermost:
-        status.announce(part.team)
-        status.permit(part.team if part.together else frozenset())
+    if part.ranks is None:
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            part.ranks, part.is_sharded = registry.ranks_of(part)
+        else:
+            part.ranks = frozenset()
+    if is_outermost:
+        status.announce(part.ranks)
+        # Replicas need not agree on a step, since one that is behind can be given a copy.
+        status.permit(part.ranks if part.is_sharded else frozenset())
     registry.note_update(part)
-    if len(part.team) > 1 and not part.together:
+    if len(part.ranks) > 1 and not part.is_sharded:
         take_baseline(part)
         part.sample = part.take_sample()
 
@@ -209,8 +249,8 @@ def take_baseline(part: Part) -> None:
 
 
 def safe_digest(part: Part) -> str:
-    """Empty for a state that cannot be read, which is then never copied."""
+    """Return an empty text for a state that cannot be read. Such a state is never copied."""
     try:
-        return digest(part.compared())
-    except Exception:  # the user's code runs here
+        return digest_state(part.compared_state())
+    except Exception:  # the user's state_dict() runs here
         return ""

@@ -11,14 +11,10 @@ import xxhash
 
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.snapshot.folders import data_file
-from ezpz_nb.transfer.tensors import view_of
+from ezpz_nb.state.tensors import as_byte_tensor, memory_of, new_storage
 
 _CHUNK = 16 << 20  # a device's bytes pass through the host in pieces of this size
 Place = Sequence[Any]  # the rank whose file has it, the offset, the size, and the hash to expect
-
-
-def _as_bytes(storage: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def size_of(blob: Any) -> int:
@@ -27,35 +23,37 @@ def size_of(blob: Any) -> int:
 
 
 def _chunks(blob: Any) -> Iterator[memoryview]:
-    whole = blob if isinstance(blob, memoryview) else view_of(blob) if blob.device.type == "cpu" else None
+    if not isinstance(blob, memoryview) and blob.device.type == "cpu":
+        blob = memory_of(blob)
     for start in range(0, size_of(blob), _CHUNK):
-        if whole is None:
-            yield view_of(_as_bytes(blob)[start : start + _CHUNK].cpu().untyped_storage())
+        if isinstance(blob, memoryview):
+            yield blob[start : start + _CHUNK]
         else:
-            yield whole[start : start + _CHUNK]
+            yield memory_of(as_byte_tensor(blob)[start : start + _CHUNK].cpu().untyped_storage())
 
 
-def hash_of(blob: Any, passing: Callable[[memoryview], object] = len) -> str:
-    """`passing` is given each piece."""
+def hash_of(blob: Any, on_chunk: Callable[[memoryview], object]) -> str:
     summary = xxhash.xxh3_128()
     for chunk in _chunks(blob):
         summary.update(chunk)
-        passing(chunk)
+        on_chunk(chunk)
     return summary.hexdigest()
 
 
 class Reader:
-    def __init__(self, folder: Path, progress: Callable[[int], object] = int) -> None:
+    def __init__(self, folder: Path, progress: Callable[[int], object] = lambda size: None) -> None:
         self._folder, self._progress = folder, progress
 
     def data(self, place: Place) -> bytearray:
-        data = bytearray(place[2])
+        _, _, size, _ = place
+        data = bytearray(size)
         self._fill(place, memoryview(data))
         return data
 
     def storage(self, place: Place, device: torch.device) -> Any:
-        storage = torch.empty(place[2], dtype=torch.uint8, device=device).untyped_storage()
-        self._fill(place, view_of(storage) if device.type == "cpu" else _as_bytes(storage))
+        _, _, size, _ = place
+        storage = new_storage(size, device)
+        self._fill(place, memory_of(storage) if device.type == "cpu" else as_byte_tensor(storage))
         return storage
 
     def _fill(self, place: Place, target: memoryview | torch.Tensor) -> None:

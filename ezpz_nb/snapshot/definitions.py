@@ -20,6 +20,7 @@ def _evaluated(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _bound(node: ast.AST) -> Iterator[str]:
+    """Yield the names that it sets or deletes."""
     if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
         yield node.name
     elif isinstance(node, ast.alias):
@@ -31,7 +32,7 @@ def _bound(node: ast.AST) -> Iterator[str]:
         and isinstance(node.ctx, ast.Store)
         and isinstance(node.value, ast.Name)
     ):
-        yield node.value.id
+        yield node.value.id  # setting an attribute changes the object too
     elif not isinstance(node, ast.Lambda):
         for child in ast.iter_child_nodes(node):
             yield from _bound(child)
@@ -45,12 +46,13 @@ def _is_plain(statement: ast.stmt, code: set[str], data: set[str]) -> bool:
     nodes = list(_evaluated(statement))
     decorators = [each for node in nodes for each in getattr(node, "decorator_list", ())]
     inner = {name for node in nodes if node is not statement for name in _bound(node)}
+    harmless = code | inner | (vars(builtins).keys() - data)
     for node in nodes:
         if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Attribute):  # os.environ["RANK"]
             return False
         if isinstance(node, ast.Call) and node not in decorators and getattr(node.func, "id", "") != "field":
             return False
-        if isinstance(node, ast.Name) and node.id not in code | inner | (vars(builtins).keys() - data):
+        if isinstance(node, ast.Name) and node.id not in harmless:
             return False
     return True
 
@@ -65,7 +67,10 @@ def plain_names(cells: Iterable[tuple[str, bool]], known: Iterable[str]) -> set[
             continue
         for statement in tree.body:
             names = set(_bound(statement))
-            code = code | names if everywhere and _is_plain(statement, code, bound) else code - names
+            if everywhere and _is_plain(statement, code, bound):
+                code |= names
+            else:
+                code -= names
             bound |= names
         code -= {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     return code

@@ -1,8 +1,4 @@
-"""A snapshot's folder and its manifest.
-
-The manifest names the subfolder that holds the ranks' files, and is written last. So a folder holds a
-whole snapshot or none, also while a new one replaces it.
-"""
+"""A snapshot's folder and its manifest, and finding snapshots. The folder holds a whole snapshot or none."""
 
 from __future__ import annotations
 
@@ -19,15 +15,19 @@ from pathlib import Path
 from typing import Any, Optional, Union
 
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.state.folders import AtomicFolder, find_damage
 from ezpz_nb.system.files import open_text, replace_privately
 
 FORMAT, VERSION = "ezpz_nb.snapshot", 2
 DEFAULT_PARENT = Path("outputs", "snapshots")
 MANIFEST = "snapshot.json"
-_FILES = "files-"
-_NAMED = ".named"  # among the snapshots that have no name, a file with the path of each that has
+_NAMED = ".named"  # a folder beside the default snapshots, with a file that gives the path of each other one
 Notebook = Mapping[str, Optional[str]]  # its path and its kernel, as `this_notebook` gives them
 Where = Union[str, "os.PathLike[str]"]
+
+
+def _folder(path: Path) -> AtomicFolder:
+    return AtomicFolder(path, MANIFEST, "files-", "*", is_private=True)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class Snapshot:
 
     def describe(self) -> str:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.time))
-        return f"{shown(self.path)} ({when}{'' if self.step is None else f', step {self.step}'})"
+        step = "" if self.step is None else f", step {self.step}"
+        return f"{shown(self.path)} ({when}{step})"
 
     def is_of(self, notebook: Notebook) -> bool:
         return any(value and value == (self.notebook or {}).get(key) for key, value in notebook.items())
@@ -80,24 +81,15 @@ class Snapshot:
         return "another kernel" if self.notebook.get("kernel") else "a script"
 
     def check_files(self) -> None:
-        for name, size in self.sizes.items():
-            file = self.folder / name
-            if not file.is_file() or file.stat().st_size != size:
-                problem = "cut off or changed" if file.is_file() else "missing"
-                raise UsageError(f"{file} is {problem}: copy the snapshot again, or choose an earlier one.")
+        if damage := find_damage(self.folder, self.sizes):
+            raise UsageError(f"{damage}. Copy the snapshot again, or choose an earlier one.")
 
     def write(self) -> None:
         """Make it the folder's snapshot."""
         fields = {"format": FORMAT, "version": VERSION, **asdict(self)}
         del fields["path"]
-        replace_privately(self.path / MANIFEST, json.dumps(fields, indent=1))
-        for synced in (self.path / MANIFEST, self.folder, self.path):
-            descriptor = os.open(synced, os.O_RDONLY)
-            with contextlib.suppress(OSError):  # not every file system syncs folders
-                os.fsync(descriptor)
-            os.close(descriptor)
-        for old in set(self.path.glob(f"{_FILES}*")) - {self.folder}:
-            shutil.rmtree(old, ignore_errors=True)
+        _folder(self.path).commit(self.folder, fields)
+        _folder(self.path).remove_subfolders(but=self.files)
 
     def remove(self) -> None:
         (self.path / MANIFEST).unlink(missing_ok=True)
@@ -131,7 +123,7 @@ def read_json(file: Path) -> Any:
 
 def read(path: Path) -> Snapshot:
     if not (path / MANIFEST).is_file():
-        why = "its save never finished" if any(path.glob(f"{_FILES}*")) else f"it has no {MANIFEST}"
+        why = "its save never finished" if _folder(path).subfolders() else f"it has no {MANIFEST}"
         raise UsageError(f"{path} is no snapshot: {why}. %ezpz_cluster snapshots lists those there are.")
     fields = read_json(path / MANIFEST)
     try:
@@ -173,10 +165,9 @@ def latest_of(notebook: Notebook, snapshots: Sequence[Snapshot]) -> Snapshot | N
     """Return the latest that this notebook saved. Where that is not known, one that it may have saved."""
     whole = [each for each in snapshots if not each.lacks_shards]
     own = [each for each in whole if each.is_of(notebook)]
-    # A script or a console has no name, so the folder has to stand for it.
-    nameless = [
-        each for each in whole if each.notebook and not (each.notebook.get("path") or notebook["path"])
-    ]
+    nameless = []
+    if not notebook["path"]:  # scripts and consoles have no path, so all those in one folder count as one
+        nameless = [each for each in whole if each.notebook and not each.notebook.get("path")]
     unknown = [each for each in whole if each.notebook is None]
     return next(reversed(own or nameless or unknown), None)
 
@@ -184,7 +175,8 @@ def latest_of(notebook: Notebook, snapshots: Sequence[Snapshot]) -> Snapshot | N
 def find(where: Where) -> Snapshot:
     """Open a snapshot by its folder, its manifest or its name in the default place."""
     path = Path(where).expanduser()
-    path = DEFAULT_PARENT / path if not path.exists() and (DEFAULT_PARENT / path).exists() else path
+    if not path.exists() and (DEFAULT_PARENT / path).exists():
+        path = DEFAULT_PARENT / path
     if not path.exists():
         raise UsageError(f"There is no {path.absolute()}. %ezpz_cluster snapshots lists those there are.")
     return read((path.parent if path.name == MANIFEST else path).absolute())
@@ -202,14 +194,13 @@ def draft(where: Where | None, parent: Path = DEFAULT_PARENT) -> Iterator[Path]:
         elif path.exists() and not _is_ours(path):
             raise UsageError(f"{path} exists and is no snapshot: choose another path.")
         is_new = where is None or not path.exists()
-        path.mkdir(0o700, parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=_FILES, dir=path))
+        folder = _folder(path).new_subfolder()
     except OSError as error:
         raise UsageError(f"Cannot write to {path or parent}: {error.strerror}. Give another path.") from None
     try:
         yield folder
     finally:
-        if not _names(path, folder):
+        if not _is_committed(path, folder):
             shutil.rmtree(path if is_new else folder, ignore_errors=True)
 
 
@@ -218,23 +209,22 @@ def remove_unfinished(parent: Path) -> None:
     for path in parent.glob("*/"):
         with contextlib.suppress(OSError):  # the user may have put something there
             if MANIFEST not in os.listdir(path):
-                for folder in path.glob(f"{_FILES}*"):
-                    shutil.rmtree(folder)
-                for file in path.glob(f".{MANIFEST}.*"):
-                    file.unlink()
+                _folder(path).remove_subfolders()
                 path.rmdir()
 
 
 def _is_ours(path: Path) -> bool:
+    """Whether a save may replace what is there."""
     if not path.is_dir():
         return False
     if (path / MANIFEST).exists():
         return bool(read(path))
-    drafts = all(each.name.startswith(_FILES) for each in path.iterdir())
-    return drafts and all(file.name.startswith("rank-") for file in path.glob("*/*"))
+    # A killed save leaves only subfolders, with the ranks' files and perhaps the draft of a manifest.
+    has_only_subfolders = set(path.iterdir()) == set(_folder(path).subfolders())
+    return has_only_subfolders and all(file.name.startswith(("rank-", MANIFEST)) for file in path.glob("*/*"))
 
 
-def _names(path: Path, folder: Path) -> bool:
+def _is_committed(path: Path, folder: Path) -> bool:
     with contextlib.suppress(UsageError):
         return read(path).folder == folder
     return False

@@ -22,7 +22,7 @@ _CUDNN_FLAGS = ("benchmark", "deterministic", "enabled", "allow_tf32")
 
 
 def get_settings() -> dict[str, Any]:
-    """Plain values, for JSON."""
+    """Return plain values, which can be written as JSON."""
     sources = {
         file: "".join(linecache.getlines(file))
         for file in list(linecache.cache)
@@ -37,7 +37,7 @@ def get_settings() -> dict[str, Any]:
         "layout": mesh.describe(),
         "faults": world.count_faults(),
         "hooks": RemovableHandle.next_id,
-        "dtype": str(torch.get_default_dtype())[6:],
+        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic": [
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -50,7 +50,7 @@ def get_settings() -> dict[str, Any]:
 
 
 def _modules_off_the_path() -> dict[str, str | None]:
-    """The folders of the user's modules that an import would not find again, as those beside a script."""
+    """Return the folders of the user's modules that are not on `sys.path`, such as those beside a script."""
     path = {os.path.realpath(entry) for entry in sys.path}
     own = {name.partition(".")[0] for name, each in list(sys.modules.items()) if imports.is_users(each)}
     folders = {name: imports.folder_of(sys.modules.get(name)) for name in sorted(own) if "__" not in name}
@@ -61,7 +61,7 @@ def _import_from(folder: str, name: str) -> None:
     if imports.folder_of(sys.modules.get(name)) != folder and PathFinder.find_spec(name, [folder]):
         imports.forget([name])
         sys.path.insert(0, folder)
-        with contextlib.suppress(Exception):  # the variables that need it are then named
+        with contextlib.suppress(Exception):  # the restore then names the variables that need it
             importlib.import_module(name)
         sys.path.remove(folder)
 
@@ -76,7 +76,8 @@ def prepare(settings: dict[str, Any]) -> None:
     for name in settings["submodules"]:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
-    RemovableHandle.next_id = max(RemovableHandle.next_id, settings["hooks"])  # or a new hook replaces an old
+    # torch numbers hooks in each process, so a new one could replace one that was restored.
+    RemovableHandle.next_id = max(RemovableHandle.next_id, settings["hooks"])
 
 
 def set_settings(settings: dict[str, Any]) -> None:
@@ -87,7 +88,7 @@ def set_settings(settings: dict[str, Any]) -> None:
     world.count_faults(restored=settings["faults"])
     torch.set_default_dtype(getattr(torch, settings["dtype"]))
     enabled, warn_only = settings["deterministic"]
-    if enabled or torch.are_deterministic_algorithms_enabled():  # the call loads the compiler
+    if enabled or torch.are_deterministic_algorithms_enabled():  # the call is slow: it loads the compiler
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
     with contextlib.suppress(RuntimeError, KeyError):
         for name, value in settings["cudnn"].items():

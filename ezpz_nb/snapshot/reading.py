@@ -12,8 +12,10 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import check_rank
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.blobs import Reader
-from ezpz_nb.snapshot.objects import view
+from ezpz_nb.state.shards import assemble
+from ezpz_nb.state.tensors import view
 from ezpz_nb.system.shell import this_notebook
+from ezpz_nb.views import regions
 
 
 def read_snapshot(path: folders.Where | None = None, rank: int = 0) -> Mapping[str, torch.Tensor]:
@@ -37,7 +39,9 @@ def _latest() -> folders.Snapshot:
 
 class _Tensors(Mapping[str, torch.Tensor]):
     def __init__(self, snapshot: folders.Snapshot, rank: int) -> None:
-        self._reader, self._rank, self._absent = Reader(snapshot.folder), rank, snapshot.stand_ins
+        self._reader = Reader(snapshot.folder)
+        self._rank = rank
+        self._dead_ranks = {int(each) for each in snapshot.stand_ins}
         self._index = functools.cache(
             lambda rank: folders.read_json(snapshot.folder / folders.index_file(rank))
         )
@@ -59,22 +63,23 @@ class _Tensors(Mapping[str, torch.Tensor]):
         entry = self._entries[name]
         if "whole" not in entry:
             return self._piece(self._rank, entry)
-        whole = torch.zeros(entry["whole"], dtype=getattr(torch, entry["dtype"]))
-        target, filled = whole.view(-1) if entry.get("flat") else whole, {}
-        for rank in entry["team"]:
-            if str(rank) not in self._absent and (shard := self._index(rank)["tensors"].get(name)):
-                region = tuple(slice(start, start + size) for start, size in zip(shard["at"], shard["shape"]))
-                if (piece := self._piece(rank, shard)).numel():
-                    target[region] = piece
-                    filled[tuple(shard["at"])] = piece.numel()  # replicas of a shard count once
-        if sum(filled.values()) < whole.numel():
+        holders = {}  # one for each block
+        for rank in set(entry["team"]) - self._dead_ranks:
+            if shard := self._index(rank)["tensors"].get(name):
+                block = regions.block({"start": shard["at"], "size": shard["shape"], "flat": "flat" in shard})
+                if regions.volume(block):
+                    holders[block] = (rank, shard)
+        whole = assemble(entry["whole"], entry["dtype"], "flat" in entry, holders)
+        if whole.missing:
             raise UsageError(f"Some shards of {name} are not in this snapshot: read an earlier one.")
-        return whole
+        for block, (rank, shard) in holders.items():
+            whole.put(block, self._piece(rank, shard))
+        return whole.tensor
 
     def _piece(self, rank: int, entry: dict[str, Any]) -> torch.Tensor:
         index = self._index(rank)
-        place = index["places"][index["storages"][str(entry["storage"])][0]]
-        storage = self._reader.storage(place, torch.device("cpu"))
+        blob, _ = index["storages"][str(entry["storage"])]
+        storage = self._reader.storage(index["places"][blob], torch.device("cpu"))
         if not storage.nbytes() and all(entry["shape"]):
             raise UsageError("This tensor's memory had been freed: read the model that it belongs to.")
         return view(storage, getattr(torch, entry["dtype"]), entry["offset"], entry["shape"], entry["stride"])

@@ -1,4 +1,4 @@
-"""Tells which variables other ranks hold equal copies of, and which ranks hold shards that none else has."""
+"""Tells of which variables other ranks hold equal copies, and which ranks hold shards that no other has."""
 
 from __future__ import annotations
 
@@ -7,72 +7,64 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
-from ezpz_nb.compat.spellings import COMPILED_MODULE
-from ezpz_nb.recovery.parts import Team, Unwrapped, meshes_of, team_of
+from ezpz_nb import frameworks
+from ezpz_nb.compat.kinds import is_kind
+from ezpz_nb.frameworks import RankSet
+from ezpz_nb.frameworks.base import NO_RANKS
+from ezpz_nb.recovery.parts import UnwrappedReplica
 from ezpz_nb.recovery.registry import registry
-from ezpz_nb.recovery.tensors import is_instance
+from ezpz_nb.state.walking import is_a
 
-_SPREAD = {"FullyShardedDataParallel", "DeepSpeedEngine", "PipelineStage", "ZeroRedundancyOptimizer"}
-_NOBODY: Team = frozenset()
+_CONTAINERS = (list, tuple, dict)
 
 
 class Replicas:
     def __init__(self) -> None:
-        self._teams: dict[int, Team] = {}
-        for part in registry.living(Unwrapped):
-            self._add(part.item, part.item.module)
+        self._equal_on: dict[int, RankSet] = {}  # by the id of a module or a parameter
+        for part in registry.living(UnwrappedReplica):
+            self._add_replica(part.adapter)
 
-    def add(self, objects: Iterable[Any]) -> Team:
+    def add(self, objects: Iterable[Any]) -> RankSet:
         """Take note of all that one variable holds, and return the ranks that have shards of it."""
-        shards = _NOBODY
-        by_kind: dict[int, list[Any]] = {}  # by id, since not every class can be hashed
-        for each in objects:
-            by_kind.setdefault(id(type(each)), []).append(each)
-        for alike in by_kind.values():
-            kind = type(alike[0])
-            if _SPREAD & {base.__name__ for base in kind.__mro__}:
-                shards |= team_of()
-            elif issubclass(kind, torch.Tensor):
-                shards = shards.union(*meshes_of(alike))
-            elif issubclass(kind, DistributedDataParallel):
-                built = (model for model in alike if "process_group" in vars(model))
-                shards = shards.union(*(self._add(model, model) for model in built))
-        return shards
+        shard_ranks: set[RankSet] = set()
+        for adapter in filter(None, map(frameworks.adapter_of, objects)):
+            if isinstance(adapter, frameworks.ReplicatedModel):
+                if not adapter.is_built():
+                    continue
+                self._add_replica(adapter)
+            shard_ranks.add(adapter.shard_ranks())
+        return NO_RANKS.union(*shard_ranks)
 
-    def team(self, value: Any) -> Team:
-        """Return the ranks on which a value is equal by the way it is trained."""
-        kind = type(value)
-        if registry.find(value, kept=True):
-            return team_of()
-        if id(value) in self._teams:
-            return self._teams[id(value)]
-        if kind in (list, tuple, dict):
-            return self._common(value.values() if kind is dict else value)
-        if issubclass(kind, torch.optim.Optimizer):
-            return self._common(each for group in value.param_groups for each in group["params"])
-        if is_instance(value, "ezpz_nb.backends.base", "Backend") or issubclass(
-            kind, torch.optim.lr_scheduler.LRScheduler
+    def _add_replica(self, model: frameworks.ReplicatedModel) -> None:
+        if not model.shard_ranks():
+            parts = chain(model.item.modules(), model.item.parameters())
+            self._equal_on.update(dict.fromkeys(map(id, parts), model.ranks()))
+
+    def equal_on(self, value: Any) -> RankSet:
+        """Return the ranks on which a value must be equal, because of the way in which it is trained."""
+        if registry.find(value, is_synced=True):
+            return frameworks.all_ranks()
+        if id(value) in self._equal_on:
+            return self._equal_on[id(value)]
+        if type(value) in _CONTAINERS:
+            return self._all_equal_on(value.values() if type(value) is dict else value)
+        if is_a(value, torch.optim.Optimizer):
+            return self._all_equal_on(each for group in value.param_groups for each in group["params"])
+        if is_kind(value, "ezpz_nb.backends.base", "Backend") or is_a(
+            value, torch.optim.lr_scheduler.LRScheduler
         ):
-            return self.team(getattr(value, "optimizer", None))
-        if (part := registry.find(value)) and part.leader:
-            return self.team(part.leader.item)
-        inner = getattr(value, COMPILED_MODULE, None) if issubclass(kind, torch.nn.Module) else None
-        return _NOBODY if inner is None else self.team(inner)
+            return self.equal_on(getattr(value, "optimizer", None))
+        if (part := registry.find(value)) and part.optimizer:
+            return self.equal_on(part.optimizer.item)
+        inner = frameworks.unwrap_local(value)
+        return NO_RANKS if inner is value else self.equal_on(inner)
 
-    def _add(self, wrapper: Any, model: Any) -> Team:
-        """Return the ranks that have shards of a DDP model: each has its own of the ignored parameters."""
-        team = team_of(wrapper.process_group)
-        if wrapper.parameters_to_ignore:
-            return team
-        self._teams.update(dict.fromkeys(map(id, chain(model.modules(), model.parameters())), team))
-        return _NOBODY
-
-    def _common(self, values: Iterable[Any]) -> Team:
+    def _all_equal_on(self, values: Iterable[Any]) -> RankSet:
         common = None
         for value in values:
-            team = _NOBODY if type(value) in (list, tuple, dict) else self.team(value)
-            if not (common := team if common is None else common & team):
+            ranks = NO_RANKS if type(value) in _CONTAINERS else self.equal_on(value)
+            common = ranks if common is None else common & ranks
+            if not common:
                 break
-        return common or _NOBODY
+        return common or NO_RANKS

@@ -13,14 +13,16 @@ import torch.distributed as dist
 
 from ezpz_nb.dist import placement, randomness, world
 from ezpz_nb.dist.devices import own_device
+from ezpz_nb.frameworks import ranks_of
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import LeftOut, Restored
 from ezpz_nb.recovery import records
-from ezpz_nb.recovery.parts import team_of
 from ezpz_nb.snapshot import blobs, folders, process, variables
 from ezpz_nb.snapshot.saving import RANDOM, known_groups
 from ezpz_nb.snapshot.variables import WHOLE
+from ezpz_nb.state.code import is_from_cells
+from ezpz_nb.state.walking import attributes_of, is_a
 
 GroupSpec = tuple[str, list[int], str]  # its key when it was saved, its members, and its backend
 
@@ -42,23 +44,28 @@ class _Source:
         def look_up(kind: str, key: Any = None, index: int = WHOLE) -> Any:
             if kind == "storage":
                 return self._storage(key)
-            if kind == "group" and (key not in groups or groups[key] == dist.GroupMember.NON_GROUP_MEMBER):
-                raise TypeError("it holds a process group of other ranks")
-            if kind == "shared" and index not in self.objects.get(key, ()):
-                raise TypeError(
-                    f"it holds {'a part of ' * (index != WHOLE)}`{key}`, which it cannot have back"
-                )
+            if kind == "group":
+                if key not in groups or groups[key] == dist.GroupMember.NON_GROUP_MEMBER:
+                    raise TypeError("it holds a process group of other ranks")
+                return groups[key]
             if kind == "shared":
+                if index not in self.objects.get(key, ()):
+                    what = f"`{key}`" if index == WHOLE else f"a part of `{key}`"
+                    raise TypeError(f"it holds {what}, which it cannot have back")
                 return self.objects[key][index]
-            return groups[key] if kind == "group" else namespace
+            return namespace
 
-        saved, needed = self.index["variables"], set(names)
-        wanted = set(needed)
-        for name in reversed(saved):
-            needed.update(saved[name]["needs"] if name in needed and name not in self.objects else ())
-        lent = []  # a cell's own `__setstate__` or `__hash__` may read globals, such as its imports
+        saved, wanted = self.index["variables"], set(names)
+        needed = set(wanted)
+        for name in reversed(saved):  # each variable comes after those that it needs
+            if name in needed and name not in self.objects:
+                needed.update(saved[name]["needs"])
+        # A cell's own `__setstate__` or `__hash__` may read globals, so new names are set in the meantime.
+        lent = []
         try:
-            for name in (name for name in saved if name in needed and name not in self.objects):
+            for name in saved:
+                if name not in needed or name in self.objects:
+                    continue
                 self._load_one(name, look_up)
                 if name in self.objects and name not in namespace:
                     namespace[name] = self.objects[name][WHOLE]
@@ -84,10 +91,8 @@ class _Source:
     def substitute(self, values: Mapping[str, Any]) -> None:
         """Have the variables that hold one of these, or one of its attributes, get the newer one."""
         for name, value in values.items():
-            places, newer = (
-                self.index["variables"].get(name, {}).get("attributes", {}),
-                variables.attributes_of(value),
-            )
+            places = self.index["variables"].get(name, {}).get("attributes", {})
+            newer = attributes_of(value)
             self.objects[name] = {int(index): newer[key] for index, key in places.items() if key in newer}
             self.objects[name][WHOLE] = value
 
@@ -112,38 +117,36 @@ class Restore:
         """`earlier` is the snapshot from which a rank that was dead takes what no peer can give it."""
         if not (path / folders.MANIFEST).is_file():
             raise EzpzError(f"{path} is not on a file system that this host shares: copy it to one that is.")
-        snapshot, self._rank = folders.read(path), placement.current().rank
-        self._peer = snapshot.stand_ins.get(str(self._rank))
+        snapshot = folders.read(path)
+        self._rank = placement.current().rank
         self.step, self._size = snapshot.step, snapshot.ranks
+        # A rank that was dead has no files in the snapshot. It reads a peer's, and its own earlier ones.
+        self._peer = snapshot.stand_ins.get(str(self._rank))
         self._main = _Source(snapshot, self._rank if self._peer is None else self._peer, progress)
         self._own = None
-        if (
-            earlier
-            and self._peer is not None
-            and str(self._rank) not in (own := folders.read(earlier)).stand_ins
-        ):
-            self._own = _Source(own, self._rank, progress)
+        if earlier and self._peer is not None:
+            earlier_snapshot = folders.read(earlier)
+            if str(self._rank) not in earlier_snapshot.stand_ins:
+                self._own = _Source(earlier_snapshot, self._rank, progress)
+        self._sources = [self._own, self._main] if self._own else [self._main]
         self.code: list[str] = self._main.index["code"]
         self._values: dict[str, Any] = {}
         self._class_changes: list[tuple[type, dict[str, Any]]] = []
-        self._records_of = functools.cache(
-            lambda rank: folders.read_json(
-                snapshot.folder / folders.index_file(snapshot.stand_ins.get(str(rank), int(rank)))
-            )["parts"]
-        )
+        self._records_of = functools.cache(functools.partial(_read_records, snapshot))
 
     def missing_groups(self) -> list[GroupSpec]:
         present = known_groups()
         return [
             (key, members, backend)
             for key, (members, backend) in self._main.index["groups"].items()
-            if self._rank in members and (key not in present or team_of(present[key]) != set(members))
+            if self._rank in members and (key not in present or ranks_of(present[key]) != set(members))
         ]
 
     def load(self, namespace: dict[str, Any], new_groups: Iterable[GroupSpec]) -> Restored:
         """Collective, if there are groups to make."""
-        # A class from a cell that this process has already is not made again, but filled in again.
-        classes = [each for each in list(namespace.values()) if _is_class_from_cell(each)]
+        # Loading overwrites the attributes of a class from a cell that this process has already. That is
+        # undone here, and done again at the commit.
+        classes = [each for each in list(namespace.values()) if is_a(each, type) and is_from_cells(each)]
         before = [(each, dict(vars(each))) for each in classes]
         try:
             return self._load(namespace, new_groups)
@@ -154,7 +157,7 @@ class Restore:
     def _load(self, namespace: dict[str, Any], new_groups: Iterable[GroupSpec]) -> Restored:
         groups = known_groups()
         for key, members, backend in new_groups:
-            # One that the old default group's backend served is served by the new one's.
+            # A group that used the old default group's backend, such as NCCL, uses the new default group's.
             groups[key] = dist.new_group(members, world.timeout(), backend if backend == "gloo" else None)
         main, own = self._main, self._own
         saved = main.index["variables"]
@@ -167,20 +170,18 @@ class Restore:
             own.substitute(self._values)
             older = own.load(own.index["variables"].keys() - self._values, namespace, groups)
             self._values.update(older)
-        lost = [
-            name
-            for name in (*saved, *main.index["failed"], *(own.failed if own else ()))
-            if name not in self._values
-        ]
-        return {
-            "unsaved": main.index["failed"] if self._peer is None else {},
-            "lost_tensors": main.index.get("lost_tensors", []) if self._peer is None else [],
-            "failed": failed,
-            "older": list(older),
-            "lost": []
-            if self._peer is None
-            else [name for name in dict.fromkeys(lost) if name not in failed],
-        }
+        if self._peer is None:
+            lost_tensors = main.index.get("lost_tensors", [])
+            return {
+                "unsaved": main.index["failed"],
+                "lost_tensors": lost_tensors,
+                "failed": failed,
+                "older": [],
+                "lost": [],
+            }
+        known = dict.fromkeys((*saved, *main.index["failed"], *(own.failed if own else ())))
+        lost = [name for name in known if name not in self._values and name not in failed]
+        return {"unsaved": {}, "lost_tensors": [], "failed": failed, "older": list(older), "lost": lost}
 
     def leave_out(self, names: Collection[str], namespace: dict[str, Any]) -> LeftOut:
         """Drop variables that some rank cannot have back, and those that hold them."""
@@ -188,7 +189,7 @@ class Restore:
         found = self._own.with_holders(found) if self._own else found
         for name in found:
             self._values.pop(name, None)
-            for source in filter(None, (self._own, self._main)):
+            for source in self._sources:
                 source.objects.pop(name, None)
         index = self._main.index
         saved = [index["variables"][name] for name in found & index["variables"].keys()]
@@ -203,7 +204,7 @@ class Restore:
         random = self._values.pop(RANDOM, None)
         namespace.update(self._values)  # first, so that an error below cannot leave one rank without them
         _set_attributes(self._class_changes)
-        for source in filter(None, (self._own, self._main)):
+        for source in self._sources:
             is_older = source is self._own
             records.restore(source.index["parts"], source.objects, source.cluster, is_older, self._records_of)
         settings = self._main.index["process"]
@@ -215,8 +216,9 @@ class Restore:
         return bool(ranks) and self._rank in parse_ranks(ranks, self._size)
 
 
-def _is_class_from_cell(value: Any) -> bool:
-    return issubclass(type(value), type) and vars(value).get("__module__") == "__main__"
+def _read_records(snapshot: folders.Snapshot, rank: int) -> list[records.Record]:
+    saver = snapshot.stand_ins.get(str(rank), rank)
+    return folders.read_json(snapshot.folder / folders.index_file(saver))["parts"]
 
 
 def _set_attributes(classes: Iterable[tuple[type, dict[str, Any]]]) -> None:

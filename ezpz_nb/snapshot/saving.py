@@ -1,10 +1,9 @@
-"""A rank's side of a save. It pickles and hashes first, so that the kernel can share out the writing."""
+"""A rank's side of a save. It pickles and hashes first, so that the kernel can divide the writing."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import platform
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -16,15 +15,16 @@ import torch.distributed as dist
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.abilities import RECOVER
 from ezpz_nb.dist import placement, randomness
+from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import Contents
 from ezpz_nb.recovery import gradients, records
-from ezpz_nb.recovery.parts import team_of
 from ezpz_nb.snapshot import blobs, catalogue, folders, process
 from ezpz_nb.snapshot.replicas import Replicas
 from ezpz_nb.snapshot.unsaved import holds_unsaved_tensors
-from ezpz_nb.snapshot.variables import Packer
+from ezpz_nb.snapshot.variables import NamespacePickler
+from ezpz_nb.state.folders import flush
 from ezpz_nb.system.files import create_private
 
 RANDOM = "random generators"  # no variable can have this name
@@ -45,11 +45,14 @@ class Save:
         with_gradients: bool,
         progress: Callable[[int], object],
     ) -> None:
-        """`code` names the values that are the same on all ranks. `progress` takes bytes, and may raise."""
-        self._progress, groups = progress, known_groups()
-        packer = Packer(namespace, groups, lambda tensor: with_gradients and not gradients.is_stale(tensor))
-        packer.pack({**values, RANDOM: randomness.get_state()})
-        self.failed, pickled = packer.failed, packer.pickled
+        """`code` names the values that are equal on all ranks. `progress` gets sizes, and may raise."""
+        self._progress = progress
+        groups = known_groups()
+        pickler = NamespacePickler(
+            namespace, groups, lambda each: with_gradients and not gradients.is_stale(each)
+        )
+        pickler.pickle_all({**values, RANDOM: randomness.get_state()})
+        self.failed, pickled = pickler.failed, pickler.pickled
         objects = [each for variable in pickled.values() for each in variable.objects]
         replicas = Replicas()
         shards = {name: replicas.add(variable.objects) for name, variable in pickled.items()}
@@ -57,12 +60,12 @@ class Save:
 
         def equal_on(name: str) -> str:
             with contextlib.suppress(Exception):  # an object whose constructor never ran is equal to none
-                return format_ranks(team_of() if name in code else replicas.team(values.get(name)))
+                return format_ranks(all_ranks() if name in code else replicas.equal_on(values.get(name)))
             return ""
 
         self._blobs: dict[str, Any] = {}
         used = {number for variable in pickled.values() for number in variable.storages}
-        storages = {key: entry for key, entry in packer.storages.items() if entry[0] in used}
+        storages = {key: entry for key, entry in pickler.storages.items() if entry[0] in used}
         self._index: dict[str, Any] = {
             "variables": {
                 name: {
@@ -83,21 +86,22 @@ class Save:
                 for key in variable.groups
             },
             "tensors": catalogue.list_tensors(
-                {n: v for n, v in values.items() if n in pickled}, storages, objects
+                {name: value for name, value in values.items() if name in pickled}, storages, objects
             ),
-            "parts": records.describe(packer.references),
+            "parts": records.describe(pickler.references),
             "code": sorted(code),
-            "failed": packer.failed,
+            "failed": pickler.failed,
             "lost_tensors": [
                 name
-                for name in packer.failed
-                if holds_unsaved_tensors(values.get(name), packer.references, namespace)
+                for name in pickler.failed
+                if holds_unsaved_tensors(values.get(name), pickler.references, namespace)
             ],
             "process": process.get_settings(),
         }
 
     def contents(self, step: int | None, position: int | None) -> Contents:
-        updates = max((part["updates"] for part in self._index["parts"]), default=0)
+        if step is None:
+            step = max((part["updates"] for part in self._index["parts"]), default=0) or None
         variables = self._index["variables"]
         return {
             "blobs": {key: blobs.size_of(blob) for key, blob in self._blobs.items()},
@@ -105,7 +109,7 @@ class Save:
             "failed": self.failed,
             "lost_tensors": self._index["lost_tensors"],
             "shards": format_ranks(self._shards),
-            "step": (updates or None) if step is None else step,
+            "step": step,
             "position": position,
             "versions": [torch.__version__, platform.python_version()],
         }
@@ -121,34 +125,31 @@ class Save:
             key: [writer, offset, blobs.size_of(self._blobs[key]), key]
             for key, (writer, offset, _) in places.items()
         }
-        own = sorted((key for key in places if places[key][0] == rank), key=lambda key: places[key][1])
-        names = (folders.data_file(rank), folders.index_file(rank))
+        own = sorted(
+            (offset, key, holders) for key, (writer, offset, holders) in places.items() if writer == rank
+        )
+        data_file, index_file = folder / folders.data_file(rank), folder / folders.index_file(rank)
         try:
-            with create_private(folder / names[0]) as file:
-                for key in own:
-                    index[key][3] = blobs.hash_of(
-                        self._blobs[key], lambda data: self._progress(file.write(data))
-                    )
-                    if index[key][3] != key and places[key][2] > 1:
+            with create_private(data_file) as file:
+                for offset, key, holders in own:
+                    blob = self._blobs[key]
+                    written_hash = blobs.hash_of(blob, lambda chunk: self._progress(file.write(chunk)))
+                    if written_hash != key and holders > 1:  # the other ranks expect the earlier bytes
                         raise EzpzError(
                             "a tensor changed while it was written: end what changes it, and save again."
                         )
-                _flush(file)
-            with create_private(folder / names[1]) as file:
+                    index[key] = [rank, offset, blobs.size_of(blob), written_hash]
+            with create_private(index_file) as file:
                 file.write(json.dumps({**self._index, "places": index}).encode())
-                _flush(file)
+            flush(data_file)
+            flush(index_file)
         except OSError as error:
             raise EzpzError(
                 f"cannot write to {folder.parent}: {error.strerror}. Give another path."
             ) from None
-        return {name: (folder / name).stat().st_size for name in names}
+        return {file.name: file.stat().st_size for file in (data_file, index_file)}
 
     def _add(self, blob: Any) -> str:
         key = blobs.hash_of(blob, lambda _: self._progress(0))
         self._blobs.setdefault(key, blob)
         return key
-
-
-def _flush(file: Any) -> None:
-    file.flush()
-    os.fsync(file.fileno())

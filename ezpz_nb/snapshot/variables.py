@@ -14,50 +14,46 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.compat import compiling, pickling
+from ezpz_nb import frameworks
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
-from ezpz_nb.snapshot import functions, objects
-from ezpz_nb.snapshot.renamed import name_today
-from ezpz_nb.transfer import classes
+from ezpz_nb.snapshot import objects
+from ezpz_nb.state import classes, code, torch_objects
+from ezpz_nb.state.pickling import Globals, Pickler, Unpickler, module_of_globals
+from ezpz_nb.state.walking import attributes_of
 
-Reference = tuple[str, int]  # a variable, and a place in its pickle's memo; or WHOLE for its value
-WHOLE = -1
-# By id, since not every class can be hashed.
-_ATOMS = {*map(id, (type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range, slice))}
-_CONSTANTS = (
-    *(enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.CodeType, types.MethodDescriptorType),
-    *(torch.dtype, torch.device, torch.layout, torch.Size, torch.memory_format),
+Reference = tuple[str, int]  # a variable, and a place in the memo of its pickle
+WHOLE = -1  # that place, for the variable's own value
+# Copies of these are as good as the original. The first are by id, since not every class can be hashed.
+_IMMUTABLE = {*map(id, (type(None), bool, int, float, complex, str, bytes, tuple, frozenset, range, slice))}
+_PYTHON_CONSTANTS = (
+    enum.Enum,
+    types.ModuleType,
+    types.BuiltinFunctionType,
+    types.CodeType,
+    types.MethodDescriptorType,
 )
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.Size, torch.memory_format)
+_CONSTANTS = _PYTHON_CONSTANTS + _TORCH_CONSTANTS
 
 
 def _has_identity(value: Any) -> bool:
     """Whether it matters that all who hold this object get the same one back."""
     kind = type(value)
-    if id(kind) in _ATOMS or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
+    if id(kind) in _IMMUTABLE or issubclass(kind, _CONSTANTS) or kind.__module__ == "numpy.dtypes":
         return False
-    if id(value) in classes.MARKERS:
-        return False
-    if issubclass(kind, type) and value.__module__ == "builtins":  # such as the type of methods
-        return False
-    return not issubclass(kind, (type, types.FunctionType)) or not functions.is_importable(value)
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    kind = type(value)
-    return dict(vars(value)) if kind.__dictoffset__ and not issubclass(kind, (type, types.ModuleType)) else {}
+    if issubclass(kind, (type, types.FunctionType)):
+        return not code.is_importable(value)
+    return id(value) not in classes.MARKERS
 
 
 def explain(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0].rstrip(".")[:200]
-    return (
-        text
-        if isinstance(error, (TypeError, pickle.PickleError)) and text
-        else f"{type(error).__name__}: {text}"
-    )
+    if text and isinstance(error, (TypeError, pickle.PickleError)):  # these say "cannot pickle" themselves
+        return text
+    return f"{type(error).__name__}: {text}"
 
 
 @dataclass
@@ -65,141 +61,136 @@ class Pickled:
     body: memoryview
     buffers: list[memoryview]
     storages: set[int]
-    needs: set[str]  # other variables
+    needs: set[str]  # the variables to whose pickles it refers
     groups: set[str]
     attributes: dict[int, str] = field(default_factory=dict)  # of the value, by their places in the memo
-    objects: list[Any] = field(default_factory=list)  # all that it has brought along
+    objects: list[Any] = field(default_factory=list)  # all that are in this pickle
 
 
-class Packer:
+class NamespacePickler:
     def __init__(
-        self, namespace: dict[str, Any], groups: Mapping[str, Any], keeps_gradient: Callable[[Any], bool]
+        self, namespace: dict[str, Any], groups: Mapping[str, Any], stores_gradient: Callable[[Any], bool]
     ) -> None:
-        self.namespace, self.keeps_gradient = namespace, keeps_gradient
-        self.groups = {id(group): key for key, group in groups.items()}
+        self.namespace, self.stores_gradient = namespace, stores_gradient
+        self.group_keys = {id(group): key for key, group in groups.items()}
         self.pickled: dict[str, Pickled] = {}  # in the order in which to load them
         self.failed: dict[str, str] = {}
         self.storages: dict[int, tuple[int, Any]] = {}  # each with its number
-        self.references: dict[int, Reference] = {}
-        self.waiting: dict[int, str] = {}  # the values that have not been begun
+        self.references: dict[int, Reference] = {}  # by id
+        self.not_begun: dict[int, str] = {}  # the first variable that has each value, by the value's id
 
-    def pack(self, values: Mapping[str, Any]) -> None:
-        self.waiting = {
-            id(value): name for name, value in reversed([*values.items()]) if _has_identity(value)
-        }
+    def pickle_all(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if _has_identity(value):
+                self.not_begun.setdefault(id(value), name)
         for name in values:
-            self._pack(name, values)
+            self._pickle(name, values)
 
-    def _pack(self, name: str, values: Mapping[str, Any]) -> None:
+    def _pickle(self, name: str, values: Mapping[str, Any]) -> None:
+        """If the value turns out to hold other variables, those are pickled first, and then it is again."""
         value = values[name]
-        self.waiting.pop(id(value), None)
+        self.not_begun.pop(id(value), None)
         while name not in self.pickled and name not in self.failed:
-            pickler = _Pickler(self)
+            pickler = _VariablePickler(self)
             try:
                 pickler.dump(value)
-                if not pickler.first:
-                    self._keep(name, value, pickler)
+                if not pickler.must_follow:
+                    self._accept(name, value, pickler)
             except (Exception, SystemExit) as error:
-                if not pickler.first:
+                if not pickler.must_follow:
                     self.failed[name] = explain(error)
-                    return
-            for other in pickler.first:
-                self._pack(other, values)
+            for other in pickler.must_follow:
+                self._pickle(other, values)
 
-    def _keep(self, name: str, value: Any, pickler: _Pickler) -> None:
+    def _accept(self, name: str, value: Any, pickler: _VariablePickler) -> None:
         buffers = [buffer.raw() for buffer in pickler.buffers]
-        kept = Pickled(pickler.body.getbuffer(), buffers, pickler.storages, pickler.needs, pickler.groups)
-        attributes = {id(each): attribute for attribute, each in attributes_of(value).items()}
+        pickled = Pickled(pickler.body.getbuffer(), buffers, pickler.storages, pickler.needs, pickler.groups)
+        attribute_names = {id(each): attribute for attribute, each in attributes_of(value).items()}
         for key, (index, each) in pickler.memo.copy().items():
             if _has_identity(each):
                 self.references[key] = (name, WHOLE if each is value else index)
-                if key in attributes:
-                    kept.attributes[index] = attributes[key]
-                kept.objects.append(each)  # so that no other object gets its id
-        self.pickled[name] = kept
+                if key in attribute_names:
+                    pickled.attributes[index] = attribute_names[key]
+                pickled.objects.append(each)  # this also stops another object from getting its id
+        self.pickled[name] = pickled
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, packer: Packer) -> None:
+class _VariablePickler(Pickler):
+    def __init__(self, shared: NamespacePickler) -> None:
         self.body = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.storages: set[int] = set()
         self.needs: set[str] = set()
         self.groups: set[str] = set()
-        self.first: dict[str, None] = {}  # the variables that must be pickled ahead of this one
-        self._packer = packer
-        super().__init__(self.body, protocol=5, buffer_callback=self.buffers.append)
+        self.must_follow: dict[str, None] = {}  # the variables that have to be pickled before this one
+        self._shared = shared
+        super().__init__(self.body, self.buffers.append)
 
     def persistent_id(self, value: Any) -> Any:
-        kind, packer = type(value), self._packer
-        if id(kind) in _ATOMS:
+        kind, shared = type(value), self._shared
+        if id(kind) in _IMMUTABLE:
             return None
-        if value is packer.namespace:
+        if value is shared.namespace:
             return ("namespace",)
-        if reference := packer.references.get(id(value)):
+        if reference := shared.references.get(id(value)):
             self.needs.add(reference[0])
             return ("shared", *reference)
         if issubclass(kind, dist.ProcessGroup):
-            if id(value) not in packer.groups:
+            if id(value) not in shared.group_keys:
                 raise TypeError("its process group has been destroyed")
-            self.groups.add(packer.groups[id(value)])
-            return ("group", packer.groups[id(value)])
+            self.groups.add(shared.group_keys[id(value)])
+            return ("group", shared.group_keys[id(value)])
         if kind is torch.UntypedStorage or kind is torch.storage.TypedStorage:
             storage, dtype = storage_of(value) or (value.untyped(), getattr(value, "dtype", None))
             if storage.device.type == "meta":
                 raise TypeError("it holds a storage that has no values")
-            number, _ = packer.storages.setdefault(storage_key(storage), (len(packer.storages), storage))
+            number, _ = shared.storages.setdefault(storage_key(storage), (len(shared.storages), storage))
             self.storages.add(number)
             return ("storage", number, dtype)
-        if id(value) in packer.waiting:
-            self.first[packer.waiting[id(value)]] = None
+        if id(value) in shared.not_begun:
+            self.must_follow[shared.not_begun[id(value)]] = None
             return ("later",)
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is types.FunctionType and not functions.is_importable(value):
-            reduced = compiling.reduce(value)
-            if reduced is not NotImplemented:
-                return reduced
-        if kind is types.FunctionType:
-            reduced = functions.reduce_function(value, self._packer.namespace)
-        elif kind is functions.CACHED and not functions.is_importable(value):
-            reduced = functions.reduce_cached(value)
-        elif kind is types.CellType:
-            reduced = functions.reduce_cell(value)
-        elif kind is types.CodeType:
-            reduced = functions.reduce_code(value)
-        elif issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
-            raise TypeError("it holds an open file")  # cloudpickle would read it into a string
-        else:
-            reduced = objects.reduce(value, self._packer.keeps_gradient)
-        if reduced is NotImplemented:
-            return classes.reduce_stored(value, super().reducer_override(value))
-        return reduced
+        is_found_by_name = type(value) is types.FunctionType and code.is_importable(value)
+        reduced = NotImplemented if is_found_by_name else frameworks.reduce(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+    def globals_of(self, function: types.FunctionType) -> Globals:
+        """The new process gets the old one's variables and modules, so their globals need no copy."""
+        if function.__globals__ is self._shared.namespace:
+            return Globals(self._shared.namespace)
+        module = module_of_globals(function)
+        return Globals(module.__name__) if module else super().globals_of(function)
+
+    def reduce_class(self, cls: type, parts: classes.Parts) -> Any:
+        """A class that was pushed or pulled stays one class with the notebook's."""
+        arguments = (parts.frame, classes.stored_origin(cls))
+        return classes.restore, arguments, parts.content, None, None, classes.fill
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        return torch_objects.reduce_exactly(tensor, self._shared.stores_gradient)
+
+    def reduce_object(self, value: Any) -> Any:
+        reduced = objects.reduce(value)
+        return super().reduce_object(value) if reduced is NotImplemented else reduced
 
 
-class _Unpickler(pickle.Unpickler):
+class _VariableUnpickler(Unpickler):
     look_up: Callable[..., Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(*name_today(module, name))
 
     def persistent_load(self, key: tuple[Any, ...]) -> Any:
         if key[0] != "storage":
             return self.look_up(*key)
-        storage = self.look_up(*key[:2])
-        return storage if key[2] is None else typed(storage, key[2])
+        _, number, dtype = key
+        storage = self.look_up("storage", number)
+        return storage if dtype is None else typed(storage, dtype)
 
 
 def unpickle(body: Any, buffers: list[Any], look_up: Callable[..., Any]) -> dict[int, Any]:
-    """Return the objects of a variable by their references. `look_up` takes the parts of a persistent id."""
-    unpickler = _Unpickler(io.BytesIO(body), buffers=buffers)
+    """Return the objects of a variable by their places. `look_up` takes the parts of a persistent id."""
+    unpickler = _VariableUnpickler(io.BytesIO(body), buffers=buffers)
     unpickler.look_up = look_up
-    try:
-        value = unpickler.load()
-        while pickling.unfinished:
-            pickling.unfinished.pop(0)()
-    finally:
-        pickling.unfinished.clear()
+    value = unpickler.load()
     return {**unpickler.memo.copy(), WHOLE: value}  # type: ignore[attr-defined]

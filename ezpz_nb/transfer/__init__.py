@@ -1,10 +1,9 @@
 """Moves variables between the kernel and a rank, with no needless copy. Nothing here is public."""
 
 from ezpz_nb.transfer.arrival import Arrival
-from ezpz_nb.transfer.functions import Terms
-from ezpz_nb.transfer.packing import check_room, list_shards, pack
+from ezpz_nb.transfer.functions import Destination
+from ezpz_nb.transfer.packing import Sharded, check_room, list_shards, pack
 from ezpz_nb.transfer.staging import Staging
-from ezpz_nb.transfer.tensors import Sharded
 from ezpz_nb.transfer.tree import senders
 from ezpz_nb.transfer.wire import BYTES_AT_ONCE, Offer, Receiver, fetch, size_of, sizes_of
 
@@ -15,7 +14,7 @@ __all__ = [
     "Receiver",
     "Sharded",
     "Staging",
-    "Terms",
+    "Destination",
     "check_room",
     "fetch",
     "list_shards",

@@ -1,109 +1,109 @@
-"""Finds the variables that hold instances of classes that have been replaced, and words the notice."""
+"""Finds the variables that hold instances of a class that has been replaced, and words the notice."""
 
 from __future__ import annotations
 
 import gc
-import re
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
+from ezpz_nb.state import walking
+from ezpz_nb.state.walking import is_a
 from ezpz_nb.system.shell import current_shell
 
-_HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out|__\w+__")
-# Through these, everything in the process can be reached.
-_OPAQUE = (type, ModuleType, FunctionType, FrameType, TracebackType)
+_LEAD_EVERYWHERE = (type, ModuleType, FrameType, TracebackType)
 _MOST_NAMES = 4
 _replaced: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def listed(names: Iterable[str]) -> str:
-    names = [f"`{name}`" for name in names]
-    return ", ".join(names[:_MOST_NAMES]) + " and more" * (len(names) > _MOST_NAMES)
+    quoted = [f"`{name}`" for name in names]
+    text = ", ".join(quoted[:_MOST_NAMES])
+    return f"{text} and more" if len(quoted) > _MOST_NAMES else text
 
 
 def is_history(name: str) -> bool:
-    return bool(_HISTORY.fullmatch(str(name)))
+    """Whether IPython holds the results of earlier cells in this variable."""
+    return name == "Out" or walking.is_ipythons(name)
 
 
 def is_redefinition(old: Any, new: Any) -> bool:
-    both = old is not new and issubclass(type(old), type) and issubclass(type(new), type)
-    return both and (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
+    if old is new or not is_a(old, type) or not is_a(new, type):
+        return False
+    return (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
 
 
 def notice(replaced: Collection[type], namespace: Mapping[str, Any]) -> str | None:
-    """Return one line if variables hold instances of these classes, or of earlier ones of their names."""
+    """Return one line if variables hold instances of these classes, or of earlier ones with their names."""
     _replaced.update(replaced)
     names = {cls.__qualname__ for cls in replaced}
     current = set(map(id, list(namespace.values())))
-    blame = {
-        kind: cls.__qualname__
-        for cls in list(_replaced)
-        if cls in replaced or (cls.__qualname__ in names and id(cls) not in current)
-        for kind in _family(cls)
-    }
-    # This pass runs in C, and usually spares the walk.
-    if not blame or not any(type(each) in blame for each in gc.get_referrers(*blame)):
+    outdated: dict[type, str] = {}  # each with the name of the class that was replaced
+    for cls in list(_replaced):
+        if cls in replaced or (cls.__qualname__ in names and id(cls) not in current):
+            outdated.update(dict.fromkeys(_with_subclasses_and_inner(cls), cls.__qualname__))
+    # This check runs in C, and usually spares the walk through the variables.
+    if not outdated or not any(type(each) in outdated for each in gc.get_referrers(*outdated)):
         return None
-    holders = _holders(blame, namespace)
+    holders = _holders(outdated, namespace)
     if not holders:
         return None
-    classes = sorted({blame[kind] for kinds in holders.values() for kind in kinds})
-    one_class, one_holder = len(classes) == 1, len(holders) == 1
+    classes = sorted({outdated[kind] for kinds in holders.values() for kind in kinds})
+    have = "has a new definition" if len(classes) == 1 else "have new definitions"
+    hold = "holds" if len(holders) == 1 else "hold"
     return (
-        f"{listed(classes)} {'has a new definition' if one_class else 'have new definitions'}, but "
-        f"{listed(holders)} still {'holds' if one_holder else 'hold'} instances of the old one, which keep "
+        f"{listed(classes)} {have}, but {listed(holders)} still {hold} instances of the old one, which keep "
         "its code and may fail pickle and isinstance: make them again."
     )
 
 
-def _family(cls: type, nested: bool = True) -> Iterator[type]:
-    """The class, its subclasses, and the classes defined inside it."""
+def _with_subclasses(cls: type) -> Iterator[type]:
     yield cls
     subclasses: list[type] = type.__subclasses__(cls)
     for subclass in subclasses:
-        yield from _family(subclass, nested=False)
-    for name, inner in vars(cls).items() if nested else ():
-        if issubclass(type(inner), type) and inner.__qualname__ == f"{cls.__qualname__}.{name}":
-            yield from _family(inner)
+        yield from _with_subclasses(subclass)
+
+
+def _with_subclasses_and_inner(cls: type) -> Iterator[type]:
+    yield from _with_subclasses(cls)
+    for name, inner in vars(cls).items():
+        if is_a(inner, type) and inner.__qualname__ == f"{cls.__qualname__}.{name}":
+            yield from _with_subclasses_and_inner(inner)
 
 
 def _holders(kinds: Collection[type], namespace: Mapping[str, Any]) -> dict[str, set[type]]:
-    shell = current_shell()
-    barren = {id(namespace), id(shell), id(namespace.get("Out"))}
+    skip = {id(namespace), id(current_shell()), id(namespace.get("Out"))}
     holders = {}
     for name in sorted(name for name in list(namespace) if not is_history(name)):
-        found, seen = _search(namespace.get(name), kinds, barren)
-        if not found:
-            barren |= seen
-            continue
-        holders[name] = found
+        found, seen = _search(namespace.get(name), kinds, skip)
+        if found:
+            holders[name] = found
+        else:
+            skip |= seen  # none of these leads to an instance
         if len(holders) > _MOST_NAMES:
             break
     return holders
 
 
-def reachable(value: Any, end: type) -> set[int]:
-    """Return the ids of all that it holds, short of what instances of `end` hold."""
-    return _search(value, set(_family(end, nested=False)), set())[1]
+def ids_held_by(value: Any, not_through: type) -> set[int]:
+    """Return the ids of all that a value holds, except what only instances of one class lead to."""
+    return _search(value, set(_with_subclasses(not_through)), frozenset())[1]
 
 
-def _search(value: Any, kinds: Collection[type], barren: set[int]) -> tuple[set[type], set[int]]:
-    """Return the kinds that it holds, and the ids of all that was seen. A level at a time keeps this in C."""
+def _search(value: Any, kinds: Collection[type], skip: Set[int]) -> tuple[set[type], set[int]]:
+    """Return those of the classes of which the value holds instances, and the ids of all that was seen."""
     found: set[type] = set()
     seen: set[int] = set()
-    level = [value]
-    while level:
-        by_id = dict(zip(map(id, level), level))
-        fresh = set(by_id) - seen - barren
-        seen |= fresh
-        level = list(map(by_id.__getitem__, fresh))
-        present = set(map(type, level))
-        found.update(kind for kind in present if kind in kinds)
-        functions = [each for each in level if type(each) is FunctionType] if FunctionType in present else []
-        if ends := {kind for kind in present if kind in kinds or issubclass(kind, _OPAQUE)}:
-            level = [each for each in level if type(each) not in ends]
-        level += [(each.__closure__, each.__defaults__, each.__kwdefaults__) for each in functions]
-        level = list(filter(gc.is_tracked, gc.get_referents(*level)))
+
+    def referents_of(kind: type) -> walking.Referents:
+        if kind in kinds:
+            found.add(kind)
+            return walking.nothing
+        if kind is FunctionType:  # but not its globals
+            return lambda function: (function.__closure__, function.__defaults__, function.__kwdefaults__)
+        return walking.nothing if issubclass(kind, _LEAD_EVERYWHERE) else None
+
+    for level in walking.reachable(value, skip, referents_of):
+        seen.update(map(id, level))
     return found, seen

@@ -1,32 +1,47 @@
-"""Chooses which memory travels behind the tensors of one move, so that those which share it still do."""
+"""Chooses which memory travels behind the tensors of one transfer, so that those which share it still do."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ezpz_nb.compat.storage import storage_key
-from ezpz_nb.transfer.tensors import is_small_view
 
-Place = tuple[int, int]  # a variable's number, and a storage's among those that it brings
-_ALIGNMENT = 16  # of the widest dtype
+Place = tuple[int, int]  # the number of a variable, and that of a storage among those which it brings
+_ALIGNMENT = 16  # bytes, for the widest dtype
 
 
-class Layout(NamedTuple):
+class View:
+    """Stands in a pickle for a tensor whose memory is chosen once all the transfer's tensors are known."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor.detach().resolve_conj().resolve_neg()
+
+
+def is_small_view(tensor: Any) -> bool:
+    """Whether most of its storage has other values, which need not travel."""
+    return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + 4096
+
+
+class PlacedView(NamedTuple):
+    """Where the receiver finds a View's values."""
+
     place: Place
     dtype: Any
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
-    def view(self, storages: list[list[Any]]) -> Any:
-        tensor = sys.modules["torch"].empty(0, dtype=self.dtype, device="cpu")
-        return tensor.set_(storages[self.place[0]][self.place[1]], self.offset, self.shape, self.stride)
+    def tensor(self, storages: list[list[Any]]) -> Any:
+        from ezpz_nb.state.tensors import view
+
+        variable, index = self.place
+        return view(storages[variable][index], self.dtype, self.offset, self.shape, self.stride)
 
 
-class _View(NamedTuple):
-    start: int  # in bytes
+class _Span(NamedTuple):
+    """The bytes of its storage that a view reaches."""
+
+    start: int
     end: int
     number: int
     variable: int
@@ -34,64 +49,77 @@ class _View(NamedTuple):
 
 
 class Memory:
-    def __init__(self, variables: int) -> None:
-        self.storages: list[list[Any]] = [[] for _ in range(variables)]
-        self._places: dict[int, Place] = {}
-        self._views: dict[int, list[_View]] = {}  # by storage
-        self._count = 0
+    def __init__(self, variable_count: int) -> None:
+        self.storages: list[list[Any]] = [[] for _ in range(variable_count)]
+        self._places: dict[int, Place] = {}  # by storage
+        self._spans: dict[int, list[_Span]] = {}  # by storage
+        self._view_count = 0
 
-    def add(self, storage: Any, variable: int) -> Place:
-        """It travels whole."""
-        if (key := storage_key(storage)) not in self._places:
+    def add_storage(self, storage: Any, variable: int) -> Place:
+        """Have all of it travel."""
+        key = storage_key(storage)
+        if key not in self._places:
             self._places[key] = variable, len(self.storages[variable])
             self.storages[variable].append(storage)
         return self._places[key]
 
-    def defer(self, tensor: Any, variable: int) -> int:
-        """Number a tensor whose layout depends on what else travels."""
-        size, first = tensor.element_size(), tensor.storage_offset()
-        reach = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride()))
-        view = _View(
-            first * size, (first + reach * bool(tensor.numel())) * size, self._count, variable, tensor
-        )
-        self._views.setdefault(storage_key(tensor.untyped_storage()), []).append(view)
-        self._count += 1
-        return view.number
+    def add_view(self, view: View, variable: int) -> int:
+        """Return the number under which `place_views` will give it."""
+        tensor, number = view.tensor, self._view_count
+        self._view_count += 1
+        first = end = tensor.storage_offset()
+        if tensor.numel():
+            end += 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride()))
+        span = _Span(first * tensor.element_size(), end * tensor.element_size(), number, variable, tensor)
+        self._spans.setdefault(storage_key(tensor.untyped_storage()), []).append(span)
+        return number
 
-    def settle(self, variable: int) -> dict[int, Layout]:
-        """Lay out the views of the storages that this variable was the first to defer."""
-        layouts: dict[int, Layout] = {}
-        for key, views in self._views.items():
-            if views[0].variable != variable:
+    def place_views(self, variable: int) -> dict[int, PlacedView]:
+        """Choose the memory for the views of each storage of which this variable had the first view."""
+        placed: dict[int, PlacedView] = {}
+        for key, spans in self._spans.items():
+            if spans[0].variable != variable:
                 continue
-            whole = key in self._places or not all(is_small_view(each.tensor) for each in views)
-            for tied in [views] if whole else _overlapping(views):
-                layouts.update(self._lay_out(tied, whole, variable))
-        return layouts
+            if key in self._places or not all(is_small_view(span.tensor) for span in spans):
+                placed.update(self._place(spans, spans[0].tensor.untyped_storage(), 0, variable))
+            else:
+                for group in _overlapping(spans):
+                    placed.update(self._place_in_copy(group, variable))
+        return placed
 
-    def _lay_out(self, tied: list[_View], whole: bool, variable: int) -> Iterator[tuple[int, Layout]]:
-        storage, start = tied[0].tensor.untyped_storage(), 0
-        end = max(each.end for each in tied)
-        if not whole and len(tied) == 1:
-            only = tied[0]
-            tied = [_View(only.start, only.end, only.number, variable, only.tensor.to("cpu", copy=True))]
-            storage = tied[0].tensor.untyped_storage()
-        elif not whole and 2 * (end - tied[0].start) < storage.nbytes():
-            start, torch = tied[0].start // _ALIGNMENT * _ALIGNMENT, sys.modules["torch"]
-            raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            storage = raw[start:end].to("cpu", copy=True).untyped_storage()
-        place = self.add(storage, variable)
-        for *_, number, _, tensor in tied:
-            offset = tensor.storage_offset() - start // tensor.element_size()
-            yield number, Layout(place, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+    def _place_in_copy(self, spans: list[_Span], variable: int) -> dict[int, PlacedView]:
+        from ezpz_nb.state.tensors import as_byte_tensor
+
+        if len(spans) == 1:
+            copy = spans[0].tensor.to("cpu", copy=True)
+            return self._place([spans[0]._replace(tensor=copy)], copy.untyped_storage(), 0, variable)
+        storage = spans[0].tensor.untyped_storage()
+        start, end = spans[0].start, max(span.end for span in spans)
+        if 2 * (end - start) >= storage.nbytes():  # a copy would spare too little
+            return self._place(spans, storage, 0, variable)
+        start -= start % _ALIGNMENT
+        copy = as_byte_tensor(storage)[start:end].to("cpu", copy=True)
+        return self._place(spans, copy.untyped_storage(), start, variable)
+
+    def _place(
+        self, spans: list[_Span], storage: Any, skipped_bytes: int, variable: int
+    ) -> dict[int, PlacedView]:
+        place, placed = self.add_storage(storage, variable), {}
+        for span in spans:
+            tensor = span.tensor
+            offset = tensor.storage_offset() - skipped_bytes // tensor.element_size()
+            placed[span.number] = PlacedView(
+                place, tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
+            )
+        return placed
 
 
-def _overlapping(views: list[_View]) -> list[list[_View]]:
-    groups: list[list[_View]] = []
+def _overlapping(spans: list[_Span]) -> list[list[_Span]]:
+    groups: list[list[_Span]] = []
     end = 0
-    for view in sorted(views, key=lambda each: each.start):
-        if view.start >= end:
+    for span in sorted(spans, key=lambda each: each.start):
+        if span.start >= end:
             groups.append([])
-        groups[-1].append(view)
-        end = max(end, view.end)
+        groups[-1].append(span)
+        end = max(end, span.end)
     return groups

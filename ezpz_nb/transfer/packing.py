@@ -1,6 +1,6 @@
-"""Turns variables into small pickles and the large buffers that they point to, and back.
+"""Turns variables into small pickles, and the large buffers to which they point.
 
-The pickles of one move share a memo, so an object that several variables hold arrives as one.
+The pickles of one transfer share a memo, so an object that several variables hold arrives as one.
 """
 
 from __future__ import annotations
@@ -12,43 +12,38 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
-import cloudpickle
-
-from ezpz_nb.compat.storage import storage_key, storage_of, typed
+from ezpz_nb.compat.storage import storage_of
 from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.transfer import classes, functions, tensors
-from ezpz_nb.transfer.arrival import Arrival
-from ezpz_nb.transfer.fingerprints import CACHED, fingerprint, is_hook, look_up, own_attributes
-from ezpz_nb.transfer.functions import Terms
-from ezpz_nb.transfer.memory import Layout, Memory
-from ezpz_nb.transfer.shards import Layouts, shard_of
+from ezpz_nb.state import classes, code
+from ezpz_nb.state.digests import fingerprint
+from ezpz_nb.state.pickling import Call, Globals, Pickler, reduce_code
+from ezpz_nb.transfer import functions, sources
+from ezpz_nb.transfer.arrival import Arrival, SentClass
+from ezpz_nb.transfer.functions import Destination
+from ezpz_nb.transfer.memory import Memory, View
 
 _ARRIVAL = object()  # stands for the receiver's Arrival
-_ALWAYS_FITS = 1 << 20  # bytes; asking the system would take longer than moving them
+_ALWAYS_FITS = 1 << 20  # bytes; asking the system for its free memory would take longer than moving them
+
+MakeWhole = Callable[[str, Any], Any]  # gets a variable's name and a sharded tensor in it
+
+
+class Sharded(Exception):
+    """A value has parts on other ranks, which must join in to make it whole."""
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """One variable. `buffers` and `storages` are its own memory, but for the first buffer: its layouts."""
+class PackedVariable:
+    """The first of `buffers` is a header. The others, and `storages`, are the variable's own memory."""
 
     name: str
     body: memoryview
     buffers: list[memoryview]
     storages: list[memoryview]
-
-
-@dataclass(frozen=True)
-class Order:
-    """What to pack."""
-
-    namespace: Mapping[str, Any]
-    names: Sequence[str]
-    terms: Terms
-    cells: Mapping[str, Any]  # the globals of the sender's cells
 
 
 @dataclass(frozen=True)
@@ -58,95 +53,146 @@ class _LeftOut:
     entry: int
 
 
-class _Packer(cloudpickle.Pickler):
+class _Packer(Pickler):
+    reuses_classes = False  # the receiver's Arrival decides that
+
     def __init__(
-        self, order: Order, layouts: Layouts, make_whole: Callable[[str, Any], Any], bare: Collection[str]
+        self,
+        values: Mapping[str, Any],
+        cells: Mapping[str, Any],
+        destination: Destination,
+        make_whole: MakeWhole,
+        without_outer_classes: Collection[str],
     ) -> None:
-        """The variables in `bare` leave the outer classes of their nested ones behind."""
-        self.name, self.has_outer = "", False  # of the variable that is being packed
-        self._layouts = layouts
-        self._values = {name: self._layouts.in_place_of(order.namespace[name]) for name in order.names}
-        self._make_whole, self._bare = make_whole, bare
-        self._functions = functions.Sender(order.cells, self._values, order.terms)
-        self._memory, self._variable = Memory(len(self._values)), 0
+        """`cells` are the globals of the sender's cells."""
         self._body = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
-        self._with_torch = "torch" in sys.modules
-        super().__init__(self._body, protocol=5, buffer_callback=self._buffers.append)
+        super().__init__(self._body, self._buffers.append)
+        # The variable that is being packed, and whether it has brought the outer class of a nested one.
+        self.name, self._number = "", 0
+        self.has_outer_class = False
+        self._without_outer_classes = without_outer_classes
+        self._rules = None
+        if "torch" in sys.modules:
+            from ezpz_nb.transfer.tensors import TensorRules
+
+            self._rules = TensorRules(cells.values(), lambda shard: make_whole(self.name, shard))
+            values = {name: self._rules.as_the_user_knows_it(value) for name, value in values.items()}
+        self._values = values
+        self._functions = functions.Sender(cells, values, destination)
+        self._sources: dict[str, tuple[str, str]] = {}
+        self._memory = Memory(len(values))
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind is object:
-            return ("arrival",) if value is _ARRIVAL else ("scope",) if value is functions.SCOPE else None
-        if kind is tensors.View:
-            return "view", self._memory.defer(value.tensor, self._variable)
+        if value is _ARRIVAL:
+            return ("arrival",)
+        if value is functions.SCOPE:
+            return ("scope",)
+        if kind is View:
+            return "view", self._memory.add_view(value, self._number)
         if kind is _LeftOut:
             return "whole", value.entry
         if kind is functions.Within:
             value.note(self._functions.trail)
             return "within", value.name
-        found = storage_of(value) if self._with_torch and "Storage" in kind.__name__ else None
-        return found and ("storage", *self._memory.add(found[0], self._variable), found[1])
+        if self._rules and "Storage" in kind.__name__ and (found := storage_of(value)):
+            storage, dtype = found
+            return "storage", *self._memory.add_storage(storage, self._number), dtype
+        return None
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is CACHED and value.__module__ == "__main__":
-            return functions.cached, (value.__wrapped__, value.cache_parameters())
-        reduced = tensors.reduce(value, self._whole, self._layouts) if self._with_torch else NotImplemented
-        if reduced is NotImplemented:
-            reduced = super().reducer_override(value)
-        if reduced is NotImplemented:
-            return classes.reduce_marker(value)
-        if type(value) is FunctionType:
-            return self._functions.reduce(value, reduced)
-        parts = classes.take_apart(value, reduced)
-        return self._reduce_class(value, parts) if parts else reduced
+    def reduce_function(self, function: FunctionType) -> Any:
+        if self._rules:
+            from ezpz_nb.frameworks.compiled import reduce_function
 
-    def _whole(self, shard: Any) -> Any:
-        return self._make_whole(self.name, shard)
+            if (reduced := reduce_function(function)) is not NotImplemented:
+                return reduced
+        return super().reduce_function(function)
 
-    def _reduce_class(self, cls: type, parts: classes.Parts) -> Any:
-        cells, name = vars(sys.modules["__main__"]), cls.__qualname__
-        is_current = look_up(cells, name) is cls
+    def globals_of(self, function: FunctionType) -> Globals:
+        return self._functions.globals_of(function) or super().globals_of(function)
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        assert self._rules
+        return self._rules.reduce_tensor(tensor)
+
+    def reduce_object(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            file = value.co_filename
+            if file not in self._sources:
+                self._sources[file] = sources.source_of(file)
+            rebuild, arguments = reduce_code(value)
+            return sources.with_source, (Call(rebuild, *arguments), *self._sources[file])
+        if self._rules and (reduced := self._rules.reduce_object(value)) is not NotImplemented:
+            return reduced
+        return super().reduce_object(value)
+
+    def reduce_class(self, cls: type, parts: classes.Parts) -> Any:
+        main, name = vars(sys.modules["__main__"]), cls.__qualname__
+        is_current = code.look_up(main, name) is cls
         token = classes.origin_of(cls).token
-        sent = classes.Description(token, cls.__module__, name, cls.__bases__, fingerprint(cls), is_current)
-        # pickle finds a nested class through the outer one.
-        with_outer = self.name not in self._bare and is_current and "." in name
-        outer = cells[name.partition(".")[0]] if with_outer else None
+        sent = SentClass(token, cls.__module__, name, cls.__bases__, fingerprint(cls), is_current)
+        outer = None
+        if is_current and "." in name and self.name not in self._without_outer_classes:
+            outer = main[name.partition(".")[0]]  # pickle finds a nested class through the outer one
+            self.has_outer_class = True
         self._functions.note_class(cls)
-        self.has_outer |= outer is not None
-        setter, attributes, members = parts.content
-        own = own_attributes(cls)  # the receiver puts on hooks of its own
-        attributes = {
-            key: own[key] if is_hook(each) else each
-            for key, each in attributes.items()
-            if key in own or not is_hook(each)
-        }
-        state = (_ARRIVAL, (setter, attributes, members), outer)
+        set_attributes, attributes, members = parts.content
+        state = (_ARRIVAL, (set_attributes, _without_hooks(cls, attributes), members), outer)
         return Arrival.build, (_ARRIVAL, sent, parts.frame), state, None, None, Arrival.fill
 
-    def pack(self) -> list[Parcel]:
-        ends = [(0, 0)]
-        for variable, (name, value) in enumerate(self._values.items()):
-            self._variable, self.name, self.has_outer = variable, name, False
-            with blaming(name, "sent", self._functions.trail):
+    def pack(self) -> list[PackedVariable]:
+        body_ends, buffer_ends = [0], [0]
+        for number, (name, value) in enumerate(self._values.items()):
+            self.name, self._number = name, number
+            self.has_outer_class = False
+            with naming_errors(name, "sent", self._functions.trail):
                 self.dump(value)
-            ends.append((self._body.tell(), len(self._buffers)))
-        parcels, body, self.has_outer = [], self._body.getbuffer(), False
-        for variable, (name, start, end) in enumerate(zip(self._values, ends, ends[1:])):
-            with blaming(name, "sent"):
-                layouts = memoryview(pickle.dumps(self._memory.settle(variable)))
-                buffers = [layouts, *(buffer.raw() for buffer in self._buffers[start[1] : end[1]])]
-                storages = [tensors.view_of(storage.cpu()) for storage in self._memory.storages[variable]]
-            parcels.append(Parcel(name, body[start[0] : end[0]], buffers, storages))
-        return parcels
+            body_ends.append(self._body.tell())
+            buffer_ends.append(len(self._buffers))
+        self.has_outer_class = False
+
+        packed = []
+        for number, name in enumerate(self._values):
+            body = self._body.getbuffer()[body_ends[number] : body_ends[number + 1]]
+            with naming_errors(name, "sent"):
+                header = pickle.dumps((self._memory.place_views(number), _next_hook_id()))
+                buffers = [
+                    each.raw() for each in self._buffers[buffer_ends[number] : buffer_ends[number + 1]]
+                ]
+                storages = [_bytes_on_host(storage) for storage in self._memory.storages[number]]
+            packed.append(PackedVariable(name, body, [memoryview(header), *buffers], storages))
+        return packed
+
+
+def _without_hooks(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The receiver puts hooks of its own on methods such as an optimizer's `step`."""
+    own, result = code.own_attributes(cls), {}
+    for name, value in attributes.items():
+        if not code.is_hooked(value):
+            result[name] = value
+        elif name in own:
+            result[name] = own[name]
+    return result
+
+
+def _next_hook_id() -> int:
+    hooks = sys.modules.get("torch.utils.hooks")
+    return hooks.RemovableHandle.next_id if hooks else 0
+
+
+def _bytes_on_host(storage: Any) -> memoryview:
+    from ezpz_nb.state.tensors import memory_of
+
+    return memory_of(storage.cpu())
 
 
 @contextmanager
-def blaming(name: str, action: str, trail: Sequence[str] = ()) -> Iterator[None]:
-    """`trail` holds the globals that were on their way when the error came."""
+def naming_errors(name: str, action: str, trail: Sequence[str] = ()) -> Iterator[None]:
+    """`trail` has the globals that were being moved for the variable's code when the error came."""
     try:
         yield
-    except tensors.Sharded:
+    except Sharded:
         raise
     except Exception as error:
         reason = str(error).rstrip(".") or type(error).__name__
@@ -162,59 +208,64 @@ def check_room(name: str, size: int) -> None:
         )
 
 
-def _pack(order: Order, make_whole: Callable[[str, Any], Any]) -> list[Parcel]:
-    for name in order.names:
-        if name not in order.namespace:
+def _pack(
+    namespace: Mapping[str, Any],
+    names: Sequence[str],
+    destination: Destination,
+    cells: Mapping[str, Any],
+    make_whole: MakeWhole,
+) -> list[PackedVariable]:
+    for name in names:
+        if name not in namespace:
             raise UsageError(f"There is no variable `{name}`. Nothing was changed.")
-    wholes: dict[Any, tuple[Any, Any]] = {}  # each with its shard, so that no other gets its key
+    wholes: dict[Any, tuple[Any, Any]] = {}  # each entry holds its shard, so that no other gets that key
 
-    def once(name: str, source: Any) -> Any:
-        shard = shard_of(source)
-        local = shard.local
-        place = (storage_key(local.untyped_storage()), local.storage_offset(), local.stride())
-        # Empty stretches of one flat shard look alike.
-        key = id(source) if shard.flat else (*place, shard.shape, local.dtype, shard.placement)
+    def make_whole_once(name: str, source: Any) -> Any:
+        from ezpz_nb.transfer.tensors import identity_of_shard
+
+        key = identity_of_shard(source)
         if key not in wholes:
             wholes[key] = source, make_whole(name, source)
         whole = wholes[key][1]
         return whole if type(whole) is _LeftOut else whole.detach()
 
-    bare: set[str] = set()
-    layouts = Layouts(list(order.cells.values()))
+    # If a variable fails while it brings an outer class along, it is packed again without.
+    without_outer_classes: set[str] = set()
     while True:
-        packer = _Packer(order, layouts, once, bare)
+        values = {name: namespace[name] for name in names}
+        packer = _Packer(values, cells, destination, make_whole_once, without_outer_classes)
         try:
             return packer.pack()
         except UsageError:
-            if not packer.has_outer:
+            if not packer.has_outer_class:
                 raise
-        bare.add(packer.name)
-
-
-def _refuse(name: str, shard: Any) -> Any:
-    raise tensors.Sharded
+        without_outer_classes.add(packer.name)
 
 
 def pack(
     namespace: Mapping[str, Any],
     names: Sequence[str],
-    terms: Terms | None = None,
+    destination: Destination | None = None,
     cells: Mapping[str, Any] | None = None,
     shards: str = "refuse",
-) -> list[Parcel]:
-    """`shards` is as in the request `Offer`. To gather, all ranks must go through `list_shards`."""
-    order = Order(namespace, names, terms or Terms(), namespace if cells is None else cells)
+) -> list[PackedVariable]:
+    """`shards` is as in the request `Offer`. To gather, the other ranks must go through `list_shards`."""
     entries = itertools.count()
-    ways: dict[str, Callable[[str, Any], Any]] = {
-        "refuse": _refuse,
-        "gather": lambda _, shard: shard.detach().full_tensor().cpu(),
-        "leave out": lambda *_: _LeftOut(next(entries)),
-    }
-    return _pack(order, ways[shards])
+
+    def make_whole(_: str, shard: Any) -> Any:
+        if shards == "gather":
+            return shard.detach().full_tensor().cpu()
+        if shards == "leave out":
+            return _LeftOut(next(entries))
+        raise Sharded
+
+    return _pack(
+        namespace, names, destination or Destination(), namespace if cells is None else cells, make_whole
+    )
 
 
 def list_shards(
-    namespace: Mapping[str, Any], names: Sequence[str], terms: Terms, cells: Mapping[str, Any]
+    namespace: Mapping[str, Any], names: Sequence[str], destination: Destination, cells: Mapping[str, Any]
 ) -> list[tuple[str, Any]]:
     """Return the sharded tensors in these variables, each with its variable, in the order of packing."""
     found: list[tuple[str, Any]] = []
@@ -223,67 +274,5 @@ def list_shards(
         found.append((name, source))
         return _LeftOut(len(found))
 
-    _pack(Order(namespace, names, terms, cells), note)
+    _pack(namespace, names, destination, cells, note)
     return found
-
-
-def unpack(landed: Mapping[str, tuple[Any, list[Any], list[Any]]], arrival: Arrival) -> dict[str, Any]:
-    """Rebuild the variables, each from its parcel's body, buffers and storages."""
-    storages = [own for _, _, own in landed.values()]
-    layouts: dict[int, Layout] = {}
-    for name, (_, buffers, _) in landed.items():
-        with blaming(name, "received"):
-            layouts.update(pickle.loads(buffers[0]))
-    reader = _Reader([body for body, _, _ in landed.values()])
-    unpacker = _Unpacker(reader, buffers=[each for _, own, _ in landed.values() for each in own[1:]])
-    unpacker.arrival, unpacker.storages, unpacker.layouts, unpacker.trail = arrival, storages, layouts, []
-    values = {}
-    with arrival.scope.loading():
-        for name in landed:
-            with blaming(name, "received", unpacker.trail):
-                values[name] = unpacker.load()
-    return values
-
-
-class _Unpacker(pickle.Unpickler):
-    arrival: Arrival
-    storages: list[list[Any]]
-    layouts: dict[int, Layout]
-    trail: list[str]
-
-    def persistent_load(self, key: Any) -> Any:
-        kind, *details = key
-        if kind == "storage":
-            variable, index, dtype = details
-            return typed(self.storages[variable][index], dtype)
-        if kind == "view":
-            return self.layouts[details[0]].view(self.storages)
-        if kind == "whole":
-            return self.arrival.wholes[details[0]].detach()
-        if kind == "within":
-            return functions.Within(*details).note(self.trail)
-        return self.arrival if kind == "arrival" else self.arrival.scope
-
-
-class _Reader(io.BufferedReader):
-    """Reads buffers as one file. BytesIO would copy them first."""
-
-    class Raw(io.RawIOBase):
-        def __init__(self, pieces: list[Any]) -> None:
-            self._rest = [memoryview(piece) for piece in reversed(pieces)]
-
-        def readable(self) -> bool:
-            return True
-
-        def readinto(self, target: Any) -> int:
-            if not self._rest:
-                return 0
-            piece = self._rest.pop()
-            size = min(len(target), len(piece))
-            target[:size] = piece[:size]
-            if size < len(piece):
-                self._rest.append(piece[size:])
-            return size
-
-    def __init__(self, pieces: list[Any]) -> None:
-        super().__init__(self.Raw(pieces))

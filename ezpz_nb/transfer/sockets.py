@@ -36,7 +36,7 @@ def listen(socket: zmq.Socket, address: str | None) -> Endpoint:
                 "see that the folder exists and has room. Nothing was changed."
             ) from None
     if address is not None:
-        key, socket.curve_secretkey = zmq.curve_keypair()  # options hold for later binds only
+        key, socket.curve_secretkey = zmq.curve_keypair()  # so the socket in the folder stays unencrypted
         socket.curve_server = True
         try:
             socket.bind(f"tcp://{address}:*")
@@ -59,7 +59,8 @@ def dial(socket: zmq.Socket, endpoint: Endpoint) -> None:
     socket.reconnect_ivl = _REDIAL_MILLISECONDS
     folder, url, key = endpoint["folder"] or "", endpoint["url"], endpoint["key"]
     # Containers on one host may each have a /tmp of their own.
-    if url and key and not (endpoint["host"] == gethostname() and os.path.isdir(folder)):
+    is_local = endpoint["host"] == gethostname() and os.path.isdir(folder)
+    if url and key and not is_local:
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_serverkey = key.encode()
         socket.connect(url)

@@ -18,7 +18,7 @@ def source_of(file: str) -> tuple[str, str]:
     shell = current_shell()
     label = shell.compile.format_code_name(file) if shell and not file.startswith("<") else None
     if label and (number := re.search(r"\d+", label[1])):
-        # A kernel names a cell as a file that does not exist. Ranks know a cell by this form.
+        # ipykernel names a cell after a file that does not exist. The ranks recognise cells by this form.
         file = f"<ipython-input-{number[0]}-{xxhash.xxh3_64_hexdigest(ascii(text).encode())}>"
     return file, text
 

@@ -23,12 +23,12 @@ class Staging:
 
     def expect(self, request: requests.Expect) -> Listening:
         self.discard()
-        receiver = self._receiver = Receiver(request.parcels, request.sharers)
-        listening: Listening = {"kernel": None, "takers": None}
+        receiver = self._receiver = Receiver(request.sizes, request.ranks_on_host)
+        listening: Listening = {"kernel": None, "children": None}
         if request.is_first:
             listening["kernel"] = receiver.listen_for_sender(None if request.local else self._for_kernel())
-        if request.has_takers:
-            listening["takers"] = receiver.listen_for_takers(None if request.local else self._for_ranks())
+        if request.has_children:
+            listening["children"] = receiver.listen_for_children(None if request.local else self._for_ranks())
         return listening
 
     def stage(self, request: requests.Stage) -> None:
@@ -36,7 +36,7 @@ class Staging:
             raise EzpzError("The push was dropped here: push again. Nothing was changed.")
         relay = f"Rank {request.sender}, which passes the variables on,"
         try:
-            receiver.fill(request.source, "The kernel" if request.sender is None else relay, request.takers)
+            receiver.fill(request.source, "The kernel" if request.sender is None else relay, request.children)
         finally:
             self._receiver = None
         arrival = Arrival(self._namespace, receiver.names, on_rank=True)
@@ -51,9 +51,13 @@ class Staging:
         """Return the lines that the user should read."""
         staged = self._staged
         self.discard()
-        return staged[0].commit(staged[1]) if staged else []
+        if not staged:
+            return []
+        arrival, values = staged
+        return arrival.commit(values)
 
     def discard(self) -> None:
         if self._receiver:
             self._receiver.close()
-        self._receiver = self._staged = None
+        self._receiver = None
+        self._staged = None

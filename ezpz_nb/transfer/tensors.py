@@ -1,139 +1,75 @@
-"""How torch's objects are packed: on the CPU, whole, and out of their distributed wrappers.
+"""How a push or a pull packs torch's objects: on the CPU, whole, and out of their frameworks' wrappers.
 
-torch is looked up, never imported, unless a tensor is really there.
+Importing this module imports torch.
 """
 
 from __future__ import annotations
 
-import copyreg
-import ctypes
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
-from ezpz_nb.compat import fsdp
-from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP1, UNWRAP
-from ezpz_nb.compat.kinds import is_dtensor, is_kind
-from ezpz_nb.compat.spellings import COMPILED_MODULE, COMPILER_PACKAGE, FSDP_ATTRIBUTES
-from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.transfer.shards import Flattened, Layouts, is_flat_wrapper, is_partitioned
+import torch
+
+from ezpz_nb import frameworks
+from ezpz_nb.compat import pickling
+from ezpz_nb.compat.storage import storage_key
+from ezpz_nb.frameworks import FlatParameter, unwrapping
+from ezpz_nb.state import rebuilding, tensors, torch_objects
+from ezpz_nb.state.walking import is_a
+from ezpz_nb.transfer.memory import View, is_small_view
 
 
-class Sharded(Exception):
-    """A value has parts on other ranks, which must join in to gather it."""
+class TensorRules:
+    def __init__(self, variables: Iterable[Any], make_whole: Callable[[Any], Any]) -> None:
+        """`variables` are all the sender's. `make_whole` gives what is to stand for a sharded tensor."""
+        self._variables, self._make_whole = list(variables), make_whole
 
+    @cached_property
+    def _parameters(self) -> frameworks.Parameters:
+        return frameworks.Parameters(self._variables)
 
-class View:
-    """A tensor whose memory is chosen once all of a move's tensors are known."""
+    def as_the_user_knows_it(self, value: Any) -> Any:
+        """A slice of a flat parameter, or a dict of some, is sent as the parameter that it stands for."""
+        if type(value) is dict and any(map(self._is_flat_slice, value.values())):
+            return {key: self.as_the_user_knows_it(each) for key, each in value.items()}
+        return self._parameters.behind(value) if self._is_flat_slice(value) else value
 
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor.detach().resolve_conj().resolve_neg()
+    def _is_flat_slice(self, value: Any) -> bool:
+        return is_a(value, torch.Tensor) and is_a(self._parameters.behind(value), FlatParameter)
 
-
-def _with_grad(tensor: Any, requires_grad: bool) -> Any:
-    return tensor.requires_grad_(requires_grad)
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def view_of(storage: Any) -> memoryview:
-    # Tensor.numpy() would forbid resizing the storage for good, and FSDP resizes.
-    if not storage.nbytes():
-        return memoryview(bytearray())
-    array = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
-    array.owner = storage  # type: ignore[attr-defined]
-    return memoryview(array).cast("B")
-
-
-def new_storage(size: int) -> Any:
-    import torch
-
-    return torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
-
-
-def reduce(value: Any, make_whole: Callable[[Any], Any], layouts: Layouts) -> Any:
-    """Act as a pickler's `reducer_override`. `make_whole` gives what is to stand for a sharded tensor."""
-    torch = sys.modules["torch"]
-    if type(value) is Flattened:
-        return torch.nn.Parameter, (make_whole(value), value.share.trained.requires_grad)
-    if isinstance(value, torch.Tensor):
-        if is_dtensor(shard := layouts.behind(value)) and shard is not value:
-            return _same, (shard,)  # FSDP2's gathered copy, which may be rounded or out of date
-        return _reduce_tensor(value, make_whole)
-    if isinstance(value, torch.nn.Module):
-        return _reduce_module(value, layouts)
-    return NotImplemented
-
-
-def _reduce_tensor(tensor: Any, make_whole: Callable[[Any], Any]) -> Any:
-    torch = sys.modules["torch"]
-    if is_dtensor(tensor) or is_partitioned(tensor):
-        plain = make_whole(tensor)
-    elif is_kind(tensor, "torch.distributed", "AsyncCollectiveTensor"):
-        plain = tensor.wait().detach()
-    elif tensor.device.type not in ("cpu", "meta"):
-        plain = tensor.detach()
-        plain = View(plain) if _is_plain(plain) else plain.cpu()
-    elif _is_plain(tensor) and is_small_view(tensor) or "get_full_hp_param" in vars(tensor):
-        plain = View(tensor)
-    else:
+    def reduce_object(self, value: Any) -> Any:
+        if is_a(value, FlatParameter):
+            return torch.nn.Parameter, (self._make_whole(value), value.trained.requires_grad)
+        if is_a(value, torch.nn.Module):
+            return unwrapping.reduce_module(value, self._parameters)
         return NotImplemented
-    if isinstance(tensor, torch.nn.Parameter):
-        return torch.nn.Parameter, (plain, tensor.requires_grad)
-    return _with_grad, (plain, tensor.requires_grad)
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        shard = self._parameters.behind(tensor)
+        if shard is not tensor and is_a(shard, torch.Tensor):
+            return rebuilding.same, (shard,)  # the gathered copy may be rounded, or out of date
+        if tensors.is_awaited(tensor):
+            return torch_objects.reduce_to_values(tensor, tensor.wait().detach(), {}, {})
+        adapter = frameworks.tensor_of(tensor)
+        hooks = unwrapping.users_hooks(torch_objects.hooks_of(tensor))
+        if adapter:  # its attributes are the framework's, and stay behind
+            values = self._make_whole(tensor) if adapter.is_sharded else View(tensor)
+            return torch_objects.reduce_to_values(tensor, values, {}, hooks)
+        if tensor.device.type not in ("cpu", "meta"):
+            values = View(tensor) if tensors.is_plain(tensor.detach()) else tensor.detach().cpu()
+        elif type(tensor) is torch.Tensor and tensors.is_plain(tensor) and is_small_view(tensor):
+            values = View(tensor)
+        else:
+            return torch_objects.reduce_with_hooks(tensor, hooks)
+        return torch_objects.reduce_to_values(tensor, values, pickling.attributes_of(tensor), hooks)
 
 
-def _is_plain(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not special
-
-
-def is_small_view(tensor: Any) -> bool:
-    return tensor.untyped_storage().nbytes() > 2 * tensor.numel() * tensor.element_size() + 4096
-
-
-def _is_distributed_hook(hook: Any) -> bool:
-    function = getattr(hook, "func", getattr(hook, "hook", hook))
-    return str(getattr(function, "__module__", "")).startswith(("torch.distributed", "deepspeed"))
-
-
-def _reduce_module(module: Any, layouts: Layouts) -> Any:
-    if is_kind(module, "torch.nn.parallel", "DistributedDataParallel") or is_kind(
-        module, "deepspeed", "DeepSpeedEngine"
-    ):
-        if any(map(is_partitioned, module.parameters())):
-            raise UsageError(
-                "ZeRO stage 3 is tied into its modules; pull dict(MODEL.named_parameters()) as NAME"
-            )
-        return _same, (module.module,)
-    if is_kind(module, COMPILER_PACKAGE, "OptimizedModule"):
-        UNWRAP.require()
-        return _same, (getattr(module, COMPILED_MODULE),)
-    if is_flat_wrapper(module):
-        READ_FSDP1.require()
-        RESET_FSDP1.require()
-        layouts.add(module)
-        return _same, (module.module,)
-    kind = type(module)
-    if is_kind(module, "torch.distributed", "FSDPModule"):
-        UNWRAP.require()
-        layouts.add(module)
-        kind = kind.__bases__[-1]  # fully_shard swaps in a class made of FSDPModule and the original
-    state = {name: value for name, value in vars(module).items() if not name.startswith(FSDP_ATTRIBUTES)}
-    flattened = layouts.flattened.get(id(module), {})
-    if changed := bool(flattened) or id(module) in layouts.wrapped:
-        state = fsdp.unflattened(state, flattened, layouts.flat_parameters)
-    for name, hooks in state.items():
-        if (
-            name.endswith("_hooks")
-            and isinstance(hooks, dict)
-            and any(map(_is_distributed_hook, hooks.values()))
-        ):
-            state[name] = type(hooks)(item for item in hooks.items() if not _is_distributed_hook(item[1]))
-            changed = True
-    if kind is type(module) and not changed:
-        return NotImplemented
-    return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
+def identity_of_shard(source: Any) -> Any:
+    """Return a key that is equal for two tensors if they are the same part of the same whole."""
+    shard = frameworks.shard_of(source)
+    if shard.flat:  # empty slices of one flat shard cannot be told apart by their memory
+        return id(source)
+    local = shard.local
+    memory = (storage_key(local.untyped_storage()), local.storage_offset(), local.stride())
+    return (*memory, shard.shape, local.dtype, shard.placement)

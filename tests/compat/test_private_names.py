@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import ezpz_nb
-from ezpz_nb.compat import abilities, spellings
+from ezpz_nb.compat import abilities
+from ezpz_nb.inspection.holdings import OF_EVERY_MODULE
 from tests.notebook.helpers import assert_collectives_work, by_rank, fails_on_ranks, on_ranks
 
 PACKAGE = Path(ezpz_nb.__file__).parent
@@ -27,7 +28,7 @@ NEEDED = [
 ]
 # The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's, anywidget's, Lightning's; suffixes;
 # and an attribute of a History in snapshots of version 1.
-NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _actions _publish_status
+NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _replace _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
 _name_ _purge_stalled_registration _available _hooks _backward _state_dict _poll
 _reloader _EvaluationLoop _LoggerConnector _batches_that_stepped _progress _stepped _next_step"""
@@ -46,7 +47,7 @@ def private_names(path):
 
 def hide(names, folder):
     copy = shutil.copytree(PACKAGE, folder / "ezpz_nb")
-    for path in (copy / "compat").glob("*.py"):
+    for path in (*(copy / "compat").glob("*.py"), *(copy / "frameworks").glob("*.py")):
         before = r"\b" if path.name == "abilities.py" else '(?<=[."])'
         path.write_text(re.sub(rf"{before}({'|'.join(names)})\b", r"\1_gone", path.read_text()))
 
@@ -56,14 +57,18 @@ def test_this_torch_has_every_name():
     assert abilities.problems() == []
 
 
-def test_no_private_name_is_used_outside_compat_or_unlisted():
-    sources = [path for path in PACKAGE.rglob("*.py") if "deepspeed_private" not in path.name]
+def test_no_private_name_is_used_unlisted_or_outside_compat_and_frameworks():
+    sources = [
+        path
+        for path in PACKAGE.rglob("*.py")
+        if "deepspeed" not in f"{path.parent.name}/{path.name}" or path.name == "deepspeed.py"
+    ]
     text = "".join(path.read_text() for path in sources)
     known = {*re.findall(r"(?:def |self\.)(_\w+)", text), *NOT_TORCHS.split()}
     for path in sources:
         found = set(private_names(path))
-        if path.parent.name == "compat":
-            assert found - LISTED - known <= {"_distributed_c10d", "_stream", *spellings.FORWARD_HOOKS}, path
+        if path.parent.name in ("compat", "frameworks"):
+            assert found - LISTED - known <= {"_distributed_c10d", "_stream", *OF_EVERY_MODULE}, path
         else:
             assert not found - known, path
 

@@ -24,9 +24,9 @@ STALLED_SECONDS = 3.5
 
 
 def part_view(**fields):
-    texts = dict.fromkeys(("leader", "owes", "structure", "digest", "baseline"), "")
-    flags = dict.fromkeys(("together", "torn", "changed", "gradients", "mid_iteration"), False)
-    names = {"name": "`optimizer`", "role": "optimizer", "model": "`model`", "team": "0-1", "group": GROUP}
+    texts = dict.fromkeys(("optimizer", "behind", "structure", "digest", "baseline"), "")
+    flags = dict.fromkeys(("is_sharded", "mid_update", "changed", "gradients", "mid_iteration"), False)
+    names = {"name": "`optimizer`", "role": "optimizer", "model": "`model`", "ranks": "0-1", "group": GROUP}
     return {**texts, **flags, **names, "updates": 0, "samples": ["", ""], **fields}
 
 
@@ -204,7 +204,7 @@ class Rank:
         self.begun = []
 
     def survey(self, request):
-        view = part_view(team=f"0-{len(self.world.ranks) - 1}", updates=self.steps, changed=bool(self.steps))
+        view = part_view(ranks=f"0-{len(self.world.ranks) - 1}", updates=self.steps, changed=bool(self.steps))
         if request.compare:
             view.update(digest=str(self.weights), baseline=str(self.weights - self.steps))
             view.update(samples=[str(self.weights - 1), str(self.weights)])

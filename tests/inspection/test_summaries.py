@@ -21,6 +21,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ezpz_nb.frameworks.dtensor import locate
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.holdings import Holdings
 from ezpz_nb.inspection.models import Describer
@@ -33,7 +34,6 @@ from ezpz_nb.session.inspection import models, variables
 from ezpz_nb.session.inspection.asking import Answers
 from ezpz_nb.session.inspection.frame import VariableTable
 from ezpz_nb.session.inspection.result import Inspection
-from ezpz_nb.transfer.shards import locate
 from ezpz_nb.views import regions
 
 CPU = torch.device("cpu")

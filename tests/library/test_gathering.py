@@ -1,6 +1,5 @@
 """`all_gather`, and dicts in `all_reduce`."""
 
-import threading
 from unittest import mock
 
 import numpy
@@ -27,13 +26,19 @@ def _gathered():
         [each.tolist() for each in tensors],
         [function() for function in ezpz.all_gather(lambda: rank + 7)],
         [type(layer.weight).__name__ for layer in ezpz.all_gather(torch.nn.Linear(1, 1))],
-        refusal(ezpz.all_gather, threading.Lock() if rank else 1)[:32],
+        refusal(ezpz.all_gather, (n for n in ()) if rank else 1)[:37],
         ezpz.all_gather("text"),
     ]
 
 
 def test_all_gather_takes_any_value(two):
-    expected = [[[], [0, 2]], [7, 8], ["Parameter"] * 2, "Rank 1 cannot all_gather a lock:", ["text"] * 2]
+    expected = [
+        [[], [0, 2]],
+        [7, 8],
+        ["Parameter"] * 2,
+        "Rank 1 cannot all_gather a generator:",
+        ["text"] * 2,
+    ]
     assert two.same(_gathered) == expected
 
 

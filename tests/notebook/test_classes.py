@@ -101,8 +101,8 @@ def test_a_copy_follows_its_sender_and_an_original_changes_only_when_asked(lab):
     )
     quietly(lab, "%ezpz_push gauge\nfactor = 3; Gauge.base = 2\n%ezpz_push gauge factor")
     assert by_rank(lab, "gauge.read()") == [6, 6]
-    lab.run("import threading; lock = threading.Lock(); Gauge.base = 4")
-    lab.fail("%ezpz_push gauge lock")
+    lab.run("stream = (n for n in ()); Gauge.base = 4")
+    lab.fail("%ezpz_push gauge stream")
     on_ranks(lab, "assert Gauge.base == 2; Gauge.base = 7")
     assert "`Gauge` differs between the two sides in `base`" in one_line(lab.run("%ezpz_push gauge"))
     assert "`Gauge` differs between the two sides in `base`" in one_line(lab.run("%ezpz_pull gauge"))
@@ -152,7 +152,7 @@ whole = Whole()""")
 
 
 def test_a_nested_class_moves_even_if_its_outer_one_cannot(lab):
-    code = "import threading\nclass Held:\n    lock = threading.Lock()\n    class Part: n = 3\npart = Held.Part()"
+    code = "class Held:\n    stream = (n for n in ())\n    class Part: n = 3\npart = Held.Part()"
     assert "`Held` could not come along" in one_line(lab.run(f"{code}\n%ezpz_push part"))
     assert by_rank(lab, "part.n") == [3, 3]
 

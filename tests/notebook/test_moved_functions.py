@@ -28,14 +28,14 @@ scaler = Scaler(); scaler.first = 0
 
 
 def test_a_global_that_the_ranks_have_stays_behind(lab):
-    code = """import numpy, threading
-gate, table, extra = threading.Lock(), numpy.broadcast_to(0.0, 1 << 40), 1
+    code = """import numpy
+gate, table, extra = (n for n in ()), numpy.broadcast_to(0.0, 1 << 40), 1
 def size():
-    with gate: return extra + len(table)
+    return extra + len(table) + sum(gate)
 %ezpz_push size"""
     on_ranks(lab, "table = [1, 2]")
     assert "`gate`, which `size` reads, cannot be sent" in lab.fail(code).error
-    on_ranks(lab, "import threading; gate = threading.Lock()")
+    on_ranks(lab, "gate = (n for n in ())")
     lab.run("class Fails:\n    def __reduce__(self): return int, ('no',)\nfails = Fails()")
     assert "`fails` cannot be received" in lab.fail("%ezpz_push size fails").error
     assert by_rank(lab, "'extra' in globals()") == [False, False]

@@ -36,12 +36,12 @@ def test_the_tree_enters_each_host_once_and_is_shallow(seed):
 
 
 class Chain:
-    """A sender, a relay and a taker. The sender gives its first chunks, and the rest once `gate` is set."""
+    """A sender, a relay and a child. The sender gives its first chunks, and the rest once `gate` is set."""
 
     def __init__(self, address):
-        parcels = transfer.pack({"x": DATA}, ["x"])
-        self.offer, self.gate, self.pool = transfer.Offer(parcels), threading.Event(), ThreadPoolExecutor(2)
-        self.relay, self.taker = (transfer.Receiver(transfer.sizes_of(parcels)) for _ in range(2))
+        packed = transfer.pack({"x": DATA}, ["x"])
+        self.offer, self.gate, self.pool = transfer.Offer(packed), threading.Event(), ThreadPoolExecutor(2)
+        self.relay, self.child = (transfer.Receiver(transfer.sizes_of(packed)) for _ in range(2))
         self.served, chain = [], self
 
         class Gated(list):
@@ -54,13 +54,13 @@ class Chain:
         self.offer._pieces = Gated(self.offer._pieces)
         elsewhere = {"host": "elsewhere"} if address else {}
         self.offer.dial({**self.relay.listen_for_sender(address), **elsewhere})
-        self.source = {**self.relay.listen_for_takers(address), **elsewhere}
+        self.source = {**self.relay.listen_for_children(address), **elsewhere}
         self.relayed = self.pool.submit(self.relay.fill, None, "The kernel", [1])
 
     def take(self):
-        """Return once the taker has chunks, although the relay does not have them all."""
-        landing = self.taker._pieces[-1]
-        taken = self.pool.submit(self.taker.fill, self.source, "Rank 0")
+        """Return once the child has chunks, although the relay does not have them all."""
+        landing = self.child._pieces[-1]
+        taken = self.pool.submit(self.child.fill, self.source, "Rank 0")
         eventually(lambda: bytes(landing[:64]) == DATA[:64].tobytes())
         return taken
 
@@ -71,7 +71,7 @@ def chain(request):
     yield chain
     chain.gate.set()
     chain.relay.cancel()
-    chain.taker.cancel()
+    chain.child.cancel()
     chain.pool.shutdown()
     chain.offer.close()
     assert not os.path.exists(chain.source["folder"])
@@ -82,7 +82,7 @@ def test_chunks_are_passed_on_as_they_come_and_sent_once(chain):
     chain.gate.set()
     taken.result(30)
     chain.relayed.result(30)
-    for receiver in (chain.relay, chain.taker):
+    for receiver in (chain.relay, chain.child):
         assert numpy.array_equal(receiver.unpack(transfer.Arrival({}))["x"], DATA)
     assert len(chain.served) == 2 + -(
         -len(DATA) // wire._CHUNK_BYTES

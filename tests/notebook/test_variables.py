@@ -104,9 +104,9 @@ shard = distribute_tensor(torch.arange(5.0), dist.init_device_mesh('cpu', (2,)),
 
 
 def test_what_cannot_move_is_named_and_nothing_changes(nb):
-    nb.run("import threading; fine = 'local'; lock = threading.Lock()")
+    nb.run("fine = 'local'; stream = (n for n in ())")
     on_ranks(nb, "fine = 'remote'; group = dist.group.WORLD")
-    assert "`lock` cannot be sent" in nb.fail("%ezpz_push fine lock").error
+    assert "`stream` cannot be sent" in nb.fail("%ezpz_push fine stream").error
     assert "`group` cannot be sent" in nb.fail("%ezpz_pull fine group").error
     nb.run("""
 def only_on_rank_0():

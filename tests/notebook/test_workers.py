@@ -3,18 +3,19 @@
 from tests.notebook.helpers import on_ranks
 
 DEFINITIONS = """
-import concurrent.futures, dataclasses, functools, multiprocessing, os, pickle, threading
-gain, level, table, guard = 2, None, {}, threading.Lock()
+import concurrent.futures, dataclasses, functools, multiprocessing, os, pickle, socket
+gain, level, table, guard = 2, None, {}, socket.socket()
 @dataclasses.dataclass
 class Outcome: value: int
 class Refusal(Exception): pass
 def prepare(n):
     global level, guard
-    level, table['n'], guard = n, n, threading.Lock()
+    level, table['n'], guard = n, n, socket.socket()
 @functools.lru_cache
 def main(x): return x * gain
 def work(x):
-    with guard: return pickle.loads(pickle.dumps(Outcome(main(x) + level + table['n'])))
+    assert guard.fileno() >= 0
+    return pickle.loads(pickle.dumps(Outcome(main(x) + level + table['n'])))
 def refuse(outcome): raise Refusal(isinstance(outcome, Outcome))
 """
 
@@ -34,7 +35,7 @@ except Refusal as error: print('refused', error)"""
         text = on_one_rank(nb, DEFINITIONS + code).text
         assert "refused True" in text and text.count("Workers do not get `guard`") == 1
         on_one_rank(nb, "gain = 3; assert pool.map_async(work, [1] * 4).get(60) == [Outcome(23)] * 4")
-        code = "def locked(lock=guard): pass\npool.apply_async(locked).get(60)"
+        code = "def locked(connection=guard): pass\npool.apply_async(locked).get(60)"
         assert "`locked` cannot be sent to a worker" in nb.fail(f"%%distributed --ranks 1\n{code}").error
     finally:
         on_one_rank(nb, "pool.terminate(); del pool, guard, locked")
@@ -51,7 +52,8 @@ del executor, guard"""
 
 def test_forked_workers_use_their_own_globals_and_share_tensors(nb):
     code = """def bump(tensor):
-    with guard: return Outcome(tensor.add_(gain).item())
+    assert guard.fileno() >= 0
+    return Outcome(tensor.add_(gain).item())
 shared = torch.zeros(1).share_memory_()
 with torch.multiprocessing.get_context('fork').Pool(1) as pool:
     assert pool.apply_async(bump, (shared,)).get(60) == Outcome(2) and shared == 2

@@ -51,9 +51,9 @@ HERE = "/proc/self/cwd"  # an absolute path that is right wherever the files are
 # Keeps the recording machine's paths out of the snapshot, and changes nothing else in it.
 WITHOUT_PATHS = """
 import os, pathlib, sys
-from ezpz_nb.snapshot import functions
-reduce_code = functions.reduce_code
-functions.reduce_code = lambda code: reduce_code(code.replace(co_filename=os.path.basename(code.co_filename)))
+from ezpz_nb.state import pickling
+reduce_code = pickling.reduce_code
+pickling.reduce_code = lambda code: reduce_code(code.replace(co_filename=os.path.basename(code.co_filename)))
 sys.kept_path, sys.path = sys.path, []
 if run := history._stream.run:
     vars(run.options)["parent"] = pathlib.Path("outputs/runs")

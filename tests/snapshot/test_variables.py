@@ -17,15 +17,16 @@ from hypothesis import strategies as st
 
 import ezpz_nb
 from ezpz_nb.protocol.errors import EzpzError, UsageError
-from ezpz_nb.snapshot import folders, renamed, saving
+from ezpz_nb.snapshot import folders, saving
 from ezpz_nb.snapshot.definitions import plain_names
 from ezpz_nb.snapshot.restoring import Restore
+from ezpz_nb.state import stored_names
 
 
 @pytest.fixture(autouse=True, scope="module")
 def one_rank():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saving, "team_of", lambda: frozenset({0}))
+        patch.setattr(saving, "all_ranks", lambda: frozenset({0}))
         yield
 
 
@@ -187,7 +188,7 @@ def test_code_that_has_moved_is_found_through_the_table_of_renames(tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     before = importlib.import_module("before")
     save({"inner": before.Old.Inner(), "make": before.make, "closure": before.make()}, tmp_path / "s")
-    monkeypatch.setattr(renamed, "RENAMED", {"before": "after", "before:Old": "after:New"})
+    monkeypatch.setattr(stored_names, "RENAMED", {"before": "after", "before:Old": "after:New"})
     restored, after = restore(tmp_path / "s")[0], sys.modules["after"]
     assert (type(restored["inner"]), restored["make"], restored["closure"]()) == (
         after.New.Inner,

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.recovery import state as module
-from ezpz_nb.recovery.state import Copier, NotCopied, digest
+from ezpz_nb.recovery.copying import Copier, NotCopied
+from ezpz_nb.state import checksums
+from ezpz_nb.state.checksums import digest_state as digest
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 
@@ -71,7 +72,7 @@ def equal(one, other):
 @given(states, states, st.sampled_from([16, 256, 1 << 20]))
 def test_a_copy_equals_its_source_whatever_was_there_before(state, own, batch_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "_BATCH_BYTES", batch_bytes)
+        patch.setattr(checksums, "_BATCH_BYTES", batch_bytes)
         received = carry(state, own)
         assert equal(received, state) and digest(received) == digest(state)
 

@@ -12,6 +12,7 @@ from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups import agreement, device_queue, gate, tracking
 from ezpz_nb.engine.groups.gate import GroupAbandoned
+from ezpz_nb.frameworks import hooking
 from ezpz_nb.protocol.events import Failure
 from ezpz_nb.recovery import gradients, hooks, registry, updates
 
@@ -21,7 +22,18 @@ _BROKEN_CONNECTION = re.compile(
 )
 _HOOK_FILES = {
     module.__file__
-    for module in (c10d, agreement, device_queue, gate, tracking, gradients, hooks, registry, updates)
+    for module in (
+        c10d,
+        agreement,
+        device_queue,
+        gate,
+        tracking,
+        gradients,
+        hooking,
+        hooks,
+        registry,
+        updates,
+    )
 }
 
 

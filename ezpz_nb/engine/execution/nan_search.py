@@ -53,7 +53,7 @@ def search(
 
         It moves variables while the cell is paused, and reads training state just before an update begins.
         """
-        return is_held() or bool(status.open and not status.open[0].torn)
+        return is_held() or bool(status.open and not status.open[0].mid_update)
 
     call_sites = CallSites(_find_line)
     finder = Finder(call_sites, lambda finding: Wording(namespace).describe(finding), is_in_ezpz)

@@ -1,102 +1,119 @@
 """Carries functions and classes from cells into a worker process, where they share their globals.
 
-A spawned worker starts with none of a cell's names, so it gets those that the code uses.
+A spawned worker starts with none of a cell's variables, so it gets those that the code reads.
 """
 
 from __future__ import annotations
 
 import functools
 import io
-import pickle
 import sys
 import types
 import uuid
 import weakref
 from typing import Any, NamedTuple
 
-import cloudpickle
+from ezpz_nb.state import classes, code, rebuilding
+from ezpz_nb.state.digests import digest
+from ezpz_nb.state.pickling import Call, Globals, Pickler, Unpickler, module_attributes
+from ezpz_nb.state.walking import is_a
 
-from ezpz_nb.transfer import classes
-from ezpz_nb.transfer.fingerprints import CACHED, digest, look_up
-from ezpz_nb.transfer.functions import cached
-
-CELLS = "cells"  # the key of the cells' own globals
-_KEY = "__ezpz_scope__"  # holds the key of other globals, such as a script's
+CELLS = "cells"  # the key of the cells' own globals in `scopes`
+_KEY = "__ezpz_scope__"  # other globals, such as a script's, hold their key under this name
 
 
-class _Given(NamedTuple):
-    cell: int
+class _SentGlobal(NamedTuple):
+    cell: int  # during which it was sent
     value: Any
-    digest: str
+    digest: str  # of the value as it arrived
 
 
 scopes: dict[str, dict[str, Any]] = {}  # globals, by key
-_given: dict[tuple[int, str], _Given] = {}  # by the id of the globals, and the name in them
-_new: weakref.WeakSet[Any] = weakref.WeakSet()  # classes and functions that wait for their content
+_sent: dict[tuple[int, str], _SentGlobal] = {}  # in a worker: by the id of the globals, and the name in them
+_unfilled: weakref.WeakSet[Any] = weakref.WeakSet()  # classes and functions that wait for their attributes
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-_functions: dict[str, types.FunctionType] = {}  # in a worker, the named ones by token
+_functions: dict[str, types.FunctionType] = {}  # in a worker: those that have a name, by token
 
 
 def token_of(item: Any) -> str:
     return _tokens.setdefault(item, uuid.uuid4().hex)
 
 
-def is_from_cells(item: Any) -> bool:
-    return issubclass(type(item), (type, types.FunctionType, CACHED)) and item.__module__ == "__main__"
-
-
 def is_named(item: Any) -> bool:
-    return look_up(vars(sys.modules["__main__"]), item.__qualname__) is item
+    return code.look_up(vars(sys.modules["__main__"]), item.__qualname__) is item
 
 
-class _Pickler(cloudpickle.Pickler):
-    """With `cell` None it leaves out all globals. If `careful`, it leaves out those that cannot go."""
+class _WorkerPickler(Pickler):
+    reuses_classes = False  # `_class` does that
 
-    def __init__(self, cell: int | None, careful: bool = False) -> None:
-        self._file, self._cell, self._careful = io.BytesIO(), cell, careful
+    def __init__(self, cell: int | None, skips_unpicklable: bool = False) -> None:
+        """With no `cell`, it leaves out all globals."""
+        self._file = io.BytesIO()
+        self._cell, self._skips_unpicklable = cell, skips_unpicklable
         super().__init__(self._file)
 
     def dumps(self, item: Any) -> bytes:
         self.dump(item)
         return self._file.getvalue()
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is CACHED and is_from_cells(value):
-            return cached, (value.__wrapped__, value.cache_parameters())
-        reduced = super().reducer_override(value)
-        if reduced is NotImplemented:
-            return classes.reduce_marker(value)
-        if parts := classes.take_apart(value, reduced):
-            arguments = (
-                classes.origin_of(value).token,
-                parts.frame,
-                is_from_cells(value) and is_named(value),
-            )
-            return _class, arguments, parts.content, None, None, _fill_class
-        if type(value) is not types.FunctionType:
-            return reduced
-        _, (code, basics, *rest), (attributes, slots), _, _, setter = reduced
-        scope = value.__globals__
-        if scope.get("__name__") != "__main__":  # a library's decorator made it
-            return reduced
-        key = CELLS if scope is scopes.get(CELLS) else scope.setdefault(_KEY, uuid.uuid4().hex)
-        used = {name: each for name, each in slots["__globals__"].items() if self._goes(name, each)}
-        state = (setter, (attributes, {**slots, "__globals__": {}}), used, self._cell)
-        token = token_of(value) if is_named(value) else None  # another's closure may have changed
-        return _function, (token, code, key, basics, rest), state, None, None, _fill_function
+    def reduce_class(self, cls: type, parts: classes.Parts) -> Any:
+        arguments = (classes.origin_of(cls).token, parts.frame, code.is_from_cells(cls) and is_named(cls))
+        return _class, arguments, parts.content, None, None, _fill_class
 
-    def _goes(self, name: str, value: Any) -> bool:
-        if self._careful:
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        if "torch" in sys.modules:
+            from ezpz_nb.frameworks.compiled import reduce_function
+
+            if (reduced := reduce_function(function)) is not NotImplemented:
+                return reduced
+        reduced = super().reduce_function(function)
+        if not _has_cell_globals(function) or reduced[0] is not rebuilding.function:
+            return reduced
+        _, arguments, state, *_ = reduced
+        # A function without a name is made anew each time, since its closure may have changed.
+        token = token_of(function) if is_named(function) else None
+        return _function, (token, *arguments), state, None, None, _fill_function
+
+    def reduce_object(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and is_a(value, torch.nn.Module):  # a worker is no member of the rank's process groups
+            from ezpz_nb import frameworks
+            from ezpz_nb.frameworks.unwrapping import reduce_module
+
+            if frameworks.is_sharded(value):
+                raise TypeError("it holds a sharded model")
+            return reduce_module(value, frameworks.Parameters())
+        return super().reduce_object(value)
+
+    def globals_of(self, function: types.FunctionType) -> Globals:
+        if not _has_cell_globals(function):  # a library's decorator has made it
+            return super().globals_of(function)
+        original = function.__globals__
+        key = CELLS if original is scopes.get(CELLS) else original.setdefault(_KEY, uuid.uuid4().hex)
+        scope = Call(_scope, key, module_attributes(original))
+        read = {
+            name: value for name, value in code.globals_read_by(function).items() if self._sends(name, value)
+        }
+        return Globals(
+            scope, (code.submodules_read_by(function), Call(_set_globals, scope, read, self._cell))
+        )
+
+    def _sends(self, name: str, value: Any) -> bool:
+        if self._skips_unpicklable:
             try:
-                _Pickler(None).dumps(value)
+                _WorkerPickler(None).dumps(value)
             except Exception as error:
-                _mention(name, str(error).rstrip("."), self._cell)
+                _mention_once(name, str(error).rstrip("."), self._cell)
                 return False
         return self._cell is not None
 
 
+def _has_cell_globals(function: types.FunctionType) -> bool:
+    return function.__globals__.get("__name__") == "__main__"
+
+
 @functools.lru_cache
-def _mention(name: str, reason: str, cell: int) -> None:
+def _mention_once(name: str, reason: str, cell: int) -> None:
     print(
         f"Workers do not get `{name}` ({reason}): if they need it, set it in an initializer.", file=sys.stderr
     )
@@ -104,78 +121,85 @@ def _mention(name: str, reason: str, cell: int) -> None:
 
 def dumps(item: Any, cell: int) -> bytes:
     try:
-        return _Pickler(cell).dumps(item)
-    except Exception:  # often a connection or a file, of which each worker opens its own
-        return _Pickler(cell, careful=True).dumps(item)
+        return _WorkerPickler(cell).dumps(item)
+    except Exception:  # the cause is often a connection or a file, of which each worker opens its own
+        return _WorkerPickler(cell, skips_unpicklable=True).dumps(item)
 
 
 def loads(data: bytes) -> Any:
-    item = pickle.loads(data)
-    for place, given in list(_given.items()):  # only now is each value whole
-        if not given.digest:
-            _given[place] = _Given(given.cell, given.value, digest(given.value))
+    item = Unpickler(io.BytesIO(data)).load()
+    for place, sent in list(_sent.items()):  # only now is each value whole
+        if not sent.digest:
+            _sent[place] = _SentGlobal(sent.cell, sent.value, digest(sent.value))
     return item
 
 
-def _name(item: Any) -> None:
-    """So that plain pickle works in the worker. A nested class is found through a stand-in for its outer."""
+# The rest runs in the worker, called by the pickle.
+
+
+def _give_name(item: Any) -> None:
+    """Let plain pickle find it in the worker. A nested class gets a stand-in for its outer class."""
     *path, name = item.__qualname__.split(".")
     holder: Any = sys.modules["__main__"]
-    if scopes.get(CELLS) is not vars(holder):  # a forked worker has its names already
-        for part in path:
-            if not hasattr(holder, part):
-                setattr(holder, part, types.SimpleNamespace())
-            holder = getattr(holder, part)
-        if not isinstance(holder, type):
-            setattr(holder, name, item)
+    if scopes.get(CELLS) is vars(holder):  # a forked worker has its names already
+        return
+    for step in path:
+        if not hasattr(holder, step):
+            setattr(holder, step, types.SimpleNamespace())
+        holder = getattr(holder, step)
+    if not isinstance(holder, type):
+        setattr(holder, name, item)
 
 
-def _class(token: str, frame: classes.Frame, named: bool) -> type:
-    if (cls := classes.find(token)) is None:
+def _class(token: str, frame: classes.Frame, has_name: bool) -> type:
+    cls = classes.find(token)
+    if cls is None:
         cls = classes.build(frame)
         classes.register(cls, classes.Origin(token, received={}))
-        _new.add(cls)
-    if named:
-        _name(cls)
+        _unfilled.add(cls)
+    if has_name:
+        _give_name(cls)
     return cls
 
 
 def _fill_class(cls: type, content: classes.Content) -> None:
-    if cls in _new:
-        _new.remove(cls)
+    if cls in _unfilled:
+        _unfilled.remove(cls)
         classes.fill(cls, content)
 
 
-def _function(
-    token: str | None, code: types.CodeType, key: str, basics: dict[str, Any], rest: list[Any]
-) -> Any:
+def _function(token: str | None, *arguments: Any) -> types.FunctionType:
     if token in _functions:
         return _functions[token]
-    scope = scopes.setdefault(key, {**basics, "__builtins__": __builtins__})
-    function = types.FunctionType(code, scope, *rest)
-    _new.add(function)
+    function = rebuilding.function(*arguments)
+    _unfilled.add(function)
     if token:
         _functions[token] = function
     return function
 
 
-def _fill_function(function: Any, state: tuple[Any, Any, dict[str, Any], int]) -> None:
-    setter, own, used, cell = state
-    if function in _new:
-        _new.remove(function)
-        setter(function, own)
+def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+    if function in _unfilled:
+        _unfilled.remove(function)
+        rebuilding.fill_function(function, state)
         if function in _functions.values():
-            _name(function)
-    scope = function.__globals__
-    for name, value in used.items():
+            _give_name(function)
+
+
+def _scope(key: str, initial: dict[str, Any]) -> dict[str, Any]:
+    return scopes.setdefault(key, initial)
+
+
+def _set_globals(scope: dict[str, Any], values: dict[str, Any], cell: int) -> None:
+    for name, value in values.items():
         if name not in scope or _is_outdated(scope, name, cell):
             scope[name] = value
-            _given[id(scope), name] = _Given(cell, value, "")
+            _sent[id(scope), name] = _SentGlobal(cell, value, "")
 
 
 def _is_outdated(scope: dict[str, Any], name: str, cell: int) -> bool:
     """Whether it came from an earlier cell, and the worker has not set or changed it since."""
-    given = _given.get((id(scope), name))
-    if given is None or given.cell == cell or given.value is not scope[name]:
+    sent = _sent.get((id(scope), name))
+    if sent is None or sent.cell == cell or sent.value is not scope[name]:
         return False
-    return is_from_cells(given.value) or given.digest == digest(given.value)
+    return code.is_from_cells(sent.value) or sent.digest == digest(sent.value)

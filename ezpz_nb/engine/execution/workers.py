@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 
 from ezpz_nb.engine.execution import worker_code
 from ezpz_nb.engine.execution.worker_code import CELLS, scopes
-from ezpz_nb.transfer import classes
-from ezpz_nb.transfer.fingerprints import look_up
+from ezpz_nb.state import classes
+from ezpz_nb.state.code import is_from_cells, look_up
+from ezpz_nb.state.pickling import reduce_torch_object
 
 
 class _Reference(NamedTuple):
@@ -78,8 +79,8 @@ def _cell() -> int:
 
 def _reduce(pickler: Any, item: Any) -> Any:
     """Pickle a function or class from a cell. NotImplemented leaves it to pickle, which sends its name."""
-    if not worker_code.is_from_cells(item):
-        return NotImplemented
+    if not is_from_cells(item):
+        return reduce_torch_object(item)
     is_named = worker_code.is_named(item)
     is_rank = _server is not None and _server.pid == os.getpid()
     if is_named and _server and vars(sys.modules["__main__"]) is not scopes[CELLS]:

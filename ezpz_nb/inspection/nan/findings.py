@@ -10,7 +10,6 @@ import torch
 
 from ezpz_nb.compat.storage import storage_key
 from ezpz_nb.inspection.holdings import Holdings, is_model, is_optimizer
-from ezpz_nb.inspection.models import tensors_in
 from ezpz_nb.inspection.nan.call_sites import CallSite
 from ezpz_nb.inspection.nan.ranges import Range
 from ezpz_nb.recovery import names
@@ -124,7 +123,7 @@ class Wording:
     def _named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in names.variables(self._namespace):
             if is_model(value) or is_optimizer(value) or type(value) in (torch.Tensor, torch.nn.Parameter):
-                for held in tensors_in(value, self._holdings, name):
+                for held in self._holdings.tensors_in(value, name):
                     if shard := held.value():
                         yield held.name, shard.local
                     if gradient := held.gradient():

@@ -10,6 +10,7 @@ import torch
 
 from ezpz_nb.compat.storage import storage_key
 from ezpz_nb.inspection import reading
+from ezpz_nb.state.tensors import has_memory
 from ezpz_nb.views.regions import format_shape
 from ezpz_nb.views.text import format_number
 
@@ -69,7 +70,7 @@ class Range(NamedTuple):
 
 def has_values(tensor: torch.Tensor) -> bool:
     special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
-    return type(tensor) in _PLAIN_TYPES and not special and tensor.numel() > 0 and reading.has_memory(tensor)
+    return type(tensor) in _PLAIN_TYPES and not special and tensor.numel() > 0 and has_memory(tensor)
 
 
 def floats_among(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ezpz_nb.frameworks import RankSet
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.holdings import nested
 from ezpz_nb.inspection.nan.finder import Finder
@@ -15,11 +16,11 @@ from ezpz_nb.inspection.nan.findings import Finding
 from ezpz_nb.inspection.nan.ranges import Range, floats_among, is_finite
 from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.recovery import parts
-from ezpz_nb.recovery.tensors import local
 from ezpz_nb.recovery.updates import Guard
+from ezpz_nb.state.tensors import has_memory, local
 
 
-def _forms(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+def _shapes_and_dtypes(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
     return [(each.shape, each.dtype) for each in tensors]
 
 
@@ -31,7 +32,7 @@ class _Copy:
         self._tensors: list[torch.Tensor] = []
         self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with its entries
 
-    def take(self, part: parts.Optimizer, sharers: int) -> bool:
+    def take(self, part: parts.Optimizer, ranks_on_host: int) -> bool:
         """Return False if there is no room, or the state has more than tensors and numbers."""
         states = [vars(each).get("state", {}) for each in nested(part.item)]
         entries = [entry for state in states for entry in state.values()]
@@ -39,10 +40,10 @@ class _Copy:
         if not all(isinstance(each, (torch.Tensor, int, float, type(None))) for each in values):
             return False
         tensors = map(local, reading.tensors_among([*part.parameters(), *values]))
-        self._tensors = list(filter(reading.has_memory, tensors))
-        if _forms(self._tensors) != _forms(self._saved):
+        self._tensors = list(filter(has_memory, tensors))
+        if _shapes_and_dtypes(self._tensors) != _shapes_and_dtypes(self._saved):
             self._saved = []
-            if 2 * sharers * sum(map(reading.size_of, self._tensors)) > available_memory():
+            if 2 * ranks_on_host * sum(map(reading.size_of, self._tensors)) > available_memory():
                 return False
             self._saved = [torch.empty_like(each, device="cpu") for each in self._tensors]
         for saved, tensor in zip(self._saved, self._tensors):
@@ -67,32 +68,34 @@ class _Copy:
 
 
 class Rollback(Guard):
-    def __init__(self, finder: Finder, vote: Callable[[parts.Team], None], sharers: int) -> None:
-        """`sharers` is the number of ranks on this host."""
-        self._finder, self._vote, self._sharers = finder, vote, sharers
+    def __init__(self, finder: Finder, vote: Callable[[RankSet], None], ranks_on_host: int) -> None:
+        self._finder, self._vote, self._ranks_on_host = finder, vote, ranks_on_host
         self._copies: weakref.WeakKeyDictionary[Any, _Copy] = weakref.WeakKeyDictionary()
-        self._copy, self._has_copy = _Copy(), False  # of the update that is under way
+        self._copy = _Copy()  # for the update that is under way
+        self._has_copy = False
 
     def begin(self, part: Any) -> None:
         if self._finder.error:  # the cell has caught it
             raise self._finder.error
-        if not part.together:  # shards have voted already
-            self._vote(part.team)
+        if not part.is_sharded:  # the ranks of a sharded optimizer have voted already
+            self._vote(part.ranks)
         self._copy = self._copies.setdefault(part, _Copy())
-        self._has_copy = not isinstance(part, parts.Engine) and self._copy.take(part, self._sharers)
+        self._has_copy = not isinstance(part, parts.ModelWithOptimizer) and self._copy.take(
+            part, self._ranks_on_host
+        )
         self._finder.update = type(part.item).__name__
 
     def check(self, part: Any) -> None:
         self._check_parameters(part)
-        if not isinstance(part, parts.Engine):
-            self._vote(part.team)
+        if not isinstance(part, parts.ModelWithOptimizer):
+            self._vote(part.ranks)
 
     def end(self, part: Any, finished: bool) -> None:
         self._finder.update = ""
         if self._has_copy and not finished:
             with self._finder.pause():
                 self._copy.put_back()
-            part.torn = False
+            part.mid_update = False
         self._copy.let_go()
 
     def _check_parameters(self, part: Any) -> None:

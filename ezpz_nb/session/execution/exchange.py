@@ -21,10 +21,10 @@ from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import LOGS
 from ezpz_nb.protocol.requests import Request, Value
-from ezpz_nb.session.execution.holding import ANY_CLOCK, Holding
+from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT, Holding
 from ezpz_nb.session.output.target import Output, current_output
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.transfer.packing import Parcel
+from ezpz_nb.transfer.packing import PackedVariable
 
 STEP_SECONDS = 60.0
 
@@ -92,13 +92,13 @@ def commit(ranks: Ranks, request: Request[None], if_stopped: str) -> None:
 
 @contextlib.contextmanager
 def at_one_step(
-    ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS, clocks: Sequence[str] = (LOGS,)
+    ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS, points: Sequence[str] = (LOGS,)
 ) -> Iterator[None]:
     """Hold those of `chosen` that are running a cell at one step. Any clock but LOGS holds them inside it."""
     with alone(ranks):
         busy = ranks.state.running.intersection(chosen)
         try:
-            Holding(ranks, busy, clocks, patience).hold()
+            Holding(ranks, busy, points, patience).hold()
             yield
         finally:
             tell(ranks, busy, requests.Release())
@@ -110,12 +110,12 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
         return
     state, arrived = ranks.state, False
     free = state.free
-    terms = transfer.Terms(functools.cache(lambda: _names_on_all(ranks, free)))
+    destination = transfer.Destination(functools.cache(lambda: _names_on_all(ranks, free)))
     try:
-        parcels = transfer.pack(values, list(values), terms, vars(sys.modules["__main__"]))
-        with at_one_step(ranks, free, clocks=ANY_CLOCK):
+        packed = transfer.pack(values, list(values), destination, vars(sys.modules["__main__"]))
+        with at_one_step(ranks, free, points=ANY_PAUSE_POINT):
             try:
-                _stage(ranks, free, parcels)
+                _stage(ranks, free, packed)
                 arrived = True
                 ranks.owner.post(ranks.change.variables_set)
                 notices = ask(ranks, free, requests.Commit())
@@ -125,7 +125,9 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
                 raise
         _mention(notices, output)
     except KeyboardInterrupt:
-        raise (stopped("The variables had arrived already, and are set.") if arrived else stopped()) from None
+        if arrived:
+            raise stopped("The variables had arrived already, and are set.") from None
+        raise stopped() from None
     finally:
         for skipped, why in ((state.stuck, "stuck"), (state.dead, "dead")):
             if skipped and arrived:
@@ -136,23 +138,23 @@ def push(ranks: Ranks, values: Mapping[str, Any], output: Output) -> None:
                 )
 
 
-def _stage(ranks: Ranks, free: Sequence[int], parcels: Sequence[Parcel]) -> None:
+def _stage(ranks: Ranks, free: Sequence[int], packed: Sequence[PackedVariable]) -> None:
     """Send the bytes once, to a rank from which they spread to the others."""
     hosts = {rank: ranks.state.members[rank].host for rank in free}
     senders = transfer.senders(hosts, socket.gethostname())
-    takers = group_ranks(senders, lambda sender: sender)
-    (first,) = takers[None]
-    sharers, local = max(Counter(hosts.values()).values()), ranks.transport.address is None
-    expect = functools.cache(functools.partial(requests.Expect, transfer.sizes_of(parcels), sharers, local))
+    children = group_ranks(senders, lambda sender: sender)
+    (first,) = children[None]
+    ranks_on_host, local = max(Counter(hosts.values()).values()), ranks.transport.address is None
+    expect = functools.cache(
+        functools.partial(requests.Expect, transfer.sizes_of(packed), ranks_on_host, local)
+    )
     try:
-        listening = ask_each(ranks, {rank: expect(rank == first, rank in takers) for rank in free})
-        stages = {
-            rank: requests.Stage(
-                sender, None if sender is None else listening[sender]["takers"], takers.get(rank, [])
-            )
-            for rank, sender in senders.items()
-        }
-        with contextlib.closing(transfer.Offer(parcels)) as offer:
+        listening = ask_each(ranks, {rank: expect(rank == first, rank in children) for rank in free})
+        stages = {}
+        for rank, sender in senders.items():
+            source = None if sender is None else listening[sender]["children"]
+            stages[rank] = requests.Stage(sender, source, children.get(rank, []))
+        with contextlib.closing(transfer.Offer(packed)) as offer:
             offer.dial(listening[first]["kernel"])
             ask_each(ranks, stages)
     except UsageError:
@@ -170,11 +172,11 @@ def _names_on_all(ranks: Ranks, chosen: Iterable[int]) -> set[str]:
 
 def _mention(notices: Mapping[int, Any], output: Output) -> None:
     """Write each line once, with the ranks that gave it."""
-    givers: dict[str, list[int]] = {}
+    ranks_by_line: dict[str, list[int]] = {}
     for rank, lines in sorted(notices.items()):
         for line in lines or ():
-            givers.setdefault(line, []).append(rank)
-    for line, who in givers.items():
+            ranks_by_line.setdefault(line, []).append(rank)
+    for line, who in ranks_by_line.items():
         output.write(f"On {name_ranks(who)}: {line}\n", "stderr")
 
 

@@ -18,7 +18,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import COLLECTIVES, LOGS, UPDATES, HoldPoint
 from ezpz_nb.session.ranks.client import Ranks
 
-ANY_CLOCK = (LOGS, UPDATES, COLLECTIVES)  # every kind of pause point, the preferred one first
+ANY_PAUSE_POINT = (LOGS, UPDATES, COLLECTIVES)  # every kind of pause point, the preferred one first
 _ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.01
 # How long to wait before a kind is tried. A log call comes first: only that is known to lie between steps.

@@ -16,11 +16,12 @@ from ezpz_nb.protocol.inspection import ShardView
 from ezpz_nb.protocol.ranks import name_ranks, parse_ranks
 from ezpz_nb.protocol.replies import LOGS, UPDATES
 from ezpz_nb.session.execution import exchange
-from ezpz_nb.session.execution.holding import ANY_CLOCK
+from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT
 from ezpz_nb.session.faults.repair import repair_if_due
 from ezpz_nb.session.output.target import current_output
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.ranks.state import Damage
+from ezpz_nb.state.shards import assemble
 from ezpz_nb.views import regions
 
 _NAMED_GAPS = 6
@@ -46,11 +47,11 @@ def pull(
     with exchange.alone(ranks), exchange.job(ranks, requests.EndLook) as job:
         work = _Pull(ranks, wanted, arrival, job, expression)
         # A rank that holds whole values can be read while the others run, even if they log nothing.
-        with exchange.at_one_step(ranks, chosen, clocks=ANY_CLOCK):
+        with exchange.at_one_step(ranks, chosen, points=ANY_PAUSE_POINT):
             found = work.whole(chosen)
         if found is None:
             # Not at a collective, where a sharded model may be half gathered.
-            with exchange.at_one_step(ranks, ranks.state.free, clocks=(LOGS, UPDATES)):
+            with exchange.at_one_step(ranks, ranks.state.free, points=(LOGS, UPDATES)):
                 found = work.sharded(chosen)
     assigned = {name: [values[name] for values in found] for name in names} if as_lists else found[0]
     for line in (*dict.fromkeys(work.notes), *arrival.commit({} if into is None else assigned)):
@@ -72,7 +73,7 @@ class _Pull:
         self._job, self._expression = job, expression
         self._what = exchange.listed([expression] if expression else wanted.names)
         self._local = ranks.transport.address is None
-        self._largest = 1  # offer so far, in bytes
+        self._largest = 1  # the bytes of the largest offer so far
 
     def whole(self, chosen: Sequence[int]) -> list[dict[str, Any]] | None:
         """Return None if other ranks have parts of the values."""
@@ -80,7 +81,7 @@ class _Pull:
             return None
         found: list[dict[str, Any]] = []
         while len(found) < len(chosen):
-            # An offer may be a copy, so ranks make theirs at the same time only while they prove small.
+            # An offer may copy the values, so more ranks are asked at once only as long as offers are small.
             count = min(_GROWTH * len(found), transfer.BYTES_AT_ONCE // self._largest) or 1
             if not (values := self._fetch(chosen[len(found) :][:count], "refuse")):
                 return None
@@ -111,7 +112,7 @@ class _Pull:
         return found
 
     def _is_member(self, rank: int, shard: ShardView) -> bool:
-        return rank in _team(shard["team"], self._ranks.state.size)
+        return rank in _parse_ranks(shard["ranks"], self._ranks.state.size)
 
     def _evaluate(self, chosen: Sequence[int], may_communicate: bool) -> bool:
         if self._expression is None:
@@ -143,10 +144,11 @@ class _Pull:
         helping = dict.fromkeys(helpers, requests.HelpGather(**vars(self._wanted)))
         try:
             replies = exchange.ask_each(ranks, {**helping, **dict.fromkeys(chosen, offer)})
-            if not all(tickets := [replies[rank] for rank in chosen]):
+            downloads = [replies[rank] for rank in chosen]
+            if not all(downloads):
                 return []
-            self._largest = max(self._largest, *map(transfer.size_of, tickets))
-            return list(transfer.fetch(tickets, self._arrival))
+            self._largest = max(self._largest, *map(transfer.size_of, downloads))
+            return list(transfer.fetch(downloads, self._arrival))
         finally:
             exchange.tell(ranks, chosen, requests.Discard())
 
@@ -155,49 +157,47 @@ class _Pull:
         import torch
 
         ranks, own = self._ranks, shards[rank]
-        kinds = [getattr(torch, each["dtype"]) for each in own]
-        transfer.check_room(
-            own[0]["variable"] if own else "",
-            sum(math.prod(each["shape"]) * kind.itemsize for each, kind in zip(own, kinds)),
-        )
-        wholes = [torch.empty(tuple(each["shape"]), dtype=kind) for each, kind in zip(own, kinds)]
-        entries: dict[int, list[int]] = {}  # by the rank that gives them
-        gaps = []
+        sizes = [math.prod(each["shape"]) * getattr(torch, each["dtype"]).itemsize for each in own]
+        transfer.check_room(own[0]["variable"] if own else "", sum(sizes))
+        wholes, gaps = [], []
+        entries: dict[int, list[int]] = {}  # by the rank that is to send them
         for entry, shard in enumerate(own):
-            holders = [each for each in (rank, *shards) if self._is_member(each, shard)]
-            givers = {regions.block(shards[each][entry]): each for each in reversed(holders)}
-            for giver in (giver for block, giver in givers.items() if regions.volume(block)):
-                entries.setdefault(giver, []).append(entry)
-            if missing := regions.missing(shard["shape"], shard["flat"], givers):
-                gaps.append((shard, missing))
-                if not (kinds[entry].is_floating_point or kinds[entry].is_complex):
-                    parts = regions.spell(shard["name"], shard["flat"], missing)
+            senders: dict[regions.Block, int] = {}  # one for each block; this rank, if it has the block
+            for holder in (rank, *shards):
+                block = regions.block(shards[holder][entry])
+                if self._is_member(holder, shard) and regions.volume(block):
+                    senders.setdefault(block, holder)
+            for sender in senders.values():
+                entries.setdefault(sender, []).append(entry)
+            whole = assemble(shard["shape"], shard["dtype"], shard["flat"], senders)
+            wholes.append(whole)
+            if whole.missing:
+                gaps.append((shard, whole.missing))
+                if not whole.fill_with_nan():
+                    parts = regions.spell(shard["name"], shard["flat"], whole.missing)
                     raise UsageError(
                         f"No rank that answers has {parts}, and {shard['dtype']} has no NaN to mark that. "
                         "Nothing was changed. To get the rest, pull its to_local() from each rank."
                     )
-                wholes[entry].fill_(math.nan)
         asked = {
-            giver: requests.OfferShards(**vars(self._wanted), local=self._local, entries=each)
-            for giver, each in entries.items()
+            sender: requests.OfferShards(**vars(self._wanted), local=self._local, entries=each)
+            for sender, each in entries.items()
         }
         try:
-            tickets = exchange.ask_each(ranks, asked)
-            with contextlib.closing(transfer.fetch(list(tickets.values()))) as fetched:
-                for giver in tickets:
-                    for entry, piece in zip(entries[giver], next(fetched)["shards"]):
-                        shard = shards[giver][entry]
-                        target = wholes[entry].view(-1) if shard["flat"] else wholes[entry]
-                        target[tuple(slice(*ends) for ends in regions.block(shard))] = piece
+            downloads = exchange.ask_each(ranks, asked)
+            with contextlib.closing(transfer.fetch(list(downloads.values()))) as fetched:
+                for sender in downloads:
+                    for entry, piece in zip(entries[sender], next(fetched)["shards"]):
+                        wholes[entry].put(regions.block(shards[sender][entry]), piece)
         finally:
             exchange.tell(ranks, entries, requests.Discard())
         if gaps:
             self.notes.append(self._describe_gaps(gaps, set(shards)))
-        return wholes
+        return [whole.tensor for whole in wholes]
 
     def _describe_gaps(self, gaps: list[tuple[ShardView, list[regions.Block]]], present: set[int]) -> str:
         state = self._ranks.state
-        absent = {rank for shard, _ in gaps for rank in _team(shard["team"], state.size)} - present
+        absent = {rank for shard, _ in gaps for rank in _parse_ranks(shard["ranks"], state.size)} - present
         if not absent:
             raise UsageError(
                 f"The ranks' shards of {gaps[0][0]['name']} do not add up to it. Nothing was changed."
@@ -206,13 +206,14 @@ class _Pull:
             word for word, some in (("dead", state.dead), ("stuck", state.stuck)) if absent & set(some)
         )
         lines = [f"  {regions.spell(shard['name'], shard['flat'], blocks)}" for shard, blocks in gaps]
-        more = [f"  and parts of {len(lines) - _NAMED_GAPS} more tensors"] * (len(lines) > _NAMED_GAPS)
+        if len(lines) > _NAMED_GAPS:
+            lines[_NAMED_GAPS:] = [f"  and parts of {len(lines) - _NAMED_GAPS} more tensors"]
         first = f"{self._what} is not whole: {name_ranks(absent)} ({fate}) had these parts, which are now NaN"
-        return "\n".join([f"{first}:", *lines[:_NAMED_GAPS], *more])
+        return "\n".join([f"{first}:", *lines])
 
 
 @functools.lru_cache(maxsize=64)
-def _team(text: str, size: int) -> frozenset[int]:
+def _parse_ranks(text: str, size: int) -> frozenset[int]:
     return frozenset(parse_ranks(text, size))
 
 

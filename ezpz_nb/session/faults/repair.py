@@ -12,8 +12,7 @@ from ezpz_nb.protocol.collective_counts import NEW_GROUP, blocked_groups
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.requests import Request, Value
-from ezpz_nb.recovery import plan as recovery_plan
-from ezpz_nb.recovery import report as state_report
+from ezpz_nb.recovery import plan, report
 from ezpz_nb.session.faults.probing import counts_of
 from ezpz_nb.session.faults.unblock import QUIET_SECONDS, Groups, is_quiet, name_groups, with_neighbours
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
@@ -56,7 +55,7 @@ async def repair_if_due(ranks: Ranks) -> list[str]:
 
 
 def give_up_devices(ranks: Ranks, spoilt: Collection[int]) -> str:
-    """An error in a kernel spoils its process's context, and with it every communicator."""
+    """After a fatal error on a GPU, its process can use neither the GPU nor any communicator."""
     why = (
         f"After this error the device of {name_ranks(spoilt)} cannot be used again: the tensors on it and "
         "collectives are lost. Other variables are intact."
@@ -74,7 +73,8 @@ async def reopen(ranks: Ranks) -> str:
 def _give_up(ranks: Ranks, may_be_waiting: Collection[int], why: str) -> str:
     ranks.tell(may_be_waiting, requests.CloseGroups(None))
     ranks.log.add("recovery", why)
-    ranks.change.collectives_lost(advice := f"{why} {SAVE_AND_RESTART}")
+    advice = f"{why} {SAVE_AND_RESTART}"
+    ranks.change.collectives_lost(advice)
     return advice
 
 
@@ -98,11 +98,13 @@ async def _rebuild_groups(ranks: Ranks, closed: Groups) -> Groups:
     groups = None if closed is None else with_neighbours(closed | still_open, probes)
     if groups == set():
         return groups
-    for _ in range(_QUIET_TRIES if groups is not None and still_open - {NEW_GROUP} else 0):
-        await asyncio.sleep(QUIET_SECONDS)
-        before, probes = probes, await _step(ranks, "waiting for transfers to end", requests.Probe())
-        if is_quiet(before, probes, groups):
-            break
+    if groups is not None and still_open - {NEW_GROUP}:
+        for _ in range(_QUIET_TRIES):
+            await asyncio.sleep(QUIET_SECONDS)
+            before = probes
+            probes = await _step(ranks, "waiting for transfers to end", requests.Probe())
+            if is_quiet(before, probes, groups):
+                break
     names = None if groups is None else sorted(groups)
     await _step(ranks, f"closing {name_groups(groups)}", requests.CloseGroups(names))
     await _step(ranks, "opening the gate", requests.OpenGate(_new_generation()))
@@ -112,29 +114,30 @@ async def _rebuild_groups(ranks: Ranks, closed: Groups) -> Groups:
 
 
 async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[str]:
-    async def survey(what: str, keys: list[str]) -> recovery_plan.Surveys:
+    async def survey(what: str, keys: list[str]) -> plan.Surveys:
         return await _step(ranks, what, requests.Survey(keys), _WHOLE_MODEL_SECONDS)
 
     surveys, notes = await survey("listing training state", []), []
     latest = max(each["cell"] for each in surveys.values())
     ran = {rank for rank in damage.ran if surveys[rank]["cell"] == latest}
     # A typo in a cell that touched no model must not disturb a forward pass that awaits its backward.
-    touched = damage.active or rebuilt != set() or recovery_plan.any_gradients(surveys)
-    if reset := recovery_plan.resets(surveys, rebuilt, touched):
-        what = f"resetting {', '.join([*reset.keys, *['any other models'] * reset.all_others])}"
-        notes = sorted({note for said in (await _step(ranks, what, reset)).values() for note in said})
-    if touched:
-        fault = requests.NoteFault(recovery_plan.agreed_loaders(surveys))
+    has_trained = damage.active or rebuilt != set() or plan.any_gradients(surveys)
+    if reset := plan.resets(surveys, rebuilt, has_trained):
+        models = [*reset.keys, "any other models"] if reset.all_others else reset.keys
+        replies = await _step(ranks, f"resetting {', '.join(models)}", reset)
+        notes = sorted({note for reply in replies.values() for note in reply})
+    if has_trained:
+        fault = requests.NoteFault(plan.agreed_loaders(surveys))
         await _step(ranks, "dropping half-done accumulations", fault)
-    keys = recovery_plan.to_compare(surveys, touched)
+    keys = plan.to_compare(surveys, has_trained)
     if keys or reset:
         surveys = await survey("comparing replicas", keys)
-    copies = recovery_plan.copies(surveys, ran, damage.revived)
+    copies = plan.copies(surveys, ran, damage.revived)
     for copy in copies:
-        twins, secret = copy.twins, secrets.token_hex()
-        request = requests.Resync(twins.key, twins.group, copy.source, copy.targets, secret)
-        what = f"copying {twins.first['name']} ({twins.key}) from rank {copy.source}"
+        part, secret = copy.part, secrets.token_hex()
+        request = requests.Resync(part.key, part.group, copy.source, copy.targets, secret)
+        what = f"copying {part.first['name']} ({part.key}) from rank {copy.source}"
         await _step(ranks, what, request, _WHOLE_MODEL_SECONDS)
     if copies:
         surveys = await survey("checking the copies", keys)
-    return notes + state_report.describe(copies, surveys, ran)
+    return notes + report.describe(copies, surveys, ran)

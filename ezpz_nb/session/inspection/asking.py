@@ -14,7 +14,7 @@ from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import LOGS, UPDATES, HoldPoint
 from ezpz_nb.protocol.requests import Request, Value
 from ezpz_nb.session.execution import exchange
-from ezpz_nb.session.execution.holding import ANY_CLOCK
+from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT
 from ezpz_nb.session.ranks.client import Ranks, Replies
 from ezpz_nb.views.text import name_ranks_briefly
 
@@ -75,7 +75,7 @@ def _paused_if_possible(ranks: Ranks) -> Iterator[bool]:
             if len(places) == len(busy):
                 patience = _STEP_SECONDS if any(map(_has_stepped, places.values())) else _FIRST_STEP_SECONDS
                 with contextlib.suppress(UsageError):
-                    stack.enter_context(exchange.at_one_step(ranks, busy, patience, ANY_CLOCK))
+                    stack.enter_context(exchange.at_one_step(ranks, busy, patience, ANY_PAUSE_POINT))
                     still = True
         yield still
 

@@ -38,7 +38,11 @@ async def _show(ranks: Ranks, replies: Replies[Value], notice: Notice | None, do
             {*replies.waiting, *replies.values}, requests.SendProgress(), _PROGRESS_SECONDS
         )
         done = sum(each["bytes"] for each in answers.values())
-        amount = f": {format_bytes(done)}{f' of {format_bytes(total)}' * bool(total)}" * bool(done)
+        amount = ""
+        if done:
+            amount = (
+                f": {format_bytes(done)} of {format_bytes(total)}" if total else f": {format_bytes(done)}"
+            )
         if replies.waiting:
             notice.show(f"{doing}{amount}, still on {name_ranks(replies.waiting)}.")
 
@@ -53,8 +57,8 @@ def name_failures(heading: str, by_rank: Mapping[int, Mapping[str, str]], size: 
     for rank, failures in by_rank.items():
         for failure in failures.items():
             alike.setdefault(failure, []).append(rank)
-    lines = [
-        f"  {listed([name])}{f' on {name_ranks(ranks)}' * (len(ranks) < size)}: {reason}"
-        for (name, reason), ranks in alike.items()
-    ]
+    lines = []
+    for (name, reason), ranks in alike.items():
+        where = f" on {name_ranks(ranks)}" if len(ranks) < size else ""
+        lines.append(f"  {listed([name])}{where}: {reason}")
     return [heading, *lines] if lines else []

@@ -1,4 +1,4 @@
-"""The private DeepSpeed API through which an engine's updates are followed, and its iteration is reset."""
+"""Takes an engine back to just after its last update, for which DeepSpeed has no call."""
 
 from __future__ import annotations
 
@@ -6,33 +6,21 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-ENGINES = ("deepspeed.runtime.engine", "DeepSpeedEngine")
-UPDATE = "_take_model_step"  # step() calls it on the last batch of an accumulation
-
-
-def trains(engine: Any) -> bool:
-    """Whether it has an optimizer, and its constructor has finished."""
-    return vars(engine).get("optimizer") is not None and "engine_timers" in vars(engine)
-
-
-def is_accumulating(engine: Any) -> bool:
-    return engine.micro_steps % engine.gradient_accumulation_steps() > 0 or engine.losses is not None
-
 
 def drop_unfinished_step(engine: Any) -> None:
-    """Take the engine back to just after its last update. DeepSpeed has no call for that."""
     engine.micro_steps -= engine.micro_steps % engine.gradient_accumulation_steps()
     engine.losses = None
     for timer in getattr(engine.timers, "timers", {}).values():
         timer.reset()
     optimizer = engine.optimizer
-    for parameter in engine.module.parameters():  # first, since ZeRO-3's own call fails on them on a CPU
+    for parameter in engine.module.parameters():  # on a CPU, stage 3's own zero_grad() fails on these
         parameter.grad = None
     optimizer.zero_grad()
     hooks = getattr(optimizer, "_backward_hook_state", None)
     if hooks is not None:
         hooks.reset_for_new_step()
-        hooks.backward_active_depth = hooks.remaining_grad_acc_hooks = 0
+        hooks.backward_active_depth = 0
+        hooks.remaining_grad_acc_hooks = 0
     stage = engine.zero_optimization_stage()
     if stage == 3:
         _reset_partitioned_parameters(engine)
@@ -48,7 +36,8 @@ def _reset_partitioned_gradients(optimizer: Any) -> None:
     getattr(optimizer, "all_grad_tensors", {}).clear()  # from 0.17.6
     optimizer.averaged_gradients.clear()
     optimizer.reset_partition_gradient_structures()
-    optimizer.grads_in_partition, optimizer.grads_in_partition_offset = None, 0
+    optimizer.grads_in_partition = None
+    optimizer.grads_in_partition_offset = 0
     optimizer.previous_reduced_grads = defaultdict(list)
     optimizer.ready_for_gradients = False
     optimizer.micro_step_id = -1
@@ -64,13 +53,14 @@ def _reset_partitioned_parameters(engine: Any) -> None:
     optimizer = engine.optimizer
     for bucket in optimizer.ipg_buckets.values():
         bucket.params.clear()  # its own clear() would drop the buffer too
-        bucket.elements, bucket.process_group = 0, None
+        bucket.elements = 0
+        bucket.process_group = None
     optimizer.params_already_reduced = dict.fromkeys(optimizer.params_already_reduced, False)
     coordinator = optimizer.parameter_offload.get_param_coordinator()
     in_flight = coordinator._PartitionedParameterCoordinator__inflight_param_registry
     while in_flight:
         parameter, handle = in_flight.popitem()
-        with suppress(RuntimeError):  # the gather died with its connections; each rank's own slice is whole
+        with suppress(RuntimeError):  # the repair has cut the all-gather off, and this rank's slice is intact
             handle.wait()
         parameter.ds_status = ZeroParamStatus.AVAILABLE
     for module in engine.module.modules():

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.history import History
-from ezpz_nb.history.pipeline.service import service
-
 
 class _Run:
-    def __init__(self, framework: str) -> None:
-        self.cell = service.cell
+    def __init__(self, framework: str, cell: Any) -> None:
+        from ezpz_nb.history import History
+
+        self.cell = cell
         self.history = History(name=framework, backends=[])
         self.epoch_noted_at: int | None = None
 
@@ -32,14 +31,18 @@ def _is_number(value: Any) -> bool:
 
 def record(trainer: Any, framework: str, metrics: Mapping[str, Any], step: int | None) -> None:
     """What is no number, such as a sample of text, stays with the framework's own loggers."""
+    from ezpz_nb.history.pipeline.service import service  # a kernel that pushes a tensor has no need of it
+
     if os.environ.get("EZPZ_NB_AUTOLOG", "").strip().lower() in ("0", "false", "no", "off"):
         return
-    # Made even for no metrics: ranks tell runs apart by their order, and some log on rank 0 alone.
+    # The run is made even if there are no metrics. Ranks match their runs by the order in which they made
+    # them, and some trainers log on rank 0 alone.
     if trainer not in _runs or _runs[trainer].cell != service.cell:
-        _runs[trainer] = _Run(framework)
-    run, row = _runs[trainer], {str(key): value for key, value in metrics.items() if _is_number(value)}
+        _runs[trainer] = _Run(framework, service.cell)
+    run = _runs[trainer]
+    row = {str(key): value for key, value in metrics.items() if _is_number(value)}
     if "epoch" in row and step is not None:
-        if run.epoch_noted_at == step:  # every report names it, and a metric said twice makes a new row
+        if run.epoch_noted_at == step:  # every report has it, and a repeated metric would start a new row
             del row["epoch"]
         run.epoch_noted_at = step
     if row:

@@ -5,13 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from ezpz_nb.compat.c10d import pass_on
-from ezpz_nb.engine.integrations import autolog
-from ezpz_nb.engine.integrations.hooking import keep_step_count, when_imported
-from ezpz_nb.recovery.hooks import Hook
+from ezpz_nb.frameworks import autolog, trainers
+from ezpz_nb.frameworks.base import Adapter
+from ezpz_nb.frameworks.hooking import Hook, wrap_when_imported
+from ezpz_nb.frameworks.lookup import register
 
 
-def watch() -> None:
-    when_imported("transformers.trainer", "Trainer", log=_log, train=_train)
+@register
+class Trainer(Adapter):
+    package = "transformers.trainer"
+    class_name = "Trainer"
+
+    @classmethod
+    def install(cls, with_recovery: bool) -> None:
+        wrap_when_imported(cls.package, cls.class_name, log=_log, train=_train)
 
 
 def _log(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None:
@@ -22,7 +29,7 @@ def _log(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None
 
 def _train(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
     if trainer.args.world_size > 1:
-        keep_step_count(trainer, _counters)
+        trainers.sync_step_count(trainer, _counters)
     try:
         return pass_on(method, trainer, *arguments, **options)
     finally:

@@ -1,0 +1,71 @@
+"""All that ezpz_nb knows about particular kinds of models, optimizers and trainers.
+
+Each module teaches it one kind, through the adapters in `base.py`. Recovery, snapshots, transfers and
+inspection ask the functions below, and name no framework themselves. To add a kind, write one module and
+import it here. A framework is never imported on its behalf: its classes are recognised by their names.
+"""
+
+from ezpz_nb.frameworks import (  # noqa: F401  # importing a module registers its adapters
+    accelerate,
+    activation_checkpoint,
+    compiled,
+    ddp,
+    deepspeed,
+    dtensor,
+    fsdp1,
+    fsdp2,
+    lightning,
+    pipeline,
+    transformers,
+    zero,
+)
+from ezpz_nb.frameworks.base import (
+    Adapter,
+    FlatParameter,
+    Model,
+    Optimizer,
+    RankSet,
+    ReplicatedModel,
+    Tensor,
+    all_ranks,
+    ranks_of,
+)
+from ezpz_nb.frameworks.lookup import (
+    adapter_of,
+    is_sharded,
+    is_whole,
+    model_of,
+    optimizer_of,
+    reduce,
+    register,
+    shard_of,
+    shard_ranks,
+    tensor_of,
+    unwrap_local,
+)
+from ezpz_nb.frameworks.parameters import Parameters, named_modules
+
+__all__ = [
+    "Adapter",
+    "FlatParameter",
+    "Model",
+    "Optimizer",
+    "Parameters",
+    "RankSet",
+    "ReplicatedModel",
+    "Tensor",
+    "adapter_of",
+    "all_ranks",
+    "is_sharded",
+    "is_whole",
+    "model_of",
+    "named_modules",
+    "optimizer_of",
+    "ranks_of",
+    "reduce",
+    "register",
+    "shard_of",
+    "shard_ranks",
+    "tensor_of",
+    "unwrap_local",
+]

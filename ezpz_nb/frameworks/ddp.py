@@ -1,0 +1,217 @@
+"""DistributedDataParallel. Its reducer, which is written in C++, cannot be pickled or fully reset."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ezpz_nb.compat.abilities import ORDER_DDP, RESET_DDP, torch_version
+from ezpz_nb.frameworks.base import ReplicatedModel
+from ezpz_nb.frameworks.lookup import reduce_to_state, register
+from ezpz_nb.state import rebuilding
+
+# For each reducer that was given its parameters in another order than the model's: that order.
+_given_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+
+
+@register
+class DDP(ReplicatedModel):
+    package = "torch.nn.parallel"
+    class_name = "DistributedDataParallel"
+    backend_name = "ddp"
+    inner_name = "module"
+
+    @classmethod
+    def install(cls, with_recovery: bool) -> None:
+        if with_recovery and torch_version() < (2, 3):
+            _list_communication_hooks()
+
+    def is_built(self) -> bool:
+        return "process_group" in vars(self.item) and "parameters_to_ignore" in vars(self.item)
+
+    def process_group(self) -> Any:
+        return self.item.process_group
+
+    def ignored_names(self) -> Collection[str]:
+        return self.item.parameters_to_ignore
+
+    def broadcasts_buffers(self) -> bool:
+        return self.item.broadcast_buffers
+
+    # Recovery
+
+    def is_mid_iteration(self) -> bool:
+        try:
+            if RESET_DDP.on:
+                self.item.reducer._check_reducer_finalized()
+        except RuntimeError:
+            return True
+        return False
+
+    def after_fault(self) -> None:
+        self.item.require_backward_grad_sync = (
+            True  # the fault may have come in the middle of an accumulation
+        )
+        # The last forward pass decides whether the next one broadcasts buffers, and ranks may differ in it.
+        self.item.require_forward_param_sync = True
+
+    def before_first_forward(self) -> None:
+        # A rank that still expects the old backward pass would reduce gradients inside no_sync(), alone.
+        if not self.item.require_backward_grad_sync:
+            self.forget_backward()
+
+    def forget_backward(self) -> None:
+        """Forget a backward pass that never finished, as far as that takes no collective."""
+        if RESET_DDP.on and torch_version() >= (2, 2):
+            self.item._update_process_group(self.item.process_group)
+
+    def reset_replica(self, has_updated: bool) -> bool:
+        if not RESET_DDP.on:
+            return False
+        ddp = self.item
+        may_change_buckets = not ddp._has_rebuilt_buckets
+        has_begun_static_graph = getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
+        on_any_rank = torch.tensor(
+            [may_change_buckets, has_begun_static_graph, has_updated], device=ddp.device
+        ).int()
+        dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, ddp.process_group)
+        may_change_buckets, has_begun_static_graph, has_updated = on_any_rank.tolist()
+        if may_change_buckets and has_begun_static_graph and not has_updated:
+            return False  # the fault came while it recorded its static graph, which it does only once
+        if torch_version() < (2, 2):
+            return self._replace_reducer(may_change_buckets)
+        self.forget_backward()
+        if may_change_buckets:
+            # DDP's second forward pass broadcasts a new layout of buckets, which some ranks may have missed.
+            ddp.reducer._push_all_rebuilt_params()
+            ddp.reducer._rebuild_buckets()
+            self.forget_backward()  # so that it still learns the order of a real backward pass
+        return True
+
+    def _replace_reducer(self, may_change_buckets: bool) -> bool:
+        ddp = self.item
+        if not ORDER_DDP.on or ddp.static_graph:
+            return False
+        if ddp._get_ddp_logging_data().get("comm_hook"):  # a new reducer would lose the hook
+            return not may_change_buckets and not self.is_mid_iteration()
+        ddp.reducer._remove_autograd_hooks()
+        ddp._ddp_init_helper(*ddp._build_params_for_reducer(), {}, False)
+        ddp._has_rebuilt_buckets = False
+        return True
+
+    def retire(self) -> None:
+        if ORDER_DDP.on:
+            self.item.reducer._remove_autograd_hooks()
+
+    # The order of gradients. On three or more ranks the last bits of a sum depend on it, and DDP takes the
+    # order of its first rank.
+
+    def _learns_order(self) -> bool:
+        return self.item.static_graph or not self.item.find_unused_parameters
+
+    def gradient_order(self) -> list[int] | None:
+        ddp = self.item
+        if not ORDER_DDP.on or "reducer" not in vars(ddp) or not self._learns_order():
+            return None
+        log, ready_times = ddp._get_ddp_logging_data(), ddp.reducer.get_backward_stats()
+        given = _given_orders.get(ddp.reducer)
+        if log.get("has_rebuilt_buckets"):
+            order = [int(index) for index in re.findall("[0-9]+", log["rebuilt_per_bucket_param_indices"])]
+        elif given or not any(ready_times):
+            return given
+        else:  # the log is two steps behind
+            order = sorted(range(len(ready_times)), key=lambda index: ready_times[index])
+        return [given[index] for index in order] if given else order
+
+    def set_gradient_order(self, order: list[int] | None) -> None:
+        ddp = self.item
+        if not (ORDER_DDP.on and RESET_DDP.on) or "reducer" not in vars(ddp) or not self._can_make_reducer():
+            return
+        count = len(ddp.reducer.get_backward_stats())
+        if len(ddp._build_params_for_reducer()[0]) != count:  # some parameters have been frozen since
+            return
+        fits = order is not None and sorted(order) == list(range(count)) and self._learns_order()
+        ddp.reducer._remove_autograd_hooks()
+        del (
+            ddp.reducer,
+            ddp.logger,
+        )  # before the new ones are made, since their buckets are as large as the model
+        self._make_reducer(order if fits else None)
+
+    # Snapshots
+
+    def reduce(self) -> Any:
+        if not self._can_make_reducer():
+            raise TypeError(
+                "its DDP has a built-in hook that cannot be saved: keep its .module, and wrap that again"
+            )
+        attributes = {
+            name: each for name, each in vars(self.item).items() if name not in ("reducer", "logger")
+        }
+        return reduce_to_state(self.item, attributes)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self.item).update(state)
+        rebuilding.after_loading.append(self._make_reducer)
+
+    @classmethod
+    def reduce_other(cls, value: Any) -> Any:
+        kind = type(value)
+        if kind.__name__ != "PowerSGDState":
+            return NotImplemented
+        state = {name: getattr(value, name) for name in kind.__slots__}  # its __getstate__ drops its group
+        return rebuilding.allocate, (kind,), state, None, None, rebuilding.fill_attributes
+
+    def _can_make_reducer(self) -> bool:
+        """Whether a new reducer can be given the communication hook of the present one."""
+        if not ORDER_DDP.on or "logger" not in vars(self.item):
+            return True
+        hook_name = self.item._get_ddp_logging_data().get("comm_hook", "")
+        if not hook_name:
+            return True
+        return bool(_communication_hooks(self.item)) and "optim_in_backward" not in hook_name
+
+    def _make_reducer(self, order: list[int] | None = None) -> None:
+        """For a DDP that has none."""
+        ddp, attributes = self.item, vars(self.item)
+        hooks = list(_communication_hooks(ddp))
+        state = {**attributes, "_has_rebuilt_buckets": False, "_static_graph_delay_allreduce_enqueued": False}
+        if order:
+            in_order = [[values[index] for index in order] for values in ddp._build_params_for_reducer()]
+            attributes["_build_params_for_reducer"] = lambda: in_order
+        # Recovery's hook on this method is passed by, since this is no new model.
+        set_state = inspect.unwrap(DistributedDataParallel.__setstate__)
+        try:
+            set_state(ddp, state)
+        finally:
+            attributes.pop("_build_params_for_reducer", None)
+        if order:
+            _given_orders[ddp.reducer] = order
+            ddp.reducer._push_all_rebuilt_params()  # the next forward pass fixes the buckets in this order
+        _communication_hooks(ddp).clear()
+        for hook, hook_state in hooks:
+            ddp.register_comm_hook(hook_state, hook)
+
+
+def _communication_hooks(ddp: Any) -> list[Any]:
+    return vars(ddp).setdefault("_comm_hooks", []) if ORDER_DDP.on else []
+
+
+def _list_communication_hooks() -> None:
+    """Make a torch before 2.3 list a model's communication hooks, as later releases do."""
+    original = DistributedDataParallel.register_comm_hook
+
+    @functools.wraps(original)
+    def register_and_list(ddp: Any, state: Any, hook: Any) -> None:
+        original(ddp, state, hook)
+        _communication_hooks(ddp).append((hook, state))
+
+    DistributedDataParallel.register_comm_hook = register_and_list  # type: ignore[method-assign,assignment]

@@ -1,0 +1,147 @@
+"""`fully_shard`, which changes a module in place. Its parameters become DTensors: see `dtensor.py`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ezpz_nb.compat.abilities import RESET_FSDP, UNWRAP, torch_version
+from ezpz_nb.frameworks.base import NO_RANKS, Model, RankSet
+from ezpz_nb.frameworks.lookup import adapter_for_class, model_of, reduce_to_state, register
+
+# What FSDP's objects hold only between the start of a forward pass and the end of its backward pass.
+_WITHIN_AN_ITERATION = {
+    "iter_forward_root",
+    "post_backward_final_callback_queued",
+    "post_forward_order",
+    "all_gather_state",
+    "reduce_scatter_state",
+    "reduce_scatter_states",
+    "_modules_to_run_forward",
+    "_post_forward_indices",
+    "_reshard_after_forward_event",
+    "_all_gather_result",
+    "_all_reduce_state",
+    "_partial_reduce_output",
+    "_post_reduce_event",
+}
+
+
+@register
+class FullyShard(Model):
+    package = "torch.distributed"  # the class has moved between releases
+    class_name = "FSDPModule"
+    backend_name = "fsdp"
+    hook_packages = ("torch.distributed",)
+    attribute_prefixes = ("__composable_api_state_key", "__composable_api_registry_key")
+    shards_parameters = True
+    is_tracked = False  # no instance is ever made: fully_shard swaps the class of an existing module
+
+    @property
+    def inner_name(self) -> str | None:  # type: ignore[override]
+        """The module may itself be a wrapper, such as a compiled or checkpointed block."""
+        return getattr(adapter_for_class(self.original_class()), "inner_name", None)
+
+    def shard_ranks(self) -> RankSet:
+        return NO_RANKS  # its DTensors say which ranks hold them
+
+    def gathered_parameters(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        if not RESET_FSDP.on:
+            return ()
+        gathered = [each for each in _parameters_of(self.item) if hasattr(each, "_unsharded_param")]
+        return [(each._unsharded_param, each.sharded_param) for each in gathered]
+
+    def original_class(self) -> type:
+        return type(self.item).__bases__[-1]  # the new class derives from FSDPModule and the original
+
+    def check_can_unwrap(self) -> None:
+        UNWRAP.require()
+
+    @classmethod
+    def find_untracked(cls, named_modules: Iterable[Any]) -> list[Any]:
+        """Return the outermost sharded modules that have run."""
+        if not RESET_FSDP.on:  # then their reset fails, and the user is told
+            return [module for module in named_modules if isinstance(model_of(module), cls)]
+        sharded = [module for module in list(_states_by_module()) if hasattr(module, "_get_fsdp_state")]
+        return [module for module in sharded if module._get_fsdp_state()._is_root]
+
+    def is_mid_iteration(self) -> bool:
+        if not RESET_FSDP.on:
+            return False
+        context = self.item._get_fsdp_state()._state_ctx
+        return context.iter_forward_root is not None or context.post_backward_final_callback_queued
+
+    def reset(self) -> bool:
+        """This also drops the gradients that have not been reduced and scattered yet."""
+        if not RESET_FSDP.on:
+            return False
+        state = self.item._get_fsdp_state()
+        if state._is_root:  # it is None for a model that has not run, on which torch's own call fails
+            if hasattr(self.item, "reset_iter_state"):
+                self.item.reset_iter_state()
+            else:
+                _reset_by_hand(state)
+        for module in self.item.modules():
+            for parameter in _parameters_of(module) if hasattr(module, "_get_fsdp_state") else ():
+                if "unsharded_accumulated_grad" in vars(parameter):  # later releases have a property
+                    parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
+        return True
+
+    def reduce(self) -> Any:
+        attributes = dict(vars(self.item))
+        keyed = [attributes.pop(name, None) for name in _keyed_attributes()]
+        return reduce_to_state(self.item, (attributes, keyed, _states_by_module()[self.item]))
+
+    def restore(self, state: tuple[dict[str, Any], list[Any], Any]) -> None:
+        attributes, keyed, fsdp_state = state
+        vars(self.item).update(attributes)
+        for name, value in zip(_keyed_attributes(), keyed):
+            if value is not None:
+                vars(self.item)[name] = value
+        _states_by_module()[self.item] = fsdp_state
+
+
+def _keyed_attributes() -> list[str]:
+    """Return the names of two attributes of a sharded module. Each process draws them at random."""
+    contract = sys.modules["torch.distributed._composable.contract"]
+    return [contract.STATE_KEY, contract.REGISTRY_KEY]
+
+
+def _states_by_module() -> Any:
+    module = sys.modules.get("torch.distributed._composable_state")
+    return module._module_state_mapping if module else {}
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if torch_version() >= (2, 12) else [state._fsdp_param_group]
+    return [group for group in groups if group]
+
+
+def _parameters_of(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = _parameter_groups(state) if state else []
+    return [parameter for group in groups for parameter in group.fsdp_params]
+
+
+def _reset_by_hand(root_state: Any) -> None:
+    """torch 2.6 to 2.12 have no call for this."""
+    communication = root_state._comm_ctx
+    for name, stream in vars(communication).items():
+        if name.endswith("_stream"):  # the buffers that are dropped below may be in use there
+            root_state._device_handle.current_stream().wait_stream(stream)
+    states = root_state._state_ctx.all_states
+    groups = [group for state in states for group in _parameter_groups(state)]
+    for holder in (communication, root_state._state_ctx, *states, *groups):
+        for name in _WITHIN_AN_ITERATION & vars(holder).keys():
+            value = getattr(holder, name)
+            empty = type(value)() if isinstance(value, (list, set, dict, bool)) else None
+            setattr(holder, name, empty)
+    for holder in (*states, *groups):
+        holder._training_state = type(holder._training_state).IDLE
+    for group in groups:
+        group.reshard()
