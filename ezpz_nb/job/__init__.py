@@ -1,4 +1,4 @@
-"""From the job's allocation to the command that starts its ranks.
+"""Finds the hosts of a scheduler's job, builds the command that starts ranks on them, and submits jobs.
 
 Nothing here imports torch or loads MPI, and every name loads on first use.
 """

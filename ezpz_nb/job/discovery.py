@@ -1,4 +1,4 @@
-"""Finding the allocation: what the user names, else the job, else this machine."""
+"""Finds the hosts to use: those that the user names, else the current job's, else this machine."""
 
 from __future__ import annotations
 
@@ -22,17 +22,19 @@ def find_allocation(
 ) -> Allocation:
     environ = os.environ if environ is None else environ
     if options and options.hostfile is not None:
-        chosen, source = read_hostfile(options.hostfile), f"the hostfile {options.hostfile}"
+        named_hosts = read_hostfile(options.hostfile)
+        source = f"the hostfile {options.hostfile}"
     elif options and options.hosts is not None:
-        chosen, source = parse_hosts(options.hosts), "--hosts"
+        named_hosts = parse_hosts(options.hosts)
+        source = "--hosts"
     else:
         return _current_job(environ) or Allocation((socket.gethostname(),))
     try:
         job = _current_job(environ)
-    except UsageError:  # hosts that the user names win, even over a job that cannot be read
+    except UsageError:  # the user named the hosts, so an unreadable job is no reason to fail
         job = None
-    narrowed = job.narrowed_to(chosen, source) if job else None
-    return narrowed or Allocation(chosen.names, source=source, slots=chosen.slots)
+    narrowed = job.narrowed_to(named_hosts, source) if job else None
+    return narrowed or Allocation(named_hosts.names, source=source, slots=named_hosts.slots)
 
 
 def _current_job(environ: Mapping[str, str]) -> Allocation | None:

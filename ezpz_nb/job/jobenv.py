@@ -1,4 +1,4 @@
-"""Saving a running job, so that a shell or a JupyterLab outside it can use its nodes."""
+"""Saves a running job, so that a shell or JupyterLab outside the job can use its nodes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class SavedJob:
     allocation: Allocation
     end_time: float | None
     saved_on: str
-    nodefile: str | None  # the scheduler's own, which it deletes when the job ends
+    nodefile: str | None  # the scheduler's file of hosts, which it deletes when the job ends
 
     def has_finished(self, environ: Mapping[str, str]) -> bool:
         status = job_status(self.allocation, environ)
@@ -49,16 +49,17 @@ def save(environ: Mapping[str, str]) -> SavedJob:
         raise UsageError("This shell is in no job: run `ezpz-nb jobenv save` inside salloc, qsub -I or bsub.")
     status = job_status(job, environ)
     if status.running is False:
-        raise UsageError(
-            f"{job} {status}: {'wait until it runs' if status.waiting else 'start another'}, and save that."
-        )
+        remedy = "wait until it runs" if status.waiting else "start another"
+        raise UsageError(f"{job} {status}: {remedy}, and save that.")
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", f"{job.scheduler}-{job.job_id or job.hosts[0]}")
     folder = state_folder("jobs", environ)
     scheduler = scheduler_of(job)
     variables = scheduler.job_variables(environ)
-    if variable := scheduler.nodefile_variable:  # the original is on the job's first node only
-        lines = [f"{host}\n" * slots for host, slots in zip(job.hosts, job.slots or [1] * len(job.hosts))]
-        variables[variable] = str(write_whole(folder / f"{name}.hosts", "".join(lines)))
+    if scheduler.nodefile_variable:
+        # The scheduler's nodefile exists on the job's first node only, so write a copy.
+        slots = job.slots or [1] * len(job.hosts)
+        text = "".join(f"{host}\n" * count for host, count in zip(job.hosts, slots))
+        variables[scheduler.nodefile_variable] = str(write_whole(folder / f"{name}.hosts", text))
     record = {
         "version": VERSION,
         "scheduler": job.scheduler,
@@ -108,7 +109,7 @@ def loaded_job(environ: Mapping[str, str]) -> Allocation | None:
 
 
 def exported_job(environ: Mapping[str, str]) -> Allocation | None:
-    """Return the job whose exports this shell has evaluated, unless it has since entered another."""
+    """Return the job from `eval "$(ezpz-nb jobenv load)"`, unless the shell has since entered another job."""
     if not environ.get(EXPORTED) or not os.path.exists(environ[EXPORTED]):
         return None
     job = _read(Path(environ[EXPORTED]))
@@ -124,8 +125,9 @@ def _if_running(job: SavedJob, environ: Mapping[str, str], remedy: str) -> Alloc
 
 
 def _has_id(job: SavedJob, job_id: str) -> bool:
-    own = job.allocation.job_id or ""
-    return job_id in (own, own.partition(".")[0])
+    full_id = job.allocation.job_id or ""
+    without_server = full_id.partition(".")[0]
+    return job_id in (full_id, without_server)
 
 
 def _loaded_path(environ: Mapping[str, str]) -> Path:
@@ -145,9 +147,12 @@ def _read(path: Path) -> SavedJob:
             variables=variables,
         )
         end_time = None if record["end_time"] is None else float(record["end_time"])
-        known = allocation.hosts and scheduler_of(allocation).name
-        per_host = {len(allocation.slots), len(allocation.cpus)} <= {0, len(allocation.hosts)}
-        if known and per_host and all(name.isidentifier() for name, _ in variables):
+        has_known_scheduler = bool(scheduler_of(allocation).name)
+        counts_fit_hosts = all(
+            len(counts) in (0, len(allocation.hosts)) for counts in (allocation.slots, allocation.cpus)
+        )
+        names_are_valid = all(name.isidentifier() for name, _ in variables)
+        if allocation.hosts and has_known_scheduler and counts_fit_hosts and names_are_valid:
             return SavedJob(path, allocation, end_time, record["saved_on"], record["nodefile"])
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         pass

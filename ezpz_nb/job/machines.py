@@ -1,4 +1,4 @@
-"""Known machines, as data that a site or a user can add to."""
+"""Settings for known supercomputers, read from machines.json files that a site or a user can add to."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _FIELD_TYPES = {
 class Machine:
     name: str
     hosts: tuple[str, ...] = ()  # patterns, of which the host name must match one
-    when: Mapping[str, str] = field(default_factory=dict)  # patterns that variables must all match
+    when: Mapping[str, str] = field(default_factory=dict)  # a pattern for each variable; all must match
     devices_per_node: int | None = None
     cpu_bind: Mapping[str, str] = field(default_factory=dict)  # --cpu-bind of PALS or srun, by ranks per node
     interface: str | None = None
@@ -49,18 +49,23 @@ class Machine:
     setup: tuple[str, ...] = ()
 
     def matches(self, hostname: str, environ: Mapping[str, str]) -> bool:
-        by_host = not self.hosts or any(_fits(hostname, pattern) for pattern in self.hosts)
-        return by_host and all(_fits(environ.get(name, ""), pattern) for name, pattern in self.when.items())
+        by_host = not self.hosts or any(_matches(hostname, pattern) for pattern in self.hosts)
+        return by_host and all(
+            _matches(environ.get(name, ""), pattern) for name, pattern in self.when.items()
+        )
 
 
 def machine_for(hostname: str, environ: Mapping[str, str] | None = None) -> Machine | None:
     """Return the first match: the user's files come before the site's, and those before the built-in list."""
     environ = os.environ if environ is None else environ
-    machines = (machine for path in _files(environ) for machine in _read(path))
-    return next((machine for machine in machines if machine.matches(hostname, environ)), None)
+    for path in _files(environ):
+        for machine in _read(path):
+            if machine.matches(hostname, environ):
+                return machine
+    return None
 
 
-def _fits(text: str, pattern: str) -> bool:
+def _matches(text: str, pattern: str) -> bool:
     return bool(text) and fnmatchcase(text.lower(), pattern.lower())
 
 
@@ -86,16 +91,28 @@ def _machine(entry: Any, where: str) -> Machine:
         if key not in _FIELD_TYPES:
             raise UsageError(f"{where} has an unknown key {key!r}: choose from {', '.join(_FIELD_TYPES)}.")
         kind, description = _FIELD_TYPES[key]
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        negative = isinstance(value, int) and value < 0
-        if type(value) is not kind or negative or not all(isinstance(item, str) for item in items):
+        if not _is_valid(value, kind):
             raise UsageError(f"{where}: {key!r} should be {description}, not {json.dumps(value):.60}.")
-    as_typed = {"env": given.pop("env", {}), "setup": tuple(given.pop("setup", ()))}
-    return Machine(**{key: _trimmed(value) for key, value in given.items()}, **as_typed)
+    # Spaces may matter in variables and shell commands, so these two are not trimmed.
+    env = given.pop("env", {})
+    setup = tuple(given.pop("setup", ()))
+    return Machine(**{key: _trimmed(value) for key, value in given.items()}, env=env, setup=setup)
+
+
+def _is_valid(value: Any, kind: type) -> bool:
+    if type(value) is not kind:
+        return False
+    if isinstance(value, int):
+        return value >= 0
+    if isinstance(value, dict):
+        return all(isinstance(item, str) for item in value.values())
+    if isinstance(value, list):
+        return all(isinstance(item, str) for item in value)
+    return True
 
 
 def _trimmed(value: Any) -> Any:
-    """With a stray space, a pattern would match nothing and say nothing."""
+    """Strip stray spaces, with which a pattern would silently match nothing."""
     if isinstance(value, dict):
         return {key.strip(): item.strip() for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Questions about the job, under the names that ezpz gives them."""
+"""ezpz's functions that describe the current job and write hostfiles."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ def get_hostfile_with_fallback(hostfile: PathLike | None = None) -> Path:
         return Path(hostfile)
     allocation = find_allocation()
     scheduler = scheduler_of(allocation)
-    if scheduler.nodefile_is_hostfile and (nodefile := scheduler.nodefile(allocation, os.environ)):
+    nodefile = scheduler.nodefile(allocation, os.environ)
+    if nodefile and scheduler.nodefile_is_hostfile:
         return Path(nodefile)
     return _write_hosts(allocation.hosts, None)
 
@@ -63,10 +64,12 @@ def write_hostfile_from_list_of_hosts(
     hosts: Iterable[str], hostfile: PathLike | None = None, rank_zero_only: bool = False
 ) -> Path:
     """Write one host a line, by default to a private file. Ranks may all call it at once."""
-    names = [check_host(name) for name in ([hosts] if isinstance(hosts, str) else hosts)]
+    if isinstance(hosts, str):
+        hosts = [hosts]
+    names = [check_host(name) for name in hosts]
     if not names:
         raise UsageError("The list of hosts is empty: name at least one.")
-    if rank_zero_only and hostfile is not None and launcher_rank(os.environ):
+    if rank_zero_only and hostfile is not None and not _is_rank_zero():
         return Path(hostfile)
     return _write_hosts(names, hostfile)
 
@@ -125,11 +128,17 @@ def get_pbs_env(hostfile: PathLike | None = None, *, verbose: bool | None = None
     With `verbose`, rank 0 prints them.
     """
     variables = _PBS.job_variables(os.environ)
-    known = hostfile is not None or get_scheduler() == _PBS.name.upper()
-    found = {**variables, **get_pbs_launch_info(hostfile)} if known else variables
-    if verbose and not launcher_rank(os.environ):
-        print("[pbs_env]:", *(f"  {name}={value}" for name, value in found.items()), sep="\n", flush=True)
-    return found
+    if hostfile is not None or get_scheduler() == _PBS.name.upper():
+        variables.update(get_pbs_launch_info(hostfile))
+    if verbose and _is_rank_zero():
+        lines = [f"  {name}={value}" for name, value in variables.items()]
+        print("[pbs_env]:", *lines, sep="\n", flush=True)
+    return variables
+
+
+def _is_rank_zero() -> bool:
+    """A process that no launcher started counts as rank 0."""
+    return launcher_rank(os.environ) in (None, 0)
 
 
 def _plan(
@@ -147,7 +156,7 @@ def _plan(
                 f"ngpus={ngpus} is not nhosts={nhosts} times ngpu_per_host={per_host}: drop one."
             )
         options = LaunchOptions(n=ngpus, ppn=per_host, hosts=",".join(hosts[:nhosts]))
-    # The launcher's hostfile must outlast this call, so equal plans share one folder.
+    # The launcher's hostfile must outlast this call. Naming its folder by its contents lets calls reuse it.
     contents = [text for _, text in plan_launch(options, [], state_home()).files]
     plan = plan_launch(options, [], state_home() / "hostfiles" / _digest("".join(contents)))
     if plan.launcher is None:

@@ -22,7 +22,9 @@ def install(site, jobs, json_text=None):
             if isinstance(value, dict):
                 lines += [f"    {name}.{key} = {text}" for key, text in value.items()]
             else:
-                lines.append(f"    {name} = {value[:9]}" + (f"\n\t{value[9:]}" if value[9:] else ""))
+                lines.append(f"    {name} = {value[:9]}")
+                if value[9:]:  # qstat wraps a long value onto a line that starts with a tab
+                    lines.append(f"\t{value[9:]}")
     as_json = site.file("qstat.json", json_text or json.dumps({"pbs_server": "pbs", "Jobs": jobs}))
     as_text = site.file("qstat.txt", "\n".join(lines) + "\n")
     site.program("qstat", f'case "$*" in *json*) cat {as_json};; *) cat {as_text};; esac')

@@ -13,6 +13,7 @@ from ezpz_nb import Cluster
 from ezpz_nb.job import batch
 from ezpz_nb.job.batch import BatchJob, all_jobs
 from ezpz_nb.job.schedulers.request import JobRequest, parse_limit
+from ezpz_nb.job.schedulers.slurm import Slurm
 from ezpz_nb.protocol.errors import StartError, UsageError
 
 REQUEST = JobRequest.from_flags(2, "90m", "physics", "debug", 4, "--comment 'a b'")
@@ -29,7 +30,7 @@ def prepare(request=REQUEST, command=("true",), **more):
     return BatchJob.prepare(request, lambda folder: command, title="test", **more)
 
 
-def head(job):
+def directives(job):
     lines = job.script.replace(str(job.folder), "FOLDER").replace(job.name, "NAME").splitlines()
     return [line.partition(" ")[2] for line in lines[1:] if line.startswith("#")]
 
@@ -50,8 +51,8 @@ def test_a_limit_that_is_no_time_or_could_mean_two_is_refused(text):
 
 
 @given(st.integers(1, 10**7))
-def test_a_limit_reads_back_from_its_clock(seconds):
-    assert parse_limit(JobRequest(1, seconds).clock) == seconds
+def test_a_limit_reads_back_from_its_walltime(seconds):
+    assert parse_limit(JobRequest(1, seconds).walltime) == seconds
 
 
 @pytest.mark.parametrize(
@@ -99,16 +100,16 @@ def test_a_host_with_no_scheduler_says_so(login):
         ),
     ],
 )
-def test_each_scheduler_has_its_template(login, program, expected):
+def test_each_scheduler_has_its_directives(login, program, expected):
     login.program(program, "")
-    assert head(prepare()) == expected.split("|")
+    assert directives(prepare()) == expected.split("|")
     assert not prepare().folder.parent.exists()
 
 
 def test_a_job_takes_whole_nodes_unless_it_says_what_it_needs(login):
     login.program("sbatch", "")
-    assert "--exclusive" in head(prepare(JobRequest(2, 60)))
-    assert "--exclusive" not in head(prepare(JobRequest(2, 60, scheduler_args=("--gres=gpu:a100:2",))))
+    assert "--exclusive" in directives(prepare(JobRequest(2, 60)))
+    assert "--exclusive" not in directives(prepare(JobRequest(2, 60, scheduler_args=("--gres=gpu:a100:2",))))
 
 
 def test_a_site_gives_defaults_which_flags_override(login, hostname, monkeypatch):
@@ -120,8 +121,8 @@ def test_a_site_gives_defaults_which_flags_override(login, hostname, monkeypatch
         "EZPZ_NB_MACHINES", login.file("m.json", json.dumps({"version": 2, "machines": [{**ours, **lines}]}))
     )
     job = prepare(JobRequest(1, 60, account="mine"))
-    assert head(job)[:2] == ["-C a100", "--qos=high"] and "\nmodule load cuda\ncd " in job.script
-    assert {"--account=mine", "--partition=gpu", "--gpus-per-node=8"} <= set(head(job))
+    assert directives(job)[:2] == ["-C a100", "--qos=high"] and "\nmodule load cuda\ncd " in job.script
+    assert {"--account=mine", "--partition=gpu", "--gpus-per-node=8"} <= set(directives(job))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_user_text_stays_text_in_the_script(login, monkeypatch, tmp_path, text):
 
 @given(st.text(st.characters(whitelist_categories=("L", "N", "P", "S")) | st.just(" "), min_size=1))
 def test_a_slurm_directive_reads_back_as_one_word(text):
-    assert shlex.split(batch.SCHEDULERS[0].quote(text), comments=True) == [text]
+    assert shlex.split(Slurm().quote(text), comments=True) == [text]
 
 
 def test_text_that_pbs_might_misread_is_refused(login):
@@ -165,7 +166,11 @@ def test_pbs_gets_the_environment_in_a_private_file_that_the_job_removes(login, 
     for each in (job, cancelled):
         each.submit()
         (holder,) = (file for file in each.folder.iterdir() if "s3cret" in file.read_text())
-        assert holder.stat().st_mode & 0o077 == 0 and "-V" not in head(each) and "s3cret" not in each.script
+        assert (
+            holder.stat().st_mode & 0o077 == 0
+            and "-V" not in directives(each)
+            and "s3cret" not in each.script
+        )
     subprocess.run(["/bin/bash", "-c", job.script], check=True, env={"TMPDIR": "/job", "PBS_JOBID": "12.pbs"})
     assert job.log.read_text() == f"hello\n{token}|/job|12.pbs|" and not os.path.exists("ran")
     cancelled.cancel()
@@ -179,12 +184,13 @@ def test_pbs_explains_its_wait_and_cancels_by_the_name(login):
     login.program("qselect", 'grep -q -e "-N $4" script && [ ! -e deleted ] && echo 12.pbs; true')
     login.program("qstat", f"echo {shlex.quote(json.dumps({'Jobs': {'12.pbs': record}}))}")
     login.program("qdel", 'echo "$@" > deleted')
-    (job := prepare()).submit()
+    job = prepare()
+    job.submit()
     (found,) = all_jobs()
     status = found.status()
     assert (str(found), status.waiting, status.reason) == ("PBS job 12.pbs", "pending", record["comment"])
     assert status.start_time == "Tue Dec 29 10:00:00 2026" and found.request == REQUEST
-    assert "-W depend=afterany:12.pbs" in head(prepare(after=job))
+    assert "-W depend=afterany:12.pbs" in directives(prepare(after=job))
     found.cancel()
     assert (login.folder / "deleted").read_text() == "12.pbs\n" and job.withdrawn and job.status().finished
 
@@ -192,17 +198,19 @@ def test_pbs_explains_its_wait_and_cancels_by_the_name(login):
 def test_lsf_explains_its_wait(login):
     login.program("bsub", "echo 'Job <31> is submitted to queue <debug>.'")
     login.program("bjobs", "echo '31|PEND|-|Dec 29 10:00|Not enough hosts;'")
-    (job := prepare()).submit()
+    job = prepare()
+    job.submit()
     status = job.status()
     assert (job.job_id, status.reason, status.start_time) == ("31", "Not enough hosts;", "Dec 29 10:00")
-    assert '-w "ended(31)"' in head(prepare(after=job))
+    assert '-w "ended(31)"' in directives(prepare(after=job))
 
 
 def test_an_id_that_now_belongs_to_another_job_is_not_cancelled(login):
     login.program("sbatch", "echo 7")
     login.program("squeue", "")
     login.program("scancel", "touch cancelled")
-    (job := prepare()).submit()
+    job = prepare()
+    job.submit()
     job.cancel()
     assert job.job_id == "7" and not os.path.exists("cancelled")
 
@@ -229,7 +237,8 @@ def test_flags_win_over_sbatchs_variables(login, monkeypatch):
     for name in ("ACCOUNT", "PARTITION", "TIMELIMIT", "QOS"):
         monkeypatch.setenv(f"SBATCH_{name}", "theirs")
     login.program("sbatch", "env | grep -o '^SBATCH_[A-Z]*' | sort > seen; echo '9;other'")
-    (job := prepare(JobRequest(1, 60, account="mine"))).submit()
+    job = prepare(JobRequest(1, 60, account="mine"))
+    job.submit()
     assert (login.folder / "seen").read_text().split() == ["SBATCH_PARTITION", "SBATCH_QOS"]
     assert BatchJob.open(job.folder).variables == {"SLURM_CLUSTERS": "other"}
 

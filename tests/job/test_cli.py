@@ -53,7 +53,7 @@ def run(*words, env=(), stdin=""):
     return subprocess.run([*COMMAND, *words], env=env, input=stdin, capture_output=True, text=True)
 
 
-def said(result):
+def printed(result):
     return sorted(json.loads(line) for line in result.stdout.splitlines())
 
 
@@ -103,7 +103,7 @@ def test_more_ranks_than_cores_get_their_arguments_variables_and_input(launcher,
     )
     cores = len(os.sched_getaffinity(0))
     assert (result.returncode, result.stderr) == (0, "")
-    assert said(result) == [
+    assert printed(result) == [
         [rank, size, [path, *arguments], "a b", "b", "" if rank else "typed", cores] for rank in range(size)
     ]
     assert not any((tmp_path / "home" / "runs").iterdir())
@@ -145,7 +145,7 @@ def test_a_failed_rank_gives_its_code_and_the_others_may_clean_up(launcher):
         sys.exit(6)
     """)
     result = run("launch", "-n", "2", "--launcher", launcher, path)
-    assert (result.returncode, said(result)) == (6, [["saved"]])
+    assert (result.returncode, printed(result)) == (6, [["saved"]])
     assert "rank 1 on" in result.stderr and "exited with code 6" in result.stderr
 
 
@@ -167,9 +167,9 @@ def test_signals_reach_every_rank_once_and_nothing_is_left(start, launcher, tmp_
     process.send_signal(signal.SIGUSR1)
     assert [process.stdout.readline() for _ in range(2)] == ['["usr1"]\n'] * 2
     process.terminate()
-    # When the first helper leaves without MPI_Finalize, hydra may kill the other, and then prints a banner.
-    said = process.stdout.read().partition("\n=====")[0]
-    assert (said, process.wait()) == ('["term"]\n' * 2, 3)
+    # When one rank's parent exits without MPI_Finalize, hydra may kill the other, and then prints a banner.
+    output = process.stdout.read().partition("\n=====")[0]
+    assert (output, process.wait()) == ('["term"]\n' * 2, 3)
     assert alive(others) == []
     assert not any((tmp_path / "home" / "runs").iterdir())
 
@@ -218,7 +218,7 @@ def test_a_dry_run_prints_a_command_that_works_and_starts_nothing(tmp_path):
     assert result.stdout.startswith("Ranks:      2 ranks on")
     assert not (tmp_path / "home").exists()
     command = result.stdout.split("Command:")[1]
-    assert said(subprocess.run(command, shell=True, capture_output=True)) == [[0, "$x y"], [1, "$x y"]]
+    assert printed(subprocess.run(command, shell=True, capture_output=True)) == [[0, "$x y"], [1, "$x y"]]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_the_file_is_private_and_holds_only_the_schedulers_variables(site):
     assert "secret" not in path.read_text()
 
 
-def test_a_shell_in_its_own_job_keeps_it(site):
+def test_a_shell_in_its_own_job_ignores_the_loaded_one(site):
     jobenv.load(save(site).allocation.job_id, site.environ)
     assert find_allocation(None, {**site.environ, "LSB_HOSTS": "c"}).hosts == ("c",)
 

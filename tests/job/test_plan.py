@@ -15,8 +15,8 @@ from ezpz_nb.job.hosts import network, resources
 from ezpz_nb.job.hosts.allocation import Allocation
 from ezpz_nb.job.launch import choice, mpi
 from ezpz_nb.job.launch.diagnose import diagnose_launch
-from ezpz_nb.job.launch.layout import lay_out
-from ezpz_nb.job.launch.mpi import Installed, NoMpi
+from ezpz_nb.job.launch.distribution import distribute_ranks
+from ezpz_nb.job.launch.mpi import MpiNotFound, MpiSoftware
 
 BANNERS = {
     "mpich": "HYDRA build details:\n    Version:    4.2.1",
@@ -40,8 +40,8 @@ def plan(site, monkeypatch, hostname):
     def make(environ=(), library="mpich", mpiexec="mpich", keep_survivors=False, **options):
         def find_library(_):
             if library is None:
-                raise NoMpi("cannot load MPI library")
-            return Installed(library, "1.0") if isinstance(library, str) else library
+                raise MpiNotFound("cannot load MPI library")
+            return MpiSoftware(library, "1.0") if isinstance(library, str) else library
 
         monkeypatch.setattr(choice, "find_library", find_library)
         if mpiexec:
@@ -59,9 +59,12 @@ def plan(site, monkeypatch, hostname):
 
 
 def flags(plan):
-    return shlex.join(plan.commands[0].argv[1:-1]).replace(
-        str(plan.files[0][0]) if plan.files else "\0", "FILE"
-    )
+    """Return the launcher's flags, with the hostfile's path replaced by FILE."""
+    text = shlex.join(plan.commands[0].argv[1:-1])
+    if plan.files:
+        hostfile, _ = plan.files[0]
+        text = text.replace(str(hostfile), "FILE")
+    return text
 
 
 def pbs(site, *hosts):
@@ -69,19 +72,19 @@ def pbs(site, *hosts):
 
 
 def test_polaris_gets_a_rank_on_each_gpu_near_its_cores(plan, site):
-    made = plan(pbs(site, "x3001.hsn", "x3002.hsn"), "cray", "pals")
-    assert flags(made) == "-n 8 --ppn 4 --hostfile FILE --envall --cpu-bind list:24-31:16-23:8-15:0-7"
-    assert made.rank_hosts == ("x3001.hsn",) * 4 + ("x3002.hsn",) * 4
+    planned = plan(pbs(site, "x3001.hsn", "x3002.hsn"), "cray", "pals")
+    assert flags(planned) == "-n 8 --ppn 4 --hostfile FILE --envall --cpu-bind list:24-31:16-23:8-15:0-7"
+    assert planned.rank_hosts == ("x3001.hsn",) * 4 + ("x3002.hsn",) * 4
     assert not (site.folder / "run").exists()
-    made.write_files()
+    planned.write_files()
     assert (site.folder / "run" / "hostfile").read_text() == "x3001.hsn\nx3002.hsn\n"
 
 
 @pytest.mark.parametrize("hierarchy, ranks", [("FLAT", 12), ("COMPOSITE", 6)])
 def test_aurora_binds_each_tile_or_gpu_and_spares_the_reserved_cores(plan, site, hierarchy, ranks):
-    made = plan({**pbs(site, "x4001", "x4002"), "ZE_FLAT_DEVICE_HIERARCHY": hierarchy}, "mpich", "pals")
-    assert (made.ranks_per_host, made.interface) == ((ranks, ranks), "hsn0")
-    ranges = [map(int, text.split("-")) for text in flags(made).split("list:")[1].split(":")]
+    planned = plan({**pbs(site, "x4001", "x4002"), "ZE_FLAT_DEVICE_HIERARCHY": hierarchy}, "mpich", "pals")
+    assert (planned.ranks_per_host, planned.interface) == ((ranks, ranks), "hsn0")
+    ranges = [map(int, text.split("-")) for text in flags(planned).split("list:")[1].split(":")]
     cores = [core for first, last in ranges for core in range(first, last + 1)]
     assert (len(ranges), len(set(cores)), {0, 52} & set(cores)) == (ranks, 96, set())
 
@@ -92,10 +95,10 @@ def test_a_laptop_named_like_a_known_machine_is_not_one(plan, hostname):
 
 
 def test_the_users_flags_replace_ours(plan, site):
-    made = plan(
+    planned = plan(
         pbs(site, "x3001"), "cray", "pals", launcher_args="--depth=8 --cpu-bind depth", keep_survivors=True
     )
-    assert flags(made).endswith("--envall --no-abort-on-failure --depth=8 --cpu-bind depth")
+    assert flags(planned).endswith("--envall --no-abort-on-failure --depth=8 --cpu-bind depth")
 
 
 def test_pals_cannot_place_unequal_counts(plan):
@@ -105,18 +108,18 @@ def test_pals_cannot_place_unequal_counts(plan):
 
 
 def test_intel_mpi_is_not_overruled_by_the_scheduler(plan, site):
-    made = plan({**pbs(site, "a", "b"), "I_MPI_PMI_LIBRARY": "/lib/libpmi2.so"}, "intel", "intel", ppn=3)
-    assert (flags(made), made.files[0][1]) == ("-n 6 -machinefile FILE -iface eth0", "a:3\nb:3\n")
-    assert made.commands[0].env["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] == "0"
-    assert "I_MPI_PMI_LIBRARY" not in made.commands[0].env
+    planned = plan({**pbs(site, "a", "b"), "I_MPI_PMI_LIBRARY": "/lib/libpmi2.so"}, "intel", "intel", ppn=3)
+    assert (flags(planned), planned.files[0][1]) == ("-n 6 -machinefile FILE -iface eth0", "a:3\nb:3\n")
+    assert planned.commands[0].env["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] == "0"
+    assert "I_MPI_PMI_LIBRARY" not in planned.commands[0].env
 
 
 @pytest.mark.parametrize("version, survive", [(4, "--enable-recovery"), (5, "--runtime-options recoverable")])
 def test_open_mpi_forwards_variables_by_name_and_binds_nothing(plan, version, survive):
-    made = plan({"TOKEN": "secret"}, "openmpi", f"openmpi{version}", hosts="a,b", keep_survivors=True)
+    planned = plan({"TOKEN": "secret"}, "openmpi", f"openmpi{version}", hosts="a,b", keep_survivors=True)
     for expected in ("--map-by ppr:2:node:OVERSUBSCRIBE", "--bind-to none", "-x TOKEN", survive):
-        assert expected in flags(made)
-    assert "secret" not in made.describe() + repr(made)
+        assert expected in flags(planned)
+    assert "secret" not in planned.describe() + repr(planned)
 
 
 @pytest.mark.parametrize(
@@ -132,14 +135,14 @@ def test_open_mpi_forwards_variables_by_name_and_binds_nothing(plan, version, su
 )
 def test_in_slurm_the_launcher_and_pmi_suit_the_library(plan, site, library, plugins, mpiexec, launcher, pmi):
     site.program("srun", f"echo {plugins}")
-    made = plan(SLURM, library, mpiexec)
-    assert made.launcher.kind == launcher
-    assert next((word for word in made.commands[0].argv if word.startswith("--mpi")), None) == pmi
+    planned = plan(SLURM, library, mpiexec)
+    assert planned.launcher.kind == launcher
+    assert next((word for word in planned.commands[0].argv if word.startswith("--mpi")), None) == pmi
 
 
-def test_mpich_over_ucx_is_kept_from_overflowing_slurms_pmi(plan, site):
+def test_mpich_over_ucx_does_not_overflow_slurms_pmi(plan, site):
     site.program("srun", "echo pmi2")
-    library = Installed("mpich", "5.0", networks=("ucx", "ofi"))
+    library = MpiSoftware("mpich", "5.0", networks=("ucx", "ofi"))
     assert plan(SLURM, library).launcher.kind == "mpich"
     assert plan(SLURM, library, launcher="srun").commands[0].env["MPIR_CVAR_CH4_NETMOD"] == "ofi"
 
@@ -158,10 +161,10 @@ def test_nothing_of_the_callers_step_or_rank_reaches_the_launcher(plan, site):
         "SLURM_NTASKS SLURM_CPU_BIND SLURM_MEM_PER_CPU SLURM_EXACT SRUN_CPUS_PER_TASK PMI_FD PMIX_RANK RANK"
     )
     stale = dict.fromkeys([*stale.split(), "MASTER_PORT", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"], "1")
-    kept = {"SLURM_CONF": "/etc/other.conf", "PMIX_MCA_gds": "hash", "MINE": "x", **SLURM}
-    env = plan({**stale, **kept}, env={"MASTER_PORT": "29500"}).commands[0].env
+    preserved = {"SLURM_CONF": "/etc/other.conf", "PMIX_MCA_gds": "hash", "MINE": "x", **SLURM}
+    env = plan({**stale, **preserved}, env={"MASTER_PORT": "29500"}).commands[0].env
     assert {name: env[name] for name in stale if name in env} == {"MASTER_PORT": "29500"}
-    assert kept.items() <= env.items()
+    assert preserved.items() <= env.items()
 
 
 @pytest.mark.parametrize(
@@ -186,15 +189,17 @@ def test_ranks_on_each_host(plan, devices, options, ranks):
 def test_a_request_that_fits_is_met_exactly_with_no_device_shared(devices, data):
     n = data.draw(st.integers(1, sum(devices)))
     hosts = tuple(f"n{index}" for index in range(len(devices)))
-    layout = lay_out(LaunchOptions(n=n), Allocation(hosts, "slurm", devices=tuple(devices)), None)
-    assert layout.world_size == n
-    assert all(layout.rank_hosts.count(host) <= count for host, count in zip(hosts, devices))
+    distribution = distribute_ranks(
+        LaunchOptions(n=n), Allocation(hosts, "slurm", devices=tuple(devices)), None
+    )
+    assert distribution.world_size == n
+    assert all(distribution.rank_hosts.count(host) <= count for host, count in zip(hosts, devices))
 
 
 def test_two_ranks_on_a_laptop_with_one_gpu_use_the_cpu_and_say_so(plan):
-    made = plan({"NGPU_PER_HOST": "1"}, n=2)
-    assert made.commands[0].env["TORCH_DEVICE"] == "cpu"
-    assert "using the CPU" in made.notes[0]
+    planned = plan({"NGPU_PER_HOST": "1"}, n=2)
+    assert planned.commands[0].env["TORCH_DEVICE"] == "cpu"
+    assert "using the CPU" in planned.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -229,18 +234,18 @@ def test_srun_never_submits_a_job(plan, site):
 
 
 def test_without_mpi_each_rank_has_its_own_command(plan):
-    made = plan(library=None, n=3)
-    assert (made.uses_mpi, made.address) == (False, "127.0.0.1")
-    assert made.notes == ("No MPI found: running local ranks without it.",)
-    assert [(command.env["RANK"], command.env["WORLD_SIZE"]) for command in made.commands] == [
+    planned = plan(library=None, n=3)
+    assert (planned.uses_mpi, planned.address) == (False, "127.0.0.1")
+    assert planned.notes == ("No MPI found: running local ranks without it.",)
+    assert [(command.env["RANK"], command.env["WORLD_SIZE"]) for command in planned.commands] == [
         (rank, "3") for rank in "012"
     ]
 
 
 def test_the_interface_is_a_real_network_unless_one_is_named(plan):
     assert (plan(hosts="a,b").interface, plan().interface) == ("eth0", "lo")
-    made = plan(hosts="a,b", interface="hsn0")
-    assert (made.address, made.commands[0].env["GLOO_SOCKET_IFNAME"]) == ("10.2.0.5", "hsn0")
+    planned = plan(hosts="a,b", interface="hsn0")
+    assert (planned.address, planned.commands[0].env["GLOO_SOCKET_IFNAME"]) == ("10.2.0.5", "hsn0")
 
 
 def test_the_time_to_start_grows_with_the_job(plan):
@@ -266,7 +271,8 @@ def test_diagnosis(plan, site, log, cause):
 
 
 def test_an_unknown_host_is_named_when_hydra_drops_the_line_from_ssh(plan, monkeypatch):
-    planned, log = plan(hosts="a,b"), "[mpiexec@here] ui_cmd_cb (pmiserv_pmci.c:51): Launch proxy failed."
+    planned = plan(hosts="a,b")
+    log = "[mpiexec@here] ui_cmd_cb (pmiserv_pmci.c:51): Launch proxy failed."
     monkeypatch.setattr(network, "resolve", {"a": "10.0.0.1"}.get)
     assert "The host b is unknown" in diagnose_launch(planned, log)
     monkeypatch.setattr(network, "resolve", lambda host: "10.0.0.1")
@@ -278,12 +284,16 @@ FRONTIER = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "frontier[01-02]"}
 
 def test_frontier_gets_its_cores_network_and_cache(plan, site):
     site.program("srun", "echo cray_shasta")
-    made = plan(FRONTIER, library="cray", mpiexec=None)
-    masks = flags(made).partition("mask_cpu:")[2].split()[0].split(",")
+    planned = plan(FRONTIER, library="cray", mpiexec=None)
+    masks = flags(planned).partition("mask_cpu:")[2].split()[0].split(",")
     cores = [[core for core in range(64) if int(mask, 16) >> core & 1] for mask in masks]
     assert cores == [list(range(first, first + 7)) for first in (49, 57, 17, 25, 1, 9, 33, 41)]
-    env = made.commands[0].env
-    assert (made.world_size, env["MPICH_OFI_NIC_POLICY"], env["NCCL_SOCKET_IFNAME"]) == (16, "BLOCK", "hsn")
+    env = planned.commands[0].env
+    assert (planned.world_size, env["MPICH_OFI_NIC_POLICY"], env["NCCL_SOCKET_IFNAME"]) == (
+        16,
+        "BLOCK",
+        "hsn",
+    )
     assert env["MIOPEN_USER_DB_PATH"].startswith("/tmp/") and env["MIOPEN_CUSTOM_CACHE_DIR"].startswith(
         "/tmp/"
     )
@@ -292,8 +302,8 @@ def test_frontier_gets_its_cores_network_and_cache(plan, site):
 @pytest.mark.parametrize(
     "linked, given, value", [(False, (), "0"), (True, (), "1"), (False, ["MPICH_GPU_SUPPORT_ENABLED=1"], "1")]
 )
-def test_cray_mpich_loads_first_and_hears_of_gpus_only_with_its_library_for_them(plan, linked, given, value):
-    library = Installed("cray", "8.1", gpu_transport=linked)
+def test_cray_mpich_loads_first_and_has_gpu_support_only_with_gtl(plan, linked, given, value):
+    library = MpiSoftware("cray", "8.1", gpu_transport=linked)
     env = (
         plan({"MPICH_GPU_SUPPORT_ENABLED": "1", "TMPDIR": "/var/tmp/pbs.1"}, library, "pals", env=given)
         .commands[0]
@@ -317,12 +327,12 @@ def test_in_a_container_hydra_does_without_srun(plan, nodes, launcher):
 
 
 def test_a_wrapper_comes_before_the_ranks_command(plan):
-    made = plan(hosts="a,b", wrapper="apptainer exec 'my image.sif'")
-    assert made.commands[0].argv[-4:] == ("apptainer", "exec", "my image.sif", "train")
+    planned = plan(hosts="a,b", wrapper="apptainer exec 'my image.sif'")
+    assert planned.commands[0].argv[-4:] == ("apptainer", "exec", "my image.sif", "train")
 
 
 def test_a_pinned_library_is_named_whatever_the_log_says(plan):
-    made = plan({"MPI4PY_MPIABI": "openmpi"}, library="openmpi", launcher="mpich")
+    planned = plan({"MPI4PY_MPIABI": "openmpi"}, library="openmpi", launcher="mpich")
     assert "MPICH 4.2.1 and mpi4py loaded Open MPI 1.0, as MPI4PY_MPIABI asks" in diagnose_launch(
-        made, "abort"
+        planned, "abort"
     )

@@ -12,7 +12,7 @@ SCHEDULER_NAMES = {"slurm": "Slurm", "pbs": "PBS", "cobalt": "Cobalt", "lsf": "L
 
 @dataclass(frozen=True)
 class Allocation:
-    """`slots`, `cpus` and `devices` have one number for each host, or none where they are unknown."""
+    """The hosts of a launch. `slots`, `cpus` and `devices` have a number for each host, or are empty."""
 
     hosts: tuple[str, ...]
     scheduler: str | None = None  # a key of SCHEDULER_NAMES
@@ -21,10 +21,10 @@ class Allocation:
     slots: tuple[int, ...] = ()  # the processes that the job or the hostfile asks for
     cpus: tuple[int, ...] = ()
     devices: tuple[int, ...] = ()
-    in_step: bool = False  # the caller is itself a task of srun, as under JupyterHub
-    job_hosts: tuple[str, ...] = ()  # all of the job's, where `hosts` is the user's choice among them
-    variables: tuple[tuple[str, str], ...] = ()  # the scheduler's own, where a saved job supplies them
-    slurm_gives_gpus: bool = False  # `devices` are the job's own, so a step can ask for them
+    in_step: bool = False  # the caller runs inside a Slurm job step, as under JupyterHub
+    job_hosts: tuple[str, ...] = ()  # every host of the job, if the user chose `hosts` from among them
+    variables: tuple[tuple[str, str], ...] = ()  # the scheduler's environment variables, from `jobenv save`
+    slurm_gives_gpus: bool = False  # Slurm allocated the `devices`, so a job step can request them
 
     def __str__(self) -> str:
         if self.scheduler is None:
@@ -47,33 +47,33 @@ class Allocation:
             hosts=tuple(self.hosts[i] for i in indices),
             source=source,
             slots=chosen.slots,
-            cpus=tuple(self.cpus[i] for i in indices if self.cpus),
-            devices=tuple(self.devices[i] for i in indices if self.devices),
+            cpus=tuple(self.cpus[i] for i in indices) if self.cpus else (),
+            devices=tuple(self.devices[i] for i in indices) if self.devices else (),
             job_hosts=self.hosts,
         )
 
 
 @dataclass(frozen=True)
 class JobStatus:
-    """What a scheduler says of a job; None where it would not say."""
+    """A job's status, as its scheduler reports it. A field is None if the scheduler did not report it."""
 
     running: bool | None = None
     end_time: float | None = None
     waiting: str | None = None  # "pending" or "suspended", for a job that does not run but may yet
-    cause: str | None = None  # of its end
-    # The rest is known only of a job that was looked up by its name, and is in the scheduler's own words.
+    cause: str | None = None  # why the job ended
+    # The other fields are set only when the job is looked up by name. They hold the scheduler's own text.
     job_id: str | None = None
     state: str | None = None
-    reason: str | None = None  # for waiting
-    start_time: str | None = None  # an estimate
-    exceeds_limits: bool = False  # the reason is one that waiting seldom cures
+    reason: str | None = None  # why the job is waiting
+    start_time: str | None = None  # the scheduler's estimate
+    exceeds_limits: bool = False  # the job asks for more than its queue allows, so it may never start
 
     @property
     def finished(self) -> bool:
         return self.running is False and not self.waiting
 
     def __str__(self) -> str:
-        """What follows the name of a job that does not run."""
+        """Describe a job that is not running, in words that follow its name: `is still pending`."""
         if self.waiting:
             return f"is still {self.waiting}"
         return f"has finished ({self.cause})" if self.cause else "has finished"

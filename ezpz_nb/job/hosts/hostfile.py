@@ -1,4 +1,4 @@
-"""Hostfiles and `--hosts` lists, in every launcher's dialect."""
+"""Reads hostfiles and `--hosts` lists, in the format of any launcher."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ class Hosts:
     slots: tuple[int, ...] = ()
 
 
-class _Tally:
-    """Hosts in the order first seen, each under the spelling first seen."""
+class _HostCounter:
+    """Adds up the slots of each host. A host that is spelled in several ways gets its first spelling."""
 
     def __init__(self) -> None:
         self.slots: dict[str, int] = {}
-        self.spellings: dict[str, list[str]] = {}
-        self.counted = False
-        self.expanded = 0
+        self.spellings: dict[str, list[str]] = {}  # the hosts that share each short name
+        self.has_counts = False
+        self.hosts_from_ranges = 0
 
     def add_line(self, line: str) -> None:
         for entry, count in _entries(line):
-            names = expand_entry(entry, room=MAX_HOSTS - self.expanded)
-            self.expanded += len(names) if "[" in entry else 0
+            names = expand_entry(entry, limit=MAX_HOSTS - self.hosts_from_ranges)
+            if "[" in entry:
+                self.hosts_from_ranges += len(names)
             for name in names:
                 self.add(name.lower().rstrip("."), count)
 
@@ -45,39 +46,43 @@ class _Tally:
             if len(self.slots) == MAX_HOSTS:
                 raise UsageError(f"The list passes {MAX_HOSTS:,} hosts: check that it is the right one.")
             spellings.append(name)
-        self.counted |= known is not None or count is not None
-        self.slots[known or name] = self.slots.get(known or name, 0) + (count or 1)
+        if known is not None or count is not None:
+            self.has_counts = True
+        host = known or name
+        self.slots[host] = self.slots.get(host, 0) + (count or 1)
 
     def hosts(self) -> Hosts:
-        return Hosts(tuple(self.slots), tuple(self.slots.values()) if self.counted else ())
+        return Hosts(tuple(self.slots), tuple(self.slots.values()) if self.has_counts else ())
 
 
 def parse_hosts(text: str) -> Hosts:
     """Read a list such as `a,b`, `node[01-04]` or `a:4,b:2`."""
-    tally = _Tally()
-    tally.add_line(text)
-    if not tally.slots:
+    counter = _HostCounter()
+    counter.add_line(text)
+    if not counter.slots:
         raise UsageError("The list of hosts is empty: name at least one, as in --hosts a,b.")
-    return tally.hosts()
+    return counter.hosts()
 
 
 def read_hostfile(path: str | os.PathLike[str]) -> Hosts:
-    path, tally = os.fspath(path), _Tally()
+    path = os.fspath(path)
+    counter = _HostCounter()
     for number, line in enumerate(read_text(path, "hostfile").split("\n"), start=1):
         line = line.partition("#")[0].replace("\ufeff", "").strip()
         try:
             _refuse_prose(line)
-            tally.add_line(line)
+            counter.add_line(line)
         except UsageError as error:
             raise UsageError(f"Line {number} of the hostfile {path}: {error}") from None
-    if not tally.slots:
+    if not counter.slots:
         raise UsageError(f"The hostfile {path} names no host: write one on each line.")
-    return tally.hosts()
+    return counter.hosts()
 
 
 def _refuse_prose(line: str) -> None:
-    """Words that only spaces separate are more often a title or an unknown dialect than hosts."""
-    if re.search(r"[^\s,]\s+[^\s,]", re.sub(r"\[[^\]]*\]", "", _plain_counts(line))):
+    """Refuse words that only spaces separate. They are more often a title or an unknown format than hosts."""
+    without_ranges = re.sub(r"\[[^\]]*\]", "", _plain_counts(line))
+    if re.search(r"[^\s,]\s+[^\s,]", without_ranges):
         raise UsageError(
             f"Cannot read {quote(line)}: write one host a line, as host, host:4 or host slots=4."
         )
@@ -92,6 +97,7 @@ def _plain_counts(line: str) -> str:
 def _entries(line: str) -> Iterator[tuple[str, int | None]]:
     for entry in split_entries(_plain_counts(line)):
         name, colon, count = entry.partition(":")
-        if name.isdigit() or colon and not (re.fullmatch(r"[0-9]{1,7}", count) and int(count) > 0):
+        has_bad_count = colon and not (re.fullmatch(r"[0-9]{1,7}", count) and int(count) > 0)
+        if name.isdigit() or has_bad_count:
             raise UsageError(f"Cannot read {quote(entry)}: write host, host:4 or host slots=4, from 1 up.")
         yield name, int(count) if colon else None

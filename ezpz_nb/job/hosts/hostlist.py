@@ -12,7 +12,7 @@ from ezpz_nb.protocol.errors import UsageError
 
 MAX_HOSTS = 100_000
 
-# No name may pass for an option, or mean anything to the shell that ssh starts.
+# A name must not look like an option, or contain anything that the shell behind ssh would interpret.
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 
@@ -20,7 +20,7 @@ def expand_hostlist(text: str) -> list[str]:
     """Return the hosts that `scontrol show hostnames` would print, repeats included."""
     hosts: list[str] = []
     for entry in split_entries(text):
-        hosts += expand_entry(entry, room=MAX_HOSTS - len(hosts))
+        hosts += expand_entry(entry, limit=MAX_HOSTS - len(hosts))
     return hosts
 
 
@@ -31,22 +31,31 @@ def split_entries(text: str) -> list[str]:
     return re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", text)
 
 
-def expand_entry(entry: str, room: int = MAX_HOSTS) -> list[str]:
+def expand_entry(entry: str, limit: int = MAX_HOSTS) -> list[str]:
+    """Expand one entry, such as `rack[1-2]n[01-04]`. Raise UsageError if it has more than `limit` hosts."""
+    # Splitting at the brackets gives the prefix, and then each bracket's contents and the text after it.
     prefix, *rest = re.split(r"[\[\]]", entry)
-    groups = [_ranges(body, entry) for body in rest[::2]]
-    if math.prod(sum(last - first + 1 for first, last, _ in group) for group in groups) > room:
+    brackets = [_parse_ranges(body, entry) for body in rest[::2]]
+    suffixes = rest[1::2]
+    sizes = [sum(last - first + 1 for first, last, _ in ranges) for ranges in brackets]
+    if math.prod(sizes) > limit:
         raise UsageError(f"With {quote(entry)} the list passes {MAX_HOSTS:,} hosts: check its ranges.")
-    pieces = [
-        [f"{number:0{width}}{suffix}" for first, last, width in group for number in range(first, last + 1)]
-        for group, suffix in zip(groups, rest[1::2])
-    ]
+    expanded = [_expand_ranges(ranges, suffix) for ranges, suffix in zip(brackets, suffixes)]
     # Slurm counts the last bracket fastest, then the first, then the second, and so on.
-    prefixes = ["".join(reversed(choice)) for choice in product(*reversed(pieces[:-1]))]
-    endings = pieces[-1] if pieces else [""]
-    return [check_host(prefix + middle + ending) for middle in prefixes for ending in endings]
+    middles = ["".join(reversed(choice)) for choice in product(*reversed(expanded[:-1]))]
+    endings = expanded[-1] if expanded else [""]
+    return [check_host(prefix + middle + ending) for middle in middles for ending in endings]
 
 
-def _ranges(body: str, entry: str) -> list[tuple[int, int, int]]:
+def _expand_ranges(ranges: list[tuple[int, int, int]], suffix: str) -> list[str]:
+    texts = []
+    for first, last, width in ranges:
+        texts += [f"{number:0{width}}{suffix}" for number in range(first, last + 1)]
+    return texts
+
+
+def _parse_ranges(body: str, entry: str) -> list[tuple[int, int, int]]:
+    """Return the first number, the last number and the zero-padded width of each range in `01-04,07`."""
     ranges = []
     for part in body.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
@@ -97,7 +106,7 @@ def short_name(name: str) -> str:
 
 
 def same_host(first: str, second: str) -> bool:
-    """`n1` is `N1.site.org`, but `n1.east.org` is not `n1.west.org`."""
+    """Whether two names mean one host: `n1` is `N1.site.org`, but `n1.east.org` is not `n1.west.org`."""
     shorter, longer = sorted((first.lower().rstrip("."), second.lower().rstrip(".")), key=len)
     return shorter == longer or (longer.startswith(shorter + ".") and not is_address(longer))
 

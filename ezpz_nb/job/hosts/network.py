@@ -41,10 +41,14 @@ def is_loopback(address: str) -> bool:
 def reachable_address(
     interface: str | None = None, peers: Iterable[str] | None = None, environ: Mapping[str, str] | None = None
 ) -> tuple[str, str]:
-    """Return an interface and its address.
+    """Return the interface and the address by which other hosts can reach this one.
 
-    That is the one named (here, or in EZPZ_NB_INTERFACE), else the one with the route to the process that
-    planned the launch (loopback, on one machine), or to `peers`, else the one for this host's name.
+    The first of these that exists is chosen:
+
+    1. `interface`, or the one that EZPZ_NB_INTERFACE names.
+    2. The one that routes to EZPZ_NB_ADDRESS, where the launch was planned. On one machine that is loopback.
+    3. The one that routes to `peers`, or to this host's own name.
+    4. The one with the default route, or else any other.
     """
     environ = os.environ if environ is None else environ
     up = interfaces()
@@ -56,24 +60,24 @@ def reachable_address(
                 f"choose --interface from {', '.join(up)}."
             )
         return interface, up[interface][0]
-    owner = {address: name for name, addresses in up.items() for address in addresses}
+    interface_of = {address: name for name, addresses in up.items() for address in addresses}
     if environ.get("EZPZ_NB_ADDRESS"):
-        source = _source_towards(environ["EZPZ_NB_ADDRESS"])
-        if source in owner:
-            return owner[source], source
+        source = _local_address_for(environ["EZPZ_NB_ADDRESS"])
+        if source in interface_of:
+            return interface_of[source], source
     others = (peer for peer in peers or () if not is_this_host(peer))
     for host in (*islice(others, 2), socket.gethostname()):
-        source = _source_towards(resolve(host))
-        if source in owner and not is_loopback(source):
-            return owner[source], source
+        source = _local_address_for(resolve(host))
+        if source in interface_of and not is_loopback(source):
+            return interface_of[source], source
     default = _default_interface()
 
-    def unlikeliness(address: str) -> tuple[bool, ...]:
-        host_only = owner[address].startswith(_HOST_ONLY_INTERFACES) or address.startswith("169.254.")
-        return is_loopback(address), owner[address] != default, host_only
+    def drawbacks(address: str) -> tuple[bool, ...]:
+        host_only = interface_of[address].startswith(_HOST_ONLY_INTERFACES) or address.startswith("169.254.")
+        return is_loopback(address), interface_of[address] != default, host_only
 
-    best = min(owner, key=unlikeliness, default=LOOPBACK)
-    return owner.get(best, "lo"), best
+    best = min(interface_of, key=drawbacks, default=LOOPBACK)
+    return interface_of.get(best, "lo"), best
 
 
 def resolve(host: str) -> str | None:
@@ -89,7 +93,8 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _source_towards(address: str | None) -> str | None:
+def _local_address_for(address: str | None) -> str | None:
+    """Return this host's address on the route to `address`."""
     if address is None:
         return None
     try:
@@ -103,6 +108,10 @@ def _source_towards(address: str | None) -> str | None:
 def _default_interface() -> str | None:
     try:
         with open("/proc/net/route") as table:
-            return next((row[0] for row in map(str.split, table) if row[1:2] == ["00000000"]), None)
+            for line in table:
+                columns = line.split()
+                if columns[1:2] == ["00000000"]:  # the destination of the default route
+                    return columns[0]
+            return None
     except OSError:
         return None

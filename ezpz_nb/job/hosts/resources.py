@@ -33,19 +33,19 @@ def _cgroup_headroom() -> Iterator[int]:
     for line in _read(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if "memory" in controllers.split(","):
-            mount, limit_file, used_keys = (
-                "sys/fs/cgroup/memory",
-                "memory.limit_in_bytes",
-                "total_rss|total_shmem",
-            )
+            mount = "sys/fs/cgroup/memory"  # cgroup v1
+            limit_file = "memory.limit_in_bytes"
+            used_keys = "total_rss|total_shmem"
         elif not controllers:
-            mount, limit_file, used_keys = "sys/fs/cgroup", "memory.max", "anon|shmem"
+            mount = "sys/fs/cgroup"  # cgroup v2
+            limit_file = "memory.max"
+            used_keys = "anon|shmem"
         else:
             continue
-        for level in (Path(group), *Path(group).parents):
-            folder = ROOT / mount / level.relative_to("/")
+        for ancestor in (Path(group), *Path(group).parents):
+            folder = ROOT / mount / ancestor.relative_to("/")
             limit = _read(folder / limit_file).strip()
-            if limit.isdecimal():  # the page cache is left out of the use, since it gives way
+            if limit.isdecimal():  # the page cache does not count as used, since the kernel can free it
                 used = re.findall(rf"^(?:{used_keys}) ([0-9]+)$", _read(folder / "memory.stat"), re.MULTILINE)
                 yield int(limit) - sum(map(int, used))
 
@@ -55,7 +55,9 @@ def torch_accelerator() -> str | None:
     spec = find_spec("torch")
     text = _read(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ""
     match = re.search(r"^(cuda|hip|xpu)\b[^=\n]*= *['\"][^'\"]", text, re.MULTILINE)
-    return match[1] if match else "xpu" if find_spec("intel_extension_for_pytorch") else None
+    if match:
+        return match[1]
+    return "xpu" if find_spec("intel_extension_for_pytorch") else None
 
 
 def count_devices(environ: Mapping[str, str]) -> int:
@@ -63,25 +65,36 @@ def count_devices(environ: Mapping[str, str]) -> int:
     accelerator = torch_accelerator()
     if accelerator is None:
         return 0
-    present = _intel(environ) if accelerator == "xpu" else _amd() if accelerator == "hip" else _nvidia()
+    if accelerator == "xpu":
+        present = _count_intel(environ)
+    elif accelerator == "hip":
+        present = _count_amd()
+    else:
+        present = _count_nvidia()
     visible = count_visible(environ)
     if visible is None:
         return present
-    return visible if present and "MIG-" in environ.get("CUDA_VISIBLE_DEVICES", "") else min(present, visible)
+    if present and "MIG-" in environ.get("CUDA_VISIBLE_DEVICES", ""):
+        return visible  # one GPU may hold several MIG instances
+    return min(present, visible)
 
 
 def has_gpu() -> bool:
     """Whether an NVIDIA or AMD GPU is here for this user, whatever torch was built for."""
-    return bool(_nvidia() or _amd())
+    return bool(_count_nvidia() or _count_amd())
 
 
 def count_visible(environ: Mapping[str, str]) -> int | None:
     """Return how many devices a variable such as CUDA_VISIBLE_DEVICES leaves, or None if none is set."""
     counts = []
     for name in VISIBILITY_VARIABLES:
-        if name in environ and (environ[name] or name != "ZE_AFFINITY_MASK"):
-            before_invalid = re.split(r"(?:^|,)\s*(?:-|NoDevFiles|none)", environ[name])[0]
-            counts.append(len([entry for entry in before_invalid.split(",") if entry.strip()]))
+        if name not in environ:
+            continue
+        if name == "ZE_AFFINITY_MASK" and not environ[name]:
+            continue  # unlike the other variables, this one hides nothing when it is empty
+        # The driver ignores the first invalid entry, and all that follow it.
+        valid = re.split(r"(?:^|,)\s*(?:-|NoDevFiles|none)", environ[name])[0]
+        counts.append(len([entry for entry in valid.split(",") if entry.strip()]))
     return min(counts, default=None)
 
 
@@ -89,21 +102,24 @@ def _usable(device: Path) -> bool:
     return os.access(device, os.R_OK | os.W_OK)  # false, too, for a device that a cgroup withholds
 
 
-def _nvidia() -> int:
-    found = sum(_usable(device) for device in (ROOT / "dev").glob("nvidia[0-9]*"))
-    return found or int((ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists())  # WSL has no file for each GPU
+def _count_nvidia() -> int:
+    usable = [device for device in (ROOT / "dev").glob("nvidia[0-9]*") if _usable(device)]
+    if not usable and (ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists():
+        return 1  # WSL has no device file for each GPU
+    return len(usable)
 
 
-def _amd() -> int:
+def _count_amd() -> int:
     count = 0
     for node in (ROOT / "sys/class/kfd/kfd/topology/nodes").glob("*/properties"):
         properties = dict(re.findall(r"^(\w+) ([0-9]+)$", _read(node), re.MULTILINE))
-        if int(properties.get("simd_count", 0)):
-            count += _usable(ROOT / f"dev/dri/renderD{properties.get('drm_render_minor')}")
+        is_gpu = int(properties.get("simd_count", 0)) > 0
+        if is_gpu and _usable(ROOT / f"dev/dri/renderD{properties.get('drm_render_minor')}"):
+            count += 1
     return count
 
 
-def _intel(environ: Mapping[str, str]) -> int:
+def _count_intel(environ: Mapping[str, str]) -> int:
     by_tile = environ.get("ZE_FLAT_DEVICE_HIERARCHY", "FLAT").upper() != "COMPOSITE"
     count = 0
     for node in (ROOT / "sys/class/drm").glob("renderD*"):

@@ -1,1 +1,1 @@
-"""From an allocation to the command that starts its ranks."""
+"""Builds the command that starts ranks on an allocation's hosts."""

@@ -1,22 +1,22 @@
-"""The likely cause of a failed launch, from the plan and the launcher's log."""
+"""Finds the likely cause of a failed launch, from the plan and the launcher's log."""
 
 from __future__ import annotations
 
 import re
 
 from ezpz_nb.job.hosts import network
-from ezpz_nb.job.launch.mpi import suits
+from ezpz_nb.job.launch.mpi import is_compatible
 from ezpz_nb.job.launch.plan import LaunchPlan
 
-DOCTOR = 'Run "ezpz-nb doctor".'
+RUN_DOCTOR = 'Run "ezpz-nb doctor".'
 _UNKNOWN_HOST = "The host {0} is unknown here: check its spelling in the hostfile or --hosts."
 
-_DEAD_ENDS = (
+_STUCK_LAUNCHER_SIGNS = (
     r"^ssh: (?:Could not resolve hostname|connect to host)|^Host key verification failed"
     r"|^\S+@\S+: Permission denied \(|hydra_pmi_proxy: No such file|mpi/pmi2: invalid client request"
 )
 
-# The first pattern that the log holds decides, so causes come before their consequences.
+# The first pattern that matches the log is used, so a cause must be listed before its consequences.
 _CAUSES = (
     (
         r"Could not resolve hostname ([^\s:]+)|unable to get host address for (\S+)",
@@ -73,7 +73,7 @@ _CAUSES = (
     ),
     (
         r"cannot load MPI library|libmpi\S*: cannot open shared object",
-        f"A rank cannot load the MPI library: load the MPI module before starting Jupyter. {DOCTOR}",
+        f"A rank cannot load the MPI library: load the MPI module before starting Jupyter. {RUN_DOCTOR}",
     ),
     (
         r"(\S+ has no interface '[^']+')",
@@ -112,40 +112,44 @@ _CAUSES = (
 
 def diagnose_launch(plan: LaunchPlan, log_text: str) -> str:
     """Return the likely cause and its remedy, in one or two sentences."""
-    return known_cause(plan, log_text) or f"The log shows no cause that is known to ezpz_nb. {DOCTOR}"
+    return known_cause(plan, log_text) or f"The log shows no cause that is known to ezpz_nb. {RUN_DOCTOR}"
 
 
 def launcher_is_stuck(log_text: str) -> bool:
     """Whether the log shows a fault after which the launcher may wait for ever, such as ssh giving up."""
-    return bool(re.search(_DEAD_ENDS, log_text, re.MULTILINE))
+    return bool(re.search(_STUCK_LAUNCHER_SIGNS, log_text, re.MULTILINE))
 
 
 def known_cause(plan: LaunchPlan, log_text: str) -> str | None:
     if "is rank 0 of 1" in log_text and plan.world_size > 1:
-        return f"Started {plan.world_size} processes, but each is rank 0 of 1: {_mismatch(plan)}. {DOCTOR}"
+        mismatch = _describe_mismatch(plan)
+        return f"Started {plan.world_size} processes, but each is rank 0 of 1: {mismatch}. {RUN_DOCTOR}"
     for pattern, message in _CAUSES:
         if match := re.search(pattern, log_text):
-            return message.format(next((group for group in match.groups() if group), "").strip())
+            detail = next((group for group in match.groups() if group), "")
+            return message.format(detail.strip())
     # MPICH's launcher sometimes exits before it has passed on what ssh said.
     if "Launch proxy failed" in log_text:
         for host in plan.hosts:
             if not network.resolve(host):
                 return _UNKNOWN_HOST.format(host)
-    launcher, library = plan.launcher, plan.library
-    if launcher and library and launcher.kind != "other" and not suits(launcher, library):
-        return f"The launcher does not suit the MPI library: {_mismatch(plan)}. {DOCTOR}"
+    launcher = plan.launcher
+    library = plan.library
+    if launcher and library and launcher.kind != "other" and not is_compatible(launcher, library):
+        return f"The launcher does not suit the MPI library: {_describe_mismatch(plan)}. {RUN_DOCTOR}"
     return None
 
 
-def _mismatch(plan: LaunchPlan) -> str:
-    launcher, library = plan.launcher, plan.library
+def _describe_mismatch(plan: LaunchPlan) -> str:
+    launcher = plan.launcher
+    library = plan.library
     if launcher and library and launcher.kind == "srun":
         plugin = "pmix" if library.kind == "openmpi" else "pmi2"
         return (
             f"srun did not offer the PMI that {library} speaks, so try --mpi={plugin} or --launcher mpiexec"
         )
-    if launcher and library and not suits(launcher, library):
-        pins = [name for name in ("MPI4PY_LIBMPI", "MPI4PY_MPIABI") if plan.commands[0].env.get(name)]
-        remedy = f", as {pins[0]} asks; unset that, or drop --launcher" if pins else ""
+    if launcher and library and not is_compatible(launcher, library):
+        overrides = [name for name in ("MPI4PY_LIBMPI", "MPI4PY_MPIABI") if plan.commands[0].env.get(name)]
+        remedy = f", as {overrides[0]} asks; unset that, or drop --launcher" if overrides else ""
         return f"{launcher.path} is {launcher} and mpi4py loaded {library}{remedy}"
     return f"the ranks loaded another MPI library than the {library} that the launcher was chosen for"

@@ -1,6 +1,6 @@
-"""Which variables belong to a job, and which to one process of an earlier launch.
+"""Separates the environment variables of a job from those that an earlier launch set for one process.
 
-Each rank's helper process imports this, so it imports nothing at the top.
+The small parent process of every rank imports this module, so it has no top-level imports, to start fast.
 """
 
 from __future__ import annotations
@@ -46,14 +46,19 @@ _SLURM_TASK_NAMES = ("PROCID", "LOCALID", "NTASKS", "NPROCS", "NTASKS_PER_NODE",
 
 def launcher_rank(environ: Mapping[str, str]) -> int | None:
     """Return the rank that the launcher gave this process, without loading MPI."""
-    for name in ("RANK",) if environ.get("EZPZ_NB_MPI") == "0" else _RANK_VARIABLES:
+    without_mpi = environ.get("EZPZ_NB_MPI") == "0"
+    names = ("RANK",) if without_mpi else _RANK_VARIABLES
+    for name in names:
         if environ.get(name, "").isdecimal():
             return int(environ[name])
     return None
 
 
 def drop_foreign_task(environ: MutableMapping[str, str], rank: int | None, world_size: int | None) -> None:
-    """Under another launcher, Slurm's task is a proxy, which libraries would take for the rank."""
+    """Remove Slurm's task variables unless they describe this rank.
+
+    Under mpiexec they describe mpiexec's proxy process, and libraries would mistake its number for the rank.
+    """
     if (environ.get("SLURM_PROCID"), environ.get("SLURM_NTASKS")) != (str(rank), str(world_size)):
         for name in _SLURM_TASK_NAMES:
             environ.pop(f"SLURM_{name}", None)
@@ -66,14 +71,14 @@ def load_mpi_first(environ: MutableMapping[str, str]) -> None:
 
 
 def without_stale(environ: Mapping[str, str], job_variables: Container[str]) -> dict[str, str]:
-    """Drop what the caller inherited as a rank, a job step, or a member of a job that is not being used."""
+    """Return `environ` without the variables of the caller's own rank, job step, or unused job."""
 
     def is_stale(name: str) -> bool:
         # srun reads most SLURM_* variables as options, so those of the caller's own step must not reach it.
         if name.startswith(("SLURM_", "SRUN_")) and not name.startswith("SLURM_CONF"):
             return name not in job_variables
-        return name in _STALE_NAMES or (
-            name.startswith(_STALE_PREFIXES) and not name.startswith(_SITE_SETTINGS)
-        )
+        if name.startswith(_SITE_SETTINGS):
+            return False
+        return name in _STALE_NAMES or name.startswith(_STALE_PREFIXES)
 
     return {name: value for name, value in environ.items() if not is_stale(name)}

@@ -1,4 +1,4 @@
-"""Which MPI library mpi4py loads, and which launchers are installed. MPI is never loaded in this process."""
+"""Finds the MPI library that mpi4py loads, and the installed launchers, without loading MPI here."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _LAUNCHER_SIGNS = {
     "pals": r"^mpi(exec|run) version \S+ revision",
     "srun": "^slurm",
 }
-_SUITED_LAUNCHERS = {
+_COMPATIBLE_LAUNCHERS = {
     "mpich": ("mpich", "pals", "intel"),
     "intel": ("intel", "mpich", "pals"),
     "cray": ("pals",),
@@ -57,7 +57,7 @@ _SUITED_LAUNCHERS = {
 
 
 @dataclass(frozen=True)
-class Installed:
+class MpiSoftware:
     """An MPI library or a launcher."""
 
     kind: str  # a key of TITLES
@@ -74,33 +74,34 @@ class Installed:
         return int(self.version.partition(".")[0] or 0)
 
 
-class NoMpi(Exception):
+class MpiNotFound(Exception):
     """mpi4py cannot load a library, for the reason given."""
 
 
-def suits(launcher: Installed, library: Installed) -> bool:
-    return launcher.kind == "srun" or launcher.kind in _SUITED_LAUNCHERS[library.kind]
+def is_compatible(launcher: MpiSoftware, library: MpiSoftware) -> bool:
+    return launcher.kind == "srun" or launcher.kind in _COMPATIBLE_LAUNCHERS[library.kind]
 
 
-def find_library(environ: Mapping[str, str]) -> Installed:
+def find_library(environ: Mapping[str, str]) -> MpiSoftware:
     if wheel := _mpich_wheel(environ):
         return wheel
     answer = ask([sys.executable, "-c", _PROBE], environ, _PROBE_TIMEOUT)
     if answer is None:
-        raise NoMpi(f"importing mpi4py took over {_PROBE_TIMEOUT} s")
+        raise MpiNotFound(f"importing mpi4py took over {_PROBE_TIMEOUT} s")
     reports = [line for line in answer.out.splitlines() if line.startswith('["')]
     if not reports:
         errors = re.findall(r"^\w*Error: (.*)", answer.err, re.MULTILINE)
-        raise NoMpi(errors[-1] if errors else "importing mpi4py failed")
+        raise MpiNotFound(errors[-1] if errors else "importing mpi4py failed")
     banner, paths = json.loads(reports[-1])
-    path, gtl = min(paths, key=len, default=None), any("libmpi_gtl" in path for path in paths)
+    path = min(paths, key=len, default=None)  # the main library has the shortest name
+    has_gtl = any("libmpi_gtl" in loaded for loaded in paths)
     device = re.search(r"MPICH Device:\s*ch4:(.+)", banner)
     networks = tuple(re.findall(r"\w+", device[1])) if device else ()
-    return Installed(_kind(banner, _LIBRARY_SIGNS), _version(banner), path, networks, gtl)
+    return MpiSoftware(_kind(banner, _LIBRARY_SIGNS), _version(banner), path, networks, has_gtl)
 
 
-def _mpich_wheel(environ: Mapping[str, str]) -> Installed | None:
-    """Recognise the common case without a subprocess: both wheels in one environment, and no override."""
+def _mpich_wheel(environ: Mapping[str, str]) -> MpiSoftware | None:
+    """Return the mpich wheel's library if mpi4py is sure to load it. This common case needs no subprocess."""
     spec = find_spec("mpi4py")
     library = Path(sys.prefix, "lib", "libmpi.so.12")
     if not (spec and spec.origin and library.exists()):
@@ -117,17 +118,22 @@ def _mpich_wheel(environ: Mapping[str, str]) -> Installed | None:
     if not records or not any(package.glob("MPI.mpich.*")):
         return None
     networks = tuple(name for name, part in _WHEEL_NETWORKS if (library.parent / "mpich" / part).exists())
-    return Installed("mpich", _version(records[0].name), str(library), networks)
+    return MpiSoftware("mpich", _version(records[0].name), str(library), networks)
 
 
-def find_launchers(library: Installed | None, environ: Mapping[str, str]) -> Iterator[Installed]:
+def find_launchers(library: MpiSoftware | None, environ: Mapping[str, str]) -> Iterator[MpiSoftware]:
     """Yield each mpiexec, the one installed with the library first. The environment need not be activated."""
-    beside_library = Path(library.path).parents if library and library.path else ()
-    folders = [str(prefix / "bin") for prefix in list(beside_library)[1:3]]
-    folders += [os.path.join(sys.prefix, "bin"), *environ.get("PATH", os.defpath).split(os.pathsep)]
-    candidates = [
-        os.path.join(folder, name) for folder in dict.fromkeys(folders) if folder for name in _PROGRAMS
-    ]
+    folders = []
+    if library and library.path:
+        # The library is in PREFIX/lib, or one folder deeper.
+        prefixes = list(Path(library.path).parents)[1:3]
+        folders += [str(prefix / "bin") for prefix in prefixes]
+    folders.append(os.path.join(sys.prefix, "bin"))
+    folders += environ.get("PATH", os.defpath).split(os.pathsep)
+    candidates = []
+    for folder in dict.fromkeys(folders):
+        if folder:
+            candidates += [os.path.join(folder, name) for name in _PROGRAMS]
     # A site that provides PALS builds its MPICH for it, even where hydra is installed too.
     first = which("mpiexec", environ)
     if first and _is_pals(first) and not _mpich_wheel(environ):
@@ -139,14 +145,14 @@ def find_launchers(library: Installed | None, environ: Mapping[str, str]) -> Ite
             yield identify_launcher(os.path.abspath(path), environ)
 
 
-def identify_launcher(path: str, environ: Mapping[str, str]) -> Installed:
+def identify_launcher(path: str, environ: Mapping[str, str]) -> MpiSoftware:
     if os.path.basename(path) == "srun":
-        return Installed("srun", path=path)
+        return MpiSoftware("srun", path=path)
     if _is_pals(path):
-        return Installed("pals", path=path)
+        return MpiSoftware("pals", path=path)
     answer = ask([path, "--version"], environ, _PROBE_TIMEOUT)
     banner = answer.out + answer.err if answer else ""
-    return Installed(_kind(banner, _LAUNCHER_SIGNS), _version(banner), path)
+    return MpiSoftware(_kind(banner, _LAUNCHER_SIGNS), _version(banner), path)
 
 
 def pmi_plugins(srun: str, environ: Mapping[str, str]) -> set[str]:

@@ -1,4 +1,4 @@
-"""What a user may ask of a launch, in the notebook and in the shell alike."""
+"""The options of a launch, which `%ezpz_cluster start` and `ezpz-nb launch` share."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import argparse
 import math
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ezpz_nb.job.hosts.hostfile import parse_hosts
+from ezpz_nb.job.schedulers.request import split_words
 from ezpz_nb.protocol.errors import UsageError
 
 LAUNCHERS = ("mpiexec", "srun", "mpich", "openmpi", "intel", "pals", "none")
@@ -23,7 +23,7 @@ _LAUNCHER_ALIASES = {"auto": None, "mpirun": "mpiexec", "hydra": "mpich", "slurm
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """Lists, mappings, paths and one string of launcher flags are accepted, and stored as text and tuples."""
+    """Checked launch options. Lists, mappings and paths are accepted, and converted to text and tuples."""
 
     n: int | None = None
     ppn: int | None = None
@@ -41,16 +41,16 @@ class LaunchOptions:
         if self.hosts is not None and self.hostfile is not None:
             raise UsageError("Give either --hosts or --hostfile, not both.")
         checked = {
-            "n": _count("-n", self.n),
-            "ppn": _count("--ppn", self.ppn),
+            "n": _read_count("-n", self.n),
+            "ppn": _read_count("--ppn", self.ppn),
             "hostfile": None if self.hostfile is None else os.path.expanduser(self.hostfile),
-            "hosts": _hosts(self.hosts),
-            "launcher": _launcher(self.launcher),
-            "launcher_args": _words(self.launcher_args),
-            "device": _device(self.device),
-            "env": _variables(self.env),
-            "wrapper": _words(self.wrapper, "--wrapper"),
-            "start_timeout": _seconds(self.start_timeout),
+            "hosts": _read_hosts(self.hosts),
+            "launcher": _read_launcher(self.launcher),
+            "launcher_args": _read_words(self.launcher_args),
+            "device": _read_device(self.device),
+            "env": _read_variables(self.env),
+            "wrapper": _read_words(self.wrapper, "--wrapper"),
+            "start_timeout": _read_seconds(self.start_timeout),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -58,7 +58,10 @@ class LaunchOptions:
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> LaunchOptions:
         given: dict[str, Any] = {field.name: getattr(args, field.name, None) for field in fields(cls)}
-        given["launcher_args"] = [word for text in given["launcher_args"] or () for word in _words(text)]
+        launcher_args: list[str] = []
+        for text in given["launcher_args"] or ():  # the flag may be repeated
+            launcher_args += _read_words(text)
+        given["launcher_args"] = launcher_args
         return cls(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -94,14 +97,14 @@ def attach_launcher_args(words: Sequence[str]) -> list[str]:
     """Join `--launcher-args` and `--scheduler-args` to their values, which argparse would take for flags."""
     joined: list[str] = []
     for word in words:
-        if joined[-1:] in (["--launcher-args"], ["--scheduler-args"]):
+        if joined and joined[-1] in ("--launcher-args", "--scheduler-args"):
             joined[-1] += f"={word}"
         else:
             joined.append(word)
     return joined
 
 
-def _count(flag: str, value: Any) -> int | None:
+def _read_count(flag: str, value: Any) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= MAX_RANKS:
@@ -109,7 +112,7 @@ def _count(flag: str, value: Any) -> int | None:
     return int(value)
 
 
-def _seconds(value: Any) -> float | None:
+def _read_seconds(value: Any) -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 < value < math.inf:
@@ -117,7 +120,7 @@ def _seconds(value: Any) -> float | None:
     return float(value)
 
 
-def _hosts(hosts: Any) -> str | None:
+def _read_hosts(hosts: Any) -> str | None:
     if hosts is None:
         return None
     text = hosts if isinstance(hosts, str) else ",".join(hosts)
@@ -125,7 +128,7 @@ def _hosts(hosts: Any) -> str | None:
     return text
 
 
-def _launcher(launcher: Any) -> str | None:
+def _read_launcher(launcher: Any) -> str | None:
     if launcher is None:
         return None
     text = os.fspath(launcher)
@@ -137,16 +140,13 @@ def _launcher(launcher: Any) -> str | None:
     return name
 
 
-def _words(flags: Any, option: str = "--launcher-args") -> tuple[str, ...]:
-    if not isinstance(flags, str):
-        return tuple(str(flag) for flag in flags or ())
-    try:
-        return tuple(shlex.split(flags))
-    except ValueError as error:
-        raise UsageError(f"Cannot read {option} {flags!r} ({error}): check its quotes.") from None
+def _read_words(flags: Any, option: str = "--launcher-args") -> tuple[str, ...]:
+    if isinstance(flags, str):
+        return tuple(split_words(flags, option))
+    return tuple(str(flag) for flag in flags or ())
 
 
-def _device(device: Any) -> str | None:
+def _read_device(device: Any) -> str | None:
     if device is None or str(device).lower() == "auto":
         return None
     if str(device).lower() not in DEVICES:
@@ -154,11 +154,14 @@ def _device(device: Any) -> str | None:
     return str(device).lower()
 
 
-def _variables(env: Any) -> tuple[tuple[str, str], ...]:
-    items = env.items() if isinstance(env, Mapping) else [env] if isinstance(env, str) else env or ()
+def _read_variables(env: Any) -> tuple[tuple[str, str], ...]:
+    if isinstance(env, str):
+        env = [env]
+    items = env.items() if isinstance(env, Mapping) else env
     variables = {}
-    for item in items:
-        pair = [str(part) for part in (item.split("=", 1) if isinstance(item, str) else item)]
+    for item in items or ():
+        parts = item.split("=", 1) if isinstance(item, str) else item
+        pair = [str(part) for part in parts]
         if len(pair) != 2 or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", pair[0]) or "\0" in pair[1]:
             raise UsageError(f"Cannot read --env {item!r}: write it as NAME=VALUE.")
         variables[pair[0]] = pair[1]

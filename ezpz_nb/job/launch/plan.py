@@ -14,10 +14,10 @@ from ezpz_nb.job.hosts import network
 from ezpz_nb.job.hosts.allocation import Allocation
 from ezpz_nb.job.hosts.hostlist import format_counts, name_hosts
 from ezpz_nb.job.launch.choice import choose_launcher
+from ezpz_nb.job.launch.distribution import RankDistribution, check_memory, distribute_ranks, with_devices
 from ezpz_nb.job.launch.environment import without_stale
-from ezpz_nb.job.launch.launchers import Request, recipe_for
-from ezpz_nb.job.launch.layout import Layout, check_memory, lay_out, with_devices
-from ezpz_nb.job.launch.mpi import Installed
+from ezpz_nb.job.launch.launchers import LauncherRequest, settings_for
+from ezpz_nb.job.launch.mpi import MpiSoftware
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.machines import Machine, machine_for
 from ezpz_nb.job.schedulers import scheduler_of
@@ -29,7 +29,7 @@ from ezpz_nb.system.state_dir import write_whole
 @dataclass(frozen=True)
 class Command:
     argv: tuple[str, ...]
-    env: Mapping[str, str] = field(repr=False)  # complete, so it may hold secrets
+    env: Mapping[str, str] = field(repr=False)  # the whole environment, so it may hold secrets
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class LaunchPlan:
     ranks_per_host: tuple[int, ...]  # one number for each of `hosts`
     is_local: bool
     interface: str
-    address: str  # of the calling machine, as the ranks reach it
-    launcher: Installed | None
-    library: Installed | None
+    address: str  # the address at which the ranks reach the calling machine
+    launcher: MpiSoftware | None
+    library: MpiSoftware | None
     machine: Machine | None
     notes: tuple[str, ...]
     commands: tuple[Command, ...]  # the launcher's, or one for each rank where there is no MPI
     files: tuple[tuple[Path, str], ...]
-    inherited: Mapping[str, str] = field(repr=False, compare=False)
+    inherited: Mapping[str, str] = field(repr=False, compare=False)  # the caller's environment
     chosen_timeout: float | None = None
 
     @property
@@ -55,7 +55,7 @@ class LaunchPlan:
 
     @property
     def rank_hosts(self) -> tuple[str, ...]:
-        return Layout(self.hosts, self.ranks_per_host).rank_hosts
+        return RankDistribution(self.hosts, self.ranks_per_host).rank_hosts
 
     @property
     def uses_mpi(self) -> bool:
@@ -63,8 +63,12 @@ class LaunchPlan:
 
     @property
     def start_timeout(self) -> float:
-        """Seconds to allow: ranks on one host share its cores, and all hosts share one file system."""
-        return self.chosen_timeout or 90.0 + 5 * max(self.ranks_per_host) + 30 * (len(self.hosts) - 1) ** 0.5
+        """The seconds that the ranks get to start."""
+        if self.chosen_timeout:
+            return self.chosen_timeout
+        for_shared_cores = 5 * max(self.ranks_per_host)
+        for_shared_file_system = 30 * (len(self.hosts) - 1) ** 0.5
+        return 90.0 + for_shared_cores + for_shared_file_system
 
     def write_files(self) -> None:
         for path, text in self.files:
@@ -73,11 +77,13 @@ class LaunchPlan:
 
     def name_ranks(self, ranks: Iterable[int]) -> str:
         """Return `ranks 2-3 on n2`."""
-        chosen, rank_hosts = sorted(ranks), self.rank_hosts
-        return f"{name_ranks(chosen)} on {name_hosts(list(dict.fromkeys(rank_hosts[r] for r in chosen)))}"
+        chosen = sorted(ranks)
+        rank_hosts = self.rank_hosts
+        hosts = list(dict.fromkeys(rank_hosts[rank] for rank in chosen))
+        return f"{name_ranks(chosen)} on {name_hosts(hosts)}"
 
     def summary(self) -> str:
-        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        ranks = "1 rank" if self.world_size == 1 else f"{self.world_size} ranks"
         if len(self.hosts) == 1:
             return f"{ranks} on {self.hosts[0]}"
         counts = self.ranks_per_host
@@ -100,7 +106,10 @@ class LaunchPlan:
 
     def command_line(self, command: Command) -> str:
         """Return the command as one could type it in the caller's shell."""
-        unset = [word for name in sorted(self.inherited) if name not in command.env for word in ("-u", name)]
+        unset = []
+        for name in sorted(self.inherited):
+            if name not in command.env:
+                unset += ["-u", name]
         changed = [
             f"{name}={value}" for name, value in command.env.items() if self.inherited.get(name) != value
         ]
@@ -122,42 +131,46 @@ def plan_launch(
     inherited = dict(os.environ if environ is None else environ)
     allocation = find_allocation(options, inherited)
     scheduler = scheduler_of(allocation)
-    wanted = {**inherited, **dict(allocation.variables), **dict(options.env)}
-    # A laptop may be called x1 too, so a known machine's settings apply only on several hosts or in a job.
+    variables = {**inherited, **dict(allocation.variables), **dict(options.env)}
+    # A laptop's name may match a supercomputer's pattern, such as x1*. So those settings apply only on
+    # several hosts or in a job.
     on_cluster = allocation.scheduler is not None or len(allocation.hosts) > 1
-    machine = machine_for(allocation.hosts[0], wanted) if on_cluster else None
-    device = options.device or wanted.get("TORCH_DEVICE", "").lower() or None
+    machine = machine_for(allocation.hosts[0], variables) if on_cluster else None
+    device = options.device or variables.get("TORCH_DEVICE", "").lower() or None
     if device not in ("cpu", "mps"):
-        allocation = with_devices(allocation, machine, wanted)
-    if allocation.in_step and not allocation.job_hosts:
-        allocation = replace(allocation, slots=scheduler.tasks_per_node(allocation, wanted))
-    layout = lay_out(options, allocation, device)
-    is_local = all(map(network.is_this_host, layout.hosts))
+        allocation = with_devices(allocation, machine, variables)
+    if allocation.in_step and not allocation.job_hosts:  # a step's variables hide the job's own task counts
+        allocation = replace(allocation, slots=scheduler.tasks_per_node(allocation, variables))
+    distribution = distribute_ranks(options, allocation, device)
+    is_local = all(map(network.is_this_host, distribution.hosts))
     if is_local:
-        check_memory(layout.world_size)
+        check_memory(distribution.world_size)
 
     env = {
         **(machine.env if machine else {}),
-        **without_stale(wanted, scheduler.job_variables(wanted)),
+        **without_stale(variables, scheduler.job_variables(variables)),
         **dict(options.env),
     }
-    parts = scheduler.parts(wanted)
-    needs_srun = bool(parts) and not set(layout.hosts) <= set(parts[0])
+    components = scheduler.components(variables)
+    # Only srun can start ranks outside the first component of a heterogeneous job.
+    needs_srun = bool(components) and not set(distribution.hosts) <= set(components[0])
     choice = choose_launcher(options.launcher, allocation, is_local, env, needs_srun)
-    if needs_srun or (choice.launcher and choice.launcher.kind == "mpich" and scheduler.launcher == "srun"):
-        # Slurm numbers a job's parts, and hydra's proxies, in its own order.
-        layout = layout.in_order_of(allocation.job_hosts or allocation.hosts)
-    interface, address = _choose_interface(options, layout, machine, is_local, wanted)
-    env.update(choice.env, EZPZ_NB_WORLD_SIZE=str(layout.world_size), EZPZ_NB_ADDRESS=address)
+    is_hydra = choice.launcher is not None and choice.launcher.kind == "mpich"
+    if needs_srun or (is_hydra and scheduler.launcher == "srun"):
+        # Slurm numbers a job's components, and hydra's proxies, in the job's order of hosts.
+        distribution = distribution.in_order_of(allocation.job_hosts or allocation.hosts)
+    interface, address = _choose_interface(options, distribution, machine, is_local, variables)
+    env.update(choice.env, EZPZ_NB_WORLD_SIZE=str(distribution.world_size), EZPZ_NB_ADDRESS=address)
     env["EZPZ_NB_MPI"] = "1" if choice.launcher else "0"
     if any(allocation.devices):
-        env["EZPZ_NB_JOB_GPUS"] = "1"  # so that a rank which finds none says so
-    if layout.device:
-        env["TORCH_DEVICE"] = layout.device
+        env["EZPZ_NB_JOB_GPUS"] = "1"  # so that a rank warns if torch finds no GPU
+    if distribution.device:
+        env["TORCH_DEVICE"] = distribution.device
     if not is_local and env.get("GLOO_SOCKET_IFNAME") in ("lo", "lo0"):
         del env["GLOO_SOCKET_IFNAME"]
     if options.interface:
-        env["EZPZ_NB_INTERFACE"] = env["GLOO_SOCKET_IFNAME"] = options.interface
+        env["EZPZ_NB_INTERFACE"] = options.interface
+        env["GLOO_SOCKET_IFNAME"] = options.interface
 
     if options.wrapper and is_local and not shutil.which(options.wrapper[0], path=env.get("PATH")):
         raise UsageError(f"There is no program {options.wrapper[0]}: check --wrapper, or load its module.")
@@ -166,40 +179,40 @@ def plan_launch(
     if choice.launcher is None:
         if options.launcher_args:
             raise UsageError("These ranks start without a launcher: drop --launcher-args, or install MPI.")
-        commands = _plain_commands(command, env, layout.world_size, Path(run_dir).absolute())
+        commands = _commands_without_mpi(command, env, distribution.world_size, Path(run_dir).absolute())
     else:
-        request = Request(
-            choice.launcher,
-            allocation,
-            layout,
-            env,
-            options.launcher_args,
-            str(Path(run_dir).absolute() / "hostfile"),
-            is_local,
-            keep_survivors,
-            interface,
-            address,
-            choice.pmi,
-            machine.cpu_bind.get(str(max(layout.ranks))) if machine else None,
-            any(name in wanted for name in scheduler.gpu_variables),
-            parts,
+        request = LauncherRequest(
+            launcher=choice.launcher,
+            allocation=allocation,
+            distribution=distribution,
+            environ=env,
+            user_flags=options.launcher_args,
+            hostfile=str(Path(run_dir).absolute() / "hostfile"),
+            is_local=is_local,
+            keep_survivors=keep_survivors,
+            interface=interface,
+            address=address,
+            pmi=choice.pmi,
+            cpu_bind=machine.cpu_bind.get(str(max(distribution.ranks_per_host))) if machine else None,
+            scheduler_chose_gpus=any(name in variables for name in scheduler.gpu_variables),
+            components=components,
         )
-        recipe = recipe_for(request)
-        env = {name: value for name, value in env.items() if name not in recipe.unset}
-        argv = (str(choice.launcher.path), *recipe.flags, *options.launcher_args, *_as_one_program(command))
-        commands = (Command(argv, {**env, **recipe.env, **dict(options.env)}),)
-        files = tuple((Path(path), text) for path, text in recipe.files.items())
+        settings = settings_for(request)
+        env = {name: value for name, value in env.items() if name not in settings.unset}
+        argv = (str(choice.launcher.path), *settings.flags, *options.launcher_args, *_as_one_program(command))
+        commands = (Command(argv, {**env, **settings.env, **dict(options.env)}),)
+        files = tuple((Path(path), text) for path, text in settings.files.items())
     return LaunchPlan(
         allocation=allocation,
-        hosts=layout.hosts,
-        ranks_per_host=layout.ranks,
+        hosts=distribution.hosts,
+        ranks_per_host=distribution.ranks_per_host,
         is_local=is_local,
         interface=interface,
         address=address,
         launcher=choice.launcher,
         library=choice.library,
         machine=machine,
-        notes=(*layout.notes, *choice.notes),
+        notes=(*distribution.notes, *choice.notes),
         commands=commands,
         files=files,
         inherited=inherited,
@@ -209,7 +222,7 @@ def plan_launch(
 
 def _choose_interface(
     options: LaunchOptions,
-    layout: Layout,
+    distribution: RankDistribution,
     machine: Machine | None,
     is_local: bool,
     environ: Mapping[str, str],
@@ -221,16 +234,16 @@ def _choose_interface(
     name = options.interface or environ.get("EZPZ_NB_INTERFACE")
     if not name and machine and machine.interface in network.interfaces():
         name = machine.interface
-    interface, address = network.reachable_address(name, layout.hosts, environ={})
+    interface, address = network.reachable_address(name, distribution.hosts, environ={})
     if name and network.is_loopback(address):
         raise UsageError(f"Other hosts cannot reach {interface} ({address}): choose another --interface.")
     return interface, address
 
 
-def _plain_commands(
+def _commands_without_mpi(
     command: Sequence[str], env: Mapping[str, str], size: int, run_dir: Path
 ) -> tuple[Command, ...]:
-    # Another process may take the port first, so ranks that call setup_torch meet through the file.
+    # Another process may take the port first, so setup_torch uses the rendezvous file instead.
     shared = {"MASTER_ADDR": network.LOOPBACK, "MASTER_PORT": str(network.free_port()), **env}
     shared.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     shared["EZPZ_NB_RENDEZVOUS"] = str(run_dir / "rendezvous.json")
@@ -241,7 +254,7 @@ def _plain_commands(
 
 
 def _as_one_program(command: Sequence[str]) -> Sequence[str]:
-    """Launchers take a lone colon to start a second program, and some drop an empty argument."""
+    """Wrap the command in a shell if needed. Launchers split at a lone colon, and some drop empty words."""
     if ":" in command or "" in command:
         return ["/bin/sh", "-c", f"exec {shlex.join(command)}"]
     return command

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
-from ezpz_nb.job.schedulers.base import Scheduler
+from ezpz_nb.job.schedulers.base import BatchScheduler
 from ezpz_nb.job.schedulers.cobalt import Cobalt
 from ezpz_nb.job.schedulers.lsf import Lsf
 from ezpz_nb.job.schedulers.pbs import Pbs
@@ -18,12 +18,16 @@ from ezpz_nb.system.programs import which
 SCHEDULERS = (Slurm(), Pbs(), Cobalt(), Lsf())  # the first that finds a job wins
 
 
-def scheduler_of(allocation: Allocation) -> Scheduler:
-    return next((each for each in SCHEDULERS if each.name == allocation.scheduler), Scheduler())
+def scheduler_named(name: str | None) -> BatchScheduler | None:
+    return next((scheduler for scheduler in SCHEDULERS if scheduler.name == name), None)
 
 
-def batch_scheduler(environ: Mapping[str, str]) -> Scheduler:
-    """Return the one that takes jobs here. Slurm comes first, because it also brings a qsub and a bsub."""
+def scheduler_of(allocation: Allocation) -> BatchScheduler:
+    return scheduler_named(allocation.scheduler) or BatchScheduler()
+
+
+def batch_scheduler(environ: Mapping[str, str]) -> BatchScheduler:
+    """Return the scheduler to submit to. Slurm is tried first, because it may also install qsub and bsub."""
     for scheduler in SCHEDULERS:
         if scheduler.batch_command and which(scheduler.batch_command[0], environ):
             return scheduler
@@ -34,11 +38,14 @@ def batch_scheduler(environ: Mapping[str, str]) -> Scheduler:
 
 
 def find_job(environ: Mapping[str, str]) -> Allocation | None:
-    return next(filter(None, (scheduler.find_job(environ) for scheduler in SCHEDULERS)), None)
+    for scheduler in SCHEDULERS:
+        if job := scheduler.find_job(environ):
+            return job
+    return None
 
 
 def job_hosts(environ: Mapping[str, str]) -> Iterator[str]:
-    """Looks for the job only once a host is asked for."""
+    """Yield the current job's hosts. This is a generator, so that the job is looked up only when needed."""
     with suppress(UsageError):  # a nodefile exists on the job's first host only
         if job := find_job(environ):
             yield from job.hosts
@@ -49,11 +56,12 @@ def job_status(allocation: Allocation, environ: Mapping[str, str]) -> JobStatus:
 
 
 def require_running(allocation: Allocation, environ: Mapping[str, str]) -> None:
-    """A launcher would wait for minutes on a job that does not run."""
+    """Raise UsageError if the job is not running. A launcher would wait for minutes before it failed."""
     scheduler = scheduler_of(allocation)
     if scheduler.nodefile_proves_running and allocation.source == scheduler.nodefile_variable:
         return
-    if (status := job_status(allocation, environ)).running is False:
+    status = job_status(allocation, environ)
+    if status.running is False:
         remedy = "wait until it runs" if status.waiting else "get a new job, and start from inside it"
         raise UsageError(f"{allocation} {status}: {remedy}.")
 

@@ -1,19 +1,19 @@
-"""Cobalt: its variables say all that is known."""
+"""Cobalt. Everything is read from its environment variables, and jobs cannot be submitted to it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from ezpz_nb.job.hosts.allocation import JobStatus
-from ezpz_nb.job.schedulers.base import Scheduler
+from ezpz_nb.job.schedulers.base import BatchScheduler
 
 
-class Cobalt(Scheduler):
+class Cobalt(BatchScheduler):
     name = "cobalt"
-    submit_command = "qsub"
+    interactive_command = "qsub"
     job_id_variable = "COBALT_JOBID"
     nodefile_variable = "COBALT_NODEFILE"
-    prefixes = ("COBALT_",)
+    variable_prefixes = ("COBALT_",)
 
     def status(self, job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
         end = environ.get("COBALT_ENDTIME", "")

@@ -1,4 +1,4 @@
-"""PBS: the nodefile first, and `qstat` only where that is not enough."""
+"""PBS. A job's hosts come from its nodefile, or from `qstat` where there is none."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostfile import parse_hosts
 from ezpz_nb.job.hosts.hostlist import same_host
-from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, Order, Scheduler
+from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, BatchScheduler, JobSpec
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ask, parse_duration
@@ -29,7 +29,7 @@ _SET_FOR_THE_JOB = re.compile(
 
 
 @dataclass(frozen=True)
-class Job:
+class QstatJob:
     """One record of `qstat -f`."""
 
     id: str
@@ -41,13 +41,13 @@ class Job:
     estimated_start: str | None = None
 
 
-class Pbs(Scheduler):
+class Pbs(BatchScheduler):
     name = "pbs"
-    submit_command = "qsub"
+    interactive_command = "qsub"
     job_id_variable = "PBS_JOBID"
     nodefile_variable = "PBS_NODEFILE"
-    prefixes = ("PBS_",)
-    nodefile_proves_running = True  # it goes with the job, and qstat may ask another server than the job's
+    variable_prefixes = ("PBS_",)
+    nodefile_proves_running = True  # and it is more reliable than qstat, which may ask another server
     batch_command = ("qsub",)
     cancel_command = "qdel"
     directive = "#PBS"
@@ -71,68 +71,83 @@ class Pbs(Scheduler):
             return JobStatus()
         return _status(_matching(jobs, str(job_id)))
 
-    def job_flags(self, order: Order) -> tuple[list[list[str]], list[list[str]]]:
-        request, tasks = order.request, order.tasks_per_node
-        chunk = f":ngpus={request.gpus_per_node}" * bool(request.gpus_per_node)
-        chunk += f":ncpus={tasks}:mpiprocs={tasks}" * bool(tasks)
+    def resource_flags(self, spec: JobSpec) -> list[list[str]]:
+        request = spec.request
+        select = str(request.nodes)
+        if request.gpus_per_node:
+            select += f":ngpus={request.gpus_per_node}"
+        if spec.tasks_per_node:
+            select += f":ncpus={spec.tasks_per_node}:mpiprocs={spec.tasks_per_node}"
         resources = {
-            "select": f"{request.nodes}{chunk}",
+            "select": select,
             "place": "scatter" if request.gpus_per_node else "scatter:excl",
-            "walltime": request.clock,
+            "walltime": request.walltime,
         }
-        asked = [
-            ["-l", f"{name}={value}"]
-            for name, value in resources.items()
-            if not order.mentions(f"(-l)?{name}=")
-        ]
-        asked += [[flag, value] for flag, value in (("-A", request.account), ("-q", request.queue)) if value]
-        fixed = [
-            ["-N", order.name],
-            ["-o", order.output],
-            ["-j", "oe"],
-            ["-S", "/bin/bash"],
-            ["-r", "n"],
-        ]
-        return asked, fixed + [["-W", f"depend=afterany:{order.after}"]] * bool(order.after)
+        flags = []
+        for name, value in resources.items():
+            if not spec.has_flag(f"(-l)?{name}="):
+                flags.append(["-l", f"{name}={value}"])
+        if request.account:
+            flags.append(["-A", request.account])
+        if request.queue:
+            flags.append(["-q", request.queue])
+        return flags
+
+    def required_flags(self, spec: JobSpec) -> list[list[str]]:
+        flags = [["-N", spec.name], ["-o", spec.output], ["-j", "oe"], ["-S", "/bin/bash"], ["-r", "n"]]
+        if spec.after_job_id:
+            flags.append(["-W", f"depend=afterany:{spec.after_job_id}"])
+        return flags
 
     def submit_environment(self, environ: Mapping[str, str], request: JobRequest) -> dict[str, str]:
         return {name: value for name, value in environ.items() if not _SET_FOR_THE_JOB.fullmatch(name)}
 
     def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
-        return next(reversed(re.findall(r"(?m)^([0-9]+(?:\.\S+)?)\s*$", output)), None), {}
+        ids = re.findall(r"(?m)^([0-9]+(?:\.\S+)?)\s*$", output)
+        job_id = ids[-1] if ids else None
+        return job_id, {}
 
     def look_up(self, name: str, environ: Mapping[str, str]) -> JobStatus:
         selected = ask(["qselect", "-u", getpass.getuser(), "-N", name], environ, QUEUE_SECONDS)
         if not selected or not selected.ok:
             return JobStatus()
-        jobs = _qstat(ids, environ) if (ids := selected.out.split()) else []
+        ids = selected.out.split()
+        jobs = _qstat(ids, environ) if ids else []
+        if jobs is None:
+            return JobStatus()
         if not jobs:
-            return JobStatus(None if jobs is None else False)
+            return JobStatus(running=False)
         job = jobs[0]
         status = replace(_status(job), job_id=job.id, state=job.state)
-        return (
-            replace(status, reason=job.comment, start_time=job.estimated_start) if status.waiting else status
-        )
+        if not status.waiting:
+            return status
+        return replace(status, reason=job.comment, start_time=job.estimated_start)
 
 
-def _status(job: Job | None) -> JobStatus:
-    if job is None or job.state != "R":
-        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state) if job else None)
-    return JobStatus(True, None if job.seconds_left is None else time.time() + job.seconds_left)
+def _status(job: QstatJob | None) -> JobStatus:
+    if job is None:
+        return JobStatus(running=False)
+    if job.state != "R":
+        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state))
+    end_time = None if job.seconds_left is None else time.time() + job.seconds_left
+    return JobStatus(running=True, end_time=end_time)
 
 
-def running_jobs(environ: Mapping[str, str]) -> list[Job]:
+def running_jobs(environ: Mapping[str, str]) -> list[QstatJob]:
     """Return this user's running jobs."""
     user = getpass.getuser()
     selected = ask(["qselect", "-u", user, "-s", "R"], environ)  # `qstat -u` mixes plain text into JSON
-    ids = selected.out.split() if selected and selected.ok else None
-    jobs = [] if ids == [] else _qstat(ids or [], environ)
+    if selected and selected.ok:
+        ids = selected.out.split()
+        jobs = _qstat(ids, environ) if ids else []
+    else:
+        jobs = _qstat([], environ)  # lists every user's jobs
     if jobs is None:
         raise UsageError("qstat is missing, slow or unreadable here: set PBS_NODEFILE, or give a hostfile.")
     return [job for job in jobs if job.state == "R" and job.owner == user]
 
 
-def job_on_this_host(environ: Mapping[str, str]) -> Job:
+def job_on_this_host(environ: Mapping[str, str]) -> QstatJob:
     here = socket.gethostname()
     jobs = [job for job in running_jobs(environ) if any(same_host(here, host) for host in job.hosts)]
     if len(jobs) == 1:
@@ -148,11 +163,12 @@ def job_number(job_id: str) -> int:
     return int(digits)
 
 
-def _matching(jobs: Sequence[Job], job_id: str) -> Job | None:
+def _matching(jobs: Sequence[QstatJob], job_id: str) -> QstatJob | None:
     return next((job for job in jobs if job.id.partition(".")[0] == job_id.partition(".")[0]), None)
 
 
-def _qstat(ids: Sequence[str], environ: Mapping[str, str]) -> list[Job] | None:
+def _qstat(ids: Sequence[str], environ: Mapping[str, str]) -> list[QstatJob] | None:
+    """Return these jobs, or all jobs if `ids` is empty. Return None if qstat gives no usable answer."""
     # Some versions have no JSON, and others break it on a quote or backslash in the job's environment.
     for flags, parse in ((["-F", "json"], _parse_json), ([], _parse_text)):
         answer = ask(["qstat", "-f", *flags, *ids], environ)
@@ -183,7 +199,8 @@ def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse_text(text: str) -> dict[str, dict[str, Any]] | None:
-    _, *blocks = re.split(r"^Job Id:\s*", re.sub(r"\r?\n\t", "", text), flags=re.MULTILINE)
+    unwrapped = re.sub(r"\r?\n\t", "", text)  # qstat continues a long value on a line that starts with a tab
+    _, *blocks = re.split(r"^Job Id:\s*", unwrapped, flags=re.MULTILINE)
     records = {
         block.split()[0]: dict(re.findall(r"^ +(\S+) = (.*?)\r?$", block, re.MULTILINE))
         for block in blocks
@@ -192,11 +209,11 @@ def _parse_text(text: str) -> dict[str, dict[str, Any]] | None:
     return records if records or not text.strip() else None
 
 
-def _job(job_id: str, record: Mapping[str, Any]) -> Job:
+def _job(job_id: str, record: Mapping[str, Any]) -> QstatJob:
     chunks = [re.split("[/:]", chunk)[0] for chunk in str(record.get("exec_host", "")).split("+") if chunk]
     limit = parse_duration(record.get("Resource_List.walltime"))
     used = parse_duration(record.get("resources_used.walltime")) or 0
-    return Job(
+    return QstatJob(
         id=job_id,
         state=str(record.get("job_state", "")),
         owner=str(record.get("Job_Owner", "")).partition("@")[0],

@@ -1,4 +1,4 @@
-"""What a user may ask of a scheduler, in the notebook and in the shell alike."""
+"""The job to request from a scheduler. `%ezpz_cluster start` and `ezpz-nb submit` share these options."""
 
 from __future__ import annotations
 
@@ -50,9 +50,19 @@ class JobRequest:
             return None
         if time is None:
             raise UsageError("A job needs a time limit: add --time, as in --nodes 2 --time 1h.")
-        texts = [scheduler_args] if isinstance(scheduler_args, str) else scheduler_args or ()
-        words = tuple(word for text in texts for word in split_flags(text, "--scheduler-args"))
-        return cls(1 if nodes is None else nodes, parse_limit(time), account, queue, gpus_per_node, words)
+        if isinstance(scheduler_args, str):
+            scheduler_args = [scheduler_args]
+        words = []
+        for text in scheduler_args or ():
+            words += split_flags(text, "--scheduler-args")
+        return cls(
+            nodes=1 if nodes is None else nodes,
+            seconds=parse_limit(time),
+            account=account,
+            queue=queue,
+            gpus_per_node=gpus_per_node,
+            scheduler_args=tuple(words),
+        )
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> JobRequest | None:
@@ -64,14 +74,16 @@ class JobRequest:
         return {**flags, "time": f"{self.seconds}s", "scheduler_args": shlex.join(self.scheduler_args)}
 
     @property
-    def clock(self) -> str:
+    def walltime(self) -> str:
         return f"{self.seconds // 3600}:{self.seconds // 60 % 60:02}:{self.seconds % 60:02}"
 
     def is_as_large(self, other: JobRequest) -> bool:
+        """Whether the two requests are the same, apart from their time limits and accounts."""
         return replace(self, seconds=other.seconds, account=other.account) == other
 
     def __str__(self) -> str:
-        return f"{self.nodes} node{'s' * (self.nodes > 1)} for {self.clock}"
+        nodes = "1 node" if self.nodes == 1 else f"{self.nodes} nodes"
+        return f"{nodes} for {self.walltime}"
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,11 +117,17 @@ def parse_limit(limit: str | float) -> int:
     return math.ceil(round(seconds, 6)) or 1
 
 
-def split_flags(text: str, what: str) -> list[str]:
+def split_words(text: str, what: str) -> list[str]:
+    """Split text as a shell would. `what` names the text in an error message."""
     try:
-        words = shlex.split(text)
+        return shlex.split(text)
     except ValueError as error:
         raise UsageError(f"Cannot read {what} {text!r} ({error}): check its quotes.") from None
+
+
+def split_flags(text: str, what: str) -> list[str]:
+    """Split text into words that can go into a job script's directives."""
+    words = split_words(text, what)
     if not all(word.isprintable() for word in words):
         raise UsageError(f"{what} {text!r} holds a line break or a control character: remove it.")
     return words

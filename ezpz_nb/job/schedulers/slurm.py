@@ -1,4 +1,4 @@
-"""Slurm: the job's nodes, what it holds on each, its state, and how to ask for one."""
+"""Slurm. Reads a job's nodes, resources and state, and writes the directives that request a job."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ from dataclasses import replace
 
 from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostlist import expand_counts, expand_hostlist
-from ezpz_nb.job.schedulers.base import PLAIN_WORD, QUEUE_SECONDS, Order, Scheduler
+from ezpz_nb.job.schedulers.base import PLAIN_WORD, QUEUE_SECONDS, BatchScheduler, JobSpec
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import Answer, ask, parse_duration
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps keep the job's own task counts
+# Step ids from here up are the batch, extern and interactive steps. They see the job's own task counts.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _JOB_NAMES = ("SLURM_JOBID", "SLURM_NODELIST", "SLURM_NETWORK", "SLURM_WORKING_CLUSTER", "SLURM_HET_SIZE")
 _FILTERS = ("SQUEUE_", "SCANCEL_")  # a user's SQUEUE_PARTITION, say, would hide the job
-# sbatch prefers these variables, after SBATCH_, to a script's head.
+# With the prefix SBATCH_, these environment variables would override the script's directives.
 _SET_BY_US = ("TIMELIMIT", "JOB_NAME", "OUTPUT", "ERROR", "EXPORT", "REQUEUE", "WAIT", "ARRAY_INX")
 # Unless a site enforces its limits at submission, such a job is accepted and waits for ever.
 _BEYOND_LIMITS = r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|\w+PerJob"
+# The flags with which a user says how much of each node the job needs.
+_RESOURCE_FLAGS = r"--(gres|gpus|cpus|exclusive|oversubscribe)|-[Gcs]"
 _LIVE_STATES = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING")
 _WAITING_STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"), "pending"),
@@ -36,13 +39,13 @@ _CAUSES = {
 }
 
 
-class Slurm(Scheduler):
+class Slurm(BatchScheduler):
     name = "slurm"
-    submit_command = "salloc"
+    interactive_command = "salloc"
     launcher = "srun"
     job_id_variable = "SLURM_JOB_ID"
-    markers = ("SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    prefixes = ("SLURM_JOB_", "SLURM_CONF", "SLURM_SUBMIT_", "SLURM_ARRAY_", "SLURM_CLUSTER")
+    other_job_variables = ("SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    variable_prefixes = ("SLURM_JOB_", "SLURM_CONF", "SLURM_SUBMIT_", "SLURM_ARRAY_", "SLURM_CLUSTER")
     gpu_variables = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
     batch_command = ("sbatch", "--parsable")
     cancel_command = "scancel"
@@ -50,19 +53,23 @@ class Slurm(Scheduler):
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
-        if len(self.parts(environ)) > 1:
+        if len(self.components(environ)) > 1:
             return self._find_heterogeneous(environ)
         nodelist = environ.get("SLURM_JOB_NODELIST") or environ.get("SLURM_NODELIST")
         source = "SLURM_JOB_NODELIST"
         if job_id and not nodelist:  # an ssh session adopted into a job has the id alone
             answer = _squeue(job_id, environ, "--format=%N")
             if not (answer and answer.ok and answer.out.strip()):
-                if (state := self.status(job_id, environ)).waiting:
-                    raise UsageError(f"Slurm job {job_id} {state}, and has no nodes yet: wait until it runs.")
+                status = self.status(job_id, environ)
+                if status.waiting:
+                    raise UsageError(
+                        f"Slurm job {job_id} {status}, and has no nodes yet: wait until it runs."
+                    )
                 raise UsageError(
                     f"SLURM_JOB_ID is {job_id}, but squeue lists no nodes for it: unset it, or give --hosts."
                 )
-            nodelist, source = answer.out, "squeue"
+            nodelist = answer.out
+            source = "squeue"
         hosts = tuple(dict.fromkeys(expand_hostlist(nodelist or "")))
         if not hosts:
             return None
@@ -72,7 +79,7 @@ class Slurm(Scheduler):
             return counts if len(counts) == len(hosts) else ()
 
         # Without a request for tasks, Slurm fills SLURM_TASKS_PER_NODE with the numbers of CPUs.
-        asked = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
+        requests_tasks = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
         step = environ.get("SLURM_STEP_ID", "")
         in_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
         return Allocation(
@@ -80,37 +87,42 @@ class Slurm(Scheduler):
             self.name,
             job_id,
             source,
-            slots=per_host("SLURM_TASKS_PER_NODE") if asked and not in_step else (),
+            slots=per_host("SLURM_TASKS_PER_NODE") if requests_tasks and not in_step else (),
             cpus=per_host("SLURM_JOB_CPUS_PER_NODE"),
             in_step=in_step,
         )
 
     def _find_heterogeneous(self, environ: Mapping[str, str]) -> Allocation:
-        """Each part has a job's variables, with a suffix. A host in several parts counts in its first."""
-        found = []
-        for index in range(len(self.parts(environ))):
+        """Join the components of a heterogeneous job. Each has a job's usual variables, with a suffix."""
+        components = []
+        for index in range(len(self.components(environ))):
             suffix = f"_HET_GROUP_{index}"
             own = {name.removesuffix(suffix): environ[name] for name in environ if name.endswith(suffix)}
-            found.append(self.find_job({"SLURM_STEP_ID": environ.get("SLURM_STEP_ID", ""), **own}))
-        each = [part for part in found if part]
-        hosts = tuple(dict.fromkeys(host for part in each for host in part.hosts))
+            if component := self.find_job({"SLURM_STEP_ID": environ.get("SLURM_STEP_ID", ""), **own}):
+                components.append(component)
+        hosts = tuple(dict.fromkeys(host for component in components for host in component.hosts))
 
-        def joined(counts: list[tuple[int, ...]]) -> tuple[int, ...]:
-            pairs = [pair for part, own in zip(each, counts) for pair in zip(part.hosts, own)]
-            by_host = dict(reversed(pairs))
-            return tuple(by_host[host] for host in hosts) if all(counts) else ()
+        def join(counts_by_component: list[tuple[int, ...]]) -> tuple[int, ...]:
+            if not all(counts_by_component):
+                return ()
+            by_host: dict[str, int] = {}
+            for component, counts in zip(components, counts_by_component):
+                for host, count in zip(component.hosts, counts):
+                    by_host.setdefault(host, count)  # a host in several components counts in its first
+            return tuple(by_host[host] for host in hosts)
 
         return replace(
-            each[0],
+            components[0],
             hosts=hosts,
-            job_id=each[0].job_id or environ.get("SLURM_JOB_ID"),
+            job_id=components[0].job_id or environ.get("SLURM_JOB_ID"),
             source="SLURM_JOB_NODELIST_HET_GROUP_*",
-            slots=joined([part.slots for part in each]),
-            cpus=joined([part.cpus for part in each]),
+            slots=join([component.slots for component in components]),
+            cpus=join([component.cpus for component in components]),
         )
 
     def job_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        names = {*super().job_variables(environ), *_JOB_NAMES} - {"SLURM_JOB_NUM_NODES"}  # srun's --nodes
+        names = {*super().job_variables(environ), *_JOB_NAMES}
+        names.discard("SLURM_JOB_NUM_NODES")  # srun would read it as --nodes
         return {name: environ[name] for name in sorted(names) if name in environ}
 
     def status(self, job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
@@ -118,66 +130,75 @@ class Slurm(Scheduler):
         if answer and "Invalid job id" in answer.err:
             return JobStatus(running=False)
         if answer and answer.ok:
-            return _status(*answer.out.strip().partition("\n")[0].split(" ", 2))
+            first_line = answer.out.strip().partition("\n")[0]
+            return _status(*first_line.split(" ", 2))
         end = environ.get("SLURM_JOB_END_TIME", "")
         return JobStatus(end_time=float(end) if end.isdecimal() and int(end) else None)
 
     def count_gpus(self, job: Allocation, environ: Mapping[str, str]) -> tuple[int, ...]:
-        """The controller is asked first, since a step may see fewer."""
+        """Ask scontrol before reading the variables, which inside a step may show only some of the GPUs."""
         counts = _parse_gpus(_details(job, environ))
         if counts:
             return tuple(counts.get(host, 0) for host in job.hosts) if any(counts.values()) else ()
         for name in ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"):
-            if count := sum(map(int, re.findall(r"(?:^|[:,])([0-9]+)(?=,|$)", environ.get(name, "")))):
+            # The value looks like `4`, `a100:4` or `a100:2,h100:1`.
+            numbers = re.findall(r"(?:^|[:,])([0-9]+)(?=,|$)", environ.get(name, ""))
+            if count := sum(map(int, numbers)):
                 return (count,) * len(job.hosts)
         return ()
 
     def tasks_per_node(self, job: Allocation, environ: Mapping[str, str]) -> tuple[int, ...]:
         details = _details(job, environ)
-        asked = {
-            host: int(count)
-            for nodes, count in re.findall(r"(?s)\sNodeList=(\S+).*?NtasksPerN:B:S:C=([0-9]+)", details)
-            for host in expand_hostlist(nodes)
-        }
-        variable = "" if details else environ.get("SLURM_NTASKS_PER_NODE", "")
-        counts = tuple(asked.get(host, int(variable) if variable.isdecimal() else 0) for host in job.hosts)
+        if details:
+            by_host = {}
+            for nodes, count in re.findall(r"(?s)\sNodeList=(\S+).*?NtasksPerN:B:S:C=([0-9]+)", details):
+                by_host.update(dict.fromkeys(expand_hostlist(nodes), int(count)))
+            counts = tuple(by_host.get(host, 0) for host in job.hosts)
+        else:
+            variable = environ.get("SLURM_NTASKS_PER_NODE", "")
+            counts = (int(variable),) * len(job.hosts) if variable.isdecimal() else ()
         return counts if all(counts) else ()
 
-    def parts(self, environ: Mapping[str, str]) -> tuple[tuple[str, ...], ...]:
+    def components(self, environ: Mapping[str, str]) -> tuple[tuple[str, ...], ...]:
         found: list[tuple[str, ...]] = []
         while nodelist := environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{len(found)}"):
             found.append(tuple(expand_hostlist(nodelist)))
         return tuple(found)
 
-    def job_flags(self, order: Order) -> tuple[list[list[str]], list[list[str]]]:
-        request = order.request
-        # Left to itself, Slurm may give one core of each node, and none of its GPUs.
-        is_part = request.gpus_per_node or order.mentions(
-            r"--(gres|gpus|cpus|exclusive|oversubscribe)|-[Gcs]"
-        )
-        asked = {
+    def resource_flags(self, spec: JobSpec) -> list[list[str]]:
+        request = spec.request
+        options = {
             "nodes": request.nodes,
-            "time": request.clock,
+            "time": request.walltime,
             "account": request.account,
             "partition": request.queue,
             "gpus-per-node": request.gpus_per_node,
-            "ntasks-per-node": None if order.mentions("--ntasks|-n") else order.tasks_per_node,
+            "ntasks-per-node": None if spec.has_flag("--ntasks|-n") else spec.tasks_per_node,
         }
-        fixed = {
-            "dependency": order.after and f"afterany:{order.after}",
-            "job-name": order.name,
-            "output": order.output.replace("%", "%%"),
-            "export": "ALL",
-        }
-        first, last = (
-            [[f"--{name}={value}"] for name, value in each.items() if value] for each in (asked, fixed)
-        )
-        return first + [["--exclusive"]] * (not is_part), [*last, ["--no-requeue"]]
+        flags = [[f"--{name}={value}"] for name, value in options.items() if value]
+        if not request.gpus_per_node and not spec.has_flag(_RESOURCE_FLAGS):
+            # By default, Slurm may give the job one core of each node, and none of its GPUs.
+            flags.append(["--exclusive"])
+        return flags
+
+    def required_flags(self, spec: JobSpec) -> list[list[str]]:
+        flags = []
+        if spec.after_job_id:
+            flags.append([f"--dependency=afterany:{spec.after_job_id}"])
+        output = spec.output.replace("%", "%%")  # sbatch expands patterns such as %j
+        return [
+            *flags,
+            [f"--job-name={spec.name}"],
+            [f"--output={output}"],
+            ["--export=ALL"],
+            ["--no-requeue"],
+        ]
 
     def quote(self, word: str) -> str:
         if PLAIN_WORD.fullmatch(word) or not word.isprintable():
             return super().quote(word)
-        return '"{}"'.format(re.sub(r'["\\]', r"\\\g<0>", word))
+        escaped = word.replace("\\", "\\\\").replace('"', '\\"')
+        return f'"{escaped}"'
 
     def submit_environment(self, environ: Mapping[str, str], request: JobRequest) -> dict[str, str]:
         given = {
@@ -185,24 +206,29 @@ class Slurm(Scheduler):
             "PARTITION": request.queue,
             "GPUS_PER_NODE": request.gpus_per_node,
         }
-        ours = [*_SET_BY_US, *filter(given.get, given)]
-        overriding = {f"SBATCH_{name}" for name in ours}
+        overriding = {f"SBATCH_{name}" for name in _SET_BY_US}
+        overriding.update(f"SBATCH_{name}" for name, value in given.items() if value)
         return {name: value for name, value in environ.items() if name not in overriding}
 
-    def unfiltered(self, environ: Mapping[str, str]) -> dict[str, str]:
+    def without_filters(self, environ: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in environ.items() if not name.startswith(_FILTERS)}
 
     def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
         found = re.findall(r"(?m)^([0-9]+)(?:;(\S+))?\s*$", output)  # a site's wrapper may say more
-        job_id, cluster = found[-1] if found else (None, "")
-        return job_id, {"SLURM_CLUSTERS": cluster} if cluster else {}
+        if not found:
+            return None, {}
+        job_id, cluster = found[-1]
+        variables = {"SLURM_CLUSTERS": cluster} if cluster else {}
+        return job_id, variables
 
     def look_up(self, name: str, environ: Mapping[str, str]) -> JobStatus:
         chosen = [f"--name={name}", f"--user={os.getuid()}", "--all", "--states=all"]
         command = ["squeue", "--noheader", *chosen, "--format=%i|%T|%L|%S|%r"]
-        if not (answer := ask(command, self.unfiltered(environ), QUEUE_SECONDS)) or not answer.ok:
+        answer = ask(command, self.without_filters(environ), QUEUE_SECONDS)
+        if not (answer and answer.ok):
             return JobStatus()
-        if not (row := re.search(r"(?m)^(\S+?)\|(.*?)\|(.*?)\|(.*?)\|(.*)$", answer.out)):
+        row = re.search(r"(?m)^(\S+?)\|(.*?)\|(.*?)\|(.*?)\|(.*)$", answer.out)
+        if not row:
             return JobStatus(running=False)
         job_id, state, left, start, reason = row.groups()
         status = replace(_status(state, left, reason), job_id=job_id, state=state)
@@ -220,12 +246,17 @@ class Slurm(Scheduler):
 def _status(state: str, left: str = "", reason: str = "") -> JobStatus:
     seconds = parse_duration(left) if state in _LIVE_STATES else None
     end_time = None if seconds is None else time.time() + seconds
-    cause = _CAUSES.get("TIMEOUT" if (state, reason) == ("COMPLETING", "TimeLimit") else state)
-    return JobStatus(state in _LIVE_STATES, end_time, _WAITING_STATES.get(state), cause)
+    timed_out = state == "COMPLETING" and reason == "TimeLimit"
+    return JobStatus(
+        running=state in _LIVE_STATES,
+        end_time=end_time,
+        waiting=_WAITING_STATES.get(state),
+        cause=_CAUSES.get("TIMEOUT" if timed_out else state),
+    )
 
 
 def _squeue(job_id: str, environ: Mapping[str, str], *flags: str) -> Answer | None:
-    return ask(["squeue", "--noheader", f"--jobs={job_id}", *flags], Slurm().unfiltered(environ))
+    return ask(["squeue", "--noheader", f"--jobs={job_id}", *flags], Slurm().without_filters(environ))
 
 
 def _details(job: Allocation, environ: Mapping[str, str]) -> str:
@@ -234,6 +265,7 @@ def _details(job: Allocation, environ: Mapping[str, str]) -> str:
 
 
 def _parse_gpus(details: str) -> dict[str, int]:
+    """Return each host's GPU count, from GRES entries such as `gpu:a100:4(IDX:0-3)` or `gpu(CNT:4)`."""
     counts = {}
     for nodes, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.*?GRES=(\S*)", details, re.MULTILINE):
         entries = re.sub(r"\(CNT:([0-9]+)\)", r":\1", gres)

@@ -1,7 +1,8 @@
-"""How many ranks go on each host."""
+"""Decides how many ranks go on each host."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,28 +20,36 @@ CPU_RANKS_PER_HOST = 2
 
 
 @dataclass(frozen=True)
-class Layout:
+class RankDistribution:
     hosts: tuple[str, ...]
-    ranks: tuple[int, ...]  # on each host; consecutive ranks share a host
+    ranks_per_host: tuple[int, ...]  # consecutive ranks share a host
     device: str | None = None
     notes: tuple[str, ...] = ()
 
     @property
     def world_size(self) -> int:
-        return sum(self.ranks)
+        return sum(self.ranks_per_host)
 
     @property
     def is_even(self) -> bool:
-        return len(set(self.ranks)) == 1
+        return len(set(self.ranks_per_host)) == 1
 
     @property
     def rank_hosts(self) -> tuple[str, ...]:
-        return tuple(host for host, count in zip(self.hosts, self.ranks) for _ in range(count))
+        """The host of each rank."""
+        hosts: list[str] = []
+        for host, count in zip(self.hosts, self.ranks_per_host):
+            hosts += [host] * count
+        return tuple(hosts)
 
-    def in_order_of(self, hosts: Sequence[str]) -> Layout:
-        ranks = dict(zip(self.hosts, self.ranks))
+    @property
+    def ranks_by_host(self) -> dict[str, int]:
+        return dict(zip(self.hosts, self.ranks_per_host))
+
+    def in_order_of(self, hosts: Sequence[str]) -> RankDistribution:
+        ranks = self.ranks_by_host
         ordered = tuple(host for host in hosts if host in ranks)
-        return replace(self, hosts=ordered, ranks=tuple(ranks[host] for host in ordered))
+        return replace(self, hosts=ordered, ranks_per_host=tuple(ranks[host] for host in ordered))
 
 
 def with_devices(allocation: Allocation, machine: Machine | None, environ: Mapping[str, str]) -> Allocation:
@@ -55,21 +64,22 @@ def with_devices(allocation: Allocation, machine: Machine | None, environ: Mappi
         visible = resources.count_visible(environ)
         count = machine.devices_per_node if visible is None else min(visible, machine.devices_per_node)
     elif allocation.scheduler and not any(map(is_this_host, allocation.job_hosts or allocation.hosts)):
-        count = 0  # a login node says nothing about the job's nodes
+        count = 0  # this is a login node, whose devices may differ from those of the job's nodes
     else:
         count = resources.count_devices(environ)
     return replace(allocation, devices=(count,) * len(allocation.hosts))
 
 
-def lay_out(options: LaunchOptions, allocation: Allocation, device: str | None) -> Layout:
-    """`allocation.devices` must be filled in, unless the ranks are to use none."""
+def distribute_ranks(options: LaunchOptions, allocation: Allocation, device: str | None) -> RankDistribution:
+    """Place the ranks on the hosts. Unless they are to use the CPU, call `with_devices` first."""
     devices = allocation.devices if any(allocation.devices) else ()
-    ranks = _ranks(options, allocation, devices)
+    ranks_per_host = _count_ranks(options, allocation, devices)
+    is_personal_machine_with_one_gpu = devices == (1,) and allocation.scheduler is None
     notes = []
-    for host, count, present in zip(allocation.hosts, ranks, devices):
+    for host, count, present in zip(allocation.hosts, ranks_per_host, devices):
         if count <= present:
             continue
-        if device is None and devices == (1,) and allocation.scheduler is None:  # -n 2 suits any laptop
+        if device is None and is_personal_machine_with_one_gpu:  # so that `-n 2` works on any laptop
             device = "cpu"
             notes.append(f"{count} ranks cannot share one GPU: using the CPU (-n 1 uses the GPU).")
         else:
@@ -81,8 +91,8 @@ def lay_out(options: LaunchOptions, allocation: Allocation, device: str | None) 
         notes.append(
             f"No rank runs on {name_hosts(idle)}, where the job has no GPU (--device cpu uses all hosts)."
         )
-    used = [(host, count) for host, count in zip(allocation.hosts, ranks) if count]
-    return Layout(tuple(host for host, _ in used), tuple(count for _, count in used), device, tuple(notes))
+    used = {host: count for host, count in zip(allocation.hosts, ranks_per_host) if count}
+    return RankDistribution(tuple(used), tuple(used.values()), device, tuple(notes))
 
 
 def check_memory(ranks: int) -> None:
@@ -96,37 +106,53 @@ def check_memory(ranks: int) -> None:
         )
 
 
-def _ranks(options: LaunchOptions, allocation: Allocation, devices: Sequence[int]) -> list[int]:
+def _count_ranks(options: LaunchOptions, allocation: Allocation, devices: Sequence[int]) -> list[int]:
     hosts = len(allocation.hosts)
-    n, ppn = options.n, options.ppn
+    n = options.n
+    ppn = options.ppn
     if ppn and n:
         if n > ppn * hosts:
             raise UsageError(
-                f"-n {n} at --ppn {ppn} needs {-(-n // ppn)} hosts, and {allocation} has {hosts}: "
+                f"-n {n} at --ppn {ppn} needs {math.ceil(n / ppn)} hosts, and {allocation} has {hosts}: "
                 "lower -n or raise --ppn."
             )
         return [max(0, min(ppn, n - ppn * index)) for index in range(hosts)]
     if ppn:
         return [ppn] * hosts
-    named = options.hosts is not None or options.hostfile is not None
+    capacity = _capacity(options, allocation, devices)
+    if not n:
+        return capacity
+    if devices and n > sum(capacity):  # a hostfile's slots are too few, so use every device
+        capacity = list(devices)
+    return _spread(n, capacity)
+
+
+def _capacity(options: LaunchOptions, allocation: Allocation, devices: Sequence[int]) -> list[int]:
+    """Return how many ranks each host gets when the user gives neither -n nor --ppn."""
     if devices:
-        room = list(map(min, devices, allocation.slots)) if named and allocation.slots else list(devices)
-    else:
-        room = list(allocation.slots) or [min(CPU_RANKS_PER_HOST, cpus) for cpus in allocation.cpus]
-        room = room or [CPU_RANKS_PER_HOST] * hosts
-    if n and devices and n > sum(room):
-        room = list(devices)
-    return _spread(n, room) if n else room
+        user_named_hosts = options.hosts is not None or options.hostfile is not None
+        if user_named_hosts and allocation.slots:
+            return [min(present, slots) for present, slots in zip(devices, allocation.slots)]
+        return list(devices)
+    if allocation.slots:
+        return list(allocation.slots)
+    if allocation.cpus:
+        return [min(CPU_RANKS_PER_HOST, cpus) for cpus in allocation.cpus]
+    return [CPU_RANKS_PER_HOST] * len(allocation.hosts)
 
 
-def _spread(n: int, room: Sequence[int]) -> list[int]:
-    """Share ranks evenly, and go beyond a host's room only when all are full."""
-    if n >= sum(room):
-        each, extra = divmod(n - sum(room), len(room))
-        return [count + each + (index < extra) for index, count in enumerate(room)]
-    ranks = [0] * len(room)
+def _spread(n: int, capacity: Sequence[int]) -> list[int]:
+    """Share `n` ranks out evenly. A host gets more than its capacity only when all hosts are full."""
+    if n >= sum(capacity):
+        extra_each, remainder = divmod(n - sum(capacity), len(capacity))
+        ranks = [count + extra_each for count in capacity]
+        for index in range(remainder):
+            ranks[index] += 1
+        return ranks
+    ranks = [0] * len(capacity)
     while n:
-        for index in [index for index, count in enumerate(room) if ranks[index] < count][:n]:
+        not_full = [index for index, count in enumerate(capacity) if ranks[index] < count]
+        for index in not_full[:n]:
             ranks[index] += 1
             n -= 1
     return ranks
