@@ -1,4 +1,4 @@
-"""The subcommands, and how their words are read."""
+"""Parses the command line of `ezpz-nb`, and runs its subcommands."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ezpz_nb.job.schedulers.request import add_job_arguments
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 _PROGRAM_FORMS = "SCRIPT.py | -m MODULE | -- COMMAND"
+_EMPTY_PROGRAMS: tuple[list[str], ...] = ([], ["--"], ["-m"])
 _TEST_MODULE = "ezpz_nb.test_dist"
 
 
@@ -30,21 +31,21 @@ def run(argv: Sequence[str] | None) -> int:
     elif words[:1] == ["submit"]:
         words, program = _split_submit(words)
     parser = _parser()
-    args, others = parser.parse_known_args(attach_launcher_args(words))
-    if others and args.command != "test":
-        hint = "\nA script's own arguments go after --." * (args.command == "submit")
-        parser.error(f"unrecognized arguments: {' '.join(others)}{hint}")
+    args, unknown = parser.parse_known_args(attach_launcher_args(words))
+    if unknown and args.command != "test":
+        hint = "\nA script's own arguments go after --." if args.command == "submit" else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     try:
         if args.command == "launch":
-            return launch(LaunchOptions.from_args(args), _checked(program), args.dry_run)
+            return launch(LaunchOptions.from_args(args), _resolve_program(program), args.dry_run)
         if args.command == "test":
-            return _test(args, others)
+            return _run_test(args, unknown)
         if args.command == "doctor":
-            return _doctor(args)
+            return _run_doctor(args)
         if args.command == "jobenv":
-            return _jobenv(args)
+            return _run_jobenv(args)
         if args.command in ("submit", "jobs", "cancel"):
-            return _batch(args, program)
+            return _run_batch_command(args, program)
     except EzpzError as error:
         print(f"ezpz-nb: {error}", file=sys.stderr)
         return 2
@@ -75,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
                 "--recovery", action="store_true", help="also try an error, Stop and a deadlock"
             )
         if name == "test":
+            # `args.help` becomes this parser, so that its help can be followed by the smoke test's own.
             command.add_argument("-h", "--help", action="store_const", const=command, help="show this help")
     _add_batch_commands(commands)
     purpose = "use a running job from outside it"
@@ -110,50 +112,59 @@ def _add_batch_commands(commands: Any) -> None:
 
 
 def _split_submit(words: list[str]) -> tuple[list[str], list[str]]:
-    """Flags may follow the file, up to `--`. If --time came before a script, all after it is its own."""
+    """Split the words of `submit` into its own flags, and the program with its arguments.
+
+    Flags may also follow the file, up to `--`. But if --time comes before a script, then everything after the
+    script is taken as the script's arguments.
+    """
     end = _end_of_flags(words)
     flags, program = words[:end], words[end:]
-    length = 2 if program[:1] == ["-m"] else 1
-    is_notebook = bool(program) and program[0].lower().endswith(".ipynb")
-    has_time = any(word.partition("=")[0] == "--time" for word in flags)
     if program[:1] == ["--"]:
         return flags, program
+    target_length = 2 if program[:1] == ["-m"] else 1
+    target, rest = program[:target_length], program[target_length:]
+    is_notebook = bool(target) and target[0].lower().endswith(".ipynb")
+    has_time = any(word.partition("=")[0] == "--time" for word in flags)
     if has_time and not is_notebook:
-        return flags, program[:length] + program[length + (program[length : length + 1] == ["--"]) :]
-    cut = program.index("--") if "--" in program else len(program)
-    return flags + program[length:cut], program[:length] + program[cut + 1 :]
+        arguments = rest[1:] if rest[:1] == ["--"] else rest
+        return flags, target + arguments
+    separator = program.index("--") if "--" in program else len(program)
+    return flags + program[target_length:separator], target + program[separator + 1 :]
 
 
-def _batch(args: argparse.Namespace, program: list[str]) -> int:
+def _run_batch_command(args: argparse.Namespace, program: list[str]) -> int:
     from ezpz_nb.cli import batch_commands
 
-    if args.command != "submit":
-        return batch_commands.jobs(args) if args.command == "jobs" else batch_commands.cancel(args)
-    if program in ([], ["--"], ["-m"]):
+    if args.command == "jobs":
+        return batch_commands.jobs(args)
+    if args.command == "cancel":
+        return batch_commands.cancel(args)
+    if program in _EMPTY_PROGRAMS:
         raise UsageError("Nothing to submit: name a notebook or a script, as in ezpz-nb submit train.ipynb.")
     if not program[0].lower().endswith(".ipynb"):
-        return batch_commands.submit(args, _checked(program))
+        return batch_commands.submit(args, _resolve_program(program))
     if program[1:]:
         raise UsageError("A notebook takes no arguments: give its parameters as --set NAME=VALUE.")
     return batch_commands.submit(args, program)
 
 
 def _end_of_flags(words: Sequence[str]) -> int:
-    """Return where the program starts. All words from there on are its own, whatever they look like."""
+    """Return the index of the program's first word. The words from there on belong to the program."""
     index = 1
     while index < len(words) and words[index].startswith("-") and words[index] not in ("--", "-m"):
         word = words[index]
-        complete = (
-            word in ("--dry-run", "--wait", "-h", "--help")
-            or "=" in word
-            or (word[1:2] != "-" and len(word) > 2)
-        )
-        index += 1 if complete else 2
+        takes_no_value = word in ("--dry-run", "--wait", "-h", "--help")
+        is_short_with_value = not word.startswith("--") and len(word) > 2  # such as -n2
+        if takes_no_value or is_short_with_value or "=" in word:
+            index += 1
+        else:
+            index += 2  # the next word is the flag's value
     return index
 
 
-def _checked(program: Sequence[str]) -> list[str]:
-    if list(program) in ([], ["--"], ["-m"]):
+def _resolve_program(program: Sequence[str]) -> list[str]:
+    """Check that the program exists, and return it in one of the forms that `launch` takes."""
+    if list(program) in _EMPTY_PROGRAMS:
         raise UsageError(f"Nothing to launch: end the command with {_PROGRAM_FORMS}.")
     first, *rest = program
     if first == "-m":
@@ -161,8 +172,9 @@ def _checked(program: Sequence[str]) -> list[str]:
     if first == "--":
         first, *rest = rest
     elif first in ("python", "python3"):
-        is_plain = rest[:1] == ["-m"] or (rest and rest[0].endswith(".py"))
-        return _checked(rest) if is_plain else ["--", sys.executable, *rest]
+        if rest and (rest[0] == "-m" or rest[0].endswith(".py")):
+            return _resolve_program(rest)
+        return ["--", sys.executable, *rest]
     elif first.endswith(".py") or (os.path.isfile(first) and not os.access(first, os.X_OK)):
         if not os.path.isfile(first):
             raise UsageError(f"There is no script {first}: check its path.")
@@ -177,30 +189,33 @@ def _checked(program: Sequence[str]) -> list[str]:
     return ["--", os.path.abspath(found), *rest]
 
 
-def _test(args: argparse.Namespace, flags: list[str]) -> int:
+def _run_test(args: argparse.Namespace, flags: list[str]) -> int:
     command = ["-m", _TEST_MODULE]
     if args.help:
         print(args.help.format_help(), flush=True)
         os.execv(sys.executable, [sys.executable, *command, "--help"])
-    return launch(LaunchOptions.from_args(args), [*command, *(f for f in flags if f != "--")], args.dry_run)
+    test_flags = [flag for flag in flags if flag != "--"]
+    return launch(LaunchOptions.from_args(args), [*command, *test_flags], args.dry_run)
 
 
-def _doctor(args: argparse.Namespace) -> int:
+def _run_doctor(args: argparse.Namespace) -> int:
     from ezpz_nb.job.doctor import FAIL, run_checks
 
-    options, checks = LaunchOptions.from_args(args), []
-    found = run_checks(options, args.dry_run)
+    options = LaunchOptions.from_args(args)
+    checks = run_checks(options, args.dry_run)
     if args.recovery and not args.dry_run:
         from ezpz_nb.session.drills import with_drills
 
-        found = with_drills(found, options)
-    for check in found:
+        checks = with_drills(checks, options)
+    exit_code = 0
+    for check in checks:
         print(check, flush=True)
-        checks.append(check)
-    return 1 if any(check.verdict == FAIL for check in checks) else 0
+        if check.verdict == FAIL:
+            exit_code = 1
+    return exit_code
 
 
-def _jobenv(args: argparse.Namespace) -> int:
+def _run_jobenv(args: argparse.Namespace) -> int:
     if args.action == "save":
         job = jobenv.save(os.environ).allocation
         message = f"Saved {job} ({name_hosts(job.hosts)}). In another shell, run `ezpz-nb jobenv load`."

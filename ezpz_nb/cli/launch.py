@@ -1,4 +1,4 @@
-"""`ezpz-nb launch`: run a plan to its end, pass signals on, and leave nothing behind."""
+"""`ezpz-nb launch`: starts the ranks, passes signals on to them, and ends every process that remains."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from ezpz_nb.cli.lines import RankLines
-from ezpz_nb.cli.outcome import Outcome, exit_code, explain
-from ezpz_nb.cli.rank import CONTACT, ENDING_SIGNALS, USER_SIGNALS
+from ezpz_nb.cli.connections import RankConnections
+from ezpz_nb.cli.outcome import LaunchOutcome, exit_code, explain
+from ezpz_nb.cli.rank import ENDING_SIGNALS, SERVER_VARIABLE, USER_SIGNALS
 from ezpz_nb.job.launch.diagnose import launcher_is_stuck
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan, plan_launch
@@ -43,9 +43,12 @@ def launch(
     on_signal: Callable[[], None] = lambda: None,
     on_lost_rank: Callable[[], None] = lambda: None,
 ) -> int:
-    """`program` is a script, `-m` and a module, or `--` and a command, with its arguments."""
+    """Run `program` on every rank, and return the exit code.
+
+    `program` is a script, or `-m` and a module, or `--` and a command. Its arguments follow.
+    """
     run_dir = name_run_dir("launch")
-    environ = {**_DEFAULTS, **os.environ, CONTACT: ""}
+    environ = {**_DEFAULTS, **os.environ, SERVER_VARIABLE: ""}
     plan = plan_launch(
         options, [sys.executable, "-m", "ezpz_nb.cli.rank", *program], run_dir, environ=environ
     )
@@ -54,60 +57,69 @@ def launch(
         return 0
     require_running(plan.allocation, os.environ)
     for note in plan.notes:
-        _say(note)
-    woken = wake_on_signals((*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGCHLD))
-    inherited = set(process_tree(os.getpid()))  # such as the tee of `> >(tee log)`
+        _report(note)
+    signal_fd = wake_on_signals((*ENDING_SIGNALS, *USER_SIGNALS, signal.SIGCHLD))
+    # Leave alone the children that exist already, such as the tee of `> >(tee log)`.
+    inherited = set(process_tree(os.getpid()))
     create_run_dir(run_dir)
     try:
         plan.write_files()
-        return _Launch(plan, woken, on_signal).run(on_lost_rank)
+        return _LaunchLoop(plan, signal_fd, on_signal).run(on_lost_rank)
     finally:
         end_processes(set(process_tree(os.getpid())) - inherited, grace=1)
         shutil.rmtree(run_dir, ignore_errors=True)
 
 
-class _Launch:
-    """The event loop of one launch: its launcher's processes, the ranks' connections and our signals."""
+class _LaunchLoop:
+    """The event loop of one launch: its launcher's processes, the ranks' connections, and signals."""
 
-    def __init__(self, plan: LaunchPlan, woken: int, on_signal: Callable[[], None]) -> None:
-        self.plan, self.on_signal = plan, on_signal
+    def __init__(self, plan: LaunchPlan, signal_fd: int, on_signal: Callable[[], None]) -> None:
+        self.plan = plan
+        self.on_signal = on_signal
         self.selector = selectors.DefaultSelector()
-        self.selector.register(woken, selectors.EVENT_READ, lambda: self._on_signals(os.read(woken, 256)))
-        self.lines = RankLines(plan.address, plan.world_size, self.selector)
+        self.selector.register(
+            signal_fd, selectors.EVENT_READ, lambda: self._on_signals(os.read(signal_fd, 256))
+        )
+        self.ranks = RankConnections(plan.address, plan.world_size, self.selector)
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.log = ""
-        self.signal: int | None = None
-        self.deadline = float("inf")
+        self.log = ""  # the end of the launcher's standard error
+        self.signal: int | None = None  # the first signal that asked the launch to end
+        self.deadline = float("inf")  # when to stop waiting for the ranks
 
     def run(self, on_lost_rank: Callable[[], None]) -> int:
-        lines = self.lines
+        ranks = self.ranks
         try:
             self._start()
             launcher_code = self._watch()
         finally:
-            lines.close()
+            ranks.close()
             self._end_launcher()
-        outcome = Outcome(
-            frozenset(lines.arrived), lines.ended, lines.failure, launcher_code, self.signal, self.log
+        outcome = LaunchOutcome(
+            connected=frozenset(ranks.connected),
+            ended=ranks.ended,
+            failure=ranks.failure,
+            launcher_code=launcher_code,
+            signal=self.signal,
+            log=self.log,
         )
         for sentence in explain(self.plan, outcome):
-            _say(sentence)
-        if lines.failure and lines.failure.code is None:
+            _report(sentence)
+        if ranks.failure and ranks.failure.code is None:
             on_lost_rank()
         return exit_code(self.plan, outcome)
 
     def _start(self) -> None:
         adopt_orphans()
         errors, writer = os.pipe()
-        self.selector.register(errors, selectors.EVENT_READ, lambda: self._copy_errors(errors))
+        self.selector.register(errors, selectors.EVENT_READ, lambda: self._relay_stderr(errors))
         for index, command in enumerate(self.plan.commands):
             try:
                 process = subprocess.Popen(
                     command.argv,
-                    env={**command.env, CONTACT: self.lines.contact},
-                    stdin=self._input() if index == 0 else subprocess.DEVNULL,
+                    env={**command.env, SERVER_VARIABLE: self.ranks.address_and_token},
+                    stdin=self._stdin_for_launcher() if index == 0 else subprocess.DEVNULL,
                     stderr=writer,
-                    start_new_session=True,  # the terminal's Ctrl-C comes here only, and goes on once
+                    start_new_session=True,  # so Ctrl-C reaches only this process, which relays it once
                 )
             except OSError as error:
                 raise StartError(
@@ -116,18 +128,18 @@ class _Launch:
             self.processes.append(process)
         os.close(writer)
 
-    def _input(self) -> int | None:
-        """A terminal is relayed, because Open MPI will not read one from another session."""
+    def _stdin_for_launcher(self) -> int | None:
+        """Relay a terminal through a pipe, because Open MPI will not read another session's terminal."""
         if not os.isatty(0):
             return None
         if not _in_foreground():
             return subprocess.DEVNULL
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
-        self.selector.register(0, selectors.EVENT_READ, lambda: self._copy_typing(writer))
+        self.selector.register(0, selectors.EVENT_READ, lambda: self._relay_terminal_input(writer))
         return reader
 
-    def _copy_typing(self, writer: int) -> None:
+    def _relay_terminal_input(self, writer: int) -> None:
         with contextlib.suppress(OSError):
             if _in_foreground() and (typed := os.read(0, 4096)):
                 os.write(writer, typed)
@@ -137,52 +149,60 @@ class _Launch:
 
     def _watch(self) -> int | None:
         """Return the launcher's exit code if it ended by itself, or None when it must be ended."""
-        size, lines = self.plan.world_size, self.lines
+        size = self.plan.world_size
+        ranks = self.ranks
         start_deadline = time.monotonic() + self.plan.start_timeout
 
-        def never_starts() -> bool:
-            overdue = bool(lines.arrived) and time.monotonic() > start_deadline
-            return len(lines.arrived) < size and (overdue or launcher_is_stuck(self.log))
+        def start_has_failed() -> bool:
+            if len(ranks.connected) >= size:
+                return False
+            # If no rank has connected, a firewall may be in the way, and the ranks may be running well.
+            overdue = bool(ranks.connected) and time.monotonic() > start_deadline
+            return overdue or launcher_is_stuck(self.log)
 
-        self._serve_until(lambda: bool(lines.failure or self.signal) or never_starts())
+        self._handle_events_until(lambda: bool(ranks.failure or self.signal) or start_has_failed())
         if self.signal:
-            self._serve_until(lambda: lines.ended >= size)
-        elif lines.failure:
-            if lines.failure.code is None:  # after MPI_Abort the launcher is about to end, and knows why
-                self._serve_until(lambda: False, seconds=2)
-            if self._launcher_runs():
-                lines.send_signal(signal.SIGTERM, to_latecomers=True)
+            self._handle_events_until(lambda: ranks.ended >= size)
+        elif ranks.failure:
+            if ranks.failure.code is None:
+                # The cause may be MPI_Abort. Give the launcher time to exit, since its code says why.
+                self._handle_events_for(2)
+            if self._launcher_is_running():
+                ranks.send_signal(signal.SIGTERM, also_to_later_ranks=True)
                 self.deadline = time.monotonic() + SECONDS_AFTER_FAILURE
-            self._serve_until(lambda: lines.ended >= size)
-        if self._launcher_runs():
+            self._handle_events_until(lambda: ranks.ended >= size)
+        if self._launcher_is_running():
             return None
         self._drain()
         return next((process.returncode for process in self.processes if process.returncode), 0)
 
     def _end_launcher(self) -> None:
-        all_arrived = len(self.lines.arrived) >= self.plan.world_size
+        all_connected = len(self.ranks.connected) >= self.plan.world_size
         self.deadline = float("inf")
-        self._serve_until(lambda: False, seconds=_SECONDS_FOR_LAUNCHER if all_arrived else 0.7)
+        self._handle_events_for(_SECONDS_FOR_LAUNCHER if all_connected else 0.7)
         for process in self.processes:
             if process.poll() is None:
                 end_process_tree(process.pid)
                 process.wait()
         self._drain()
 
-    def _launcher_runs(self) -> bool:
+    def _launcher_is_running(self) -> bool:
         return any(process.poll() is None for process in self.processes)
 
-    def _serve_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
+    def _handle_events_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         limit = time.monotonic() + seconds
-        while self._launcher_runs() and not done() and time.monotonic() < min(limit, self.deadline):
-            self._serve(0.2)
+        while self._launcher_is_running() and not done() and time.monotonic() < min(limit, self.deadline):
+            self._handle_events(0.2)
+
+    def _handle_events_for(self, seconds: float) -> None:
+        self._handle_events_until(lambda: False, seconds)
 
     def _drain(self) -> None:
         limit = time.monotonic() + 1  # a stray process may go on writing
-        while self._serve(0) and time.monotonic() < limit:
+        while self._handle_events(0) and time.monotonic() < limit:
             pass
 
-    def _serve(self, timeout: float) -> bool:
+    def _handle_events(self, timeout: float) -> bool:
         events = self.selector.select(timeout)
         for key, _ in events:
             key.data()
@@ -192,16 +212,18 @@ class _Launch:
         for number in numbers:
             if number == signal.SIGCHLD:
                 continue
-            self.lines.send_signal(number, to_latecomers=number in ENDING_SIGNALS)
+            self.ranks.send_signal(number, also_to_later_ranks=number in ENDING_SIGNALS)
             if number in ENDING_SIGNALS:
-                at_once = not self.lines.arrived or (self.signal is not None and number == signal.SIGINT)
-                grace = 0 if at_once else SECONDS_AFTER_SIGNAL
+                is_first = self.signal is None
+                is_further_ctrl_c = not is_first and number == signal.SIGINT
+                grace = 0 if is_further_ctrl_c or not self.ranks.connected else SECONDS_AFTER_SIGNAL
                 self.deadline = min(self.deadline, time.monotonic() + grace)
-                is_first, self.signal = self.signal is None, self.signal or number
                 if is_first:
+                    self.signal = number
+                    self.on_signal()
                     self.on_signal()
 
-    def _copy_errors(self, errors: int) -> None:
+    def _relay_stderr(self, errors: int) -> None:
         chunk = os.read(errors, 65536)
         if not chunk:
             self.selector.unregister(errors)
@@ -218,6 +240,6 @@ def _in_foreground() -> bool:
         return False
 
 
-def _say(text: str) -> None:
+def _report(text: str) -> None:
     with contextlib.suppress(OSError):
         print(f"ezpz-nb: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The doctor's collective, run as each rank."""
+"""The program that `ezpz-nb doctor` runs on every rank. It tries an all_reduce, and prints the result."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import os
 from ezpz_nb.job.launch.environment import launcher_rank, load_mpi_first
 
 
-def _say(text: str) -> None:
-    os.write(1, f"probe: rank {text}\n".encode())  # one write, so that ranks cannot split each other's lines
+def _report(text: str) -> None:
+    # A single write cannot be interleaved with another rank's output.
+    os.write(1, f"probe: rank {text}\n".encode())
 
 
 def main() -> None:
-    _say(f"{launcher_rank(os.environ)} started")
+    _report(f"{launcher_rank(os.environ)} started")
     load_mpi_first(os.environ)
 
     import torch
@@ -25,11 +26,12 @@ def main() -> None:
     count = torch.ones(1, device=dist.get_placement().device)
     torch.distributed.all_reduce(count)
     backend = torch.distributed.get_backend()
-    _say(f"{rank} on {dist.get_hostname()} counted {int(count)} with {backend} on {count.device.type}")
+    _report(f"{rank} on {dist.get_hostname()} counted {int(count)} with {backend} on {count.device.type}")
     if dist.get_local_rank() == 0:
-        reason = why_no_gpu()
-        for limit in filter(None, [reason and f"The ranks use the CPU: {reason}.", *limits.describe()]):
-            _say(f"{rank} is limited: {limit}")
+        if reason := why_no_gpu():
+            _report(f"{rank} is limited: The ranks use the CPU: {reason}.")
+        for limit in limits.describe():
+            _report(f"{rank} is limited: {limit}")
     torch.distributed.barrier()
 
 

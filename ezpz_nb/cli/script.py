@@ -1,7 +1,7 @@
-"""Runs a rank's Python program as `python SCRIPT` or `python -m MODULE` would, and tells of failure at once.
+"""Runs a rank's program as `python SCRIPT` or `python -m MODULE` would, and reports a failure at once.
 
-A failed rank's exit is too late to learn of it. By then it has closed its connections, so that its peers fail
-too and are taken for the cause; or it waits for them in MPI_Finalize, and never exits.
+Waiting for a failed rank to exit is too slow. By then it has closed its connections, so its peers fail too
+and may be mistaken for the cause. Or it waits for them in MPI_Finalize, and never exits.
 """
 
 from __future__ import annotations
@@ -18,8 +18,11 @@ from types import ModuleType, TracebackType
 
 from ezpz_nb.job.launch.environment import load_mpi_first
 
-NOTICE = "EZPZ_NB_NOTICE_FD"  # to the parent: the exit code goes out, word of the launch's end comes in
-COPY = "EZPZ_NB_SCRIPT_COPY"  # the script as it was submitted, which runs under the original's name
+# Holds the descriptor of a socket to the parent, `ezpz_nb.cli.rank`. This process writes its exit code there,
+# and the parent writes when the launch is ending.
+PARENT_SOCKET_VARIABLE = "EZPZ_NB_NOTICE_FD"
+# Holds the path of a copy of the script, made when its job was submitted. It runs under the original's name.
+COPY = "EZPZ_NB_SCRIPT_COPY"
 
 
 def _run(program: list[str]) -> None:
@@ -32,7 +35,8 @@ def _run(program: list[str]) -> None:
     path = os.path.abspath(program[0])
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.path.dirname(os.path.realpath(path))
-    script = sys.modules["__main__"] = ModuleType("__main__")  # stays, for threads and exit handlers
+    script = ModuleType("__main__")
+    sys.modules["__main__"] = script  # never restored, since threads and exit handlers may still need it
     source = os.environ.pop(COPY, path)
     loader = SourceFileLoader("__main__", source)
     vars(script).update(__file__=path, __loader__=loader, __builtins__=sys.modules["builtins"])
@@ -45,7 +49,7 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     return trace
 
 
-def _exit_code(program: list[str]) -> int:
+def _run_for_exit_code(program: list[str]) -> int:
     try:
         _run(program)
         return 0
@@ -56,40 +60,52 @@ def _exit_code(program: list[str]) -> int:
         return 1
     except BaseException as error:
         trace = _without_own_frames(error.__traceback__)
-        sys.last_type, sys.last_value, sys.last_traceback = type(error), error.with_traceback(trace), trace
+        sys.last_type = type(error)
+        sys.last_value = error.with_traceback(trace)
+        sys.last_traceback = trace
         sys.excepthook(type(error), error, trace)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def _leave_mpi(failed: bool, notice: int) -> None:
-    """In a launch that is ending, MPI_Finalize would never return and MPI_Abort would cut peers short."""
+def _finalize_mpi(failed: bool, parent_socket: int) -> None:
+    """Call MPI_Finalize, unless this rank failed or the launch is ending.
+
+    In those cases MPI_Finalize would never return, and MPI_Abort would kill the peers before they clean up.
+    """
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         return
-    if hasattr(mpi, "_set_abort_status"):  # the public function cannot take an abort back
+    if hasattr(mpi, "_set_abort_status"):  # the public function cannot cancel an abort
         mpi._set_abort_status(0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a Python handler cannot run during MPI_Finalize
-    told = select.poll()
-    told.register(notice, select.POLLIN)
-    if not failed and not told.poll(0):
+    poller = select.poll()
+    poller.register(parent_socket, select.POLLIN)
+    launch_is_ending = bool(poller.poll(0))
+    if not failed and not launch_is_ending:
         mpi.Finalize()
 
 
 def main(program: list[str]) -> int:
-    if NOTICE not in os.environ:  # nobody is listening, so the launcher must learn of a failure by itself
-        return _exit_code(program)
-    pid, notice, code = os.getpid(), int(os.environ.pop(NOTICE)), 0
-    os.set_inheritable(notice, False)
+    if PARENT_SOCKET_VARIABLE not in os.environ:  # there is no parent to report to
+        return _run_for_exit_code(program)
+    pid = os.getpid()
+    parent_socket = int(os.environ.pop(PARENT_SOCKET_VARIABLE))
+    os.set_inheritable(parent_socket, False)
     with contextlib.suppress(ImportError):
         import mpi4py
 
         mpi4py.rc.finalize = False
 
-    atexit.register(lambda: _leave_mpi(code != 0, notice) if os.getpid() == pid else None)
-    code = _exit_code(program)
+    def at_exit() -> None:
+        if os.getpid() == pid:  # not in a process that the program forked
+            _finalize_mpi(code != 0, parent_socket)
+
+    code = 0
+    atexit.register(at_exit)
+    code = _run_for_exit_code(program)
     if code and os.getpid() == pid:
         with contextlib.suppress(OSError):
-            os.write(notice, bytes([code]))
+            os.write(parent_socket, bytes([code]))
     return code
 
 
