@@ -21,7 +21,8 @@ from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 __all__ = ["main", "run"]
 
-_SYNTHETIC_INPUTS, _SYNTHETIC_CLASSES = 128, 10
+_SYNTHETIC_INPUTS = 128
+_SYNTHETIC_CLASSES = 10
 
 
 def run(**flags: Any) -> Result:
@@ -33,29 +34,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     return command.exit_status(_parser(), _train, argv)
 
 
-def _parser() -> command.Parser:
-    parser = command.Parser("ezpz-nb test", __doc__)
-    parser.flag("--backend", normalize_trainer, "ddp", "single, ddp, fsdp, deepspeed or horovod", "NAME")
-    parser.flag("--tp", at_least(1), None, "the tensor-parallel size")
-    parser.flag("--pp", at_least(1), None, "the pipeline-parallel size")
-    parser.flag("--cp", at_least(1), None, "the context-parallel size")
-    parser.flag("--dtype", normalize_dtype, "fp32", "fp32, or bf16 or fp16 for mixed precision", "TYPE")
-    parser.flag("--batch-size", at_least(1), 128, "samples a rank and step")
-    parser.flag("--input-size", at_least(1), None, f"features (default: the data's, or {_SYNTHETIC_INPUTS})")
-    parser.flag("--output-size", at_least(2), None, f"classes (default: the data's, or {_SYNTHETIC_CLASSES})")
-    parser.flag("--layer-sizes", _read_sizes, "512,256,128", "the hidden layers' widths", "N,N")
-    parser.flag("--train-iters", at_least(1), 200, "training steps")
-    parser.flag("--warmup", at_least(0), None, "first steps that are not logged (default: 5)")
-    parser.flag("--log-freq", at_least(1), 1, "log every Nth step, and the last")
-    parser.flag("--print-freq", at_least(1), 20, "print every Nth step, and the last")
-    parser.flag("--lr", positive, 1e-3, "Adam's learning rate", "X")
-    parser.flag("--seed", read_seed, 0, "for the weights and the data")
-    parser.flag("--dataset", read_dataset_name, None, f"{', '.join(DATASETS)} (default: synthetic)", "NAME")
-    parser.flag("--dataset-root", str, None, "the data set's folder (default: ./data)", "DIR")
+def _parser() -> command.ExampleParser:
+    parser = command.ExampleParser("ezpz-nb test", __doc__)
+    parser.add_option(
+        "--backend", normalize_trainer, "ddp", "single, ddp, fsdp, deepspeed or horovod", "NAME"
+    )
+    parser.add_option("--tp", at_least(1), None, "the tensor-parallel size")
+    parser.add_option("--pp", at_least(1), None, "the pipeline-parallel size")
+    parser.add_option("--cp", at_least(1), None, "the context-parallel size")
+    parser.add_option("--dtype", normalize_dtype, "fp32", "fp32, or bf16 or fp16 for mixed precision", "TYPE")
+    parser.add_option("--batch-size", at_least(1), 128, "samples a rank and step")
+    parser.add_option(
+        "--input-size", at_least(1), None, f"features (default: the data's, or {_SYNTHETIC_INPUTS})"
+    )
+    parser.add_option(
+        "--output-size", at_least(2), None, f"classes (default: the data's, or {_SYNTHETIC_CLASSES})"
+    )
+    parser.add_option("--layer-sizes", _read_sizes, "512,256,128", "the hidden layers' widths", "N,N")
+    parser.add_option("--train-iters", at_least(1), 200, "training steps")
+    parser.add_option("--warmup", at_least(0), None, "first steps that are not logged (default: 5)")
+    parser.add_option("--log-freq", at_least(1), 1, "log every Nth step, and the last")
+    parser.add_option("--print-freq", at_least(1), 20, "print every Nth step, and the last")
+    parser.add_option("--lr", positive, 1e-3, "Adam's learning rate", "X")
+    parser.add_option("--seed", read_seed, 0, "for the weights and the data")
+    parser.add_option(
+        "--dataset", read_dataset_name, None, f"{', '.join(DATASETS)} (default: synthetic)", "NAME"
+    )
+    parser.add_option("--dataset-root", str, None, "the data set's folder (default: ./data)", "DIR")
     parser.add_argument("--download", action="store_true", help="fetch missing MNIST or FashionMNIST files")
-    parser.flag("--num-workers", at_least(0), 0, "data-loading processes a rank")
-    parser.add_argument("--no-distributed-history", action="store_true", help="keep rank 0's metrics only")
-    parser.flag("--outdir", str, "outputs", "where the run's folder goes", "DIR")
+    parser.add_option("--num-workers", at_least(0), 0, "data-loading processes a rank")
+    parser.add_argument("--no-distributed-history", action="store_true", help="log rank 0's metrics only")
+    parser.add_option("--outdir", str, "outputs", "where the run's folder goes", "DIR")
     profile.add_profiling_args(parser)
     return parser
 
@@ -100,7 +109,7 @@ def _train(args: argparse.Namespace) -> Result:
         model = models.mlp(math.prod(data.shape), args.layer_sizes, data.classes)
         size = sum(each.numel() for each in model.parameters())
         model, _ = backend.wrap(model, lambda parameters: torch.optim.Adam(parameters, lr=args.lr))
-    _introduce(backend, data, size, args)
+    _print_summary(backend, data, size, args)
     backend.print("Set-up: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in phases.items()))
 
     outdir = command.new_outdir(args.outdir, "test_dist")
@@ -142,10 +151,12 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _check_groups() -> None:
-    layout, rank = mesh.layout(), dist.get_rank()
+    layout = mesh.layout()
+    rank = dist.get_rank()
     for dimension in mesh.DIMENSIONS:
         expected = layout.peers(dimension, rank)
-        own = [rank * (peer == rank) for peer in expected]
+        # Each member fills in only its own entry, so the sum lists the members.
+        own = [rank if peer == rank else 0 for peer in expected]
         answered = dist.all_reduce(own, group=mesh.group(dimension))
         if answered != expected:
             raise EzpzError(f"Rank {rank}'s {dimension} group should be {expected}, but {answered} answered.")
@@ -155,7 +166,8 @@ def _load_data(args: argparse.Namespace) -> Any:
     from ezpz_nb.examples import datasets
 
     if args.dataset is None:
-        inputs, classes = args.input_size or _SYNTHETIC_INPUTS, args.output_size or _SYNTHETIC_CLASSES
+        inputs = args.input_size or _SYNTHETIC_INPUTS
+        classes = args.output_size or _SYNTHETIC_CLASSES
         return datasets.synthetic(inputs, classes, args.seed)
     data = datasets.load(args.dataset, args.dataset_root, args.download)
     pairs = {
@@ -168,11 +180,13 @@ def _load_data(args: argparse.Namespace) -> Any:
     return data
 
 
-def _introduce(backend: Any, data: Any, size: int, args: argparse.Namespace) -> None:
-    place, shape = dist.get_placement(), dict(zip(mesh.DIMENSIONS, mesh.layout().shape))
+def _print_summary(backend: Any, data: Any, size: int, args: argparse.Namespace) -> None:
+    place = dist.get_placement()
+    shape = dict(zip(mesh.DIMENSIONS, mesh.layout().shape))
+    dimensions = " x ".join(f"{name} {count}" for name, count in shape.items())
     backend.print(
         f"World: {place.world_size} rank(s) on {place.num_nodes} node(s), {backend.device.type} with "
-        f"{dist.get_torch_backend()}; {' x '.join(f'{name} {count}' for name, count in shape.items())}"
+        f"{dist.get_torch_backend()}; {dimensions}"
     )
     backend.print(f"Data: {data}" + (" (no --dataset was given)" if args.dataset is None else ""))
     whole = ", whole on every rank of a tp, pp or cp group" if shape["dp"] < place.world_size else ""

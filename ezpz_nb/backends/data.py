@@ -1,4 +1,7 @@
-"""A DataLoader that gives each data-parallel rank its own share of a data set."""
+"""A DataLoader that gives each data-parallel rank its own share of a data set, and can resume mid-epoch.
+
+A "pass" is one iteration over a loader. Snapshots pickle these classes, so do not rename attributes.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +18,24 @@ from ezpz_nb.dist import randomness, world
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import UsageError
 
-_EPOCHS_APART = 100_003
+# After the nth fault, a loader jumps to this number times n as its epoch, which no rank can have used yet.
+_EPOCHS_PER_FAULT = 100_003
 
 
 class _Share(Sampler):
     """One rank's indices: every `size`th of an order that all ranks share."""
 
-    start = 0  # how many of them a resumed pass leaves out
+    start = 0  # how many of this rank's indices a resumed pass skips
 
     def __init__(self, length: int, rank: int, size: int, shuffle: bool, seed: int, even: bool) -> None:
         self.total = length - length % size if even else length
-        self.length, self.rank, self.size, self.shuffle, self.seed = length, rank, size, shuffle, seed
-        self.even, self.epoch = even, 0
+        self.length = length
+        self.rank = rank
+        self.size = size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.even = even
+        self.epoch = 0
 
     def __len__(self) -> int:
         return len(range(self.rank, self.total, self.size))
@@ -41,23 +50,26 @@ class _Share(Sampler):
     def describe(self) -> str:
         """Checkpoints find a loader by this text, so it must not change."""
         order = f"seed={self.seed}" if self.shuffle else "shuffle=False"
-        return f"{self.length} samples ({order}{'' if self.even else ', even=False'})"
+        uneven = "" if self.even else ", even=False"
+        return f"{self.length} samples ({order}{uneven})"
 
 
 class ShardedLoader(DataLoader):
-    """Each pass has a new order, on which the ranks agree without talking.
+    """Each pass has a new order, which every rank computes without communication.
 
     With `even`, up to `size - 1` samples are left out of a pass, so that all ranks take the same number of
     steps. Without it every sample is seen exactly once, as evaluation needs.
     """
 
     _positions: Positions
-    _number: int
-    _open: list[int] | None = None  # the epoch and the samples handed out, of the pass in use
-    _rest: tuple[int, int] | None = None  # the same, of a saved pass that the next one is to finish
-    _trained: list[int] | None = None  # `_open` at the last step
-    _began = False
-    _noted = 0  # the world's count of faults when `_faults` last moved
+    _number: int  # the order in which the backend's loaders were made
+    _epoch: int  # the epoch of the next pass
+    _faults: int  # the number of faults, as of the last jump to an unused epoch
+    _noted = 0  # `world.count_faults()` when `_faults` last changed
+    _open: list[int] | None = None  # [epoch, samples yielded] of the pass in progress
+    _rest: tuple[int, int] | None = None  # (epoch, samples yielded) of a saved pass, which the next resumes
+    _trained: list[int] | None = None  # the value of `_open` at the backend's last step
+    _began = False  # whether any pass has begun
 
     def __init__(
         self,
@@ -79,7 +91,8 @@ class ShardedLoader(DataLoader):
             raise UsageError(f"{len(dataset)} sample(s) are too few for {size} data-parallel ranks.")
         self._share = _Share(len(dataset), rank, size, shuffle, seed, even)
         self._epoch = 0
-        self._faults, self._noted = 0, world.count_faults()
+        self._faults = 0
+        self._noted = world.count_faults()
         super().__init__(dataset, sampler=self._share, **loader_options)
         Positions().add(self)
 
@@ -90,61 +103,75 @@ class ShardedLoader(DataLoader):
         self._positions.add(self, self._number)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. If that is the pass that was saved half done, it still goes on."""
-        self._catch_up()
+        """Choose the next pass's order. If a loaded checkpoint was half-way through this epoch, resume it."""
+        self._apply_loaded_position()
         if self._rest is None or self._rest[0] != epoch:
-            self._epoch, self._rest = epoch, None
+            self._epoch = epoch
+            self._rest = None
 
-    def _start_afresh(self) -> None:
-        """A fault has left the ranks at different places, so all go on from an order that none has used."""
-        self._faults += max(1, world.count_faults() - self._noted)  # one from an older snapshot catches up
+    def _skip_to_unused_epoch(self) -> None:
+        """Jump to an epoch that no rank has used, because a fault left the ranks at different positions."""
+        # A loader that was restored from an older snapshot may have missed several faults.
+        self._faults += max(1, world.count_faults() - self._noted)
         self._noted = world.count_faults()
-        self._epoch = self._faults * _EPOCHS_APART
-        self._open = self._rest = None
+        self._epoch = self._faults * _EPOCHS_PER_FAULT
+        self._open = None
+        self._rest = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if not self._catch_up() and not self._began:
-            self._positions.report_stranger(self)
+        if not self._apply_loaded_position() and not self._began:
+            self._positions.warn_if_position_is_unmatched(self)
         return _Pass(self)
 
-    def _begin(self) -> tuple[Iterator[Any], list[int]]:
-        """Start a pass. Return torch's iterator, and the epoch and the number of samples handed out."""
-        # New workers draw a seed. An unbroken run has made that draw already, if it would keep its workers.
-        drawn = self._rest is not None or (self._began and self.persistent_workers)
+    def _begin_pass(self) -> tuple[Iterator[Any], list[int]]:
+        """Start a pass. Return torch's iterator, and [epoch, samples yielded]."""
+        # torch draws a seed when it creates an iterator. An uninterrupted run would not draw one here if it
+        # were in mid-pass, or if it reused persistent workers. In those cases the draw must be undone.
+        undo_draw = self._rest is not None or (self._began and self.persistent_workers)
         if self._rest is None:
-            self._rest = (self._epoch, 0)
+            place = [self._epoch, 0]
             self._epoch += 1
-        place, self._rest = list(self._rest), None
+        else:
+            place = list(self._rest)
+            self._rest = None
         self._share.epoch, self._share.start = place
-        with _undoing_draws(self.generator) if drawn else nullcontext():
+        with _preserving_random_state(self.generator) if undo_draw else nullcontext():
             batches = super().__iter__()
-        self._open, self._began = place, True
+        self._open = place
+        self._began = True
         return batches, place
 
     def _position(self) -> dict[str, Any]:
-        rest = self._rest or (self._open and tuple(self._open))
+        rest: tuple[int, ...] | None = self._rest
+        if rest is None and self._open is not None:
+            rest = tuple(self._open)
         return {"epoch": self._epoch, "rest": rest, "began": self._began, "faults": self._faults}
 
     def _go_to(self, position: dict[str, Any]) -> None:
-        self._epoch, self._rest, self._began = position["epoch"], position["rest"], position["began"]
+        self._epoch = position["epoch"]
+        self._rest = position["rest"]
+        self._began = position["began"]
         self._faults = max(self._faults, position["faults"])
-        self._open = self._trained = None
+        self._open = None
+        self._trained = None
 
-    def _catch_up(self) -> bool:
-        position = self._positions.take(self)
+    def _apply_loaded_position(self) -> bool:
+        """Move to the position that a loaded checkpoint has for this loader. Return whether it had one."""
+        position = self._positions.pop_loaded(self)
         if position:
             self._go_to(position)
         return bool(position)
 
 
 class _Pass:
-    """Counts what the loop has been given, since workers read ahead of that."""
+    """A loader's iterator. It counts the samples that the loop has received, since workers read ahead."""
 
     _place: list[int] | None = None
 
     def __init__(self, loader: ShardedLoader) -> None:
-        self._loader, self._unused = loader, True
-        self._batches, self._place = loader._begin()
+        self._loader = loader
+        self._unused = True  # no batch has been requested yet
+        self._batches, self._place = loader._begin_pass()
 
     def __iter__(self) -> _Pass:
         return self
@@ -154,15 +181,19 @@ class _Pass:
 
     def __next__(self) -> Any:
         loader = self._loader
-        # A loop that is under way ignores a load: one that loads at every batch would otherwise never end.
-        if (position := loader._positions.take(loader)) and self._unused:
+        # A pass that has begun discards a loaded position. Otherwise a loop that loads a checkpoint at every
+        # batch would never end.
+        position = loader._positions.pop_loaded(loader)
+        if position and self._unused:
             loader._go_to(position)
-            self._batches, self._place = loader._begin()
+            self._batches, self._place = loader._begin_pass()
         assert self._place is not None
-        loader._open, self._unused = self._place, False
+        loader._open = self._place
+        self._unused = False
         try:
             batch = next(self._batches)
-        except Exception as error:  # a batch that raised is used up too; one that Stop waited for is not
+        except Exception as error:
+            # A batch that raised counts as consumed. One that was interrupted by Stop does not.
             self._place[1] += loader.batch_size or 1
             if isinstance(error, StopIteration):
                 loader._open = None
@@ -176,10 +207,11 @@ class _Pass:
 
 
 class Positions:
-    """Where a backend's loaders stand. A loaded position waits here until its loader is next used."""
+    """The positions of a backend's loaders. A loaded one is stored here until its loader is next used."""
 
     def __init__(self, made: int = 0, loaded: dict[Any, Any] | None = None) -> None:
-        self._made, self._loaded = made, dict(loaded or {})
+        self._made = made  # how many loaders have been added
+        self._loaded = dict(loaded or {})
         self._loaders: weakref.WeakValueDictionary[int, ShardedLoader] = weakref.WeakValueDictionary()
         self._reported = False
         world.watch_loaders(self)
@@ -189,16 +221,20 @@ class Positions:
 
     def add(self, loader: ShardedLoader, number: int | None = None) -> None:
         if number is None or number in self._loaders:
-            number = self._made = self._made + 1
-        loader._positions, loader._number = self, number
+            self._made += 1
+            number = self._made
+        loader._positions = self
+        loader._number = number
         self._loaders[number] = loader
 
     def state_dict(self) -> dict[Any, Any]:
-        return {**{self._name(each): each._position() for each in self._loaders.values()}, **self._loaded}
+        current = {self._name(loader): loader._position() for loader in self._loaders.values()}
+        return {**current, **self._loaded}
 
     def load_state_dict(self, state: dict[Any, Any], same_shares: bool) -> None:
-        """With other shares, a pass that was half done starts again."""
-        self._loaded, self._reported = dict(state), False
+        """Without `same_shares`, the data is now divided differently, so a half-done pass starts again."""
+        self._loaded = dict(state)
+        self._reported = False
         for name, position in state.items():
             if position["rest"] and not same_shares:
                 self._loaded[name] = {**position, "epoch": position["rest"][0], "rest": None}
@@ -209,45 +245,53 @@ class Positions:
 
     def left_early(self) -> bool:
         """Whether the last step was in a pass that its loop has since left half done."""
-        return any(
-            each._trained and each._trained is not each._open and each._trained[1] < len(each._share)
-            for each in self._loaders.values()
-        )
+        for loader in self._loaders.values():
+            if loader._trained and loader._trained is not loader._open:
+                _, samples_yielded = loader._trained
+                if samples_yielded < len(loader._share):
+                    return True
+        return False
 
     def describe(self) -> dict[str, str]:
         return {repr(name): json.dumps(position) for name, position in self.state_dict().items()}
 
     def after_fault(self, agreed: Collection[str]) -> None:
+        """Move each loader to an unused epoch, unless `agreed` says that it is in step on all ranks."""
         self._loaded = {name: position for name, position in self._loaded.items() if repr(name) in agreed}
         for loader in list(self._loaders.values()):
             if repr(self._name(loader)) not in agreed:
-                loader._start_afresh()
+                loader._skip_to_unused_epoch()
 
-    def take(self, loader: ShardedLoader) -> dict[str, Any] | None:
+    def pop_loaded(self, loader: ShardedLoader) -> dict[str, Any] | None:
         return self._loaded.pop(self._name(loader), None) if self._loaded else None
 
-    def report_stranger(self, loader: ShardedLoader) -> None:
-        """Say so if a loader that the checkpoint does not know starts, while a saved pass has no loader."""
+    def warn_if_position_is_unmatched(self, loader: ShardedLoader) -> None:
+        """Warn when a loader starts from its beginning while a loaded half-done pass matches no loader."""
         present = {self._name(each) for each in self._loaders.values()}
-        lost = [
+        unmatched = [
             name[0] for name, position in self._loaded.items() if position["rest"] and name not in present
         ]
-        if lost and not self._reported and loader._share.rank == 0:
+        if unmatched and not self._reported and loader._share.rank == 0:
             notice(
                 f"The loader of {loader._share.describe()} starts from its beginning: "
-                f"the checkpoint's half-done pass is of a loader of {lost[0]}."
+                f"the checkpoint's half-done pass is of a loader of {unmatched[0]}."
             )
             self._reported = True
 
     def _name(self, loader: ShardedLoader) -> tuple[str, int]:
-        """What fixes its order, so that an evaluation's loader never gets the position of the training's."""
-        kind = loader._share.describe()
+        """Return a loader's key in a checkpoint: its description, and how many older loaders share that.
+
+        The description holds all that determines the order of samples, so an evaluation loader never gets
+        the training loader's position.
+        """
+        description = loader._share.describe()
         older = [each for number, each in self._loaders.items() if number < loader._number]
-        return kind, sum(each._share.describe() == kind for each in older)
+        older_alike = [each for each in older if each._share.describe() == description]
+        return description, len(older_alike)
 
 
 @contextmanager
-def _undoing_draws(generator: torch.Generator | None) -> Iterator[None]:
+def _preserving_random_state(generator: torch.Generator | None) -> Iterator[None]:
     source: Any = generator or randomness
     state = source.get_state()
     try:

@@ -28,7 +28,9 @@ class DDPBackend(SteppingBackend):
     def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
         optimizer = build_optimizer(optimizer, model.to(self.device))
         wrapped = replicate(model, self._replicas, self._dtype, **self.options.keywords)
-        return wrapped, self._shard(optimizer) if self.options.shard_optimizer else optimizer
+        if self.options.shard_optimizer:
+            optimizer = self._shard(optimizer)
+        return wrapped, optimizer
 
     def _shard(self, optimizer: Optimizer) -> Optimizer:
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -43,13 +45,13 @@ class DDPBackend(SteppingBackend):
             **{name: value for name, value in optimizer.defaults.items() if name in accepted},
         )
         for group in sharded.optim.param_groups:
-            sharded.optim.state.update(
-                {p: optimizer.state[p] for p in group["params"] if p in optimizer.state}
-            )
+            for parameter in group["params"]:
+                if parameter in optimizer.state:
+                    sharded.optim.state[parameter] = optimizer.state[parameter]
         return sharded
 
     def _prepare_batch(self) -> None:
-        # What DDP's own no_sync() sets. The forward pass reads it, so it is set ahead of the batch.
+        # DDP's no_sync() sets this same flag. The forward pass reads it, so it must be set before the batch.
         if isinstance(self.model, DistributedDataParallel):
             self.model.require_backward_grad_sync = self._is_last_batch() and not self._paused
 
@@ -59,8 +61,9 @@ class DDPBackend(SteppingBackend):
         super()._discard()
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        leads = isinstance(self.model, DistributedDataParallel) and dist.get_rank(self._replicas) == 0
-        orders = gather_objects(gradient_order(self.model) if leads else None)
+        # Save the order of DDP's gradient buckets, since it affects rounding. The first replica's is enough.
+        is_first = isinstance(self.model, DistributedDataParallel) and dist.get_rank(self._replicas) == 0
+        orders = gather_objects(gradient_order(self.model) if is_first else None)
         return {**super()._write(folder), "gradient_orders": orders}
 
     def _read(self, saved: checkpoint.Saved) -> None:

@@ -1,4 +1,4 @@
-"""From the backend's options, and the user's own config if there is one, to DeepSpeed's config."""
+"""Builds DeepSpeed's config from the backend's options, and from the user's own config if there is one."""
 
 from __future__ import annotations
 
@@ -18,10 +18,27 @@ from ezpz_nb.protocol.errors import UsageError
 BATCH = "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_SWITCHED = ("fp16", "bf16", "flops_profiler", "tensorboard", "comms_logger", "progressive_layer_drop")
-_SAME_NAME = """aio activation_checkpointing steps_per_print wall_clock_breakdown dump_state
-    prescale_gradients gradient_predivide_factor gradient_accumulation_steps"""
-# Sections whose names DeepSpeed keeps outside its constants.
+# Options that become a section of the same name, with "enabled": True.
+_ENABLED_SECTIONS = (
+    "fp16",
+    "bf16",
+    "flops_profiler",
+    "tensorboard",
+    "comms_logger",
+    "progressive_layer_drop",
+)
+# Options that are copied into the config under the same name.
+_COPIED_OPTIONS = (
+    "aio",
+    "activation_checkpointing",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "dump_state",
+    "prescale_gradients",
+    "gradient_predivide_factor",
+    "gradient_accumulation_steps",
+)
+# Valid top-level keys that are missing from DeepSpeed's module of constants.
 SECTIONS = frozenset(
     """zero_optimization aio activation_checkpointing flops_profiler tensorboard wandb comet csv_monitor
     comms_logger autotuning hybrid_engine pipeline data_efficiency datastates_ckpt deterministic_mode
@@ -39,9 +56,9 @@ def build_config(options: DeepSpeedOptions, replicas: int, device_type: str) -> 
         config.setdefault("bf16", config.pop("bfloat16"))
     for settings in _settings_of(options):
         _merge(config, settings, ())
-    _settle_batch_sizes(config, replicas)
+    _resolve_batch_sizes(config, replicas)
     config.setdefault("gradient_clipping", 0.0)  # DeepSpeed's own default clips
-    # Otherwise it insists on its own optimizers, which it must first compile.
+    # Without these two, DeepSpeed accepts only its own optimizers, which it must first compile.
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)
     if device_type == "cpu":
@@ -70,7 +87,7 @@ def read_config(source: Any) -> dict[str, Any]:
 
 
 def check_keys(config: Mapping[str, Any], known: Collection[str]) -> None:
-    """DeepSpeed checks what is inside a section, but passes over a misspelt key at the top."""
+    """Refuse an unknown top-level key. DeepSpeed checks the keys inside a section, but ignores these."""
     for key in config:
         if key not in known:
             close = difflib.get_close_matches(str(key), known, 1)
@@ -108,29 +125,32 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _settings_of(options: DeepSpeedOptions) -> list[dict[str, Any]]:
+    """Return the options as partial configs. They stay separate so that `_merge` finds contradictions."""
+    settings: dict[str, Any] = {name: getattr(options, name) for name in _COPIED_OPTIONS}
+    for name in _ENABLED_SECTIONS:
+        if getattr(options, name) is not None:
+            settings[name] = {"enabled": True, **getattr(options, name)}
     zero = {
         "stage": options.zero_stage,
         "offload_optimizer": options.offload_optimizer,
         "offload_param": options.offload_param,
     }
-    settings: dict[str, Any] = {name: getattr(options, name) for name in _SAME_NAME.split()}
-    settings.update(
-        {
-            name: {"enabled": True, **getattr(options, name)}
-            for name in _SWITCHED
-            if getattr(options, name) is not None
-        }
-    )
-    settings["zero_optimization"] = {key: value for key, value in zero.items() if value is not None} or None
-    settings["communication_data_type"] = _SHORT_NAMES.get(options.communication_data_type or "")
-    settings.update({BATCH: options.batch_size_per_device, "gradient_clipping": options.clip_norm})
-    switches = {
-        name: {"enabled": _SHORT_NAMES.get(options.precision or "") == name} for name in ("fp16", "bf16")
-    }
-    return [settings, {"zero_optimization": options.zero}, switches if options.precision else {}]
+    given_zero = {key: value for key, value in zero.items() if value is not None}
+    if given_zero:
+        settings["zero_optimization"] = given_zero
+    if options.communication_data_type:
+        settings["communication_data_type"] = _SHORT_NAMES[options.communication_data_type]
+    settings[BATCH] = options.batch_size_per_device
+    settings["gradient_clipping"] = options.clip_norm
+    partial_configs = [settings, {"zero_optimization": options.zero}]
+    if options.precision:
+        chosen = _SHORT_NAMES[options.precision]
+        partial_configs.append({"fp16": {"enabled": chosen == "fp16"}, "bf16": {"enabled": chosen == "bf16"}})
+    return partial_configs
 
 
 def _merge(config: dict[str, Any], settings: Mapping[str, Any], path: tuple[str, ...]) -> None:
+    """Add the settings that are not None to `config`. Raise UsageError if it has another value for one."""
     for key, value in settings.items():
         if value is None:
             continue
@@ -140,11 +160,11 @@ def _merge(config: dict[str, Any], settings: Mapping[str, Any], path: tuple[str,
             config[key] = copy.deepcopy(value)
         else:
             raise UsageError(
-                f"{'.'.join((*path, key))} is given twice, as {config[key]!r} and {value!r}: keep one."
+                f"{'.'.join((*path, key))} is given twice, as {config[key]!r} and {value!r}: remove one."
             )
 
 
-def _settle_batch_sizes(config: dict[str, Any], replicas: int) -> None:
+def _resolve_batch_sizes(config: dict[str, Any], replicas: int) -> None:
     for key in (BATCH, ACCUMULATION, "train_batch_size"):
         if key in config:
             config[key] = whole_number(config[key], key)
@@ -162,18 +182,19 @@ def _settle_batch_sizes(config: dict[str, Any], replicas: int) -> None:
 
 
 def _refuse_what_would_be_ignored(config: dict[str, Any], device_type: str) -> None:
-    stage, zero = zero_stage(config), section(config, "zero_optimization")
+    stage = zero_stage(config)
+    zero = section(config, "zero_optimization")
     targets = {
         name: section(zero, name).get("device", "none")
         for name in ("offload_optimizer", "offload_param")
         if zero.get(name)
     }
     for name, target in targets.items():
-        least = 3 if name == "offload_param" or target == "nvme" else 1
-        if target != "none" and stage < least:
-            raise UsageError(
-                f"{name} to {target} needs zero_stage {least}{' or more' * (least < 3)}, not {stage}."
-            )
+        needs_stage_3 = name == "offload_param" or target == "nvme"
+        least_stage = 3 if needs_stage_3 else 1
+        if target != "none" and stage < least_stage:
+            needed = "3" if needs_stage_3 else "1 or more"
+            raise UsageError(f"{name} to {target} needs zero_stage {needed}, not {stage}.")
         if target == "nvme" and not zero[name].get("nvme_path"):
             raise UsageError(f"{name} to nvme needs a folder: give {{'device': 'nvme', 'nvme_path': ...}}.")
     if "aio" in config and "nvme" not in targets.values() and not section(config, "checkpoint").get("writer"):
@@ -187,7 +208,7 @@ def _refuse_what_would_be_ignored(config: dict[str, Any], device_type: str) -> N
 
 
 def check_release(config: dict[str, Any], version: str) -> None:
-    """Refuse what this DeepSpeed would get wrong without a word."""
+    """Refuse a config with which this version of DeepSpeed would silently train wrongly."""
     release = tuple(map(int, re.findall(r"[0-9]+", version)[:3]))
     zero = section(config, "zero_optimization")
     target = (zero.get("offload_optimizer") or {}).get("device", "none")

@@ -25,13 +25,15 @@ class FSDPBackend(SteppingBackend):
         wrap.require_fsdp()
         super().__init__(options)
         self._shard_size = self._hybrid_shard_size()
-        self._exchanging = True
+        self._exchanging = True  # the last value given to set_requires_gradient_sync
 
     def _hybrid_shard_size(self) -> int | None:
-        wish, replicas = self.options.hybrid_shard, dist.get_world_size(self._replicas)
-        if wish is False:
+        hybrid_shard = self.options.hybrid_shard
+        if hybrid_shard is False:
             return None
-        size = max(1, replicas // placement.get_num_nodes()) if wish is True else wish
+        replicas = dist.get_world_size(self._replicas)
+        # True means that the model is sharded within each node.
+        size = max(1, replicas // placement.get_num_nodes()) if hybrid_shard is True else hybrid_shard
         if replicas % size:
             raise UsageError(
                 f"hybrid_shard splits the model over {size} ranks, which does not divide the {replicas} "
@@ -52,7 +54,8 @@ class FSDPBackend(SteppingBackend):
     def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
         options = self.options
         if not isinstance(optimizer, Optimizer):
-            build_optimizer(optimizer, model)  # a mistake in it must show while the model is still whole
+            # Build it once and discard it, so that a mistake raises before the model has been sharded.
+            build_optimizer(optimizer, model)
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         device_mesh = mesh.replica_mesh(self._shard_size) if self._shard_size else None
         wrap.shard(
@@ -71,10 +74,11 @@ class FSDPBackend(SteppingBackend):
         return model, build_optimizer(optimizer, model)
 
     def _prepare_batch(self) -> None:
-        # Accumulation reduces every batch: keeping whole gradients would cost the memory that FSDP saves.
-        if self._exchanging == self._paused:
-            self._exchanging = not self._paused
-            self.model.set_requires_gradient_sync(self._exchanging)
+        # Reduce even while accumulating, because whole gradients would cost the memory that FSDP saves.
+        should_sync = not self._paused
+        if self._exchanging != should_sync:
+            self._exchanging = should_sync
+            self.model.set_requires_gradient_sync(should_sync)
 
     def _discard(self) -> None:
         forget_iteration(self.model)
@@ -82,7 +86,7 @@ class FSDPBackend(SteppingBackend):
         super()._discard()
 
     def _reshard(self) -> None:
-        """A forward pass with no backward can leave whole copies, which would outlive a load."""
+        """Free the unsharded parameters that a forward pass without a backward leaves. A load misses them."""
         for module in self.model.modules():
             if modules.wrapper_of(module) == "fsdp" and hasattr(module, "reshard"):
                 module.reshard()

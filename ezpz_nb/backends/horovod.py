@@ -17,8 +17,8 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.recovery import parts
 from ezpz_nb.recovery.state import Copier
 
-# Horovod exchanges a gradient after this many backward passes, or else when it is told to.
-_WHEN_TOLD = sys.maxsize
+# With this as backward_passes_per_step, Horovod reduces gradients only when synchronize() is called.
+_ONLY_ON_SYNCHRONIZE = sys.maxsize
 
 
 class HorovodBackend(SteppingBackend):
@@ -31,7 +31,8 @@ class HorovodBackend(SteppingBackend):
         self._hvd = frameworks.start_horovod("torch")
         if self._layout.size("tp") * self._layout.size("pp") > 1:
             raise UsageError("The horovod backend averages over all ranks: use ddp or fsdp with tp or pp.")
-        if options.op == "adasum" and self.world_size & (self.world_size - 1):
+        is_power_of_two = self.world_size & (self.world_size - 1) == 0
+        if options.op == "adasum" and not is_power_of_two:
             raise UsageError(f"Adasum needs a power of two ranks, not {self.world_size}: use op='average'.")
 
     def _check_optimizer(self, model: nn.Module, optimizer: Any) -> None:
@@ -40,17 +41,18 @@ class HorovodBackend(SteppingBackend):
             raise UsageError("Horovod has already wrapped this optimizer: pass a new one.")
 
     def _wrap(self, model: nn.Module, optimizer: Any) -> tuple[Any, Any]:
-        hvd, options = self._hvd, self.options
+        hvd = self._hvd
+        options = self.options
         optimizer = build_optimizer(optimizer, model.to(self.device))
         modules.require_same_model([*model.parameters(), *model.buffers()], None)
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-        # Horovod's own function first takes a step to create the state, which changes the training.
+        # hvd.broadcast_optimizer_state would first take a step to create the state, which alters training.
         parts.Optimizer(optimizer).copy(Copier(0, None), self.device)
         distributed = hvd.DistributedOptimizer(
             optimizer,
             named_parameters=model.named_parameters(),
             compression=hvd.Compression.fp16 if options.fp16_compression else hvd.Compression.none,
-            backward_passes_per_step=_WHEN_TOLD,
+            backward_passes_per_step=_ONLY_ON_SYNCHRONIZE,
             op=getattr(hvd, options.op.capitalize()),
             gradient_predivide_factor=options.gradient_predivide_factor,
         )
@@ -62,17 +64,18 @@ class HorovodBackend(SteppingBackend):
         return convert_batch_norms(model, self._hvd.SyncBatchNorm)
 
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
-        # An exchange that has begun cannot be called off, so a notebook begins none during backward.
+        # Horovod cannot cancel an all-reduce after a fault, so in a notebook none starts during backward.
         overlap = self._is_last_batch() and not (self._paused or retain_graph or world.is_held())
-        self.optimizer.set_backward_passes_per_step(1 if overlap else _WHEN_TOLD)
+        self.optimizer.set_backward_passes_per_step(1 if overlap else _ONLY_ON_SYNCHRONIZE)
         super()._backward(loss, retain_graph)
-        self.optimizer.set_backward_passes_per_step(_WHEN_TOLD)
+        self.optimizer.set_backward_passes_per_step(_ONLY_ON_SYNCHRONIZE)
 
     def _step(self, last: bool) -> None:
         if not last:
             return
         if world.is_held():
-            collectives.barrier()  # wait for a failed peer where Stop can reach, not inside Horovod
+            # If a peer has failed, wait for it here, where Stop can interrupt, and not inside Horovod.
+            collectives.barrier()
         if self.options.op == "adasum" and self.world_size > 1:
             super()._step(last)
             return
@@ -81,12 +84,12 @@ class HorovodBackend(SteppingBackend):
             super()._step(last)
 
     def _discard(self) -> None:
-        self.optimizer.set_backward_passes_per_step(_WHEN_TOLD)
+        self.optimizer.set_backward_passes_per_step(_ONLY_ON_SYNCHRONIZE)
         super()._discard()
 
 
 def convert_batch_norms(module: Any, synchronized: type) -> nn.Module:
-    """Replace every batch norm by Horovod's, keeping its parameters, statistics and mode."""
+    """Replace every batch norm by Horovod's, with the same parameters, statistics and mode."""
     if isinstance(module, modules.BATCH_NORMS):
         new = synchronized(
             module.num_features, module.eps, module.momentum, module.affine, module.track_running_stats

@@ -25,7 +25,9 @@ def _flag_or_count(value: Any, name: str) -> bool | int:
 def _flag_or_settings(value: Any, name: str) -> dict | None:
     if not isinstance(value, (bool, Mapping)):
         raise UsageError(f"{name} must be True, False or a dict of settings, not {value!r}.")
-    return None if value is False else {} if value is True else dict(value)
+    if isinstance(value, bool):
+        return {} if value else None
+    return dict(value)
 
 
 def _offload(value: Any, name: str) -> dict | None:
@@ -56,6 +58,7 @@ def _dtype(value: Any, name: str) -> str:
 
 
 def _option(read: Any = None, default: Any = None) -> Any:
+    """Declare an option. `read(value, name)` checks a given value, and returns it in its stored form."""
     return field(default=default, metadata={"read": read})
 
 
@@ -151,9 +154,9 @@ def read_options(backend: str, given: Mapping[str, Any]) -> Options:
     readers = {each.name: each.metadata["read"] for each in fields(_OPTIONS[backend]) if each.metadata}
     values: dict[str, Any] = {}
     for name, value in given.items():
-        if name not in _names(backend):
-            raise UsageError(_unknown(backend, name))
-        if name not in readers:
+        if name not in _option_names(backend):
+            raise UsageError(_unknown_option_message(backend, name))
+        if name not in readers:  # a keyword of DistributedDataParallel
             values.setdefault("keywords", {})[name] = value
         elif value is not None:
             values[name] = readers[name](value, name) if readers[name] else value
@@ -162,21 +165,27 @@ def read_options(backend: str, given: Mapping[str, Any]) -> Options:
     return options
 
 
-def _names(backend: str) -> list[str]:
+def _option_names(backend: str) -> list[str]:
     names = [each.name for each in fields(_OPTIONS[backend]) if each.metadata]
     if backend == "ddp":
         from torch.nn.parallel import DistributedDataParallel
 
-        ours = ("module", "process_group", "device_mesh")
-        names += [name for name in inspect.signature(DistributedDataParallel).parameters if name not in ours]
+        set_by_backend = ("module", "process_group", "device_mesh")
+        names += [
+            name
+            for name in inspect.signature(DistributedDataParallel).parameters
+            if name not in set_by_backend
+        ]
     return names
 
 
-def _unknown(backend: str, name: str) -> str:
-    owners = [other for other in _OPTIONS if name in _names(other)]
-    close = difflib.get_close_matches(name, _names(backend), 1)
+def _unknown_option_message(backend: str, name: str) -> str:
+    owners = [other for other in _OPTIONS if name in _option_names(other)]
+    close = difflib.get_close_matches(name, _option_names(backend), 1)
     if owners:
-        remedy = f"it belongs to {' and '.join(owners)}"
+        remedy = f"it belongs to {' and '.join(owners)}."
+    elif close:
+        remedy = f"did you mean {close[0]}?"
     else:
-        remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(_names(backend))}"
-    return f"The {backend} backend has no option {name!r}: {remedy}{'' if remedy.endswith('?') else '.'}"
+        remedy = f"it takes {', '.join(_option_names(backend))}."
+    return f"The {backend} backend has no option {name!r}: {remedy}"

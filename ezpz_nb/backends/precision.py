@@ -1,4 +1,4 @@
-"""Mixed precision that the loop does not see: float32 goes into the model, and float32 comes out."""
+"""Mixed precision inside a model's forward pass. The training loop still passes and gets float32."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def low_dtype(precision: str | None, device: torch.device) -> torch.dtype | None
 
 
 def loss_scaler(device: torch.device) -> Any:
-    """float16 gradients underflow unless the loss is scaled up."""
+    """Return a GradScaler. Without one, float16 gradients underflow."""
     if hasattr(torch.amp, "GradScaler"):
         return torch.amp.GradScaler(device.type)
     if device.type != "cuda":
@@ -63,7 +63,7 @@ def cast(value: Any, source: tuple[torch.dtype, ...], target: torch.dtype) -> An
 
 
 class _Forward:
-    """Stands in for a module's `forward`. It is a class, so that the model can be copied and pickled."""
+    """Replaces a module's `forward`. Unlike a closure, a class lets the model be copied and pickled."""
 
     def __init__(self, module: nn.Module, dtype: torch.dtype, autocast_on: str | None) -> None:
         self.inner = module.forward
@@ -93,7 +93,7 @@ def autocast_forward(module: nn.Module, dtype: torch.dtype | None, device: torch
 
 
 def cast_around_forward(module: nn.Module, dtype: torch.dtype | None) -> None:
-    """For a module whose weights have the type `dtype`."""
+    """Cast a module's inputs to `dtype`, which its weights have, and its outputs back to float32."""
     restore_forward(module)
     if dtype is not None:
         module.forward = _Forward(module, dtype, None)

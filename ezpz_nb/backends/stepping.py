@@ -1,4 +1,4 @@
-"""The step and the checkpoint of the backends that drive a torch optimizer themselves."""
+"""The base class of the backends that call a torch optimizer's `step` themselves: all but DeepSpeed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ class SteppingBackend(Backend):
     def _backward(self, loss: torch.Tensor, retain_graph: bool) -> None:
         if self.gradient_accumulation_steps > 1:
             loss = loss / self.gradient_accumulation_steps
-        (self._scaler.scale(loss) if self._scaler else loss).backward(retain_graph=retain_graph)
+        if self._scaler:
+            loss = self._scaler.scale(loss)
+        loss.backward(retain_graph=retain_graph)
 
     def _step(self, last: bool) -> None:
         if not last:
@@ -47,17 +49,27 @@ class SteppingBackend(Backend):
 
     def _discard(self) -> None:
         self._clear_gradients()
-        if self._scaler:  # it remembers having unscaled, if the fault came just after
+        if self._scaler:  # after a fault between unscale_() and update(), it would refuse to unscale again
             end_iteration(self._scaler, [self.optimizer])
 
     def _holdings(self) -> tensor_files.Holdings:
-        split = [name for name in ("pp", "tp") if self._layout.size(name) > 1]
+        layout = self._layout
+        # Along these dimensions, ranks hold different tensors under the same names. DTensors are not such a
+        # case, since they record their own shards.
+        split = [name for name in ("pp", "tp") if layout.size(name) > 1]
         if "tp" in split and any(_spans_tensor_ranks(each) for each in self._parameters.values()):
             split.remove("tp")
-        part = "".join(f"{n}{self._layout.coordinate(n, self.rank)}of{self._layout.size(n)}-" for n in split)
-        leads = all(self._layout.coordinate(n, self.rank) == 0 for n in mesh.DIMENSIONS if n not in split)
+        part = "".join(f"{name}{layout.coordinate(name, self.rank)}of{layout.size(name)}-" for name in split)
+        unsplit = [name for name in mesh.DIMENSIONS if name not in split]
+        is_first_replica = all(layout.coordinate(name, self.rank) == 0 for name in unsplit)
         return tensor_files.Holdings(
-            self._module, self._parameters, self.optimizer, self._scaler, part, leads, self.distributed
+            self._module,
+            self._parameters,
+            self.optimizer,
+            self._scaler,
+            part,
+            is_first_replica,
+            self.distributed,
         )
 
     def _write(self, folder: Path) -> dict[str, Any]:

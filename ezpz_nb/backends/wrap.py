@@ -27,7 +27,7 @@ def wrap_model(
     """Collective: make the model data parallel, on this rank's device and with rank 0's weights.
 
     The default is FSDP on accelerators and for tensor-parallel models, and DDP otherwise. `dtype` is the
-    type to compute in; the weights keep theirs. A model that is already wrapped comes back as it is.
+    type to compute in; the weights are not cast. A model that is already wrapped is returned as it is.
     Make the optimizer afterwards: FSDP replaces the parameters.
     """
     name = None if dtype is None else normalize_dtype(dtype)
@@ -36,15 +36,15 @@ def wrap_model(
         return model
     setup_torch()
     device = devices.own_device()
-    low = precision.low_dtype(name, device)
+    compute_dtype = precision.low_dtype(name, device)
     if use_fsdp is None:
         use_fsdp = modules.has_dtensors(model) or (device.type in devices.ACCELERATORS and has_fsdp())
     if use_fsdp:
-        return shard(model, device_mesh, low, reshard_after_forward)
+        return shard(model, device_mesh, compute_dtype, reshard_after_forward)
     if device_mesh is not None and device_mesh.ndim != 1:
         raise UsageError('DDP takes a mesh of one dimension, such as get_device_mesh()["dp"].')
     group = mesh.group(mesh.REPLICAS) if device_mesh is None else device_mesh.get_group()
-    return replicate(model, group, low)
+    return replicate(model, group, compute_dtype)
 
 
 def replicate(model: nn.Module, group: Any, dtype: torch.dtype | None, **keywords: Any) -> Any:
@@ -56,7 +56,7 @@ def replicate(model: nn.Module, group: Any, dtype: torch.dtype | None, **keyword
     model.to(device)
     precision.autocast_forward(model, dtype, device)
     if device.type == "mps" or modules.has_dtensors(model):
-        return model  # there is one replica, and DDP takes neither
+        return model  # DDP supports neither, and in both cases there is only one replica
     modules.require_same_model(list(model.parameters()), group)  # DDP's own check fails on some ranks only
     if device.type in devices.ACCELERATORS:
         keywords.setdefault("device_ids", [device.index])
@@ -95,7 +95,7 @@ def shard(
     if device_mesh.ndim > 2:
         raise UsageError('FSDP takes a mesh of one or two dimensions, such as get_device_mesh()["dp"].')
     fsdp2.check_backend(device_mesh)
-    # fully_shard keeps a slice of each rank's own weights, and the ranks have different random streams.
+    # fully_shard slices each rank's own weights, which differ because the ranks have different seeds.
     for axis in range(device_mesh.ndim):
         modules.broadcast_weights(model, device_mesh.get_group(axis))
     settings: dict[str, Any] = {"mesh": device_mesh, "reshard_after_forward": reshard_after_forward}

@@ -41,7 +41,7 @@ from ezpz_nb.dist.setup import setup_torch as setup_torch
 from ezpz_nb.dist.setup import setup_torch_distributed as setup_torch_distributed
 
 # isort: split
-# ezpz keeps these here. They come from the layers above, so no module of ours imports them by this path.
+# ezpz exports these from here. They belong to higher layers, so no module of ezpz_nb imports them this way.
 from ezpz_nb.backends import wrap_model as wrap_model
 from ezpz_nb.ezpz_names.world import get_backend as get_backend
 from ezpz_nb.ezpz_names.world import get_device_properties as get_device_properties

@@ -15,13 +15,13 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 def _exchange_mode() -> Any:
     try:
         return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
-    except (OSError, AttributeError):  # another maker's device
+    except (OSError, AttributeError):  # not an NVIDIA device
         return lambda _: 0
 
 
 @contextlib.contextmanager
 def beside_capture() -> Iterator[None]:
-    """By default, CUDA cancels a capture when any thread waits for any stream."""
+    """Let this thread wait for a stream. By default, CUDA would cancel any other thread's graph capture."""
     mode = ctypes.c_int(_RELAXED)
     _exchange_mode()(ctypes.byref(mode))
     try:

@@ -1,4 +1,4 @@
-"""Collectives on plain values. They go through torch.distributed, which Stop can free, and never MPI."""
+"""Collectives on plain values. They use torch.distributed, because Stop cannot interrupt an MPI call."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from ezpz_nb.dist import devices, placement
 from ezpz_nb.dist.reductions import all_reduce
-from ezpz_nb.dist.wire import alone, broadcast_object, gather_objects, wire_device
+from ezpz_nb.dist.wire import broadcast_object, gather_objects, is_single_process, wire_device
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.ranks import check_rank
 
@@ -20,7 +20,7 @@ def barrier(device: Any = None, group: Any = None, async_op: bool = False, devic
     import torch
     import torch.distributed as dist
 
-    if alone("barrier"):
+    if is_single_process("barrier"):
         done: Any = torch.futures.Future()
         done.set_result(None)
         return done if async_op else None
@@ -29,7 +29,9 @@ def barrier(device: Any = None, group: Any = None, async_op: bool = False, devic
         and group != dist.GroupMember.NON_GROUP_MEMBER
         and dist.get_backend(group) == "nccl"
     ):
-        index = device if isinstance(device, int) or device is None else torch.device(device).index
+        index = device
+        if device is not None and not isinstance(device, int):
+            index = torch.device(device).index
         device_ids = [devices.own_device().index if index is None else index]
     return dist.barrier(group=group, async_op=async_op, device_ids=device_ids)
 
@@ -37,22 +39,22 @@ def barrier(device: Any = None, group: Any = None, async_op: bool = False, devic
 def broadcast(obj: Any, root: int = 0) -> Any:
     """Return rank `root`'s object on every rank of a world that is set up."""
     check_rank(root, placement.world_size())
-    if alone("broadcast"):
+    if is_single_process("broadcast"):
         return obj
     import cloudpickle
     import torch.distributed as dist
 
-    sender = dist.get_rank() == root
-    sent: Any = None
-    if sender:
+    is_root = dist.get_rank() == root
+    sent: Any = None  # the pickle as bytes, or an error message as text
+    if is_root:
         try:
             sent = cloudpickle.dumps(obj)
-        except Exception as error:  # the peers are already waiting, and must hear of it
+        except Exception as error:  # the other ranks are waiting, so send them the error
             sent = f"Rank {root} cannot broadcast a {type(obj).__name__}: {error}"
     sent = broadcast_object(sent, root)
     if isinstance(sent, str):
         raise UsageError(sent)
-    return obj if sender else cloudpickle.loads(sent)
+    return obj if is_root else cloudpickle.loads(sent)
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def rank_zero_first() -> Iterator[None]:
             raise EzpzError(f"Rank 0 failed in rank_zero_first, with {failure}")
         yield
         return
-    alone("rank_zero_first")
+    is_single_process("rank_zero_first")  # raises now, not after the block, if the group is missing
     try:
         yield
     except Exception as error:

@@ -1,7 +1,8 @@
-"""Shares a node's cores out among its ranks."""
+"""Divides a node's cores among its ranks."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,8 +19,9 @@ def cpu_mask() -> int:
 
 def thread_share(own_mask: int, node_masks: Sequence[int], node_limit: int) -> int:
     """Threads for one rank, so that the ranks of a node together fit its cores."""
-    sharing = sum(1 for mask in node_masks if mask & own_mask)
-    return max(1, min(bin(own_mask).count("1") // sharing, node_limit // len(node_masks)))
+    own_cpus = bin(own_mask).count("1")
+    ranks_on_own_cpus = sum(1 for mask in node_masks if mask & own_mask)
+    return max(1, min(own_cpus // ranks_on_own_cpus, node_limit // len(node_masks)))
 
 
 def limit_threads(node_masks: Sequence[int]) -> None:
@@ -31,5 +33,5 @@ def limit_threads(node_masks: Sequence[int]) -> None:
     limit = psutil.cpu_count(logical=False) or get_cpus_per_node()
     with suppress(OSError, ValueError):  # no cgroup, or "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        limit = min(limit, -(-quota // period))
+        limit = min(limit, math.ceil(quota / period))
     torch.set_num_threads(thread_share(cpu_mask(), node_masks, limit))

@@ -1,4 +1,4 @@
-"""Which device and collective library a rank gets."""
+"""Chooses a rank's device, and the torch.distributed backend that goes with it."""
 
 from __future__ import annotations
 
@@ -48,6 +48,13 @@ def get_torch_backend() -> str:
     return backend_for(get_torch_device_type())
 
 
+def backend_in_use(group: Any = None) -> str:
+    """The backend of a process group. Before set-up, the one that `setup_torch` will choose."""
+    import torch.distributed as dist
+
+    return str(dist.get_backend(group)) if placement.has_group() else get_torch_backend()
+
+
 def backend_for(device_type: str) -> str:
     import torch.distributed as dist
 
@@ -55,7 +62,8 @@ def backend_for(device_type: str) -> str:
     if chosen:
         return chosen
     if device_type == "xpu":
-        return "xccl" if getattr(dist, "is_xccl_available", bool)() else "ccl"
+        has_xccl = hasattr(dist, "is_xccl_available") and dist.is_xccl_available()
+        return "xccl" if has_xccl else "ccl"
     return "nccl" if device_type == "cuda" and dist.is_nccl_available() else "gloo"
 
 
@@ -68,8 +76,9 @@ def require_backend(name: str) -> None:
         if library == "ccl":
             with suppress(ImportError):
                 importlib.import_module("oneccl_bindings_for_pytorch")  # registers itself with torch
-        built_in = getattr(dist, f"is_{library}_available", None)
-        if not (built_in() if built_in else library in dist.Backend.backend_list):
+        is_available = getattr(dist, f"is_{library}_available", None)  # only built-in backends have this
+        available = is_available() if is_available else library in dist.Backend.backend_list
+        if not available:
             remedy = "install oneccl_bind_pt" if library == "ccl" else "install a torch that has it"
             raise UsageError(f"This torch has no {library!r} backend: {remedy}, or choose gloo.")
 
@@ -78,10 +87,12 @@ def synchronize(device: Any = None) -> None:
     """Wait for the work queued on a device, by default this rank's."""
     import torch
 
-    target = own_device() if device is None else device
-    target = (
-        torch.device(get_torch_device_type(), target) if isinstance(target, int) else torch.device(target)
-    )
+    if device is None:
+        target = own_device()
+    elif isinstance(device, int):
+        target = torch.device(get_torch_device_type(), device)
+    else:
+        target = torch.device(device)
     if target.type in ACCELERATORS:
         getattr(torch, target.type).synchronize(target)
     elif target.type == "mps":
@@ -92,7 +103,10 @@ def get_gpus_per_node() -> int:
     """The accelerators that this process can see. NGPU_PER_HOST overrides."""
     if os.environ.get("NGPU_PER_HOST"):
         return whole_number(os.environ["NGPU_PER_HOST"], "NGPU_PER_HOST", 0)
-    return next(filter(None, map(_count, (*ACCELERATORS, "mps"))), 0)
+    for kind in (*ACCELERATORS, "mps"):
+        if count := _device_count(kind):
+            return count
+    return 0
 
 
 def get_cpus_per_node() -> int:
@@ -106,7 +120,9 @@ def choose_device(place: Placement) -> str:
         return "cpu"
     if kind == "mps":
         return kind
-    return f"{kind}:{place.local_rank % _count(kind) if index is None else index}"
+    if index is None:
+        index = place.local_rank % _device_count(kind)
+    return f"{kind}:{index}"
 
 
 def claim_device(place: Placement) -> Placement:
@@ -122,11 +138,12 @@ def claim_device(place: Placement) -> Placement:
     if kind == "cpu" and place.local_rank == 0 and (reason := why_no_gpu()):
         notice(f"The ranks use the CPU, though there are GPUs: {reason}.")
     if kind in ACCELERATORS:
-        usable = _count(kind) if index is None else 1
+        usable = _device_count(kind) if index is None else 1
         # A launcher may give every rank a device of its own, which each then sees as device 0.
-        masked = _count(kind) == 1 and bool(os.environ.keys() & {*VISIBILITY_VARIABLES, "SLURM_STEP_GPUS"})
+        is_masked = any(name in os.environ for name in (*VISIBILITY_VARIABLES, "SLURM_STEP_GPUS"))
+        has_own_device = is_masked and _device_count(kind) == 1
         backend = torch.distributed.get_backend() if placement.has_group() else backend_for(kind)
-        if place.local_world_size > usable and not masked and backend != "gloo":
+        if place.local_world_size > usable and not has_own_device and backend != "gloo":
             raise UsageError(
                 f"{place.host} has {place.local_world_size} ranks for {usable} {kind} device(s), and "
                 f"{backend} cannot share one: start at most {usable} a node, or set "
@@ -137,15 +154,19 @@ def claim_device(place: Placement) -> Placement:
 
 
 def why_no_gpu() -> str:
-    """Say why torch uses none of the job's GPUs; nothing if there is none, or the CPU was asked for."""
+    """Say why torch uses none of the job's GPUs. Return "" if it does, or has no reason to."""
     import torch
 
     from ezpz_nb.job.hosts import resources
     from ezpz_nb.job.schedulers import SCHEDULERS
 
-    promises = ["EZPZ_NB_JOB_GPUS", *(name for scheduler in SCHEDULERS for name in scheduler.gpu_variables)]
-    nothing_amiss = os.environ.get("TORCH_DEVICE") or _wanted_device()[0] != "cpu"
-    if nothing_amiss or not (any(map(os.environ.get, promises)) or resources.has_gpu()):
+    if os.environ.get("TORCH_DEVICE") or _wanted_device()[0] != "cpu":
+        return ""
+    gpu_variables = ["EZPZ_NB_JOB_GPUS"]
+    for scheduler in SCHEDULERS:
+        gpu_variables += scheduler.gpu_variables
+    job_has_gpus = any(os.environ.get(name) for name in gpu_variables)
+    if not job_has_gpus and not resources.has_gpu():
         return ""
     built_for = resources.torch_accelerator()
     if built_for is None:
@@ -163,20 +184,22 @@ def why_no_gpu() -> str:
 def _wanted_device() -> tuple[str, int | None]:
     text = os.environ.get("TORCH_DEVICE", "").strip().lower()
     if not text:
-        return next((kind for kind in (*ACCELERATORS, "mps") if _count(kind)), "cpu"), None
+        present = (kind for kind in (*ACCELERATORS, "mps") if _device_count(kind))
+        return next(present, "cpu"), None
     match = re.fullmatch(r"(cuda|xpu|mps|cpu)(?::([0-9]{1,4}))?", text)
     if not match:
-        raise UsageError(f"TORCH_DEVICE={text!r} is no device: choose cuda, xpu, mps or cpu.")
-    kind, index = match[1], int(match[2]) if match[2] else None
-    if kind != "cpu" and _count(kind) <= (index or 0):
+        raise UsageError(f"TORCH_DEVICE={text!r} is not a device: choose cuda, xpu, mps or cpu.")
+    kind = match[1]
+    index = int(match[2]) if match[2] else None
+    if kind != "cpu" and _device_count(kind) <= (index or 0):
         raise UsageError(
-            f"The device {text} was asked for, but torch sees {_count(kind)} {kind} device(s) on "
+            f"The device {text} was asked for, but torch sees {_device_count(kind)} {kind} device(s) on "
             f"{placement.get_hostname()}: choose another, such as TORCH_DEVICE=cpu."
         )
     return kind, index
 
 
-def _count(kind: str) -> int:
+def _device_count(kind: str) -> int:
     import torch
 
     if kind == "mps":

@@ -1,4 +1,4 @@
-"""A broadcast that may come before `setup_torch`: scripts agree on their output folder that way."""
+"""A `broadcast` that also works before `setup_torch`. Scripts use it to agree on an output folder."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ezpz_nb.protocol.ranks import check_rank
 
 
 def broadcast(obj: Any, root: int = 0) -> Any:
-    """Return rank `root`'s object on every rank. Functions and classes defined in a cell travel too."""
+    """Return rank `root`'s object on every rank. Functions and classes defined in a cell work too."""
     if placement.has_group() or placement.world_size() == 1:
         return collectives.broadcast(obj, root)
     check_rank(root, placement.world_size())

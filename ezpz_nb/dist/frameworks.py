@@ -1,4 +1,4 @@
-"""Loading DeepSpeed and Horovod, and joining them to the world that is already there."""
+"""Imports DeepSpeed and Horovod, and initialises them on the ranks that are already set up."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def start_deepspeed() -> Any:
     kind = devices.get_torch_device_type()
     os.environ.setdefault("DS_ACCELERATOR", kind)
     deepspeed = _load("deepspeed")
-    # DeepSpeed uses collectives that torch has renamed, and torch would say so at every step.
+    # DeepSpeed uses collectives that torch has renamed, and torch would warn at every step.
     renamed = r"`torch\.distributed\.(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated"
     warnings.filterwarnings("ignore", renamed, FutureWarning)
     deepspeed_private.skip_needless_compile(deepspeed)

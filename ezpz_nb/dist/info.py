@@ -1,4 +1,4 @@
-"""Reports on the world and the machine. They change nothing."""
+"""Functions that describe the ranks and the machine. They change nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def get_world_size_in_use() -> int:
 
 def get_world_size_total() -> int:
     """The ranks that the job has room for, at one a device. With no accelerators, the ranks in use."""
-    return _room(_hosts(_allocation(None)))
+    return _rank_capacity(_hosts(_allocation(None)))
 
 
 def get_world_size(total: bool = False, in_use: bool = False) -> int:
@@ -31,7 +31,8 @@ def get_world_size(total: bool = False, in_use: bool = False) -> int:
 
 def query_environment() -> dict[str, int]:
     """`world_size`, `rank` and `local_rank`."""
-    size, place = placement.world_size(), placement.current()
+    size = placement.world_size()  # first, since it may initialise MPI, which changes the placement
+    place = placement.current()
     return {"world_size": size, "rank": place.rank, "local_rank": place.local_rank}
 
 
@@ -48,14 +49,15 @@ def get_dist_info(
     framework: str | None = None, verbose: bool | None = None, hostfile: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:
     """Where and how this rank runs. With `verbose`, rank 0 logs it too."""
-    named = {} if framework is None else {"FRAMEWORK": normalize_framework(framework)}
-    place, allocation = devices.get_placement(), _allocation(hostfile)
+    framework = None if framework is None else normalize_framework(framework)
+    place = devices.get_placement()
+    allocation = _allocation(hostfile)
     hosts = list(allocation.hosts) if hostfile else _hosts(allocation)
     kind = devices.get_torch_device_type()
     info = {
         "DEVICE": kind,
         "DEVICE_ID": place.device,
-        "DISTRIBUTED_BACKEND": _backend(),
+        "DISTRIBUTED_BACKEND": devices.backend_in_use(),
         "GPUS_PER_NODE": devices.get_gpus_per_node(),
         "HOSTS": hosts,
         "HOSTFILE": os.fspath(hostfile) if hostfile else _scheduler_hostfile(),
@@ -68,21 +70,22 @@ def get_dist_info(
         "NODE_ID": place.node_index,
         "RANK": place.rank,
         "SCHEDULER": (getattr(allocation, "scheduler", None) or "local").upper(),
-        "WORLD_SIZE_TOTAL": _room(hosts),
+        "WORLD_SIZE_TOTAL": _rank_capacity(hosts),
         "WORLD_SIZE_IN_USE": place.world_size,
         "LAUNCH_CMD": _launch_command(place, hostfile),
-        **named,
     }
+    if framework is not None:
+        info["FRAMEWORK"] = framework
     if verbose:
         log_dict_as_bulleted_list(info, "dist_info")
     return info
 
 
 def print_dist_setup(framework: str | None = None, hostfile: str | os.PathLike[str] | None = None) -> str:
-    """Log and return one line that says where this rank runs. It names what it is given, too."""
+    """Log and return one line that says where this rank runs, with `framework` and `hostfile` if given."""
     place = devices.get_placement()
     line = (
-        f"[host={place.host}][device={place.device}][backend={_backend()}]"
+        f"[host={place.host}][device={place.device}][backend={devices.backend_in_use()}]"
         f"[rank={place.rank}/{place.world_size}][local_rank={place.local_rank}/{place.local_world_size}]"
         f"[node={place.node_index}/{place.num_nodes}]"
     )
@@ -92,12 +95,6 @@ def print_dist_setup(framework: str | None = None, hostfile: str | os.PathLike[s
         line += f"[hostfile={os.fspath(hostfile)}][hosts={placement.get_num_nodes(hostfile)}]"
     get_logger("ezpz_nb.dist").info("%s", line)
     return line
-
-
-def _backend() -> str:
-    import torch.distributed as dist
-
-    return str(dist.get_backend()) if placement.has_group() else devices.get_torch_backend()
 
 
 def _allocation(hostfile: Any) -> Any:
@@ -114,7 +111,10 @@ def _allocation(hostfile: Any) -> Any:
 def _scheduler_hostfile() -> str | None:
     from ezpz_nb.job.schedulers import SCHEDULERS
 
-    return next(filter(None, (os.environ.get(each.nodefile_variable) for each in SCHEDULERS)), None)
+    for scheduler in SCHEDULERS:
+        if nodefile := os.environ.get(scheduler.nodefile_variable):
+            return nodefile
+    return None
 
 
 def _hosts(allocation: Any) -> list[str]:
@@ -124,13 +124,15 @@ def _hosts(allocation: Any) -> list[str]:
     return list(place.hosts or [place.host])
 
 
-def _room(hosts: list[str]) -> int:
+def _rank_capacity(hosts: list[str]) -> int:
     return max(get_world_size_in_use(), len(hosts) * devices.get_gpus_per_node())
 
 
 def _launch_command(place: placement.Placement, hostfile: Any) -> str:
-    """A command that starts as many ranks again."""
+    """Return an `ezpz-nb launch` command that would start the same number of ranks."""
     words = ["ezpz-nb", "launch", "-n", str(place.world_size)]
     if place.num_nodes > 1 and place.local_world_size * place.num_nodes == place.world_size:
         words += ["--ppn", str(place.local_world_size)]
-    return shlex.join([*words, "--hostfile", os.fspath(hostfile)] if hostfile else words)
+    if hostfile:
+        words += ["--hostfile", os.fspath(hostfile)]
+    return shlex.join(words)

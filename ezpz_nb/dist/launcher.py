@@ -1,4 +1,4 @@
-"""What the launcher's environment variables say about this process."""
+"""Reads this process's rank and world size from the environment variables that its launcher set."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ezpz_nb.protocol.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Launch:
-    """A launcher's word. None stands for what it does not tell."""
+class LauncherInfo:
+    """What a launcher's variables say about this process. A field is None if no variable gives it."""
 
     name: str
     rank: int = 0
@@ -21,7 +21,7 @@ class Launch:
     local_world_size: int | None = None
     node_index: int | None = None
     num_nodes: int | None = None
-    mpi: bool = False
+    mpi: bool = False  # whether the process can initialise MPI
 
 
 _FIELDS = ("rank", "world_size", "local_rank", "local_world_size", "node_index", "num_nodes")
@@ -57,38 +57,41 @@ _LAUNCH_IDS = {
     "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_SRUN_COMM_PORT"),
     "horovodrun": ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
 }
-_ALONE = Launch("python", 0, 1, 0, 1, 0, 1)
+_SINGLE_PROCESS = LauncherInfo("python", 0, 1, 0, 1, 0, 1)
 
 
-def read_launch(env: Mapping[str, str]) -> Launch:
+def read_launcher_info(env: Mapping[str, str]) -> LauncherInfo:
     """Find which launcher started this process. MPI is not initialised for that."""
-    forced = env.get("EZPZ_NB_MPI")
-    if forced != "1" and env.get("TORCHELASTIC_RUN_ID") and env.get("RANK"):
+    use_mpi = env.get("EZPZ_NB_MPI")  # "1" or "0" if ezpz_nb planned the launch
+    if use_mpi != "1" and env.get("TORCHELASTIC_RUN_ID") and env.get("RANK"):
         return _read("torchrun", env)
-    outer = _outer_launcher(env)
-    if forced == "1":
-        launch = outer or Launch("the launcher")
+    parallel = _read_parallel_launcher(env)
+    if use_mpi == "1":
+        launch = parallel or LauncherInfo("the launcher")
         planned = _number(env, "EZPZ_NB_WORLD_SIZE", 1)
         return replace(launch, mpi=True, world_size=planned or launch.world_size)
     if env.get("RANK") and env.get("WORLD_SIZE"):
         plain = _read("variables", env)
-        # A larger world was spawned inside the launcher's task; a smaller one is a parent's leftover.
-        if outer is None or forced == "0" or (plain.world_size or 1) > (outer.world_size or 1):
+        # If WORLD_SIZE exceeds the launcher's size, one of the launcher's tasks spawned these ranks.
+        # Otherwise RANK and WORLD_SIZE are stale values, inherited from a parent process.
+        if parallel is None or use_mpi == "0" or (plain.world_size or 1) > (parallel.world_size or 1):
             return plain
-    if outer is None:
-        return _ALONE
-    return replace(outer, mpi=False) if forced == "0" else outer
+    if parallel is None:
+        return _SINGLE_PROCESS
+    return replace(parallel, mpi=False) if use_mpi == "0" else parallel
 
 
-def meeting_name(launch: Launch, env: Mapping[str, str]) -> str | None:
+def rendezvous_name(launch: LauncherInfo, env: Mapping[str, str]) -> str | None:
     """A name that all ranks of this launch share with no other launch."""
-    parts = _LAUNCH_IDS.get(launch.name)
-    if parts is None:
+    id_variables = _LAUNCH_IDS.get(launch.name)
+    if id_variables is None:
         return None
-    return re.sub(r"[^\w.-]", "_", "-".join([launch.name, *filter(None, map(env.get, parts))]))
+    ids = [env[name] for name in id_variables if env.get(name)]
+    return re.sub(r"[^\w.-]", "_", "-".join([launch.name, *ids]))
 
 
-def _outer_launcher(env: Mapping[str, str]) -> Launch | None:
+def _read_parallel_launcher(env: Mapping[str, str]) -> LauncherInfo | None:
+    """Read the variables of mpiexec, srun or the like. Return None if no such launcher is found."""
     name = next((name for name, marker in _MARKERS if env.get(marker)), None)
     if name is None:
         return None
@@ -100,19 +103,20 @@ def _outer_launcher(env: Mapping[str, str]) -> Launch | None:
     return replace(launch, mpi=name != "horovodrun")
 
 
-def _read(name: str, env: Mapping[str, str]) -> Launch:
+def _read(name: str, env: Mapping[str, str]) -> LauncherInfo:
     variables = dict(zip(_FIELDS, _VARIABLES[name].split()))
     values = {
         field: _number(env, variable, 0 if field.endswith(("rank", "index")) else 1)
         for field, variable in variables.items()
     }
-    rank, size = values.pop("rank") or 0, values["world_size"]
+    rank = values.pop("rank") or 0
+    size = values["world_size"]
     if size is not None and rank >= size:
         raise UsageError(
             f"{variables['rank']}={rank} does not fit {variables['world_size']}={size}: "
             "correct or unset these environment variables."
         )
-    return Launch(name, rank, mpi=False, **values)
+    return LauncherInfo(name, rank, mpi=False, **values)
 
 
 def _number(env: Mapping[str, str], variable: str, least: int) -> int | None:
@@ -122,6 +126,7 @@ def _number(env: Mapping[str, str], variable: str, least: int) -> int | None:
 
 
 def _slurm_tasks_here(env: Mapping[str, str], node_index: int | None) -> int | None:
+    """Return this node's entry of SLURM_STEP_TASKS_PER_NODE, which looks like `2(x3),1`."""
     nodes_seen = 0
     for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", "")):
         nodes_seen += int(repeats or 1)

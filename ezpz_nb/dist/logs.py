@@ -1,4 +1,4 @@
-"""Logging that speaks once, however many ranks there are."""
+"""Logging that prints a message once, on rank 0, however many ranks there are."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ class _RankHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             rank = get_rank()
-            everyone = not self.rank_zero_only or env_flag("LOG_FROM_ALL_RANKS")
-            if rank == 0 or everyone or record.levelno >= logging.ERROR:
+            from_all_ranks = not self.rank_zero_only or env_flag("LOG_FROM_ALL_RANKS")
+            if rank == 0 or from_all_ranks or record.levelno >= logging.ERROR:
                 when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record.created))
-                who = f"[rank {rank}]" if everyone or rank else ""
+                who = f"[rank {rank}]" if from_all_ranks or rank != 0 else ""
                 sys.stdout.write(
                     f"[{when}][{record.levelname[0]}][{record.name}]{who} {self.format(record)}\n"
                 )
@@ -43,12 +43,14 @@ class _RankHandler(logging.Handler):
 def get_logger(
     name: str | None = None, level: int | str | None = None, rank_zero_only: bool = True
 ) -> logging.Logger:
-    """A logger that prints on rank 0, and errors on any rank. LOG_FROM_ALL_RANKS=1 opens it to all."""
+    """A logger that prints on rank 0, and errors on any rank. LOG_FROM_ALL_RANKS=1 prints on all."""
     env_flag("LOG_FROM_ALL_RANKS")  # a bad value is reported here, not at every record
     logger = logging.getLogger(name or "ezpz_nb.user")
     others = [handler for handler in logger.handlers if not isinstance(handler, _RankHandler)]
     if level is not None or logger.level == logging.NOTSET:
-        chosen = level if level is not None else os.environ.get("LOG_LEVEL") or "INFO"
+        chosen = level
+        if chosen is None:
+            chosen = os.environ.get("LOG_LEVEL") or "INFO"
         try:
             logger.setLevel(chosen.upper() if isinstance(chosen, str) else chosen)
         except ValueError:
@@ -59,7 +61,7 @@ def get_logger(
 
 
 def notice(message: str) -> None:
-    """Say something that the user should know, on standard error."""
+    """Print a message for the user on standard error."""
     sys.stderr.write(f"ezpz_nb: {message}\n")
     sys.stderr.flush()
 
@@ -72,6 +74,9 @@ def timeitlogit(rank: int | None = None, verbose: bool = True) -> Callable[[Func
     if callable(rank):
         raise UsageError("timeitlogit needs parentheses: write @timeitlogit().")
 
+    def rank_of_caller() -> int:
+        return get_rank() if rank is None else rank
+
     def decorate(function: Function) -> Function:
         name = getattr(function, "__qualname__", repr(function))
 
@@ -80,7 +85,7 @@ def timeitlogit(rank: int | None = None, verbose: bool = True) -> Callable[[Func
             started = time.perf_counter()
             result = function(*args, **kwargs)
             seconds = time.perf_counter() - started
-            if verbose and (get_rank() if rank is None else rank) == 0:
+            if verbose and rank_of_caller() == 0:
                 get_logger("ezpz_nb.timeit").info("%s took %.4f s", name, seconds)
             run = getattr(sys.modules.get("wandb"), "run", None)
             if run is not None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-# Outermost first. Tensor parallelism talks most, so its ranks are neighbours.
+# Outermost first. Tensor parallelism communicates most, so its ranks are neighbours.
 DIMENSIONS = ("dp", "pp", "cp", "tp")
 # The ranks that hold the same parameters and see different data, so that they average their gradients.
 REPLICAS = "dp+cp"
@@ -57,7 +57,7 @@ class Layout:
 
 
 @dataclass
-class _Groups:
+class _ParallelGroups:
     """One layout's process groups, valid for as long as `world` is the default group."""
 
     layout: Layout
@@ -66,7 +66,7 @@ class _Groups:
     world: Any
     by_dimension: dict[str, Any] = field(default_factory=dict)
     mesh: Any = None
-    made: dict[Any, Any] = field(default_factory=dict)
+    by_members: dict[Any, Any] = field(default_factory=dict)  # a cache, by the lists of ranks and the backend
 
     def split(self, members: list[list[int]], backend: str | None) -> Any:
         """Collective the first time: make a group of each list, and return the one that has this rank."""
@@ -78,18 +78,20 @@ class _Groups:
         if len(members) == 1 and backend is None:
             return self.world
         key = (tuple(map(tuple, members)), backend)
-        if key not in self.made and len(members[0]) == 1:
-            # Even this cannot wait for a getter: torch names groups by counting them, on every rank alike.
+        if key in self.by_members:
+            return self.by_members[key]
+        if len(members[0]) == 1:
+            # Even a group of one rank cannot be made lazily: torch names groups by counting them, and the
+            # count must be the same on every rank.
             with c10d.on_default_device():
-                self.made[key] = dist.new_group(
-                    [dist.get_rank()], self.timeout, backend, use_local_synchronization=True
-                )
-        elif key not in self.made:
-            self.made[key], _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
-        return self.made[key]
+                own = dist.new_group([dist.get_rank()], self.timeout, backend, use_local_synchronization=True)
+        else:
+            own, _ = dist.new_subgroups_by_enumeration(members, self.timeout, backend)
+        self.by_members[key] = own
+        return own
 
 
-_groups: _Groups | None = None
+_groups: _ParallelGroups | None = None
 
 
 def build(layout: Layout, backends: Mapping[str, str], timeout: timedelta) -> None:
@@ -97,10 +99,10 @@ def build(layout: Layout, backends: Mapping[str, str], timeout: timedelta) -> No
     global _groups
     import torch.distributed as dist
 
-    present = _live()
+    present = _current_groups()
     if present is not None and (present.layout, present.backends) == (layout, backends):
         return
-    groups = _Groups(layout, backends, timeout, dist.group.WORLD)
+    groups = _ParallelGroups(layout, backends, timeout, dist.group.WORLD)
     for dimension in DIMENSIONS:
         groups.by_dimension[dimension] = groups.split(layout.partition(dimension), backends.get(dimension))
     groups.by_dimension[REPLICAS] = groups.split(layout.partition("dp", "cp"), backends.get("dp"))
@@ -109,7 +111,7 @@ def build(layout: Layout, backends: Mapping[str, str], timeout: timedelta) -> No
 
 def ensure(timeout: timedelta) -> None:
     """Collective, unless the groups exist: make those of plain data parallelism."""
-    if _live() is None:
+    if _current_groups() is None:
         build(Layout.of(placement.current().world_size), {}, timeout)
 
 
@@ -130,22 +132,22 @@ def forget() -> None:
 
 
 def exists() -> bool:
-    return _live() is not None
+    return _current_groups() is not None
 
 
 def layout() -> Layout:
     """The present layout. Before set-up, every rank is data parallel."""
-    groups = _live()
+    groups = _current_groups()
     return groups.layout if groups else Layout.of(placement.current().world_size)
 
 
 def group(dimension: str) -> ProcessGroup:
-    return _required().by_dimension[dimension]
+    return _require_groups().by_dimension[dimension]
 
 
 def get_device_mesh() -> DeviceMesh:
     """The mesh, with the dimensions `dp`, `pp`, `cp` and `tp`. Slice it by name: `mesh["tp"]`."""
-    groups = _required()
+    groups = _require_groups()
     if groups.mesh is None:
         groups.mesh = mesh_over(
             [groups.by_dimension[dimension] for dimension in DIMENSIONS],
@@ -159,19 +161,24 @@ def replica_mesh(shard_size: int | None = None) -> DeviceMesh:
     """A mesh of this rank's replicas. With `shard_size` it has two dimensions, and is collective."""
     import torch.distributed as dist
 
-    groups = _required()
-    teams = groups.layout.partition("dp", "cp")
-    own = next(team for team in teams if dist.get_rank() in team)
+    groups = _require_groups()
+    replica_sets = groups.layout.partition("dp", "cp")
+    own = next(replicas for replicas in replica_sets if dist.get_rank() in replicas)
     if shard_size is None:
         return mesh_over([groups.by_dimension[REPLICAS]], own, {"shard": len(own)})
-    across = [team[start::shard_size] for team in teams for start in range(shard_size)]
-    within = [team[start : start + shard_size] for team in teams for start in range(0, len(team), shard_size)]
-    pair = [groups.split(members, groups.backends.get("dp")) for members in (across, within)]
-    return mesh_over(pair, own, {"replicate": len(own) // shard_size, "shard": shard_size})
+    replicate_ranks = []  # each list holds copies of one shard
+    shard_ranks = []  # each list holds one whole model between its ranks
+    for replicas in replica_sets:
+        replicate_ranks += [replicas[start::shard_size] for start in range(shard_size)]
+        shard_ranks += [replicas[start : start + shard_size] for start in range(0, len(replicas), shard_size)]
+    replicate_group = groups.split(replicate_ranks, groups.backends.get("dp"))
+    shard_group = groups.split(shard_ranks, groups.backends.get("dp"))
+    sizes = {"replicate": len(own) // shard_size, "shard": shard_size}
+    return mesh_over([replicate_group, shard_group], own, sizes)
 
 
 def mesh_over(groups: list[Any], ranks: list[int], sizes: Mapping[str, int]) -> DeviceMesh:
-    """A DeviceMesh over groups that exist, which takes no collective."""
+    """Build a DeviceMesh from existing process groups. This is not a collective call."""
     import torch
 
     try:
@@ -188,7 +195,7 @@ def mesh_over(groups: list[Any], ranks: list[int], sizes: Mapping[str, int]) -> 
     return from_group(groups, "cpu" if kind == "mps" else kind, grid, mesh_dim_names=tuple(sizes))
 
 
-def _live() -> _Groups | None:
+def _current_groups() -> _ParallelGroups | None:
     if _groups is None or not placement.has_group():
         return None
     import torch.distributed as dist
@@ -196,8 +203,8 @@ def _live() -> _Groups | None:
     return _groups if _groups.world is dist.group.WORLD else None
 
 
-def _required() -> _Groups:
-    groups = _live()
+def _require_groups() -> _ParallelGroups:
+    groups = _current_groups()
     if groups is None:
         raise UsageError("There are no parallel groups yet: call setup_torch() on every rank first.")
     return groups

@@ -1,4 +1,4 @@
-"""The little that set-up asks of MPI. Training itself never waits in an MPI call, which Stop cannot free."""
+"""The MPI calls of set-up. Training itself never waits in MPI, because Stop cannot interrupt an MPI call."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ezpz_nb.dist.launcher import Launch
+from ezpz_nb.dist.launcher import LauncherInfo
 from ezpz_nb.protocol.errors import StartError, UsageError
 
-_OWNER = "EZPZ_NB_MPI_PID"
+_MPI_PID_VARIABLE = "EZPZ_NB_MPI_PID"
 _LAUNCHERS = re.compile("mpiexec|mpirun|hydra|pmi_proxy|orte|prte|pals|slurmstepd")
 
 
-def connect(launch: Launch) -> Any:
-    """Return COMM_WORLD, checked against the launcher; or None where the variables will do."""
+def connect(launch: LauncherInfo) -> Any:
+    """Return COMM_WORLD, checked against the launcher; or None if the launcher's variables are enough."""
     if not launch.mpi:
         return None
     optional = os.environ.get("EZPZ_NB_MPI") != "1" and (launch.name == "srun" or launch.world_size == 1)
     if optional and running_world() is None:
         return None  # the variables are enough, and MPI can hang on a plugin that does not suit it
-    _refuse_in_a_ranks_child()
+    _refuse_if_child_of_a_rank()
     if (launch.local_world_size or 1) > (os.cpu_count() or 1):
-        # Ranks that wait in MPICH would otherwise spin, on cores that the late ones need.
+        # Ranks that wait in MPICH would otherwise spin, on cores that the ranks still starting need.
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     try:
         from mpi4py import MPI
@@ -35,7 +35,7 @@ def connect(launch: Launch) -> Any:
         ) from error
     if not MPI.Is_initialized():
         MPI.Init_thread()
-    os.environ[_OWNER] = str(os.getpid())
+    os.environ[_MPI_PID_VARIABLE] = str(os.getpid())
     comm = MPI.COMM_WORLD
     size = comm.Get_size()
     if launch.world_size in (None, size) and (size > 1 or launch.rank == 0):
@@ -55,16 +55,16 @@ def connect(launch: Launch) -> Any:
     raise StartError(f'Started {started}, but each is rank 0 of 1: {cause}. Run "ezpz-nb doctor".')
 
 
-def _refuse_in_a_ranks_child() -> None:
+def _refuse_if_child_of_a_rank() -> None:
     """A child inherits the launcher's variables, and its MPI_Init could end the parent's whole job."""
-    owner = os.environ.get(_OWNER)
-    if owner in (None, str(os.getpid())):
+    rank_pid = os.environ.get(_MPI_PID_VARIABLE)
+    if rank_pid in (None, str(os.getpid())):
         return
     import psutil
 
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
-            if str(parent.pid) == owner:
+            if str(parent.pid) == rank_pid:
                 raise UsageError(
                     "This process is the child of an MPI rank, so it cannot be that rank too. In a cell, use "
                     "`%distributed %run script.py`; for a job of its own, use `ezpz-nb launch`."
@@ -81,7 +81,7 @@ def running_world() -> Any:
 
 
 def node_identity(comm: Any) -> str:
-    """Collective: the lowest rank that shares this one's memory."""
+    """Collective: return an id for this node, which is the lowest rank that shares this rank's memory."""
     from mpi4py import MPI
 
     node = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.Get_rank())

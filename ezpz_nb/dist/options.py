@@ -29,7 +29,7 @@ def normalize_backend(name: str | None) -> str:
     if text in ("gloo", "nccl", "xccl", "ccl", "mpi"):
         hint = f" torch's own backend follows the device; TORCH_BACKEND={text} overrides it."
     elif text == "fsdp":
-        hint = " For FSDP keep DDP here, and call wrap_model(model, use_fsdp=True) or get_backend('fsdp')."
+        hint = " For FSDP, pass DDP here and call wrap_model(model, use_fsdp=True) or get_backend('fsdp')."
     raise UsageError(f"Unknown backend {name!r}: choose DDP, deepspeed (ds) or horovod (hvd).{hint}")
 
 
@@ -66,13 +66,14 @@ def check_parallel_sizes(world_size: int, tp: int = 1, pp: int = 1, cp: int = 1)
     tp = whole_number(tp, "The tensor-parallel size")
     pp = whole_number(pp, "The pipeline-parallel size")
     cp = whole_number(cp, "The context-parallel size")
-    replica = tp * pp * cp
-    if world_size % replica:
+    model_parallel_size = tp * pp * cp
+    if world_size % model_parallel_size:
         raise UsageError(
-            f"tp {tp} x pp {pp} x cp {cp} = {replica} does not divide the world size {world_size}: "
-            f"choose sizes whose product divides {world_size}, or start a multiple of {replica} ranks."
+            f"tp {tp} x pp {pp} x cp {cp} = {model_parallel_size} does not divide the world size "
+            f"{world_size}: choose sizes whose product divides {world_size}, or start a multiple of "
+            f"{model_parallel_size} ranks."
         )
-    return world_size // replica
+    return world_size // model_parallel_size
 
 
 def whole_number(value: Any, what: str, least: int = 1, most: int | None = None) -> int:
@@ -81,10 +82,12 @@ def whole_number(value: Any, what: str, least: int = 1, most: int | None = None)
         number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
         number = None
-    if number is None or isinstance(value, bool) or number < least or (most is not None and number > most):
-        span = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise UsageError(f"{what} must be a whole number {span}, not {value!r}.")
-    return number
+    if number is not None and not isinstance(value, bool):
+        is_in_range = number >= least and (most is None or number <= most)
+        if is_in_range:
+            return number
+    span = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise UsageError(f"{what} must be a whole number {span}, not {value!r}.")
 
 
 def positive_number(value: Any, what: str) -> float:
@@ -100,14 +103,18 @@ def positive_number(value: Any, what: str) -> float:
 
 def read_port(value: int | str | None, what: str = "port") -> int | None:
     """Return the port, or None for any free one."""
-    return None if value in (None, "") else whole_number(value, what, 0, 65535) or None
+    if value in (None, ""):
+        return None
+    port = whole_number(value, what, 0, 65535)
+    return None if port == 0 else port
 
 
 def read_timeout(value: Any) -> float:
     """Return seconds, from a number, text or a timedelta, else from TORCH_DDP_TIMEOUT."""
     what = "timeout (in seconds)"
     if value is None:
-        what, value = "TORCH_DDP_TIMEOUT", os.environ.get("TORCH_DDP_TIMEOUT") or DEFAULT_TIMEOUT
+        what = "TORCH_DDP_TIMEOUT"
+        value = os.environ.get("TORCH_DDP_TIMEOUT") or DEFAULT_TIMEOUT
     elif hasattr(value, "total_seconds"):
         value = value.total_seconds()
     return min(positive_number(value, what), _LONGEST_TIMEOUT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ezpz_nb.dist import mpi
-from ezpz_nb.dist.launcher import Launch, read_launch
+from ezpz_nb.dist.launcher import LauncherInfo, read_launcher_info
 
 
 @dataclass(frozen=True)
@@ -27,49 +28,51 @@ class Placement:
     hosts: tuple[str, ...] = ()
 
 
-_settled: Placement | None = None
+_measured: Placement | None = None
 
 
-def settle(placement: Placement) -> None:
-    global _settled
-    _settled = placement
+def set_measured(placement: Placement) -> None:
+    global _measured
+    _measured = placement
 
 
-def settled() -> Placement | None:
+def measured() -> Placement | None:
     """The placement that set-up measured, unless the user has since made a group that contradicts it."""
-    if _settled is not None and _group_identity() in (None, (_settled.rank, _settled.world_size)):
-        return _settled
+    if _measured is not None and _group_identity() in (None, (_measured.rank, _measured.world_size)):
+        return _measured
     return None
 
 
 def current() -> Placement:
-    """The measured placement, else the launcher's word. It may lack the device."""
-    placement = settled()
+    """The measured placement, else an estimate from the launcher's variables. It may lack the device."""
+    placement = measured()
     if placement is not None:
         return placement
-    launch = read_launch(os.environ)
-    identity = _group_identity() or (_mpi_identity() if launch.mpi else None)
-    if identity and identity[0] != launch.rank:
-        launch = Launch(launch.name)
-    if identity:
-        alone = launch.name == "python"
-        launch = replace(Launch(launch.name) if alone else launch, rank=identity[0], world_size=identity[1])
+    launch = read_launcher_info(os.environ)
+    identity = _group_identity()
+    if identity is None and launch.mpi:
+        identity = _mpi_identity()
+    if identity is not None:
+        rank, size = identity
+        if rank != launch.rank or launch.name == "python":
+            launch = LauncherInfo(launch.name)  # the variables do not describe this group, so drop them
+        launch = replace(launch, rank=rank, world_size=size)
     return estimate(launch)
 
 
 def world_size() -> int:
-    """The number of ranks. Some launchers tell it to MPI only, which must then be initialised to ask."""
-    if settled() is None and not has_group():
-        launch = read_launch(os.environ)
+    """The number of ranks. Some launchers give it only through MPI, which this then initialises."""
+    if measured() is None and not has_group():
+        launch = read_launcher_info(os.environ)
         if launch.world_size is None:
             mpi.connect(launch)
     return current().world_size
 
 
-def estimate(launch: Launch) -> Placement:
-    """Fill what a launcher does not tell, as if it had filled equal nodes one after another."""
+def estimate(launch: LauncherInfo) -> Placement:
+    """Fill in what the variables lack, assuming equal nodes that were filled one after another."""
     size = launch.world_size or launch.rank + 1
-    per_node = launch.local_world_size or -(-size // (launch.num_nodes or 1))
+    per_node = launch.local_world_size or math.ceil(size / (launch.num_nodes or 1))
     node_index = launch.rank // per_node if launch.node_index is None else launch.node_index
     return Placement(
         rank=launch.rank,
@@ -77,7 +80,7 @@ def estimate(launch: Launch) -> Placement:
         local_rank=launch.rank % per_node if launch.local_rank is None else launch.local_rank,
         local_world_size=per_node,
         node_index=node_index,
-        num_nodes=launch.num_nodes or max(-(-size // per_node), node_index + 1),
+        num_nodes=launch.num_nodes or max(math.ceil(size / per_node), node_index + 1),
         host=get_hostname(),
     )
 

@@ -9,21 +9,21 @@ from ezpz_nb.dist import devices
 
 
 def get_state() -> dict[str, Any]:
-    """The state of Python's, NumPy's and torch's generators. This rank's accelerator's is under its type."""
+    """Return the state of Python's, NumPy's and torch's generators, and that of this rank's accelerator."""
     import numpy
     import torch
 
     # Plain lists, so that a pickle from one version of NumPy opens on another.
-    from_numpy = _plain(numpy.random.get_state(legacy=False))
+    from_numpy = _arrays_to_lists(numpy.random.get_state(legacy=False))
     state = {"python": random.getstate(), "numpy": from_numpy, "cpu": torch.get_rng_state()}
     device = devices.own_device()
     if device.type != "cpu":
-        state[device.type] = getattr(torch, device.type).get_rng_state(*_which(device))
+        state[device.type] = getattr(torch, device.type).get_rng_state(*_device_arguments(device))
     return state
 
 
 def set_state(state: dict[str, Any]) -> None:
-    """Go on from `get_state()`, perhaps on another device. One of another type keeps its own state."""
+    """Restore what `get_state` returned. An accelerator of another type than the saved one is left alone."""
     import numpy
     import torch
 
@@ -35,14 +35,15 @@ def set_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["cpu"].cpu())
     device = devices.own_device()
     if device.type != "cpu" and device.type in state:
-        getattr(torch, device.type).set_rng_state(state[device.type].cpu(), *_which(device))
+        getattr(torch, device.type).set_rng_state(state[device.type].cpu(), *_device_arguments(device))
 
 
-def _which(device: Any) -> tuple[Any, ...]:
-    return () if device.type == "mps" else (device,)  # there is one, and torch 2.1 takes no argument for it
+def _device_arguments(device: Any) -> tuple[Any, ...]:
+    # There is only one mps device, and torch 2.1 takes no argument for it.
+    return () if device.type == "mps" else (device,)
 
 
-def _plain(value: Any) -> Any:
+def _arrays_to_lists(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _arrays_to_lists(each) for key, each in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value

@@ -20,8 +20,8 @@ _REDUCTIONS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "prod": 
 _OTHER_NAMES = {"avg": "mean", "product": "prod"}
 
 
-class _Form(NamedTuple):
-    """What the other ranks need to know of a value."""
+class _ValueSpec(NamedTuple):
+    """The kind, dtype and shape of a value, which the ranks compare before they reduce it."""
 
     kind: str  # tensor, array, tuple, or plain for a number or a list
     dtype: str
@@ -37,18 +37,19 @@ def all_reduce(value: Any, op: Any = "sum", group: Any = None) -> Any:
     import numpy
     import torch
 
-    name = str(getattr(op, "name", op)).lower()
-    name = _OTHER_NAMES.get(name, name)
-    if name not in _REDUCTIONS:
+    op_name = str(getattr(op, "name", op)).lower()
+    op_name = _OTHER_NAMES.get(op_name, op_name)
+    if op_name not in _REDUCTIONS:
         raise UsageError(f"Unknown reduction {op!r}: choose sum, mean, min, max or prod.")
     if isinstance(value, Mapping):
-        return _rebuild(value, _reduce_together(dict(_leaves(value)), name, group))
-    tensor, form = _read(value)
-    if not isinstance(value, (torch.Tensor, numpy.ndarray)):  # one rank may hold 0 where others hold floats
-        return _reduce_together({(): value}, name, group)[()]
+        return _rebuild(value, _reduce_leaves(dict(_leaves(value)), op_name, group))
+    tensor, spec = _to_tensor(value)
+    if not isinstance(value, (torch.Tensor, numpy.ndarray)):
+        # The ranks must first agree on a dtype, since one may hold the integer 0 where others hold floats.
+        return _reduce_leaves({(): value}, op_name, group)[()]
     size = len(members("all_reduce", group))
-    tensor = _combine(tensor.clone(memory_format=torch.contiguous_format), name, group, size)
-    return _as_kind(tensor, form.kind, size if name == "mean" else None)
+    tensor = _reduce_tensor(tensor.clone(memory_format=torch.contiguous_format), op_name, group, size)
+    return _as_kind(tensor, spec.kind, size if op_name == "mean" else None)
 
 
 def _leaves(value: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -66,13 +67,14 @@ def _rebuild(value: Any, results: Mapping[Any, Any], path: tuple[Any, ...] = ())
 
 
 def _label(path: tuple[Any, ...]) -> str:
-    """The same text on every rank, such as `value['val']['loss']`."""
+    """Name a leaf by text that is the same on every rank, such as `value['val']['loss']`."""
     import numpy
 
-    return "value" + "".join(f"[{key.item() if isinstance(key, numpy.generic) else key!r}]" for key in path)
+    keys = [key.item() if isinstance(key, numpy.generic) else key for key in path]
+    return "value" + "".join(f"[{key!r}]" for key in keys)
 
 
-def _read(value: Any, label: str = "value") -> tuple[torch.Tensor, _Form]:
+def _to_tensor(value: Any, label: str = "value") -> tuple[torch.Tensor, _ValueSpec]:
     import numpy
     import torch
 
@@ -80,7 +82,8 @@ def _read(value: Any, label: str = "value") -> tuple[torch.Tensor, _Form]:
     if is_dtensor(value):
         raise UsageError(f"all_reduce takes no DTensor{where}: pass its to_local() or full_tensor().")
     if isinstance(value, torch.Tensor):
-        tensor, kind = value.detach(), "tensor"
+        tensor = value.detach()
+        kind = "tensor"
     else:
         try:
             tensor = torch.from_numpy(numpy.array(value, order="C"))
@@ -90,79 +93,90 @@ def _read(value: Any, label: str = "value") -> tuple[torch.Tensor, _Form]:
                 "all_reduce takes a number, a list of numbers, an array, a tensor or a dict of them, "
                 f"not {value!r:.60}{where}.{hint}"
             ) from None
-        kind = (
-            "array" if isinstance(value, numpy.ndarray) else "tuple" if isinstance(value, tuple) else "plain"
-        )
+        if isinstance(value, numpy.ndarray):
+            kind = "array"
+        elif isinstance(value, tuple):
+            kind = "tuple"
+        else:
+            kind = "plain"
         if kind != "array" and not tensor.is_complex():
             tensor = tensor.double() if tensor.is_floating_point() else tensor.long()
     tensor = tensor.long() if tensor.dtype == torch.bool else tensor
-    return tensor, _Form(kind, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+    return tensor, _ValueSpec(kind, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 
-def _reduce_together(leaves: Mapping[tuple[Any, ...], Any], name: str, group: Any) -> dict[Any, Any]:
-    """One collective to agree on what there is, and then one for each dtype."""
+def _reduce_leaves(leaves: Mapping[tuple[Any, ...], Any], op_name: str, group: Any) -> dict[Any, Any]:
+    """Reduce many values with one collective that compares their specs, and then one for each dtype."""
     import torch
 
     ranks = members("all_reduce", group)
     paths = {_label(path): path for path in leaves}
-    tensors, own = {}, dict.fromkeys(sorted(paths))
+    tensors = {}
+    own = dict.fromkeys(sorted(paths))  # this rank's spec for each label, or None for a missing value
     problem = "" if len(paths) == len(leaves) else "all_reduce cannot tell two keys apart: use strings."
     try:
         for label, path in paths.items():
             if leaves[path] is not None:
-                tensors[label], own[label] = _read(leaves[path], label)
-    except UsageError as error:  # the peers are already waiting, and must hear of it
+                tensors[label], own[label] = _to_tensor(leaves[path], label)
+    except UsageError as error:  # the other ranks are waiting, so they must get the error too
         problem = str(error)
-    present = _agree(problem, own, ranks, group)
+    present = _compare_across_ranks(problem, own, ranks, group)
 
     results = dict.fromkeys(leaves)
     by_dtype: dict[Any, list[str]] = {}
-    for label, (forms, _) in present.items():
-        dtype = functools.reduce(torch.promote_types, (getattr(torch, form.dtype) for form in forms))
+    for label, (specs, _) in present.items():
+        dtype = functools.reduce(torch.promote_types, (getattr(torch, spec.dtype) for spec in specs))
         by_dtype.setdefault(dtype, []).append(label)
     device = wire_device(group) if len(ranks) > 1 else torch.device("cpu")
     for dtype, labels in by_dtype.items():
-        parts = [
-            tensors[label].to(device, dtype)
-            if label in tensors
-            else torch.full(present[label][0][0].shape, _neutral(name, dtype), dtype=dtype, device=device)
-            for label in labels
-        ]
-        flat = _combine(torch.cat([part.reshape(-1) for part in parts]), name, group, len(ranks))
+        parts = []
+        for label in labels:
+            if label in tensors:
+                parts.append(tensors[label].to(device, dtype))
+            else:
+                specs, _ = present[label]
+                filler = _identity_element(op_name, dtype)
+                parts.append(torch.full(specs[0].shape, filler, dtype=dtype, device=device))
+        flat = _reduce_tensor(torch.cat([part.reshape(-1) for part in parts]), op_name, group, len(ranks))
         for label, part, piece in zip(labels, parts, flat.split([part.numel() for part in parts])):
-            forms, count = present[label]
+            specs, count = present[label]
             piece = piece.reshape(part.shape).to(tensors.get(label, part).device, copy=True)
-            kind = (own[label] or forms[0]).kind
-            results[paths[label]] = _as_kind(piece, kind, count if name == "mean" else None)
+            kind = (own[label] or specs[0]).kind
+            results[paths[label]] = _as_kind(piece, kind, count if op_name == "mean" else None)
     return results
 
 
-def _agree(
+def _compare_across_ranks(
     problem: str, own: dict[str, Any], ranks: list[int], group: Any
-) -> dict[str, tuple[list[_Form], int]]:
-    """For each value that some rank has, its forms and how many ranks have it. All ranks raise, or none."""
+) -> dict[str, tuple[list[_ValueSpec], int]]:
+    """Collective: for each value that any rank has, return its specs and how many ranks have it.
+
+    If any rank has a `problem`, or the keys or shapes differ, every rank raises UsageError.
+    """
     import torch
 
-    # Unequal sizes would make gloo abort the process, and equal ones would add up unrelated values.
+    # Without this check, unequal sizes would make gloo abort, and equal ones would add up unrelated values.
     digest = int.from_bytes(hashlib.sha256(ascii((problem, own)).encode()).digest()[:7], "big")
-    high, low = _combine(torch.tensor([digest, -digest], device="cpu"), "max", group, len(ranks)).tolist()
-    if high == -low:
+    # A single max over (digest, -digest) gives both the largest and the smallest digest.
+    both_signs = torch.tensor([digest, -digest], device="cpu")
+    largest, negated_smallest = _reduce_tensor(both_signs, "max", group, len(ranks)).tolist()
+    if largest == -negated_smallest:
         if problem:
             raise UsageError(problem)
-        return {label: ([form], len(ranks)) for label, form in own.items() if form}
+        return {label: ([spec], len(ranks)) for label, spec in own.items() if spec}
     reports = dict(zip(ranks, gather_objects((problem, own), group)))
     for rank, (problem, _) in reports.items():
         if problem:
             raise UsageError(f"On rank {rank}, {problem}")
     present = {}
-    for label in sorted({label for _, forms in reports.values() for label in forms}):
-        if lacking := [rank for rank, (_, forms) in reports.items() if label not in forms]:
+    for label in sorted({label for _, specs in reports.values() for label in specs}):
+        if lacking := [rank for rank, (_, specs) in reports.items() if label not in specs]:
             raise UsageError(
                 f"all_reduce needs the same keys on every rank, and rank(s) {format_ranks(lacking)} have no "
                 f"{label}: give a missing value as None, or use all_gather."
             )
-        given = {rank: forms[label] for rank, (_, forms) in reports.items() if forms[label]}
-        shapes = {form.shape: rank for rank, form in given.items()}
+        given = {rank: specs[label] for rank, (_, specs) in reports.items() if specs[label]}
+        shapes = {spec.shape: rank for rank, spec in given.items()}
         if len(shapes) > 1:
             found = ", ".join(f"{shape} on rank {rank}" for shape, rank in shapes.items())
             raise UsageError(
@@ -173,32 +187,35 @@ def _agree(
     return present
 
 
-def _neutral(name: str, dtype: torch.dtype) -> float:
+def _identity_element(op_name: str, dtype: torch.dtype) -> float:
     """What a rank with no value sends, so that it changes nothing."""
     import torch
 
-    if name not in ("min", "max"):
-        return int(name == "prod")
+    if op_name not in ("min", "max"):
+        return 1 if op_name == "prod" else 0
     if dtype.is_floating_point or dtype.is_complex:
-        return math.inf if name == "min" else -math.inf
-    return torch.iinfo(dtype).max if name == "min" else torch.iinfo(dtype).min
+        return math.inf if op_name == "min" else -math.inf
+    return torch.iinfo(dtype).max if op_name == "min" else torch.iinfo(dtype).min
 
 
-def _combine(tensor: torch.Tensor, name: str, group: Any, size: int) -> torch.Tensor:
-    """It may overwrite `tensor`."""
+def _reduce_tensor(tensor: torch.Tensor, op_name: str, group: Any, size: int) -> torch.Tensor:
+    """All-reduce a tensor, and return the result on the tensor's device. `tensor` may be overwritten."""
     import torch.distributed as dist
 
     if size == 1:
         return tensor
     sent = tensor.to(wire_device(group))
-    dist.all_reduce(sent, getattr(dist.ReduceOp, _REDUCTIONS[name]), group)
+    dist.all_reduce(sent, getattr(dist.ReduceOp, _REDUCTIONS[op_name]), group)
     return sent.to(tensor.device)
 
 
 def _as_kind(tensor: torch.Tensor, kind: str, divisor: int | None) -> Any:
     if divisor is not None:
-        exact = kind in ("plain", "tuple") and not tensor.is_complex()
-        tensor = (tensor.cpu().double() if exact else tensor) / divisor
-    if kind in ("tensor", "array"):
-        return tensor if kind == "tensor" else tensor.cpu().numpy()
+        if kind in ("plain", "tuple") and not tensor.is_complex():
+            tensor = tensor.cpu().double()  # Python's numbers are divided in double precision
+        tensor = tensor / divisor
+    if kind == "tensor":
+        return tensor
+    if kind == "array":
+        return tensor.cpu().numpy()
     return tuple(tensor.tolist()) if kind == "tuple" else tensor.tolist()

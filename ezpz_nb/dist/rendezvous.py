@@ -1,4 +1,4 @@
-"""How the ranks meet: rank 0 opens a store, and its address travels by MPI, variables or a file."""
+"""The rendezvous: rank 0 opens a TCPStore, and the others get its address by MPI, variables or a file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any
 
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.dist import cores, mpi
-from ezpz_nb.dist.launcher import Launch, meeting_name, read_launch
+from ezpz_nb.dist.launcher import LauncherInfo, read_launcher_info, rendezvous_name
 from ezpz_nb.dist.options import read_port
 from ezpz_nb.dist.placement import Placement, get_hostname, measure
 from ezpz_nb.protocol.errors import EzpzError, StartError, UsageError
@@ -31,64 +31,70 @@ _FILE_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """What the ranks know once they have met. `node_masks` are the CPU masks of this node's ranks."""
+class Rendezvous:
+    """The result of a rendezvous. `node_masks` are the CPU masks of this node's ranks."""
 
     placement: Placement
     node_masks: tuple[int, ...]
     store: Any
     address: tuple[str, int] | None
-    key: str = ""  # a secret, if they had a way to share one that is not the store
+    key: str = ""  # a shared secret; empty if the ranks share nothing but the unauthenticated store
 
 
-def meet(port: int | None, timeout: float) -> Meeting:
+def join(port: int | None, timeout: float) -> Rendezvous:
     """Collective: find the placement and connect every rank to one store."""
-    launch = read_launch(os.environ)
+    launch = read_launcher_info(os.environ)
     comm = mpi.connect(launch)
-    meeting = _meet_by_mpi(comm, port, timeout) if comm else _meet_by_variables(launch, port, timeout)
-    _choose_interface(len(set(meeting.placement.hosts)) == 1)
-    return meeting
+    result = _join_by_mpi(comm, port, timeout) if comm else _join_by_variables(launch, port, timeout)
+    _set_interface_variables(len(set(result.placement.hosts)) == 1)
+    return result
 
 
-def meet_in_group(store: Any, rank: int, world_size: int, timeout: float) -> Meeting:
-    """Collective: find the placement in a group that somebody else made."""
-    launch = read_launch(os.environ)
+def join_existing_group(store: Any, rank: int, world_size: int, timeout: float) -> Rendezvous:
+    """Collective: find the placement in a process group that the user's code created."""
+    launch = read_launcher_info(os.environ)
     if (launch.rank, launch.world_size) != (rank, world_size):
-        launch = Launch("python", rank, world_size)
+        launch = LauncherInfo("python", rank, world_size)
     server = store
     while hasattr(server, "underlying_store"):
         server = server.underlying_store
     address = (server.host, server.port) if hasattr(server, "port") else None
-    return _exchange(launch, store, address, timeout)
+    return _exchange_locations(launch, store, address, timeout)
 
 
 def place_by_mpi(comm: Any) -> tuple[Placement, tuple[int, ...]]:
     """Collective: the placement, and the CPU masks of this node's ranks."""
-    return _place(comm.Get_rank(), comm.allgather(_card(mpi.node_identity(comm))))
+    return _place(comm.Get_rank(), comm.allgather(_own_location(mpi.node_identity(comm))))
 
 
-def _meet_by_mpi(comm: Any, port: int | None, timeout: float) -> Meeting:
+def _join_by_mpi(comm: Any, port: int | None, timeout: float) -> Rendezvous:
     place, masks = place_by_mpi(comm)
     store = None
-    offer: Any = None
+    address_or_error: Any = None
     if place.rank == 0:
         try:
-            store, offer = _serve_anywhere(len(set(place.hosts)) == 1, port, timeout)
+            store, address_or_error = _open_reachable_store(len(set(place.hosts)) == 1, port, timeout)
         except EzpzError as error:
-            offer = error
-    address, key = comm.bcast((offer, secrets.token_hex()))
+            address_or_error = error
+    address, key = comm.bcast((address_or_error, secrets.token_hex()))
     if isinstance(address, EzpzError):
         raise address
     store = store or _connect(address, timeout)
-    _drive_mpi_until_all_have_met(comm, store, timeout)
-    return Meeting(place, masks, store, address, key)
+    _poll_mpi_until_all_have_joined(comm, store, timeout)
+    return Rendezvous(place, masks, store, address, key)
 
 
-def _drive_mpi_until_all_have_met(comm: Any, store: Any, timeout: float) -> None:
-    """A message may move only while its sender is inside MPI, though the call that sent it has returned."""
-    key, deadline, pause = "ezpz_nb/met", time.monotonic() + timeout, 0.001
-    met = store.add(key, 1)
-    while met % comm.Get_size():
+def _poll_mpi_until_all_have_joined(comm: Any, store: Any, timeout: float) -> None:
+    """Call into MPI until every rank has joined the store.
+
+    Some MPI libraries deliver a message only while its sender is inside an MPI call, even after the call that
+    sent it has returned.
+    """
+    key = "ezpz_nb/met"
+    deadline = time.monotonic() + timeout
+    pause = 0.001
+    joined = store.add(key, 1)
+    while joined % comm.Get_size() != 0:  # the counter is never reset, so any multiple means all ranks
         if time.monotonic() > deadline:
             raise StartError(
                 f"Not all ranks reached rank 0 within {timeout:g} s: "
@@ -97,55 +103,62 @@ def _drive_mpi_until_all_have_met(comm: Any, store: Any, timeout: float) -> None
         comm.Iprobe()
         time.sleep(pause)
         pause = min(2 * pause, 0.05)
-        met = store.add(key, 0)
+        joined = store.add(key, 0)
 
 
-def _meet_by_variables(launch: Launch, port: int | None, timeout: float) -> Meeting:
+def _join_by_variables(launch: LauncherInfo, port: int | None, timeout: float) -> Rendezvous:
     env = os.environ
     one_node = launch.num_nodes == 1 or launch.local_world_size == launch.world_size
-    host, given_port = env.get("MASTER_ADDR"), read_port(env.get("MASTER_PORT"), "MASTER_PORT")
+    host = env.get("MASTER_ADDR")
+    given_port = read_port(env.get("MASTER_PORT"), "MASTER_PORT")
     if launch.name == "torchrun" and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         address = (host or LOOPBACK, given_port or 0)
-        return _exchange(launch, _connect(address, timeout), address, timeout)
+        return _exchange_locations(launch, _connect(address, timeout), address, timeout)
     if launch.world_size in (1, None):
-        return _exchange(replace(launch, world_size=1), *_serve_anywhere(True, port, timeout), timeout)
-    file = _meeting_file(launch)
-    if file is not None and not (launch.name == "srun" and host and given_port and not _is_loopback(host)):
-        return _meet_by_file(launch, file, one_node, port, timeout)
+        store, address = _open_reachable_store(True, port, timeout)
+        return _exchange_locations(replace(launch, world_size=1), store, address, timeout)
+    file = _rendezvous_file(launch)
+    user_gave_address = launch.name == "srun" and host and given_port and not _is_loopback(host)
+    if file is not None and not user_gave_address:
+        return _join_by_file(launch, file, one_node, port, timeout)
     port = given_port or port
     if not host or not port:
         raise UsageError(
             f"The environment says that this is rank {launch.rank} of {launch.world_size}, but not where "
             "rank 0 is: set MASTER_ADDR and MASTER_PORT, or start the script with `ezpz-nb launch`."
         )
-    local = _is_loopback(host) or (one_node and not _interface())
+    local = _is_loopback(host) or (one_node and not _chosen_interface())
     address = (LOOPBACK if local else host, port)
     if launch.rank == 0:
-        store, _ = _serve(LOOPBACK if local else "", LOOPBACK if local else host, port, timeout)
+        bind_to = LOOPBACK if local else ""  # "" is every interface
+        store, _ = _open_store(bind_to, address[0], port, timeout)
     else:
         store = _connect(address, timeout)
-    return _exchange(launch, store, address, timeout)
+    return _exchange_locations(launch, store, address, timeout)
 
 
-def _meeting_file(launch: Launch) -> Path | None:
+def _rendezvous_file(launch: LauncherInfo) -> Path | None:
     if os.environ.get("EZPZ_NB_RENDEZVOUS"):
         return Path(os.environ["EZPZ_NB_RENDEZVOUS"])
-    name = meeting_name(launch, os.environ)
+    name = rendezvous_name(launch, os.environ)
     return None if name is None else state_folder("rendezvous") / f"{name}.json"
 
 
-def _meet_by_file(launch: Launch, file: Path, one_node: bool, port: int | None, timeout: float) -> Meeting:
+def _join_by_file(
+    launch: LauncherInfo, file: Path, one_node: bool, port: int | None, timeout: float
+) -> Rendezvous:
     remedy = "Set EZPZ_NB_HOME to a folder that all nodes share, or set MASTER_ADDR and MASTER_PORT."
     if launch.rank != 0:
         address, key = _await_address(file, timeout, remedy)
-        return replace(_exchange(launch, _connect(address, timeout), address, timeout), key=key)
-    (store, address), key = _serve_anywhere(one_node, port, timeout), secrets.token_hex()
+        return replace(_exchange_locations(launch, _connect(address, timeout), address, timeout), key=key)
+    store, address = _open_reachable_store(one_node, port, timeout)
+    key = secrets.token_hex()
     try:
         write_private(file, {"version": _FILE_VERSION, "host": address[0], "port": address[1], "key": key})
     except OSError as error:
         raise StartError(f"Cannot write rank 0's address to {file}: {error.strerror}. {remedy}") from None
     try:
-        return replace(_exchange(launch, store, address, timeout), key=key)
+        return replace(_exchange_locations(launch, store, address, timeout), key=key)
     finally:
         file.unlink(missing_ok=True)
 
@@ -155,25 +168,25 @@ def _await_address(file: Path, timeout: float, remedy: str) -> tuple[tuple[str, 
     while time.monotonic() < deadline:
         with suppress(FileNotFoundError):
             os.listdir(file.parent)  # makes NFS forget that the file was missing
-            note = json.loads(file.read_text())
-            if note["version"] != _FILE_VERSION:
+            record = json.loads(file.read_text())
+            if record["version"] != _FILE_VERSION:
                 raise StartError(f"Another version of ezpz_nb wrote {file}: install the same on every node.")
-            return (note["host"], note["port"]), note["key"]
+            return (record["host"], record["port"]), record["key"]
         time.sleep(0.02)
     raise StartError(f"{get_hostname()} did not find rank 0's address in {file}. {remedy}")
 
 
-def _serve_anywhere(one_node: bool, port: int | None, timeout: float) -> tuple[Any, tuple[str, int]]:
-    """Open the store where the peers can reach it, when they can still be told the address."""
-    host = LOOPBACK if one_node and not _interface() else _reachable_address()[1]
-    wished = None if port else read_port(os.environ.get("MASTER_PORT"), "MASTER_PORT")
-    if wished:
+def _open_reachable_store(one_node: bool, port: int | None, timeout: float) -> tuple[Any, tuple[str, int]]:
+    """Open the store where the other ranks can reach it. The caller must tell them the address."""
+    host = LOOPBACK if one_node and not _chosen_interface() else _reachable_address()[1]
+    preferred_port = None if port else read_port(os.environ.get("MASTER_PORT"), "MASTER_PORT")
+    if preferred_port:
         with suppress(StartError):  # a parent process may have left the variable, and still hold the port
-            return _serve(host, host, wished, timeout)
-    return _serve(host, host, port or 0, timeout)
+            return _open_store(host, host, preferred_port, timeout)
+    return _open_store(host, host, port or 0, timeout)
 
 
-def _serve(bind_to: str, host: str, port: int, timeout: float) -> tuple[Any, tuple[str, int]]:
+def _open_store(bind_to: str, host: str, port: int, timeout: float) -> tuple[Any, tuple[str, int]]:
     from torch.distributed import TCPStore
 
     try:
@@ -184,8 +197,9 @@ def _serve(bind_to: str, host: str, port: int, timeout: float) -> tuple[Any, tup
             f"Rank 0 cannot listen on {host}:{port} ({os.strerror(error.errno or 0)}): choose another port."
         ) from None
     port = listener.getsockname()[1]
-    # In these releases the default server, libuv, refuses a socket that is handed over.
-    server: dict[str, Any] = {"use_libuv": False} if (2, 4) <= torch_version() < (2, 8) else {}
+    server_options: dict[str, Any] = {}
+    if (2, 4) <= torch_version() < (2, 8):
+        server_options["use_libuv"] = False  # in these releases, the libuv server refuses a bound socket
     store = TCPStore(
         host if bind_to else LOOPBACK,
         port,
@@ -194,7 +208,7 @@ def _serve(bind_to: str, host: str, port: int, timeout: float) -> tuple[Any, tup
         wait_for_workers=False,
         multi_tenant=True,  # a later init_process_group("env://") in this process shares the server
         master_listen_fd=listener.detach(),
-        **server,
+        **server_options,
     )
     return store, (host, port)
 
@@ -211,48 +225,49 @@ def _connect(address: tuple[str, int], timeout: float) -> Any:
         ) from error
 
 
-def _exchange(launch: Launch, store: Any, address: Any, timeout: float) -> Meeting:
-    """Tell each other through the store where everybody runs."""
+def _exchange_locations(launch: LauncherInfo, store: Any, address: Any, timeout: float) -> Rendezvous:
+    """Collective: share every rank's node, host and CPU mask through the store, and find the placement."""
     world_size = launch.world_size or 1
-    prefix = f"ezpz_nb/cards/{attempt()}/"
+    prefix = f"ezpz_nb/locations/{attempt()}/"
     # Two torchrun agents on one host are two nodes, each with its own local ranks.
     node = f"{get_hostname()}/{launch.node_index}"
-    store.set(f"{prefix}{launch.rank}", json.dumps(_card(node)))
+    store.set(f"{prefix}{launch.rank}", json.dumps(_own_location(node)))
     keys = [f"{prefix}{rank}" for rank in range(world_size)]
     try:
         if launch.rank == 0:
             store.wait(keys, timedelta(seconds=timeout))
             store.set(f"{prefix}all", b"[" + b",".join(map(store.get, keys)) + b"]")
-        cards = json.loads(store.get(f"{prefix}all"))
+        locations = json.loads(store.get(f"{prefix}all"))
     except RuntimeError as error:
-        can_check = launch.rank == 0 and hasattr(store, "check")
-        absent = [rank for rank, key in enumerate(keys) if can_check and not store.check([key])]
+        absent = []
+        if launch.rank == 0 and hasattr(store, "check"):
+            absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
         raise StartError(
             f"{name_ranks(absent) if absent else 'Some ranks'} of {world_size} did not call setup_torch "
             f"within {timeout:g} s: look for an earlier error there."
         ) from error
-    place, masks = _place(launch.rank, cards)
+    place, masks = _place(launch.rank, locations)
     if launch.name in ("torchrun", "variables") and launch.local_rank is not None:
         place = replace(place, local_rank=launch.local_rank)
-    return Meeting(place, masks, store, address)
+    return Rendezvous(place, masks, store, address)
 
 
 def attempt() -> str:
-    """torchrun keeps its store when it restarts the ranks, so keys carry the attempt."""
+    """torchrun's restart count. Keys include it, because torchrun reuses its store after a restart."""
     return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
 
-def _card(node: str) -> tuple[str, str, int]:
+def _own_location(node: str) -> tuple[str, str, int]:
     return node, get_hostname(), cores.cpu_mask()
 
 
-def _place(rank: int, cards: Sequence[Sequence[Any]]) -> tuple[Placement, tuple[int, ...]]:
-    nodes, hosts, masks = zip(*cards)
+def _place(rank: int, locations: Sequence[Sequence[Any]]) -> tuple[Placement, tuple[int, ...]]:
+    nodes, hosts, masks = zip(*locations)
     place = measure(rank, nodes, hosts)
     return place, tuple(mask for host, mask in zip(hosts, masks) if host == place.host)
 
 
-def _interface() -> str | None:
+def _chosen_interface() -> str | None:
     name = os.environ.get("EZPZ_NB_INTERFACE")
     return name if name and name not in _LOOPBACK_NAMES else None
 
@@ -261,16 +276,17 @@ def _reachable_address() -> tuple[str, str]:
     from ezpz_nb.job.hosts.network import reachable_address
     from ezpz_nb.job.schedulers import job_hosts
 
-    return reachable_address(_interface(), job_hosts(os.environ))
+    return reachable_address(_chosen_interface(), job_hosts(os.environ))
 
 
 def _is_loopback(host: str) -> bool:
     return host == "localhost" or host.startswith("127.")
 
 
-def _choose_interface(one_node: bool) -> None:
-    """gloo would use the address of the host's name, which may be 127.0.1.1 or none."""
-    env, chosen = os.environ, _interface()
+def _set_interface_variables(one_node: bool) -> None:
+    """Name the interface for gloo and NCCL. The host's name, gloo's default, may resolve to 127.0.1.1."""
+    env = os.environ
+    chosen = _chosen_interface()
     if chosen:
         env["GLOO_SOCKET_IFNAME"] = chosen
         env.setdefault("NCCL_SOCKET_IFNAME", chosen)

@@ -6,7 +6,7 @@ import random
 
 from ezpz_nb.dist.options import whole_number
 
-# NumPy and torch's CPU generator keep 32 bits of a seed.
+# NumPy and torch's CPU generator use only 32 bits of a seed.
 _SEEDS = 2**32
 # Odd, so that no two ranks share a seed; large, so that rank 1 of seed 0 is not rank 0 of seed 1.
 _STRIDE = 0x9E3779B1
@@ -28,5 +28,5 @@ def seed_everything(seed: int) -> None:
 
 
 def stream_seed(seed: int, data_parallel_rank: int) -> int:
-    """The seed of one replica. The first keeps `seed`, so it draws what a single process would."""
+    """The seed of one replica. The first gets `seed` itself, so it draws what a single process would."""
     return (seed + data_parallel_rank * _STRIDE) % _SEEDS if data_parallel_rank else seed

@@ -27,20 +27,22 @@ def setup_torch(
     """Join the world, take a device and make the parallel groups. Returns the rank.
 
     `backend` is DDP, deepspeed or horovod. A group that exists is adopted, with its port and time-out.
-    A size that is left out is 1; a call that names no size and no group backend keeps the groups that exist.
+    A size that is left out is 1. A call with no size and no group backend reuses the groups that exist.
     `seed` gives each data-parallel rank a random stream of its own.
     """
     framework = options.normalize_backend(backend)
-    chosen_port, seconds = options.read_port(port), options.read_timeout(timeout)
+    chosen_port = options.read_port(port)
+    seconds = options.read_timeout(timeout)
     seed = None if seed is None else seeds.read_seed(seed)
     sizes = (tensor_parallel_size, pipeline_parallel_size, context_parallel_size)
     tp, pp, cp = (1 if size is None else size for size in sizes)
-    libraries = (data_parallel_backend, pipeline_parallel_backend, context_parallel_backend)
-    backends = {
-        dimension: str(name).strip().lower()
-        for dimension, name in zip(mesh.DIMENSIONS, (*libraries, tensor_parallel_backend))
-        if name
+    given_backends = {
+        "dp": data_parallel_backend,
+        "pp": pipeline_parallel_backend,
+        "cp": context_parallel_backend,
+        "tp": tensor_parallel_backend,
     }
+    backends = {dimension: str(name).strip().lower() for dimension, name in given_backends.items() if name}
     for name in backends.values():
         devices.require_backend(name)
     frameworks.require(framework)
@@ -70,7 +72,7 @@ def setup_torch_distributed(backend: str | None = None, *, verbose: bool = False
 
 
 def cleanup() -> None:
-    """Destroy the process groups. In a notebook's rank they stay for later cells, and a script sees none."""
+    """Destroy the process groups. In a notebook they remain for later cells, hidden only from a script."""
     world.stop()
 
 
@@ -86,7 +88,7 @@ def setup_tensorflow(precision: str | None = None, ngpus: int | None = None) -> 
     frameworks.require("horovod")
     import tensorflow as tf
 
-    if placement.settled() is None:
+    if placement.measured() is None:
         world.place_without_group()
     hvd = frameworks.start_horovod("tensorflow")
     gpus = tf.config.list_physical_devices("GPU")

@@ -1,4 +1,4 @@
-"""What the collectives on plain values share: who takes part, what can be sent, and how it is signed."""
+"""Sends signed pickles over a process group. The collectives on plain values are built on this."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _SIGNATURE_BYTES = 32
 
 
-def alone(what: str) -> bool:
-    """Whether this is a single process with no group. Several ranks with none are a mistake."""
+def is_single_process(what: str) -> bool:
+    """Whether this is one process with no process group. Several ranks with none raise UsageError."""
     if placement.has_group():
         return False
     size = placement.world_size()
@@ -29,7 +29,7 @@ def members(what: str, group: Any = None) -> list[int]:
     """The world ranks of `group`, in its own order."""
     import torch.distributed as dist
 
-    if alone(what):
+    if is_single_process(what):
         return [0]
     if dist.get_rank(group) < 0:
         raise UsageError(f"Rank {dist.get_rank()} is not in this group: call {what} on its members only.")
@@ -41,18 +41,21 @@ def wire_device(group: Any = None) -> torch.device:
     import torch
     import torch.distributed as dist
 
-    if "gloo" not in dist.get_backend(group) and (own := devices.own_device()).type in devices.ACCELERATORS:
-        return own
+    if "gloo" not in dist.get_backend(group):
+        own = devices.own_device()
+        if own.type in devices.ACCELERATORS:
+            return own
     return torch.device("cpu")
 
 
 def sign(data: bytes, key: bytes | None = None) -> bytes:
-    """A process group's sockets are not authenticated, so what is unpickled from them must be."""
+    """Prefix `data` with an HMAC. A process group's sockets are not authenticated, and pickles run code."""
     return _signature(data, key) + data
 
 
 def verified(signed: bytes, sender: int, key: bytes | None = None) -> bytes:
-    signature, data = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+    signature = signed[:_SIGNATURE_BYTES]
+    data = signed[_SIGNATURE_BYTES:]
     if not hmac.compare_digest(signature, _signature(data, key)):
         raise EzpzError(
             f"What came from rank {sender} has a wrong signature, and was not read. Either the ranks are in "
@@ -70,16 +73,21 @@ def gather_objects(value: Any, group: Any = None, to_first: bool = False) -> lis
     import torch
     import torch.distributed as dist
 
-    own, ranks = _as_tensor(value, group), members("gather", group)
+    own = _as_tensor(value, group)
+    ranks = members("gather", group)
     sizes = [torch.zeros((), dtype=torch.int64, device=own.device) for _ in ranks]
     dist.all_gather(sizes, torch.tensor(len(own), device=own.device), group)
     lengths = torch.stack(sizes).tolist()
     padded = torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
-    if to_first:
-        parts = [torch.empty_like(padded) for _ in ranks if dist.get_rank() == ranks[0]]
-        dist.gather(padded, parts or None, ranks[0], group)
+    if not to_first:
+        parts = [torch.empty_like(padded) for _ in ranks]
+        dist.all_gather(parts, padded, group)
+    elif dist.get_rank() == ranks[0]:
+        parts = [torch.empty_like(padded) for _ in ranks]
+        dist.gather(padded, parts, ranks[0], group)
     else:
-        dist.all_gather(parts := [torch.empty_like(padded) for _ in ranks], padded, group)
+        dist.gather(padded, None, ranks[0], group)
+        return []
     return [_from_tensor(part[:length], rank) for part, length, rank in zip(parts, lengths, ranks)]
 
 
@@ -90,8 +98,11 @@ def broadcast_object(value: Any, root: int) -> Any:
 
     is_root = dist.get_rank() == root
     data = _as_tensor(value if is_root else None, None)
-    dist.broadcast(size := torch.tensor(len(data), device=data.device), root)
-    dist.broadcast(data := data if is_root else data.new_empty(int(size)), root)
+    size = torch.tensor(len(data), device=data.device)
+    dist.broadcast(size, root)
+    if not is_root:
+        data = data.new_empty(int(size))
+    dist.broadcast(data, root)
     return value if is_root else _from_tensor(data, root)
 
 

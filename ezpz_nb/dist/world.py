@@ -1,4 +1,4 @@
-"""The life of the default process group."""
+"""Creates, rebuilds and destroys the default process group, and tells backends and loaders of faults."""
 
 from __future__ import annotations
 
@@ -16,29 +16,30 @@ from typing import Any
 from ezpz_nb.compat import fsdp2
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.dist import cores, devices, mesh, mpi, placement, rendezvous
-from ezpz_nb.dist.launcher import read_launch
+from ezpz_nb.dist.launcher import read_launcher_info
 from ezpz_nb.dist.options import DEFAULT_TIMEOUT
 from ezpz_nb.job.launch.environment import drop_foreign_task
 from ezpz_nb.protocol.errors import EzpzError
 
 
 @dataclass
-class _State:
-    # The store outlives cleanup(): reopening its port would race with peers that are still connected.
-    meeting: rendezvous.Meeting | None = None
+class _WorldState:
+    # This outlives cleanup(), because reopening the store's port would race with peers still connected to it.
+    joined: rendezvous.Rendezvous | None = None
     timeout: float = DEFAULT_TIMEOUT
-    openings: int = 0
-    held: bool = False
-    key: str = ""
-    scripts: int = 0  # that `%run` is running
-    hidden: Any = None  # the default group, while a script takes it to be destroyed
+    groups_opened: int = 0  # gives each new default group a fresh prefix in the store
+    held: bool = False  # see `hold`
+    key: str = ""  # see `hold`
+    running_scripts: int = 0  # how many scripts `%run` is in the middle of
+    hidden_group: Any = None  # the default group, after such a script has asked to destroy it
     faults: int = 0
-    opened: tuple[weakref.ref[Any], Any] | None = None  # the latest default group made here, and its store
+    # The latest default group that this module created, and its store.
+    latest_group: tuple[weakref.ref[Any], Any] | None = None
     watchers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     loaders: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
 
 
-_state = _State()
+_state = _WorldState()
 
 
 def start(port: int | None, timeout: float) -> None:
@@ -47,39 +48,40 @@ def start(port: int | None, timeout: float) -> None:
 
     show_group()
     fsdp2.refuse_gloo_where_it_is_wrong()
-    if _state.meeting is None or placement.settled() is None:
+    if _state.joined is None or placement.measured() is None:
         if dist.is_initialized():
             store = default_store()
-            meeting = rendezvous.meet_in_group(store, dist.get_rank(), dist.get_world_size(), timeout)
+            joined = rendezvous.join_existing_group(store, dist.get_rank(), dist.get_world_size(), timeout)
         else:
-            meeting = rendezvous.meet(port, timeout)
-        _state.meeting = meeting
+            joined = rendezvous.join(port, timeout)
+        _state.joined = joined
         _clean_up_at_exit()
-    meeting = _state.meeting
-    if placement.settled() is None or not placement.current().device:
-        placement.settle(devices.claim_device(meeting.placement))
-        cores.limit_threads(meeting.node_masks)
-    _export(meeting)  # first, since backends choose their device by LOCAL_RANK
+    joined = _state.joined
+    if placement.measured() is None or not placement.current().device:
+        placement.set_measured(devices.claim_device(joined.placement))
+        cores.limit_threads(joined.node_masks)
+    _export_variables(joined)  # first, since backends choose their device by LOCAL_RANK
     if not dist.is_initialized():
         _state.timeout = timeout
-        _open(f"opening{_state.openings}")
-        _state.openings += 1
+        _init_default_group(f"opening{_state.groups_opened}")
+        _state.groups_opened += 1
 
 
 def place_without_group() -> None:
     """Collective under MPI: measure the placement for a framework other than torch."""
-    comm = mpi.connect(read_launch(os.environ))
+    comm = mpi.connect(read_launcher_info(os.environ))
     if comm is not None:
-        placement.settle(rendezvous.place_by_mpi(comm)[0])
+        placement.set_measured(rendezvous.place_by_mpi(comm)[0])
         _clean_up_at_exit()
 
 
 def hold(key: str = "") -> None:
-    """Say that the notebook's engine owns the default group, so that `cleanup()` leaves it alone.
+    """Mark the default group as owned by the notebook's engine, so that `cleanup()` does not destroy it.
 
-    `key` is the cluster's own for `signing_key`.
+    `key` is the cluster's secret, which `signing_key` then returns.
     """
-    _state.held, _state.key = True, key
+    _state.held = True
+    _state.key = key
 
 
 def is_held() -> bool:
@@ -88,35 +90,35 @@ def is_held() -> bool:
 
 @contextlib.contextmanager
 def in_script() -> Iterator[None]:
-    """For the time in which `%run` runs a script on a notebook's rank."""
-    _state.scripts += 1
+    """Wraps a script that `%run` runs on a notebook's rank. Afterwards, a hidden group is shown again."""
+    _state.running_scripts += 1
     try:
         yield
     finally:
-        _state.scripts -= 1
+        _state.running_scripts -= 1
         show_group()
 
 
 def hide_group() -> None:
-    """Have the rest of a script find no default group. Later cells and earlier models still need it."""
-    if _state.scripts and placement.has_group():
+    """Make the default group look destroyed to the rest of a script. Later cells still need it."""
+    if _state.running_scripts and placement.has_group():
         group = sys.modules["torch.distributed"].group
-        _state.hidden = group.WORLD
+        _state.hidden_group = group.WORLD
         group.WORLD = None
 
 
 def show_group() -> bool:
-    """Return whether it was hidden."""
-    if _state.hidden is None:
+    """Undo `hide_group`, and return whether the group was hidden."""
+    if _state.hidden_group is None:
         return False
-    sys.modules["torch.distributed"].group.WORLD = _state.hidden
-    _state.hidden = None
+    sys.modules["torch.distributed"].group.WORLD = _state.hidden_group
+    _state.hidden_group = None
     return True
 
 
 @contextlib.contextmanager
 def group_shown() -> Iterator[None]:
-    """For the engine's own work in the middle of a script."""
+    """Show a hidden group for a while, so that the engine can use it in the middle of a script."""
     was_hidden = show_group()
     try:
         yield
@@ -129,15 +131,16 @@ def reopen(generation: int) -> None:
     """Collective: make the default group and the mesh again. Every call needs a new `generation`."""
     import torch.distributed as dist
 
-    if _state.meeting is None:
+    if _state.joined is None:
         raise EzpzError("There is no world to reopen: call setup_torch first.")
-    held, _state.held = _state.held, False
+    held = _state.held
+    _state.held = False
     if dist.is_initialized():  # only some of the ranks destroyed theirs
         dist.destroy_process_group()
-    _open(f"generation{generation}")
+    _init_default_group(f"generation{generation}")
     _state.held = held
-    # Ranks may differ in how often a cell made them open the group.
-    _state.openings = (generation + 1) << 32
+    # Cells may have opened more groups on some ranks than on others, so restart from a common, unused number.
+    _state.groups_opened = (generation + 1) << 32
     mesh.rebuild()
 
 
@@ -152,17 +155,20 @@ def watch_loaders(positions: Any) -> None:
 
 
 def loader_positions() -> dict[str, list[str]]:
-    """Return where this rank's loaders stand, by names that they have on every rank."""
+    """Return the positions of this rank's loaders, under names that are the same on every rank."""
     found: dict[str, list[str]] = {}
-    for name, position in sorted(entry for each in list(_state.loaders) for entry in each.describe().items()):
+    entries = []
+    for positions in list(_state.loaders):
+        entries += positions.describe().items()
+    for name, position in sorted(entries):
         found.setdefault(name, []).append(position)
     return found
 
 
 def note_fault(agreed: Collection[str] = ()) -> None:
-    """The engine calls this on every rank after a cell failed on any: they stopped at different places.
+    """Tell watchers and loaders that a cell failed, so the ranks may have stopped at different places.
 
-    `agreed` names the loaders that stand at the same place on all ranks even so.
+    The engine calls this on every rank. `agreed` names the loaders whose position is still the same on all.
     """
     _state.faults += 1
     for watcher in list(_state.watchers):
@@ -172,7 +178,7 @@ def note_fault(agreed: Collection[str] = ()) -> None:
 
 
 def count_faults(restored: int | None = None) -> int:
-    """How many faults have been noted, which is the same on all ranks. A snapshot carries it over."""
+    """Return the number of faults so far, which is the same on all ranks. `restored` sets it first."""
     if restored is not None:
         _state.faults = restored
     return _state.faults
@@ -182,8 +188,10 @@ def default_store() -> Any:
     """The store of the default group, whoever made that."""
     import torch.distributed as dist
 
-    if _state.opened and _state.opened[0]() is (_state.hidden or dist.group.WORLD):
-        return _state.opened[1]
+    if _state.latest_group:
+        group_ref, store = _state.latest_group
+        if group_ref() is (_state.hidden_group or dist.group.WORLD):
+            return store
     from ezpz_nb.compat import c10d
 
     return c10d.default_store()
@@ -191,8 +199,10 @@ def default_store() -> Any:
 
 def signing_key() -> bytes:
     """Return the key with which ranks sign what they pickle for each other."""
-    if key := _state.key or (_state.meeting and _state.meeting.key):
-        return key.encode()
+    if _state.key:
+        return _state.key.encode()
+    if _state.joined and _state.joined.key:
+        return _state.joined.key.encode()
     # Under torchrun, or with a group of the user's own, the ranks share nothing but its store.
     from ezpz_nb.compat.store import compare_set
 
@@ -201,7 +211,7 @@ def signing_key() -> bytes:
 
 def store_address() -> tuple[str, int] | None:
     """Where a thread can open a TCPStore client of its own; None before set-up, or with no TCP store."""
-    return _state.meeting.address if _state.meeting else None
+    return _state.joined.address if _state.joined else None
 
 
 def timeout() -> timedelta:
@@ -223,20 +233,23 @@ def _destroy() -> None:
         sys.modules["torch.distributed"].destroy_process_group()
 
 
-def _open(name: str) -> None:
+def _init_default_group(name: str) -> None:
     import torch.distributed as dist
 
-    assert _state.meeting is not None
-    place, backend = placement.current(), devices.get_torch_backend()
+    assert _state.joined is not None
+    place = placement.current()
+    backend = devices.get_torch_backend()
     devices.require_backend(backend)
-    store = dist.PrefixStore(f"ezpz_nb/{rendezvous.attempt()}/{name}", _state.meeting.store)
+    store = dist.PrefixStore(f"ezpz_nb/{rendezvous.attempt()}/{name}", _state.joined.store)
     # nccl2, which "nccl" means from torch 2.15, would otherwise guess its device.
-    binds = "nccl2" in backend or ("nccl" in backend and torch_version() >= (2, 15))
-    device: dict[str, Any] = {"device_id": devices.own_device()} if binds and "cuda" in place.device else {}
+    is_nccl2 = "nccl2" in backend or ("nccl" in backend and torch_version() >= (2, 15))
+    device: dict[str, Any] = {}
+    if is_nccl2 and "cuda" in place.device:
+        device["device_id"] = devices.own_device()
     dist.init_process_group(
         backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout(), **device
     )
-    _state.opened = weakref.ref(dist.group.WORLD), store
+    _state.latest_group = weakref.ref(dist.group.WORLD), store
     # Rank 0 serves the store, so it must not reach the end of a short script while peers still connect.
     if store.add("joined", 1) == place.world_size:
         store.set("all joined", "")
@@ -244,18 +257,18 @@ def _open(name: str) -> None:
         store.wait(["all joined"])
 
 
-def _export(meeting: rendezvous.Meeting) -> None:
-    place = meeting.placement
+def _export_variables(joined: rendezvous.Rendezvous) -> None:
+    place = joined.placement
     os.environ.update(
         RANK=str(place.rank),
         LOCAL_RANK=str(place.local_rank),
         WORLD_SIZE=str(place.world_size),
         LOCAL_WORLD_SIZE=str(place.local_world_size),
     )
-    if read_launch(os.environ).name != "srun" and place.world_size > 1:
+    if read_launcher_info(os.environ).name != "srun" and place.world_size > 1:
         drop_foreign_task(os.environ, place.rank, place.world_size)
-    if meeting.address:
-        os.environ.update(MASTER_ADDR=meeting.address[0], MASTER_PORT=str(meeting.address[1]))
+    if joined.address:
+        os.environ.update(MASTER_ADDR=joined.address[0], MASTER_PORT=str(joined.address[1]))
 
 
 def _clean_up_at_exit() -> None:
@@ -267,7 +280,8 @@ def _at_exit(pid: int) -> None:
     if pid != os.getpid():
         return
     interactive = _state.held or hasattr(sys, "ps1")
-    if hasattr(sys, "last_value") and not interactive:
+    has_failed = hasattr(sys, "last_value")  # Python sets this after an uncaught exception
+    if has_failed and not interactive:
         mpi.abort_at_exit()
         if placement.has_group() and sys.modules["torch.distributed"].get_backend() != "gloo":
             return  # destroying an accelerator's group waits for work that will never end

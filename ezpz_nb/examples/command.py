@@ -1,4 +1,4 @@
-"""What makes an example both a command and a function: one set of flags, errors and output folders."""
+"""The flags, error reports and output folders that let an example run as a command or as a function."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 @dataclass(frozen=True)
 class Result:
-    """What an example leaves: its folder, its History, the trained model, and the last step's metrics."""
+    """An example's output folder, its History, the trained model, and the last step's metrics."""
 
     outdir: Path
     history: Any
@@ -32,8 +32,8 @@ class Result:
         return f"<Result in {self.outdir}>"
 
 
-class Parser(argparse.ArgumentParser):
-    """Raises UsageError: in a cell, argparse's own exit would be the wrong end."""
+class ExampleParser(argparse.ArgumentParser):
+    """Raises UsageError where argparse would exit, since an example may be running in a notebook's cell."""
 
     def __init__(self, prog: str, description: str | None) -> None:
         super().__init__(prog=prog, description=description, allow_abbrev=False)
@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.removeprefix('argument ').rstrip('.')}. See {self.prog} --help.")
 
-    def flag(
+    def add_option(
         self, name: str, read: Callable[[str], Any], default: Any, text: str, metavar: str = "N"
     ) -> None:
         def checked(word: str) -> Any:
@@ -78,7 +78,7 @@ def positive(word: str) -> float:
 
 
 def exit_status(
-    parser: Parser, train: Callable[[argparse.Namespace], Any], argv: Sequence[str] | None
+    parser: ExampleParser, train: Callable[[argparse.Namespace], Any], argv: Sequence[str] | None
 ) -> int:
     """Run an example as a command. A message that many ranks have is printed once."""
     try:
@@ -87,18 +87,19 @@ def exit_status(
             return 0
         train(parser.parse_args(words))
     except EzpzError as error:
-        _say_once(f"{parser.prog}: {error}\n")
+        _print_once(f"{parser.prog}: {error}\n")
         return 2 if isinstance(error, UsageError) else 1
     return 0
 
 
-def _say_once(message: str) -> None:
-    store, key = None, f"ezpz_nb/said/{rendezvous.attempt()}/{hashlib.sha256(message.encode()).hexdigest()}"
-    with suppress(RuntimeError):  # with no store to ask, every rank speaks
+def _print_once(message: str) -> None:
+    store = None
+    key = f"ezpz_nb/said/{rendezvous.attempt()}/{hashlib.sha256(message.encode()).hexdigest()}"
+    with suppress(RuntimeError):  # if the store cannot be reached, every rank prints
         if dist.get_world_size() > 1 and placement.has_group():
             store = world.default_store()
             if store.add(f"{key}/ranks", 1) > 1:
-                # A launcher ends all ranks when one fails, so wait until the message is out.
+                # A launcher ends all ranks when one fails, so wait until the first rank has printed.
                 store.wait([key], timedelta(seconds=10))
                 return
     sys.stderr.write(message)
@@ -109,6 +110,7 @@ def _say_once(message: str) -> None:
 
 
 def on_every_rank(action: Callable[[], Any], doing: str, first_only: bool = False) -> Any:
+    """Collective: run `action` on all ranks, or with `first_only` on rank 0. If one fails, all raise."""
     from ezpz_nb.backends.checkpoint import together
 
     return together(action, doing, distributed=True, first_only=first_only)
@@ -118,7 +120,8 @@ def new_outdir(root: str | os.PathLike[str], name: str) -> Path:
     """Collective: make `root/name/<timestamp>`, a folder that no earlier run has used."""
 
     def make() -> Path:
-        parent, stamp = Path(root).expanduser().absolute() / name, dist.get_timestamp()
+        parent = Path(root).expanduser().absolute() / name
+        stamp = dist.get_timestamp()
         parent.mkdir(parents=True, exist_ok=True)
         for attempt in count(1):
             folder = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")

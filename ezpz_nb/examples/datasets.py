@@ -63,7 +63,8 @@ def synthetic(features: int, classes: int, seed: int) -> Data:
     centres = torch.randn(classes, features, generator=generator) * (4 / features**0.5)
     labels = torch.randint(classes, (9216,), generator=generator)
     points = centres[labels] + torch.randn(len(labels), features, generator=generator)
-    train, test = (TensorDataset(points[part], labels[part]) for part in (slice(8192), slice(8192, None)))
+    train = TensorDataset(points[:8192], labels[:8192])
+    test = TensorDataset(points[8192:], labels[8192:])
     return Data("synthetic", train, test, (features,), classes, f"generated from seed {seed}")
 
 
@@ -80,8 +81,10 @@ class _Bytes(Dataset):
     """Images stay bytes until they are used, since every rank holds all of them."""
 
     def __init__(self, images: Any, labels: Any, mean: float, spread: float) -> None:
-        self.images, self.labels = torch.from_numpy(images)[:, None], labels.tolist()
-        self.mean, self.spread = mean, spread
+        self.images = torch.from_numpy(images)[:, None]
+        self.labels = labels.tolist()
+        self.mean = mean
+        self.spread = spread  # the standard deviation
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -94,12 +97,20 @@ class _Bytes(Dataset):
         return [(image, self.labels[index]) for image, index in zip(images, indices)]
 
 
-def _from_bytes(name: str, train: Any, test: Any, source: str) -> Data:
-    sample = train[0][:2000]
-    scale = float(sample.mean()), float(sample.std()) or 1.0
-    classes = int(max(train[1].max(), test[1].max())) + 1
-    shape = (1, *train[0].shape[1:])
-    return Data(name, _Bytes(*train, *scale), _Bytes(*test, *scale), shape, classes, source)  # type: ignore
+def _from_bytes(name: str, train: tuple[Any, Any], test: tuple[Any, Any], source: str) -> Data:
+    train_images, train_labels = train
+    test_images, test_labels = test
+    sample = train_images[:2000]
+    mean = float(sample.mean())
+    std = float(sample.std()) or 1.0
+    return Data(
+        name=name,
+        train=_Bytes(train_images, train_labels, mean, std),
+        test=_Bytes(test_images, test_labels, mean, std),
+        shape=(1, *train_images.shape[1:]),
+        classes=int(max(train_labels.max(), test_labels.max())) + 1,
+        source=source,
+    )
 
 
 def _from_idx(name: str, folder: Path) -> Data:
@@ -113,7 +124,8 @@ def _from_idx(name: str, folder: Path) -> Data:
                 f"it{debian}, add --download, or try --dataset digits."
             )
         files.append(file)
-    train, test = idx.read_split(*files[:2]), idx.read_split(*files[2:])
+    train = idx.read_split(files[0], files[1])
+    test = idx.read_split(files[2], files[3])
     if train[0].shape[1:] != test[0].shape[1:]:
         raise UsageError(f"{files[0]} and {files[2]} have images of different sizes: take both from one set.")
     return _from_bytes(name, train, test, f"from {folder}")
@@ -126,9 +138,10 @@ def _digits() -> Data:
         raise UsageError("digits needs scikit-learn: run pip install scikit-learn.") from None
     digits = load_digits()
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0)).numpy()
-    train, test = (
-        (digits.images[part].astype("uint8"), digits.target[part]) for part in (order[360:], order[:360])
-    )
+    images = digits.images[order].astype("uint8")
+    labels = digits.target[order]
+    train = images[360:], labels[360:]
+    test = images[:360], labels[:360]
     return _from_bytes("digits", train, test, "from scikit-learn")
 
 

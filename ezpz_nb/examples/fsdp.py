@@ -33,27 +33,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     return command.exit_status(_parser(), _train, argv)
 
 
-def _parser() -> command.Parser:
-    parser = command.Parser("python -m ezpz_nb.examples.fsdp", __doc__)
-    parser.flag("--dataset", read_dataset_name, "MNIST", ", ".join(DATASETS), "NAME")
-    parser.flag("--data-prefix", str, None, "the data set's folder (default: ./data)", "DIR")
+def _parser() -> command.ExampleParser:
+    parser = command.ExampleParser("python -m ezpz_nb.examples.fsdp", __doc__)
+    parser.add_option("--dataset", read_dataset_name, "MNIST", ", ".join(DATASETS), "NAME")
+    parser.add_option("--data-prefix", str, None, "the data set's folder (default: ./data)", "DIR")
     parser.add_argument("--download", action="store_true", help="fetch missing MNIST or FashionMNIST files")
     parser.add_argument("--model", choices=PRESETS, default="medium", help="a size (default: medium)")
-    parser.flag("--conv1-channels", at_least(1), None, "overrides the preset")
-    parser.flag("--conv2-channels", at_least(1), None, "overrides the preset")
-    parser.flag("--fc-dim", at_least(1), None, "overrides the preset")
-    parser.flag("--dtype", normalize_dtype, "fp32", "fp32, or bf16 or fp16 for mixed precision", "TYPE")
-    parser.flag("--batch-size", at_least(1), 64, "samples a rank and step")
-    parser.flag("--test-batch-size", at_least(1), 256, "the same, when testing")
-    parser.flag("--epochs", at_least(1), 10, "passes over the training data")
-    parser.flag("--lr", positive, 1e-3, "AdamW's learning rate", "X")
-    parser.flag("--gamma", positive, 0.7, "multiplies the learning rate after each epoch", "X")
-    parser.flag("--seed", read_seed, 0, "for the weights, dropout and the order of the data")
-    parser.flag("--num-workers", at_least(0), 0, "data-loading processes a rank")
+    parser.add_option("--conv1-channels", at_least(1), None, "overrides the preset")
+    parser.add_option("--conv2-channels", at_least(1), None, "overrides the preset")
+    parser.add_option("--fc-dim", at_least(1), None, "overrides the preset")
+    parser.add_option("--dtype", normalize_dtype, "fp32", "fp32, or bf16 or fp16 for mixed precision", "TYPE")
+    parser.add_option("--batch-size", at_least(1), 64, "samples a rank and step")
+    parser.add_option("--test-batch-size", at_least(1), 256, "the same, when testing")
+    parser.add_option("--epochs", at_least(1), 10, "passes over the training data")
+    parser.add_option("--lr", positive, 1e-3, "AdamW's learning rate", "X")
+    parser.add_option("--gamma", positive, 0.7, "multiplies the learning rate after each epoch", "X")
+    parser.add_option("--seed", read_seed, 0, "for the weights, dropout and the order of the data")
+    parser.add_option("--num-workers", at_least(0), 0, "data-loading processes a rank")
     parser.add_argument("--save-model", action="store_true", help="write the weights to model.pt")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
     parser.add_argument("--compile-mode", choices=_COMPILE_MODES, help="torch.compile's mode")
-    parser.flag("--outdir", str, "outputs", "where the run's folder goes", "DIR")
+    parser.add_option("--outdir", str, "outputs", "where the run's folder goes", "DIR")
     profile.add_profiling_args(parser)
     return parser
 
@@ -76,8 +76,14 @@ def _train(args: argparse.Namespace) -> Result:
         data.test, batch_size=args.test_batch_size, shuffle=False, even=False, **loading
     )
 
-    given = (args.conv1_channels, args.conv2_channels, args.fc_dim)
-    model = models.cnn(data.shape, data.classes, *(a or b for a, b in zip(given, PRESETS[args.model])))
+    conv1, conv2, hidden = PRESETS[args.model]
+    model = models.cnn(
+        data.shape,
+        data.classes,
+        args.conv1_channels or conv1,
+        args.conv2_channels or conv2,
+        args.fc_dim or hidden,
+    )
     sample_flops = profile.estimate_model_flops(model, (1, *data.shape))
     backend.print(f"Data: {data}")
     backend.print(
@@ -128,11 +134,13 @@ def _train_epoch(backend: Any, loader: Any, profiler: Any) -> tuple[float, int]:
     total: Any = 0.0
     samples = 0
     for images, labels in loader:
-        images, labels = (tensor.to(backend.device, non_blocking=True) for tensor in (images, labels))
+        images = images.to(backend.device, non_blocking=True)
+        labels = labels.to(backend.device, non_blocking=True)
         loss = cross_entropy(backend.model(images), labels)
         backend.backward(loss)
         backend.step()
-        total, samples = total + loss.detach() * len(labels), samples + len(labels)
+        total = total + loss.detach() * len(labels)
+        samples += len(labels)
         profiler.step()
     return backend.mean(total / samples).item(), samples
 
@@ -148,23 +156,25 @@ def _test(backend: Any, loader: Any, data: Any) -> dict[str, float]:
         for images, labels in loader:
             images, labels = images.to(backend.device), labels.to(backend.device)
             scores = backend.model(images)
-            loss, right = cross_entropy(scores, labels, reduction="sum"), (scores.argmax(1) == labels).sum()
-            totals += torch.stack([loss, right, torch.full_like(loss, len(labels))])
+            loss = cross_entropy(scores, labels, reduction="sum")
+            correct = (scores.argmax(1) == labels).sum()
+            totals += torch.stack([loss, correct, torch.full_like(loss, len(labels))])
         # FSDP's forward is collective, so a rank whose share has one batch fewer must still join in.
-        most = math.ceil(math.ceil(len(data.test) / tp.get_data_parallel_world_size()) / loader.batch_size)
-        for _ in range(most - len(loader)):
+        largest_share = math.ceil(len(data.test) / tp.get_data_parallel_world_size())
+        most_batches = math.ceil(largest_share / loader.batch_size)
+        for _ in range(most_batches - len(loader)):
             backend.model(torch.zeros(1, *data.shape, device=backend.device))
-    loss, right, samples = dist.all_reduce(totals, group=tp.get_data_parallel_group()).tolist()
-    return {"test_loss": loss / samples, "test_acc": right / samples}
+    loss, correct, samples = dist.all_reduce(totals, group=tp.get_data_parallel_group()).tolist()
+    return {"test_loss": loss / samples, "test_acc": correct / samples}
 
 
 def _save(weights: dict[str, Any], file: Any) -> None:
     import torch
 
     def write() -> None:
-        draft = file.with_suffix(".part")
-        torch.save(weights, draft)
-        draft.replace(file)
+        temporary = file.with_suffix(".part")
+        torch.save(weights, temporary)
+        temporary.replace(file)
 
     command.on_every_rank(write, f"write {file}", first_only=True)
 

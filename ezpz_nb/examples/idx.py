@@ -30,7 +30,7 @@ _SOURCES = {
 }
 _OTHER_NAMES = {"MNIST": "mnist", "FashionMNIST": "fashion-mnist"}
 _UNSIGNED_BYTES = b"\0\0\x08"
-_AGAIN = "Delete it, and copy or download it again."
+_REMEDY = "Delete it, and copy or download it again."
 
 
 def folders(dataset: str, root: Path) -> list[Path]:
@@ -45,7 +45,7 @@ def locate(name: str, folder: Path) -> Path | None:
 
 
 def choose_folder(places: Sequence[Path]) -> Path:
-    """The place with the most of the four files. They never come from two places, which may differ."""
+    """Return the folder that has the most of the four files. Files from two folders are never mixed."""
     return max(places, key=lambda folder: sum(locate(name, folder) is not None for name in FILES))
 
 
@@ -55,30 +55,33 @@ def read_idx(file: Path, dimensions: int) -> numpy.ndarray:
         data = file.read_bytes()
         data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
     except EOFError:
-        raise UsageError(f"{file} is cut off. {_AGAIN}") from None
+        raise UsageError(f"{file} is cut off. {_REMEDY}") from None
     except (zlib.error, gzip.BadGzipFile) as error:
-        raise UsageError(f"{file} is damaged ({error}). {_AGAIN}") from None
+        raise UsageError(f"{file} is damaged ({error}). {_REMEDY}") from None
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
-    start, magic = 4 + 4 * dimensions, _UNSIGNED_BYTES + bytes([dimensions])
+    magic = _UNSIGNED_BYTES + bytes([dimensions])
+    start = 4 + 4 * dimensions  # the header is the magic number, and a 32-bit size for each dimension
     if not magic.startswith(data[:4]):
         raise UsageError(
-            f"{file} is not an IDX file of {'images' if dimensions == 3 else 'labels'}. {_AGAIN}"
+            f"{file} is not an IDX file of {'images' if dimensions == 3 else 'labels'}. {_REMEDY}"
         )
     if len(data) < start:
-        raise UsageError(f"{file} is cut off: it has only {len(data)} bytes. {_AGAIN}")
+        raise UsageError(f"{file} is cut off: it has only {len(data)} bytes. {_REMEDY}")
     shape = struct.unpack(f">{dimensions}I", data[4:start])
-    found, promised = len(data) - start, math.prod(shape)
-    if found != promised:
-        state = "cut off" if found < promised else "damaged"
-        raise UsageError(f"{file} is {state}: it has {found} bytes of data, not {promised}. {_AGAIN}")
-    if not promised:
-        raise UsageError(f"{file} holds no samples. {_AGAIN}")
+    found = len(data) - start
+    expected = math.prod(shape)
+    if found != expected:
+        state = "cut off" if found < expected else "damaged"
+        raise UsageError(f"{file} is {state}: it has {found} bytes of data, not {expected}. {_REMEDY}")
+    if not expected:
+        raise UsageError(f"{file} holds no samples. {_REMEDY}")
     return numpy.frombuffer(data, numpy.uint8, offset=start).reshape(shape).copy()
 
 
 def read_split(images_file: Path, labels_file: Path) -> tuple[numpy.ndarray, numpy.ndarray]:
-    images, labels = read_idx(images_file, 3), read_idx(labels_file, 1)
+    images = read_idx(images_file, dimensions=3)
+    labels = read_idx(labels_file, dimensions=1)
     if len(images) != len(labels):
         raise UsageError(
             f"{images_file} has {len(images)} images, but {labels_file} has {len(labels)} labels: "
@@ -93,14 +96,15 @@ def download(dataset: str, folder: Path) -> None:
     for name in FILES:
         if locate(name, folder):
             continue
-        url, draft = f"{source}/{name}.gz", folder / f".{name}.{os.getpid()}.part"
+        url = f"{source}/{name}.gz"
+        temporary = folder / f".{name}.{os.getpid()}.part"
         notice(f"downloading {url}")
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            with urllib.request.urlopen(url, timeout=60) as response, draft.open("wb") as file:
+            with urllib.request.urlopen(url, timeout=60) as response, temporary.open("wb") as file:
                 shutil.copyfileobj(response, file)
-            read_idx(draft, 3 if "images" in name else 1)
-            draft.replace(folder / f"{name}.gz")
+            read_idx(temporary, 3 if "images" in name else 1)
+            temporary.replace(folder / f"{name}.gz")
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = "what arrived is not a whole IDX file" if isinstance(error, UsageError) else error
             raise EzpzError(
@@ -108,4 +112,4 @@ def download(dataset: str, folder: Path) -> None:
                 f"or copy the file to {folder} yourself."
             ) from None
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Folders of images, one a class, as ImageNet and OpenImages are usually kept. This needs torchvision."""
+"""Reads images from one folder for each class, as ImageNet is usually stored. This needs torchvision."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from torchvision import datasets, transforms
 from ezpz_nb.protocol.errors import UsageError
 
 _SIZE = 224
-_MEAN, _SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN = (0.485, 0.456, 0.406)
+_STD = (0.229, 0.224, 0.225)
 
 
 class ClassFolders(datasets.ImageFolder):
@@ -26,7 +27,7 @@ class ClassFolders(datasets.ImageFolder):
             crop = [transforms.RandomResizedCrop(_SIZE), transforms.RandomHorizontalFlip()]
         else:
             crop = [transforms.Resize(256), transforms.CenterCrop(_SIZE)]
-        steps = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(_MEAN, _SPREAD)])
+        steps = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(_MEAN, _STD)])
         try:
             super().__init__(str(root), steps, loader=_open_image, is_valid_file=_is_image)
         except FileNotFoundError as error:
@@ -56,4 +57,4 @@ def _open_image(path: str) -> Image.Image:
         with Image.open(path) as image:
             return image.convert("RGB")
     except OSError as error:
-        raise UsageError(f"{path} is cut off or is no image ({error}): delete or replace it.") from None
+        raise UsageError(f"{path} is cut off or is not an image ({error}): delete or replace it.") from None

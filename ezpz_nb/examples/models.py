@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import nn
 
-_LARGEST_MAP = 7
+_LARGEST_FEATURE_MAP = 7
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Module:
@@ -18,8 +19,8 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Module:
 def cnn(shape: Sequence[int], classes: int, conv1: int, conv2: int, hidden: int) -> nn.Module:
     """Two convolutions and two linear layers, for images of any size and number of channels."""
     channels, *sides = shape
-    pooled = [-(-side // 4) for side in sides]
-    height, width = (min(side, _LARGEST_MAP) for side in pooled)
+    pooled = [math.ceil(side / 4) for side in sides]  # each convolution block halves the sides
+    height, width = (min(side, _LARGEST_FEATURE_MAP) for side in pooled)
     shrink = [] if [height, width] == pooled else [nn.AdaptiveAvgPool2d((height, width))]
     return nn.Sequential(
         _convolution(channels, conv1),

@@ -28,14 +28,14 @@ _TEXTS = {
 }
 _SWITCHES = {
     "--save-datasets": "save the table of metrics",
-    "--no-distributed-history": "keep each rank's metrics apart",
+    "--no-distributed-history": "do not combine the ranks' metrics",
     "--compile": "use torch.compile",
 }
 _PRESETS = "debug s small m medium l large xl xlarge extra-large xxl xxlarge extra-extra-large xxxl xxxlarge"
 
 
 def add_profiling_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """`ezpz_nb.add_profiling_args`, and ezpz's `-p`, which scripts that call ours may use for their own."""
+    """Add the flags of `ezpz_nb.add_profiling_args`, and ezpz's `-p`, which that function leaves free."""
     profile.add_profiling_args(parser)
     parser.add_argument("-p", dest="pytorch_profiler", action="store_true", help="short for --profile")
     return parser

@@ -14,11 +14,14 @@ class SequentialLinearNet(nn.Module):
 
     def __init__(self, input_dim: int, output_dim: int, sizes: Sequence[int] | None = None) -> None:
         super().__init__()
-        given = (input_dim, *(() if sizes is None else sizes), output_dim)
-        widths = [whole_number(width, "A layer's width") for width in given]
-        pairs = [(nn.Linear(inputs, outputs), nn.ReLU()) for inputs, outputs in zip(widths, widths[1:])]
-        # One flat list, so that ezpz's saved weights load.
-        self.layers = nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
+        hidden = () if sizes is None else sizes
+        widths = [whole_number(width, "A layer's width") for width in (input_dim, *hidden, output_dim)]
+        layers: list[nn.Module] = []
+        for inputs, outputs in zip(widths, widths[1:]):
+            layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        layers.pop()  # the output layer has no ReLU
+        # The list is flat, as in ezpz, so that ezpz's saved weights load.
+        self.layers = nn.Sequential(*layers)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x)

@@ -17,9 +17,11 @@ def summarize_dict(
     """One line, such as `iter=3 val.loss=0.051200 lr[0]=0.100000`, with `precision` decimal places."""
     places = whole_number(precision, "precision", 0)
     skipped = {keys_to_skip} if isinstance(keys_to_skip, str) else set(keys_to_skip or ())
-    return " ".join(
-        word for key, value in d.items() if key not in skipped for word in _words(str(key), value, places)
-    )
+    words: list[str] = []
+    for key, value in d.items():
+        if key not in skipped:
+            words += _words(str(key), value, places)
+    return " ".join(words)
 
 
 def _words(name: str, value: Any, places: int) -> Iterator[str]:
@@ -37,7 +39,7 @@ def _words(name: str, value: Any, places: int) -> Iterator[str]:
 def grab_tensor(x: Any, force: bool = False) -> Any:
     """A tensor, or a list of tensors or numbers, as a NumPy array. A number and None stay as they are.
 
-    It always does what `force=True` asks of ezpz: a tensor may be on any device, and need gradients.
+    `force` is ignored. As with ezpz's `force=True`, a tensor may be on any device and require gradients.
     """
     import numpy
     import torch

@@ -36,9 +36,10 @@ def get_mnist(
     """MNIST, from `outdir/data/mnist` or `outdir`. Rank 0's `download` decides whether to fetch it."""
     dist.setup_torch()
     share = _share(num_replicas, rank)
-    folder = idx.choose_folder(
-        [each for root in _roots(outdir, "mnist") for each in idx.folders("MNIST", root)]
-    )
+    candidates = []
+    for root in _roots(outdir, "mnist"):
+        candidates += idx.folders("MNIST", root)
+    folder = idx.choose_folder(candidates)
 
     def fetch() -> None:
         if download:
@@ -48,8 +49,10 @@ def get_mnist(
 
     command.on_every_rank(fetch, "download MNIST", first_only=True)
     data = datasets.load("MNIST", folder, download=False)
-    for part in (data.train, data.test):  # the customary figures, which ezpz's trained weights expect
-        part.mean, part.spread = 0.1307 * 255, 0.3081 * 255
+    for split in (data.train, data.test):
+        # MNIST's customary mean and standard deviation, which ezpz's trained weights expect.
+        split.mean = 0.1307 * 255
+        split.spread = 0.3081 * 255
     sizes = train_batch_size, test_batch_size
     return _splits(data.train, data.test, sizes, share, True, pin_memory, num_workers=num_workers)
 
@@ -108,14 +111,17 @@ def get_fake_data(
     side = whole_number(img_size, "img_size")
     kind = dtype if isinstance(dtype, torch.dtype) else getattr(torch, normalize_dtype(dtype or "fp32"))
     dist.setup_torch()
-    train, test = _Noise(range(10**6), side, kind), _Noise(range(10**6, 10**6 + 10**4), side, kind)
+    train = _Noise(range(1_000_000), side, kind)
+    test = _Noise(range(1_000_000, 1_010_000), side, kind)
     options = {"num_workers": num_workers, "drop_last": drop_last}
     return _splits(train, test, (batch_size, batch_size), _share(), shuffle, pin_memory, **options)
 
 
 class _Noise(Dataset):
     def __init__(self, seeds: range, side: int, dtype: torch.dtype) -> None:
-        self.seeds, self.side, self.dtype = seeds, side, dtype
+        self.seeds = seeds
+        self.side = side
+        self.dtype = dtype
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -151,7 +157,7 @@ def _from_folders(
             ) from None
         raise
     share = _share()
-    # Scripts pass shuffle=False and count on ezpz's sampler. Obeying would train them one class at a time.
+    # ezpz's sampler shuffles even with shuffle=False. Scripts rely on that, since images are sorted by class.
     if dist.get_world_size() > 1 and not shuffle:
         shuffle = True
         if dist.get_rank() == 0:
@@ -177,13 +183,19 @@ def _splits(
     pin_memory: bool,
     **options: Any,
 ) -> Splits:
-    # Not ShardedLoader: ezpz's scripts call set_epoch on the sampler.
+    # This uses DistributedSampler and not ShardedLoader, because ezpz's scripts call sampler.set_epoch.
     options["pin_memory"] = pin_memory and devices.get_torch_device_type() in devices.ACCELERATORS
-    # One replica may be several ranks, whose batches must be the same.
-    sampled = share[0] > 1 or dist.get_world_size() > 1
-    splits = {}
-    for name, data, size, mixed in zip(("train", "test"), (train, test), batch_sizes, (shuffle, False)):
-        sampler: Any = DistributedSampler(data, *share, shuffle=mixed) if sampled else None
-        loader = DataLoader(data, size, mixed and sampler is None, sampler, **options)
-        splits[name] = {"data": data, "loader": loader, "sampler": sampler}
-    return splits
+    replicas, rank = share
+    # A single replica needs a sampler too if it spans several ranks, since their batches must be the same.
+    needs_sampler = replicas > 1 or dist.get_world_size() > 1
+
+    def make_split(data: Any, batch_size: int, shuffle: bool) -> dict[str, Any]:
+        sampler: Any = DistributedSampler(data, replicas, rank, shuffle=shuffle) if needs_sampler else None
+        loader = DataLoader(data, batch_size, shuffle=shuffle and sampler is None, sampler=sampler, **options)
+        return {"data": data, "loader": loader, "sampler": sampler}
+
+    train_batch_size, test_batch_size = batch_sizes
+    return {
+        "train": make_split(train, train_batch_size, shuffle),
+        "test": make_split(test, test_batch_size, shuffle=False),
+    }

@@ -1,4 +1,4 @@
-"""ezpz's questions about devices and process groups."""
+"""ezpz's functions that describe devices and process groups."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.dist import devices, placement, setup_torch
+from ezpz_nb.dist import devices, setup_torch
 from ezpz_nb.examples import command
 from ezpz_nb.protocol.errors import UsageError
 
 
 def get_backend(group: Any = None) -> str:
     """The name of a process group's backend, such as `gloo`. Before set-up, the one that it will choose."""
-    import torch.distributed as dist
-
     if isinstance(group, str):
         raise UsageError(
             f"dist.get_backend names a group's backend. To train, call ezpz_nb.get_backend({group!r})."
         )
-    return str(dist.get_backend(group)) if placement.has_group() else devices.get_torch_backend()
+    return devices.backend_in_use(group)
 
 
 def get_torch_backend_on_xpu() -> str:
@@ -44,7 +42,7 @@ def get_device_properties(device: int | None = None) -> dict[str, Any]:
 def init_device_mesh_safe(
     device_type: str, mesh_shape: tuple[int, ...], *, mesh_dim_names: tuple[str, ...] | None = None
 ) -> Any:
-    """Collective: torch's `init_device_mesh`. Our groups need none of ezpz's precautions."""
+    """Collective: torch's `init_device_mesh`. ezpz's workarounds are not needed here."""
     try:
         from torch.distributed.device_mesh import init_device_mesh
     except ImportError:

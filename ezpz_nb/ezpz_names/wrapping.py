@@ -46,7 +46,8 @@ def wrap_model_for_fsdp(
     if device_id is not None:
         own = devices.own_device()
         wanted = torch.device(own.type, device_id) if isinstance(device_id, int) else torch.device(device_id)
-        if wanted.type != own.type or (own.index is not None and wanted.index not in (None, own.index)):
+        has_other_index = own.index is not None and wanted.index not in (None, own.index)
+        if wanted.type != own.type or has_other_index:
             raise UsageError(
                 f"device_id is {wanted}, and this rank runs on {own}: leave it out, or set TORCH_DEVICE."
             )

@@ -1,6 +1,6 @@
-"""Real ranks that live through many tests: `ranks.run(function, ...)` calls it on each, and lists the results.
+"""Real ranks that many tests share. `ranks.run(function, ...)` calls it on each rank, and lists the results.
 
-A function travels by name, so the ranks may run another Python. Run as a module, this file is the rank.
+Functions are sent by name, so the ranks may run another Python. Each rank runs this file as a module.
 """
 
 import os
@@ -21,10 +21,13 @@ ROOT = Path(__file__).parents[2]
 
 def environment(python=sys.executable, **extra):
     """The environment of a user who has activated the one that `python` belongs to."""
+    python_path = [str(ROOT)]
+    if os.environ.get("PYTHONPATH"):
+        python_path.append(os.environ["PYTHONPATH"])
     return {
         **os.environ,
         "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))),
+        "PYTHONPATH": os.pathsep.join(python_path),
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -103,7 +106,9 @@ class Ranks:
             self.process.wait(30 if gently else 0)
         except subprocess.TimeoutExpired:
             end(self.process)
-        status, output, self.process = self.process.returncode, self.output(), None
+        status = self.process.returncode
+        output = self.output()
+        self.process = None
         shutil.rmtree(self.folder)
         assert status == 0 or not gently, f"The ranks did not exit cleanly:\n{output[-3000:]}"
 

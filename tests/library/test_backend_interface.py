@@ -39,8 +39,8 @@ def _wrapped(**options):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(ezpz.all_reduce(loss.item(), "mean"))
-    kept = {loss.dtype, *(each.dtype for each in model.parameters())}
-    return type(model).__name__, inner_types, kept, losses
+    outer_types = {loss.dtype, *(each.dtype for each in model.parameters())}
+    return type(model).__name__, inner_types, outer_types, losses
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def _wrapped(**options):
     ],
 )
 def test_wrap_model(two, options, wrapper, inner):
-    name, inner_types, kept, losses = two.same(_wrapped, **options)
-    assert (name, inner_types, kept) == (wrapper, {inner}, {torch.float32})
+    name, inner_types, outer_types, losses = two.same(_wrapped, **options)
+    assert (name, inner_types, outer_types) == (wrapper, {inner}, {torch.float32})
     assert losses == pytest.approx(reference(range(3))["losses"], abs=0.01 if "dtype" in options else 1e-5)
 
 
@@ -82,10 +82,13 @@ def _exchanges():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
     calls = []
+
+    def counting_hook(state, bucket):
+        calls.append(bucket.index())
+        return allreduce_hook(state, bucket)
+
     with training.start("ddp", gradient_accumulation_steps=4) as backend:
-        backend.model.register_comm_hook(
-            None, lambda state, bucket: calls.append(1) or allreduce_hook(state, bucket)
-        )
+        backend.model.register_comm_hook(None, counting_hook)
         training.loop(backend, range(8))
         return len(calls), backend.steps
 

@@ -1,4 +1,4 @@
-"""The helpers and the life of the world, on two ranks."""
+"""The collectives on plain values, and creating and destroying the default group, on two ranks."""
 
 import contextlib
 import io
@@ -41,7 +41,7 @@ def _reductions():
     ]
 
 
-def test_all_reduce_keeps_kinds_and_digits(two):
+def test_all_reduce_preserves_kinds_and_digits(two):
     expected = [[[3.0], [6.0]], ("ndarray", [1, 5]), 2**61 + 1, 0.5, 0.5, (6, 9), 1, 0, True, True]
     assert two.same(_reductions) == expected
 
@@ -118,7 +118,7 @@ def _again():
     return dist.group.WORLD is world, ezpz.get_device_mesh() is mesh, message[:55]
 
 
-def test_setting_up_again_keeps_the_groups(two):
+def test_setting_up_again_reuses_the_groups(two):
     assert two.same(_again) == (True, True, "tp 3 x pp 1 x cp 1 = 3 does not divide the world size 2")
 
 
@@ -166,7 +166,7 @@ class _Attack:
         return Path.touch, (self.file,)
 
 
-def _with_a_stranger(folder):
+def _with_a_wrong_key(folder):
     """Rank 0 stands for somebody who writes to the group's sockets, and lacks the key."""
     backend = ezpz.get_backend("ddp")
     backend.wrap(torch.nn.Linear(1, 1), lambda parameters: torch.optim.SGD(parameters, 0.1))
@@ -189,5 +189,5 @@ def _with_a_stranger(folder):
 
 
 def test_nothing_is_unpickled_without_the_ranks_signature(two, tmp_path):
-    assert two.run(_with_a_stranger, tmp_path) == [[True] * 2, [True] * 3]
+    assert two.run(_with_a_wrong_key, tmp_path) == [[True] * 2, [True] * 3]
     assert not (tmp_path / "unpickled").exists()

@@ -40,7 +40,7 @@ def write_set(folder, arrays=(IMAGES, LABELS, IMAGES[:3], LABELS[:3]), name="{}.
     [
         ("", "{}", bytes),
         ("MNIST/raw", "{}.gz", gzip.compress),
-        ("mnist", "{}.gz", bytes),  # a browser unpacked it and kept the name
+        ("mnist", "{}.gz", bytes),  # a browser unpacked it without renaming it
         ("MNIST", lambda stem: stem.replace("-idx", ".idx"), gzip.compress),
     ],
 )
@@ -120,7 +120,7 @@ def _download(url, root, expect_failure=False):
         return len(datasets.load("MNIST", root, True).train)
 
 
-def test_one_rank_downloads_once_and_keeps_nothing_half(two, mirror, tmp_path):
+def test_one_rank_downloads_once_and_leaves_no_partial_file(two, mirror, tmp_path):
     url, requests = mirror
     last = tmp_path / "served" / f"{idx.FILES[-1]}.gz"
     whole = last.read_bytes()

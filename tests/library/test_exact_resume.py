@@ -1,4 +1,4 @@
-"""A loaded run draws the numbers and sees the batches that the unbroken one does."""
+"""A run that resumes from a checkpoint gets the same random numbers and batches as an uninterrupted one."""
 
 import contextlib
 import io
@@ -59,15 +59,15 @@ def run(name, options, loading, path, load=None, loader_first=True):
 
 @each({key: BACKENDS[key] for key in ("ddp", "fsdp", "zero3")})
 def test_each_rank_goes_on_bit_for_bit(two, tmp_path, name, options):
-    unbroken = two.run(run, name, options, {}, tmp_path)
-    assert unbroken[0][0] != unbroken[1][0]
-    assert two.run(run, name, options, {}, tmp_path, "middle") == unbroken
+    uninterrupted = two.run(run, name, options, {}, tmp_path)
+    assert uninterrupted[0][0] != uninterrupted[1][0]
+    assert two.run(run, name, options, {}, tmp_path, "middle") == uninterrupted
 
 
 def _from_every_place(loading, path):
-    unbroken = run("single", {}, loading, path / str(ezpz.get_rank()))
+    uninterrupted = run("single", {}, loading, path / str(ezpz.get_rank()))
     return [
-        run("single", {}, loading, path / str(ezpz.get_rank()), place, bool(ezpz.get_rank())) == unbroken
+        run("single", {}, loading, path / str(ezpz.get_rank()), place, bool(ezpz.get_rank())) == uninterrupted
         for place in ("middle", "last batch", "end")
     ]
 
@@ -78,13 +78,13 @@ def test_anywhere_in_an_epoch_with_the_loader_made_before_or_after(two, tmp_path
 
 
 def _extras(path):
-    with training.start("ddp") as b, contextlib.redirect_stderr(io.StringIO()) as said:
+    with training.start("ddp") as b, contextlib.redirect_stderr(io.StringIO()) as stderr:
         b.save(path / "first", "first" if b.rank == 0 else None)
         for _ in b.loader(range(8), batch_size=2):
             b.save(path / "own", b.rank)
             break
         assert "on rank 1" in refusal(b.save, path / "own", threading.Lock() if b.rank else 7)
-        return b.load(path / "first"), b.load(path / "own"), said.getvalue()
+        return b.load(path / "first"), b.load(path / "own"), stderr.getvalue()
 
 
 def test_each_ranks_extra_and_another_world_size(two, tmp_path, capsys):
@@ -127,7 +127,7 @@ def test_skipped_samples_are_not_read(resumed):
 
 
 @pytest.mark.parametrize(("epoch", "skipped"), [(1, 4), (2, 0), (0, 0)])
-def test_set_epoch_keeps_the_position_only_in_its_own_pass(resumed, epoch, skipped):
+def test_set_epoch_preserves_the_position_only_in_its_own_pass(resumed, epoch, skipped):
     loader = resumed.loader(range(12))
     loader.set_epoch(epoch)
     assert (items(loader), items(loader)) == (order(epoch)[skipped:], order(epoch + 1))

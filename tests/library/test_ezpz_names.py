@@ -28,7 +28,7 @@ from tests.library.test_datasets import IMAGES, write_set
 from tests.support.devices import BACKEND
 
 
-def test_dist_has_what_ezpz_keeps_there():
+def test_dist_has_the_names_of_ezpzs_dist():
     names = """wrap_model setup_wandb setup_mlflow verify_wandb get_hostfile_with_fallback get_pbs_env
         get_nodes_from_hostfile wrap_model_for_ddp get_device_properties TORCH_DTYPES_MAP all_gather"""
     for name in names.split():
@@ -60,7 +60,8 @@ def test_questions_about_devices(monkeypatch):
 
 
 def test_arguments_that_name_a_hostfile(tmp_path, capsys, monkeypatch):
-    (hostfile := tmp_path / "hosts").write_text("a\na\nb\nc\n")
+    hostfile = tmp_path / "hosts"
+    hostfile.write_text("a\na\nb\nc\n")
     assert (ezpz.get_num_nodes(hostfile), ezpz.get_num_nodes()) == (3, 1)
     assert ezpz.print_dist_setup("torch", hostfile).endswith(
         f"[framework=pytorch][hostfile={hostfile}][hosts=3]"

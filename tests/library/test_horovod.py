@@ -94,7 +94,7 @@ def test_no_sync_schedulers_and_faults(ranks):
         assert result["weights"] == accumulated
 
 
-def test_replicas_that_a_fault_left_apart_are_mended(ranks):
+def test_replicas_that_a_fault_left_out_of_step_are_resynced(ranks):
     result = ranks.same(with_horovod.train_as_in_a_notebook, training.train_after_one_rank_missed_an_update)
     assert (result["steps"], result["weights"]) == (5, near(reference(range(5), "adamw")["weights"]))
 
@@ -117,12 +117,12 @@ def test_a_checkpoint_resumes_here_and_on_a_newer_torch(ranks, tmp_path):
 
 
 def test_batch_norms_are_converted(ranks):
-    converted, kept, message = ranks.same(with_horovod.batch_norms)
-    assert (converted, kept) == (True, True)
+    converted, same_tensors, message = ranks.same(with_horovod.batch_norms)
+    assert (converted, same_tensors) == (True, True)
     assert "needs GPUs" in message
 
 
-def test_what_torch_2_1_lacks_is_said(ranks):
+def test_what_torch_2_1_lacks_is_refused(ranks):
     fsdp, mesh, half = ranks.same(with_horovod.too_new)
     assert "torch 2.6 or newer" in fsdp
     assert "torch 2.5 or newer" in mesh

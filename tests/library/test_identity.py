@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ezpz_nb as ezpz
 from ezpz_nb import UsageError
 from ezpz_nb.dist import cores, devices, options, placement, seeds
-from ezpz_nb.dist.launcher import meeting_name, read_launch
+from ezpz_nb.dist.launcher import read_launcher_info, rendezvous_name
 from ezpz_nb.dist.mesh import DIMENSIONS, Layout
 
 SRUN = (
@@ -31,7 +31,7 @@ def variables(text):
 @pytest.fixture(autouse=True)
 def not_set_up(monkeypatch):
     """Other tests may have set this process up."""
-    monkeypatch.setattr(placement, "_settled", None)
+    monkeypatch.setattr(placement, "_measured", None)
     monkeypatch.setattr(placement, "has_group", lambda: False)
     monkeypatch.setattr(
         os, "environ", {"PATH": os.environ["PATH"], "EZPZ_NB_HOME": os.environ["EZPZ_NB_HOME"]}
@@ -59,7 +59,7 @@ def not_set_up(monkeypatch):
     ],
 )
 def test_the_innermost_launcher_wins(text, expected):
-    launch = read_launch(variables(text))
+    launch = read_launcher_info(variables(text))
     assert (launch.name, launch.rank, launch.world_size, launch.local_rank, launch.mpi) == expected
 
 
@@ -69,7 +69,7 @@ def test_the_innermost_launcher_wins(text, expected):
 )
 def test_bad_variables_are_named(text, words):
     with pytest.raises(UsageError, match=words):
-        read_launch(variables(text))
+        read_launcher_info(variables(text))
 
 
 def test_getters_follow_the_launcher_and_change_nothing(tmp_path, monkeypatch):
@@ -90,11 +90,11 @@ def test_getters_follow_the_launcher_and_change_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_steps_of_one_job_meet_apart():
+def test_steps_of_one_job_have_different_rendezvous_names():
     steps = [
         variables(f"{SRUN} SLURM_JOB_ID=7 SLURM_CLUSTER_NAME=../x SLURM_STEP_ID={step}") for step in "01"
     ]
-    names = [meeting_name(read_launch(env), env) for env in steps]
+    names = [rendezvous_name(read_launcher_info(env), env) for env in steps]
     assert names == ["srun-.._x-7-0", "srun-.._x-7-1"]
 
 
@@ -198,7 +198,7 @@ def hardware(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("have", "wish", "device", "backend"),
+    ("have", "torch_device", "device", "backend"),
     [
         ({"cuda": 4, "xpu": 4, "mps": True}, "", "cuda:1", "nccl"),
         ({"xpu": 12}, "", "xpu:1", "ccl"),
@@ -207,9 +207,9 @@ def hardware(monkeypatch):
         ({}, "", "cpu", "gloo"),
     ],
 )
-def test_the_device_follows_the_local_rank(hardware, have, wish, device, backend):
+def test_the_device_follows_the_local_rank(hardware, have, torch_device, device, backend):
     hardware(**have)
-    os.environ.update(variables(HYDRA), TORCH_DEVICE=wish)
+    os.environ.update(variables(HYDRA), TORCH_DEVICE=torch_device)
     assert ezpz.get_torch_device(as_torch_device=True) == torch.device(device)
     assert ezpz.get_torch_device() == ezpz.get_torch_device_type() == device.split(":")[0]
     assert ezpz.get_torch_backend() == backend
@@ -234,10 +234,12 @@ def test_claiming_a_device(hardware, capsys):
     assert capsys.readouterr().err == "ezpz_nb: mps has no collectives, so the 2 ranks use the CPU.\n"
 
 
-@pytest.mark.parametrize(("wish", "words"), [("cuda", "torch sees 0 cuda"), ("gpu", "is no device")])
-def test_a_missing_device_is_refused(hardware, wish, words):
+@pytest.mark.parametrize(
+    ("torch_device", "words"), [("cuda", "torch sees 0 cuda"), ("gpu", "TORCH_DEVICE='gpu'")]
+)
+def test_a_missing_device_is_refused(hardware, torch_device, words):
     hardware()
-    os.environ["TORCH_DEVICE"] = wish
+    os.environ["TORCH_DEVICE"] = torch_device
     with pytest.raises(UsageError, match=words):
         ezpz.get_torch_device()
 
@@ -287,7 +289,7 @@ def test_names_and_sizes():
     assert ezpz.distributed.setup_torch is ezpz.dist.setup_torch
 
 
-def test_the_logger_looks_up_the_rank_when_it_speaks(capsys):
+def test_the_logger_looks_up_the_rank_for_each_record(capsys):
     ezpz.get_logger("mine")
     logger = ezpz.get_logger("mine")
     logger.info("one")

@@ -54,7 +54,7 @@ def launch_of(name, folder):
     address = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     return {
         "python": (script, {}),
-        # What a parent that was itself set up leaves behind must not win over the launcher.
+        # Variables inherited from a parent that called setup_torch must not override the launcher's.
         "mpiexec": (["mpiexec", "-n", "2", *script], {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}),
         "torchrun": ([*TORCHRUN, f"--master-port={free_port()}", "script.py"], {"OMP_NUM_THREADS": "1"}),
         "file": (["sh", "-c", TWICE, "sh", *script], {**pair, "EZPZ_NB_RENDEZVOUS": str(folder / "meet")}),
@@ -92,7 +92,7 @@ def test_identity_and_standard_variables(launched):
 def test_cleanup_and_setting_up_again(launched):
     for rank, seen in enumerate(launched[1]):
         assert seen["cleaned"]
-        # One that is still there when Python ends can abort the process.
+        # A gloo thread that still runs when Python exits can abort the process.
         assert seen["adopted"] or not [name for name in seen["threads left"] if "gloo" in name]
         assert seen["sums"] == [len(launched[1])] * 2
         assert seen["dict"] == {"world_size": len(launched[1]), "rank": rank, "local_rank": rank}
@@ -138,7 +138,7 @@ def test_one_failing_rank_ends_the_job(tmp_path, ending):
     (tmp_path / "script.py").write_text(
         "import ezpz_nb as ezpz, torch.distributed as dist\n"
         "rank = ezpz.setup_torch()\n"
-        "ezpz.kept = dist.group.WORLD  # as a model that outlives the script would\n"
+        "ezpz.group_reference = dist.group.WORLD  # as a model that outlives the script would\n"
         f"if rank == 1: {ending}\n"
         "ezpz.barrier()\n"
     )

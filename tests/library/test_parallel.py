@@ -120,7 +120,8 @@ def _pipeline(schedule_name, steps):
     for step in range(steps):
         x, y = (each.to(device).contiguous() for each in batch(step, ezpz.tp.get_data_parallel_rank(), 2))
         if index:
-            schedule.step(target=y, losses=(parts := []))
+            parts = []
+            schedule.step(target=y, losses=parts)
             losses.append(ezpz.all_reduce(sum(parts).item() / 2, "mean", ezpz.tp.get_data_parallel_group()))
         else:
             schedule.step(x)

@@ -16,7 +16,7 @@ BACKENDS = {
 }
 VARIANTS = {
     "ddp-keywords": ("ddp", {"gradient_as_bucket_view": True, "find_unused_parameters": True}),
-    "fsdp-kept-whole": ("fsdp", {"reshard_after_forward": False}),
+    "fsdp-no-reshard": ("fsdp", {"reshard_after_forward": False}),
     "fsdp-offload": ("fsdp", {"cpu_offload": True}),
     "fsdp-hybrid": ("fsdp", {"hybrid_shard": True}),
     "zero2-offload": ("deepspeed", {"zero_stage": 2, "offload_optimizer": True}),
@@ -54,7 +54,7 @@ def test_one_loop(two, name, options, loop):
 
 
 @each(VARIANTS)
-def test_options_keep_the_result(two, name, options):
+def test_options_do_not_change_the_result(two, name, options):
     result = two.same(training.train, name, range(6), **options, **LOOPS["both"])
     assert_same(result, reference(range(6), **LOOPS["both"]))
 
@@ -108,7 +108,7 @@ def test_a_fault_costs_only_the_unfinished_update(two, name, options, where):
     assert result["weights"] == pytest.approx(expected["weights"], abs=1e-5)
 
 
-def test_replicas_that_a_fault_left_apart_are_mended(two):
+def test_replicas_that_a_fault_left_out_of_step_are_resynced(two):
     result = two.same(training.train_after_one_rank_missed_an_update, "deepspeed")
     assert "rank 1's weights and optimizer were copied" in result["said"]
     assert result["steps"] == 5

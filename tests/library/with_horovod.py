@@ -36,9 +36,9 @@ def with_a_used_optimizer():
 
 def wrapped_twice():
     model, make = training.build(), training.OPTIMIZERS["sgd"]
-    _, kept = ezpz.get_backend("horovod").wrap(model, make)  # as a notebook's variable would keep it
+    _, wrapped_optimizer = ezpz.get_backend("horovod").wrap(model, make)  # stays alive, as in a notebook
     with ezpz.get_backend("horovod") as backend:
-        message = refusal(backend.wrap, model, kept)
+        message = refusal(backend.wrap, model, wrapped_optimizer)
         backend.wrap(model, make)
         return training.loop(backend, range(3))["weights"], message
 
@@ -51,8 +51,12 @@ def batch_norms():
     model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.BatchNorm1d(5)))
     old = model.eval()[0][0]
     norm = convert_batch_norms(model, hvd.SyncBatchNorm)[0][0]
-    kept = norm.weight is old.weight and norm.running_var is old.running_var and not norm.training
-    return isinstance(norm, hvd.SyncBatchNorm), kept, refusal(ezpz.get_backend, "hvd", sync_batch_norm=True)
+    same_tensors = norm.weight is old.weight and norm.running_var is old.running_var and not norm.training
+    return (
+        isinstance(norm, hvd.SyncBatchNorm),
+        same_tensors,
+        refusal(ezpz.get_backend, "hvd", sync_batch_norm=True),
+    )
 
 
 def too_new():
