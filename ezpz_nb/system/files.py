@@ -14,7 +14,7 @@ from ezpz_nb.protocol.errors import UsageError
 SETTINGS = "settings.json"
 ENGINE_CONNECTION = "ipcontroller-engine.json"
 CLIENT_CONNECTION = "ipcontroller-client.json"
-# In the files behind a rank's standard output and error, it follows each cell's text. UTF-8 has no such byte.
+# This byte follows each cell's text in a rank's standard output and error. It never occurs in UTF-8.
 END_OF_CELL = b"\xfa"
 
 _FALLOC_FL_KEEP_SIZE = 1

@@ -28,16 +28,19 @@ def is_users(module: object) -> bool:
     """Whether a module is a notebook's or a project's own, and not one that was installed."""
     if not issubclass(type(module), ModuleType):
         return False
-    name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
-    return name == "__main__" or (
-        type(file) is str and not is_library(file) and not name.startswith("ezpz_nb")
-    )
+    name = vars(module).get("__name__", "")
+    file = vars(module).get("__file__")
+    if name == "__main__":
+        return True
+    return type(file) is str and not is_library(file) and not name.startswith("ezpz_nb")
 
 
 def folder_of(module: object) -> str | None:
     """Return the entry of `sys.path` in which a top-level module was found."""
-    known = vars(module) if issubclass(type(module), ModuleType) else {}
-    place = next(iter(known.get("__path__") or ()), None) or known.get("__file__")
+    if not issubclass(type(module), ModuleType):
+        return None
+    package_folders = vars(module).get("__path__") or ()
+    place = next(iter(package_folders), None) or vars(module).get("__file__")
     return os.path.realpath(os.path.dirname(place)) if type(place) is str else None
 
 
@@ -48,9 +51,14 @@ def forget(packages: Collection[str]) -> dict[str, ModuleType]:
 
 def defer(name: str) -> None:
     """Let the package's modules be imported alone. Its `__init__` runs when one of its own names is used."""
-    if name in sys.modules or not (spec := find_spec(name)) or not (loader := spec.loader):
+    if name in sys.modules:
         return
-    package = sys.modules[name] = module_from_spec(spec)
+    spec = find_spec(name)
+    if not spec or not spec.loader:
+        return
+    loader = spec.loader
+    package = module_from_spec(spec)
+    sys.modules[name] = package
 
     def load(attribute: str) -> Any:
         if attribute.isidentifier() and find_spec(f"{name}.{attribute}"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import select
@@ -29,7 +30,8 @@ def wake_on_signals(numbers: tuple[signal.Signals, ...]) -> int:
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in numbers:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still holds
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, lambda *_: None)
     return reader
 
@@ -39,13 +41,13 @@ class SignalWaiter:
 
     def __init__(self, *stop_signals: int) -> None:
         self.told_to_stop = False
-        self._readable = wake_on_signals((signal.SIGCHLD,))
+        self.descriptor = wake_on_signals((signal.SIGCHLD,))  # readable after any of these signals
         for number in stop_signals:
             signal.signal(number, self._stop)
 
     def wait(self, seconds: float) -> None:
-        if select.select([self._readable], [], [], seconds)[0]:
-            os.read(self._readable, 4096)
+        if select.select([self.descriptor], [], [], seconds)[0]:
+            os.read(self.descriptor, 4096)
 
     def _stop(self, *_: object) -> None:
         self.told_to_stop = True
@@ -53,10 +55,11 @@ class SignalWaiter:
 
 def reap_children() -> dict[int, int]:
     """Return the exit code of each child that has ended, by pid; negative for a signal."""
-    ended = {}
-    try:
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
-    except ChildProcessError:
-        pass
-    return ended
+    exit_codes = {}
+    with contextlib.suppress(ChildProcessError):  # there are no children
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                break
+            exit_codes[pid] = os.waitstatus_to_exitcode(status)
+    return exit_codes

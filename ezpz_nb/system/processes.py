@@ -1,4 +1,4 @@
-"""Ending processes that we started, with all that they started. Never by name."""
+"""Ends processes that we started, with their descendants. They are found by id, and never by name."""
 
 from __future__ import annotations
 
@@ -58,8 +58,10 @@ def _with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process
 
 
 def is_running(process: psutil.Process | None) -> bool:
+    if process is None:
+        return False
     try:
-        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 

@@ -1,4 +1,4 @@
-"""Asking other programs, any of which may be missing or may hang."""
+"""Runs other programs for their output. Any of them may be missing, or may hang."""
 
 from __future__ import annotations
 
@@ -62,8 +62,12 @@ def ask(
 
 def parse_duration(text: object) -> int | None:
     """Return the seconds in `[[days-]hours:]minutes:seconds`, or None for anything else."""
-    days, _, clock = str(text).strip().rpartition("-")
-    parts = clock.split(":")
-    if not 1 <= len(parts) <= 3 or not all(part.isdecimal() for part in [days or "0", *parts]):
+    days, _, time_of_day = str(text).strip().rpartition("-")
+    days = days or "0"
+    parts = time_of_day.split(":")
+    if len(parts) > 3 or not all(part.isdecimal() for part in [days, *parts]):
         return None
-    return int(days or 0) * 86400 + sum(int(part) * 60**place for place, part in enumerate(reversed(parts)))
+    seconds = 0
+    for part in parts:
+        seconds = 60 * seconds + int(part)
+    return 86400 * int(days) + seconds

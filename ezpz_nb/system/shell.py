@@ -13,7 +13,10 @@ def current_shell() -> Any:
 
 
 def this_notebook() -> dict[str, str | None]:
-    """A kernel's connection file outlasts a restart and a renaming; the path outlasts a shutdown."""
+    """Return two ways to recognise this notebook again.
+
+    The kernel's connection file stays the same after a restart or a renaming, and the path after a shutdown.
+    """
     shell = current_shell()
     if getattr(shell, "kernel", None) is None:
         return {"path": None, "kernel": None}

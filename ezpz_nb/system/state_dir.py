@@ -20,14 +20,16 @@ _MAX_CHARACTERS = 256 * 2**20  # a PBS nodefile has a line for each process
 
 def state_home(environ: Mapping[str, str] | None = None) -> Path:
     """Return `$EZPZ_NB_HOME`, else `~/.ezpz_nb`. It may not exist yet."""
-    home = (os.environ if environ is None else environ).get("EZPZ_NB_HOME") or "~/.ezpz_nb"
+    if environ is None:
+        environ = os.environ
+    home = environ.get("EZPZ_NB_HOME") or "~/.ezpz_nb"
     return Path(os.path.abspath(os.path.expanduser(home)))
 
 
 def state_folder(name: str, environ: Mapping[str, str] | None = None) -> Path:
     home = state_home(environ)
-    _make_private(home, exist_ok=True, blamed=home)
-    return _make_private(home / name, exist_ok=True, blamed=home)
+    _make_private(home, exist_ok=True, named_in_errors=home)
+    return _make_private(home / name, exist_ok=True, named_in_errors=home)
 
 
 def name_run_dir(kind: str) -> Path:
@@ -42,28 +44,30 @@ def new_run_dir(kind: str) -> Path:
 
 def create_run_dir(path: Path) -> Path:
     state_folder("runs")
-    return _make_private(path, exist_ok=False, blamed=path.parent)
+    return _make_private(path, exist_ok=False, named_in_errors=path.parent)
 
 
 def require_room(size: int) -> None:
-    """Only a write tells, since the free space of a disk says nothing of a quota."""
-    with writing_in(runs := state_folder("runs")), tempfile.TemporaryFile(dir=runs) as file:
+    """Raise unless `size` bytes can be written. A disk's free space would not show a full quota."""
+    runs = state_folder("runs")
+    with writing_in(runs), tempfile.TemporaryFile(dir=runs) as file:
         file.write(bytes(size))
 
 
 @contextlib.contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
-    """For work in the state folder."""
+    """Turn an OSError in the state folder into an error that tells the user what to do."""
     try:
         yield
     except OSError as error:
-        remedy = "make room there, or " * (error.errno in (errno.ENOSPC, errno.EDQUOT))
-        remedy += "set EZPZ_NB_HOME to a folder that every host can write"
+        remedy = "set EZPZ_NB_HOME to a folder that every host can write"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            remedy = f"make room there, or {remedy}"
         raise UsageError(f"Cannot write in {folder} ({error.strerror}): {remedy}.") from None
 
 
-def _make_private(folder: Path, exist_ok: bool, blamed: Path) -> Path:
-    with writing_in(blamed):
+def _make_private(folder: Path, exist_ok: bool, named_in_errors: Path) -> Path:
+    with writing_in(named_in_errors):
         folder.mkdir(mode=0o700, parents=True, exist_ok=exist_ok)
     return folder
 

@@ -59,9 +59,9 @@ def copies_on_cables(lab, kernel):
     return {cable: count for cable, count in copies.items() if count}
 
 
-def test_a_push_crosses_each_cable_once_and_the_kernel_needs_only_the_gateways_network(lab, tmp_path):
+def test_a_push_crosses_each_cable_once_and_the_kernel_needs_only_the_heads_network(lab, tmp_path):
     with kernel_on(lab, "login", tmp_path) as kernel:
-        start(kernel, "--hosts n1:2,n2:2 --interface eth1 --env EZPZ_NB_GATEWAY=10.44.0.11")
+        start(kernel, "--hosts n1:2,n2:2 --interface eth1 --env EZPZ_NB_HEAD_ADDRESS=10.44.0.11")
         hops = ("login eth0: out", "n1 eth0: in", "n1 eth1: out", "n2 eth1: in")
         assert copies_on_cables(lab, kernel) == dict.fromkeys(hops, 1)
         kernel.run("%ezpz_cluster stop")

@@ -1,23 +1,20 @@
 """Which job a kernel holds after a Stop or a refusal. Slurm and the job's first node are stand-ins."""
 
-import io
-import subprocess
-import sys
 import threading
 from unittest.mock import Mock
 
-import psutil
 import pytest
 
 from ezpz_nb.batch import listing
+from ezpz_nb.daemons import programs
+from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.notebook.frontend.kept_report import describe_kept
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.session import arguments, kept
 from ezpz_nb.session.notebook_cluster import NotebookCluster
-from ezpz_nb.session.ranks import programs, starting
+from ezpz_nb.session.ranks import starting
 from ezpz_nb.session.ranks.allocating import HeldJob
-from ezpz_nb.session.ranks.cluster_dir import ClusterDir
 from ezpz_nb.session.ranks.head import Head
 from tests.notebook.helpers import eventually
 
@@ -27,18 +24,15 @@ SETTINGS = arguments.settings_from(arguments.cluster_parser().read("start --time
 
 class FirstNode(Head):
     def __init__(self, job):
+        super().__init__()
         self.job = job
 
-    def call(self, function, *arguments):
-        pass
-
-    def close(self):
-        pass
+    def plan(self, options, folder):
+        return Mock(world_size=2)
 
 
 def reach(held):
     held.head = FirstNode(held.job)
-    return held.head
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +45,7 @@ def launches(site, monkeypatch, tmp_path):
     site.program("squeue", "[ -e cancelled ] || echo '7|PENDING|1:00|N/A|Priority'")
     site.program("scancel", "touch cancelled")
     monkeypatch.setattr(kept, "this_notebook", lambda: NOTEBOOK)
-    monkeypatch.setattr(programs, "start_detached", lambda *_: (None, io.BytesIO()))  # the guard
+    monkeypatch.setattr(programs, "start_detached", lambda *_: None)  # the guard
     monkeypatch.setattr(HeldJob, "wait", lambda held, show: reach(held))
     monkeypatch.setattr(starting, "start", start := Mock(side_effect=StartError("No ranks.")))
     return start
@@ -61,7 +55,7 @@ def launches(site, monkeypatch, tmp_path):
 def job(launches):
     """An earlier kernel has left it in the queue."""
     (held := HeldJob.new(SETTINGS, NOTEBOOK)).submit(SETTINGS, NOTEBOOK)
-    ClusterDir(held.job.folder).drop_role("owner")
+    ClusterDir(held.job.folder).drop_role("submitter")
     return held.job
 
 
@@ -102,17 +96,6 @@ def test_a_job_that_another_kernel_has_taken_meanwhile_is_left_alone(job, launch
     assert launches.call_count == 1 and not job.withdrawn and not late.status().job
 
 
-def test_the_deputy_of_a_refused_kernel_does_not_hide_the_owners(tmp_path):
-    folder = ClusterDir(tmp_path)
-    folder.take_role("deputy")
-    with psutil.Popen(
-        [sys.executable, "-c", "import sys; sys.stdin.read()"], stdin=subprocess.PIPE
-    ) as refused:
-        folder.take_role("deputy", refused)
-        assert len(folder.holders("deputy")) == 2
-    assert folder.holder("deputy") == psutil.Process()  # or the job would end at the next restart
-
-
 def test_a_kept_job_that_was_cancelled_in_the_queue_is_forgotten(job, tmp_path):
     assert "job 7 is still pending" in kept.mention()
     (tmp_path / "cancelled").touch()
@@ -128,7 +111,7 @@ def test_a_submission_that_the_scheduler_does_not_show_yet_is_still_kept(tmp_pat
     held = HeldJob.new(SETTINGS, NOTEBOOK)
     held.job.create_folder()
     held.claim(SETTINGS, NOTEBOOK)
-    ClusterDir(held.job.folder).drop_role("owner")
+    ClusterDir(held.job.folder).drop_role("submitter")
     (tmp_path / "cancelled").touch()  # squeue prints nothing
     assert [each.name for each in kept.waiting()] == [held.job.name]
 

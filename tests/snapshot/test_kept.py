@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ezpz_nb.session.ranks.cluster_dir import ClusterDir, all_folders, find_process
+from ezpz_nb.daemons.cluster_dir import ClusterDir, all_folders, find_process
 from ezpz_nb.snapshot import folders
 from ezpz_nb.system.processes import end_process_tree
 from tests.notebook.helpers import (
@@ -54,14 +54,14 @@ def keep(new_kernel):
 
     yield start
     for folder in set(all_folders()) - set(earlier):
-        if (record := folder.read_record()) and (supervisor := find_process(record["supervisor"])):
-            end_process_tree(supervisor.pid, 8)
+        if (record := folder.read_record()) and (head := find_process(record["supervisor"])):
+            end_process_tree(head.pid, 8)
 
 
 def kill(kernel):
     """Return its cluster's folder, and the caretaker that takes its place."""
     folder = ClusterDir(Path(kernel.value(f"str({CLUSTER}._coordinator.ranks.transport.directory)")))
-    os.kill(folder.holder("owner").pid, signal.SIGKILL)
+    os.kill(folder.holder("kernel").pid, signal.SIGKILL)
     eventually(lambda: folder.holder("caretaker"))
     return folder, folder.holder("caretaker")
 

@@ -122,12 +122,12 @@ class Kernel:
         self.manager.interrupt_kernel()
 
     def offspring(self, pid):
-        """All that the kernel with this pid has started, also what has left its tree, as a supervisor does."""
+        """All that the kernel with this pid has started, also what has left its tree, as the head process does."""
         found = set(psutil.Process(pid).children(recursive=True))
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if (
-                    "ezpz_nb.session.supervisor" in process.cmdline()
+                    "ezpz_nb.daemons.head" in process.cmdline()
                     and process.environ().get("TEST_KERNEL") == self._mark
                 ):
                     found.update([process, *process.children(recursive=True)])

@@ -1,1 +1,1 @@
-"""The ranks as the kernel has them: starting, attaching, requests, and the one owner of their state."""
+"""The kernel's side of the ranks: starting, attaching, requests, and the thread that owns their state."""

@@ -27,7 +27,7 @@ UNTIL_STOPPED = math.inf  # for a wait that the user can end
 
 
 class Transport(Protocol):
-    """The way to some ranks: processes behind a controller, or the tests' ranks in this process."""
+    """Carries messages to and from ranks: processes behind a controller, or simulated ones in tests."""
 
     directory: Path  # for logs
     address: str | None  # None if the kernel and all ranks share a host
@@ -38,16 +38,16 @@ class Transport(Protocol):
     def send(self, ranks: Iterable[int], message: Message) -> None: ...
 
     def job_end(self) -> float | None:
-        """When the job's time runs out. The scheduler may take seconds to say."""
+        """Return when the job's time runs out. The scheduler may take seconds to answer."""
 
     def job_ending(self, deaths: int) -> str:
-        """Say that the job is over, if that is why so many ranks are dead."""
+        """Given how many ranks are dead, return a message if the job has ended, or else an empty string."""
 
     def next_job(self) -> str:
-        """Say how to go on after that."""
+        """Say how to go on after the job has ended."""
 
     def report(self) -> str:
-        """What the launcher has written."""
+        """Return what the launcher has written."""
 
     def end(self) -> None:
         """End every process. It blocks, so it is not for the owner's thread."""
@@ -89,9 +89,10 @@ class Replies(Generic[Value]):
         if not await self._ranks.until(lambda: self.errors or not self.waiting, seconds):
             raise EzpzError(f"No answer within {seconds:.0f} s from {name_ranks(self.waiting)}.")
         values = await self.within(0.2)  # so that an error names all the ranks that have it
-        if errors := self.errors:
-            first = errors[min(errors)]
-            raise EzpzError(f"On {name_ranks(rank for rank in errors if errors[rank] == first)}: {first}")
+        if self.errors:
+            first = self.errors[min(self.errors)]
+            failed = [rank for rank, error in self.errors.items() if error == first]
+            raise EzpzError(f"On {name_ranks(failed)}: {first}")
         return values
 
 
@@ -99,16 +100,18 @@ class Ranks:
     """Other threads may read `state`, and reach the rest through `owner`."""
 
     def __init__(self, owner: Owner, log: EventLog) -> None:
-        self.owner, self.log, self.now = owner, log, owner.loop.time
+        self.owner = owner
+        self.log = log
+        self.now = owner.loop.time
         self.change = Transitions(owner.thread, log)
         self.transport: Transport  # set once processes have been launched
         self.inbox: deque[tuple[int, Event]] = deque()  # for the cell that is running
-        self.widgets: Listener | None = None  # hears of them and of deaths, between cells too
-        self.exchanging = threading.RLock()  # held by other threads, for work of several requests
+        self.widgets: Listener | None = None  # gets widget messages and deaths, between cells too
+        self.exchanging = threading.RLock()  # other threads hold it during work of several requests
         self._pending: WeakValueDictionary[str, Replies[Any]] = WeakValueDictionary()
-        self._sleepers: list[asyncio.Event] = []
+        self._waiters: list[asyncio.Event] = []
         self._arrivals: deque[tuple[int, Sequence[Event]]] = deque()
-        self._is_called = False
+        self._take_is_scheduled = False
 
     @property
     def state(self) -> ClusterState:
@@ -137,13 +140,15 @@ class Ranks:
     def ask_each(self, asked: Mapping[int, Request[Value]]) -> Replies[Value]:
         """Like `ask`, with a request of its own for each rank."""
         identity, replies = self._expect(asked)
-        for alike in group_ranks({rank: asked[rank] for rank in sorted(replies.waiting)}, id).values():
-            self.transport.send(alike, asked[alike[0]].message(identity))
+        requests = {rank: asked[rank] for rank in sorted(replies.waiting)}
+        for ranks in group_ranks(requests, id).values():  # a request that ranks share is encoded once
+            self.transport.send(ranks, requests[ranks[0]].message(identity))
         return replies
 
     def _expect(self, ranks: Iterable[int]) -> tuple[str, Replies[Any]]:
         identity = uuid.uuid4().hex
-        replies = self._pending[identity] = Replies[Any](self, ranks)
+        replies = Replies[Any](self, ranks)
+        self._pending[identity] = replies
         for rank, death in self.state.dead.items():
             replies.settle_by_death(rank, death)
         return identity, replies
@@ -157,46 +162,53 @@ class Ranks:
         return await self.ask(ranks, request).within(seconds)
 
     async def greet(self, seconds: float) -> dict[int, Greeting]:
-        """Call on the ranks until they answer. A request is dropped while a socket is still connecting."""
-        greetings: dict[int, Greeting] = {}
-        calls, deadline = deque[Replies[Greeting]](maxlen=200), self.now() + seconds
-        while (missing := set(self.state.alive) - set(greetings)) and self.now() < deadline:
-            calls.append(self.ask(missing, Hello()))
-            await calls[-1].within(0.02 + len(missing) / 500)
-            for call in calls:
-                greetings.update(call.values)
-        return dict(sorted(greetings.items()))
+        """Send `Hello` until the ranks answer. A request is dropped while a socket is still connecting."""
+        hellos: dict[int, Greeting] = {}
+        attempts = deque[Replies[Greeting]](maxlen=200)
+        deadline = self.now() + seconds
+        while self.now() < deadline:
+            missing = set(self.state.alive) - set(hellos)
+            if not missing:
+                break
+            attempts.append(self.ask(missing, Hello()))
+            await attempts[-1].within(0.02 + len(missing) / 500)
+            for attempt in attempts:
+                hellos.update(attempt.values)
+        return dict(sorted(hellos.items()))
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
         """Wait for a condition that events or `wake` can bring about, and say whether it came in time."""
-        deadline, news = self.now() + seconds, asyncio.Event()
-        timer = self.owner.loop.call_at(deadline, news.set)
-        self._sleepers.append(news)
-        while not (holds := bool(condition())) and self.now() < deadline - 1e-6:  # timers may be so early
-            await news.wait()
-            news.clear()
-        self._sleepers.remove(news)
+        deadline = self.now() + seconds
+        woken = asyncio.Event()
+        timer = self.owner.loop.call_at(deadline, woken.set)
+        self._waiters.append(woken)
+        holds = bool(condition())
+        while not holds and self.now() < deadline - 1e-6:  # a timer may fire that much too early
+            await woken.wait()
+            woken.clear()
+            holds = bool(condition())
+        self._waiters.remove(woken)
         timer.cancel()
         return holds
 
     def wake(self) -> None:
-        for news in self._sleepers:
-            news.set()
+        for woken in self._waiters:
+            woken.set()
 
     def _hand_over(self, rank: int, events: Sequence[Event]) -> None:
-        """On the transport's thread. A thousand replies wake the owner a few times, not a thousand."""
+        """Queue events, on the transport's thread. Many replies then wake the owner only a few times."""
         self._arrivals.append((rank, events))
-        if not self._is_called:
-            self._is_called = True
+        if not self._take_is_scheduled:
+            self._take_is_scheduled = True
             self.owner.loop.call_soon_threadsafe(self._take_arrivals)
 
     def _take_arrivals(self) -> None:
-        self._is_called = False  # first, so that what comes from now on calls again
+        self._take_is_scheduled = False  # first, so that any later event schedules another call
         for _ in range(len(self._arrivals)):
             rank, events = self._arrivals.popleft()
             try:
                 self._receive(rank, events)
-            except Exception:  # those behind it may end a cell
+            except Exception:  # the later events must still be handled, since one may end a cell
                 self.log.add("fault", f"ezpz_nb could not take an event:\n{traceback.format_exc()}", [rank])
 
     def _receive(self, rank: int, events: Sequence[Event]) -> None:
@@ -210,28 +222,29 @@ class Ranks:
             elif isinstance(event, (WidgetMessage, WidgetText)):
                 self._tell_widgets(rank, event)
             elif isinstance(event, Beating):
-                if isinstance(silence := self.state.dead.get(rank), Silent):
-                    self.owner.start(self._take_back(rank, silence))
-            elif not (isinstance(event, Died) and rank in self.state.dead):
+                death = self.state.dead.get(rank)
+                if isinstance(death, Silent):
+                    self.owner.start(self._take_back(rank, death))
+            elif isinstance(event, Died) and rank in self.state.dead:
+                # A silent rank has now really died, or has fallen silent again. Any other death is final.
+                if isinstance(self.state.dead[rank], Silent):
+                    self.change.rank_died(rank, event)
+            else:
                 self._note(rank, event)
-            elif isinstance(
-                self.state.dead[rank], Silent
-            ):  # now it is known how it ended, or it fell silent again
-                self.change.rank_died(rank, event)
 
     def _tell_widgets(self, rank: int, event: Event) -> None:
         try:
             if self.widgets:
                 self.widgets.take(rank, event)
-        except Exception:  # the events behind it may end a cell
+        except Exception:  # the later events must still be handled, since one may end a cell
             self.log.add("fault", f"ezpz_nb could not show a widget:\n{traceback.format_exc()}", [rank])
 
     async def _take_back(self, rank: int, silence: Silent) -> None:
-        # A cell or a repair that has counted the rank as dead ends on those terms.
+        # A cell or a repair that has counted the rank as dead must end before the rank counts as alive.
         await self.until(lambda: not self.state.in_cell and not self.state.repairing, UNTIL_STOPPED)
         if self.state.dead.get(rank) is silence and self.state.phase == "running":
             self.change.rank_returned(rank)
-            self.tell([rank], CloseGroups(None))  # its peers will not join what it is waiting in
+            self.tell([rank], CloseGroups(None))  # its peers will not join a collective that it waits in
             self.tell([rank], RepeatEnd())
 
     def _note(self, rank: int, event: Event) -> None:

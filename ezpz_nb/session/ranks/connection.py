@@ -1,6 +1,6 @@
 """The kernel's connection to the controller, in ipyparallel's wire protocol.
 
-ipyparallel's Client would keep every result, hide the order of messages, and take half a second to import.
+ipyparallel's Client would store every result, hide the order of messages, and take half a second to import.
 """
 
 from __future__ import annotations
@@ -22,35 +22,42 @@ from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.session.ranks.state import Beating, Silent
 
 _TICK_SECONDS = 0.5
-_MOST_AT_ONCE = 1024  # messages, between looks at the other socket and the clock
-_MORE, _NOW = int(zmq.SNDMORE), int(zmq.NOBLOCK)  # as enums they cost more than a frame does
+_MOST_AT_ONCE = 1024  # messages read from one socket before the other and the timer get a turn
+# Plain integers, because using these flags as enums takes longer than sending a frame.
+_SNDMORE = int(zmq.SNDMORE)
+_NOBLOCK = int(zmq.NOBLOCK)
 
 
-class Connection:
+class ControllerConnection:
     """One thread sends. Another, the connection's own, calls `deliver` and `on_tick`."""
 
     def __init__(
         self, info: dict[str, Any], deliver: Deliver, on_tick: Callable[[], None], log: EventLog
     ) -> None:
-        self._info, self._deliver, self._on_tick, self._log = info, deliver, on_tick, log
+        self._info = info
+        self._deliver = deliver
+        self._on_tick = on_tick
+        self._log = log
         self._session = Session(key=info["key"].encode(), signature_scheme=info["signature_scheme"])
         self._context = zmq.Context()
         self._keys = zmq.curve_keypair()
         self._requests = self._connect(zmq.DEALER, "control")
-        self._iopub, self._notices = self._connect(zmq.SUB, "iopub"), self._connect(zmq.SUB, "notification")
+        self._iopub = self._connect(zmq.SUB, "iopub")
+        self._notices = self._connect(zmq.SUB, "notification")
         self._iopub.subscribe(events.EVENTS)
         self._notices.subscribe(b"")
         self._tick_at = 0.0
         Thread(target=self._read, name="ezpz_nb reader", daemon=True).start()
 
     def send(self, ranks: Iterable[int], message: Message) -> None:
-        if self._requests.closed or not (ranks := list(ranks)):
+        ranks = list(ranks)
+        if self._requests.closed or not ranks:
             return
         *frames, last = self._session.serialize(self._session.msg(events.REQUEST, dict(message)))
         send = self._requests.send
         for rank in ranks:
             for frame in (events.engine_identity(rank).encode(), *frames):
-                send(frame, _MORE)
+                send(frame, _SNDMORE)
             send(last)
 
     def close(self) -> None:
@@ -59,7 +66,9 @@ class Connection:
 
     def _connect(self, kind: int, channel: str) -> zmq.Socket:
         socket = self._context.socket(kind)
-        socket.linger = socket.sndhwm = socket.rcvhwm = 0
+        socket.linger = 0
+        socket.sndhwm = 0  # no limit on queued messages, so none is dropped
+        socket.rcvhwm = 0
         socket.reconnect_ivl = 20
         socket.reconnect_ivl_max = 500
         socket.curve_publickey, socket.curve_secretkey = self._keys
@@ -85,7 +94,7 @@ class Connection:
             take = self._take_events if socket is self._iopub else self._take_notice
             with contextlib.suppress(zmq.Again):
                 for _ in range(_MOST_AT_ONCE):
-                    take(socket.recv_multipart(_NOW))
+                    take(socket.recv_multipart(_NOBLOCK))
         if time.monotonic() >= self._tick_at:
             self._tick_at = time.monotonic() + 0.9 * _TICK_SECONDS
             self._on_tick()

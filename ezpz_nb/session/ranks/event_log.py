@@ -17,8 +17,8 @@ from ezpz_nb.system.files import read_if_present, write_private
 
 Kind = Literal["cluster", "cell", "fault", "recovery", "death"]
 MAX_ENTRIES = 200  # of each kind, so that a day of good cells pushes out neither the start nor a fault
-_END_CHARACTERS = 2000  # that are kept of each end of a long text
-EARLIER_CHARACTERS = 500_000  # that are kept of what earlier kernels and caretakers logged
+_END_CHARACTERS = 2000  # a long text is cut down to so many at each end
+EARLIER_CHARACTERS = 500_000  # the limit on what earlier kernels and caretakers have logged
 _FILE = "events.json"
 _WRITE_AFTER_SECONDS = 0.5
 
@@ -42,17 +42,19 @@ class EventLog:
         self._entries: dict[Kind, deque[_Entry]] = defaultdict(lambda: deque(maxlen=MAX_ENTRIES))
         self._last = _Entry(0, 0, "cluster", "", set())
         self._lock = threading.Lock()
-        self._earlier = self._written = ""
+        self._earlier = ""  # the events of earlier kernels and caretakers
+        self._written = ""  # the text that this process last wrote to the copy
         self._folder: Path | None = None
-        self._writing, self._write_at = threading.Lock(), 0.0
+        self._writing = threading.Lock()
+        self._write_at = 0.0
 
     def keep_in(self, folder: Path | None) -> None:
-        """Keep a copy there from now on, for whoever has the cluster next."""
+        """Write a copy to this folder from now on, for the next kernel or caretaker."""
         self._folder = folder
         self.write()
 
     def inherit(self, folder: Path) -> None:
-        """Begin with the copy that is there, less what we wrote in it ourselves."""
+        """Begin with the folder's copy, without the part that this process wrote itself."""
         with contextlib.suppress(OSError, ValueError):
             copy = (read_if_present(folder / _FILE) or {}).get("text", "")
             text = self._earlier + copy.removeprefix(self._written)
@@ -61,10 +63,11 @@ class EventLog:
             self._earlier = text
 
     def write(self) -> None:
-        """A full disk costs the copy, and nothing else."""
+        """Write the copy. An error, such as a full disk, is ignored."""
         with self._writing, contextlib.suppress(OSError):
             if self._folder:
-                write_private(self._folder / _FILE, {"text": (text := f"{self.text()}\n")})
+                text = f"{self.text()}\n"
+                write_private(self._folder / _FILE, {"text": text})
                 self._written = text
 
     def add(self, kind: Kind, text: str, ranks: Iterable[int] = ()) -> None:
@@ -73,7 +76,8 @@ class EventLog:
             text = f"{text[:_END_CHARACTERS]} [...] {text[-_END_CHARACTERS:]}"
         with self._lock:
             last = self._last
-            if (last.kind, last.text) == (kind, text) and ranks - last.ranks:  # one line for a thousand ranks
+            is_repeat = last.kind == kind and last.text == text
+            if is_repeat and not ranks <= last.ranks:  # the same event on many ranks makes one entry
                 last.ranks |= ranks
             else:
                 self._last = _Entry(last.number + 1, time.time(), kind, text, ranks)
@@ -81,7 +85,7 @@ class EventLog:
             self._write_soon()
 
     def _write_soon(self) -> None:
-        """On the side, since the owner's thread must not wait for a shared disk."""
+        """Write from another thread, since the owner's thread must not wait for a shared disk."""
         if self._folder and time.monotonic() >= self._write_at:
             self._write_at = time.monotonic() + _WRITE_AFTER_SECONDS
             timer = threading.Timer(_WRITE_AFTER_SECONDS, self.write)
@@ -91,8 +95,9 @@ class EventLog:
 
     def text(self) -> str:
         with self._lock:
-            entries = sorted((e for kept in self._entries.values() for e in kept), key=lambda e: e.number)
-            dropped = self._last.number - len(entries)
-            return self._earlier + "\n".join(
-                [*[f"({dropped:,} older events are left out)"] * bool(dropped), *map(str, entries)]
-            )
+            entries = [entry for of_one_kind in self._entries.values() for entry in of_one_kind]
+            entries.sort(key=lambda entry: entry.number)
+            lines = [str(entry) for entry in entries]
+            if dropped := self._last.number - len(entries):
+                lines.insert(0, f"({dropped:,} older events are left out)")
+            return self._earlier + "\n".join(lines)

@@ -1,160 +1,148 @@
-"""The host that runs a cluster's supervisor and controller: the kernel's own, or the first node of a job.
-
-Whatever must happen there is a plain function, which `Head.call` runs in the right place.
-"""
+"""The kernel's side of the head process, which is the parent of the launcher and the controller."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import pickle
-import threading
+import os
+import socket
 import time
-import traceback
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-import zmq
+import psutil
 
+from ezpz_nb.daemons import programs
+from ezpz_nb.daemons.cluster_dir import ClusterDir, find_process
+from ezpz_nb.daemons.wire import CALL_SECONDS, LOOPBACK, Client, ContactLost
 from ezpz_nb.job.batch import BatchJob
-from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.job.hosts.network import is_loopback, resolve
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.launch.plan import LaunchPlan
+from ezpz_nb.system.files import working_dir
+from ezpz_nb.system.processes import end_process_tree, is_running
 
-Value = TypeVar("Value")
-
-# libzmq beats on a thread of its own, so a kernel that holds the GIL is not taken for gone.
-_HEARTBEAT_SECONDS = 5
-_SILENCE_SECONDS = 35
-_CALL_SECONDS = 180.0  # a plan asks the scheduler, the launcher and a cold file system
-
-
-class ContactLost(EzpzError):
-    """The job's first node does not answer."""
+_POLL_SECONDS = 0.002
+_GRACE_SECONDS = 8.0  # longer than the head itself allows the launcher
+_OUT_OF_REACH = "its job stopped answering. After a start with --keep, %ezpz_cluster attach may find it alive"
 
 
 class Head:
-    """The kernel's own host."""
+    """A head process on this host. `start` or `find` ties it to a launch, with which it ends."""
 
-    address: str | None = None  # at which the kernel reaches it, if it is another
-    job: BatchJob | None = None  # that we submitted for it
-    began: float | None = None  # when that began to run
+    job: BatchJob | None = None  # the job that runs the head, if a kernel submitted one
+    address: str | None = None  # where the kernel reaches that job
+    began: float | None = None  # when that job began to run
 
-    def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        return function(*arguments)
+    def __init__(self) -> None:
+        self.call_seconds = CALL_SECONDS
+        self._process: psutil.Process | None = None
+        self._folder: ClusterDir | None = None  # in which the head publishes its address
+        self._client: Client | None = None
 
-    def is_lost(self) -> bool:
-        return False
+    def start(self, folder: ClusterDir) -> None:
+        """Return without waiting, so that the process imports its modules while the launch is planned."""
+        folder.take_role("kernel")
+        self._folder = folder
+        self._process = programs.start_detached(programs.command("daemons.head", folder.path), folder.log)
 
+    def find(self, folder: ClusterDir, record: Mapping[str, Any]) -> None:
+        """Use the head of a running launch. A caretaker finds a job's head in this way too."""
+        self._folder = ClusterDir(Path(record["job"])) if record["job"] else folder
+        self._process = find_process(record["supervisor"])
 
-@dataclass(frozen=True)
-class Door:
-    """Whoever knows the key may call, so it is kept in the private folder."""
+    def plan(self, options: LaunchOptions, folder: Path) -> LaunchPlan:
+        return programs.plan_ranks(options, folder)
 
-    port: int
-    key: str
-
-
-def _open(kind: int) -> tuple[zmq.Socket, zmq.Socket]:
-    """Return a socket, and another that becomes readable when the first loses a peer."""
-    socket: zmq.Socket = zmq.Context.instance().socket(kind)
-    socket.linger = socket.rcvhwm = 0
-    socket.heartbeat_ivl, socket.heartbeat_timeout = 1000 * _HEARTBEAT_SECONDS, 1000 * _SILENCE_SECONDS
-    return socket, socket.get_monitor_socket(
-        zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED, f"inproc://{uuid.uuid4()}"
-    )
-
-
-class RemoteHead(Head):
-    """The kernel opens the connection, since compute nodes often may not. It is never opened again."""
-
-    address: str
-
-    def __init__(self, address: str, door: Door, job: BatchJob, seconds: float = _CALL_SECONDS) -> None:
-        self.address, self.job, self.seconds = address, job, seconds
-        self._socket, self._losses = _open(zmq.DEALER)
-        self._socket.reconnect_ivl = -1
-        self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
-        self._socket.curve_serverkey = door.key.encode()
-        self._socket.connect(f"tcp://{address}:{door.port}")
-        self._lock, self._numbers = threading.RLock(), itertools.count()
-        self._is_lost = False
-
-    def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        with self._lock:
-            number, deadline = b"%d" % next(self._numbers), time.monotonic() + self.seconds
-            with contextlib.suppress(zmq.ZMQError):  # it is closed, or has no peer
-                self._socket.send_multipart([number, pickle.dumps((function, arguments))], zmq.NOBLOCK)
-                while (left := deadline - time.monotonic()) > 0:
-                    if self._socket not in zmq.select([self._socket, self._losses], [], [], left)[0]:
-                        break
-                    answered, outcome = self._socket.recv_multipart()
-                    if answered == number:  # and not a call whose wait was stopped
-                        value, error = pickle.loads(outcome)
-                        if error:
-                            raise error
-                        return value
-        raise ContactLost(f"The job's first node ({self.address}) does not answer.")
+    def call(self, request: str, *arguments: Any) -> Any:
+        """Call the method of that name in `daemons.head.HeadProcess`."""
+        if not self._client:
+            self._client = self._connect()
+        return self._client.call(request, *arguments, seconds=self.call_seconds)
 
     def is_lost(self) -> bool:
-        if self._lock.acquire(blocking=False):  # the panel must not wait for a call
-            try:
-                self._is_lost = self._socket.closed or bool(self._losses.poll(0))
-            finally:
-                self._lock.release()
-        return self._is_lost
+        return self._client is not None and self._client.is_lost()
+
+    def check(self) -> str:
+        """Return why the launch has no head any more, or an empty string if it has one."""
+        return "" if is_running(self._process) else "the cluster's head process ended"
+
+    def end_launch(self) -> None:
+        """Signal the process, since that also ends one that does not answer."""
+        if self._process and is_running(self._process):
+            end_process_tree(self._process.pid, _GRACE_SECONDS)
 
     def close(self) -> None:
-        with self._lock:
-            if not self._socket.closed:
-                self._socket.disable_monitor()
-                self._losses.close()
-                self._socket.close()
+        if self._client:
+            self._client.close()
+
+    def _connect(self) -> Client:
+        assert self._folder
+        while is_running(self._process):
+            if found := self._folder.read_head_address():
+                # Heartbeats would drop the connection while the kernel is suspended.
+                return Client(LOOPBACK, found["port"], found["key"], heartbeats=False)
+            if not self._folder.holder("kernel"):  # the head is ending, and has removed its address
+                break
+            time.sleep(_POLL_SECONDS)
+        raise ContactLost(f"The cluster's head process has ended: see {self._folder.log}.")
 
 
-class Server:
-    """The other end of a `RemoteHead`."""
+class JobHead(Head):
+    """The head process that is the program of a submitted job. It serves one launch after another."""
 
-    def __init__(self, address: str) -> None:
-        self._socket, self._losses = _open(zmq.ROUTER)
-        key, self._socket.curve_secretkey = zmq.curve_keypair()
-        self._socket.curve_server = True
-        self._socket.bind(f"tcp://{address}:*")
-        port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
-        self.door = Door(int(port), key.decode())
-        self._caller: bytes | None = None  # the latest
-        self._socket.router_mandatory = True
+    job: BatchJob
+    address: str
 
-    def serve(self, seconds: float) -> None:
-        """Answer one call, if any comes so soon."""
-        ready = zmq.select([self._socket, self._losses], [], [], seconds)[0]
-        if self._losses in ready:
-            self._losses.recv_multipart()
-        if self._socket in ready:
-            self._caller, number, request = self._socket.recv_multipart()
-            self._send(number, _outcome(request))
+    def __init__(self, job: BatchJob, address: str, client: Client, environ: Mapping[str, str]) -> None:
+        super().__init__()
+        self.job = job
+        self.address = address
+        self._client = client
+        self._known_environ = environ
 
-    @property
-    def was_called(self) -> bool:
-        return self._caller is not None
+    @classmethod
+    def reach(cls, job: BatchJob, seconds: float, environ: Mapping[str, str] = os.environ) -> JobHead:
+        """Give each address `seconds` to answer. `environ` is our environment as the job already has it."""
+        found = ClusterDir(job.folder).read_head_address() or {"addresses": []}
+        addresses = [address for address in dict.fromkeys(map(resolve, found["addresses"])) if address]
+        for address in sorted(addresses, key=is_loopback):
+            client = Client(address, found["port"], found["key"], heartbeats=True)
+            try:
+                client.call("ping", seconds=seconds)
+            except ContactLost:
+                client.close()
+                continue
+            except BaseException:
+                client.close()
+                raise
+            head = cls(job, address, client, environ)
+            head.began = found["began"]
+            return head
+        where = f" ({', '.join(found['addresses'])})" if addresses else ""
+        raise ContactLost(f"The first node of {job}{where} does not answer {socket.gethostname()}.")
 
-    def has_caller(self) -> bool:
-        """A lost connection proves nothing by itself: it may have been a port scanner's."""
-        return self.was_called and self._send(b"", b"")
+    def start(self, folder: ClusterDir) -> None:
+        """Do nothing, since the scheduler has started the process."""
 
-    def _send(self, *frames: bytes) -> bool:
+    def find(self, folder: ClusterDir, record: Mapping[str, Any]) -> None:
+        """Do nothing, since `reach` has found the process."""
+
+    def plan(self, options: LaunchOptions, folder: Path) -> LaunchPlan:
+        """Plan on the job's first node, which alone knows the job's hosts and devices."""
+        names = {*os.environ, *self._known_environ}
+        changed = [name for name in names if os.environ.get(name) != self._known_environ.get(name)]
+        changes = {name: os.environ.get(name) for name in changed}
+        return self.call("plan", options, folder, self.address, working_dir(), changes)
+
+    def check(self) -> str:
         try:
-            self._socket.send_multipart([self._caller or b"", *frames], zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            return error.errno == zmq.EAGAIN  # it is there, and has not been reading
-        return True
+            self.call("flush_log")  # so that this host sees the reports of deaths
+        except ContactLost:
+            if self.is_lost():
+                return _OUT_OF_REACH
+        return ""
 
-
-def _outcome(request: bytes) -> bytes:
-    try:
-        function, arguments = pickle.loads(request)
-        return pickle.dumps((function(*arguments), None))
-    except EzpzError as error:
-        return pickle.dumps((None, error))
-    except Exception:
-        return pickle.dumps((None, EzpzError(f"On the job's first node:\n{traceback.format_exc()}")))
+    def end_launch(self) -> None:
+        with contextlib.suppress(ContactLost):  # the head ends the launch itself when its lease expires
+            self.call("end_launch")

@@ -1,4 +1,4 @@
-"""Follows the launcher's output, in which keepers and the supervisor report."""
+"""Follows the launcher's output, in which the keepers and the head write their reports."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def describe_exit(code: int) -> str:
 class LaunchLog:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.news = ""  # what `new_reports` last read besides reports, an unfinished line included
+        self.news = ""  # the other text that `new_reports` last read, with any unfinished line
         self._offset = 0
 
     def new_reports(self) -> list[dict[str, Any]]:
@@ -38,18 +38,19 @@ class LaunchLog:
                 *lines, unfinished = file.read().split(b"\n")
         except OSError:
             return []
-        self._offset += sum(map(len, lines)) + len(lines)
+        self._offset += sum(len(line) + 1 for line in lines)
         reports = [read_report(line.decode(errors="replace")) for line in lines]
         others = [line for line, report in zip(lines, reports) if not report]
         self.news = b"\n".join([*others, unfinished]).decode(errors="replace")
-        return list(filter(None, reports))
+        return [report for report in reports if report]
 
     def text(self, last: int | None = None, with_deaths: bool = True) -> str:
         """Return the log for a person to read, without the reports of a good start."""
         lines: list[str] = []
-        outputs = set()
-        # A user may have cleared the folder, and deaths must be told all the same.
-        for line in self.path.read_text(errors="replace").splitlines() if self.path.exists() else ():
+        outputs = set()  # ranks often die with the same output, which is shown once
+        # The user may have cleared the folder, and deaths must still be reported.
+        content = self.path.read_text(errors="replace") if self.path.exists() else ""
+        for line in content.splitlines():
             report = read_report(line)
             if report is None:
                 lines.append(line)

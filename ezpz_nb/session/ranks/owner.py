@@ -1,4 +1,4 @@
-"""The one thread that changes the state of clusters, and the ways in for all other threads.
+"""The owner is the one thread that changes the state of clusters. Other threads hand their work to it.
 
 Stop is a KeyboardInterrupt in the notebook's thread. That thread only hands work over and waits, so Stop can
 end the wait but never leaves the work half done.
@@ -21,16 +21,18 @@ class Owner:
     """Work begins in the order in which it was handed over."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-        self.loop, self.thread = loop, thread
-        self._tasks: set[asyncio.Task[Any]] = set()  # the loop's own references are weak
+        self.loop = loop
+        self.thread = thread
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop itself holds only weak references to them
 
     def start(self, work: Coroutine[Any, Any, Value]) -> queue.SimpleQueue[asyncio.Task[Value]]:
         """Return at once, with a queue on which the finished task will arrive."""
-        # A Future's lock would stay held if Stop struck while this thread had it. A SimpleQueue has none.
+        # A Future's lock would stay held if Stop came while this thread had it. A SimpleQueue has none.
         finished: queue.SimpleQueue[asyncio.Task[Value]] = queue.SimpleQueue()
 
         def begin() -> None:
-            self._tasks.add(task := self.loop.create_task(work))
+            task = self.loop.create_task(work)
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(finished.put)
 
@@ -51,7 +53,7 @@ class Owner:
 
 
 async def _caught(work: Coroutine[Any, Any, Value]) -> tuple[Value] | Exception:
-    """After Stop nobody takes the error, and asyncio would print it under some later cell."""
+    """Return an error, and do not raise it: after Stop, asyncio would print it under some later cell."""
     try:
         return (await work,)
     except Exception as error:

@@ -21,10 +21,10 @@ class Settings:
     pp: int = 1
     cp: int = 1
     seed: int | None = None
-    keep: float = 0.0  # minutes
+    keep: float = 0.0  # minutes for which the cluster outlives its kernel
     check_collectives: bool = False
     recovery: bool = True
-    autosave: float = 0.0  # minutes
+    autosave: float = 0.0  # minutes between snapshots
     final_save: bool = True
     job: JobRequest | None = None  # to submit, unless the kernel is in one
 
@@ -52,7 +52,7 @@ class Settings:
         }
 
     def describe(self) -> str:
-        """Leaves out the values of --env, which may be secrets."""
+        """List the settings without the values of --env, which may be secrets."""
         fields = {
             **vars(self),
             **vars(self.launch),

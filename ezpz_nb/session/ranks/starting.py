@@ -6,29 +6,31 @@ import contextlib
 import os
 import queue
 import secrets
-import socket
+import shutil
 import sys
 import textwrap
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from pathlib import Path
+from typing import Any
 
 from ezpz_nb import job
+from ezpz_nb.daemons import programs
+from ezpz_nb.daemons.children import Orders
+from ezpz_nb.daemons.cluster_dir import KIND, LOG_BYTES, ClusterDir
+from ezpz_nb.daemons.wire import ContactLost
 from ezpz_nb.job.launch.diagnose import diagnose_launch, known_cause, launcher_is_stuck
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.replies import Greeting
-from ezpz_nb.session.ranks import programs, supervising
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.session.ranks.cluster_dir import KIND, ClusterDir
 from ezpz_nb.session.ranks.head import Head
 from ezpz_nb.session.ranks.launch import Launch
 from ezpz_nb.session.ranks.launch_log import describe_exit
 from ezpz_nb.session.ranks.settings import Settings
 from ezpz_nb.system.files import SETTINGS, working_dir
-from ezpz_nb.system.state_dir import new_run_dir, require_room, state_home
+from ezpz_nb.system.state_dir import new_run_dir, require_room, state_home, writing_in
 
 
 def import_path() -> list[str]:
@@ -37,23 +39,18 @@ def import_path() -> list[str]:
 
 def check_folders() -> None:
     working_dir()
-    require_room(supervising.LOG_BYTES)
+    require_room(LOG_BYTES)
 
 
 def check_job(settings: Settings) -> None:
     require_running(job.find_allocation(settings.launch), os.environ)
 
 
-def plan_for(settings: Settings, folder: Path | None = None, gateway: str | None = None) -> LaunchPlan:
-    """It runs on the head. A kernel outside the job reaches that at `gateway`."""
-    folder = folder or state_home() / "runs" / f"{KIND}-ID"
-    command = programs.command("engine.keeper", folder)
-    environ = {**programs.environment(), **({"EZPZ_NB_GATEWAY": gateway} if gateway else {})}
-    launch = settings.launch
-    if (given := dict(launch.env).get("PYTHONPATH")) is not None:  # it must not hide this package
-        launch = replace(launch, env=(*launch.env, *programs.variables(given).items()))
-    plan = job.plan_launch(launch, command, folder, keep_survivors=True, environ=environ)
-    settings.for_ranks(plan.world_size)
+def plan_for(settings: Settings, head: Head, folder: ClusterDir | None = None) -> LaunchPlan:
+    """Without a folder, the plan is only for showing and checking."""
+    path = folder.path if folder else state_home() / "runs" / f"{KIND}-ID"
+    plan = head.plan(settings.launch, path)
+    settings.for_ranks(plan.world_size)  # raises if the parallel sizes do not fit
     return plan
 
 
@@ -62,17 +59,59 @@ def start(
 ) -> tuple[LaunchPlan, dict[int, Greeting]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
     check_folders()
-    folder, job_folder = ClusterDir(new_run_dir(KIND)), head.job.folder if head.job else None
+    folder = ClusterDir(new_run_dir(KIND))
     try:
-        plan = head.call(plan_for, settings, folder.path, head.address)
+        head.start(folder)
+        plan = plan_for(settings, head, folder)
         if not head.job:
             require_running(plan.allocation, os.environ)
+        _write_files(folder, plan, settings)
     except BaseException:
-        folder.path.rmdir()
+        if not head.job:
+            head.end_launch()
+        shutil.rmtree(folder.path, ignore_errors=True)
         raise
-    # The values of --env may be secrets, and the log is for bug reports.
-    discreet = replace(plan, inherited={**plan.inherited, **dict(settings.launch.env)})
-    ranks.log.add("cluster", f"launching\n{discreet.describe()}")
+    address = head.address
+    if not address and not plan.is_local:
+        address = plan.address
+    launch = Launch(folder, head, address, settings.launch, ranks.log)
+    launch.allocation = plan.allocation
+    try:
+        ranks.owner.call(lambda: ranks.connect(launch, plan.world_size))
+        # The values of --env may be secrets, and the log is for bug reports.
+        redacted = replace(plan, inherited={**plan.inherited, **dict(settings.launch.env)})
+        ranks.log.add("cluster", f"launching\n{redacted.describe()}")
+        watcher = _StartWatcher(launch, plan, lambda count: show_progress(plan, count))
+        try:
+            host, head_identity = head.call("start_launch", folder, _orders(folder, plan, settings, head))
+        except ContactLost:
+            raise watcher.failure("the cluster's head process does not answer") from None
+        hellos = watcher.wait(ranks)
+        folder.write_record(
+            {
+                "host": host,
+                "job": str(head.job.folder) if head.job else None,
+                "cwd": working_dir(),
+                "supervisor": head_identity,  # every release looks for the process under this key
+                "settings": asdict(settings),
+                "address": launch.address,
+                "members": [[hello["host"], hello["pid"], hello["device"]] for hello in hellos.values()],
+            }
+        )
+        ranks.owner.call(lambda: ranks.change.greeted(hellos))
+        launch.watch(ranks.state.members)
+    except BaseException:
+        launch.end()
+        ranks.owner.call(ranks.disconnect)
+        raise
+    return plan, hellos
+
+
+def _write_files(folder: ClusterDir, plan: LaunchPlan, settings: Settings) -> None:
+    """Write what the launcher, the controller and the ranks read as they start."""
+    plan.write_files()
+    with writing_in(folder.path):
+        (folder.path / "ipython").mkdir()
     for_ranks = {
         "world_size": plan.world_size,
         "path": import_path(),
@@ -82,56 +121,48 @@ def start(
         "key": secrets.token_hex(),
     }
     folder.write(SETTINGS, for_ranks)
-    address = head.address or (None if plan.is_local else plan.address)
-    launch = Launch(folder, head, address, settings.launch, ranks.log)
-    launch.allocation = plan.allocation
-    try:
-        ranks.owner.call(lambda: ranks.connect(launch, plan.world_size))
-        launch.supervisor = head.call(
-            supervising.start, folder, plan, settings.keep, job_folder, head.address
-        )
-        greetings = _Arrival(launch, plan, lambda count: show_progress(plan, count)).wait(ranks)
-        folder.write_record(
-            {
-                "host": head.call(socket.gethostname),
-                "job": job_folder and str(job_folder),
-                "cwd": working_dir(),
-                "supervisor": launch.supervisor,
-                "settings": asdict(settings),
-                "address": launch.address,
-                "members": [[hello["host"], hello["pid"], hello["device"]] for hello in greetings.values()],
-            }
-        )
-        ranks.owner.call(lambda: ranks.change.greeted(greetings))
-        launch.watch(ranks.state.members)
-    except BaseException:
-        launch.end()
-        ranks.owner.call(ranks.disconnect)
-        raise
-    return plan, greetings
 
 
-class _Arrival:
+def _orders(folder: ClusterDir, plan: LaunchPlan, settings: Settings, head: Head) -> Orders:
+    addresses = [plan.address, head.address] if head.address else [plan.address]
+    return Orders(
+        launchers=[(command.argv, dict(command.env)) for command in plan.commands],
+        controller=programs.command("daemons.controller", folder.path, *addresses),
+        caretaker=programs.command("session.caretaker", folder.path),
+        keep_seconds=60 * settings.keep,
+    )
+
+
+class _StartWatcher:
     """Follows a start in the launcher's log, until all ranks answer or something shows that they will not."""
 
     def __init__(self, launch: Launch, plan: LaunchPlan, show_progress: Callable[[int], None]) -> None:
-        self._launch, self._plan, self._show_progress = launch, plan, show_progress
+        self._launch = launch
+        self._plan = plan
+        self._show_progress = show_progress
         self._deadline = time.monotonic() + plan.start_timeout
         self._ranks_by_process: dict[tuple[str, int], int | None] = {}
         self._serving = 0
         self._loaded: list[int | None] = []
 
     def wait(self, ranks: Ranks) -> dict[int, Greeting]:
-        while not self._launch.connect() or self._serving < self._plan.world_size:
+        while not self._connect() or self._serving < self._plan.world_size:
             self._check()
             time.sleep(0.02)
-        greeting = ranks.owner.start(ranks.greet(UNTIL_STOPPED))
+        finished = ranks.owner.start(ranks.greet(UNTIL_STOPPED))
         while not ranks.state.dead:
             with contextlib.suppress(queue.Empty):
-                if len(greetings := greeting.get(timeout=0.02).result()) == self._plan.world_size:
-                    return greetings
+                hellos = finished.get(timeout=0.02).result()
+                if len(hellos) == self._plan.world_size:
+                    return hellos
             self._check()
-        raise self._failure(f"{self._plan.name_ranks(ranks.state.dead)} stopped answering")
+        raise self.failure(f"{self._plan.name_ranks(ranks.state.dead)} stopped answering")
+
+    def _connect(self) -> bool:
+        try:
+            return self._launch.connect()
+        except ContactLost:  # `_check` reports it, with the end of the log
+            return False
 
     def _check(self) -> None:
         for report in self._launch.log.new_reports():
@@ -142,22 +173,26 @@ class _Arrival:
                 self._loaded.append(self._ranks_by_process.get(process))
             elif report["kind"] == "serving":
                 self._serving += 1
+            elif report["kind"] == "failed":
+                raise self._set_up_error(self._name_process(report), report["output"])
             else:
-                rank = self._ranks_by_process.get(process)
-                who = f"{'a rank' if rank is None else f'rank {rank}'} on {report['host']}"
-                who = f"the {report['role']}" if "role" in report else who
-                if report["kind"] == "failed":
-                    raise self._set_up_error(who, report["output"])
-                raise self._failure(f"{who} {describe_exit(report['code'])}")
+                raise self.failure(f"{self._name_process(report)} {describe_exit(report['code'])}")
         self._show_progress(len(self._loaded))
         if launcher_is_stuck(self._launch.log.news):
-            raise self._failure(self._name_missing())
-        if cause := self._launch.lacks_supervisor():
-            raise self._failure(cause)
+            raise self.failure(self._name_missing())
+        if cause := self._launch.head.check():
+            raise self.failure(cause)
         if time.monotonic() > self._deadline:
-            raise self._failure(
+            raise self.failure(
                 f"{self._name_missing()} within {self._plan.start_timeout:g} s (--start-timeout sets that)"
             )
+
+    def _name_process(self, report: dict[str, Any]) -> str:
+        if "role" in report:
+            return f"the {report['role']}"
+        rank = self._ranks_by_process.get((report["host"], report["pid"]))
+        who = "a rank" if rank is None else f"rank {rank}"
+        return f"{who} on {report['host']}"
 
     def _name_missing(self) -> str:
         missing = sorted(set(range(self._plan.world_size)).difference(self._loaded))
@@ -168,12 +203,15 @@ class _Arrival:
     def _set_up_error(self, who: str, error: str) -> StartError:
         lines = [f"The ranks did not start: {who} failed in set-up."]
         cause = known_cause(self._plan, error)
-        # Where both open alike, the plan's account is the rank's with more detail.
-        if not (cause and error.startswith(cause.partition(":")[0])):
+        # If the known cause begins with the same words as the rank's error, it repeats that in more detail.
+        repeats_error = cause and error.startswith(cause.partition(":")[0])
+        if error.strip() and not repeats_error:
             lines.append(textwrap.indent(error.strip(), "  "))
-        return StartError("\n".join(filter(None, [*lines, cause])))
+        if cause:
+            lines.append(cause)
+        return StartError("\n".join(lines))
 
-    def _failure(self, what: str) -> StartError:
+    def failure(self, what: str) -> StartError:
         log = self._launch.log
         tail = "".join(f"  {line}\n" for line in log.text(last=15).splitlines()) or "  (empty)\n"
         return StartError(

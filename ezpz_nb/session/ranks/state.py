@@ -44,7 +44,7 @@ class Beating(Event):
 
 @dataclass(frozen=True)
 class Damage:
-    """What a fault left to be repaired."""
+    """What needs repair after a fault."""
 
     closed: frozenset[str] | None  # process groups; None for all
     active: bool  # whether models may have changed
@@ -54,7 +54,7 @@ class Damage:
 
 @dataclass(frozen=True)
 class ClusterState:
-    """One moment. It never changes, so any thread may read it."""
+    """The state at one moment. It is immutable, so any thread may read it."""
 
     phase: Literal["stopped", "starting", "cancelling", "running"] = "stopped"
     size: int = 0
@@ -63,18 +63,18 @@ class ClusterState:
     job_end: float | None = None
     last_cell: int = 0
     faulted_in: int = -1  # the latest cell in which a rank failed, or that was stopped
-    changes: int = 0  # pushes and restores
+    changes: int = 0  # counts pushes and restores
     in_cell: bool = False  # from when a cell is accepted until its outcome is known
     background: bool = False
     running: frozenset[int] = frozenset()
     dead: Mapping[int, Died] = field(default_factory=dict)
     stuck: Mapping[int, int] = field(default_factory=dict)  # rank: the cell that it has not left
-    returned: frozenset[int] = frozenset()  # back from silence, and the user does not know yet
+    returned: frozenset[int] = frozenset()  # answering again, which the user has not been told yet
     damage: Damage | None = None
     repairing: bool = False
-    spoilt: frozenset[int] = frozenset()  # the ranks whose devices cannot be used again
-    lost_collectives: str | None = None  # why, after a repair has failed
-    snapshot: Snapshot | None = None  # the latest of these variables
+    spoilt: frozenset[int] = frozenset()  # the ranks whose GPUs have had a fatal error
+    lost_collectives: str | None = None  # why collectives no longer work, after a failed repair
+    snapshot: Snapshot | None = None  # the latest snapshot of these variables
 
     @property
     def alive(self) -> list[int]:
@@ -86,15 +86,14 @@ class ClusterState:
 
     @property
     def activity(self) -> tuple[int, int]:
-        """It moves whenever variables may have changed."""
+        """A value that changes whenever the ranks' variables may have changed."""
         return self.last_cell, self.changes
 
     def status(self) -> ClusterStatus:
         if self.phase != "running":
             return ClusterStatus("stopped" if self.phase == "stopped" else "starting")
-        broken = self.dead or self.stuck or self.lost_collectives
         return ClusterStatus(
-            "busy" if self.in_cell or self.repairing else "broken" if broken else "idle",
+            self._state_of_cluster(),
             tuple(map(self._status_of, range(self.size))),
             self.job_end - time.time() if self.job_end else None,
             self.background or (self.repairing and not self.in_cell),
@@ -102,8 +101,9 @@ class ClusterState:
         )
 
     def describe_going_back(self) -> str:
-        """Say what a restart that keeps the variables may cost. Only a save tells whether shards are gone."""
-        if not (gone := {*self.dead, *self.spoilt}):
+        """Say what `restart --keep-variables` may lose. Only a save can show whether shards are gone."""
+        gone = {*self.dead, *self.spoilt}
+        if not gone:
             return ""
         condition = f"If {name_ranks(gone)} held shards of a model, a" if len(gone) < self.size else "A"
         if not self.snapshot:
@@ -114,10 +114,26 @@ class ClusterState:
             f"{self.snapshot.describe()}, taken {age} ago."
         )
 
+    def _state_of_cluster(self) -> Literal["busy", "broken", "idle"]:
+        if self.in_cell or self.repairing:
+            return "busy"
+        if self.dead or self.stuck or self.lost_collectives:
+            return "broken"
+        return "idle"
+
+    def _state_of_rank(self, rank: int) -> Literal["dead", "stuck", "idle", "waiting", "busy"]:
+        if rank in self.dead:
+            return "dead"
+        if rank in self.stuck:
+            return "stuck"
+        if rank not in self.running:
+            return "idle"
+        return "waiting" if self.members[rank].vitals.stalled else "busy"
+
     def _status_of(self, rank: int) -> RankStatus:
-        member, vitals = self.members[rank], self.members[rank].vitals
-        at_work = ("waiting" if vitals.stalled else "busy") if rank in self.running else "idle"
-        state = "dead" if rank in self.dead else "stuck" if rank in self.stuck else at_work
+        member = self.members[rank]
+        state = self._state_of_rank(rank)
+        vitals = member.vitals
         return RankStatus(
             rank, member.host, member.device, member.pid, state, vitals.memory, vitals.device_memory
         )
@@ -128,7 +144,8 @@ class Transitions:
 
     def __init__(self, owner: threading.Thread, log: EventLog) -> None:
         self.state = ClusterState()
-        self._owner, self._log = owner, log
+        self._owner = owner
+        self._log = log
 
     def start_began(self) -> None:
         self._set(phase="starting")
@@ -140,17 +157,17 @@ class Transitions:
     def connected(self, size: int, members: Sequence[Member]) -> None:
         self._set(size=size, members=dict(enumerate(members)))
 
-    def greeted(self, greetings: Mapping[int, Greeting]) -> None:
+    def greeted(self, hellos: Mapping[int, Greeting]) -> None:
         members = dict(self.state.members)
-        for rank, each in greetings.items():
+        for rank, each in hellos.items():
             memory, device_memory = each["memory"]
             members[rank] = Member(
                 each["host"], each["pid"], each["device"], Vitals(memory, device_memory, False)
             )
             facts = f"ready, with torch {each['torch']} and {each['backend']}"
             self._log.add("cluster", "\n".join([facts, *each["limits"]]), [rank])
-        recovers = all(each["recovers"] for each in greetings.values())
-        last_cell = max((each["cell"] for each in greetings.values()), default=0)
+        recovers = all(each["recovers"] for each in hellos.values())
+        last_cell = max((each["cell"] for each in hellos.values()), default=0)
         self._set(phase="running", members=members, recovers=recovers, last_cell=last_cell)
 
     def job_end_found(self, job_end: float | None) -> None:
@@ -169,7 +186,8 @@ class Transitions:
             self._set(members={**self.state.members, rank: replace(member, vitals=vitals)})
 
     def cell_accepted(self, is_new: bool, background: bool) -> None:
-        self._set(in_cell=True, last_cell=self.state.last_cell + is_new, background=background)
+        last_cell = self.state.last_cell + 1 if is_new else self.state.last_cell
+        self._set(in_cell=True, last_cell=last_cell, background=background)
 
     def cell_sent(self, ranks: Collection[int]) -> None:
         self._set(running=frozenset(ranks).difference(self.state.dead))
@@ -202,19 +220,20 @@ class Transitions:
         self._release(rank, dead={**self.state.dead, rank: death}, returned=self.state.returned - {rank})
 
     def rank_returned(self, rank: int) -> None:
-        """It is stuck until it tells of the end of any cell."""
+        """The rank counts as stuck until it reports the end of any cell."""
         state = self.state
         self._log.add("recovery", "answers again", [rank])
         dead = {other: death for other, death in state.dead.items() if other != rank}
         self._set(dead=dead, stuck={**state.stuck, rank: 0}, returned=state.returned | {rank})
-        if state.recovers:  # no fault is noted while a rank is dead, so there may have been any
+        if state.recovers:  # faults are not recorded while a rank is dead, so repair everything
             self._set(damage=Damage(None, True, range(state.size)))
 
     def returns_told(self) -> None:
         self._set(returned=frozenset())
 
     def damaged(self, damage: Damage) -> None:
-        self._set(damage=self.state.damage or damage)  # what had to wait covers every group already
+        # A repair that is already waiting covers every group, so it is not replaced.
+        self._set(damage=self.state.damage or damage)
 
     def repair_began(self) -> None:
         self._set(repairing=True)

@@ -1,4 +1,4 @@
-"""The ipyparallel controller in one process: `python -m ezpz_nb.session.controller FOLDER IP [KERNEL_IP]`.
+"""The ipyparallel controller in one process: `python -m ezpz_nb.daemons.controller FOLDER IP [KERNEL_IP]`.
 
 The ranks reach it at the first address, and the kernel at the second.
 Every use of the controller's private parts is here.
@@ -42,9 +42,10 @@ from ezpz_nb.system.files import SETTINGS, write_private
 HEARTBEAT_SECONDS = 1
 MISSED_HEARTBEATS = 12
 FIRST_HEARTBEAT_SECONDS = 30
-_HEARTBEATS_A_SECOND = 340  # of all ranks together; each costs the controller about 80 µs
+_HEARTBEATS_PER_SECOND = 340  # of all ranks together; each costs the controller about 80 µs
 _SLOWEST_HEARTBEAT_SECONDS = 4
-_SOCKETS_A_RANK, _OTHER_DESCRIPTORS = 6, 200
+_SOCKETS_PER_RANK = 6
+_OTHER_DESCRIPTORS = 200
 _BACKLOG = 4096  # ranks connect all at once, and one that is turned away waits seconds to try again
 _OVERRIDDEN = (
     "next_port",
@@ -55,7 +56,7 @@ _OVERRIDDEN = (
 )
 
 
-def _bind_for_a_crowd(listener: zmq.Socket, *arguments: Any, **options: Any) -> Any:
+def _bind_with_backlog(listener: zmq.Socket, *arguments: Any, **options: Any) -> Any:
     listener.backlog = _BACKLOG
     return util.bind(listener, *arguments, **options)
 
@@ -76,30 +77,32 @@ class _Controller(app.IPController):
         write_private(self.folder / fname, cdict)
 
     def launch_broadcast_schedulers(self, monitor_url: str, children: list[Any]) -> None:
-        """Requests go straight to each engine."""
+        """Launch none, because requests go straight to each engine."""
 
     def _report_heart(self, heart: bytes, beats: bool) -> None:
-        """The hub would forget a silent engine for good, though it may only be frozen."""
+        """Tell the kernel. The hub's own handler would drop a silent engine that may only be frozen."""
         hub = self.hub
         if beats and heart in hub.incoming_registrations:
             hub.finish_registration(heart)  # which sends the notice
-        elif engine := hub.incoming_registrations.get(heart) or hub.engines.get(hub.hearts.get(heart)):
+            return
+        engine = hub.incoming_registrations.get(heart) or hub.engines.get(hub.hearts.get(heart))
+        if engine:
             notice = "registration_notification" if beats else "unregistration_notification"
             self.session.send(hub.notifier, notice, content={"id": engine.id, "uuid": engine.uuid})
 
     def serve(self) -> None:
         app.Process = threading.Thread  # the heart monitor needs no process of its own
-        heartmonitor.bind = _bind_for_a_crowd  # its sockets have a context of their own
+        heartmonitor.bind = _bind_with_backlog  # its sockets have a context of their own
         zmq.Context.instance().setsockopt(zmq.BACKLOG, _BACKLOG)
         self.init_hub()
         self.init_schedulers()
-        # The hub would decode and keep a copy of every message. It need only hear of heartbeats.
+        # The hub would decode and store a copy of every message. It needs only the heartbeats.
         self.hub.monitor.socket.unsubscribe(b"")
         self.hub.monitor.socket.subscribe(b"heartmonitor")
         self.hub.resubmit.close()
         self.hub.handle_new_heart = partial(self._report_heart, beats=True)
         self.hub.handle_stopped_heart = partial(self._report_heart, beats=False)
-        # The heart monitor misses only hearts that it has heard, and a host can vanish before that.
+        # The heart monitor watches an engine only from its first beat, and a host can vanish before that.
         self.hub._purge_stalled_registration = self.hub.handle_stopped_heart
         self.hub.engine_state_file = ""
         for relay in (*self.children, self.heartmonitor_process):
@@ -108,22 +111,26 @@ class _Controller(app.IPController):
 
 
 def heartbeats(ranks: int) -> tuple[float, int]:
-    """Return the seconds between beats, and how many may be missed. Together they make the same silence."""
-    seconds = min(max(HEARTBEAT_SECONDS, ranks / _HEARTBEATS_A_SECOND), _SLOWEST_HEARTBEAT_SECONDS)
-    return seconds, round((MISSED_HEARTBEATS + 1) * HEARTBEAT_SECONDS / seconds) - 1
+    """Return the seconds between beats and how many may be missed, for about the same total at any size."""
+    seconds = min(max(HEARTBEAT_SECONDS, ranks / _HEARTBEATS_PER_SECOND), _SLOWEST_HEARTBEAT_SECONDS)
+    silence = (MISSED_HEARTBEATS + 1) * HEARTBEAT_SECONDS
+    return seconds, round(silence / seconds) - 1
 
 
 def _allow_sockets(ranks: int) -> None:
-    """At the usual limit of 1,024, ranks past the 150th would redial for good, with no word why."""
-    needed = _SOCKETS_A_RANK * ranks + _OTHER_DESCRIPTORS
+    """Raise the limit on open files. At the usual 1,024, ranks past the 150th would retry for ever."""
+    needed = _SOCKETS_PER_RANK * ranks + _OTHER_DESCRIPTORS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= hard < needed:
+    if hard != resource.RLIM_INFINITY and hard < needed:
         sys.exit(
             f"The controller of {ranks:,} ranks needs {needed:,} open files, and {socket.gethostname()} "
             f"allows {hard:,} (ulimit -Hn): start fewer ranks, or ask the site to raise that limit."
         )
-    if 0 <= soft < 2 * needed:  # a rank that redials has two connections for a while
-        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * needed if hard < 0 else min(2 * needed, hard), hard))
+    wanted = 2 * needed  # a rank that reconnects has two connections for a while
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
@@ -135,7 +142,8 @@ def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
     _allow_sockets(ranks)
     config = Config()
     config.TaskScheduler.scheme_name = "none"
-    seconds, config.HeartMonitor.max_heartmonitor_misses = heartbeats(ranks)
+    seconds, misses = heartbeats(ranks)
+    config.HeartMonitor.max_heartmonitor_misses = misses
     config.HeartMonitor.period = round(1000 * seconds)
     controller = _Controller(
         config=config,
@@ -147,9 +155,10 @@ def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
         location=address,
         registration_timeout=FIRST_HEARTBEAT_SECONDS,
     )
-    logging.disable(logging.WARNING)  # the log is for the user, and the hub's news of each engine is not
+    logging.disable(logging.WARNING)  # the user reads this log, and needs no line about each engine
     controller.folder = folder
-    controller.enable_curve = controller.use_threads = True
+    controller.enable_curve = True
+    controller.use_threads = True
     gc.freeze()
     gc.enable()
     controller.serve()

@@ -1,7 +1,7 @@
-"""The process that the launcher starts for each rank: `python -m ezpz_nb.engine.keeper FOLDER`.
+"""The process that the launcher starts for each rank: `python -m ezpz_nb.daemons.keeper FOLDER`.
 
 It runs the engine as its child and outlives it. The launcher therefore sees no failure and leaves the
-other ranks alone, and somebody is left to say how the engine ended and what it last wrote.
+other ranks alone, and the keeper can report how the engine ended and what it last wrote.
 """
 
 from __future__ import annotations
@@ -21,28 +21,40 @@ from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent
 _POLL_SECONDS = 1.0
 _READ_BYTES = 1 << 16
 _TAIL_LINES = 8
+_LINE_CHARACTERS = 300
+_CRASH = "Fatal Python error"
 
 
 def _last_lines(descriptor: int) -> list[str]:
+    """Return the end of what the engine has written since its last cell, with the top of any crash dump."""
     start = max(0, os.fstat(descriptor).st_size - _READ_BYTES)
     text = os.pread(descriptor, _READ_BYTES, start).rpartition(END_OF_CELL)[2].decode(errors="replace")
-    # A crash's dump lists frames from the innermost out. Those past the cell's are the engine's.
-    text, crash, dump = (
-        text.rpartition("Fatal Python error") if "Fatal Python error" in text else (text, "", "")
-    )
-    frames = list(filter(None, (crash + dump.partition("Extension modules:")[0]).splitlines()))
-    in_cell = [index for index, line in enumerate(frames) if "<ipython-input-" in line]
-    frames = frames[: in_cell[0] + 1 if in_cell else _TAIL_LINES]
-    if len(frames) > _TAIL_LINES:
-        frames[_TAIL_LINES - 1 : -1] = ["  ..."]
-    return [line[-300:] for line in (*text.strip("\n").splitlines()[-_TAIL_LINES:], *frames)]
+    frames = []
+    if _CRASH in text:
+        text, _, dump = text.rpartition(_CRASH)
+        frames = _shorten_dump(_CRASH + dump)
+    lines = text.strip("\n").splitlines()[-_TAIL_LINES:] + frames
+    return [line[-_LINE_CHARACTERS:] for line in lines]
+
+
+def _shorten_dump(dump: str) -> list[str]:
+    lines = [line for line in dump.partition("Extension modules:")[0].splitlines() if line]
+    # The dump lists frames from the innermost out. Those past the cell's are the engine's.
+    in_cell = [index for index, line in enumerate(lines) if "<ipython-input-" in line]
+    if not in_cell:
+        return lines[:_TAIL_LINES]
+    lines = lines[: in_cell[0] + 1]
+    if len(lines) > _TAIL_LINES:
+        return [*lines[: _TAIL_LINES - 1], "  ...", lines[-1]]
+    return lines
 
 
 def main(folder: str) -> None:
     launcher = os.getppid()
     signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP)
     signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # hydra's news of a failed rank; the engine inherits this
+    # MPICH's launcher sends SIGUSR1 when a rank has failed. The engine inherits this setting.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     adopt_orphans()
 
     # Files, not pipes: a writer that holds the GIL can never block on them, and they survive a crash.
@@ -68,7 +80,7 @@ def main(folder: str) -> None:
                 write_report(log, "ended", engine.pid, output, code=code)
             signals.wait(_POLL_SECONDS)
 
-    from ezpz_nb.system.processes import end_descendants
+    from ezpz_nb.system.processes import end_descendants  # late, since psutil is slow to import
 
     end_descendants(os.getpid(), grace=0.5)
 

@@ -1,6 +1,7 @@
-"""A cluster's private folder: its log, who runs it, and which kernel owns it.
+"""A launch's private folder: its log, its record, and which processes run it.
 
-The folder of a job that a cell has submitted serves as one too: it has a record while the job is awaited.
+The folder of a job that a cell has submitted has the same form. It holds a record while the job is queued,
+and the head's address once the job runs.
 """
 
 from __future__ import annotations
@@ -20,30 +21,34 @@ from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_p
 from ezpz_nb.system.processes import is_running
 from ezpz_nb.system.state_dir import state_home, writing_in
 
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 KIND = "cluster"
-_KEEP_LOGS_SECONDS = 7 * 24 * 3600
-Role = Literal["owner", "attaching", "caretaker", "supervisor", "deputy"]
-_SHARED_ROLES = ("attaching", "deputy")  # each kernel that comes has one, and must not hide another's
+LOG_BYTES = 1 << 18  # reserved on disk for the launcher's output
+IDLE_MINUTES = 10  # how long a head waits with no ranks, as after a failed start
+_LOG_LIFETIME_SECONDS = 7 * 24 * 3600
+_HEAD_ADDRESS = "head.json"
+_WANTED = "wanted"
+
+# The kernel that holds the lease of a head on its own host, the kernel that waits for a queued job, and the
+# process that stands in for an absent kernel.
+Role = Literal["kernel", "submitter", "caretaker"]
 
 
 def identify(process: psutil.Process) -> list[float]:
-    # The time since boot, which unlike the time of day does not move when the clock is set.
+    """Return the pid and the start time. That is counted from boot, so setting the clock does not move it."""
     return [process.pid, round(process.create_time() - psutil.boot_time(), 2)]
 
 
 def find_process(identity: list[float] | None) -> psutil.Process | None:
     """Return the very process that `identify` described, if it still runs."""
+    if not identity:
+        return None
+    pid, started = identity
     with contextlib.suppress(psutil.Error):
-        if identity:
-            process = psutil.Process(int(identity[0]))
-            if abs(identify(process)[1] - identity[1]) <= 1.5 and is_running(process):
-                return process
+        process = psutil.Process(int(pid))
+        if abs(identify(process)[1] - started) <= 1.5 and is_running(process):
+            return process
     return None
-
-
-def _role_file(role: Role, pid: int | str) -> str:
-    return f"{role}-{pid}.json" if role in _SHARED_ROLES else f"{role}.json"
 
 
 @dataclass(frozen=True)
@@ -75,37 +80,51 @@ class ClusterDir:
         if record := self.read_record():
             self.write_record({**record, "notebook": notebook})
 
+    def write_head_address(self, address: dict[str, Any]) -> None:
+        self.write(_HEAD_ADDRESS, address)
+
+    def read_head_address(self) -> dict[str, Any] | None:
+        """Return the head's addresses, port and key, and when it began. None means that it is not serving."""
+        with contextlib.suppress(OSError):
+            os.listdir(self.path)  # NFS otherwise remembers that the file was missing
+            return read_if_present(self.path / _HEAD_ADDRESS)
+        return None
+
     def note_lease_end(self, when: float | None) -> None:
-        with contextlib.suppress(OSError, EzpzError):  # it is only for telling
+        with contextlib.suppress(OSError, EzpzError):  # the time is only shown to the user
             self.write("lease.json", {"ends": when})
 
     def lease_end(self) -> float | None:
-        """When the supervisor will end the cluster, unless a kernel comes. None until it has missed one."""
+        """Return when the cluster ends unless a kernel attaches. None means that it still has a kernel."""
         return (read_if_present(self.path / "lease.json") or {}).get("ends")
 
     def take_role(self, role: Role, process: psutil.Process | None = None) -> None:
-        process = process or psutil.Process()
-        self.write(_role_file(role, process.pid), {"process": identify(process)})
+        self.write(f"{role}.json", {"process": identify(process or psutil.Process())})
 
     def drop_role(self, role: Role) -> None:
-        (self.path / _role_file(role, os.getpid())).unlink(missing_ok=True)
+        (self.path / f"{role}.json").unlink(missing_ok=True)
 
     def holder(self, role: Role) -> psutil.Process | None:
-        return next(iter(self.holders(role)), None)
+        """Return the process that has taken the role, if it still runs on this host."""
+        content = read_if_present(self.path / f"{role}.json") or {}
+        return find_process(content.get("process"))
 
-    def holders(self, role: Role) -> list[psutil.Process]:
-        files = self.path.glob(_role_file(role, "*"))
-        found = (find_process((read_if_present(file) or {}).get("process")) for file in files)
-        return [process for process in found if process]
+    def mark_wanted(self) -> None:
+        with writing_in(self.path):
+            (self.path / _WANTED).touch()
+
+    def unmark_wanted(self) -> None:
+        (self.path / _WANTED).unlink(missing_ok=True)
 
     def is_wanted(self) -> bool:
-        """Whether a kernel has the cluster, or is about to. It is the owner before it stops attaching."""
-        return bool(self.holder("attaching") or self.holder("owner"))
+        """Return whether a kernel has asked to attach, so that the caretaker must leave."""
+        return os.path.exists(self.path / _WANTED)
 
     def retire(self) -> None:
         """Remove the keys and leave the logs."""
-        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, self.record.name, "owner.json"):
+        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, _HEAD_ADDRESS, self.record.name):
             (self.path / name).unlink(missing_ok=True)
+        self.drop_role("kernel")
         with contextlib.suppress(OSError):
             os.truncate(self.log, self.log.stat().st_size)  # gives back the room that was reserved
         with contextlib.suppress(OSError):
@@ -116,13 +135,13 @@ def all_folders() -> list[ClusterDir]:
     return [ClusterDir(path) for path in sorted((state_home() / "runs").glob(f"{KIND}-*"))]
 
 
-def job_folders() -> list[ClusterDir]:
-    """Those of jobs that are awaited."""
+def queued_job_folders() -> list[ClusterDir]:
     return [ClusterDir(path.parent) for path in sorted((state_home() / "batch").glob("*/cluster.json"))]
 
 
 def remove_old_logs() -> None:
-    for mark in (*state_home().glob(f"runs/{KIND}-*/ended"), *state_home().glob("batch/*/ended")):
+    home = state_home()
+    for mark in (*home.glob(f"runs/{KIND}-*/ended"), *home.glob("batch/*/ended")):
         with contextlib.suppress(OSError):
-            if time.time() - mark.stat().st_mtime > _KEEP_LOGS_SECONDS:
+            if time.time() - mark.stat().st_mtime > _LOG_LIFETIME_SECONDS:
                 shutil.rmtree(mark.parent)

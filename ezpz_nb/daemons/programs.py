@@ -1,0 +1,81 @@
+"""How to run the package's own programs: with this Python, and this copy of the package."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+import ezpz_nb
+from ezpz_nb import job
+from ezpz_nb.protocol.errors import StartError
+from ezpz_nb.system.state_dir import writing_in
+
+if TYPE_CHECKING:
+    from ezpz_nb.job.launch.options import LaunchOptions
+    from ezpz_nb.job.launch.plan import LaunchPlan
+
+_PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
+_START_AND_EXIT = (
+    "import subprocess, sys; print(subprocess.Popen(sys.argv[1:], stdout=2, start_new_session=True).pid)"
+)
+
+
+def command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", f"ezpz_nb.{module}", *map(str, arguments)]
+
+
+def variables(python_path: str | None = None) -> dict[str, str]:
+    """Return the variables that a program needs, besides this process's own, to import this package."""
+    if python_path is None:
+        python_path = os.environ.get("PYTHONPATH", "")
+    paths = [path for path in python_path.split(os.pathsep) if path]
+    if _PACKAGE_PARENT.name in ("site-packages", "dist-packages") or str(_PACKAGE_PARENT) in paths:
+        return {}
+    return {"PYTHONPATH": os.pathsep.join([*paths, str(_PACKAGE_PARENT)])}  # a checkout on sys.path
+
+
+def environment() -> dict[str, str]:
+    return {**os.environ, **variables()}
+
+
+def plan_ranks(options: LaunchOptions, folder: Path, head_address: str | None = None) -> LaunchPlan:
+    """Plan to start each rank's keeper from this host. A kernel elsewhere reaches it at `head_address`."""
+    environ = environment()
+    if head_address:
+        environ["EZPZ_NB_HEAD_ADDRESS"] = head_address
+    python_path = dict(options.env).get("PYTHONPATH")
+    if python_path is not None:  # the user's own path must not hide this package
+        options = replace(options, env=(*options.env, *variables(python_path).items()))
+    keeper = command("daemons.keeper", folder)
+    return job.plan_launch(options, keeper, folder, keep_survivors=True, environ=environ)
+
+
+def start_detached(argv: list[str], log: Path) -> psutil.Process:
+    """Start a program that is neither in this process's group nor its descendant.
+
+    To interrupt or end a kernel, Jupyter signals its group, and VS Code each of its descendants.
+    So another process starts the program, and then exits.
+    """
+    with writing_in(log.parent):
+        log_file = log.open("ab")
+    with log_file:
+        starter = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START_AND_EXIT, *argv],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log_file,
+            env=environment(),
+            start_new_session=True,
+        )
+    with starter:
+        assert starter.stdout
+        try:
+            return psutil.Process(int(starter.stdout.readline()))
+        except (ValueError, psutil.Error):
+            raise StartError(f"{argv[2]} did not start: see {log}.") from None
