@@ -10,9 +10,8 @@ import contextlib
 import os
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 
@@ -51,8 +50,7 @@ def find_process(identity: list[float] | None) -> psutil.Process | None:
     return None
 
 
-@dataclass(frozen=True)
-class ClusterDir:
+class ClusterDir(NamedTuple):  # not a dataclass, since the head must be quick to import
     path: Path
 
     @property

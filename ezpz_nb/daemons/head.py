@@ -2,6 +2,8 @@
 
 It runs beside the kernel, or as the program of a job that a cell submitted. It starts and ends launches when
 the kernel asks. When its lease runs out it ends them and exits, which also ends the job.
+
+A start beside the kernel waits for this module's imports, so what only a job needs is imported late.
 """
 
 from __future__ import annotations
@@ -19,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from ezpz_nb.daemons import programs
 from ezpz_nb.daemons.children import Children, Orders
 from ezpz_nb.daemons.cluster_dir import IDLE_MINUTES, ClusterDir, identify, remove_old_logs
 from ezpz_nb.daemons.wire import Server
@@ -106,6 +107,8 @@ class HeadProcess:
         self, options: LaunchOptions, folder: Path, address: str, cwd: str, changes: Mapping[str, str | None]
     ) -> LaunchPlan:
         """Take on the kernel's directory and the variables that it has changed, and plan a launch here."""
+        from ezpz_nb.daemons.planning import plan_ranks
+
         try:
             os.chdir(cwd)
         except OSError as error:
@@ -119,7 +122,7 @@ class HeadProcess:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        return programs.plan_ranks(options, folder, address)
+        return plan_ranks(options, folder, address)
 
     def start_launch(self, folder: ClusterDir, orders: Orders) -> tuple[str, list[float]]:
         """Return this host's name and this process's identity, for the cluster's record."""
@@ -230,7 +233,7 @@ def main(path: Path, in_job: bool) -> None:
     if not in_job:
         HeadProcess(ClusterDir(path), job=None).run()
         return
-    from ezpz_nb.job.batch import BatchJob  # imported here, so that a start outside a job is quicker
+    from ezpz_nb.job.batch import BatchJob
 
     reason = HeadProcess(ClusterDir(path), BatchJob.open(path)).run()
     print(f"The job ends, because {reason}.", flush=True)

@@ -5,25 +5,20 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
 import ezpz_nb
-from ezpz_nb import job
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.system.state_dir import writing_in
 
-if TYPE_CHECKING:
-    from ezpz_nb.job.launch.options import LaunchOptions
-    from ezpz_nb.job.launch.plan import LaunchPlan
-
 _PACKAGE_PARENT = Path(ezpz_nb.__file__).parents[1]
-_START_AND_EXIT = (
-    "import subprocess, sys; print(subprocess.Popen(sys.argv[1:], stdout=2, start_new_session=True).pid)"
-)
+# Starts a program, with all its output on standard error, and prints its pid. `subprocess` would be slower.
+_START_AND_EXIT = """
+import os, sys
+print(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]))
+"""
 
 
 def command(module: str, *arguments: object) -> list[str]:
@@ -42,18 +37,6 @@ def variables(python_path: str | None = None) -> dict[str, str]:
 
 def environment() -> dict[str, str]:
     return {**os.environ, **variables()}
-
-
-def plan_ranks(options: LaunchOptions, folder: Path, head_address: str | None = None) -> LaunchPlan:
-    """Plan to start each rank's keeper from this host. A kernel elsewhere reaches it at `head_address`."""
-    environ = environment()
-    if head_address:
-        environ["EZPZ_NB_HEAD_ADDRESS"] = head_address
-    python_path = dict(options.env).get("PYTHONPATH")
-    if python_path is not None:  # the user's own path must not hide this package
-        options = replace(options, env=(*options.env, *variables(python_path).items()))
-    keeper = command("daemons.keeper", folder)
-    return job.plan_launch(options, keeper, folder, keep_survivors=True, environ=environ)
 
 
 def start_detached(argv: list[str], log: Path) -> psutil.Process:

@@ -2,6 +2,8 @@
 
 A request is the name of one of the head's methods, with its arguments. CurveZMQ encrypts the connection, and
 only a client that knows the server's key can open one. The key is stored in the head's private folder.
+
+A message is the call's number, a space and a pickle. It is one frame, so Stop cannot leave half of it unsent.
 """
 
 from __future__ import annotations
@@ -62,12 +64,12 @@ class Client:
         with self._lock, contextlib.suppress(zmq.ZMQError):  # the socket is closed, or has no peer
             number = b"%d" % next(self._numbers)
             deadline = time.monotonic() + seconds
-            self._socket.send_multipart([number, pickle.dumps((name, arguments))], zmq.NOBLOCK)
+            self._socket.send(number + b" " + pickle.dumps((name, arguments)), zmq.NOBLOCK)
             while (seconds_left := deadline - time.monotonic()) > 0:
                 readable, _, _ = zmq.select([self._socket, self._disconnections], [], [], seconds_left)
                 if self._socket not in readable:
                     break
-                answered, reply = self._socket.recv_multipart()
+                answered, _, reply = self._socket.recv().partition(b" ")
                 if answered != number:  # a probe of the connection, or the reply to an interrupted call
                     continue
                 value, error = pickle.loads(reply)
@@ -110,7 +112,8 @@ class Server:
         return self._socket in readable
 
     def answer(self, handlers: Mapping[str, Callable[..., Any]]) -> None:
-        self.caller, number, request = self._socket.recv_multipart()
+        self.caller, message = self._socket.recv_multipart()
+        number, _, request = message.partition(b" ")
         try:
             name, arguments = pickle.loads(request)
             reply = pickle.dumps((handlers[name](*arguments), None))
@@ -118,15 +121,15 @@ class Server:
             reply = pickle.dumps((None, error))
         except Exception:
             reply = pickle.dumps((None, EzpzError(f"In the head process:\n{traceback.format_exc()}")))
-        self._send(self.caller, number, reply)
+        self._send(self.caller, number + b" " + reply)
 
     def is_connected(self, client: bytes) -> bool:
         """Send an empty message to find out. ZeroMQ's notice of a disconnection does not name the client."""
-        return self._send(client, b"", b"")
+        return self._send(client, b"")
 
-    def _send(self, *frames: bytes) -> bool:
+    def _send(self, client: bytes, message: bytes) -> bool:
         try:
-            self._socket.send_multipart(frames, zmq.NOBLOCK)
+            self._socket.send_multipart([client, message], zmq.NOBLOCK)
         except zmq.ZMQError as error:
             return error.errno == zmq.EAGAIN  # the client is connected, but has not been reading
         return True

@@ -72,7 +72,7 @@ def steps_saved(folder):
 
 def test_autosave_goes_on_with_no_kernel_and_attach_waits_for_it(keep, new_kernel, tmp_path):
     first, seen = keep("--autosave 0.005"), set()
-    first.run("%ezpz_cluster save mine\n%ezpz_cluster restore mine")  # so the snapshots have another lineage
+    first.run("%ezpz_cluster save mine\n%ezpz_cluster restore mine")  # the caretaker must go on from this one
     on_ranks(first, "count()", "--background")
     eventually(lambda: len(steps_saved(tmp_path)) == 2)
     _, caretaker = kill(first)

@@ -14,6 +14,7 @@ import psutil
 
 from ezpz_nb.daemons import programs
 from ezpz_nb.daemons.cluster_dir import ClusterDir, find_process
+from ezpz_nb.daemons.planning import plan_ranks
 from ezpz_nb.daemons.wire import CALL_SECONDS, LOOPBACK, Client, ContactLost
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.job.hosts.network import is_loopback, resolve
@@ -52,7 +53,7 @@ class Head:
         self._process = find_process(record["supervisor"])
 
     def plan(self, options: LaunchOptions, folder: Path) -> LaunchPlan:
-        return programs.plan_ranks(options, folder)
+        return plan_ranks(options, folder)
 
     def call(self, request: str, *arguments: Any) -> Any:
         """Call the method of that name in `daemons.head.HeadProcess`."""
