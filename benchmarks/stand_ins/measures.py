@@ -22,8 +22,8 @@ SIZES = (64, 256, 1024)
 _REST_SECONDS, _OUTPUT_SECONDS = 20, 10
 # Lets this machine take so many ranks, and sets the limit on open files that most systems give a login.
 _PREPARE = """%load_ext ezpz_nb
-import resource, ezpz_nb.job.launch.layout
-ezpz_nb.job.launch.layout.BYTES_PER_RANK = 1
+import resource, ezpz_nb.job.launch.distribution
+ezpz_nb.job.launch.distribution.BYTES_PER_RANK = 1
 hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))"""
 _CHECKSUM = "__import__('zlib').crc32(data)"
@@ -99,8 +99,8 @@ class StandIns:
         return self._ended_by(self._child("stand_ins.launcher").kill, "lost when the launcher was killed")
 
     def rest(self, seconds: float = _REST_SECONDS) -> float:
-        """Return the percent of a core that the kernel, the supervisor and the controller use."""
-        processes = (self.notebook.process, self._child("supervisor"), self._child("controller"))
+        """Return the percent of a core that the kernel, the head and the controller use."""
+        processes = (self.notebook.process, self._child("head"), self._child("controller"))
         before = _cpu_seconds(processes)
         time.sleep(seconds)
         return 100 * (_cpu_seconds(processes) - before) / seconds

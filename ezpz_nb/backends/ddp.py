@@ -17,8 +17,8 @@ from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import DDPOptions
 from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.backends.wrap import replicate
-from ezpz_nb.compat.ddp import forget_reduction, gradient_order, set_order
 from ezpz_nb.dist.collectives import gather_objects
+from ezpz_nb.frameworks.ddp import DDP
 
 
 class DDPBackend(SteppingBackend):
@@ -57,20 +57,20 @@ class DDPBackend(SteppingBackend):
 
     def _discard(self) -> None:
         if isinstance(self.model, DistributedDataParallel):
-            forget_reduction(self.model)
+            DDP(self.model).forget_backward()
         super()._discard()
 
     def _write(self, folder: Path) -> dict[str, Any]:
         # Save the order of DDP's gradient buckets, since it affects rounding. The first replica's is enough.
         is_first = isinstance(self.model, DistributedDataParallel) and dist.get_rank(self._replicas) == 0
-        orders = gather_objects(gradient_order(self.model) if is_first else None)
+        orders = gather_objects(DDP(self.model).gradient_order() if is_first else None)
         return {**super()._write(folder), "gradient_orders": orders}
 
     def _read(self, saved: checkpoint.Saved) -> None:
         super()._read(saved)
         orders = saved.facts.get("gradient_orders", ())
         if isinstance(self.model, DistributedDataParallel) and len(orders) == self.world_size:
-            set_order(self.model, orders[dist.get_process_group_ranks(self._replicas)[0]])
+            DDP(self.model).set_gradient_order(orders[dist.get_process_group_ranks(self._replicas)[0]])
 
     def _holdings(self) -> tensor_files.Holdings:
         holdings = super()._holdings()

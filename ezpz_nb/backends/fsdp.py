@@ -12,8 +12,8 @@ from ezpz_nb.backends import modules, wrap
 from ezpz_nb.backends.base import build_optimizer
 from ezpz_nb.backends.options import FSDPOptions
 from ezpz_nb.backends.stepping import SteppingBackend
-from ezpz_nb.compat.fsdp2 import forget_iteration
 from ezpz_nb.dist import mesh, placement
+from ezpz_nb.frameworks.fsdp2 import FullyShard
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -81,7 +81,7 @@ class FSDPBackend(SteppingBackend):
             self.model.set_requires_gradient_sync(should_sync)
 
     def _discard(self) -> None:
-        forget_iteration(self.model)
+        FullyShard(self.model).reset()
         self._reshard()
         super()._discard()
 

@@ -15,7 +15,7 @@ from ezpz_nb.backends.stepping import SteppingBackend
 from ezpz_nb.dist import collectives, frameworks, world
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.recovery import parts
-from ezpz_nb.recovery.state import Copier
+from ezpz_nb.recovery.copying import Copier
 
 # With this as backward_passes_per_step, Horovod reduces gradients only when synchronize() is called.
 _ONLY_ON_SYNCHRONIZE = sys.maxsize

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.backends import modules, precision
-from ezpz_nb.compat import fsdp2
+from ezpz_nb.compat import gloo_fsdp
 from ezpz_nb.dist import devices, mesh, setup_torch
 from ezpz_nb.dist.options import normalize_dtype
 from ezpz_nb.protocol.errors import UsageError
@@ -94,7 +94,7 @@ def shard(
     device_mesh = _default_mesh(model) if device_mesh is None else device_mesh
     if device_mesh.ndim > 2:
         raise UsageError('FSDP takes a mesh of one or two dimensions, such as get_device_mesh()["dp"].')
-    fsdp2.check_backend(device_mesh)
+    gloo_fsdp.check_backend(device_mesh)
     # fully_shard slices each rank's own weights, which differ because the ranks have different seeds.
     for axis in range(device_mesh.ndim):
         modules.broadcast_weights(model, device_mesh.get_group(axis))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from ezpz_nb.compat import fsdp2
+from ezpz_nb.compat import gloo_fsdp
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.dist import cores, devices, mesh, mpi, placement, rendezvous
 from ezpz_nb.dist.launcher import read_launcher_info
@@ -47,7 +47,7 @@ def start(port: int | None, timeout: float) -> None:
     import torch.distributed as dist
 
     show_group()
-    fsdp2.refuse_gloo_where_it_is_wrong()
+    gloo_fsdp.refuse_gloo_where_it_is_wrong()
     if _state.joined is None or placement.measured() is None:
         if dist.is_initialized():
             store = default_store()

@@ -107,8 +107,8 @@ class Variables:
 
     def _address_for_kernel(self) -> str:
         """A kernel outside the job may have no route to the network that the ranks use."""
-        if gateway := os.environ.get("EZPZ_NB_GATEWAY"):
-            return reachable_address(environ={"EZPZ_NB_ADDRESS": gateway})[1]
+        if head := os.environ.get("EZPZ_NB_HEAD_ADDRESS"):
+            return reachable_address(environ={"EZPZ_NB_ADDRESS": head})[1]
         return self._address_for_ranks()
 
     def discard(self) -> None:

@@ -42,7 +42,7 @@ class Compiled(Model):
     @classmethod
     def reduce_other(cls, value: Any) -> Any:
         if type(value) is types.FunctionType:
-            return reduce_function(value)
+            return _reduce_function(value)
         if is_a(value, torch.nn.Module) and vars(value).get(_COMPILED_CALL):  # Module.__getstate__ drops it
             return rebuilding.new, (type(value),), vars(value), None, None, rebuilding.fill_dict
         return NotImplemented
@@ -71,7 +71,7 @@ def _has_record(value: Any) -> bool:
     return _RECORD in vars(value) and vars(value)[_RECORD][0] == id(value)
 
 
-def reduce_function(function: types.FunctionType) -> Any:
+def _reduce_function(function: types.FunctionType) -> Any:
     attributes = vars(function)
     is_from_compiler = (
         function.__code__.co_filename.endswith(COMPILED_CALL_FILE) and "__wrapped__" in attributes

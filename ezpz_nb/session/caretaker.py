@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.protocol.errors import CellError, EzpzError
 from ezpz_nb.session import kept
 from ezpz_nb.session.cluster import Cluster
@@ -18,7 +19,6 @@ from ezpz_nb.session.output.target import divert_output
 from ezpz_nb.session.output.unattended import Unattended
 from ezpz_nb.session.ranks import attaching
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED
-from ezpz_nb.session.ranks.cluster_dir import ClusterDir
 from ezpz_nb.session.ranks.head import Head
 
 _POLL_SECONDS = 0.2

@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ezpz_nb
+from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers.request import JOB_FLAGS, JobRequest
 from ezpz_nb.protocol import requests
@@ -33,7 +34,6 @@ from ezpz_nb.session.output.target import Notice, current_output
 from ezpz_nb.session.output.unattended import Unattended
 from ezpz_nb.session.ranks import attaching
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.ranks.cluster_dir import ClusterDir
 from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.session.ranks.owner import shared_owner
 from ezpz_nb.session.ranks.settings import Settings

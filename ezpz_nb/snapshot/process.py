@@ -12,9 +12,9 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from ezpz_nb.dist import mesh, world
+from ezpz_nb.state import hook_ids
 from ezpz_nb.system import imports
 
 _CELL_FILE = "<ipython-input-"
@@ -36,7 +36,7 @@ def get_settings() -> dict[str, Any]:
         "script_modules": _modules_off_the_path(),
         "layout": mesh.describe(),
         "faults": world.count_faults(),
-        "hooks": RemovableHandle.next_id,
+        "hooks": hook_ids.next_id(),
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "deterministic": [
             torch.are_deterministic_algorithms_enabled(),
@@ -76,8 +76,7 @@ def prepare(settings: dict[str, Any]) -> None:
     for name in settings["submodules"]:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
-    # torch numbers hooks in each process, so a new one could replace one that was restored.
-    RemovableHandle.next_id = max(RemovableHandle.next_id, settings["hooks"])
+    hook_ids.reserve(settings["hooks"])
 
 
 def set_settings(settings: dict[str, Any]) -> None:

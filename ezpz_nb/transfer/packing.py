@@ -18,7 +18,7 @@ from typing import Any
 from ezpz_nb.compat.storage import storage_of
 from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.state import classes, code
+from ezpz_nb.state import classes, code, hook_ids
 from ezpz_nb.state.digests import fingerprint
 from ezpz_nb.state.pickling import Call, Globals, Pickler, reduce_code
 from ezpz_nb.transfer import functions, sources
@@ -103,9 +103,9 @@ class _Packer(Pickler):
 
     def reduce_function(self, function: FunctionType) -> Any:
         if self._rules:
-            from ezpz_nb.frameworks.compiled import reduce_function
+            from ezpz_nb import frameworks
 
-            if (reduced := reduce_function(function)) is not NotImplemented:
+            if (reduced := frameworks.reduce(function)) is not NotImplemented:
                 return reduced
         return super().reduce_function(function)
 
@@ -156,7 +156,7 @@ class _Packer(Pickler):
         for number, name in enumerate(self._values):
             body = self._body.getbuffer()[body_ends[number] : body_ends[number + 1]]
             with naming_errors(name, "sent"):
-                header = pickle.dumps((self._memory.place_views(number), _next_hook_id()))
+                header = pickle.dumps((self._memory.place_views(number), hook_ids.next_id()))
                 buffers = [
                     each.raw() for each in self._buffers[buffer_ends[number] : buffer_ends[number + 1]]
                 ]
@@ -174,11 +174,6 @@ def _without_hooks(cls: type, attributes: dict[str, Any]) -> dict[str, Any]:
         elif name in own:
             result[name] = own[name]
     return result
-
-
-def _next_hook_id() -> int:
-    hooks = sys.modules.get("torch.utils.hooks")
-    return hooks.RemovableHandle.next_id if hooks else 0
 
 
 def _bytes_on_host(storage: Any) -> memoryview:

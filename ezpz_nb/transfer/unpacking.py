@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 import pickle
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ezpz_nb.compat.storage import typed
+from ezpz_nb.state import hook_ids
 from ezpz_nb.state.pickling import Unpickler
 from ezpz_nb.transfer import functions
 from ezpz_nb.transfer.arrival import Arrival
@@ -35,9 +35,7 @@ def unpack(received: Mapping[str, ReceivedVariable], arrival: Arrival) -> dict[s
         for name in received:
             with naming_errors(name, "received", unpacker.trail):
                 values[name] = unpacker.load()
-    if hooks := sys.modules.get("torch.utils.hooks"):
-        # torch numbers hooks in each process, so a new one could replace one that has just arrived.
-        hooks.RemovableHandle.next_id = max(hooks.RemovableHandle.next_id, next_hook_id)
+    hook_ids.reserve(next_hook_id)
     return values
 
 

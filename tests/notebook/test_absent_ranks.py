@@ -37,9 +37,9 @@ class SlowToUnpack:
 # Makes the controller give up on a silent rank within seconds.
 IMPATIENT = """
 import sys
-from ezpz_nb.session.ranks import programs
+from ezpz_nb.daemons import programs
 def module(name, *arguments, real=programs.command):
-    code = 'import sys, pathlib, ezpz_nb.session.controller as c; c.MISSED_HEARTBEATS = 2; c.FIRST_HEARTBEAT_SECONDS = 6; c.main(pathlib.Path(sys.argv[1]), sys.argv[2])'
+    code = 'import sys, pathlib, ezpz_nb.daemons.controller as c; c.MISSED_HEARTBEATS = 2; c.FIRST_HEARTBEAT_SECONDS = 6; c.main(pathlib.Path(sys.argv[1]), sys.argv[2])'
     return [sys.executable, '-c', code, *map(str, arguments)] if 'controller' in name else real(name, *arguments)
 programs.command = module
 """

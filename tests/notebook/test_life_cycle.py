@@ -50,7 +50,7 @@ def test_status_and_dry_run(nb):
         ("0", "cpu", pids[0], "idle"),
         ("1", "cpu", pids[1], "idle"),
     ]
-    assert re.search(r"mpiexec -n 3 .*ezpz_nb.engine.keeper", nb.run("%ezpz_cluster -n 3 --dry-run").text)
+    assert re.search(r"mpiexec -n 3 .*ezpz_nb.daemons.keeper", nb.run("%ezpz_cluster -n 3 --dry-run").text)
 
 
 def test_a_request_or_a_message_that_is_not_understood_costs_nothing(nb):
@@ -74,7 +74,7 @@ def test_our_sockets_are_on_loopback_and_our_files_are_private(nb):
         for process in descendants(nb)
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
-        and (connection.laddr.port == store_port or "ezpz_nb.session.controller" in process.cmdline())
+        and (connection.laddr.port == store_port or "ezpz_nb.daemons.controller" in process.cmdline())
     ]
     assert store_port in {address.port for address in addresses} and len(addresses) > 5
     assert {address.ip for address in addresses} == {"127.0.0.1"}

@@ -48,7 +48,7 @@ def test_the_stand_ins_give_what_the_benchmark_looks_for(ranks, measure):
 def test_a_controller_that_cannot_have_enough_sockets_says_so(tmp_path):
     (tmp_path / SETTINGS).write_text(json.dumps({"world_size": 256}))
     ended = subprocess.run(
-        [sys.executable, "-m", "ezpz_nb.session.controller", tmp_path, "127.0.0.1"],
+        [sys.executable, "-m", "ezpz_nb.daemons.controller", tmp_path, "127.0.0.1"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512)),
         capture_output=True,
         text=True,
@@ -71,7 +71,7 @@ def test_a_start_reads_each_line_of_the_log_once(tmp_path):
 
 
 def test_more_ranks_send_fewer_heartbeats_and_a_death_is_noticed_as_soon():
-    from ezpz_nb.session.controller import heartbeats
+    from ezpz_nb.daemons.controller import heartbeats
 
     assert heartbeats(2) == (1, 12) and heartbeats(1024)[0] > 3
     for size in range(1, 5000):

@@ -101,5 +101,5 @@ def test_every_module_that_the_source_starts_by_name_can_be_run():
     source = "\n".join(file.read_text(encoding="utf-8") for file in surface.PACKAGE.rglob("*.py"))
     spellings = (r'"-m",\s*"ezpz_nb\.', r"-m ezpz_nb\.", r'_MODULE = "ezpz_nb\.', r'\b_module\(\s*"')
     started = {f"ezpz_nb.{name}" for name in re.findall(rf"(?:{'|'.join(spellings)})([\w.]*\w)", source)}
-    assert {"ezpz_nb.cli.probe", "ezpz_nb.engine", "ezpz_nb.session.supervisor"} <= started
+    assert {"ezpz_nb.cli.probe", "ezpz_nb.engine", "ezpz_nb.daemons.head"} <= started
     assert started <= set(surface.runnable_modules())

@@ -13,7 +13,7 @@ import uuid
 import weakref
 from typing import Any, NamedTuple
 
-from ezpz_nb.state import classes, code, rebuilding
+from ezpz_nb.state import classes, code, hook_ids, rebuilding
 from ezpz_nb.state.digests import digest
 from ezpz_nb.state.pickling import Call, Globals, Pickler, Unpickler, module_attributes
 from ezpz_nb.state.walking import is_a
@@ -53,7 +53,7 @@ class _WorkerPickler(Pickler):
         super().__init__(self._file)
 
     def dumps(self, item: Any) -> bytes:
-        self.dump(item)
+        self.dump((item, hook_ids.next_id()))
         return self._file.getvalue()
 
     def reduce_class(self, cls: type, parts: classes.Parts) -> Any:
@@ -62,9 +62,9 @@ class _WorkerPickler(Pickler):
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         if "torch" in sys.modules:
-            from ezpz_nb.frameworks.compiled import reduce_function
+            from ezpz_nb import frameworks
 
-            if (reduced := reduce_function(function)) is not NotImplemented:
+            if (reduced := frameworks.reduce(function)) is not NotImplemented:
                 return reduced
         reduced = super().reduce_function(function)
         if not _has_cell_globals(function) or reduced[0] is not rebuilding.function:
@@ -127,7 +127,8 @@ def dumps(item: Any, cell: int) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    item = Unpickler(io.BytesIO(data)).load()
+    item, next_hook_id = Unpickler(io.BytesIO(data)).load()
+    hook_ids.reserve(next_hook_id)
     for place, sent in list(_sent.items()):  # only now is each value whole
         if not sent.digest:
             _sent[place] = _SentGlobal(sent.cell, sent.value, digest(sent.value))
