@@ -34,9 +34,22 @@ def watch(model: Any, was_reset: bool) -> None:
         _watched[model].gradients_at_reset = GradientWatch(model.parameters())
 
 
+def note_new_wrapper(model: Any) -> None:
+    """The user may wrap the same module again, and run the next forward pass through the new wrapper."""
+    if _watched and any(_share_parameters(old, model.parameters()) for old in list(_watched)):
+        watch(model, was_reset=False)
+
+
+def _share_parameters(model: Any, parameters: Iterable[torch.Tensor]) -> bool:
+    return not set(map(id, parameters)).isdisjoint(map(id, model.parameters()))
+
+
 def before_forward(model: Any, *_: Any) -> None:
     if torch.is_grad_enabled() and model in _watched:
         _watched.pop(model).hook.remove()
+        for other, watched in list(_watched.items()):
+            if _share_parameters(other, model.parameters()):
+                watched.gradients_at_reset = None
         adapter = frameworks.model_of(model)
         assert isinstance(adapter, frameworks.ReplicatedModel)
         adapter.before_first_forward()
@@ -48,7 +61,7 @@ def check_before_update(list_parameters: Callable[[], Iterable[torch.Tensor]]) -
         at_reset = watched.gradients_at_reset
         if at_reset is None or not at_reset.have_changed(model.parameters()):
             continue
-        if not set(map(id, list_parameters())).isdisjoint(map(id, model.parameters())):
+        if _share_parameters(model, list_parameters()):
             raise EzpzError(
                 "This update was not taken. Its gradients come from a forward pass that recovery has "
                 "forgotten, so they were not averaged over the ranks. "

@@ -63,6 +63,7 @@ def note_replica(method: Hook, model: Any, /, *arguments: Any, **options: Any) -
     assert isinstance(adapter, frameworks.ReplicatedModel)
     group = next((name for name, each in c10d.groups().items() if each is adapter.process_group()), "")
     registry.add(model, parts.Replica, registry.numbered(f"{group}:{method.__name__}"))
+    pending.note_new_wrapper(model)
 
 
 def plain(method: Hook, item: Any, /, *arguments: Any, **options: Any) -> Any:

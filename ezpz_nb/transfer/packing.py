@@ -76,7 +76,7 @@ class _Packer(Pickler):
         if "torch" in sys.modules:
             from ezpz_nb.transfer.tensors import TensorRules
 
-            self._rules = TensorRules(cells.values(), lambda shard: make_whole(self.name, shard))
+            self._rules = TensorRules(cells.values(), make_whole)
             values = {name: self._rules.as_the_user_knows_it(value) for name, value in values.items()}
         self._values = values
         self._functions = functions.Sender(cells, values, destination)
@@ -145,6 +145,8 @@ class _Packer(Pickler):
         body_ends, buffer_ends = [0], [0]
         for number, (name, value) in enumerate(self._values.items()):
             self.name, self._number = name, number
+            if self._rules:
+                self._rules.name = name
             self.has_outer_class = False
             with naming_errors(name, "sent", self._functions.trail):
                 self.dump(value)

@@ -21,8 +21,9 @@ from ezpz_nb.transfer.memory import View, is_small_view
 
 
 class TensorRules:
-    def __init__(self, variables: Iterable[Any], make_whole: Callable[[Any], Any]) -> None:
+    def __init__(self, variables: Iterable[Any], make_whole: Callable[[str, Any], Any]) -> None:
         """`variables` are all the sender's. `make_whole` gives what is to stand for a sharded tensor."""
+        self.name = ""  # of the variable that is being packed
         self._variables, self._make_whole = list(variables), make_whole
 
     @cached_property
@@ -40,7 +41,7 @@ class TensorRules:
 
     def reduce_object(self, value: Any) -> Any:
         if is_a(value, FlatParameter):
-            return torch.nn.Parameter, (self._make_whole(value), value.trained.requires_grad)
+            return torch.nn.Parameter, (self._make_whole(self.name, value), value.trained.requires_grad)
         if is_a(value, torch.nn.Module):
             return unwrapping.reduce_module(value, self._parameters)
         return NotImplemented
@@ -54,7 +55,7 @@ class TensorRules:
         adapter = frameworks.tensor_of(tensor)
         hooks = unwrapping.users_hooks(torch_objects.hooks_of(tensor))
         if adapter:  # its attributes are the framework's, and stay behind
-            values = self._make_whole(tensor) if adapter.is_sharded else View(tensor)
+            values = self._make_whole(self.name, tensor) if adapter.is_sharded else View(tensor)
             return torch_objects.reduce_to_values(tensor, values, {}, hooks)
         if tensor.device.type not in ("cpu", "meta"):
             values = View(tensor) if tensors.is_plain(tensor.detach()) else tensor.detach().cpu()
