@@ -1,4 +1,4 @@
-"""The hooks through which a notebook's rank runs the metrics of one cell."""
+"""What a notebook's rank calls before and after each cell, so that the cell's metrics reach the kernel."""
 
 from __future__ import annotations
 
@@ -11,21 +11,24 @@ from ezpz_nb.history import run
 from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.protocol.metrics import RunFile
 
-_packs_at_begin = 0
+_pack_counter_at_begin = 0
 _ranks: Sequence[int] = ()
 
 
 def connect(publish: Callable[[dict[str, Any]], None]) -> None:
-    """Once, after the process group is up. `publish` takes rank 0's snapshots to the kernel."""
-    service.publish, service.busy = publish, False
+    """Call once, after the process group is up. `publish` takes rank 0's dashboard data to the kernel."""
+    service.publish = publish
+    service.busy = False
+    # All ranks take the cluster id of the first one to get here.
     service.cluster = compare_set(world.default_store(), "ezpz_nb/cluster", "", service.cluster)
     service.start()
 
 
 def begin(cell_id: int, ranks: Sequence[int]) -> None:
-    """Before a cell: on the ranks that run it, and always on rank 0."""
-    global _packs_at_begin, _ranks
-    _packs_at_begin, _ranks = service.packs, ranks
+    """Call before a cell, on the ranks that run it, and always on rank 0."""
+    global _pack_counter_at_begin, _ranks
+    _pack_counter_at_begin = service.pack_counter
+    _ranks = ranks
     service.begin(cell_id, ranks)
     run.forget_default()
 
@@ -35,8 +38,8 @@ def ranks_in_cell() -> Sequence[int]:
 
 
 def end() -> int:
-    """After a cell. Returns a receipt for `collect`, which is 0 if this rank logged nothing."""
-    logged = bool(service.pending) or service.packs != _packs_at_begin
+    """Call after a cell. Returns a receipt for `collect`, which is 0 if this rank logged nothing."""
+    logged = bool(service.pending) or service.pack_counter != _pack_counter_at_begin
     if logged:
         service.flush()
     service.end()
@@ -44,7 +47,10 @@ def end() -> int:
 
 
 def collect(receipts: dict[int, int], timeout: float) -> list[RunFile]:
-    """On rank 0, once all ranks have ended: write all that they logged, and publish the last snapshot."""
+    """Call on rank 0 once all ranks have ended: write all that they logged, and update the dashboard.
+
+    Returns the state of the files that a full disk has delayed.
+    """
     service.collect(receipts, timeout)
     return service.gatherer.late_files()
 

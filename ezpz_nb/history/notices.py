@@ -1,4 +1,4 @@
-"""Trouble in the background is told once, and never stops training."""
+"""Warnings about metrics. They are printed and not raised, so that they never stop training."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import contextlib
 
 from ezpz_nb.dist.logs import notice
 
-_told: set[object] = set()
+_warned_of: set[object] = set()
 
 
 def warn_once(message: str, topic: object = None) -> None:
-    topic = message if topic is None else topic
-    if topic not in _told:
-        _told.add(topic)
+    """Warn once for each `topic`, which is by default the message itself."""
+    if topic is None:
+        topic = message
+    if topic not in _warned_of:
+        _warned_of.add(topic)
         warn(message)
 
 
@@ -20,6 +22,10 @@ def warn(message: str) -> None:
     # Not `warnings`: a filter could turn this into an exception in the training loop.
     with contextlib.suppress(OSError, ValueError):
         notice(message)
+
+
+def describe_failed_start(sink_name: str, error: Exception) -> str:
+    return f"Training goes on without {sink_name}, which did not start: {explain(error)}"
 
 
 def explain(error: Exception) -> str:

@@ -18,59 +18,58 @@ from ezpz_nb.dist import rendezvous, world
 from ezpz_nb.history.notices import warn_once
 from ezpz_nb.protocol.errors import UsageError
 
-_PART = struct.Struct("<qd")  # the rank's place among those that have parts, and its part
+_PART = struct.Struct("<qd")  # the rank's index among the ranks that have parts, and its part
 _PATIENCE_SECONDS = 5.0
-_REDUCTIONS = {
-    "sum": "sum",
-    "avg": "mean",
-    "max": "max",
-    "min": "min",
-    "product": "prod",
-}  # torch's, and NumPy's
-_unanswered: set[str] = set()  # the metrics for whose other parts this rank has waited in vain
-_latest: dict[int, dict[str, tuple[float, int]]] = {}  # the running cell's: each metric's step and pass
+_NUMPY_REDUCTIONS = {"sum": "sum", "avg": "mean", "max": "max", "min": "min", "product": "prod"}
+_timed_out: set[str] = set()  # metrics whose other parts did not come last time, and are not waited for
+# Each metric's latest step and the number of its pass, by cell. Only the running cell has an entry.
+_latest: dict[int, dict[str, tuple[float, int]]] = {}
 
 
 class PartialValue:
+    """This rank's part of a logged value. `share` posts it, and `whole` combines all ranks' parts."""
+
     def __init__(self, name: str, tensor: Any) -> None:
-        mesh, placements, coordinate = (
-            tensor.device_mesh,
-            tensor.placements,
-            tensor.device_mesh.get_coordinate(),
-        )
+        mesh = tensor.device_mesh
         self._name = name
-        self._reductions = [_reduction(name, each) for each in placements if not each.is_replicate()]
-        # Ranks at other places along a replicated dimension have the same parts again.
-        ranks = mesh.mesh[
-            tuple(at if each.is_replicate() else slice(None) for each, at in zip(placements, coordinate))
-        ]
-        self._shape, members = tuple(ranks.shape), ranks.flatten().tolist()
-        self._team = zlib.crc32(repr(members).encode())
-        own = tensor.detach().to_local().sum().item()  # a shard may be empty
-        self._own = _PART.pack(members.index(mesh.get_rank()), own)
-        self._store, self._key = world.default_store(), ""
+        self._reductions = [_reduction(name, each) for each in tensor.placements if not each.is_replicate()]
+        # Along a replicated dimension the other ranks have the same parts, so they are left out.
+        index = tuple(
+            coordinate if placement.is_replicate() else slice(None)
+            for placement, coordinate in zip(tensor.placements, mesh.get_coordinate())
+        )
+        submesh = mesh.mesh[index]
+        ranks = submesh.flatten().tolist()
+        self._shape = tuple(submesh.shape)
+        self._ranks_hash = zlib.crc32(repr(ranks).encode())
+        own_part = tensor.detach().to_local().sum().item()  # sum(), because a shard may be empty
+        self._own = _PART.pack(ranks.index(mesh.get_rank()), own_part)
+        self._store = world.default_store()
+        self._key = ""
         self._value: float | None = None
-        self._reading = threading.Lock()  # the line that `update` returns may ask while the packer does
+        # The packer's thread reads the value, and so does any thread that prints the line from `update`.
+        self._reading = threading.Lock()
         self._deadline = time.monotonic() + _PATIENCE_SECONDS
 
     def share(self, cell: int, run: str, step: int) -> None:
-        """Parts belong together if they have the cell, the run, the step and the pass in common."""
+        """Post this rank's part. Parts belong together if they have the same cell, run, pass and step."""
         if cell not in _latest:
             _latest.clear()
-        metric = f"{cell}/{self._team}/{run!a}/{self._name!a}"
-        earlier, passes = _latest.setdefault(cell, {}).get(metric, (-math.inf, 0))
-        passes += step <= earlier
-        _latest[cell][metric] = step, passes
-        self._key = f"ezpz_nb/parts/{rendezvous.attempt()}/{metric}/{passes}/{step}"
-        with contextlib.suppress(RuntimeError):  # the store's host has died, which others report
+        metric = f"{cell}/{self._ranks_hash}/{run!a}/{self._name!a}"
+        previous_step, pass_number = _latest.setdefault(cell, {}).get(metric, (-math.inf, 0))
+        if step <= previous_step:
+            pass_number += 1
+        _latest[cell][metric] = step, pass_number
+        self._key = f"ezpz_nb/parts/{rendezvous.attempt()}/{metric}/{pass_number}/{step}"
+        with contextlib.suppress(RuntimeError):  # the store's host has died, which is reported elsewhere
             self._store.append(self._key, self._own)
 
     def whole(self) -> float | None:
         """Return None if the other parts do not come."""
         with self._reading, contextlib.suppress(RuntimeError):
             while self._value is None and not self._read():
-                if self._name in _unanswered or time.monotonic() > self._deadline:
-                    _unanswered.add(self._name)
+                if self._name in _timed_out or time.monotonic() > self._deadline:
+                    _timed_out.add(self._name)
                     warn_once(
                         f"{self._name!r} is a partial DTensor, and is left out where not every rank logs its "
                         "part. Log it on all ranks, or call its full_tensor() on all ranks and log that."
@@ -80,30 +79,34 @@ class PartialValue:
         return self._value
 
     def _read(self) -> bool:
-        import numpy as np  # not at the top, which every script that logs would wait for
+        """Combine the parts if all have been posted, and return whether they have."""
+        import numpy as np  # here, so that a script that logs does not wait for the import
 
         size = math.prod(self._shape)
         parts = dict(_PART.iter_unpack(self._store.get(self._key)))
         if len(parts) < size:
             return False
-        values = np.array([parts[place] for place in range(size)]).reshape(self._shape)
+        values = np.array([parts[index] for index in range(size)]).reshape(self._shape)
         for reduce in reversed(self._reductions):
             values = reduce(values, axis=-1)
         self._value = float(values)
-        _unanswered.discard(self._name)
-        if self._store.add(f"{self._key}/read", 1) == size:
+        _timed_out.discard(self._name)
+        is_last_reader = self._store.add(f"{self._key}/read", 1) == size
+        if is_last_reader:
             for key in (self._key, f"{self._key}/read"):
                 self._store.delete_key(key)
         return True
 
 
 def _reduction(name: str, placement: Any) -> Any:
+    """Return the NumPy function that combines the parts along a mesh dimension with this placement."""
     import numpy as np
 
-    if not placement.is_partial():  # of a tensor with one value, one rank has it and the others have nothing
+    if not placement.is_partial():  # a sharded scalar: one rank has the value, and the others post 0
         return np.sum
-    if power := getattr(placement, "norm_type", None):
-        return lambda values, axis: np.linalg.norm(values, 2 if power == "fro" else float(power), axis)
-    if placement.reduce_op not in _REDUCTIONS or hasattr(placement, "mask_buffer"):
+    if norm_type := getattr(placement, "norm_type", None):
+        order = 2 if norm_type == "fro" else float(norm_type)
+        return lambda values, axis: np.linalg.norm(values, order, axis)
+    if placement.reduce_op not in _NUMPY_REDUCTIONS or hasattr(placement, "mask_buffer"):
         raise UsageError(f"Cannot log {name!r}, a DTensor that is {placement}: log its full_tensor().")
-    return getattr(np, _REDUCTIONS[placement.reduce_op])
+    return getattr(np, _NUMPY_REDUCTIONS[placement.reduce_op])

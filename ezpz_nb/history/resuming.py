@@ -23,8 +23,8 @@ class _SavedStream:
     name: str | None
     rank: int
     shared: bool
-    run: SavedRun | None  # where this rank writes the file
-    rows: bytes  # where it does not
+    run: SavedRun | None  # set on the rank that writes the run's file
+    rows: bytes  # on any other rank, its own rows
     sinks: list[Any]
 
 
@@ -35,37 +35,49 @@ def reduce(history: History) -> tuple[Any, ...]:
         if not name.startswith("__") and hasattr(history, name):
             attributes[name] = slot.__get__(history)
     stream = attributes.pop("_stream", None)  # a loaded run has none
-    saved = None if stream is None else _save(stream, attributes.pop("tracker", None))
-    # As state, and not as arguments: an attribute or a sink may refer back to the History.
+    saved = None
+    if stream is not None:
+        saved = _save(stream, attributes.pop("tracker", None))
+    # The attributes go in the state and not in the arguments, as one of them or a sink may refer back to
+    # the History. The last item is the function that pickle calls to set the state.
     return _blank, (type(history),), (attributes, saved), None, None, _restore
 
 
 def save_default() -> Any:
     """The state of the cell's default run, if it has one. Unpickling it opens nothing."""
     history = default.current_default()
-    return reduce(history)[2] if history else None
+    if history is None:
+        return None
+    _, _, state, *_ = reduce(history)
+    return state
 
 
 def continue_default(state: Any) -> None:
     """Have the next cell's `log` go on in the run that `save_default` gave."""
     if state:
-        _restore(history := _blank(History), state)
-        default.hand_on_default(history)
+        history = _blank(History)
+        _restore(history, state)
+        default.set_next_default(history)
 
 
 def _own_prefix() -> str:
-    """Cell numbers start again in each cluster, so elsewhere a key names the cluster that made it."""
+    """A saved key names the cluster that made it, because cell numbers start again in each cluster."""
     return f"cluster-{service.cluster}/"
 
 
 def _save(stream: Stream, tracker: Tracker | None) -> _SavedStream:
     service.flush()
     key = stream.key if stream.key.startswith("cluster-") else _own_prefix() + stream.key
-    in_use = stream.own_sinks if stream.resuming else tracker.sinks if tracker else []
+    if stream.resuming:
+        in_use = stream.own_sinks
+    elif tracker is not None:
+        in_use = tracker.sinks
+    else:
+        in_use = []
     with service.gatherer.lock:  # another rank's rows may be creating the file
         run = stream.run.save() if stream.run else None
-    opened = [sinks.for_snapshot(sink) for sink in in_use]
-    return _SavedStream(key, stream.name, stream.rank, stream.shared, run, stream.kept(), opened)
+    saved_sinks = [sinks.for_snapshot(sink) for sink in in_use]
+    return _SavedStream(key, stream.name, stream.rank, stream.shared, run, stream.stored_rows(), saved_sinks)
 
 
 def _blank(kind: type[History]) -> History:
@@ -86,10 +98,15 @@ def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]
     key = saved.key.removeprefix(_own_prefix())
     run = service.gatherer.resume(key, saved.run) if saved.run else None
     stream = Stream(key, saved.name, saved.rank, saved.shared, run)
-    stream.resuming, stream.own_sinks, stream.config = True, saved.sinks, attributes.get("config")
-    stream.keep(saved.rows)
+    stream.resuming = True
+    stream.own_sinks = saved.sinks
+    stream.config = attributes.get("config")
+    stream.store_rows(saved.rows)
     if run is not None and run.tracker is None and saved.sinks:
         service.gatherer.attach(run, Tracker(saved.sinks, run.world_size))
         service.hook_exit()
     history._stream = service.serve(stream)
-    history.tracker = (run and run.tracker) or Tracker([], 1)
+    if run is not None and run.tracker is not None:
+        history.tracker = run.tracker
+    else:
+        history.tracker = Tracker([], 1)

@@ -19,7 +19,7 @@ from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.settings import to_plain
-from ezpz_nb.history.sinks.tracker import Tracker, open_sinks
+from ezpz_nb.history.sinks.tracker import Tracker, choose_sinks, open_sinks
 from ezpz_nb.history.steps import Steps
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.protocol.errors import UsageError
@@ -68,16 +68,8 @@ class History:
         shared = distributed_history is None or self._fused
         name = None if name is None else str(name)
         rank = placement.get_rank()
-        path = self.report_dir / runfile.FILE_NAME if self.report_dir else None
-        if jsonl_path is not None:
-            path = absolute(jsonl_path)
-            if path.is_dir():
-                raise UsageError(
-                    f"jsonl_path must name a file, and {path} is a folder. Pass it as report_dir."
-                )
-        if path is not None and rank != 0:
-            path = path.with_name(f"{path.stem}-rank{rank}{path.suffix}")
-        make_sinks = open_sinks(backends, project_name, self.config, name, outdir)
+        path = _chosen_file(jsonl_path, self.report_dir, rank)
+        chosen_sinks = choose_sinks(backends, project_name)
         options = RunOptions(tuple(self.keys), path, jsonl_overwrite, self.config)
         try:
             self._stream: Stream = service.open(_site(name), name, shared, options)
@@ -86,7 +78,11 @@ class History:
                 f"Cannot write the run to {path}: {error.strerror}. Choose another place."
             ) from None
         run = self._stream.run
-        opened = make_sinks(lambda: run.path or run.create_file()) if run and rank == 0 else []
+        opened = []
+        if run is not None and rank == 0:
+            opened = open_sinks(
+                chosen_sinks, project_name, self.config, name, outdir, lambda: run.path or run.create_file()
+            )
         self.tracker = Tracker(opened, service.world_size if shared else 1)
         if run is not None and self.tracker.sinks:
             service.gatherer.attach(run, self.tracker)
@@ -97,7 +93,9 @@ class History:
         """Open a saved run, by its file or its folder, for reading."""
         self = cls.__new__(cls)
         self._loaded = runfile.locate(path)
-        self.keys, self.report_dir, self.report_enabled = [], None, True
+        self.keys = []
+        self.report_dir = None
+        self.report_enabled = True
         self.config = runfile.read_header(self._loaded).get("config")
         self.tracker = Tracker([], 1)
         return self
@@ -137,10 +135,10 @@ class History:
             raise UsageError("A loaded run is read-only: make a new History to log more.")
         places = None if precision is None else whole_number(precision, "precision", 0)
         row = values.copy_metrics(metrics)
-        shown = row.get("step")
+        shows_step = row.get("step") is not None
         step = self._record(row, step)
-        row = dict(row) if shown is None else {"step": step, **row}
-        if self._fused:  # even with no line to return: another rank may want its own
+        row = {"step": step, **row} if shows_step else dict(row)  # a copy, as the packer now owns `row`
+        if self._fused:  # even without `summarize`, because every rank must enter the all_reduce
             from ezpz_nb.history.fused import line_with_spreads
 
             line = line_with_spreads(row, places)
@@ -188,7 +186,8 @@ class History:
         from ezpz_nb.history.storage import picture
 
         if isinstance(val, str) and key is None:
-            val, key = None, val
+            key = val
+            val = None
         table = self._table() if val is None else picture.table_of(val, key or "value")
         return picture.draw(table, key, warmup, None if outdir is None else absolute(outdir))
 
@@ -215,42 +214,55 @@ class History:
         whole = self._table()
         table = whole.after_warmup(warmup)
         frame = table.frame()
-        if self._loaded is not None or self._stream.rank == 0:
-            self.tracker.finish()
-            path = self.path
-            folder = (
-                Path(outdir).expanduser() if outdir is not None else self.report_dir or (path and path.parent)
-            )
-            if folder is not None:
-                written = write_outputs(
-                    folder,
-                    table,
-                    frame,
-                    name=run_name or self.name or "run",
-                    table_name=(dataset_fname or "metrics") if save else None,
-                    plot=plot,
-                    report=self.report_enabled,
-                    sections={
-                        "Configuration": self.config,
-                        "Environment": to_plain(env_info),
-                        "Timings in seconds": to_plain(timings),
-                    },
-                    flags=whole.flags(),
-                    in_notebook=_in_notebook(),
-                )
-                for file in written if verbose else ():
-                    get_logger("ezpz_nb.history").info("Wrote %s", file)
+        if self._loaded is None and self._stream.rank != 0:
+            return frame
+        self.tracker.finish()
+        folder = self._report_folder(outdir)
+        if folder is None:
+            return frame
+        table_name = dataset_fname or "metrics"
+        written = write_outputs(
+            folder,
+            table,
+            frame,
+            name=run_name or self.name or "run",
+            table_name=table_name if save else None,
+            plot=plot,
+            report=self.report_enabled,
+            sections={
+                "Configuration": self.config,
+                "Environment": to_plain(env_info),
+                "Timings in seconds": to_plain(timings),
+            },
+            flags=whole.flags(),
+            in_notebook=_in_notebook(),
+        )
+        if verbose:
+            for file in written:
+                get_logger("ezpz_nb.history").info("Wrote %s", file)
         return frame
 
     def __repr__(self) -> str:
         return f"History(name={self.name!r})"
 
+    def _report_folder(self, outdir: str | os.PathLike[str] | None) -> Path | None:
+        if outdir is not None:
+            return Path(outdir).expanduser()
+        if self.report_dir is not None:
+            return self.report_dir
+        path = self.path
+        return path.parent if path else None
+
     def _record(self, row: dict[str, Any], step: Any) -> int:
-        """The hot path. `row` becomes ours, and one append records it, whenever an interrupt comes."""
+        """Queue `row` for the packer, and return its step. This changes `row`, and is the hot path.
+
+        A single append records the row, so a KeyboardInterrupt cannot leave half of it behind.
+        """
         if "step" in row:
-            named = row.pop("step")
-            step = named if step is None else step
-        names = tuple(row)  # a missing value counts too, so that the ranks stay lined up
+            step_in_row = row.pop("step")
+            if step is None:
+                step = step_in_row
+        names = tuple(row)  # a missing value takes a step too, so that the ranks stay lined up
         missing: tuple[str, ...] = ()
         partial: tuple[PartialValue, ...] = ()
         for key, value in row.items():
@@ -258,25 +270,37 @@ class History:
                 continue
             if value is None:
                 missing += (key,)
-            else:
-                row[key] = value = values.to_scalar(key, value)
-                if type(value) is not float and type(value) is not int:
-                    service.has_device_values = True
-                    partial += (value,) if type(value) is PartialValue else ()
+                continue
+            value = values.to_scalar(key, value)
+            row[key] = value
+            if type(value) is not float and type(value) is not int:  # `values.on_device`, without the call
+                service.has_device_values = True
+                if type(value) is PartialValue:
+                    partial += (value,)
         if missing:
             for key in missing:
                 del row[key]
-        if step is None and type(step := row.get("iter", row.get("train/iter"))) is not int:
-            step = None
+
+        if step is None:
+            step = row.get("iter", row.get("train/iter"))
+            if type(step) is not int:
+                step = None
+            elif not 0 <= step <= values.LARGEST_STEP:
+                step = values.to_step(step)
         elif type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
             step = values.to_step(step)
-        step = self._steps.take(names, step) if names else step or 0
+        if names:
+            step = self._steps.take(names, step)
+        elif step is None:
+            step = 0
+
         for value in partial:
-            value.share(service.cell, self._stream.key.rpartition(":")[0], step)
+            run_key = self._stream.key.rpartition(":")[0]  # without the part that may differ between ranks
+            value.share(service.cell, run_key, step)
         if row:
             service.pending.append((self._stream, step, time(), row))
-            if not service.awake or len(service.pending) > PENDING_LIMIT:
-                service.attend()
+            if not service.packer_is_awake or len(service.pending) > PENDING_LIMIT:
+                service.wake_packer()
         return step  # type: ignore[no-any-return]
 
     def _table(self) -> Table:
@@ -286,9 +310,27 @@ class History:
             return Table.from_rows(runfile.read_rows(self._loaded))
         service.settle(self._stream)
         run = self._stream.run
-        # Rows that wait for room must not move into the file while both are read.
-        with service.gatherer.lock if run and run.unwritten else contextlib.nullcontext():
+        # The lock stops unwritten rows from moving into the file while both are being read.
+        has_unwritten_rows = run is not None and bool(run.unwritten)
+        with service.gatherer.lock if has_unwritten_rows else contextlib.nullcontext():
             return Table.from_rows(self._stream.rows(), self.keys)
+
+
+def _chosen_file(
+    jsonl_path: str | os.PathLike[str] | None, report_dir: Path | None, rank: int
+) -> Path | None:
+    """The file that the user has chosen for this rank's run, if any."""
+    if jsonl_path is not None:
+        path = absolute(jsonl_path)
+        if path.is_dir():
+            raise UsageError(f"jsonl_path must name a file, and {path} is a folder. Pass it as report_dir.")
+    elif report_dir is not None:
+        path = report_dir / runfile.FILE_NAME
+    else:
+        return None
+    if rank == 0:
+        return path
+    return path.with_name(f"{path.stem}-rank{rank}{path.suffix}")
 
 
 def _in_notebook() -> bool:
@@ -299,12 +341,14 @@ def _site(name: str | None) -> str:
     """What tells this History from others on every rank: its name, or else the line that makes it."""
     if name is not None:
         return f"name={name}"
-    frame: Any = sys._getframe(2)
-    if frame.f_globals is globals():
+    frame: Any = sys._getframe(2)  # the caller of History()
+    if frame.f_globals is globals():  # `log` makes the default run
         return DEFAULT_SITE
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}:{frame.f_lineno}"
 
 
+# "run" is the default run, and "next" the one for the next cell. A dict, because `setdefault` is atomic:
+# threads that call `log` at once get the same run.
 _default: dict[str, History] = {}
 
 
@@ -313,6 +357,7 @@ def log(step: int | Mapping[str, Any] | None = None, /, *more: Any, **metrics: A
 
     Write `log(loss=loss, step=step)`, `log(step, loss=loss)` or `log({"train/loss": loss}, step=step)`.
     """
+    # The common calls, `log(loss=loss)` and `log(step, loss=loss)`, skip `_read_arguments`.
     if more or (step is not None and (type(step) is not int or not metrics)):
         step, metrics = _read_arguments((step, *more), metrics)
     history = _default.get("run") or _default.setdefault("run", History())
@@ -324,24 +369,28 @@ def log(step: int | Mapping[str, Any] | None = None, /, *more: Any, **metrics: A
 def _read_arguments(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     dicts = [value for value in positional if isinstance(value, Mapping)]
     steps = [value for value in positional if not isinstance(value, Mapping)]
-    if len(dicts) > 1 or len(steps) > 1 or not (dicts or named):
+    has_metrics = bool(dicts or named)
+    if len(dicts) > 1 or len(steps) > 1 or not has_metrics:
         raise UsageError(
             'Metrics need names: write log(loss=loss, step=step) or log({"loss": loss}, step=step).'
         )
-    return (steps[0] if steps else None), {**values.copy_metrics(dicts[0] if dicts else {}), **named}
+    step = steps[0] if steps else None
+    metrics = values.copy_metrics(dicts[0]) if dicts else {}
+    metrics.update(named)
+    return step, metrics
 
 
 def forget_default() -> None:
-    """Make the next `log` start a new run, unless one has been handed on."""
-    handed_on = _default.pop("next", None)
+    """Make the next `log` start a new run, or go on in the one given to `set_next_default`."""
+    next_default = _default.pop("next", None)
     _default.clear()
-    if handed_on:
-        _default["run"] = handed_on
+    if next_default:
+        _default["run"] = next_default
 
 
 def current_default() -> History | None:
     return _default.get("run")
 
 
-def hand_on_default(history: History) -> None:
+def set_next_default(history: History) -> None:
     _default["next"] = history

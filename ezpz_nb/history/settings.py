@@ -48,6 +48,7 @@ def to_plain(value: Any, depth: int = 0) -> Any:
 
 
 def flatten(content: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts, each with its dotted path."""
     if isinstance(content, dict):
         for key, item in content.items():
             yield from flatten(item, f"{path}.{key}" if path else key)

@@ -10,7 +10,7 @@ from ezpz_nb.history.sinks import wandb_setup
 
 
 class StopWatch(ContextDecorator):
-    """Logs `msg` and the time taken, which it keeps in `seconds`.
+    """Logs `msg` and the time taken, which it stores in `seconds`.
 
     With `wbtag`, an open W&B run gets `<wbtag>/dt` and `<wbtag>/iter` under `prefix`.
     """
@@ -24,8 +24,12 @@ class StopWatch(ContextDecorator):
         prefix: str = "StopWatch/",
         log_output: bool = True,
     ) -> None:
-        self.msg, self.wbtag, self.iter = msg, wbtag, iter
-        self.commit, self.prefix, self.log_output = commit, prefix, log_output
+        self.msg = msg
+        self.wbtag = wbtag
+        self.iter = iter
+        self.commit = commit
+        self.prefix = prefix
+        self.log_output = log_output
         self.seconds: float | None = None
         self._starts: list[float] = []  # a decorated function may call itself
 
@@ -37,7 +41,8 @@ class StopWatch(ContextDecorator):
         self.seconds = time.perf_counter() - self._starts.pop()
         if self.log_output:
             get_logger("ezpz_nb.timeit").info("%s took %.4f s", self.msg, self.seconds)
-        if self.wbtag is not None and (run := wandb_setup.active_run()) is not None:
+        run = wandb_setup.active_run()
+        if self.wbtag is not None and run is not None:
             figures = {"dt": self.seconds, "iter": self.iter}
             row = {f"{self.wbtag}/{name}": value for name, value in figures.items() if value is not None}
             run.log({self.prefix: row}, commit=self.commit)

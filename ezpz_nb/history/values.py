@@ -20,7 +20,10 @@ LARGEST_STEP = 2**53  # steps travel as float64
 
 
 def to_scalar(key: str, value: Any) -> Any:
-    """Return an int or a float; or, for an accelerator's tensor or a partial DTensor, what to read later."""
+    """Return an int or a float.
+
+    An accelerator's tensor gives a copy, and a partial DTensor a `PartialValue`, for `read_device_values`.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.numel() != 1:
@@ -29,7 +32,7 @@ def to_scalar(key: str, value: Any) -> Any:
             raise UsageError(
                 f"Cannot log {key!r}: this {value.dtype} tensor on {value.device} has no real value."
             )
-        # A plain tensor is spared the walk over its bases.
+        # The first test is for speed: `is_dtensor` looks through all base classes.
         if type(value) is not torch.Tensor and is_dtensor(value):
             if not all(each.is_replicate() for each in value.placements):
                 return PartialValue(key, value)
@@ -62,7 +65,7 @@ def _copy_on_device(value: Any) -> Any:
     copy = value.detach().reshape(()).clone()  # the caller may go on to change it in place
     if copy.device.type in ACCELERATORS:
         stream = getattr(sys.modules["torch"], copy.device.type).current_stream(copy.device)
-        copy.copied = stream.record_event()
+        copy.copied = stream.record_event()  # `read_device_values` waits for it
     return copy
 
 
@@ -79,7 +82,7 @@ def to_step(step: Any) -> int:
     except TypeError:
         raise UsageError(f"The step must be a whole number, not {step!r}.") from None
     if abs(whole) > LARGEST_STEP:
-        raise UsageError(f"The step {whole} is too large: keep it within 2**53.")
+        raise UsageError(f"The step {whole} is too large: it must be within 2**53.")
     return int(whole)
 
 
@@ -95,6 +98,7 @@ def copy_metrics(metrics: Any) -> dict[str, Any]:
 
 
 def on_device(value: Any) -> bool:
+    """Whether a result of `to_scalar` has yet to be read."""
     return type(value) is not float and type(value) is not int
 
 
@@ -103,7 +107,7 @@ def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
 
     A partial DTensor is replaced by its whole, or else removed.
     """
-    places: dict[tuple[Any, Any], list[tuple[dict[str, Any], str]]] = {}
+    by_device_and_dtype: dict[tuple[Any, Any], list[tuple[dict[str, Any], str]]] = {}
     for row in rows:
         for key, value in list(row.items()):
             if type(value) is PartialValue:
@@ -111,8 +115,8 @@ def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
                 if row[key] is None:
                     del row[key]
             elif on_device(value):
-                places.setdefault((value.device, value.dtype), []).append((row, key))
-    for group in places.values():
+                by_device_and_dtype.setdefault((value.device, value.dtype), []).append((row, key))
+    for group in by_device_and_dtype.values():
         copies = [row[key] for row, key in group]
         with beside_capture():
             for copy in copies:
@@ -134,13 +138,17 @@ def format_line(
     def text(value: Any, digits: int) -> str:
         if on_device(value):
             return "…"
-        fixed = places is not None and type(value) is float and math.isfinite(value)
-        return f"{value:.{places}f}" if fixed else format_number(value, digits)
+        if places is not None and type(value) is float and math.isfinite(value):
+            return f"{value:.{places}f}"
+        return format_number(value, digits)
 
-    return " ".join(
-        f"{key}={text(value, 4)}" + (f"(±{text(spreads[key], 2)})" if spreads and key in spreads else "")
-        for key, value in metrics.items()
-    )
+    parts = []
+    for key, value in metrics.items():
+        if spreads and key in spreads:
+            parts.append(f"{key}={text(value, 4)}(±{text(spreads[key], 2)})")
+        else:
+            parts.append(f"{key}={text(value, 4)}")
+    return " ".join(parts)
 
 
 class DeferredLine(str):
@@ -152,7 +160,8 @@ class DeferredLine(str):
     @classmethod
     def of(cls, metrics: Mapping[str, Any], places: int | None = None) -> DeferredLine:
         line = cls(format_line(metrics, places=places))
-        line._metrics, line._places = dict(metrics), places
+        line._metrics = dict(metrics)
+        line._places = places
         return line
 
     def __str__(self) -> str:
@@ -167,11 +176,14 @@ class DeferredLine(str):
 
 
 def _after_reading(name: str) -> Callable[..., Any]:
+    """Return str's method `name`, made to work on the line with its values read."""
     return lambda self, *args, **kwargs: getattr(str(self), name)(*args, **kwargs)
 
 
-for _name in [name for name in vars(str) if not name.startswith("_")] + [
-    f"__{name}__"
-    for name in "repr format add mod len iter getitem contains eq ne hash".split()  # noqa: SIM905
-]:
+_PUBLIC_METHODS = [name for name in vars(str) if not name.startswith("_")]
+_OPERATORS = ["repr", "format", "add", "mod", "len", "iter", "getitem", "contains", "eq", "ne", "hash"]
+
+for _name in _PUBLIC_METHODS:
     setattr(DeferredLine, _name, _after_reading(_name))
+for _name in _OPERATORS:
+    setattr(DeferredLine, f"__{_name}__", _after_reading(f"__{_name}__"))

@@ -19,7 +19,7 @@ def batch_interval(world_size: int) -> float:
 
 
 class Worker:
-    """Runs `routine` whenever it is poked, and again after the seconds that it returns (None: never)."""
+    """Runs `routine` after each `poke` and `call`, and again after the seconds that it returns, if any."""
 
     def __init__(self, name: str, routine: Callable[[], float | None]) -> None:
         self._routine = routine
@@ -47,7 +47,7 @@ class Worker:
         return self._thread.is_alive() and done.acquire(timeout=max(timeout, 0))
 
     def stop(self, timeout: float) -> None:
-        """End the thread. One that comes back from torch while Python shuts down aborts the process."""
+        """End the thread. A thread that returns from torch while Python shuts down aborts the process."""
         self._stopping = True
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:
@@ -65,7 +65,7 @@ class Worker:
             try:
                 if job is not None:
                     job()
-                    job = None
+                    job = None  # so that the waiting thread holds no reference to what the job used
                 pause = self._routine()
             except Exception as error:
                 pause = 1

@@ -1,4 +1,4 @@
-"""Compares the ranks' reports, to say who holds the others up.
+"""Compares the ranks' reports, to find the rank that the others wait for.
 
 The rank that comes last to a collective finds its peers there, so its time inside is the transfer
 alone. Whatever more another rank spends in collectives is waiting.
@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from ezpz_nb.protocol.profile import Report
+from ezpz_nb.protocol.profile import Report, was_cut_short
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.views.profiles import RankTime
 from ezpz_nb.views.text import format_seconds
 
-_NOTABLE_SHARE, _NOTABLE_SECONDS = 0.1, 0.005  # less waiting than this is ordinary jitter
+# Less waiting than either of these is ordinary jitter.
+_NOTABLE_SHARE = 0.1
+_NOTABLE_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -32,75 +35,86 @@ def compare(reports: Mapping[int, Report]) -> Comparison:
     times = _split_time(reports)
     if len(times) == 1:
         return Comparison(times, None, "")
-    suspect = min(times, key=lambda time: time.waiting)
-    others = [time for time in times if time is not suspect]
-    typical = float(np.median([time.waiting for time in others]))
-    lead = typical - suspect.waiting
-    if lead < max(_NOTABLE_SHARE * suspect.seconds, _NOTABLE_SECONDS):
-        return Comparison(times, None, _without_culprit(times))
-    cause = ""
-    if reports[suspect.rank]["kind"] == "torch":
-        in_operators = suspect.compute - np.median([time.compute for time in others])
-        cause = (
-            " Its extra time is in torch's operators: look for more work, or a slower device."
-            if in_operators > lead / 2
-            else " Its extra time is outside torch's operators: look at data loading, Python code and I/O."
-        )
-    close = [time.rank for time in others if time.waiting - suspect.waiting < lead / 4]
+    slowest = min(times, key=lambda time: time.waiting)
+    others = [time for time in times if time is not slowest]
+    typical_wait = float(np.median([time.waiting for time in others]))
+    extra_wait = typical_wait - slowest.waiting
+    if extra_wait < max(_NOTABLE_SHARE * slowest.seconds, _NOTABLE_SECONDS):
+        return Comparison(times, None, _verdict_without_slowest(times))
+
+    waiter = f"rank {others[0].rank}" if len(others) == 1 else "a typical other rank"
     verdict = (
-        f"rank {suspect.rank} is the slowest: "
-        f"{f'rank {others[0].rank} waits' if len(others) == 1 else 'a typical other rank waits'} "
-        f"{format_seconds(lead)} for it, {lead / suspect.seconds:.0%} of the time.{cause}"
+        f"rank {slowest.rank} is the slowest: {waiter} waits {format_seconds(extra_wait)} for it, "
+        f"{extra_wait / slowest.seconds:.0%} of the time."
     )
-    return Comparison(times, suspect.rank, verdict + (f" Almost as slow: {_some(close)}." if close else ""))
+    if reports[slowest.rank]["kind"] == "torch":
+        extra_compute = slowest.compute - np.median([time.compute for time in others])
+        if extra_compute > extra_wait / 2:
+            verdict += " Its extra time is in torch's operators: look for more work, or a slower device."
+        else:
+            verdict += (
+                " Its extra time is outside torch's operators: look at data loading, Python code and I/O."
+            )
+    almost_as_slow = [time.rank for time in others if time.waiting - slowest.waiting < extra_wait / 4]
+    if almost_as_slow:
+        verdict += f" Almost as slow: {_name_or_count(almost_as_slow)}."
+    return Comparison(times, slowest.rank, verdict)
 
 
 def waits_in_backward(reports: Mapping[int, Report]) -> dict[int, float]:
-    """If the ranks met in backward(), a rank's time there beyond the quickest rank's is taken for waiting."""
-    met = any(report["synced"] for report in reports.values())
+    """If backward() ran collectives, a rank's time there beyond the quickest rank's is taken for waiting."""
+    if not any(report["synced"] for report in reports.values()):
+        return dict.fromkeys(reports, 0.0)
     least = min(report["backward"] for report in reports.values())
-    return {rank: report["backward"] - least if met else 0.0 for rank, report in reports.items()}
+    return {rank: report["backward"] - least for rank, report in reports.items()}
 
 
-def _some(ranks: list[int]) -> str:
+def _name_or_count(ranks: list[int]) -> str:
     named = name_ranks(ranks)
     return named if len(named) <= 60 else f"{len(ranks)} ranks"
 
 
-def _without_culprit(times: list[RankTime]) -> str:
+def _verdict_without_slowest(times: list[RankTime]) -> str:
+    verdict = "No single rank holds the others up."
     least = min(time.waiting for time in times)
     idle = [time.rank for time in times if time.waiting - least > max(0.25 * time.seconds, _NOTABLE_SECONDS)]
-    return "No single rank holds the others up." + (f" Waiting for the rest: {_some(idle)}." if idle else "")
+    if idle:
+        verdict += f" Waiting for the rest: {_name_or_count(idle)}."
+    return verdict
 
 
 def _split_time(reports: Mapping[int, Report]) -> list[RankTime]:
-    """Over the stretch that all ranks recorded. A rank that ended early waits from then on."""
+    """Divide up the window of time that all ranks recorded. A rank that ended early waits from then on."""
     ranks = sorted(reports)
     starts = np.array([reports[rank]["start"] for rank in ranks])
     recorded = np.array([reports[rank]["recorded"] for rank in ranks])
-    was_cut = np.array([reports[rank]["seconds"] > reports[rank]["recorded"] for rank in ranks])
+    was_cut = np.array([was_cut_short(reports[rank]) for rank in ranks])
+    # The window begins when the last rank started, and ends with the first recording that was cut short.
     skipped = starts.max() - starts
     if (skipped > recorded / 2).any():  # the hosts' clocks disagree, or the ranks did not run together
         skipped = np.zeros_like(skipped)
-    left = recorded - skipped
-    window = float(left[was_cut].min() if was_cut.any() else left.max())
+    remaining = recorded - skipped
+    window = float(remaining[was_cut].min() if was_cut.any() else remaining.max())
 
-    def spent(field: str) -> np.ndarray:
+    def seconds_in_window(field: Literal["compute", "collectives"]) -> np.ndarray:
         totals = []
         for rank, begin, length in zip(ranks, skipped, recorded):
-            line = reports[rank][field]  # type: ignore[literal-required]
-            first, last = np.interp([begin, begin + window], np.linspace(0, length, len(line)), line)
+            cumulative = reports[rank][field]
+            sample_times = np.linspace(0, length, len(cumulative))
+            first, last = np.interp([begin, begin + window], sample_times, cumulative)
             totals.append(max(0.0, last - first))
         return np.array(totals)
 
-    compute, collectives = spent("compute"), spent("collectives")
+    compute = seconds_in_window("compute")
+    collectives = seconds_in_window("collectives")
     communication = float(collectives.min())
-    in_backward = waits_in_backward(reports)
-    hidden = np.minimum([in_backward[rank] for rank in ranks], compute)
-    compute -= hidden
-    waiting = collectives - communication + hidden + np.maximum(window - left, 0)
+    waits = waits_in_backward(reports)
+    wait_in_backward = np.minimum([waits[rank] for rank in ranks], compute)
+    compute -= wait_in_backward
+    wait_after_end = np.maximum(window - remaining, 0)
+    waiting = collectives - communication + wait_in_backward + wait_after_end
     other = np.maximum(window - compute - communication - waiting, 0)
     return [
-        RankTime(rank, window, float(compute[at]), float(other[at]), communication, float(waiting[at]))
-        for at, rank in enumerate(ranks)
+        RankTime(rank, window, float(compute[i]), float(other[i]), communication, float(waiting[i]))
+        for i, rank in enumerate(ranks)
     ]

@@ -11,7 +11,7 @@ from ezpz_nb.protocol.profile import PROFILERS, Report
 
 
 class CellProfiler:
-    """Enter it round the cell's code on the main thread; then `report()`, also if the cell failed."""
+    """Enter it around the cell's code, on the main thread. Then call `report`, also if the cell failed."""
 
     def __init__(self, kind: str, outdir: Path) -> None:
         if kind not in PROFILERS:
@@ -23,7 +23,7 @@ class CellProfiler:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The shell keeps a cell's error to itself, so never wait for a device that may be stuck.
+        # IPython catches a cell's error, so any cell may have failed and left the device stuck.
         self._recorder.stop(failed=True)
 
     def report(self) -> Report:

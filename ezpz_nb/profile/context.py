@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb import dist
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.system.shell import current_shell
 
 if TYPE_CHECKING:
     from ezpz_nb.profile.result import Profile
     from ezpz_nb.protocol.profile import Report
 
 _KINDS = {"torch": "torch", "pytorch": "torch", "pyinstrument": "python", "python": "python"}
+DEFAULT_SCHEDULE = {"wait": 1, "warmup": 2, "active": 3, "repeat": 1}
 
 
 def get_profiling_context(
@@ -51,11 +53,15 @@ def get_profiling_context(
             raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     if rank_zero_only and dist.get_rank() != 0:
         return ProfilingContext()
-    folder = (
-        Path(outdir).expanduser() if outdir else Path("outputs", "profiles", time.strftime("%Y%m%d-%H%M%S"))
-    )
-    options = {"record_shapes": record_shapes, "with_flops": with_flops, "profile_memory": profile_memory}
-    options.update(with_stack=with_stack, with_modules=with_modules)
+    default_folder = Path("outputs", "profiles", time.strftime("%Y%m%d-%H%M%S"))
+    folder = Path(outdir).expanduser() if outdir else default_folder
+    options = {
+        "record_shapes": record_shapes,
+        "with_flops": with_flops,
+        "profile_memory": profile_memory,
+        "with_stack": with_stack,
+        "with_modules": with_modules,
+    }
     chosen = {name: value for name, value in given.items() if value is not None}
     recorder: Any
     if kind == "python":
@@ -65,7 +71,7 @@ def get_profiling_context(
     elif chosen:
         from ezpz_nb.profile.scheduled_recorder import ScheduledRecorder
 
-        schedule = {"wait": 1, "warmup": 2, "active": 3, "repeat": 1, **chosen}
+        schedule = {**DEFAULT_SCHEDULE, **chosen}
         recorder = ScheduledRecorder(folder, schedule, acc_events, **options)
     else:
         from ezpz_nb.profile.torch_recorder import TorchRecorder
@@ -79,7 +85,8 @@ class ProfilingContext:
 
     def __init__(self, recorder: Any = None, all_ranks: bool = False) -> None:
         self.profile: Profile | None = None
-        self._recorder, self._all_ranks = recorder, all_ranks
+        self._recorder = recorder
+        self._all_ranks = all_ranks
         self._used = False
 
     def __enter__(self) -> ProfilingContext:
@@ -98,36 +105,41 @@ class ProfilingContext:
     def __exit__(self, kind: object, *_: object) -> None:
         if self._recorder is None:
             return
-        self._recorder.stop(failed=kind is not None)  # first, so that our imports are not in the profile
+        failed = kind is not None
+        self._recorder.stop(failed=failed)  # first, so that the imports below are not in the profile
         from ezpz_nb.profile.exchange import gather
         from ezpz_nb.profile.result import Profile
 
-        report = self._recorder.report()
-        given = gather(report, patience=2 if kind else 60) if self._all_ranks else {dist.get_rank(): report}
+        own = self._recorder.report()
+        given = {dist.get_rank(): own}
+        if self._all_ranks:
+            given = gather(own, timeout=2 if failed else 60)
         reports = {rank: report for rank, report in given.items() if report is not None}
         if not reports:
             if dist.get_rank() == 0:
                 notice("Nothing was profiled: the schedule's active steps never came. Call step() each step.")
             return
         self.profile = Profile(reports)
-        if dist.get_rank() == 0 or kind is not None:
+        if dist.get_rank() == 0 or failed:
             _present(self.profile, reports)
 
 
 def _present(profile: Profile, reports: dict[int, Report]) -> None:
+    """Show the summary, and save it beside the first trace."""
     from ezpz_nb.views.profiles import operators_as_text
     from ezpz_nb.views.terminal import show
+    from ezpz_nb.views.text import join_nonempty
 
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell is None:
+    if current_shell() is None:
         show(repr(profile))
     else:
         sys.modules["IPython"].display.display(profile)
-    # The result is gone when the script ends, so the file has what `for_rank` would show.
-    every_rank = [operators_as_text(reports[rank]) for rank in sorted(reports)] if len(reports) > 1 else []
-    text = "\n\n".join(filter(None, [repr(profile), *every_rank]))
-    for trace in profile.trace_paths[:1]:
-        with contextlib.suppress(OSError):  # the report has already said so, if the folder cannot be written
-            trace.with_name(trace.name.replace(".trace.json.gz", ".txt")).write_text(
-                f"{text}\n", encoding="utf-8"
-            )
+    if not profile.trace_paths:
+        return
+    sections = [repr(profile)]
+    if len(reports) > 1:  # the result is gone when the script ends, so save what `for_rank` would show
+        sections += [operators_as_text(reports[rank]) for rank in sorted(reports)]
+    trace = profile.trace_paths[0]
+    path = trace.with_name(trace.name.replace(".trace.json.gz", ".txt"))
+    with contextlib.suppress(OSError):  # the report has already said so, if the folder cannot be written
+        path.write_text(join_nonempty("\n\n", sections) + "\n", encoding="utf-8")

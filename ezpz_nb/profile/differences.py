@@ -1,4 +1,4 @@
-"""Sets one rank's work against that of the others, operator by operator.
+"""Compares one rank's work with that of the others, operator by operator.
 
 Collectives are left out. What the slow rank spends on its work the others spend in them, so they
 always differ, and are never the cause.
@@ -7,10 +7,11 @@ always differ, and are never the cause.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
 from ezpz_nb.profile.analysis import waits_in_backward
-from ezpz_nb.protocol.profile import Report
+from ezpz_nb.protocol.profile import Report, was_cut_short
 from ezpz_nb.views.profiles import Difference, RankTime
 
 _UNNAMED = {"torch": "(outside operators)", "python": "(other functions)"}
@@ -18,33 +19,33 @@ _BACKWARD = "(backward pass)"
 
 
 def differences(reports: Mapping[int, Report], times: Sequence[RankTime], rank: int) -> list[Difference]:
-    """Against the median of the other ranks, with what costs `rank` most extra time first."""
+    """Compare `rank` with the median of the other ranks. What costs it the most extra time comes first."""
     if len(reports) == 1:
         return []
     waits = waits_in_backward(reports)
-    work = {time.rank: _work(reports[time.rank], time, waits[time.rank]) for time in times}
-    own = work.pop(rank)
-    others: dict[str, list[float]] = {name: [] for name in own}
-    for seconds in work.values():
-        for name, spent in seconds.items():
-            others.setdefault(name, []).append(spent)
-    calls = _calls(reports)
-    own_calls = calls.pop(rank, {})
+    work_by_rank = {time.rank: _work(reports[time.rank], time, waits[time.rank]) for time in times}
+    own_work = work_by_rank.pop(rank)
+    others_work: dict[str, list[float]] = {name: [] for name in own_work}
+    for work in work_by_rank.values():
+        for name, seconds in work.items():
+            others_work.setdefault(name, []).append(seconds)
+    calls_by_rank = _calls(reports)
+    own_calls = calls_by_rank.pop(rank, {})
     rows = []
-    for name, spent_by_rank in others.items():
-        absent = len(work) - len(spent_by_rank)
-        if name not in own and absent > len(spent_by_rank):
-            continue  # the median is 0 too
-        counts = [each.get(name, 0) for each in calls.values()]
-        counted = (
-            (own_calls.get(name, 0), median(counts)) if name in own_calls or any(counts) else (None, None)
-        )
-        rows.append(Difference(name, own.get(name, 0.0), median([0.0] * absent + spent_by_rank), *counted))
+    for name, others_seconds in others_work.items():
+        ranks_without_it = len(work_by_rank) - len(others_seconds)
+        if name not in own_work and ranks_without_it > len(others_seconds):
+            continue  # this rank's time and the median are both 0
+        row = Difference(name, own_work.get(name, 0.0), median(others_seconds + [0.0] * ranks_without_it))
+        others_calls = [calls.get(name, 0) for calls in calls_by_rank.values()]
+        if name in own_calls or any(others_calls):
+            row = replace(row, calls=own_calls.get(name, 0), others_calls=median(others_calls))
+        rows.append(row)
     return sorted(rows, key=lambda row: -row.extra_seconds)
 
 
 def _work(report: Report, time: RankTime, wait_in_backward: float) -> dict[str, float]:
-    """Scaled to the stretch that all ranks recorded, since a longer recording holds more of everything."""
+    """Seconds by name, scaled to the window that all ranks recorded, as a longer recording has more."""
     seconds = dict(report["work"])
     if report["backward"]:
         seconds[_BACKWARD] = report["backward"] - wait_in_backward
@@ -55,10 +56,10 @@ def _work(report: Report, time: RankTime, wait_in_backward: float) -> dict[str, 
 
 
 def _calls(reports: Mapping[int, Report]) -> dict[int, dict[str, int]]:
-    """Nothing if a recording was cut short, since the counts are then of different stretches."""
-    if any(report["recorded"] < report["seconds"] for report in reports.values()):
+    """Calls by rank and name. Empty if a recording was cut short, as the counts then cover unequal times."""
+    if any(map(was_cut_short, reports.values())):
         return {}
-    return {
-        rank: {op["name"]: op["calls"] for op in report["ops"] if op["calls"]}
-        for rank, report in reports.items()
-    }
+    calls = {}
+    for rank, report in reports.items():
+        calls[rank] = {op["name"]: op["calls"] for op in report["ops"] if op["calls"]}
+    return calls

@@ -13,13 +13,15 @@ from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.profile import Report
 from ezpz_nb.protocol.ranks import name_ranks
 
-_blocks = itertools.count()
+_blocks = itertools.count()  # numbers the profiled blocks, which all ranks run in the same order
 
 
-def gather(report: Report | None, patience: float) -> dict[int, Report | None]:
-    """Rank 0 gets the reports that come within `patience` seconds, and any other rank only its own."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
-    reports, prefix = {rank: report}, f"ezpz_nb/profile/1/{next(_blocks)}"
+def gather(report: Report | None, timeout: float) -> dict[int, Report | None]:
+    """Rank 0 gets the reports that come within `timeout` seconds, and any other rank only its own."""
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    reports = {rank: report}
+    prefix = f"ezpz_nb/profile/1/{next(_blocks)}"
     if world_size == 1 or not placement.has_group():
         return reports
     missing = set(range(1, world_size))
@@ -29,13 +31,15 @@ def gather(report: Report | None, patience: float) -> dict[int, Report | None]:
             store.set(f"{prefix}/{rank}", json.dumps(report))
             store.add(f"{prefix}/{rank}/ready", 1)
             return reports
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while missing and time.monotonic() < deadline:
-            for peer in [peer for peer in sorted(missing) if store.add(f"{prefix}/{peer}/ready", 0)]:
+            ready = [peer for peer in sorted(missing) if store.add(f"{prefix}/{peer}/ready", 0)]
+            for peer in ready:
                 reports[peer] = json.loads(store.get(f"{prefix}/{peer}"))
                 store.delete_key(f"{prefix}/{peer}")
                 missing.discard(peer)
-            time.sleep(0.02 if missing else 0)
+            if missing:
+                time.sleep(0.02)
     if missing and rank == 0:
         notice(f"The profile lacks {name_ranks(missing)}, which did not reach the end of the block in time.")
     return reports

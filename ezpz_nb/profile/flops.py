@@ -39,12 +39,12 @@ def estimate_model_flops(model: Any, input_shape: Sequence[int], backward: bool 
     from torch.utils.flop_counter import FlopCounterMode
 
     model = unwrap(model)
-    # Stand-ins for the weights: their gradients and hooks, DDP's among them, stay out of it.
+    # Detached weights, so that the real ones get no gradients and their hooks, such as DDP's, do not run.
     weights = {
         name: weight.detach().requires_grad_(weight.requires_grad)
         for name, weight in model.named_parameters()
     }
-    counter = FlopCounterMode(display=False, custom_mapping=_attention())
+    counter = FlopCounterMode(display=False, custom_mapping=_attention_formulas())
     with harmless_run(model, input_shape) as example, torch.enable_grad(), counter:
         outputs = torch.func.functional_call(model, weights, (example,))
         losses = [output.sum() for output in _tensors(outputs) if output.requires_grad]
@@ -53,8 +53,8 @@ def estimate_model_flops(model: Any, input_shape: Sequence[int], backward: bool 
     return int(counter.get_total_flops())
 
 
-def _attention() -> dict[Any, Any]:
-    """torch has no count for the CPU's fused attention, and for the others' counts recomputation too."""
+def _attention_formulas() -> dict[Any, Any]:
+    """torch does not count the CPU's fused attention, and counts the recomputation of the other kinds."""
     import torch
 
     def products(query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any) -> int:
@@ -65,20 +65,22 @@ def _attention() -> dict[Any, Any]:
     ) -> int:
         return 2 * products(query, key, value)
 
-    COUNT_ATTENTION.require()  # the count would be too low, and look right
-    aten, formulas = torch.ops.aten, {}
+    COUNT_ATTENTION.require()  # without it the count would silently be too low
+    formulas = {}
     for operator in ATTENTION_OPERATORS:
-        for suffix, formula in (("", products), ("_backward", backward)):
-            if hasattr(aten, name := operator + suffix):
-                formulas[getattr(aten, name)] = formula
+        for name, formula in ((operator, products), (f"{operator}_backward", backward)):
+            if hasattr(torch.ops.aten, name):
+                formulas[getattr(torch.ops.aten, name)] = formula
     return formulas
 
 
 def _tensors(value: Any) -> Iterator[Any]:
     if hasattr(value, "requires_grad"):
         yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _tensors(list(value.values()))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
             yield from _tensors(item)
 
 
@@ -94,19 +96,23 @@ def get_peak_flops(device_name: str | None = None, compute_units: int | None = N
         if device.type not in ACCELERATORS:
             return None
         properties = getattr(torch, device.type).get_device_properties(device)
-        device_name, compute_units = str(properties.name), getattr(properties, "max_compute_units", None)
+        device_name = str(properties.name)
+        compute_units = getattr(properties, "max_compute_units", None)
     if re.search(r"\bMIG\b", device_name):  # a slice of a card
         return None
     if re.search(r"\bMax 1550\b", device_name, re.IGNORECASE):
-        return 512 * compute_units * 1.3e9 if compute_units else None
-    return next(
-        (peak * 1e12 for name, peak in _PEAKS if re.search(name, device_name.strip(), re.IGNORECASE)), None
-    )
+        if not compute_units:
+            return None
+        return 512 * compute_units * 1.3e9  # 512 FLOPs a cycle on each unit, at 1.3 GHz
+    for pattern, tflops in _PEAKS:
+        if re.search(pattern, device_name.strip(), re.IGNORECASE):
+            return tflops * 1e12
+    return None
 
 
 def compute_tflops(model_flops: float, step_duration: float) -> float:
     """TFLOP/s, from one rank's FLOPs a step and the step's seconds."""
-    if not model_flops >= 0 or not step_duration > 0:
+    if not (model_flops >= 0 and step_duration > 0):  # written so that NaN is refused too
         raise UsageError(
             f"Need FLOPs of at least 0 and seconds above 0, not {model_flops!r} and {step_duration!r}."
         )

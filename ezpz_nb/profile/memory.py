@@ -21,7 +21,9 @@ def get_memory_metrics(device: Any = None, reset_peak: bool = False, prefix: str
     import torch
 
     resident = psutil.Process().memory_info().rss
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform != "darwin":  # macOS gives bytes, and Linux KiB
+        peak *= 1024
     found = {"rss": resident, "peak_rss": max(peak, resident)}
     device = own_device() if device is None else torch.device(device)
     if device.type in ACCELERATORS:

@@ -36,6 +36,7 @@ _NOT_THE_USERS = (
 
 # A frame in a sample reads "function\0file\0line", and then perhaps "\1attribute".
 Stack = tuple[str, ...]
+_CELL_FRAME = "<cell>\x00cell\x000"
 
 
 class PythonRecorder:
@@ -44,14 +45,16 @@ class PythonRecorder:
     def __init__(self, outdir: Path, in_cell: bool = False) -> None:
         from pyinstrument import Profiler
 
-        self._outdir, self._in_cell = outdir, in_cell
+        self._outdir = outdir
+        self._in_cell = in_cell
         self._profiler = Profiler(async_mode="disabled")
         self._seconds: defaultdict[Stack, float] = defaultdict(float)
         self._done = threading.Event()
-        self._thread = threading.Thread(target=self._keep_small, name="ezpz-profile", daemon=True)
+        self._thread = threading.Thread(target=self._add_up_every_second, name="ezpz-profile", daemon=True)
 
     def start(self) -> None:
-        self._started, self._counted = time.time(), private.collectives_so_far()
+        self._started = time.time()
+        self._counted = private.collectives_so_far()
         self._thread.start()
         self._profiler.start()
 
@@ -61,23 +64,24 @@ class PythonRecorder:
         finally:
             self._done.set()
         self._stopped = time.time()
-        before, after = self._counted, private.collectives_so_far()
-        self._collectives = None if before is None or after is None else after - before
+        counted_now = private.collectives_so_far()
+        self._collectives = None  # how many ran during the block, if torch can tell
+        if self._counted is not None and counted_now is not None:
+            self._collectives = counted_now - self._counted
 
     def report(self) -> Report:
-        from pyinstrument.renderers import ConsoleRenderer, HTMLRenderer
+        from pyinstrument.renderers import HTMLRenderer
 
         self._thread.join()
-        session, seconds = self._session, self._stopped - self._started
+        session = self._session
+        seconds = self._stopped - self._started
         self._add_up(session.frame_records)
         stacks = self._cell_stacks() if self._in_cell else dict(self._seconds)
         session.frame_records = [(list(stack), spent) for stack, spent in stacks.items()]
         session.sample_count = len(stacks)
-        lines = ConsoleRenderer(unicode=True, color=False).render(session).splitlines() if stacks else []
-        tree = [line for line in lines if line.lstrip(" │├└─")[:1].isdigit() or "frames hidden]" in line]
-        tree[:1] = [line.replace("<cell>  cell", "<cell>") for line in tree[:1]]
         in_collectives = sum(spent for stack, spent in stacks.items() if _is_collective(stack))
-        met = in_collectives > 0 if self._collectives is None else self._collectives > 1
+        ran_collectives = in_collectives > 0 if self._collectives is None else self._collectives > 1
+        ran_ddp = any(_DDP in frame for stack in stacks for frame in stack)
         report = Report(
             kind="python",
             rank=dist.get_rank(),
@@ -87,25 +91,26 @@ class PythonRecorder:
             compute=[0.0, max(0.0, seconds - in_collectives)],
             collectives=[0.0, in_collectives],
             backward=sum(spent for stack, spent in stacks.items() if _is_backward(stack)),
-            synced=met or any(_DDP in frame for stack in stacks for frame in stack),
+            synced=ran_collectives or ran_ddp,
             ops=_functions(stacks),
             work=_work(stacks),
-            tree="\n".join(tree[:_TREE_LINES] + (["…"] if len(tree) > _TREE_LINES else [])),
+            tree=_call_tree(session) if stacks else "",
             traces=[],
             notes=[],
         )
         with noting_failure(report, self._outdir):
-            report["traces"].append(str(write_trace(self._outdir, report["rank"], _flames(stacks))))
+            report["traces"].append(str(write_trace(self._outdir, report["rank"], _flame_graph(stacks))))
             if stacks:
                 page = free_path(self._outdir, f"rank{report['rank']}", ".html")
                 page.write_text(HTMLRenderer().render(session), encoding="utf-8")
         return report
 
-    def _keep_small(self) -> None:
+    def _add_up_every_second(self) -> None:
         while not self._done.wait(1):
             self._add_up(private.live_samples(self._profiler))
 
     def _add_up(self, samples: list[tuple[list[str], float]]) -> None:
+        """Move the samples out of the list, to which the profiler may be appending meanwhile."""
         taken = samples[:]
         del samples[: len(taken)]
         for frames, seconds in taken:
@@ -117,16 +122,42 @@ class PythonRecorder:
     def _cell_stacks(self) -> dict[Stack, float]:
         inside: defaultdict[Stack, float] = defaultdict(float)
         for stack, seconds in self._seconds.items():
-            above = next((index for index, frame in enumerate(stack) if frame.startswith("run_code\0")), None)
-            if above is not None and len(stack) > above + 1:
-                # IPython compiles each statement of a cell by itself, under the same file name.
-                inside[("<cell>\x00cell\x000", *stack[above + 2 :])] += seconds
+            start = _index_in_cell(stack)
+            if start is not None:
+                # IPython compiles each statement of a cell by itself. One frame replaces all of those.
+                inside[(_CELL_FRAME, *stack[start + 1 :])] += seconds
         return dict(inside or self._seconds)
 
 
+def _index_in_cell(stack: Stack) -> int | None:
+    """The index of the cell's own frame, which IPython's `run_code` calls."""
+    for index, frame in enumerate(stack[:-1]):
+        if frame.startswith("run_code\0"):
+            return index + 1
+    return None
+
+
+def _call_tree(session: Any) -> str:
+    """pyinstrument's text, without its banner and footer."""
+    from pyinstrument.renderers import ConsoleRenderer
+
+    tree = []
+    for line in ConsoleRenderer(unicode=True, color=False).render(session).splitlines():
+        starts_with_time = line.lstrip(" │├└─")[:1].isdigit()
+        if starts_with_time or "frames hidden]" in line:
+            tree.append(line)
+    if tree:
+        tree[0] = tree[0].replace("<cell>  cell", "<cell>")
+    if len(tree) > _TREE_LINES:
+        tree[_TREE_LINES:] = ["…"]
+    return "\n".join(tree)
+
+
 def _is_collective(stack: Stack) -> bool:
-    in_python = any(marker in frame for frame in stack for marker in _COLLECTIVES)
-    return in_python or stack[-1].partition("\0")[0].endswith(_BUILT_IN_COLLECTIVES)
+    if any(marker in frame for frame in stack for marker in _COLLECTIVES):
+        return True
+    innermost_function = stack[-1].partition("\0")[0]
+    return innermost_function.endswith(_BUILT_IN_COLLECTIVES)
 
 
 def _is_backward(stack: Stack) -> bool:
@@ -139,10 +170,12 @@ def _is_the_users(frame: str) -> bool:
 
 
 def _name(frame: str) -> str:
-    function, file, line = [*frame.partition("\1")[0].split("\0"), "", ""][:3]
-    return (
-        function if file in ("", "cell") or file.startswith("<") else f"{function} ({Path(file).name}:{line})"
-    )
+    """Return `load (data.py:7)`, or the function alone if it has no real file."""
+    function, _, location = frame.partition("\1")[0].partition("\0")
+    file, _, line = location.partition("\0")
+    if file in ("", "cell") or file.startswith("<"):
+        return function
+    return f"{function} ({Path(file).name}:{line})"
 
 
 def _functions(stacks: dict[Stack, float]) -> list[Operator]:
@@ -159,22 +192,38 @@ def _work(stacks: dict[Stack, float]) -> dict[str, float]:
     """A library's function is named with the user's that led to it, since `sleep` alone says little."""
     seconds: defaultdict[str, float] = defaultdict(float)
     for stack, spent in stacks.items():
-        if not _is_collective(stack) and not _is_backward(stack):
-            caller = next(filter(_is_the_users, reversed(stack)), stack[-1])
-            seconds[_name(stack[-1]) + ("" if caller == stack[-1] else f" in {_name(caller)}")] += spent
+        if _is_collective(stack) or _is_backward(stack):
+            continue
+        innermost = stack[-1]
+        caller = next(filter(_is_the_users, reversed(stack)), innermost)
+        name = _name(innermost)
+        if caller != innermost:
+            name += f" in {_name(caller)}"
+        seconds[name] += spent
     return top_work(seconds)
 
 
-def _flames(stacks: dict[Stack, float]) -> Iterator[private.Event]:
+def _flame_graph(stacks: dict[Stack, float]) -> Iterator[private.Event]:
     """The call tree as a flame graph: a function's width is its total time, and the order means nothing."""
     now = 0.0
-    begun: list[tuple[str, float]] = []
+    open_calls: list[tuple[str, float]] = []  # names and starts, the outermost first
     named = sorted((tuple(map(_name, stack)), seconds) for stack, seconds in stacks.items())
-    for stack, seconds in [*named, ((), 0.0)]:
+    named.append(((), 0.0))  # an empty stack, to close the calls that are still open
+    for stack, seconds in named:
         shared = 0
-        while shared < min(len(stack), len(begun)) and stack[shared] == begun[shared][0]:
+        while shared < min(len(stack), len(open_calls)) and stack[shared] == open_calls[shared][0]:
             shared += 1
-        for name, start in begun[shared:]:
-            yield private.Event(start, now - start, name, 0, False, False, 0, 0, 0)
-        begun[shared:] = [(name, now) for name in stack[shared:]]
+        for name, start in open_calls[shared:]:
+            yield private.Event(
+                start,
+                now - start,
+                name,
+                thread=0,
+                on_device=False,
+                is_async=False,
+                number=0,
+                flops=0,
+                memory=0,
+            )
+        open_calls[shared:] = [(name, now) for name in stack[shared:]]
         now += round(seconds * 1e6)

@@ -18,13 +18,13 @@ from ezpz_nb.views import profile_html, profiles
 if TYPE_CHECKING:
     import pandas as pd
 
-_DIFFERENCES = ("name", "seconds", "others_seconds", "extra_seconds")
+_MAX_NOTES = 4
 
 
 class Profile:
     """`ops` and `tree` are those of `rank`, the lowest that was profiled. `slowest` is a rank, or None.
 
-    It shows the slowest rank's operators, or with none those of `rank`.
+    It displays the slowest rank's operators, or those of `rank` if no rank is the slowest.
     """
 
     _chosen = False  # whether `for_rank` set `rank`
@@ -50,11 +50,9 @@ class Profile:
         import pandas as pd
 
         self._check(rank)
-        columns = (
-            list(Operator.__annotations__)
-            if self.kind == "torch"
-            else ["name", "self_seconds", "total_seconds"]
-        )
+        columns = ["name", "self_seconds", "total_seconds"]
+        if self.kind == "torch":
+            columns = list(Operator.__annotations__)
         return pd.DataFrame(self._reports[rank]["ops"], columns=columns)
 
     def differences_of(self, rank: int) -> pd.DataFrame:
@@ -62,7 +60,9 @@ class Profile:
         import pandas as pd
 
         self._check(rank)
-        columns = [*_DIFFERENCES, *(("calls", "others_calls") if self.kind == "torch" else ())]
+        columns = ["name", "seconds", "others_seconds", "extra_seconds"]
+        if self.kind == "torch":
+            columns += ["calls", "others_calls"]
         rows = differences(self._reports, self._comparison.ranks, rank)
         return pd.DataFrame([[getattr(row, column) for column in columns] for row in rows], columns=columns)
 
@@ -70,7 +70,9 @@ class Profile:
         """The same profile, which shows this rank and has its `ops` and `tree`."""
         self._check(rank)
         other = copy.copy(self)
-        other.rank, other.tree, other._chosen = rank, self._reports[rank]["tree"], True
+        other.rank = rank
+        other.tree = self._reports[rank]["tree"]
+        other._chosen = True
         return other
 
     @property
@@ -92,18 +94,32 @@ class Profile:
             raise UsageError(f"Rank {rank!r} was not profiled: choose from {name_ranks(self._reports)}.")
 
     def _view(self) -> profiles.ProfileView:
-        notes = list(dict.fromkeys(note for report in self._reports.values() for note in report["notes"]))[:4]
+        comparison = self._comparison
+        compared_rank = self.rank if self._chosen else self.slowest
+        if compared_rank is None:
+            shown_rank = self.rank
+            rows = []
+        else:
+            shown_rank = compared_rank
+            rows = differences(self._reports, comparison.ranks, compared_rank)
+        return profiles.ProfileView(
+            self._reports,
+            shown_rank,
+            comparison.ranks,
+            comparison.slowest,
+            comparison.verdict,
+            rows,
+            self._notes(),
+        )
+
+    def _notes(self) -> list[str]:
+        from_ranks = [note for report in self._reports.values() for note in report["notes"]]
+        notes = list(dict.fromkeys(from_ranks))[:_MAX_NOTES]
         if self.kind == "python" and len(self._reports) > 1:
             notes.append("Communication inside backward() counts as compute here; the torch profile sees it.")
         if self.trace_paths:
-            folder, here = self.trace_paths[0].parent, Path.cwd()
-            notes.append(
-                f"Traces for Perfetto: {folder.relative_to(here) if folder.is_relative_to(here) else folder}"
-            )
-        comparison = self._comparison
-        shown = self.rank if self._chosen or self.slowest is None else self.slowest
-        is_compared = self._chosen or self.slowest is not None
-        rows = differences(self._reports, comparison.ranks, shown) if is_compared else []
-        return profiles.ProfileView(
-            self._reports, shown, comparison.ranks, comparison.slowest, comparison.verdict, rows, notes
-        )
+            folder = self.trace_paths[0].parent
+            if folder.is_relative_to(Path.cwd()):
+                folder = folder.relative_to(Path.cwd())
+            notes.append(f"Traces for Perfetto: {folder}")
+        return notes

@@ -15,7 +15,7 @@ from ezpz_nb.compat import profiler as private
 from ezpz_nb.profile.operators import top_operators
 from ezpz_nb.profile.torch_recorder import make_report
 from ezpz_nb.profile.traces import free_path, noting_failure
-from ezpz_nb.protocol.profile import Report
+from ezpz_nb.protocol.profile import Operator, Report
 
 _SUMMED = ("calls", "self_seconds", "total_seconds", "device_seconds", "memory_bytes", "flops")
 
@@ -29,14 +29,17 @@ class ScheduledRecorder:
     def __init__(self, outdir: Path, schedule: dict[str, int], accumulate: bool, **options: Any) -> None:
         from torch import profiler
 
-        self._outdir, self._accumulate = outdir, accumulate
+        self._outdir = outdir
+        self._accumulate = accumulate
         self._report: Report | None = None
         self._cleanup = contextlib.ExitStack()
-        device = getattr(profiler.ProfilerActivity, dist.get_torch_device_type().upper(), None)
+        activities = {profiler.ProfilerActivity.CPU}
+        if device_activity := getattr(profiler.ProfilerActivity, dist.get_torch_device_type().upper(), None):
+            activities.add(device_activity)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that warmup=0 skews results
+            warnings.simplefilter("ignore")  # torch warns that warmup=0 skews the results
             self._profiler = profiler.profile(
-                activities={profiler.ProfilerActivity.CPU, device or profiler.ProfilerActivity.CPU},
+                activities=activities,
                 schedule=profiler.schedule(**schedule),
                 on_trace_ready=self._end_cycle,
                 **options,
@@ -61,25 +64,38 @@ class ScheduledRecorder:
         steps = [event for event in events if event.name.startswith("ProfilerStep#")]
         if self._report is not None and all(event in steps for event in events):
             return  # the loop ended just as this cycle began
-        start = min((event.start for event in steps or events), default=time.time() * 1e6) / 1e6
-        seconds = (
-            max((event.start + event.length for event in steps or events), default=start * 1e6) / 1e6 - start
-        )
-        earlier, report = self._report, make_report(events, start, seconds, seconds)
-        if earlier is not None:
-            report["traces"] = earlier["traces"]
+        start, seconds = _time_span(steps or events)
+        report = make_report(events, start, seconds, seconds)
+        if self._report is not None:
+            report["traces"] = self._report["traces"]
             if self._accumulate:
-                table: dict[str, Any] = {op["name"]: op for op in earlier["ops"]}
-                for op in report["ops"]:
-                    before = table.get(op["name"], dict.fromkeys(_SUMMED, 0))
-                    table[op["name"]] = {**op, **{field: before[field] + op[field] for field in _SUMMED}}  # type: ignore[literal-required]
-                report["ops"] = top_operators(table.values())
+                report["ops"] = _add_operators(self._report["ops"], report["ops"])
         with noting_failure(report, self._outdir):
             path = free_path(self._outdir, f"rank{report['rank']}-step{profiler.step_num}", ".trace.json.gz")
-            plain = path.with_suffix("")
-            profiler.export_chrome_trace(str(plain))
-            with open(plain, "rb") as source, gzip.open(path, "wb", compresslevel=1) as target:
+            uncompressed = path.with_suffix("")
+            profiler.export_chrome_trace(str(uncompressed))
+            with open(uncompressed, "rb") as source, gzip.open(path, "wb", compresslevel=1) as target:
                 shutil.copyfileobj(source, target)
-            plain.unlink()
+            uncompressed.unlink()
             report["traces"].append(str(path))
         self._report = report
+
+
+def _time_span(events: list[private.Event]) -> tuple[float, float]:
+    """The Unix time at which the events begin, and the seconds until the last one ends."""
+    if not events:
+        return time.time(), 0.0
+    start = min(event.start for event in events) / 1e6
+    end = max(event.start + event.length for event in events) / 1e6
+    return start, end - start
+
+
+def _add_operators(earlier: list[Operator], latest: list[Operator]) -> list[Operator]:
+    table: dict[str, Any] = {op["name"]: op for op in earlier}
+    for op in latest:
+        total: dict[str, Any] = dict(op)
+        if before := table.get(op["name"]):
+            for field in _SUMMED:
+                total[field] += before[field]
+        table[op["name"]] = total
+    return top_operators(table.values())

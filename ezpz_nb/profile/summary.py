@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ _MAX_ROWS = 200
 
 
 class ModelSummary(str):
-    """Text that shows as a table when it ends a cell, too."""
+    """A string whose repr is its text, so that the table also reads well at the end of a cell."""
 
     parameters: int
     trainable: int
@@ -34,14 +35,19 @@ def model_summary(model: Any, input_shape: Sequence[int] | None = None, depth: i
     for name, module in layers[:_MAX_ROWS]:
         label = "  " * name.count(".") + plain(name.rpartition(".")[2], 40)
         rows.append([label, type(module).__name__, shapes.get(name, ""), f"{_count(module.parameters()):,}"])
-    weights = [weight for weight in model.parameters() if _count([weight])]
-    total, trainable = _count(weights), _count(weight for weight in weights if weight.requires_grad)
+    weights = [weight for weight in model.parameters() if _count([weight])]  # lazy ones have no size yet
+    total = _count(weights)
+    trainable = _count(weight for weight in weights if weight.requires_grad)
     size = format_bytes(sum(weight.numel() * weight.element_size() for weight in weights))
-    lines = [text_table(rows, left=3)] if layers else []
-    lines += [f"… and {len(layers) - _MAX_ROWS} more layers"] if len(layers) > _MAX_ROWS else []
+    lines = []
+    if layers:
+        lines.append(text_table(rows, left=3))
+    if len(layers) > _MAX_ROWS:
+        lines.append(f"… and {len(layers) - _MAX_ROWS} more layers")
     lines.append(f"{type(model).__name__}: {total:,} parameters ({trainable:,} trainable), {size}")
     summary = ModelSummary("\n".join(lines))
-    summary.parameters, summary.trainable = total, trainable
+    summary.parameters = total
+    summary.trainable = trainable
     return summary
 
 
@@ -56,15 +62,13 @@ def _output_shapes(model: Any, layers: list[tuple[str, Any]], input_shape: Seque
 
     shapes: dict[str, str] = {}
 
-    def note(name: str, output: Any) -> None:
+    def note_shape(name: str, module: Any, inputs: Any, output: Any) -> None:
         first = output[0] if isinstance(output, (tuple, list)) and output else output
         shapes[name] = str(list(first.shape)) if isinstance(first, torch.Tensor) else ""
 
     with contextlib.ExitStack() as hooks:
         for name, module in layers:
-            hooks.enter_context(
-                module.register_forward_hook(lambda _, __, output, name=name: note(name, output))
-            )
+            hooks.enter_context(module.register_forward_hook(functools.partial(note_shape, name)))
         with harmless_run(model, input_shape) as example, torch.no_grad():
             model(example)
     return shapes

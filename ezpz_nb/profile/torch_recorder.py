@@ -34,7 +34,7 @@ def make_report(events: list[private.Event], start: float, recorded: float, seco
         collectives=collectives,
         backward=0.0,
         synced=False,
-        ops=operators.fold(events),
+        ops=operators.summarize(events),
         work=operators.work(events),
         tree="",
         traces=[],
@@ -43,10 +43,14 @@ def make_report(events: list[private.Event], start: float, recorded: float, seco
 
 
 class TorchRecorder:
-    """The profiler can be stopped only on the thread that started it, so a signal takes us there.
+    """Records until the block ends or the budget of events is used up.
 
-    It is never started again: an operator that outlives one recording would write into the next.
-    For the same reason it is paused first, and stopped when the collectives under way have had time to end.
+    A thread watches the count of events. torch's profiler can be stopped only on the thread that started
+    it, so the watcher sends that thread a signal.
+
+    An operator that outlives one recording would write into the next, so the profiler is never started
+    again. For the same reason a first signal only pauses it, and a second stops it once the collectives
+    under way have had time to end.
     """
 
     def __init__(self, outdir: Path, **options: bool) -> None:
@@ -59,16 +63,17 @@ class TorchRecorder:
         self._paused_at = 0.0
 
     def start(self) -> None:
-        device_type, count = dist.get_torch_device_type(), private.count_events()
+        device_type = dist.get_torch_device_type()
+        count = private.count_events()
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(private.quiet_torch())
             private.start_recording(device_type, **self._options)
             cleanup.callback(self._end_recording)
-            self._running, self._started = True, time.time()
+            self._running = True
+            self._started = time.time()
             if threading.current_thread() is threading.main_thread():
-                cleanup.callback(
-                    signal.signal, _SIGNAL, signal.signal(_SIGNAL, self._on_signal) or signal.SIG_DFL
-                )
+                previous_handler = signal.signal(_SIGNAL, self._on_signal)
+                cleanup.callback(signal.signal, _SIGNAL, previous_handler or signal.SIG_DFL)
                 arguments = (count, threading.get_ident())
                 threading.Thread(target=self._watch, args=arguments, name="ezpz-profile", daemon=True).start()
             self._cleanup = cleanup.pop_all()
@@ -95,8 +100,9 @@ class TorchRecorder:
     def _watch(self, count: Callable[[], int], thread: int) -> None:
         while self._running:
             if self._paused_at:
-                # Allocations are still recorded during the pause, so a dense recording gets a short one.
-                due = time.time() > self._paused_at + min(1.0, (self._paused_at - self._started) / 4)
+                # Allocations are still recorded during the pause, so it is short if events came quickly.
+                pause = min(1.0, (self._paused_at - self._started) / 4)
+                due = time.time() > self._paused_at + pause
             else:
                 due = count() > self._budget
             if due:

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import gzip
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from ezpz_nb.compat.profiler import Event
+from ezpz_nb.profile.operators import MEMORY_EVENT
 from ezpz_nb.protocol.profile import Report
+from ezpz_nb.views.text import numbered_names
 
 
 def free_path(folder: Path, stem: str, suffix: str) -> Path:
     """A path that no earlier profile has taken."""
     folder.mkdir(parents=True, exist_ok=True)
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not (path := folder / f"{name}{suffix}").exists()).absolute()
+    paths = (folder / f"{name}{suffix}" for name in numbered_names(stem))
+    return next(path for path in paths if not path.exists()).absolute()
 
 
 @contextlib.contextmanager
 def noting_failure(report: Report, folder: Path) -> Iterator[None]:
-    """A trace that cannot be written does not cost the profile."""
+    """Turn a failure to write a trace into a note in the report, so that the profile survives."""
     try:
         yield
     except OSError as error:
@@ -36,7 +37,7 @@ def write_trace(folder: Path, rank: int, events: Iterable[Event]) -> Path:
     tracks: dict[tuple[bool, bool, int], int] = {}
     lines = [f'{{"ph":"M","name":"process_name","pid":{rank + 1},"args":{{"name":"rank {rank}"}}}}']
     for event in events:
-        if event.name == "[memory]":
+        if event.name == MEMORY_EVENT:
             continue
         # Slices of one track must nest, and a collective outlasts the call that started it.
         track = tracks.setdefault((event.on_device, event.is_async, event.thread), len(tracks) + 1)
@@ -46,7 +47,12 @@ def write_trace(folder: Path, rank: int, events: Iterable[Event]) -> Path:
             f'"ts":{event.start:.2f},"dur":{event.length:.2f}{flops}}}'
         )
     for (on_device, is_async, thread), track in tracks.items():
-        name = f"{'stream' if on_device else 'async' if is_async else 'thread'} {thread}"
+        if on_device:
+            name = f"stream {thread}"
+        elif is_async:
+            name = f"async {thread}"
+        else:
+            name = f"thread {thread}"
         lines.append(
             f'{{"ph":"M","name":"thread_name","pid":{rank + 1},"tid":{track},"args":{{"name":"{name}"}}}}'
         )

@@ -20,24 +20,30 @@ def unwrap(model: Any) -> Any:
         raise UsageError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     wrappers = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "OptimizedModule")
     while any(kind.__name__ in wrappers for kind in type(model).__mro__):
-        model = model.module if "OptimizedModule" not in type(model).__name__ else next(model.children())
+        is_compiled = "OptimizedModule" in type(model).__name__
+        model = next(model.children()) if is_compiled else model.module
     return model
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, Sequence) and all(isinstance(size, int) and size > 0 for size in value)
 
 
 def example_input(model: Any, input_shape: Sequence[int]) -> Any:
     """Zeros of the type that the model's first layer takes."""
     import torch
 
-    if not isinstance(input_shape, Sequence) or not all(
-        isinstance(size, int) and size > 0 for size in input_shape
-    ):
+    if not _is_shape(input_shape):
         raise UsageError(
             f"input_shape must be a batch's shape, such as (32, 3, 224, 224), not {input_shape!r}."
         )
     for module in model.modules():
         for weight in module.parameters(recurse=False):
-            tokens = isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag))
-            dtype = torch.long if tokens else weight.dtype if weight.is_floating_point() else None
+            dtype = None
+            if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+                dtype = torch.long
+            elif weight.is_floating_point():
+                dtype = weight.dtype
             return torch.zeros(tuple(input_shape), dtype=dtype, device=weight.device)
     return torch.zeros(tuple(input_shape))
 
@@ -52,9 +58,11 @@ def harmless_run(model: Any, input_shape: Sequence[int]) -> Iterator[Any]:
     example = example_input(model, input_shape)
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
-    cards = [device for device in devices if device.type in ACCELERATORS]
+    accelerators = [device for device in devices if device.type in ACCELERATORS]
     try:
-        with torch.random.fork_rng(cards, device_type=cards[0].type if cards else "cuda"):
+        with torch.random.fork_rng(
+            accelerators, device_type=accelerators[0].type if accelerators else "cuda"
+        ):
             yield example
     except (RuntimeError, TypeError, IndexError, ValueError) as error:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""What one rank tells of its profile."""
+"""The profile that one rank reports."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ class Report(TypedDict):
     seconds: float  # of the whole block, which is more than `recorded` if the recording was cut short
     # Seconds spent so far, at evenly spaced times from the start to the end of the recording.
     compute: list[float]
-    collectives: list[float]  # in a collective, with no compute to hide it
+    collectives: list[float]  # only the time that no compute overlaps
     # Python's profiler cannot see into backward(), where DDP waits for its peers.
-    backward: float  # seconds
-    synced: bool  # whether the ranks seem to have met in there
+    backward: float  # seconds in backward()
+    synced: bool  # whether backward() seems to have run collectives
     ops: list[Operator]
     # Seconds by operator or function, without any wait for a collective. Python's leaves out `backward`.
     work: dict[str, float]
-    tree: str
+    tree: str  # Python's call tree
     traces: list[str]
     notes: list[str]
+
+
+def was_cut_short(report: Report) -> bool:
+    """Whether the recording stopped before the profiled block ended."""
+    return report["recorded"] < report["seconds"]

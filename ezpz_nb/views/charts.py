@@ -16,37 +16,47 @@ import numpy as np
 
 from ezpz_nb.protocol.metrics import CurveView, RunView
 from ezpz_nb.views.series import Series, by_metric, read_series
-from ezpz_nb.views.text import COLOURS, describe_flag, escape_html, format_number
+from ezpz_nb.views.text import COLOURS, GREY, RED, describe_flag, escape_html, format_number
 
-_GREY, RED = "#7c828c", "#e5484d"
-_GAP, _LEFT, _TOP, _BOTTOM, _LINE = 22, 46, 38, 26, 13
+# In pixels.
+_GAP = 22  # between panels
+_LEFT = 46
+_TOP = 38
+_BOTTOM = 26
+_LINE_HEIGHT = 13
+_PANEL_SIZES = {1: (620, 240), 2: (440, 220), 3: (290, 190)}  # by the number of columns
+# The classes have one letter, because the picture is saved in the notebook: k is a title, e and m align text
+# to its end and its middle, g is the grid, f a flag's notice, b a band and l a line.
 _STYLE = (
-    f"text{{font:11px system-ui,sans-serif;fill:{_GREY}}}"
+    f"text{{font:11px system-ui,sans-serif;fill:{GREY}}}"
     ".k{font-size:13px;font-weight:600}.e{text-anchor:end}.m{text-anchor:middle}"
-    f".g{{stroke:{_GREY};opacity:.25}}.f{{fill:{RED}}}.b{{opacity:.22}}"
+    f".g{{stroke:{GREY};opacity:.25}}.f{{fill:{RED}}}.b{{opacity:.22}}"
     ".l{fill:none;stroke-width:3;stroke-linejoin:round;stroke-linecap:round}"
 )
 
 
 def draw(runs: Sequence[RunView], log_scale: bool = False, smoothing: float = 0.0, wide: bool = False) -> str:
+    """One picture with a panel for each metric."""
     panels = by_metric(runs)
-    columns = max(1, 2 if len(panels) == 4 else min(len(panels), 3))
-    width, height = (720, 300) if wide else {1: (620, 240), 2: (440, 220), 3: (290, 190)}[columns]
-    parts = [
-        f"<g transform='translate({place % columns * (width + _GAP)} {place // columns * height})'>"
-        f"{_panel(key, curves, width, height, log_scale, smoothing, True)}</g>"
-        for place, (key, curves) in enumerate(panels.items())
-    ]
-    across, down = columns * (width + _GAP) - _GAP + 12, math.ceil(len(panels) / columns) * height
-    return picture(across, down, "".join(parts))
+    columns = 2 if len(panels) == 4 else max(1, min(len(panels), 3))
+    width, height = (720, 300) if wide else _PANEL_SIZES[columns]
+    parts = []
+    for index, (key, curves) in enumerate(panels.items()):
+        row, column = divmod(index, columns)
+        panel = _panel(key, curves, width, height, log_scale, smoothing, with_notice=True)
+        parts.append(f"<g transform='translate({column * (width + _GAP)} {row * height})'>{panel}</g>")
+    total_width = columns * (width + _GAP) - _GAP + 12
+    total_height = math.ceil(len(panels) / columns) * height
+    return picture(total_width, total_height, "".join(parts))
 
 
 def draw_panel(
     key: str, curves: list[tuple[int, CurveView]], among: int, log_scale: bool, smoothing: float
 ) -> str:
-    """One of `among` panels, small enough to be read in a narrow pane. Its caller tells of a flag."""
+    """One of `among` panels, small enough for a narrow pane. The caller shows the notice of any flag."""
     width, height = (350, 230) if among <= 2 else (290, 190)
-    return picture(width + 16, height, _panel(key, curves, width, height, log_scale, smoothing, False))
+    panel = _panel(key, curves, width, height, log_scale, smoothing, with_notice=False)
+    return picture(width + 16, height, panel)
 
 
 def picture(width: int, height: int, shapes: str) -> str:
@@ -72,7 +82,7 @@ def _panel(
     height: int,
     log_scale: bool,
     smoothing: float,
-    tell: bool,
+    with_notice: bool,
 ) -> str:
     first_run, first = curves[0]
     parts = [
@@ -80,26 +90,34 @@ def _panel(
         f"<text class='k e' x='{width}' y='14' style='fill:{colour(first_run)}'>{first['latest']}</text>"
     ]
     flags = [curve["flag"] for _, curve in curves if curve["flag"]]
-    notice = textwrap.wrap(describe_flag(flags[0]), width // 7) if flags and tell else []
-    for place, line in enumerate(notice):
-        parts.append(f"<text class='f' y='{28 + _LINE * place}'>{escape_html(line)}</text>")
-    top = _TOP + _LINE * len(notice[1:])
+    notice = []
+    top = _TOP
+    if flags and with_notice:
+        notice = textwrap.wrap(describe_flag(flags[0]), width // 7)
+        top += _LINE_HEIGHT * (len(notice) - 1)
+    for index, line in enumerate(notice):
+        parts.append(f"<text class='f' y='{28 + _LINE_HEIGHT * index}'>{escape_html(line)}</text>")
     if first["spread"] and not notice:
         parts.append(f"<text class='e' x='{width}' y='28'>{first['ranks']} ranks: {first['spread']}</text>")
     series = [(index, read_series(curve, smoothing)) for index, curve in curves]
-    drawn = [rows for _, each in series for rows in (each.line, each.band) if rows is not None and rows.size]
+    drawn = []
+    for _, each in series:
+        drawn += [rows for rows in (each.line, each.band) if rows is not None and rows.size]
     if not drawn:
         return "".join(parts)
-    marks = [curve["origin"] for _, curve in curves if curve["points"]] + [flag["x"] for flag in flags]
-    xs = np.concatenate([marks, *(rows[0] for rows in drawn)])
+    origins = [curve["origin"] for _, curve in curves if curve["points"]]
+    flag_xs = [flag["x"] for flag in flags]
+    xs = np.concatenate([origins, flag_xs, *(rows[0] for rows in drawn)])
     ys = np.concatenate([rows[1:].ravel() for rows in drawn])
     frame = _Frame(xs, ys, width, height, top, log_scale and bool((ys > 0).any()))
     parts.append(frame.axes())
-    # Doubled coordinates keep half pixels without spending bytes on decimals.
-    parts.append(f"<g transform='scale(.5)'>{''.join(frame.curve(*each) for each in reversed(series))}</g>")
+    # Paths are in doubled coordinates, which gives half pixels without spending bytes on decimals.
+    # The first run is drawn last, and so on top.
+    paths = "".join(frame.curve(index, each) for index, each in reversed(series))
+    parts.append(f"<g transform='scale(.5)'>{paths}</g>")
     for flag in flags:
-        at = f"M{frame.across(flag['x']):.0f} {top}V{height - _BOTTOM}"
-        parts.append(f"<path d='{at}' stroke='{RED}' stroke-dasharray='3'/>")
+        vertical_line = f"M{frame.x_pixel(flag['x']):.0f} {top}V{height - _BOTTOM}"
+        parts.append(f"<path d='{vertical_line}' stroke='{RED}' stroke-dasharray='3'/>")
     return "".join(parts)
 
 
@@ -119,9 +137,12 @@ def _label(value: float, digits: int = 4) -> str:
 
 
 def _labels(values: list[float]) -> list[str]:
-    """As short as they can be while they differ."""
-    attempts = ([_label(value, digits) for value in values] for digits in range(4, 17))
-    return next((labels for labels in attempts if len(set(labels)) == len(labels)), [""] * len(values))
+    """Labels with the fewest digits at which they all differ."""
+    for digits in range(4, 17):
+        labels = [_label(value, digits) for value in values]
+        if len(set(labels)) == len(labels):
+            return labels
+    return [""] * len(values)
 
 
 class _Frame:
@@ -130,50 +151,64 @@ class _Frame:
     def __init__(
         self, xs: np.ndarray, ys: np.ndarray, width: int, height: int, top: int, log_scale: bool
     ) -> None:
-        self.width, self.height, self.top, self.log_scale = width, height, top, log_scale
-        self.left, self.right = (xs.min(), xs.max()) if np.ptp(xs) else (xs[0] - 1, xs[0] + 1)
-        ys = np.log10(ys[ys > 0]) if log_scale else ys
-        margin = 0.05 * (np.ptp(ys) or abs(ys[0]) or 10)
-        self.low, self.high = ys.min() - margin, ys.max() + margin
-        self.levels = self._levels()
-        self.labels = _labels(self.levels)
-        self.edge = max([_LEFT, *(5 + 7 * len(label) for label in self.labels)])  # cut off, a label would lie
+        self.width = width
+        self.height = height
+        self.top = top
+        self.log_scale = log_scale
+        self.first_x = xs.min()
+        self.last_x = xs.max()
+        if self.first_x == self.last_x:
+            self.first_x -= 1
+            self.last_x += 1
+        if log_scale:
+            ys = np.log10(ys[ys > 0])
+        margin = 0.05 * (np.ptp(ys) or abs(ys[0]) or 10)  # a flat line, even at 0, needs a range too
+        self.low = ys.min() - margin
+        self.high = ys.max() + margin
+        self.y_ticks = self._y_ticks()
+        self.y_labels = _labels(self.y_ticks)
+        # The left margin grows to fit the labels, since one that is cut off would read as another number.
+        self.left_edge = max([_LEFT, *(5 + 7 * len(label) for label in self.y_labels)])
 
-    def across(self, x: Any) -> Any:
-        return np.interp(x, [self.left, self.right], [self.edge, self.width])
+    def x_pixel(self, x: Any) -> Any:
+        return np.interp(x, [self.first_x, self.last_x], [self.left_edge, self.width])
 
-    def down(self, y: Any) -> Any:
+    def y_pixel(self, y: Any) -> Any:
         y = np.log10(np.maximum(y, 1e-300)) if self.log_scale else y
         return np.interp(y, [self.low, self.high], [self.height - _BOTTOM, self.top])
 
-    def _levels(self) -> list[float]:
-        levels = ticks(self.low, self.high, 5)
-        if self.log_scale and self.high - self.low >= 2:
-            levels = [10.0**level for level in levels if level == round(level)]
-        elif self.log_scale:
-            decades = range(math.floor(self.low), math.ceil(self.high))
-            levels = [factor * 10.0**decade for decade in decades for factor in (1, 2, 5)]
-            levels = [level for level in levels if self.low <= math.log10(level) <= self.high]
-            levels = levels if len(levels) > 2 else ticks(10**self.low, 10**self.high, 5)
-        return levels
+    def _y_ticks(self) -> list[float]:
+        linear = ticks(self.low, self.high, 5)
+        if not self.log_scale:
+            return linear
+        if self.high - self.low >= 2:
+            return [10.0**exponent for exponent in linear if exponent == round(exponent)]
+        decades = range(math.floor(self.low), math.ceil(self.high))
+        candidates = [factor * 10.0**decade for decade in decades for factor in (1, 2, 5)]
+        in_range = [value for value in candidates if self.low <= math.log10(value) <= self.high]
+        if len(in_range) > 2:
+            return in_range
+        return ticks(10**self.low, 10**self.high, 5)
 
     def axes(self) -> str:
-        grid = "".join(f"M{self.edge} {self.down(level):.0f}.5H{self.width}" for level in self.levels)
-        text = [
-            f"<text x='{self.edge - 5}' y='{self.down(level) + 4:.0f}'>{label}</text>"
-            for level, label in zip(self.levels, self.labels)
+        grid = "".join(f"M{self.left_edge} {self.y_pixel(tick):.0f}.5H{self.width}" for tick in self.y_ticks)
+        y_labels = [
+            f"<text x='{self.left_edge - 5}' y='{self.y_pixel(tick) + 4:.0f}'>{label}</text>"
+            for tick, label in zip(self.y_ticks, self.y_labels)
         ]
-        steps = [step for step in ticks(self.left, self.right, self.width // 60) if step == round(step)]
-        under = [
-            f"<text x='{self.across(step):.0f}' y='{self.height - _BOTTOM + 13}'>{label}</text>"
+        steps = [step for step in ticks(self.first_x, self.last_x, self.width // 60) if step == round(step)]
+        x_labels = [
+            f"<text x='{self.x_pixel(step):.0f}' y='{self.height - _BOTTOM + 13}'>{label}</text>"
             for step, label in zip(steps, _labels(steps))
         ]
         return (
-            f"<path class='g' d='{grid}'/><g class='e'>{''.join(text)}</g><g class='m'>{''.join(under)}</g>"
+            f"<path class='g' d='{grid}'/>"
+            f"<g class='e'>{''.join(y_labels)}</g><g class='m'>{''.join(x_labels)}</g>"
         )
 
     def curve(self, index: int, series: Series) -> str:
-        ink, parts = colour(index), []
+        ink = colour(index)
+        parts = []
         if series.band is not None:
             x, low, high = series.band
             outline = self._path(np.concatenate([x, x[::-1]]), np.concatenate([low, high[::-1]]))
@@ -187,6 +222,6 @@ class _Frame:
         return "".join(parts)
 
     def _path(self, x: np.ndarray, y: np.ndarray) -> str:
-        points = np.rint(2 * np.stack([self.across(x), self.down(y)], axis=1)).astype(int)
+        points = np.rint(2 * np.stack([self.x_pixel(x), self.y_pixel(y)], axis=1)).astype(int)
         moves = " ".join(map(str, np.diff(points, axis=0).ravel().tolist())).replace(" -", "-")
         return f"M{points[0, 0]} {points[0, 1]}l{moves or '0 0'}"

@@ -2,18 +2,35 @@
 // User text only ever enters the page through textContent, or escaped for plotly.
 
 const COLUMNS = 7; // POINT_COLUMNS in protocol/metrics.py
-const KEPT_STATES = 64;
-const REST = 15; // after drawing for 1 ms, new points wait this many: the browser may share cores with the ranks
+const MAX_STATES = 64;
+// After each millisecond of drawing, new points wait this many. The browser may share cores with the ranks.
+const REST_RATIO = 15;
 
-// One for the page: each kernel loads this module anew, and an element can be defined only once.
-const page = (globalThis.ezpzDashboards1 ??= { states: new Map(), charts: new Map(), hosts: new Set(), names: {} });
+// One object for the whole page: each kernel loads this module anew, and an element can be defined only once.
+globalThis.ezpzDashboards1 ??= {
+  states: new Map(), // by dashboard id, the kernel's latest data
+  charts: new Map(), // by dashboard id, a Chart for each place that shows it
+  hosts: new Set(), // the <ezpz-dashboard> elements in the document
+  names: {}, // by run id, the names given with --name
+};
+const page = globalThis.ezpzDashboards1;
 
 const nameOf = (run) => page.names[run.id] ?? run.name;
-const labelAmong = (runs) => (run) => (runs.some((other) => other !== run && nameOf(other) === nameOf(run)) ? run.alias : nameOf(run));
+
+// The run's name, or its alias if another of `runs` has that name too.
+function labelAmong(run, runs) {
+  const nameIsShared = runs.some((other) => other !== run && nameOf(other) === nameOf(run));
+  return nameIsShared ? run.alias : nameOf(run);
+}
+
+function metricKeys(state) {
+  return new Set(state.runs.flatMap((run) => run.curves.map((curve) => curve.key)));
+}
 
 function describeStep(curve, x) {
-  const step = x - (curve.shifts?.findLast(([from]) => from <= x)?.[1] ?? 0);
-  return `step ${step.toLocaleString("en")}${step === x ? "" : `, drawn at ${x.toLocaleString("en")}`}`;
+  const [, shift] = curve.shifts?.findLast(([start]) => start <= x) ?? [0, 0];
+  const text = `step ${(x - shift).toLocaleString("en")}`;
+  return shift ? `${text}, drawn at ${x.toLocaleString("en")}` : text;
 }
 
 function element(tag, className, ...children) {
@@ -30,14 +47,15 @@ function dot(colour) {
 }
 
 function latestValue({ name, colour, curve }) {
-  const node = Object.assign(element("span", "", curve.latest), { title: name });
+  const node = element("span", "", curve.latest);
+  node.title = name;
   node.style.color = colour;
   return node;
 }
 
 // Each update of the picture moves the chart to a new element, which ends the browser's own drag.
-function keepDragging(slider) {
-  const THUMB = 16;
+function dragAcrossUpdates(slider) {
+  const THUMB = 16; // pixels
   slider.onpointerdown = () => {
     const drag = new AbortController();
     const follow = (event) => {
@@ -52,23 +70,33 @@ function keepDragging(slider) {
   };
 }
 
-// Rebuilding a row under the pointer would swallow clicks and tooltips.
+// Rebuilds the children only if `signature` has changed. Rebuilding under the pointer swallows clicks and tooltips.
 function refill(node, signature, build) {
   const text = JSON.stringify(signature);
   if (node.signature !== text) node.replaceChildren(...build());
   node.signature = text;
 }
 
-const forPlotly = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
+const escapeForPlotly = (text) => text.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
 
+// The same as read_series in series.py.
 function readSeries(curve, smoothing) {
-  const points = new Float32Array(Uint8Array.from(atob(curve.points), (byte) => byte.charCodeAt(0)).buffer);
-  const line = { x: [], y: [] }, smooth = { x: [], y: [] }, band = { x: [], low: [], high: [] };
-  let total = 0, norm = 0;
-  for (let at = 0; at < points.length; at += COLUMNS) {
-    const [dx1, y1, dx2, y2, mean, low, high] = points.subarray(at, at + COLUMNS);
-    const x1 = dx1 + curve.origin, x2 = dx2 + curve.origin, middle = (x1 + x2) / 2;
-    band.x.push(at === 0 ? curve.origin : at + COLUMNS === points.length ? x2 : middle);
+  const bytes = Uint8Array.from(atob(curve.points), (character) => character.charCodeAt(0));
+  const points = new Float32Array(bytes.buffer);
+  const line = { x: [], y: [] };
+  const smooth = { x: [], y: [] };
+  const band = { x: [], low: [], high: [] };
+  let total = 0;
+  let norm = 0;
+  for (let offset = 0; offset < points.length; offset += COLUMNS) {
+    const [dx1, y1, dx2, y2, mean, low, high] = points.subarray(offset, offset + COLUMNS);
+    const x1 = dx1 + curve.origin;
+    const x2 = dx2 + curve.origin;
+    const middle = (x1 + x2) / 2;
+    // The band reaches both ends of the line.
+    if (offset === 0) band.x.push(curve.origin);
+    else if (offset + COLUMNS === points.length) band.x.push(x2);
+    else band.x.push(middle);
     band.low.push(low);
     band.high.push(high);
     if (Number.isNaN(y1)) continue;
@@ -86,14 +114,23 @@ function readSeries(curve, smoothing) {
   return { line, smooth, band };
 }
 
+const positiveOnly = (values) => values.filter((value) => value > 0);
+
 function traces({ name, colour, curve }, smoothing, logScale) {
   const { line, smooth, band } = readSeries(curve, smoothing);
   const found = [];
-  const quiet = { mode: "lines", hoverinfo: "skip" };
+  const withoutHover = { mode: "lines", hoverinfo: "skip" };
   if (curve.ranks > 1) {
-    const floor = logScale ? Math.min(...[...band.low, ...band.high, ...line.y].filter((y) => y > 0)) : -Infinity;
-    const edge = (values) => ({ ...quiet, x: band.x, y: values.map((y) => Math.max(y, floor)), line: { width: 0 } });
-    found.push(edge(band.low), { ...edge(band.high), fill: "tonexty", fillcolor: `${colour}38` });
+    // A log scale cannot show 0 or less, so there the band stops at the least positive value.
+    const floor = logScale ? Math.min(...positiveOnly([...band.low, ...band.high, ...line.y])) : -Infinity;
+    const edge = (values) => ({
+      ...withoutHover,
+      x: band.x,
+      y: values.map((y) => Math.max(y, floor)),
+      line: { width: 0 },
+    });
+    found.push(edge(band.low));
+    found.push({ ...edge(band.high), fill: "tonexty", fillcolor: `${colour}38` });
   }
   found.push({
     ...line,
@@ -104,12 +141,20 @@ function traces({ name, colour, curve }, smoothing, logScale) {
     line: { color: colour, width: 1.5 },
     hoverlabel: { bgcolor: colour, bordercolor: colour, font: { color: "#fff", size: 11 } },
     text: line.x.map((x) => describeStep(curve, x)),
-    hovertemplate: `%{y:.5~g} at %{text}<br>${forPlotly(name)}, rank ${curve.rank}<extra></extra>`,
+    hovertemplate: `%{y:.5~g} at %{text}<br>${escapeForPlotly(name)}, rank ${curve.rank}<extra></extra>`,
   });
-  if (smoothing) found.push({ ...quiet, ...smooth, meta: "smooth", line: { color: colour, width: 2 } });
+  if (smoothing) found.push({ ...withoutHover, ...smooth, meta: "smooth", line: { color: colour, width: 2 } });
   return found;
 }
 
+// The least positive value on any line, or 0 if there is none.
+function leastPositive(data) {
+  const lines = data.filter((trace) => trace.meta === "line");
+  const values = positiveOnly(lines.flatMap((trace) => trace.y));
+  return values.length ? Math.min(...values) : 0;
+}
+
+// One metric. Its `entries` are the runs that have the metric, each as { name, colour, curve }.
 class Panel {
   constructor(key) {
     this.latest = element("span", "ezpz-live-latest");
@@ -119,40 +164,61 @@ class Panel {
     this.zoom = {}; // by axis, in the data's own units, so that it holds on either scale
     const name = element("span", "ezpz-live-key", key);
     name.title = key;
-    this.root = element("div", "ezpz-live-panel", element("div", "ezpz-live-title", name, this.latest), this.spread, this.plot, this.flags);
+    const title = element("div", "ezpz-live-title", name, this.latest);
+    this.root = element("div", "ezpz-live-panel", title, this.spread, this.plot, this.flags);
   }
 
   noteZoom() {
     for (const name of ["xaxis", "yaxis"]) {
       const { autorange, range, type } = this.plot.layout[name];
-      this.zoom[name] = autorange ? null : range.map((end) => (type === "log" ? 10 ** end : end));
+      if (autorange) this.zoom[name] = null;
+      else if (type === "log") this.zoom[name] = range.map((end) => 10 ** end);
+      else this.zoom[name] = [...range];
     }
   }
 
-  // `least` is the lowest value that a logarithmic axis has to show.
-  range(name, least) {
-    const ends = this.zoom[name];
-    if (!ends || (least && ends[1] <= 0)) return { autorange: true };
-    const low = ends[0] > 0 || !least ? ends[0] : Math.min(least, ends[1] / 10);
-    return { autorange: false, range: [low, ends[1]].map((end) => (least ? Math.log10(end) : end)) };
+  linearRange(name) {
+    const zoom = this.zoom[name];
+    return zoom ? { autorange: false, range: [...zoom] } : { autorange: true };
   }
 
-  draw(entries, { logScale, smoothing }, width, height, named) {
-    const { curve } = entries[0];
-    const flagged = entries.filter((entry) => entry.curve.flag);
-    const notices = flagged.map((entry) => `${named ? `${entry.name}: ` : ""}${entry.curve.flag.text}`);
-    refill(this.flags, notices, () => notices.map((notice) => element("div", "ezpz-live-flag", notice)));
-    this.latest.replaceChildren(...entries.slice(0, width > 400 ? 4 : 2).map(latestValue));
-    const whose = curve.rank ? `rank ${curve.rank}` : "";
-    const spread = curve.spread && `${curve.ranks} ranks: ${curve.spread}`;
-    this.spread.textContent = [whose, spread].filter(Boolean).join(" · ");
-    const data = [...entries].reverse().flatMap((entry) => traces(entry, smoothing, logScale));
-    const positive = data.flatMap((trace) => (trace.meta === "line" ? trace.y.filter((y) => y > 0) : []));
-    const least = logScale && positive.length ? Math.min(...positive) : 0;
+  // `least` is the lowest value to show. The user may have zoomed on the linear scale, to 0 or below.
+  logRange(least) {
+    if (!this.zoom.yaxis) return { autorange: true };
+    const [low, high] = this.zoom.yaxis;
+    if (high <= 0) return { autorange: true };
+    const positiveLow = low > 0 ? low : Math.min(least, high / 10);
+    return { autorange: false, range: [Math.log10(positiveLow), Math.log10(high)] };
+  }
+
+  yAxis(data, logScale) {
+    const least = logScale ? leastPositive(data) : 0;
+    if (!least) return { ...this.linearRange("yaxis"), type: "linear", nticks: 6 };
+    const values = this.zoom.yaxis ?? data.flatMap((trace) => trace.y);
+    const shown = values.map((y) => (y > 0 ? y : least));
+    const ratio = Math.max(...shown) / Math.min(...shown);
     // With six ticks over one or two decades, Plotly labels every digit, and 60 to 100 overlap.
-    const shown = (this.zoom.yaxis ?? data.flatMap((trace) => trace.y)).map((y) => (y > 0 ? y : least));
-    const ratio = least && Math.max(...shown) / Math.min(...shown);
     const nticks = ratio > 8 && ratio < 100 ? 3 : 6;
+    return { ...this.logRange(least), type: "log", nticks };
+  }
+
+  drawText(entries, flagged, width, nameRuns) {
+    const notices = flagged.map(({ name, curve }) => (nameRuns ? `${name}: ${curve.flag.text}` : curve.flag.text));
+    refill(this.flags, notices, () => notices.map((notice) => element("div", "ezpz-live-flag", notice)));
+    const room = width > 400 ? 4 : 2;
+    this.latest.replaceChildren(...entries.slice(0, room).map(latestValue));
+    const { curve } = entries[0];
+    const parts = [];
+    if (curve.rank !== 0) parts.push(`rank ${curve.rank}`);
+    if (curve.spread) parts.push(`${curve.ranks} ranks: ${curve.spread}`);
+    this.spread.textContent = parts.join(" · ");
+  }
+
+  draw(entries, { logScale, smoothing }, width, height, nameRuns) {
+    const flagged = entries.filter((entry) => entry.curve.flag);
+    this.drawText(entries, flagged, width, nameRuns);
+    // The first run is drawn last, and so on top.
+    const data = [...entries].reverse().flatMap((entry) => traces(entry, smoothing, logScale));
     const axis = { zeroline: false, gridcolor: "rgba(128,128,128,.2)", exponentformat: "SI", automargin: true };
     const marker = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: "#e5484d", width: 1, dash: "dot" } };
     const layout = {
@@ -164,8 +230,15 @@ class Panel {
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { size: 10.5, family: "inherit" },
-      xaxis: { ...axis, ...this.range("xaxis"), type: "linear", showgrid: false, nticks: Math.round(width / 55), hoverformat: ",d" },
-      yaxis: { ...axis, ...this.range("yaxis", least), type: least ? "log" : "linear", nticks, minorloglabels: "complete" },
+      xaxis: {
+        ...axis,
+        ...this.linearRange("xaxis"),
+        type: "linear",
+        showgrid: false,
+        nticks: Math.round(width / 55),
+        hoverformat: ",d",
+      },
+      yaxis: { ...axis, ...this.yAxis(data, logScale), minorloglabels: "complete" },
       shapes: flagged.map(({ curve: { flag } }) => ({ ...marker, x0: flag.x, x1: flag.x })),
     };
     page.plotly.react(this.plot, data, layout, { displayModeBar: false, doubleClick: "autosize", showTips: false });
@@ -179,20 +252,26 @@ class Panel {
   }
 }
 
+// One dashboard: its runs, its controls and a Panel for each metric.
 class Chart {
   constructor(state) {
     this.id = state.id;
     this.options = { logScale: state.logScale, smoothing: state.smoothing };
-    this.compared = new Set();
-    this.offered = new Set(); // the cell's earlier runs, which are compared until the user says no
+    this.compared = new Set(); // the ids of the runs that are overlaid
+    this.offered = new Set(); // the cell's earlier runs, which are overlaid once, and which the user may then remove
     this.panels = new Map();
-    for (const part of ["runs", "compare", "grid", "figures", "strip", "notes"]) {
-      this[part] = element("div", part === "grid" ? "ezpz-live-panels" : `ezpz-live-${part}`);
-    }
+    this.runs = element("div", "ezpz-live-runs");
+    this.compare = element("div", "ezpz-live-compare");
+    this.grid = element("div", "ezpz-live-panels");
+    this.figures = element("div", "ezpz-live-figures");
+    this.strip = element("div", "ezpz-live-strip");
+    this.notes = element("div", "ezpz-live-notes");
     const bar = element("div", "ezpz-live-bar", this.runs, this.controls());
     this.root = element("div", "ezpz-live", bar, this.compare, this.grid, this.figures, this.strip, this.notes);
     this.observers = [
-      new ResizeObserver(() => this.root.clientWidth !== this.width && this.request()),
+      new ResizeObserver(() => {
+        if (this.root.clientWidth !== this.width) this.request();
+      }),
       new IntersectionObserver((entries) => {
         this.visible = entries.at(-1).isIntersecting;
         if (this.stale) this.request();
@@ -205,28 +284,36 @@ class Chart {
     const log = Object.assign(element("input", ""), { type: "checkbox", checked: this.options.logScale });
     const smooth = Object.assign(element("input", ""), { type: "range", min: 0, max: 0.98, step: 0.02 });
     smooth.value = this.options.smoothing;
-    keepDragging(smooth);
-    log.oninput = smooth.oninput = () => {
+    dragAcrossUpdates(smooth);
+    const readControls = () => {
       this.options = { logScale: log.checked, smoothing: Number(smooth.value) };
       this.request();
     };
-    return element("div", "ezpz-live-controls", element("label", "", log, "Log scale"), element("label", "", "Smoothing", smooth));
+    log.oninput = readControls;
+    smooth.oninput = readControls;
+    const labels = [element("label", "", log, "Log scale"), element("label", "", "Smoothing", smooth)];
+    return element("div", "ezpz-live-controls", ...labels);
   }
 
-  // Charts that are off the screen, or in a hidden tab, cost nothing until they are seen again.
+  // Draws at the next frame. A chart that is off the screen, or in a hidden tab, waits until it is seen again.
   request() {
     this.stale = true;
-    this.frame ??= requestAnimationFrame(() => {
+    if (this.frame) return;
+    this.frame = requestAnimationFrame(() => {
       this.frame = null;
-      if ((this.visible || !this.width) && this.root.clientWidth) this.draw();
+      const isFirstDrawing = !this.width;
+      if ((this.visible || isFirstDrawing) && this.root.clientWidth) this.draw();
     });
   }
 
+  // Draws new points, once the rest after the last drawing is over.
   refresh() {
-    this.timer ??= setTimeout(() => {
+    if (this.timer) return;
+    const delay = (this.restsUntil ?? 0) - performance.now();
+    this.timer = setTimeout(() => {
       this.timer = null;
       this.request();
-    }, (this.restsUntil ?? 0) - performance.now());
+    }, delay);
   }
 
   draw() {
@@ -240,68 +327,86 @@ class Chart {
       this.offered.add(id);
     }
     const others = this.comparable(state);
-    const shown = [...state.runs, ...[...this.compared].flatMap((id) => others.filter((run) => run.id === id))];
-    const labelOf = labelAmong([...state.runs, ...others]);
-    const colourOf = (run) => shown.includes(run) && page.colours[shown.indexOf(run) % page.colours.length];
-    this.runs.replaceChildren(
-      ...state.runs.map((run) =>
-        element("div", "", dot(colourOf(run)), element("b", "", labelOf(run)), element("span", "", run.progress)),
-      ),
-    );
-    refill(this.compare, others.map((run) => [run.id, labelOf(run), colourOf(run)]), () =>
-      others.length ? ["Compare with", ...others.map((run) => this.compareButton(run, labelOf(run), colourOf(run)))] : [],
-    );
+    const overlaid = [...this.compared].flatMap((id) => others.filter((run) => run.id === id));
+    const shown = [...state.runs, ...overlaid];
+    const labelOf = (run) => labelAmong(run, [...state.runs, ...others]);
+    const colourOf = (run) => (shown.includes(run) ? page.colours[shown.indexOf(run) % page.colours.length] : null);
+    const heading = (run) =>
+      element("div", "", dot(colourOf(run)), element("b", "", labelOf(run)), element("span", "", run.progress));
+    this.runs.replaceChildren(...state.runs.map(heading));
+    this.drawCompareButtons(others.map((run) => ({ id: run.id, label: labelOf(run), colour: colourOf(run) })));
     this.drawPanels(state, shown.map((run) => ({ name: labelOf(run), colour: colourOf(run), curves: run.curves })));
     refill(this.strip, state.strip, () => state.strip.map((cell) => rankCell(cell, state.strip.length > 8)));
     refill(this.notes, state.notes, () => state.notes.map((note) => element("div", "", note)));
-    this.restsUntil = performance.now() + Math.min(2000, REST * (performance.now() - began));
+    this.restsUntil = performance.now() + Math.min(2000, REST_RATIO * (performance.now() - began));
   }
 
   // The latest runs of this kernel's other dashboards that share a metric with this one.
   comparable(state) {
-    const keys = new Set(state.runs.flatMap((run) => run.curves.map((curve) => curve.key)));
+    const keys = metricKeys(state);
     const byId = new Map();
     for (const other of [...page.states.values()].sort((a, b) => a.sent - b.sent)) {
       if (other.feed !== state.feed) continue;
       for (const run of other.runs) {
-        byId.delete(run.id);
+        byId.delete(run.id); // so that it moves to the end
         if (run.curves.some((curve) => keys.has(curve.key))) byId.set(run.id, run);
       }
     }
     state.runs.forEach((run) => byId.delete(run.id));
-    return [...byId.values()].reverse().filter((run, place) => place < 6 || this.compared.has(run.id));
+    const latestFirst = [...byId.values()].reverse();
+    return latestFirst.filter((run, index) => index < 6 || this.compared.has(run.id));
   }
 
-  compareButton(run, label, colour) {
-    const button = element("button", "", ...(colour ? [dot(colour)] : []), label);
-    button.setAttribute("aria-pressed", String(Boolean(colour)));
+  drawCompareButtons(choices) {
+    refill(this.compare, choices, () => {
+      if (!choices.length) return [];
+      return ["Compare with", ...choices.map((choice) => this.compareButton(choice))];
+    });
+  }
+
+  // Only a run that is overlaid has a colour.
+  compareButton({ id, label, colour }) {
+    const button = element("button", "", label);
+    if (colour) button.prepend(dot(colour));
+    button.setAttribute("aria-pressed", colour ? "true" : "false");
     button.onclick = () => {
-      if (!this.compared.delete(run.id)) this.compared.add(run.id);
+      if (this.compared.has(id)) this.compared.delete(id);
+      else this.compared.add(id);
       this.request();
     };
     return button;
   }
 
+  drawSingleValues(keys, entriesOf) {
+    const signature = keys.map((key) => [key, entriesOf(key).map(({ colour, curve }) => [colour, curve.latest])]);
+    const figure = (key) => element("span", "", key, ...entriesOf(key).map(latestValue));
+    refill(this.figures, signature, () => keys.map(figure));
+  }
+
   drawPanels(state, shown) {
-    const entriesOf = (key) => shown.flatMap((run) => run.curves.filter((curve) => curve.key === key).map((curve) => ({ ...run, curve })));
-    const all = [...new Set(state.runs.flatMap((run) => run.curves.map((curve) => curve.key)))];
-    const curved = all.filter((key) => entriesOf(key).some(({ curve }) => curve.count !== 1 || curve.flag));
-    const keys = new Set(curved.length ? curved : all); // as single_values in series.py
-    const single = all.filter((key) => !keys.has(key)).map((key) => [key, entriesOf(key)]);
-    refill(this.figures, single.map(([key, entries]) => [key, entries.map((each) => [each.colour, each.curve.latest])]), () =>
-      single.map(([key, entries]) => element("span", "", key, ...entries.map(latestValue))),
-    );
+    const entries = shown.flatMap((run) => run.curves.map((curve) => ({ ...run, curve })));
+    const entriesOf = (key) => entries.filter(({ curve }) => curve.key === key);
+    // A metric with one value is shown as a number, unless all are such, as in single_values in series.py.
+    const all = [...metricKeys(state)];
+    const withCurve = all.filter((key) => entriesOf(key).some(({ curve }) => curve.count !== 1 || curve.flag));
+    const keys = new Set(withCurve.length ? withCurve : all);
+    this.drawSingleValues(all.filter((key) => !keys.has(key)), entriesOf);
     for (const [key, panel] of this.panels) {
-      if (!keys.has(key) && this.panels.delete(key)) panel.dispose();
+      if (keys.has(key)) continue;
+      this.panels.delete(key);
+      panel.dispose();
     }
-    const fit = Math.max(1, Math.floor(this.width / 290));
-    const columns = Math.ceil(keys.size / Math.ceil(keys.size / fit));
+    // As few rows as the width allows, filled evenly.
+    const mostColumns = Math.max(1, Math.floor(this.width / 290));
+    const rows = Math.ceil(keys.size / mostColumns);
+    const columns = Math.ceil(keys.size / rows);
     const width = Math.min(820, Math.floor((this.width - 8 * (columns - 1)) / columns));
     this.grid.style.gridTemplateColumns = `repeat(${columns}, ${width}px)`;
-    for (const [place, key] of [...keys].entries()) {
+    for (const [index, key] of [...keys].entries()) {
       if (!this.panels.has(key)) this.panels.set(key, new Panel(key));
       const panel = this.panels.get(key);
-      if (this.grid.children[place] !== panel.root) this.grid.insertBefore(panel.root, this.grid.children[place] ?? null);
+      const occupant = this.grid.children[index] ?? null;
+      if (occupant !== panel.root) this.grid.insertBefore(panel.root, occupant);
       panel.draw(entriesOf(key), this.options, Math.max(80, width - 22), width > 400 ? 190 : 150, shown.length > 1);
     }
   }
@@ -316,7 +421,9 @@ class Chart {
 function rankCell({ label, state, memory }, crowded) {
   const text = [label, state, memory].filter(Boolean).join(" · ");
   const compact = crowded && state !== "stuck" && state !== "dead";
-  const node = element("span", `ezpz-live-rank${compact ? " ezpz-live-compact" : ""}`, dot(), compact ? "" : text);
+  const node = element("span", "ezpz-live-rank", dot());
+  if (compact) node.classList.add("ezpz-live-compact");
+  else node.append(text);
   node.dataset.state = state;
   node.title = text;
   return node;
@@ -330,34 +437,40 @@ function mount(host) {
   const charts = page.charts.get(state.id);
   let chart = charts.find((each) => !each.root.isConnected);
   if (!chart) {
-    charts.push((chart = new Chart(state)));
+    chart = new Chart(state);
+    charts.push(chart);
     chart.request();
   }
   host.append(chart.root);
 }
 
+// `feed` tells the kernels apart.
 function receive(text, feed) {
   if (!text) return;
   const state = { ...JSON.parse(text), feed };
-  const isNew = !page.states.delete(state.id);
+  const isNew = !page.states.has(state.id);
+  page.states.delete(state.id); // so that it moves to the end
   page.states.set(state.id, state);
-  for (const id of [...page.states.keys()].slice(0, -KEPT_STATES)) {
+  for (const id of [...page.states.keys()].slice(0, -MAX_STATES)) {
     page.states.delete(id);
     page.charts.get(id)?.forEach((chart) => chart.dispose());
     page.charts.delete(id);
   }
   page.hosts.forEach(mount);
   for (const [id, charts] of page.charts) {
-    if (isNew || id === state.id || charts.some((chart) => chart.compared.size)) charts.forEach((chart) => chart.refresh());
+    // Other dashboards are affected too: they offer a new one's runs, and may be overlaying this one's.
+    const isAffected = id === state.id || isNew || charts.some((chart) => chart.compared.size > 0);
+    if (isAffected) charts.forEach((chart) => chart.refresh());
   }
 }
 
 async function loadPlotly(compressed) {
-  const source = await new Response(new Blob([compressed]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  const stream = new Blob([compressed]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const source = await new Response(stream).text();
   const module = { exports: {} };
-  const theirs = globalThis.Plotly;
+  const usersPlotly = globalThis.Plotly;
   new Function("module", "exports", "define", source)(module, module.exports);
-  globalThis.Plotly = theirs; // leave the user's own figures their own version
+  globalThis.Plotly = usersPlotly; // the user's own figures may need another version
   page.plotly = module.exports;
   page.hosts.forEach(mount);
 }
@@ -396,6 +509,6 @@ export default {
       model.on(`change:slot${slot}`, read);
       read();
     }
-    return keepPicturesSaved(model, () => [...page.states.values()].filter((state) => state.feed === feed));
+    return updateSavedPictures(model, () => [...page.states.values()].filter((state) => state.feed === feed));
   },
 };

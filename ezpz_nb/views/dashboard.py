@@ -9,12 +9,22 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, TypedDict
 
-from ezpz_nb.protocol.metrics import RunView
+from ezpz_nb.protocol.metrics import CurveView, RunView
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.status import RankStatus
 from ezpz_nb.views import charts
 from ezpz_nb.views.series import by_metric, single_values, sparkline
-from ezpz_nb.views.text import describe_flag, escape_html, format_bytes, format_number, plain, text_table
+from ezpz_nb.views.styles import NO_MATH
+from ezpz_nb.views.text import (
+    RED,
+    describe_flag,
+    escape_html,
+    format_bytes,
+    format_number,
+    join_nonempty,
+    plain,
+    text_table,
+)
 
 _STRIP_CELLS = 32
 _NOT_LIVE = (
@@ -25,7 +35,8 @@ _FIND_NAN = (
     "A NaN or infinity can spread between ranks before it is logged. "
     "To find where it begins, use %%distributed --find-nan."
 )
-_WORST_FIRST = ("dead", "stuck", "waiting", "starting", "busy", "idle")
+_FAULTY = ("dead", "stuck")
+_WORST_FIRST = (*_FAULTY, "waiting", "starting", "busy", "idle")
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,8 @@ class Style:
 
 
 class StripCell(TypedDict):
+    """One entry in the strip below the charts, which shows the ranks' states."""
+
     label: str
     state: str
     memory: str
@@ -51,8 +64,11 @@ def rank_strip(ranks: Sequence[RankStatus]) -> list[StripCell]:
         memory = format_bytes(max(status.memory for status in group))
         if device_memory := max(status.device_memory for status in group):
             memory += f" + {format_bytes(device_memory)} on device"
-        troubled = [status.rank for status in group if status.state == state and state in _WORST_FIRST[:2]]
-        label = name_ranks(troubled if 0 < len(troubled) <= 4 else [status.rank for status in group])
+        in_that_state = [status.rank for status in group if status.state == state]
+        if state in _FAULTY and len(in_that_state) <= 4:
+            label = name_ranks(in_that_state)
+        else:
+            label = name_ranks([status.rank for status in group])
         cells.append(StripCell(label=label, state=state, memory="" if state == "dead" else memory))
     return cells
 
@@ -67,19 +83,20 @@ def progress(run: RunView) -> str:
 def alias(run: Mapping[str, Any]) -> str:
     """What `--run` finds this run by, whatever its name: its folder under outputs/runs, or else its path."""
     path = PurePath(run["path"])
-    return plain(
-        path.parent.name if path.match("outputs/runs/*/metrics.jsonl") else run["path"] or run["name"]
-    )
+    if path.match("outputs/runs/*/metrics.jsonl"):
+        return plain(path.parent.name)
+    return plain(run["path"] or run["name"])
 
 
 def labels(runs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The runs' names, except for those that share one."""
+    """Each run's name, or its alias where several runs share a name."""
     names = [run["name"] for run in runs]
     return [name if names.count(name) == 1 else alias(run) for name, run in zip(names, runs)]
 
 
 def notes(runs: Sequence[RunView], earlier: Sequence[RunView] = (), finds_nan: bool = False) -> list[str]:
-    found = list(dict.fromkeys(note for run in runs for note in run["notes"]))
+    all_notes = [note for run in runs for note in run["notes"]]
+    found = list(dict.fromkeys(all_notes))
     if not finds_nan and any(run["flagged"] for run in runs):
         found.append(_FIND_NAN)
     if earlier:
@@ -103,44 +120,44 @@ def as_html(
 ) -> str:
     """Where dashboard.js has been loaded, it takes over the element and hides what is in it.
 
-    Each panel is a picture of its own, and words are outside them, so that all wraps in a narrow pane.
+    Each panel is a picture of its own, with the text outside it, so that everything wraps in a narrow pane.
     """
     shown = [*runs, *earlier]
-    names, panels, single = (
-        [escape_html(name) for name in labels(shown)],
-        by_metric(shown),
-        single_values(shown),
-    )
+    names = [escape_html(name) for name in labels(shown)]
+    panels = by_metric(shown)
+    single = single_values(shown)
     lines = [
-        f"<div>{_coloured(charts.colour(index), '●')} <b>{names[index]}</b> · {progress(run)}</div>"
+        f"{_coloured(charts.colour(index), '●')} <b>{names[index]}</b> · {progress(run)}"
         for index, run in enumerate(shown)
     ]
     for key, curves in panels.items():
         for index, curve in curves:
             if curve["flag"]:
                 whose = f"{names[index]}, " if len(shown) > 1 else ""
-                notice = f"{whose}{escape_html(key)}: {describe_flag(curve['flag'])}"
-                lines.append(f"<div>{_coloured(charts.RED, notice)}</div>")
+                lines.append(_coloured(RED, f"{whose}{escape_html(key)}: {describe_flag(curve['flag'])}"))
     drawn = {key: curves for key, curves in panels.items() if key not in single}
-    pictures = [
-        charts.as_image(
-            charts.draw_panel(key, curves, len(drawn), style.log_scale, style.smoothing),
-            f"{key} {curves[0][1]['latest']}",
-        )
-        for key, curves in drawn.items()
-    ]
-    figures = [
-        f"{escape_html(key)}&nbsp;"
-        + "&nbsp;".join(_coloured(charts.colour(index), curve["latest"]) for index, curve in panels[key])
-        for key in single
-    ]
-    lines += [f"<div>{part}</div>" for part in ("".join(pictures), " · ".join(figures)) if part]
-    small = [*notes(runs, earlier, finds_nan), _strip_text(strip), _NOT_LIVE * not_live]
-    lines += [f"<div><small>{escape_html(line)}</small></div>" for line in small if line]
+    lines.append("".join(_panel_image(key, curves, len(drawn), style) for key, curves in drawn.items()))
+    lines.append(" · ".join(_single_value(key, panels[key]) for key in single))
+    footnotes = [*notes(runs, earlier, finds_nan), _strip_text(strip)]
+    if not_live:
+        footnotes.append(_NOT_LIVE)
+    lines += [f"<small>{escape_html(note)}</small>" for note in footnotes if note]
+    body = "".join(f"<div>{line}</div>" for line in lines if line)
     return (
-        f'<ezpz-dashboard data-id="{identity}" class="tex2jax_ignore mathjax_ignore">'
-        f'<div class="ezpz-static">{"".join(lines)}</div></ezpz-dashboard>'
+        f'<ezpz-dashboard data-id="{identity}" class="{NO_MATH}">'
+        f'<div class="ezpz-static">{body}</div></ezpz-dashboard>'
     )
+
+
+def _panel_image(key: str, curves: list[tuple[int, CurveView]], among: int, style: Style) -> str:
+    svg = charts.draw_panel(key, curves, among, style.log_scale, style.smoothing)
+    _, first_curve = curves[0]
+    return charts.as_image(svg, f"{key} {first_curve['latest']}")
+
+
+def _single_value(key: str, curves: list[tuple[int, CurveView]]) -> str:
+    values = [_coloured(charts.colour(index), curve["latest"]) for index, curve in curves]
+    return "&nbsp;".join([escape_html(key), *values])
 
 
 def _coloured(colour: str, markup: str) -> str:
@@ -161,17 +178,20 @@ def as_text(runs: Sequence[RunView], strip: Sequence[StripCell], finds_nan: bool
             for curve in run["curves"]
         ]
         lines += [f"{name} · {progress(run)}", text_table(rows, left=5)]
-    return "\n".join(filter(None, [*lines, *notes(runs, (), finds_nan), _strip_text(strip)]))
+    return join_nonempty("\n", [*lines, *notes(runs, (), finds_nan), _strip_text(strip)])
 
 
 def as_line(runs: Sequence[RunView]) -> str:
     """For a terminal, where output cannot be replaced."""
-    return " | ".join(
-        f"{progress(run)} · " + " ".join(f"{curve['key']}={curve['latest']}" for curve in run["curves"])
-        for run in runs
-    )
+    parts = []
+    for run in runs:
+        values = " ".join(f"{curve['key']}={curve['latest']}" for curve in run["curves"])
+        parts.append(f"{progress(run)} · {values}")
+    return " | ".join(parts)
 
 
 def _strip_text(strip: Sequence[StripCell]) -> str:
-    shown = strip if len(strip) <= 8 else [cell for cell in strip if cell["state"] in _WORST_FIRST[:2]][:8]
+    shown = strip
+    if len(strip) > 8:
+        shown = [cell for cell in strip if cell["state"] in _FAULTY][:8]
     return " · ".join(f"{cell['label']} {cell['state']} {cell['memory']}".strip() for cell in shown)

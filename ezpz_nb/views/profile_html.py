@@ -9,32 +9,42 @@ from ezpz_nb.protocol.profile import Report
 from ezpz_nb.views import profiles
 from ezpz_nb.views.charts import as_image, picture
 from ezpz_nb.views.profiles import ProfileView, RankTime
+from ezpz_nb.views.styles import NO_MATH
 from ezpz_nb.views.text import COLOURS, escape_html, format_seconds
 
-_FOLDED_RANKS, _FOLDED_TREE_LINES = 16, 30
+_FOLDED_RANKS = 16
+_FOLDED_TREE_LINES = 30
 _PARTS = {"compute": COLOURS[0], "other": "#9aa0aa", "communication": COLOURS[2], "waiting": COLOURS[1]}
 _CHART_WIDTH = 420
-# JupyterLab drops the CSS that would wrap a long name from a notebook that is not trusted.
+# Where a long name may be broken. CSS cannot do this: JupyterLab drops it if the notebook is not trusted.
 _BREAKS = re.compile(r"(?<=[a-z)])(?=[A-Z#._])")
 
 
 def as_html(view: ProfileView) -> str:
-    finding, colon, rest = view.verdict.partition(":") if view.slowest is not None else ("", "", view.verdict)
-    differences = _table(profiles.difference_rows(view))
-    folded = [time for time in profiles.shown_ranks(view, _FOLDED_RANKS) if time.rank != view.rank]
     parts = [
         f"<div><b>{profiles.heading(view)}</b></div>",
-        f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{finding}</b>',
-        f"{colon}{escape_html(rest)}</div>",
+        _verdict(view),
         _side_by_side(_rank_chart(view), _table(profiles.rank_rows(view))),
-        f'<div style="margin-bottom:14px">{differences}{_note(profiles.difference_note(view))}</div>'
-        if differences
-        else "",
-        _side_by_side(_operator_chart(view.report), _operators(view.report)),
-        *(_folded(view.reports[time.rank], time) for time in folded),
-        *map(_note, profiles.notes(view, has_all_ranks=len(view.ranks) <= _FOLDED_RANKS)),
     ]
-    return f'<div class="ezpz-profile tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    if differences := _table(profiles.difference_rows(view)):
+        note = _note(profiles.difference_note(view))
+        parts.append(f'<div style="margin-bottom:14px">{differences}{note}</div>')
+    parts.append(_side_by_side(_operator_chart(view.report), _operators(view.report)))
+    for time in profiles.shown_ranks(view, _FOLDED_RANKS):
+        if time.rank != view.rank:
+            parts.append(_folded(view.reports[time.rank], time))
+    notes = profiles.notes(view, has_all_ranks=len(view.ranks) <= _FOLDED_RANKS)
+    parts += [_note(note) for note in notes]
+    return f'<div class="ezpz-profile {NO_MATH}">{"".join(parts)}</div>'
+
+
+def _verdict(view: ProfileView) -> str:
+    """`rank 2 is the slowest`, before the colon, is highlighted."""
+    highlighted = ""
+    if view.slowest is not None:
+        highlighted, _, _ = view.verdict.partition(":")
+    rest = escape_html(view.verdict.removeprefix(highlighted))
+    return f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{highlighted}</b>{rest}</div>'
 
 
 def _side_by_side(chart: str, table: str) -> str:
@@ -66,7 +76,9 @@ def _operators(report: Report, tree_lines: int | None = None) -> str:
 
 def _table(rows: list[list[str]]) -> str:
     def line(row: list[str], tag: str) -> str:
-        first = "<wbr>".join(map(escape_html, _BREAKS.split(row[0]) if len(row[0]) > 20 else row[:1]))
+        name = row[0]
+        pieces = _BREAKS.split(name) if len(name) > 20 else [name]
+        first = "<wbr>".join(map(escape_html, pieces))
         cells = "".join(f"<{tag}>{escape_html(cell).replace(' ', '&nbsp;')}</{tag}>" for cell in row[1:])
         return f'<tr><{tag} style="text-align:left">{first}</{tag}>{cells}</tr>'
 
@@ -92,7 +104,8 @@ def _operator_chart(report: Report) -> str:
     title = f"{'Device' if on_device else 'Self'} time on rank {report['rank']}"
     shapes = [f"<text class='k' y='14'>{title}</text>"]
     for row, (op, cost) in enumerate(zip(ops, costs)):
-        y, width = 26 + 19 * row, 180 * cost / (costs[0] or 1)
+        y = 26 + 19 * row
+        width = 180 * cost / (costs[0] or 1)
         is_collective = op["name"].startswith(("gloo:", "nccl:", "xccl:"))
         shapes += [
             f"<text class='e' x='184' y='{y + 10}'>{escape_html(op['name'], 30)}</text>",
@@ -103,21 +116,22 @@ def _operator_chart(report: Report) -> str:
 
 
 def _rank_chart(view: ProfileView) -> str:
-    ranks, parts, title = (
-        profiles.shown_ranks(view),
-        profiles.parts_of_time(view),
-        "Where each rank's time went",
-    )
+    ranks = profiles.shown_ranks(view)
+    parts = profiles.parts_of_time(view)
+    title = "Where each rank's time went"
     shapes = [f"<text class='k' y='14'>{title}</text>"]
     for row, time in enumerate(ranks):
-        x, y = 62.0, 26 + 19 * row
+        x = 62.0
+        y = 26 + 19 * row
         mark = f" style='fill:{COLOURS[1]};font-weight:600'" if time.rank == view.slowest else ""
         shapes.append(f"<text y='{y + 10}'{mark}>rank {time.rank}</text>")
         for part in parts:
             width = 350 * getattr(time, part) / (time.seconds or 1)
             shapes.append(_bar(x, y, width, _PARTS[part]))
             x += width
-    x, y = 62, 32 + 19 * len(ranks)
+    # The legend.
+    x = 62
+    y = 32 + 19 * len(ranks)
     for part in parts:
         shapes.append(f"{_bar(x, y, 13, _PARTS[part])}<text x='{x + 17}' y='{y + 10}'>{part}</text>")
         x += 32 + 6 * len(part)

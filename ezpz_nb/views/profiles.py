@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ezpz_nb.protocol.profile import Report
-from ezpz_nb.views.text import format_bytes, format_count, format_seconds, plain, text_table
+from ezpz_nb.protocol.profile import Report, was_cut_short
+from ezpz_nb.views.text import format_bytes, format_count, format_seconds, join_nonempty, plain, text_table
 
-_OPERATORS, _RANKS, _DIFFERENCES, _TREE_WIDTH = 10, 8, 5, 160
-_NOTABLE_SHARE = 0.03  # of all differences together
+# How many of each are shown.
+_OPERATORS = 10
+_RANKS = 8
+_DIFFERENCES = 5
+_TREE_WIDTH = 160
+_NOTABLE_SHARE = 0.03  # a difference gets a row if it is more than this share of all differences together
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,13 @@ class ProfileView:
 def as_text(view: ProfileView) -> str:
     differences = difference_rows(view)
     parts = [
-        "\n".join(filter(None, [heading(view), view.verdict])),
+        join_nonempty("\n", [heading(view), view.verdict]),
         f"{text_table(differences)}\n{difference_note(view)}" if differences else "",
         operators_as_text(view.report),
         text_table(rank_rows(view)),
         "\n".join(map(plain, notes(view, has_all_ranks=len(view.ranks) == 1))),
     ]
-    return "\n\n".join(filter(None, parts))
+    return join_nonempty("\n\n", parts)
 
 
 def operators_as_text(report: Report) -> str:
@@ -71,10 +75,11 @@ def operators_as_text(report: Report) -> str:
 
 
 def heading(view: ProfileView) -> str:
-    report, count = view.report, len(view.ranks)
+    report = view.report
+    count = len(view.ranks)
     where = f"{count} ranks" if count > 1 else f"rank {report['rank']}"
     span = format_seconds(report["seconds"])
-    if report["recorded"] < report["seconds"]:
+    if was_cut_short(report):
         span = f"the first {format_seconds(report['recorded'])} of {span}"
     flops = sum(op["flops"] for op in report["ops"])
     work = f", {format_count(flops)}FLOPs on rank {report['rank']}" if flops >= 1000 else ""
@@ -89,8 +94,11 @@ def call_tree(report: Report, limit: int | None = None) -> str:
 
 
 def notes(view: ProfileView, has_all_ranks: bool) -> list[str]:
-    found = [] if view.report["ops"] else [f"Nothing was recorded on rank {view.rank}."]
-    if (hidden := len(view.ranks) - _RANKS) > 0:
+    found = []
+    if not view.report["ops"]:
+        found.append(f"Nothing was recorded on rank {view.rank}.")
+    hidden = len(view.ranks) - _RANKS
+    if hidden > 0:
         found.append(f"The ranks that waited least and most are shown; .ranks has the other {hidden}.")
     if not has_all_ranks:
         what = "operators" if view.report["kind"] == "torch" else "calls"
@@ -108,25 +116,31 @@ def shown_ranks(view: ProfileView, count: int = _RANKS) -> list[RankTime]:
 
 
 def parts_of_time(view: ProfileView) -> list[str]:
-    return ["compute", *["other"] * (view.report["kind"] == "torch"), "communication", "waiting"]
+    if view.report["kind"] == "torch":
+        return ["compute", "other", "communication", "waiting"]
+    return ["compute", "communication", "waiting"]
 
 
 def difference_rows(view: ProfileView) -> list[list[str]]:
-    """The few largest differences, and the rest as one."""
+    """A heading, the few largest differences, and the rest as one row."""
     by_size = sorted(view.differences, key=lambda row: -abs(row.extra_seconds))
-    least = _NOTABLE_SHARE * sum(abs(row.extra_seconds) for row in by_size)
-    count = sum(abs(row.extra_seconds) > least for row in by_size[:_DIFFERENCES])
-    if not least:
+    threshold = _NOTABLE_SHARE * sum(abs(row.extra_seconds) for row in by_size)
+    if not threshold:
         return []
-    count = count or _DIFFERENCES  # a slower device adds a little to every operator
-    shown, rest = sorted(by_size[:count], key=lambda row: -row.extra_seconds), by_size[count:]
-    own, others = sum(row.seconds for row in rest), sum(row.others_seconds for row in rest)
-    if own or others:
-        shown.append(Difference("(everything else)", own, others))
-    counted = any(row.calls is not None for row in shown)
-    peer = next(time.rank for time in view.ranks if time.rank != view.rank)
-    peers = f"Rank {peer}" if len(view.ranks) == 2 else "Others"
-    head = [f"How rank {view.rank} differs", "Extra", f"Rank {view.rank}", peers, *["Calls"] * counted]
+    largest = by_size[:_DIFFERENCES]
+    # None is notable where a slower device adds a little to every operator.
+    shown = [row for row in largest if abs(row.extra_seconds) > threshold] or largest
+    rest = by_size[len(shown) :]
+    shown.sort(key=lambda row: -row.extra_seconds)
+    own_seconds = sum(row.seconds for row in rest)
+    others_seconds = sum(row.others_seconds for row in rest)
+    if own_seconds or others_seconds:
+        shown.append(Difference("(everything else)", own_seconds, others_seconds))
+    other_ranks = [time.rank for time in view.ranks if time.rank != view.rank]
+    others = f"Rank {other_ranks[0]}" if len(other_ranks) == 1 else "Others"
+    head = [f"How rank {view.rank} differs", "Extra", f"Rank {view.rank}", others]
+    if any(row.calls is not None for row in shown):
+        head.append("Calls")
     return [head, *(_difference_row(row)[: len(head)] for row in shown)]
 
 
@@ -145,36 +159,33 @@ def difference_note(view: ProfileView) -> str:
     found = ["Collectives are left out: the faster ranks wait there, which is the effect and not the cause."]
     if len(view.ranks) > 2:
         found.append(f"Others is the median of {len(view.ranks) - 1:,} ranks.")
-    if any(report["recorded"] < report["seconds"] for report in view.reports.values()):
+    if any(map(was_cut_short, view.reports.values())):
         found.append("Times are scaled to the stretch that all ranks recorded.")
     return " ".join(found)
 
 
 def operator_rows(report: Report) -> list[list[str]]:
     ops = report["ops"][:_OPERATORS]
-    device = any(op["device_seconds"] for op in ops)
-    head = [
-        f"Operator on rank {report['rank']}",
-        *["Device"] * device,
-        "Self",
-        "Total",
-        "Calls",
-        "Memory",
-        "FLOPs",
-    ]
-    rows = [
-        [
-            plain(op["name"], 44),
-            *[format_seconds(op["device_seconds"])] * device,
-            format_seconds(op["self_seconds"]),
-            format_seconds(op["total_seconds"]),
-            f"{op['calls'] or 0:,}",
-            format_bytes(op["memory_bytes"]) if op["memory_bytes"] else "",
-            format_count(op["flops"]) if op["flops"] else "",
-        ]
-        for op in ops
-    ]
-    return [head, *rows] if rows else []
+    if not ops:
+        return []
+    rows = [[f"Operator on rank {report['rank']}", "Device", "Self", "Total", "Calls", "Memory", "FLOPs"]]
+    for op in ops:
+        rows.append(
+            [
+                plain(op["name"], 44),
+                format_seconds(op["device_seconds"]),
+                format_seconds(op["self_seconds"]),
+                format_seconds(op["total_seconds"]),
+                f"{op['calls'] or 0:,}",
+                format_bytes(op["memory_bytes"]) if op["memory_bytes"] else "",
+                format_count(op["flops"]) if op["flops"] else "",
+            ]
+        )
+    if not any(op["device_seconds"] for op in ops):
+        device_column = rows[0].index("Device")
+        for row in rows:
+            del row[device_column]
+    return rows
 
 
 def rank_rows(view: ProfileView) -> list[list[str]]:

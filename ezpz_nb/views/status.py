@@ -6,7 +6,7 @@ from collections import Counter
 from html import escape
 
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
-from ezpz_nb.views.text import text_table
+from ezpz_nb.views.text import join_nonempty, text_table
 
 _HEADINGS = ("rank", "host", "device", "pid", "state", "memory")
 _MAX_ROWS = 64
@@ -19,7 +19,8 @@ def _gigabytes(size: int) -> str:
 
 def format_time_left(left: float) -> str:
     minutes, seconds = divmod(max(0, int(left)), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"
 
 
 def format_age(seconds: float) -> str:
@@ -44,7 +45,8 @@ def _summary(status: ClusterStatus) -> str:
     if not status.ranks:
         return status.job or "No cluster is running. Start one with %ezpz_cluster start."
     states = Counter(rank.state for rank in status.ranks)
-    parts = [f"Ranks: {', '.join(f'{count} {state}' for state, count in states.items())}."]
+    counts = ", ".join(f"{count} {state}" for state, count in states.items())
+    parts = [f"Ranks: {counts}."]
     if len(status.ranks) > _MAX_ROWS:
         parts.append(f"The table shows {_MAX_ROWS}.")
     if status.background:
@@ -60,7 +62,7 @@ def _summary(status: ClusterStatus) -> str:
 
 def status_text(status: ClusterStatus) -> str:
     rows = [_HEADINGS, *_rows(status)] if status.ranks else []
-    return "\n".join(filter(None, [text_table(rows, left=len(_HEADINGS)), _summary(status)]))
+    return join_nonempty("\n", [text_table(rows, left=len(_HEADINGS)), _summary(status)])
 
 
 def status_html(status: ClusterStatus) -> str:

@@ -5,6 +5,10 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
+NO_MATH = (
+    "tex2jax_ignore mathjax_ignore"  # classes that stop a `$` in the user's text from starting a formula
+)
+
 
 @functools.cache
 def _sheet(module: str) -> str:
@@ -12,5 +16,5 @@ def _sheet(module: str) -> str:
 
 
 def styled(module: str, name: str, body: str) -> str:
-    """The styles are in the file beside `module`, for the class `name`. A `$` in user text is no formula."""
-    return f'<div class="{name} tex2jax_ignore mathjax_ignore"><style>{_sheet(module)}</style>{body}</div>'
+    """Wrap `body` in an element of the class `name`, with the .css file that is beside the file `module`."""
+    return f'<div class="{name} {NO_MATH}"><style>{_sheet(module)}</style>{body}</div>'

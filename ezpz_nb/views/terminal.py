@@ -10,30 +10,43 @@ from ezpz_nb.protocol.metrics import CurveView
 from ezpz_nb.views.series import read_series
 from ezpz_nb.views.text import describe_flag, format_number
 
-_WIDTH, _HEIGHT = 64, 8
+_WIDTH = 64
+_HEIGHT = 8
+# plotille draws with Braille characters, of which U+2800 is the blank one.
+_DOTS_TO_ASCII = {chr(code): "*" for code in range(0x2801, 0x2900)}
+_TO_ASCII = str.maketrans({**_DOTS_TO_ASCII, "\u2800": " ", "│": "|", "└": "+", "─": "-"})
 
 
 def plot(curve: CurveView) -> str:
     import plotille
 
-    title = f"{curve['key']} = {curve['latest']}" + (
-        f"  [{describe_flag(curve['flag'])}]" if curve["flag"] else ""
-    )
+    title = f"{curve['key']} = {curve['latest']}"
+    if curve["flag"]:
+        title += f"  [{describe_flag(curve['flag'])}]"
     x, y = read_series(curve).line
     if not len(x):
         return title
-    # The canvas leaves out what lies on its upper and right edges.
-    across, up = (0.999 * (values - values.min()) / (np.ptp(values) or 1) for values in (x, y))
+    across = _to_canvas(x)
+    up = _to_canvas(y)
     canvas = plotille.Canvas(_WIDTH, _HEIGHT)
-    canvas.point(float(across[0]), float(up[0]))
-    for segment in zip(across.tolist(), up.tolist(), across[1:].tolist(), up[1:].tolist()):
-        canvas.line(*segment)
-    labels = [format_number(y.max()) if np.ptp(y) else "", *[""] * (_HEIGHT - 2), format_number(y.min())]
+    canvas.point(across[0], up[0])
+    for x0, y0, x1, y1 in zip(across, up, across[1:], up[1:]):
+        canvas.line(x0, y0, x1, y1)
+    labels = [""] * _HEIGHT
+    labels[-1] = format_number(y.min())
+    if y.max() > y.min():
+        labels[0] = format_number(y.max())
     rows = [f"{label:>10} │{row}" for label, row in zip(labels, canvas.plot().splitlines())]
-    first, last = f"step {x.min():.0f}", f"{x.max():.0f}"
-    return "\n".join(
-        [title, *rows, f"{'':>10} └{'─' * _WIDTH}", f"{'':>12}{first}{last:>{_WIDTH - len(first)}}"]
-    )
+    axis = " " * 11 + "└" + "─" * _WIDTH
+    first = f"step {x.min():.0f}"
+    last = f"{x.max():.0f}"
+    axis_labels = " " * 12 + first + last.rjust(_WIDTH - len(first))
+    return "\n".join([title, *rows, axis, axis_labels])
+
+
+def _to_canvas(values: np.ndarray) -> list[float]:
+    """Scale to between 0 and just under 1, since the canvas leaves out its upper and right edges."""
+    return (0.999 * (values - values.min()) / (np.ptp(values) or 1)).tolist()
 
 
 def show(text: str) -> None:
@@ -42,7 +55,5 @@ def show(text: str) -> None:
     try:
         text.encode(encoding)
     except UnicodeError:
-        dots = dict.fromkeys(range(10241, 10496), "*")
-        text = text.translate({**dots, 0x2800: " ", ord("│"): "|", ord("└"): "+", ord("─"): "-"})
-        text = text.encode(encoding, "replace").decode(encoding)
+        text = text.translate(_TO_ASCII).encode(encoding, "replace").decode(encoding)
     print(text, flush=True)

@@ -1,19 +1,24 @@
-"""Numbers for people, and user text that stays text."""
+"""Formats numbers and ranks, and escapes the user's text for terminals, HTML, Markdown and CSV."""
 
 from __future__ import annotations
 
 import html
+import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ezpz_nb.protocol.ranks import format_ranks, name_ranks
 
-# One a run, each legible on white and on black.
-COLOURS = ("#2f7ed8", "#e8710a", "#1e9e62", "#b05be0", "#0fa3b1", "#d6508f", "#9a8b10", "#7c828c")
+# All of these are legible on white and on black.
+GREY = "#7c828c"
+RED = "#e5484d"
+COLOURS = ("#2f7ed8", "#e8710a", "#1e9e62", "#b05be0", "#0fa3b1", "#d6508f", "#9a8b10", GREY)  # one a run
 
 _RANKS_WIDTH = 40
+# Markdown's punctuation, an underscore that is not inside a word, and the colon of a URL.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&$~#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
@@ -52,13 +57,16 @@ def name_ranks_briefly(ranks: Collection[int]) -> str:
     listed = format_ranks(ranks)
     if len(listed) <= _RANKS_WIDTH:
         return name_ranks(ranks)
-    return f"{len(ranks):,} ranks: {listed[:_RANKS_WIDTH].rpartition(',')[0]},…"
+    beginning, _, _ = listed[:_RANKS_WIDTH].rpartition(",")
+    return f"{len(ranks):,} ranks: {beginning},…"
 
 
 def format_rank_groups(groups: Sequence[Sequence[int]]) -> str:
     """Return `0,2-3 | 1`."""
     named = [format_ranks(each, 6) for each in groups[:4]]
-    return " | ".join([*named, *[f"{len(groups) - 4} more"] * (len(groups) > 4)])
+    if len(groups) > 4:
+        named.append(f"{len(groups) - 4} more")
+    return " | ".join(named)
 
 
 def name_values(values: Iterable[float]) -> str:
@@ -74,11 +82,13 @@ def describe_flag(flag: Mapping[str, Any]) -> str:
 
 
 def plain(text: object, limit: int | None = None) -> str:
-    """One line that cannot steer a terminal or break XML, shortened in the middle to `limit`."""
+    """Return one line with its control characters escaped, shortened in the middle to `limit`."""
     line = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
     if limit is None or len(line) <= limit:
         return line
-    return f"{line[: limit // 2]}…{line[len(line) - (limit - 1) // 2 :]}"
+    head = limit // 2
+    tail = (limit - 1) // 2
+    return f"{line[:head]}…{line[len(line) - tail :]}"
 
 
 def escape_html(text: object, limit: int | None = None) -> str:
@@ -86,11 +96,11 @@ def escape_html(text: object, limit: int | None = None) -> str:
 
 
 def escape_markdown(text: object) -> str:
-    return re.sub(r"[\\`*\[\]<>|&$~#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", plain(text))
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", plain(text))
 
 
 def escape_csv(text: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
+    """Stop a spreadsheet from running a name as a formula."""
     line = plain(text)
     return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
 
@@ -99,13 +109,25 @@ def file_stem(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.=-]+", "_", text).strip("._=-")[:80] or "unnamed"
 
 
+def numbered_names(stem: str) -> Iterator[str]:
+    """Yield `stem`, `stem-2`, `stem-3` and so on, from which to pick a name that is free."""
+    yield stem
+    for number in itertools.count(2):
+        yield f"{stem}-{number}"
+
+
+def join_nonempty(separator: str, parts: Iterable[str]) -> str:
+    return separator.join(part for part in parts if part)
+
+
 def text_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Align columns; the first `left` of them to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join(
-        "  ".join(
+    lines = []
+    for row in rows:
+        cells = [
             cell.ljust(width) if index < left else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths))
-        ).rstrip()
-        for row in rows
-    )
+        ]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

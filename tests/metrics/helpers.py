@@ -7,12 +7,12 @@ import textwrap
 import time
 
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
-from ezpz_nb.history.pipeline.live_run import Run, RunOptions
+from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions
 from ezpz_nb.history.storage.run_curves import make_snapshot
 
 
 def launch(source, folder, ranks=1, env=None):
-    """Run a script on plain processes, with no launcher that would end one for another's sake."""
+    """LiveRun a script on plain processes, with no launcher that would end one for another's sake."""
     (folder / "script.py").write_text(textwrap.dedent(source))
     shared = {"WORLD_SIZE": str(ranks), "EZPZ_NB_MPI": "0", "EZPZ_NB_RENDEZVOUS": str(folder / "meeting")}
     processes = []
@@ -38,14 +38,14 @@ def launch(source, folder, ranks=1, env=None):
 
 
 def gathered(rows_by_rank, name="run"):
-    """The Run that rank 0 makes of `{rank: [(step, metrics), ...]}`."""
-    run = Run(name, len(rows_by_rank), RunOptions())
+    """The LiveRun that rank 0 makes of `{rank: [(step, metrics), ...]}`."""
+    run = LiveRun(name, len(rows_by_rank), RunOptions())
     for rank, rows in rows_by_rank.items():
         run.add(make_batch("key", name, rank, [(step, step / 50, metrics) for step, metrics in rows], Axes()))
     return run
 
 
-def snapshot(rows_by_rank, name="run"):
+def dashboard_data(rows_by_rank, name="run"):
     return make_snapshot([gathered(rows_by_rank, name)])
 
 

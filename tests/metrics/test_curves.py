@@ -11,7 +11,7 @@ from ezpz_nb.history.storage.curve import Curve
 from ezpz_nb.history.storage.run_curves import make_snapshot
 from ezpz_nb.protocol.metrics import MAX_PANELS
 from ezpz_nb.views.series import read_series
-from tests.metrics.helpers import gathered, snapshot
+from tests.metrics.helpers import dashboard_data, gathered
 
 
 def add(curve, rank, steps, values):
@@ -76,20 +76,20 @@ def test_the_flag_is_the_earliest_step_whichever_rank_reports_first():
 
 
 def test_epochs_that_count_from_zero_are_drawn_end_to_end():
-    (run,) = snapshot({0: [(step % 3, {"x": step}) for step in range(9)]})["runs"]
+    (run,) = dashboard_data({0: [(step % 3, {"x": step}) for step in range(9)]})["runs"]
     assert read_series(run["curves"][0]).line.tolist() == [list(range(9))] * 2
     assert "starts again" in run["notes"][0]
 
 
 def test_the_latest_values_and_the_rate():
-    (run,) = snapshot(
+    (run,) = dashboard_data(
         {rank: [(step, {"iter": step, "x": rank + 1.0}) for step in range(101)] for rank in range(2)}
     )["runs"]
     (curve,) = run["curves"]
     assert (run["step"], run["rate"], curve["latest"], curve["spread"]) == (100, 50, "1", "1.5 ± 0.5")
 
 
-def test_a_snapshot_is_bounded_whatever_is_logged():
+def test_the_dashboards_data_is_bounded_whatever_is_logged():
     rows = [(step, {f"{key}{'x' * 500}": step * key for key in range(60)}) for step in range(300)]
     payload = make_snapshot([gathered({0: rows}, str(name)) for name in range(12)])
     assert sum(len(run["curves"]) for run in payload["runs"]) == MAX_PANELS

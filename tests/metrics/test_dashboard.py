@@ -20,7 +20,7 @@ from ezpz_nb.session.metrics.dashboard import CellDashboard, SeenRuns
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, rank_strip
 from ezpz_nb.views.text import escape_markdown
-from tests.metrics.helpers import picture_in, snapshot
+from tests.metrics.helpers import dashboard_data, picture_in
 
 HOSTILE = "<img src=x onerror=alert(1)>'\"&]]>\x1b[2J\n\ud800"
 
@@ -61,7 +61,7 @@ class Page:
 
 
 def falling(steps):
-    return snapshot(
+    return dashboard_data(
         {rank: [(step, {"loss": (1 + rank) / (1 + step)}) for step in range(steps)] for rank in (0, 1)}
     )
 
@@ -132,7 +132,7 @@ def test_a_large_worlds_strip_is_short_and_names_the_rank_in_trouble():
 
 
 def test_names_stay_text():
-    runs = snapshot({0: [(0, {HOSTILE: 1.0}), (1, {HOSTILE: math.nan})]}, HOSTILE)["runs"] * 2
+    runs = dashboard_data({0: [(0, {HOSTILE: 1.0}), (1, {HOSTILE: math.nan})]}, HOSTILE)["runs"] * 2
     markup, tags = as_html("id", runs, [], Style()), []
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, *dict(attributes)))
@@ -146,7 +146,7 @@ def test_names_stay_text():
 
 
 def test_long_labels_of_an_axis_are_inside_the_picture():
-    runs = snapshot({0: [(0, {"x": 3.430905}), (1, {"x": 3.430893})]})["runs"]
+    runs = dashboard_data({0: [(0, {"x": 3.430905}), (1, {"x": 3.430893})]})["runs"]
     texts = [node for node in ElementTree.fromstring(charts.draw(runs)).iter() if node.text == "3.430895"]
     assert [float(node.get("x")) >= 7 * len(node.text) for node in texts] == [True]
 
@@ -164,7 +164,7 @@ def test_markdown_shows_a_name_as_it_is(name):
 )
 def test_any_values_give_a_valid_picture(values, log_scale, smoothing, ranks):
     rows = {rank: [(step, {"x": value}) for step, value in enumerate(values)] for rank in range(ranks)}
-    runs = snapshot(rows)["runs"]
+    runs = dashboard_data(rows)["runs"]
     svg = ElementTree.fromstring(charts.draw(runs, log_scale, smoothing))
     lines = [node.get("d") for node in svg.iter() if node.get("class") == "l"]
     assert bool(lines) == any(map(math.isfinite, values))

@@ -15,11 +15,11 @@ from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, notes
 from ezpz_nb.views.text import describe_flag
-from tests.metrics.helpers import gathered, snapshot
+from tests.metrics.helpers import dashboard_data, gathered
 
 
-def spoilt(since, value=math.nan):
-    return [(step, {"loss": value if step >= since else 1.0, "lr": 0.1}) for step in range(5)]
+def not_finite_from(first_step, value=math.nan):
+    return [(step, {"loss": value if step >= first_step else 1.0, "lr": 0.1}) for step in range(5)]
 
 
 def table_of(logged):
@@ -27,9 +27,14 @@ def table_of(logged):
 
 
 def test_every_form_names_the_ranks_of_the_first_step():
-    logged = {1: spoilt(4), 3: spoilt(2), 0: spoilt(2), 2: spoilt(2, math.inf)}
+    logged = {
+        1: not_finite_from(4),
+        3: not_finite_from(2),
+        0: not_finite_from(2),
+        2: not_finite_from(2, math.inf),
+    }
     notice = "NaN or inf first at step 2, logged by ranks 0,2-3 (10 in all)"
-    runs = snapshot(logged)["runs"]
+    runs = dashboard_data(logged)["runs"]
     picture = ElementTree.fromstring(charts.draw(runs))
     assert " ".join(node.text for node in picture.iter() if node.get("class") == "f") == notice
     assert notice in terminal.plot(runs[0]["curves"][0])
@@ -45,7 +50,7 @@ def test_every_form_names_the_ranks_of_the_first_step():
 
 
 def test_the_same_step_of_a_later_pass_does_not_count():
-    logged = {0: spoilt(9) + spoilt(2), 1: spoilt(2) + spoilt(2)}
+    logged = {0: not_finite_from(9) + not_finite_from(2), 1: not_finite_from(2) + not_finite_from(2)}
     for flag in (gathered(logged).curves["loss"].flag, table_of(logged).flags()["loss"]):
         assert describe_flag(flag) == "NaN first at step 2, logged by rank 1 (9 in all)"
 
@@ -62,15 +67,17 @@ def test_the_notice_is_short_in_a_large_world(stride, named):
 
 
 def test_the_note_is_for_this_run_whether_or_not_the_metric_has_a_panel():
-    without_panel = make_snapshot([gathered({0: spoilt(2)})], ["lr"])["runs"]
+    without_panel = make_snapshot([gathered({0: not_finite_from(2)})], ["lr"])["runs"]
     assert "--find-nan" in notes(without_panel)[-1]
-    assert not any("--find-nan" in note for note in notes(snapshot({0: spoilt(9)})["runs"], without_panel))
+    assert not any(
+        "--find-nan" in note for note in notes(dashboard_data({0: not_finite_from(9)})["runs"], without_panel)
+    )
 
 
 def test_a_script_is_warned_once_and_told_of_ranks_that_are_behind(monkeypatch):
     warnings, runs = [], gatherer.Gatherer()
     monkeypatch.setattr(gatherer, "warn", warnings.append)
-    for rank, rows in enumerate([spoilt(2), spoilt(2), spoilt(2)[:2]]):
+    for rank, rows in enumerate([not_finite_from(2), not_finite_from(2), not_finite_from(2)[:2]]):
         runs.take([make_batch("key", "run", rank, [(step, 0.0, row) for step, row in rows], Axes())], 3)
     runs.warn_of_flags(wait=False)
     runs.warn_of_flags(wait=False)

@@ -74,7 +74,7 @@ def test_any_rank_can_be_chosen(profile):
             method(3)
 
 
-def test_with_no_slow_rank_nothing_is_compared_unasked():
+def test_with_no_slow_rank_nothing_is_compared_by_default():
     even = profile_of(recorded(0, step(5)), recorded(1, step(4, idle=1)))
     assert "differs" not in repr(even) and "Operator on rank 0" in repr(even) and folded_ranks(even) == [1]
     assert extra(even, 1) == {"(outside operators)": 1, "aten::mm": -1}
@@ -189,7 +189,7 @@ def test_what_a_rank_sends_for_the_comparison_is_small():
 
 
 def test_a_script_prints_the_slow_rank_and_saves_every_rank(monkeypatch, capsys):
-    def gather(own, patience):
+    def gather(own, timeout):
         return {rank: recorded(rank, step(9 if rank == 1 else 2), traces=own["traces"]) for rank in range(3)}
 
     monkeypatch.setattr(exchange, "gather", gather)

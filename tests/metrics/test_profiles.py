@@ -51,7 +51,7 @@ def test_operators_match_torchs_own_table():
     with private.quiet_torch(), torch.profiler.profile(with_flops=True, profile_memory=True) as theirs:
         for _ in range(3):
             model(torch.ones(16, 32)).sum().backward()
-    ours = {op["name"]: op for op in operators.fold(private.read_events(private.results_of(theirs)))}
+    ours = {op["name"]: op for op in operators.summarize(private.read_events(private.results_of(theirs)))}
     averages = {average.key: average for average in theirs.key_averages()}
     for name in ("aten::addmm", "aten::mm", "aten::linear", "aten::relu", "AddmmBackward0"):
         op, average = ours[name], averages[name]
@@ -77,7 +77,9 @@ def test_the_timeline_counts_overlaps_once_and_only_exposed_collectives(spans):
 
 
 def test_collectives_that_overlap_do_not_take_longer_than_the_cell():
-    (op,) = operators.fold([event("gloo:all_reduce", start, 3, start, is_async=True) for start in (1, 2)])
+    (op,) = operators.summarize(
+        [event("gloo:all_reduce", start, 3, start, is_async=True) for start in (1, 2)]
+    )
     assert (op["calls"], op["self_seconds"], op["total_seconds"]) == (2, 4, 4)
 
 
@@ -90,7 +92,7 @@ def test_on_an_accelerator_the_devices_kernels_count():
     ]
     compute, collectives = operators.timeline(events, 0, 10)
     assert (compute[-1], collectives[-1]) == (3, 2)
-    shown = profile_of(report(0, 3, 2, ops=operators.fold(events)))
+    shown = profile_of(report(0, 3, 2, ops=operators.summarize(events)))
     assert shown.ops.loc[0, ["name", "device_seconds"]].tolist() == ["aten::mm", 3]
     assert "Device" in repr(shown)
 

@@ -161,7 +161,7 @@ def test_repeated_steps_line_up_across_ranks_and_metrics():
         return [(step, rank, 0.0, {"x": value}) for step in steps]
 
     def resumed(rank):
-        return [(0, rank, 0.0, runfile.Resumed("b"))]
+        return [(0, rank, 0.0, runfile.ResumeMark("b"))]
 
     table = Table.from_rows(
         rows(0, range(4), 0)

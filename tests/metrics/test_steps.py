@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
-from ezpz_nb.history.pipeline.live_run import Run, RunOptions
+from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions
 from ezpz_nb.history.steps import Steps
 from ezpz_nb.history.storage.run_curves import make_snapshot
 from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views.series import read_series
-from tests.metrics.helpers import snapshot
+from tests.metrics.helpers import dashboard_data
 
 
 def table(rows_by_rank):
@@ -43,7 +43,7 @@ def epochs(validation_step, rank=0):
 )
 def test_a_metric_logged_once_an_epoch_is_in_its_epoch(step, drawn):
     rows = {0: epochs(step)}
-    for payload in (snapshot(rows), make_snapshot([table(rows).to_run("run")])):
+    for payload in (dashboard_data(rows), make_snapshot([table(rows).to_run("run")])):
         assert read_series(curves(payload)["val"]).line.tolist() == [drawn, [0, 1, 2]]
         assert read_series(curves(payload)["loss"]).line[0].tolist() == list(range(12))
     frame = table(rows).frame()
@@ -58,7 +58,7 @@ def test_ranks_line_up_although_one_logs_more_metrics(shared):
     rows = {1: other, 0: epochs(lambda epoch: 3)}
     frame = table(rows).frame()
     assert len(frame) == 12 and (frame[f"{shared}/max"] - frame[shared]).dropna().tolist() == [1] * len(other)
-    series = read_series(curves(snapshot(rows))[shared])
+    series = read_series(curves(dashboard_data(rows))[shared])
     assert series.band.tolist() == [*series.line.tolist(), (series.line[1] + 1).tolist()]
 
 
@@ -75,7 +75,7 @@ def test_going_on_from_an_earlier_step_keeps_the_order_of_time():
     frame = table(uneven).frame()
     assert frame["time"].tolist() == frame["time/mean"].tolist() == [*range(7), *range(10, 16)]
     assert frame[["time", "val"]].dropna().values.tolist() == [[10, 10], [14, 14]]
-    drawn = curves(snapshot(uneven))
+    drawn = curves(dashboard_data(uneven))
     assert read_series(drawn["val"]).line[0].tolist() == [7, 11] and drawn["time"]["spread"] == "15 ± 0"
 
 
@@ -130,7 +130,7 @@ def test_a_rare_metric_is_at_the_latest_step_of_the_main_one(main):
 def test_the_loss_comes_first_and_gives_the_step():
     rows = [(step, {"val_loss_step": 1.0}) for step in range(30)]
     rows += [(step, {"grad_norm": 1.0, "loss": 1.0}) for step in (49, 99)] + [(99, {"train_loss": 1.0})]
-    payload = snapshot({0: rows})
+    payload = dashboard_data({0: rows})
     assert list(curves(payload)) == ["loss", "val_loss_step", "grad_norm", "train_loss"]
     assert payload["runs"][0]["step"] == 99
 
@@ -147,7 +147,7 @@ def test_any_steps_lose_no_value_and_each_point_knows_its_step(first, second, si
         rank: [(step, dict.fromkeys(keys, time)) for time, (step, keys) in enumerate(calls)]
         for rank, calls in ((1, second), (0, first))
     }
-    frame, run = table(rows).frame(per_rank=True), Run("run", 2, RunOptions())
+    frame, run = table(rows).frame(per_rank=True), LiveRun("run", 2, RunOptions())
     for rank, own in rows.items():
         for key in {key for _, metrics in own for key in metrics}:
             logged = [[step, metrics[key]] for step, metrics in own if key in metrics]

@@ -11,7 +11,7 @@ from ezpz_nb.history.pipeline.sender import Collector, Shipper
 
 def test_the_store_holds_a_bounded_amount_while_rank_0_is_away_and_nothing_is_lost():
     store, world_size = dist.HashStore(), 64
-    sender, receiver = store_channel.Sender(5, world_size), store_channel.Receiver(world_size)
+    sender, receiver = store_channel.BatchSender(5, world_size), store_channel.BatchReceiver(world_size)
     messages = [bytes([number]) * 300_000 for number in range(40)]
     for message in messages:
         sender.outbox.put(message)
@@ -41,7 +41,7 @@ def test_a_store_that_has_gone_is_given_up_without_a_word(monkeypatch, capfd):
 
 
 def test_a_message_that_is_not_a_batch_is_skipped(capsys):
-    store, sender = dist.HashStore(), store_channel.Sender(1, 2)
+    store, sender = dist.HashStore(), store_channel.BatchSender(1, 2)
     sender.outbox.put(b"not a batch")
     sender.post(store, answering=0)
     assert Collector(2, Gatherer(), store).wait_for({1: 1}, deadline=0) == []

@@ -152,7 +152,7 @@ def test_a_flood_of_displays_is_capped_and_a_log_that_cannot_be_written_is_admit
     for count in range(2000):
         view.add(0, Display(1, {"text/plain": str(count)}, {}), 0)
     view.close(0)
-    assert len(page.displays) == 501 and "could not be kept" in page.displays[-1]["text/plain"]
+    assert len(page.displays) == 501 and "could not be saved" in page.displays[-1]["text/plain"]
     assert page.text.endswith("[0] 1999\n")
 
 

@@ -22,9 +22,10 @@ class Batch:
     name: str | None
     rank: int
     text: bytes  # the lines for the run's file: each rank formats its own, to spare rank 0
-    series: dict[str, np.ndarray]  # by key, four rows: x on its own `Axis`, step, value, x in the run
-    times: dict[str, tuple[float, float]]  # by key, when its first and last value were logged
-    config: Any = None  # in a rank's first batch, for a run that rank 0 has no History of
+    # By metric, an array with four rows: x on the metric's `Axis`, step, value, x on the run's `Timeline`.
+    series: dict[str, np.ndarray]
+    times: dict[str, tuple[float, float]]  # by metric, when its first and last value were logged
+    config: Any = None  # set in a rank's first batch, in case rank 0 has no History for this run
 
 
 @dataclass
@@ -35,53 +36,64 @@ class Axes:
     by_key: dict[str, Axis] = field(default_factory=dict)
 
 
+# The fields of a record in `make_batch`. The values of the call's metrics follow them.
+_ORDER, _TIME, _STEP, _SHIFT, _FIRST_VALUE = range(5)
+
+
 def make_batch(run: str, name: str | None, rank: int, rows: list[Row], axes: Axes) -> Batch:
-    by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
-    lines, place = [], axes.run.place
+    # Calls that log the same metrics are grouped, so that each group becomes an array in one go.
+    records_by_keys: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
+    lines = []
+    place = axes.run.place
     for order, (step, time, metrics) in enumerate(rows):
-        keys, values = tuple(metrics), tuple(metrics.values())
+        keys = tuple(metrics)
+        values = tuple(metrics.values())
         lines.append(format_row(step, rank, time, keys, values))
-        by_keys[keys].append((order, time, step, place(step, keys).shift, *values))
-    parts: dict[str, list[np.ndarray]] = {}
-    for keys, records in by_keys.items():
-        table = np.array(records, dtype=np.float64).T
-        for index, key in enumerate(keys, 4):
-            parts.setdefault(key, []).append(table[[0, 1, 2, index, 3]])
-    series, times = {}, {}
-    for key, pieces in parts.items():
-        table = pieces[0]
+        records_by_keys[keys].append((order, time, step, place(step, keys).shift, *values))
+
+    pieces_by_key: dict[str, list[np.ndarray]] = {}
+    for keys, records in records_by_keys.items():
+        fields = np.array(records, dtype=np.float64).T
+        for value_field, key in enumerate(keys, _FIRST_VALUE):
+            pieces_by_key.setdefault(key, []).append(fields[[_ORDER, _TIME, _STEP, _SHIFT, value_field]])
+
+    series = {}
+    times = {}
+    for key, pieces in pieces_by_key.items():
+        fields = pieces[0]
         if len(pieces) > 1:
-            table = np.concatenate(pieces, axis=1)
-            table = table[:, np.argsort(table[0])]
-        times[key] = (float(table[1, 0]), float(table[1, -1]))
-        table[1] = axes.by_key.setdefault(key, Axis()).place(table[2])
-        table[4] += table[2]
-        series[key] = table[1:]
+            fields = np.concatenate(pieces, axis=1)
+            fields = fields[:, np.argsort(fields[_ORDER])]
+        steps = fields[_STEP]
+        x = axes.by_key.setdefault(key, Axis()).place(steps)
+        series[key] = np.array([x, steps, fields[_FIRST_VALUE], steps + fields[_SHIFT]])
+        times[key] = (float(fields[_TIME, 0]), float(fields[_TIME, -1]))
     return Batch(run, name, rank, "".join(lines).encode("ascii"), series, times)
 
 
 def encode(batch: Batch) -> bytes:
-    keys = [[key, table.shape[1], *batch.times[key]] for key, table in batch.series.items()]
-    head = json.dumps([batch.run, batch.name, batch.rank, keys, batch.config]).encode("ascii")
-    return b"".join(
-        [head, b"\n", *(table.astype("<f8").tobytes() for table in batch.series.values()), batch.text]
-    )
+    """A line of JSON, then each series as float64, and then the lines for the run's file."""
+    keys = [[key, series.shape[1], *batch.times[key]] for key, series in batch.series.items()]
+    header = json.dumps([batch.run, batch.name, batch.rank, keys, batch.config]).encode("ascii")
+    arrays = [series.astype("<f8").tobytes() for series in batch.series.values()]
+    return b"".join([header, b"\n", *arrays, batch.text])
 
 
 def decode(message: bytes) -> Batch:
-    """The store takes writes from anyone, so a message is plain data. Raises ValueError if it is not ours."""
+    """Raises ValueError if the message is not a batch. No pickle is used: anyone can write to the store."""
     try:
         offset = message.index(b"\n") + 1
         run, name, rank, keys, config = json.loads(message[:offset])
-        series, times = {}, {}
+        series = {}
+        times = {}
         for key, count, first, last in keys:
             if count < 1:
                 raise ValueError("an empty series")
             series[str(key)] = np.frombuffer(message, "<f8", 4 * count, offset).reshape(4, count)
             times[str(key)] = (float(first), float(last))
-            offset += 32 * count
-        return Batch(
-            str(run), None if name is None else str(name), int(rank), message[offset:], series, times, config
-        )
+            offset += series[str(key)].nbytes
+        if name is not None:
+            name = str(name)
+        return Batch(str(run), name, int(rank), message[offset:], series, times, config)
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from error

@@ -1,4 +1,4 @@
-"""Rank 0's side: hands the batches of all ranks to their runs, and tells of those runs."""
+"""Rank 0's side: hands the batches of all ranks to their runs, and sends those runs to the dashboard."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn
-from ezpz_nb.history.pipeline.live_run import Run, RunOptions, SavedRun
+from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions, SavedRun
 from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_snapshot
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.metrics import RunFile
@@ -22,21 +22,23 @@ if TYPE_CHECKING:
     from ezpz_nb.history.sinks.tracker import Tracker
 
 FRAMEWORK_RUNS = ("lightning", "transformers")
+_RECENT_RUNS = 32
 
 
 class Gatherer:
-    """The live runs. Thread-safe. A run stays while a History holds it, or it is among the latest."""
+    """The live runs. Thread-safe. A run stays in memory while a History refers to it or it is recent."""
 
     def __init__(self, is_over: Callable[[str], bool] = lambda key: False) -> None:
-        self._is_over = is_over  # late rows of such a run are written, but do not make it the latest
+        """Late rows of a run whose key `is_over` accepts are written, but do not bring it on a dashboard."""
+        self._is_over = is_over
         self.lock = threading.RLock()
-        self.changed = False
-        self._published = -math.inf
-        self._runs: weakref.WeakValueDictionary[str, Run] = weakref.WeakValueDictionary()
-        self._recent: OrderedDict[str, Run] = OrderedDict()
-        self._active: dict[str, Run] = {}  # those that got rows since `begin`
-        self._held: dict[str, Run] = {}  # those with rows that could not be written, from any cell
-        self._caught_up: deque[RunFile] = deque(maxlen=256)
+        self.changed = False  # since the dashboard's data was last published
+        self._published_at = -math.inf
+        self._runs: weakref.WeakValueDictionary[str, LiveRun] = weakref.WeakValueDictionary()
+        self._recent: OrderedDict[str, LiveRun] = OrderedDict()
+        self._active: dict[str, LiveRun] = {}  # the runs that got rows since `begin`
+        self._unwritten: dict[str, LiveRun] = {}  # the runs, of any cell, with rows that could not be written
+        self._caught_up: deque[RunFile] = deque(maxlen=256)  # files whose delayed rows have been written
 
     def begin(self, prefix: str) -> None:
         """Start a new dashboard, with the runs of this key prefix that faster ranks have begun already.
@@ -44,15 +46,16 @@ class Gatherer:
         Takes no lock: the cell must not wait for a slow disk.
         """
         self._active = {key: run for key, run in list(self._active.items()) if key.startswith(prefix)}
-        self.changed, self._published = bool(self._active), -math.inf
+        self.changed = bool(self._active)
+        self._published_at = -math.inf
 
-    def open(self, key: str, name: str | None, world_size: int, options: RunOptions) -> Run:
+    def open(self, key: str, name: str | None, world_size: int, options: RunOptions) -> LiveRun:
         with self.lock:
             run = self._run(key, name, world_size)
             run.adopt(options)
             return run
 
-    def resume(self, key: str, saved: SavedRun) -> Run:
+    def resume(self, key: str, saved: SavedRun) -> LiveRun:
         with self.lock:
             run = self._run(key, saved.name, saved.world_size)
             run.resume(saved)
@@ -63,82 +66,93 @@ class Gatherer:
         with self.lock:
             touched = {}
             for batch in batches:
-                run = touched[batch.run] = self._run(batch.run, batch.name, world_size)
+                run = self._run(batch.run, batch.name, world_size)
+                touched[batch.run] = run
                 if batch.run not in self._active and not self._is_over(batch.run):
                     for curve in run.curves.values():
-                        curve.clock.clear()  # the pause between cells is not part of the rate
+                        curve.recent_progress.clear()  # the pause between cells is not part of the rate
                     self._active[batch.run] = run
                 run.add(batch)
                 self.changed = True
             for run in touched.values():
                 self._write(run)
-            active = self._active
+            active = self._active  # `begin` may replace it meanwhile
             for key in list(active)[:-MAX_RUNS_SHOWN]:
                 del active[key]
 
-    def write_again(self) -> list[Run]:
+    def write_again(self) -> list[LiveRun]:
         """Try once more to write the rows that a full disk has held back. Return the runs that still wait."""
-        for run in list(self._held.values()):
+        for run in list(self._unwritten.values()):
             with self.lock:
                 self._write(run)
-        return list(self._held.values())
+        return list(self._unwritten.values())
 
     def late_files(self) -> list[RunFile]:
-        return [*self._caught_up, *(run.file() for run in list(self._held.values()))]
+        """The files that a full disk has delayed, whether or not they are complete by now."""
+        still_waiting = [run.file() for run in list(self._unwritten.values())]
+        return [*self._caught_up, *still_waiting]
 
-    def _write(self, run: Run) -> None:
+    def _write(self, run: LiveRun) -> None:
         run.write()
         if run.unwritten:
-            self._held[run.id] = run
-        elif run.id in self._held:
+            self._unwritten[run.id] = run
+        elif run.id in self._unwritten:
             self._caught_up.append(run.file())
-            del self._held[run.id]
+            del self._unwritten[run.id]
             self.changed = True
 
-    def active(self) -> list[Run]:
-        """The last one is what `%ezpz_metrics` gives, so the user's own come after a framework's."""
+    def active(self) -> list[LiveRun]:
+        """The user's runs come after a framework's, because `%ezpz_metrics` gives the last one."""
         return sorted(self._active.values(), key=lambda run: run.name not in FRAMEWORK_RUNS)
 
-    def attach(self, run: Run, tracker: Tracker) -> None:
-        """Give `run` its sinks, and them the rows of ranks that got here first."""
+    def attach(self, run: LiveRun, tracker: Tracker) -> None:
+        """Give `run` its sinks, and send them the batches that other ranks posted before they were open."""
         with self.lock:
             run.tracker = tracker
-            for batch in run.early:
+            for batch in run.early_batches:
                 tracker.add(batch.rank, batch.series)
-            run.early.clear()
+            run.early_batches.clear()
 
     def publish(self, send: Callable[[Any], None], at_most_every: float = 0.0) -> None:
-        """Send a snapshot if there is news. Under the lock, so that an older one cannot overtake it."""
+        """Send the dashboard's data if it has changed. The lock stops older data from arriving last."""
         if not self.lock.acquire(timeout=5):
             return
         try:
-            if self.changed and time.monotonic() >= self._published + at_most_every:
-                self.changed, self._published = False, time.monotonic()
+            if self.changed and time.monotonic() >= self._published_at + at_most_every:
+                self.changed = False
+                self._published_at = time.monotonic()
                 send(make_snapshot(self.active()))
         finally:
             self.lock.release()
 
     def warn_of_flags(self, wait: bool) -> None:
-        """With `wait`, hold a flag back for a few batches: other ranks may bring its step, or an earlier."""
+        """Warn once of each metric that has been NaN or infinite.
+
+        With `wait`, the warning waits for a few batches, in which other ranks may report the same step or
+        an earlier one.
+        """
         with self.lock:
             for run in self.active():
-                patience = 3 * batch_interval(run.world_size)
+                delay = 3 * batch_interval(run.world_size)
                 for key, curve in run.curves.items():
-                    if run.flagged.get(key) == math.inf or not (flag := curve.flag):
+                    if key in run.warned_of:
                         continue
-                    seen = run.flagged.setdefault(key, time.monotonic())
-                    if not wait or time.monotonic() > seen + patience:
-                        run.flagged[key] = math.inf
-                        behind = curve.ranks_before_flag()
-                        doubt = (
-                            f" That step has not come from {name_ranks_briefly(behind)}." if behind else ""
-                        )
-                        warn(f"{plain(key, 80)}: {describe_flag(flag)}.{doubt}")
+                    flag = curve.flag
+                    if flag is None:
+                        continue
+                    first_seen = run.flag_seen_at.setdefault(key, time.monotonic())
+                    if wait and time.monotonic() <= first_seen + delay:
+                        continue
+                    run.warned_of.add(key)
+                    message = f"{plain(key, 80)}: {describe_flag(flag)}."
+                    if behind := curve.ranks_before_flag():
+                        message += f" That step has not come from {name_ranks_briefly(behind)}."
+                    warn(message)
 
-    def _run(self, key: str, name: str | None, world_size: int) -> Run:
-        run = self._runs.get(key) or Run(name, world_size, RunOptions())
+    def _run(self, key: str, name: str | None, world_size: int) -> LiveRun:
+        run = self._runs.get(key) or LiveRun(name, world_size, RunOptions())
         self._runs[key] = self._recent[key] = run
         self._recent.move_to_end(key)
-        if len(self._recent) > 32:
+        if len(self._recent) > _RECENT_RUNS:
             self._recent.popitem(last=False)
         return run

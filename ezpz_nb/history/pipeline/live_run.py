@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,18 +20,20 @@ if TYPE_CHECKING:
     from ezpz_nb.history.sinks.tracker import Tracker
 
 _UNWRITTEN_LIMIT = 64 << 20
+_EARLY_BYTES_LIMIT = 1 << 20
+_EARLY_BATCHES_LIMIT = 256
 
 
 def _runs_folder() -> Path:
     try:
         return runfile.RUNS_FOLDER.absolute()
-    except OSError:  # the working directory is gone, which `create_file` will find and get round
+    except OSError:  # the working directory is gone; `create_file` then uses a temporary folder
         return runfile.RUNS_FOLDER
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Rank 0's. Another rank can give only a config: where a file goes never comes from the store."""
+    """Rank 0's options. Another rank can give only a config, so that no path ever comes from the store."""
 
     keys: tuple[str, ...] = ()
     path: Path | None = None
@@ -52,23 +53,28 @@ class SavedRun:
     started: float | None
 
 
-class Run(RunCurves):
-    """A live run on the rank that writes its file, which also feeds its curves and its sinks."""
+class LiveRun(RunCurves):
+    """A run on the rank that writes its file. Each batch goes to the file, the curves and the sinks."""
 
     def __init__(self, name: str | None, world_size: int, options: RunOptions) -> None:
         super().__init__(name)
         self.world_size = world_size
-        self.options, self.first_keys = options, options.keys
+        self._set_options(options)
         self.tracker: Tracker | None = None
-        self.early: list[Batch] = []  # for sinks that are still starting
-        self.flagged: dict[str, float] = {}
+        self.early_batches: list[Batch] = []  # from other ranks, while the sinks are still starting
+        self.flag_seen_at: dict[str, float] = {}  # by metric, when a value that is not finite first came
+        self.warned_of: set[str] = set()  # the metrics for which that has been reported
         self.unwritten = bytearray()
         self.started: float | None = None  # from the header: tells this run's file from a later one's
-        self.claimed = False  # by a History of this rank; until then only other ranks have spoken of it
-        self._legs = runfile.Legs()
-        self._may_be_torn = False
-        self._dropped = False
+        self.claimed = False  # whether this rank has a History for it; other ranks' rows may come first
+        self._segments = runfile.Segments()
+        self._may_end_mid_row = False
+        self._has_dropped_rows = False
         self._folder: Path | None = None  # chosen once, however often writing in it fails
+
+    def _set_options(self, options: RunOptions) -> None:
+        self.options = options
+        self.first_keys = options.keys
 
     def add(self, batch: Batch) -> None:
         if not self.claimed and self.options.config is None:
@@ -76,27 +82,34 @@ class Run(RunCurves):
         if len(self.unwritten) < _UNWRITTEN_LIMIT:
             self.unwritten += batch.text
         else:
-            self._dropped = True
+            self._has_dropped_rows = True
         if cluster := runfile.resumed_in(batch.text):
-            self._legs.enter(batch.rank, cluster)
+            self._segments.enter(batch.rank, cluster)
+        segment = self._segments.of(batch.rank)
         for key, series in batch.series.items():
-            self.extend(key, batch.rank, series, batch.times[key], self._legs.by_rank.get(batch.rank, 0))
+            self.extend(key, batch.rank, series, batch.times[key], segment)
         if self.tracker is not None:
             self.tracker.add(batch.rank, batch.series)
         elif batch.rank == 0:
-            self.early.clear()  # rank 0 logs only once its sinks are open, so there will be none
-        elif sum(len(early.text) for early in self.early) < 1 << 20 and len(self.early) < 256:
-            self.early.append(batch)
+            self.early_batches.clear()  # rank 0 logs only once its sinks are open, so there will be none
+        elif self._has_room_for_early_batch():
+            self.early_batches.append(batch)
+
+    def _has_room_for_early_batch(self) -> bool:
+        size = sum(len(batch.text) for batch in self.early_batches)
+        return size < _EARLY_BYTES_LIMIT and len(self.early_batches) < _EARLY_BATCHES_LIMIT
 
     def create_file(self) -> Path:
-        options, path = self.options, self.options.path
+        path = self.options.path
         if path is None:
-            folder = self._folder or self._new_folder()
-            self._folder, path = folder, folder / runfile.FILE_NAME
-        self.name = self.name or (path.parent.name if path.name == runfile.FILE_NAME else path.stem)
-        header = runfile.make_header(self.name, self.world_size, options.config)
-        self.path = runfile.create(path, header, options.overwrite)
-        self._folder, self.started = None, header["started"]
+            self._folder = self._folder or self._new_folder()
+            path = self._folder / runfile.FILE_NAME
+        if not self.name:
+            self.name = path.parent.name if path.name == runfile.FILE_NAME else path.stem
+        header = runfile.make_header(self.name, self.world_size, self.options.config)
+        self.path = runfile.create(path, header, self.options.overwrite)
+        self._folder = None
+        self.started = header["started"]
         if self.path != path:
             warn_once(
                 f"{path} exists, so this run is in {self.path.name}. Pass jsonl_overwrite=True to replace it."
@@ -113,53 +126,72 @@ class Run(RunCurves):
             return folder
 
     def adopt(self, options: RunOptions) -> None:
-        """Take rank 0's options, and bring along the rows of ranks that got here first."""
-        early, self.options, self.first_keys = self.path, options, options.keys
+        """Take rank 0's options. If other ranks' rows came first, move them to a file with those options."""
+        early_file = self.path
+        self._set_options(options)
         self.claimed = True
-        if early is None:
+        if early_file is None:
             if options.path is not None:
                 self.create_file()
         elif options.path is not None or options.config is not None:
-            rows = early.read_bytes().partition(b"\n")[2]
-            self.name = None if self.name == early.parent.name else self.name
+            rows = runfile.read_body(early_file)
+            if self.name == early_file.parent.name:  # the default name, which the new file decides again
+                self.name = None
             runfile.append(self.create_file(), rows)
-            early.unlink()
-            early.parent.rmdir()
+            early_file.unlink()
+            early_file.parent.rmdir()
 
     def save(self) -> SavedRun:
-        options = replace(self.options, overwrite=False)  # a file there is by then another run's
+        # If the run ever needs a new file at that path, the file that is there belongs to another run.
+        options = replace(self.options, overwrite=False)
         return SavedRun(self.name, self.world_size, options, self.path, self.started)
 
     def resume(self, saved: SavedRun) -> None:
         """Go on in the saved run's file, and leave it as it is until there are rows to add."""
-        from ezpz_nb.history.storage.table import Table
-
         if not self.claimed:
-            if early := self.path:  # other ranks got here first
-                self.unwritten[:0] = early.read_bytes().partition(b"\n")[2]
-                early.unlink()
-                with contextlib.suppress(OSError):
-                    early.parent.rmdir()
-            self.name, self.options, self.first_keys = saved.name, saved.options, saved.options.keys
-            self.path, self.started, self._may_be_torn = saved.path, saved.started, True
+            self._move_to_saved_file(saved)
         if self.path is not None:
             try:
                 header = runfile.read_header(self.path)
             except UsageError:
                 header = {}
-            if header.get("started", math.nan) == self.started:
+            is_same_run = "started" in header and header["started"] == self.started
+            if is_same_run:
                 self.name = header["name"]
             else:
                 warn(f"The run in {self.path} is gone or replaced, so it goes on without its earlier rows.")
                 self.options = replace(saved.options, path=self.path)
-                self.path, self.claimed = None, False
+                self.path = None
+                self.claimed = False
         if not self.claimed:
-            self.claimed, self._legs, self.curves = True, runfile.Legs(), {}
-            try:
-                earlier = Table.from_rows(self.rows(), legs=self._legs).to_run("")
-                self.curves, self.leg_shifts = earlier.curves, earlier.leg_shifts
-            except UsageError as error:
-                warn(f"The chart will lack the run's earlier rows. {error}")
+            self.claimed = True
+            self._rebuild_curves()
+
+    def _move_to_saved_file(self, saved: SavedRun) -> None:
+        early_file = self.path
+        if early_file is not None:  # other ranks' rows came first, and started a file of their own
+            self.unwritten[:0] = runfile.read_body(early_file)
+            early_file.unlink()
+            with contextlib.suppress(OSError):
+                early_file.parent.rmdir()
+        self._set_options(saved.options)
+        self.name = saved.name
+        self.path = saved.path
+        self.started = saved.started
+        self._may_end_mid_row = True
+
+    def _rebuild_curves(self) -> None:
+        from ezpz_nb.history.storage.table import Table
+
+        self._segments = runfile.Segments()
+        self.curves = {}
+        try:
+            earlier = Table.from_rows(self.rows(), segments=self._segments).to_run("")
+        except UsageError as error:
+            warn(f"The chart will lack the run's earlier rows. {error}")
+        else:
+            self.curves = earlier.curves
+            self.segment_shifts = earlier.segment_shifts
 
     def rows(self) -> Iterator[runfile.ParsedRow]:
         held = enumerate(self.unwritten.decode("ascii").splitlines(keepends=True), 1)
@@ -172,9 +204,9 @@ class Run(RunCurves):
         try:
             if self.path is None or not self.path.exists():
                 self.path = self.create_file()
-            elif self._may_be_torn:
-                runfile.close_torn_row(self.path)
-            self._may_be_torn = False
+            elif self._may_end_mid_row:
+                runfile.close_unfinished_row(self.path)
+            self._may_end_mid_row = False
             runfile.append(self.path, bytes(self.unwritten))
         except OSError as error:
             self.problem = (
@@ -182,17 +214,18 @@ class Run(RunCurves):
                 "until there is room."
             )
         else:
-            self.problem = (
-                "Rows beyond 64 MB were lost while the run's file could not be written." * self._dropped
-            )
+            if self._has_dropped_rows:
+                self.problem = "Rows beyond 64 MB were lost while the run's file could not be written."
+            else:
+                self.problem = ""
             self.unwritten.clear()
         if self.problem:
             warn_once(self.problem, (self.id, self.problem))
 
-    def is_level(self) -> bool:
-        """Whether each rank has come as far as rank 0 with the metrics that they share."""
-        return all(
-            x >= curve.latest[curve.rank][0]
-            for curve in self.curves.values()
-            for x, _ in curve.latest.values()
-        )
+    def ranks_are_in_step(self) -> bool:
+        """Whether, for each metric, every rank that logs it has come as far as the lowest such rank."""
+        for curve in self.curves.values():
+            lowest_rank_x, _ = curve.latest[curve.rank]
+            if any(x < lowest_rank_x for x, _ in curve.latest.values()):
+                return False
+        return True

@@ -34,9 +34,9 @@ if TYPE_CHECKING:
 
 DEFAULT_SITE = "log"
 PENDING_LIMIT = 20_000  # rows; beyond it the training thread waits for the packer
-_BATCH_VALUES = 20_000  # keeps a batch far below the store's limit of 8 MB a value
-_DOZE = 5.0  # seconds between rank 0's polls while no cell runs
-_STUCK = 10.0  # seconds without progress after which the packer is not waited for
+_BATCH_VALUES = 20_000  # so that a batch stays far below the store's limit of 8 MB a value
+_IDLE_POLL_SECONDS = 5.0  # between rank 0's polls while no cell runs
+_STUCK_SECONDS = 10.0  # a packer that makes no progress for this long is no longer waited for
 
 
 class Service:
@@ -45,28 +45,34 @@ class Service:
     def __init__(self) -> None:
         self.pending: deque[tuple[Stream, int, float, dict[str, Any]]] = deque()
         self.gatherer = Gatherer(self._is_over)
-        self.awake = False
+        self.packer_is_awake = False
         self.step_hook: Callable[[int], None] | None = None
-        self.publish: Callable[[dict[str, Any]], None] | None = None
+        self.publish: Callable[[dict[str, Any]], None] | None = None  # to the kernel; None in a script
         self.cell = 0
-        self.cluster = os.urandom(6).hex()  # a notebook's ranks agree on one as they start
-        self.busy = True  # a script always is; a notebook's rank only during a cell
-        self._dozing = False
-        self.rank, self.world_size = 0, 1
-        self.packs = 0  # moves before and after each batch, so it is odd during one
+        self.cluster = os.urandom(6).hex()  # an id, on which a notebook's ranks agree as they start
+        self.busy = True  # always in a script; on a notebook's rank, only during a cell
+        self._channel_is_idle = False
+        self.rank = 0
+        self.world_size = 1
+        self.pack_counter = 0  # rises before and after each batch, so it is odd while one is being packed
         self.has_device_values = False
-        self._pid = 0
+        self._pid = 0  # of the process that runs the threads: 0 before `start`, and -1 after `close`
         self._last_opened = 0.0
-        self._made_at: Counter[str] = Counter()
-        self._at_exit: list[Stream] = []
-        self._stuck_at = -1
+        self._count_by_site: Counter[str] = Counter()  # how many Histories each site has made in this cell
+        self._save_if_not_gathered: list[Stream] = []
+        self._stuck_at = -1  # the `pack_counter` at which the packer was found to hang
         self._shipper: sender.Shipper | None = None
+
+    @property
+    def _in_script(self) -> bool:
+        return self.publish is None
 
     def start(self) -> None:
         if self._pid:
             return
         place = placement.current()
-        self.rank, self.world_size = place.rank, place.world_size
+        self.rank = place.rank
+        self.world_size = place.world_size
         if self.rank == 0:
             self._collector = sender.Collector(self.world_size, self.gatherer)
         self._packer = Worker("ezpz-metrics-packer", self._pack_routine)
@@ -77,18 +83,20 @@ class Service:
             self._channel.poke()
 
     def hook_exit(self) -> None:
-        """Be first at exit, before whatever has registered itself so far."""
+        """Have `close` run before every exit handler that has been registered so far, such as W&B's."""
         atexit.unregister(self.close)
         atexit.register(self.close)
 
     def begin(self, cell: int, ranks: Sequence[int]) -> None:
-        self.cell, self.busy = cell, True
-        if self._dozing:
-            self._dozing = False
+        self.cell = cell
+        self.busy = True
+        if self._channel_is_idle:
+            self._channel_is_idle = False
             self._channel.poke()
-        self._made_at.clear()
+        self._count_by_site.clear()
         if self._pid and self.rank == 0:
-            self._collector.cell, self._collector.ranks = cell, ranks
+            self._collector.cell = cell
+            self._collector.ranks = ranks
             self.gatherer.begin(f"{cell}:")
 
     def end(self) -> None:
@@ -97,28 +105,31 @@ class Service:
         self.busy = False
 
     def open(self, site: str, name: str | None, shared: bool, options: RunOptions) -> Stream:
-        """Ranks never talk to agree on a run: the nth History made at `site` is the same on all."""
+        """Start a run. The nth History made at `site` is the same run on all ranks, with no collective."""
         self.start()
         if self._pid != os.getpid():
             raise UsageError("Metrics cannot be logged from a forked process, such as a DataLoader's worker.")
-        self._made_at[site] += 1
-        key = f"{self.cell}:{site}:{self._made_at[site]}:{'shared' if shared else self.rank}"
+        self._count_by_site[site] += 1
+        owner = "shared" if shared else self.rank
+        key = f"{self.cell}:{site}:{self._count_by_site[site]}:{owner}"
         run = None
-        if self.rank == 0 or (not shared and options.path is not None):
+        writes_own_file = not shared and options.path is not None
+        if self.rank == 0 or writes_own_file:
             run = self.gatherer.open(key, name, self.world_size if shared else 1, options)
         stream = Stream(key, name, self.rank, shared, run)
         stream.config = options.config
-        stream.keeps_rows = self.publish is None or site != DEFAULT_SITE  # nobody could ask for those
+        # In a notebook, the user has no History through which to read this rank's rows of the default run.
+        stream.stores_rows = self._in_script or site != DEFAULT_SITE
         return self.serve(stream)
 
     def serve(self, stream: Stream) -> Stream:
         """Get ready to carry the rows of `stream`."""
-        run, shared, self._last_opened = stream.run, stream.shared, stream.opened
-        if self.publish is None and (run is None or shared):
-            store_channel.find_store()
-            if run is None and shared:
-                self._at_exit = [*self._at_exit[-63:], stream]
-        if shared and self.rank != 0 and self._shipper is None:
+        self._last_opened = stream.opened
+        if self._in_script and (stream.run is None or stream.shared):
+            store_channel.find_store()  # now, while the script's process group still exists
+            if stream.run is None and stream.shared:
+                self._save_if_not_gathered = [*self._save_if_not_gathered[-63:], stream]
+        if stream.shared and self.rank != 0 and self._shipper is None:
             self._shipper = sender.Shipper(self.rank, self.world_size, self.flush)
             self._channel.poke()
         return stream
@@ -128,7 +139,7 @@ class Service:
         cell, _, site = key.partition(":")
         return site.startswith(f"{DEFAULT_SITE}:") and cell.isdecimal() and int(cell) < self.cell
 
-    def attend(self) -> None:
+    def wake_packer(self) -> None:
         """Called after a row was added while the packer slept, or when too many rows wait."""
         if len(self.pending) > PENDING_LIMIT:
             self.flush()
@@ -137,25 +148,30 @@ class Service:
 
     def flush(self) -> bool:
         """Pack all that has been logged. Gives up only if the packer hangs, on a device or a disk."""
-        while (self.pending or self.packs % 2) and self._pid == os.getpid() and self.packs != self._stuck_at:
-            before = self.packs
-            if self._packer.call(self._pack, _STUCK):
+        while self.pending or self.pack_counter % 2 == 1:
+            before = self.pack_counter
+            if self._pid != os.getpid() or before == self._stuck_at:
+                break
+            if self._packer.call(self._pack, _STUCK_SECONDS):
                 return True
-            if self.packs == before:
+            if self.pack_counter == before:
                 self._stuck_at = before
                 warn_once("Metrics are held up: reading them from the device, or writing them, does not end.")
         return not self.pending
 
     def receipt(self) -> int:
-        return max(1, self._shipper.sender.outbox.count) if self._shipper else 1
+        """The number of this rank's latest batch, for rank 0 to wait for. 0 would mean nothing was logged."""
+        if self._shipper is None:
+            return 1
+        return max(1, self._shipper.sender.outbox.count)
 
     def collect(self, receipts: dict[int, int], timeout: float) -> None:
         deadline = time.monotonic() + timeout
 
         def job() -> None:
-            short = self._collector.wait_for(receipts, deadline - min(0.25, timeout / 4))
-            if short:
-                warn(f"The last metrics of {name_ranks(short)} did not arrive in time.")
+            behind = self._collector.wait_for(receipts, deadline - min(0.25, timeout / 4))
+            if behind:
+                warn(f"The last metrics of {name_ranks(behind)} did not arrive in time.")
             self.gatherer.write_again()
             for run in self.gatherer.active():
                 if run.tracker is not None:
@@ -163,11 +179,11 @@ class Service:
 
         self.flush()
         self._channel.call(job, timeout)
-        self._tell()
+        self._update_dashboard()
         self.busy = False
 
     def settle(self, stream: Stream) -> None:
-        """Bring this rank's rows, and on rank 0 the other ranks' too, to where `stream` reads them."""
+        """Wait until `stream.rows()` has this rank's latest rows, and on rank 0 the other ranks' too."""
         self.flush()
         if self.rank == 0 and stream.shared and self.world_size > 1:
             self._channel.call(lambda: self._collector.settle(stream.run, stream.opened), 40)
@@ -176,12 +192,11 @@ class Service:
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        in_script = self.publish is None
         self.flush()
-        if in_script and self.rank == 0:
-            failed = hasattr(sys, "last_value")
-            self._channel.call(lambda: self._collector.see_off(self._last_opened, not failed), 1e6)
-        elif in_script and self._shipper is not None:
+        if self._in_script and self.rank == 0:
+            succeeded = not hasattr(sys, "last_value")  # which an uncaught exception sets
+            self._channel.call(lambda: self._collector.collect_at_exit(self._last_opened, succeeded), 1e6)
+        elif self._in_script and self._shipper is not None:
             self._channel.call(self._leave, 1e6)
         self._packer.stop(1)
         self._channel.stop(2)
@@ -189,91 +204,110 @@ class Service:
         for run in self.gatherer.write_again():
             warn(f"The last rows of the run {run.name} could not be written, and are lost.")
         if self.rank == 0:
-            if in_script:
+            if self._in_script:
                 self.gatherer.warn_of_flags(wait=False)
             finish_all()
 
     def _leave(self) -> None:
-        if self._shipper is not None and not self._shipper.leave():
-            for path in filter(None, [stream.write_own_run(self.world_size) for stream in self._at_exit]):
+        if self._shipper is None or self._shipper.leave():
+            return
+        for stream in self._save_if_not_gathered:
+            if path := stream.write_own_run(self.world_size):
                 warn(f"Rank 0 did not gather all of rank {self.rank}'s metrics, so they are in {path}.")
 
     def _pack_routine(self) -> float | None:
-        self.awake = False  # before the check: a row added from now on pokes us again
+        self.packer_is_awake = False  # before the check, so that a row added from now on wakes the packer
         if not self.pending:
             return None
-        self.awake = True
+        self.packer_is_awake = True
         self._pack()
         return batch_interval(self.world_size)
 
     def _pack(self) -> None:
-        from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
-
-        left = len(self.pending)
-        while left:
-            self.packs += 1
+        """Turn the rows that are pending now into batches, each of a bounded size."""
+        rows_left = len(self.pending)
+        while rows_left:
+            self.pack_counter += 1
             try:
-                by_stream: dict[Stream, list[tuple[int, float, dict[str, Any]]]] = {}
+                by_stream: dict[Stream, list[Row]] = {}
                 room = _BATCH_VALUES
-                while left and room > 0:
-                    row = self.pending.popleft()
-                    by_stream.setdefault(row[0], []).append(row[1:])
-                    left, room = left - 1, room - len(row[3])
+                while rows_left and room > 0:
+                    stream, step, when, metrics = self.pending.popleft()
+                    by_stream.setdefault(stream, []).append((step, when, metrics))
+                    rows_left -= 1
+                    room -= len(metrics)
                 for stream, rows in by_stream.items():
-                    if self.has_device_values:
-                        read_device_values(metrics for _, _, metrics in rows)
-                        if not (rows := [row for row in rows if row[2]]):
-                            continue
-                    is_first, stream.axes = stream.axes is None, stream.axes or Axes()
-                    batch = make_batch(stream.key, stream.name, self.rank, rows, stream.axes)
-                    if is_first:
-                        batch = replace(batch, config=stream.config)
-                    if stream.resuming:
-                        batch = self._resume(stream, batch, rows[0])
-                    if stream.run is not None:
-                        self.gatherer.take([batch], self.world_size)
-                        continue
-                    if stream.shared and self._shipper is not None:
-                        self._shipper.sender.outbox.put(encode(batch))
-                    if stream.keeps_rows:
-                        stream.keep(batch.text)
+                    self._pack_stream(stream, rows)
             finally:
-                self.packs += 1
+                self.pack_counter += 1
             self._channel.poke()
 
+    def _pack_stream(self, stream: Stream, rows: list[Row]) -> None:
+        from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
+
+        if self.has_device_values:
+            read_device_values(metrics for _, _, metrics in rows)
+            # A row is empty now if all it had were partial DTensors whose other parts did not come.
+            rows = [(step, when, metrics) for step, when, metrics in rows if metrics]
+            if not rows:
+                return
+        is_first = stream.axes is None
+        stream.axes = stream.axes or Axes()
+        batch = make_batch(stream.key, stream.name, self.rank, rows, stream.axes)
+        if is_first:
+            batch = replace(batch, config=stream.config)
+        if stream.resuming:
+            batch = self._resume(stream, batch, rows[0])
+        if stream.run is not None:
+            self.gatherer.take([batch], self.world_size)
+            return
+        if stream.shared and self._shipper is not None:
+            self._shipper.sender.outbox.put(encode(batch))
+        if stream.stores_rows:
+            stream.store_rows(batch.text)
+
     def _resume(self, stream: Stream, batch: Batch, first: Row) -> Batch:
-        """Only now, with a row, is it certain that the unpickled History is in use."""
+        """Mark the restore in the file. This waits for the first row, as a restored History may go unused."""
         stream.resuming = False
         if stream.run is not None and stream.run.tracker is not None:
             stream.run.tracker.use(stream.own_sinks)
-        mark = runfile.format_resumed(first[0], self.rank, first[1], self.cluster)
+        step, when, _ = first
+        mark = runfile.format_resumed(step, self.rank, when, self.cluster)
         return replace(batch, text=mark + batch.text)
 
     def _channel_routine(self) -> float | None:
-        was_busy = self.busy  # a cell that ends during this round is reported in the next
-        pause = self._gather() if self.rank == 0 else self._shipper.routine() if self._shipper else None
-        self._dozing = pause is not None  # before the check: `begin` pokes us from now on
-        if (
-            was_busy
-            or self.busy
-            or (self._shipper.sender.is_held_up() if self._shipper else self.gatherer.changed)
-        ):
-            self._dozing = False
+        was_busy = self.busy  # if a cell ends during this round, one more round has to report that
+        if self.rank == 0:
+            pause: float | None = self._gather()
+        elif self._shipper is not None:
+            pause = self._shipper.routine()
+        else:
+            pause = None
+        # This is set before `busy` is read, so that a cell that begins from now on wakes the thread.
+        self._channel_is_idle = pause is not None
+        if was_busy or self.busy or self._has_unsent_data():
+            self._channel_is_idle = False
             return pause
-        return _DOZE if self.rank == 0 else None  # a thread of the user's may log between cells
+        # Rank 0 goes on polling, because a thread of the user's may log between cells.
+        return _IDLE_POLL_SECONDS if self.rank == 0 else None
+
+    def _has_unsent_data(self) -> bool:
+        if self._shipper is not None:
+            return self._shipper.sender.is_held_up()
+        return self.gatherer.changed
 
     def _gather(self) -> float:
-        if self.world_size == 1 and self.publish is None:  # some launchers tell the size only at set-up
+        if self.world_size == 1 and self._in_script:  # some launchers tell the size only at set-up
             self.world_size = self._collector.world_size = placement.current().world_size
         self._collector.poll()
         self.gatherer.write_again()
-        if self.publish is None:
+        if self._in_script:
             self.gatherer.warn_of_flags(wait=True)
         else:
-            self._tell(at_most_every=0.4)
+            self._update_dashboard(at_most_every=0.4)
         return 0.55
 
-    def _tell(self, at_most_every: float = 0.0) -> None:
+    def _update_dashboard(self, at_most_every: float = 0.0) -> None:
         if self.publish is not None:
             self.gatherer.publish(self.publish, at_most_every)
 

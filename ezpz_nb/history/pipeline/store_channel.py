@@ -1,7 +1,7 @@
 """Batches travel to rank 0 through the job's key-value store, outside any process group.
 
 A rank stores each batch under its own next number, and then its status. Rank 0 polls one counter,
-reads the statuses when that has moved, deletes the batches that it takes, and notes how far it got.
+reads the statuses when that has changed, deletes the batches that it takes, and notes how far it got.
 """
 
 from __future__ import annotations
@@ -19,30 +19,35 @@ from ezpz_nb.dist import placement, rendezvous, world
 from ezpz_nb.history.storage.spill import Spill
 
 _TIMEOUT = 10  # seconds
-_POSTS = "posts"  # moves whenever any rank has posted
-_ROUND = "round"  # rank 0 moves it to ask every rank for all that it has
+_POSTS = "posts"  # the key of a counter that rises whenever any rank has posted
+_ROUND = "round"  # the key of a counter that rank 0 raises to ask every rank for all that it has logged
 _IN_STORE_LIMIT = 64 << 20  # for all ranks together; beyond it, batches wait on their own rank's disk
-_adopted: list[Any] = []  # rank 0's store must outlive a script's own destroy_process_group()
+_MAX_BATCHES_A_POLL = 100_000  # of one rank, whatever its status claims
+# The store of a script's own process group. This reference lets it outlive destroy_process_group().
+_script_store: Any = None
 
 
 def find_store() -> tuple[str, int] | None:
     """The address of the job's store, also where the script made its process group by itself."""
+    global _script_store
     address = world.store_address()
-    if address is None and not _adopted and placement.has_group():
+    if address is not None:
+        return address
+    if _script_store is None and placement.has_group():
         store = world.default_store()
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        _adopted.append(store)
-    if address is None and _adopted and hasattr(_adopted[0], "port"):
-        return _adopted[0].host, _adopted[0].port
-    return address
+        _script_store = store
+    if hasattr(_script_store, "port"):
+        return _script_store.host, _script_store.port
+    return None
 
 
-class Connection:
-    """A client of our own, since one that another thread blocks in serves nobody else.
+class StoreConnection:
+    """A separate client of the store, because a shared one is blocked while another thread waits in it.
 
-    torch prints a C++ stack when a client finds its server gone, so an idle socket tells us first,
-    unless the server dies during a request.
+    torch prints a C++ stack when a client finds its server gone. To avoid that, `check` looks at a second,
+    idle socket before each use. The stack still appears if the server dies during a request.
     Raises OSError or RuntimeError if the store cannot be reached.
     """
 
@@ -52,17 +57,18 @@ class Connection:
         self._sentinel = socket.create_connection((host, port), _TIMEOUT)
         self._sentinel.setblocking(False)
         weakref.finalize(self, self._sentinel.close).atexit = False
-        patience = timedelta(seconds=_TIMEOUT)
-        client = dist.TCPStore(host, port, is_master=False, timeout=patience, wait_for_workers=False)
+        timeout = timedelta(seconds=_TIMEOUT)
+        client = dist.TCPStore(host, port, is_master=False, timeout=timeout, wait_for_workers=False)
         self.store = dist.PrefixStore(f"ezpz_nb/metrics/1/{rendezvous.attempt()}", client)
 
     def check(self) -> None:
+        """Raise if the server has closed the idle socket. Nothing else makes that socket readable."""
         with contextlib.suppress(BlockingIOError):
             self._sentinel.recv(1)
             raise ConnectionError("The store has closed.")
 
 
-class Outbox:
+class BatchQueue:
     """A thread-safe queue of messages that spills to disk."""
 
     def __init__(self) -> None:
@@ -97,20 +103,20 @@ class Status:
     """What a rank last told rank 0 of itself."""
 
     sent: int = 0
-    round: int = 0  # the latest that this rank has answered
-    present: bool = False
-    ended: int = -1  # the latest cell of which it has sent everything; it may doze from then on
+    round: int = 0  # the latest round that this rank has answered
+    present: bool = False  # from the rank's first post until it exits
+    ended: int = -1  # the latest cell of which it has sent everything; it answers no rounds until the next
 
 
-class Sender:
+class BatchSender:
     """A rank's end of the channel."""
 
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank = rank
-        self.outbox = Outbox()
+        self.outbox = BatchQueue()
         self.sent = 0
         self._limit = _IN_STORE_LIMIT // world_size
-        self._untaken: deque[int] = deque()  # the sizes of the batches last sent
+        self._untaken: deque[int] = deque()  # the sizes of the batches that rank 0 may not have taken yet
         self._untaken_bytes = 0
         self._posted: tuple[Any, Status] | None = None
 
@@ -124,9 +130,10 @@ class Sender:
             self.sent += 1
             self._untaken.append(len(message))
             self._untaken_bytes += len(message)
-        status = (
-            Status(self.sent, answering, present, ended) if message is None else Status(self.sent, 0, True)
-        )
+        if message is None:
+            status = Status(self.sent, answering, present, ended)
+        else:  # batches still wait for room, so the rank cannot yet say that it has answered or ended
+            status = Status(self.sent, present=True)
         if (store, status) != self._posted:
             store.set(
                 f"status/{self.rank}", f"{status.sent} {status.round} {status.present:d} {status.ended}"
@@ -151,43 +158,55 @@ class Sender:
         return self._untaken_bytes <= self._limit
 
 
-class Receiver:
+class BatchReceiver:
     """Rank 0's end of the channel."""
 
     def __init__(self, world_size: int) -> None:
         self.statuses = dict.fromkeys(range(1, world_size), Status())
         self.taken = dict.fromkeys(self.statuses, 0)
-        self._seen: tuple[Any, int] = (None, 0)
+        self._last_store: Any = None
+        self._last_posts = 0
 
     def ask(self, store: Any) -> int:
         return int(store.add(_ROUND, 1))
 
     def poll(self, store: Any) -> list[bytes]:
+        """Return the batches that have been posted since the last call, and delete them from the store."""
         posts = store.add(_POSTS, 0)
-        if not posts or (store, posts) == self._seen:
+        if not posts or (store is self._last_store and posts == self._last_posts):
             return []
-        names = [f"status/{rank}" for rank in self.statuses]
-        if store is not self._seen[0]:
-            for name in names:  # reading a key that is not there would block
-                store.append(name, " ")
-        for rank, text in zip(self.statuses, store.multi_get(names)):
-            with contextlib.suppress(ValueError):
-                sent, answered, present, ended = map(int, text.split() or (0, 0, 0, -1))
-                self.statuses[rank] = Status(
-                    min(sent, self.taken[rank] + 100_000), answered, bool(present), ended
-                )
+        self._read_statuses(store)
         keys = [
             f"batch/{rank}/{number}"
             for rank, status in self.statuses.items()
             for number in range(self.taken[rank] + 1, status.sent + 1)
         ]
         messages = [bytes(message) for message in store.multi_get(keys)] if keys else []
-        moved = {rank: each.sent for rank, each in self.statuses.items() if each.sent > self.taken[rank]}
-        self.taken.update(moved)
-        self._seen = (store, posts)
-        with contextlib.suppress(RuntimeError):  # what has been read is kept even if the store now fails
+        newly_taken = {
+            rank: status.sent for rank, status in self.statuses.items() if status.sent > self.taken[rank]
+        }
+        self.taken.update(newly_taken)
+        self._last_store = store
+        self._last_posts = posts
+        with contextlib.suppress(RuntimeError):  # the messages are returned even if the store now fails
             for key in keys:
                 store.delete_key(key)
-            if moved:
-                store.multi_set([f"taken/{rank}" for rank in moved], list(map(str, moved.values())))
+            if newly_taken:
+                counts = [str(count) for count in newly_taken.values()]
+                store.multi_set([f"taken/{rank}" for rank in newly_taken], counts)
         return messages
+
+    def _read_statuses(self, store: Any) -> None:
+        keys = [f"status/{rank}" for rank in self.statuses]
+        if store is not self._last_store:
+            for key in keys:  # reading a key that is not there would block
+                store.append(key, " ")
+        for rank, text in zip(self.statuses, store.multi_get(keys)):
+            fields = text.split()
+            if not fields:  # the rank has not posted yet
+                self.statuses[rank] = Status()
+                continue
+            with contextlib.suppress(ValueError):
+                sent, answered, present, ended = map(int, fields)
+                sent = min(sent, self.taken[rank] + _MAX_BATCHES_A_POLL)
+                self.statuses[rank] = Status(sent, answered, bool(present), ended)

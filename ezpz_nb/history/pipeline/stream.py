@@ -12,30 +12,30 @@ from ezpz_nb.history.storage.spill import Spill
 
 if TYPE_CHECKING:
     from ezpz_nb.history.pipeline.batch import Axes
-    from ezpz_nb.history.pipeline.live_run import Run
+    from ezpz_nb.history.pipeline.live_run import LiveRun
 
 
 class Stream:
-    """`run` is set where this rank writes the file. Any other rank keeps its own rows in a temporary one."""
+    """`run` is set where this rank writes the file. Any other rank stores its rows in a `Spill`."""
 
-    def __init__(self, key: str, name: str | None, rank: int, shared: bool, run: Run | None) -> None:
+    def __init__(self, key: str, name: str | None, rank: int, shared: bool, run: LiveRun | None) -> None:
         self.key = key
         self.name = name
         self.rank = rank
         self.shared = shared
         self.run = run
         self.opened = time.monotonic()
-        self.keeps_rows = True
+        self.stores_rows = True
         self.config: Any = None
-        self.resuming = False  # it comes from a snapshot, and has packed no row yet
-        self.own_sinks: list[Any] = []  # which then take over from the run's
+        self.resuming = False  # true from a snapshot's restore until the first row is packed
+        self.own_sinks: list[Any] = []  # the snapshot's sinks, which replace the run's at that first row
         self.axes: Axes | None = None  # made with the first batch, which is when NumPy loads
         self._rows = Spill(1 << 18)
 
-    def keep(self, text: bytes) -> None:
+    def store_rows(self, text: bytes) -> None:
         self._rows.append(text)
 
-    def kept(self) -> bytes:
+    def stored_rows(self) -> bytes:
         return b"".join(line for chunk in self._chunks() for line in chunk)
 
     def rows(self) -> Iterator[runfile.ParsedRow]:
@@ -45,7 +45,7 @@ class Stream:
         return runfile.parse_rows(enumerate(lines, 1), "this rank's rows")
 
     def write_own_run(self, world_size: int) -> Path | None:
-        """Write the kept rows as a run of their own."""
+        """Write the stored rows as a run of their own."""
         if not self._rows.read(0, 1):
             return None
         name = f"{self.name}-rank{self.rank}" if self.name else f"rank{self.rank}"
@@ -56,7 +56,9 @@ class Stream:
         return path
 
     def _chunks(self) -> Iterator[list[bytes]]:
-        offset, rest = 0, b""
+        """The stored rows, as lists of whole lines of about 1 MB each."""
+        offset = 0
+        rest = b""
         while chunk := self._rows.read(offset, 1 << 20):
             offset += len(chunk)
             lines, newline, rest = (rest + chunk).rpartition(b"\n")

@@ -14,12 +14,12 @@ from ezpz_nb.history.sinks.mlflow_sink import MlflowSink
 class WandbSink:
     """Logs to the open W&B run, or starts one, which it then also finishes."""
 
-    def __init__(self, project: str | None, config: Any, name: str | None, **earlier: Any) -> None:
+    def __init__(self, project: str | None, config: Any, name: str | None, **run_options: Any) -> None:
         self._run = wandb_setup.active_run()
         self.owned = self._run is None
         self._defined: set[str] = set()
         if self.owned:
-            self._run = wandb_setup.start_run(project, config, name, **earlier)
+            self._run = wandb_setup.start_run(project, config, name, **run_options)
         else:
             wandb_setup.add_config(self._run, config)
         run = self._run
@@ -29,10 +29,11 @@ class WandbSink:
         if step is None:
             self._run.log(row)
             return
-        # W&B drops a row whose own step goes back. An axis of ours lets ranks lag and epochs start again.
+        # W&B drops a row if its built-in step goes back, as with a late rank or a new epoch.
+        # So each metric is plotted against a metric named "step" instead.
         for key in row.keys() - self._defined:
             self._defined.add(key)
-            if "*" not in key:  # W&B would read a pattern
+            if "*" not in key:  # W&B would read the name as a glob
                 self._run.define_metric(key, step_metric="step")
         self._run.log({**row, "step": step})
 
@@ -53,7 +54,8 @@ class TensorBoardSink:
         self.reopen = partial(TensorBoardSink, folder.absolute())
 
     def log(self, row: dict[str, Any], step: int | None) -> None:
-        self._step = self._step if step is None else step
+        if step is not None:
+            self._step = step
         for key, value in row.items():
             if isinstance(value, str):
                 self._writer.add_text(key, value, self._step)
@@ -65,7 +67,7 @@ class TensorBoardSink:
 
 
 class Reopened:
-    """One of our sinks, from a snapshot. It opens with its first row, so an unused one leaves no trace."""
+    """A built-in sink from a snapshot. It opens with its first row, so an unused one creates nothing."""
 
     def __init__(self, reopen: partial[Any]) -> None:
         self.reopen = reopen
@@ -84,19 +86,19 @@ class Reopened:
             self._sink.finish()
 
 
-_OURS = (WandbSink, TensorBoardSink, MlflowSink, Reopened)
+_BUILT_IN = (WandbSink, TensorBoardSink, MlflowSink, Reopened)
 
 
 def kind_of(sink: Any) -> Any:
-    return sink.reopen.func if isinstance(sink, _OURS) else type(sink)
+    return sink.reopen.func if isinstance(sink, _BUILT_IN) else type(sink)
 
 
 def prefer_open(restored: list[Any], in_use: list[Any]) -> list[Any]:
-    """A snapshot's sinks, but with ours as they are where this process still has them."""
-    ours = {kind_of(sink): sink for sink in in_use if isinstance(sink, _OURS)}
-    return [ours.get(kind_of(sink), sink) for sink in restored]
+    """Return the `restored` sinks, each replaced by the built-in sink of its kind if one is in use."""
+    open_by_kind = {kind_of(sink): sink for sink in in_use if isinstance(sink, _BUILT_IN)}
+    return [open_by_kind.get(kind_of(sink), sink) for sink in restored]
 
 
 def for_snapshot(sink: Any) -> Any:
     """A sink of the user's own is pickled as it is."""
-    return Reopened(sink.reopen) if isinstance(sink, _OURS) else sink
+    return Reopened(sink.reopen) if isinstance(sink, _BUILT_IN) else sink

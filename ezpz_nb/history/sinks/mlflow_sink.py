@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.dist import placement
-from ezpz_nb.history.notices import explain, warn, warn_once
+from ezpz_nb.history.notices import describe_failed_start, explain, warn, warn_once
 from ezpz_nb.history.settings import describe_environment, flatten, to_plain
 
 _set_up: set[str] = set()  # the ids of the runs that setup_mlflow has opened
@@ -33,7 +33,7 @@ def setup_mlflow(
         return None
     try:
         mlflow = import_module("mlflow")
-        uri = _store(outdir)
+        uri = _tracking_uri(outdir)
         if uri != mlflow.get_tracking_uri():
             mlflow.set_tracking_uri(uri)
         elif outdir is not None and uri != _database(outdir):
@@ -44,7 +44,7 @@ def setup_mlflow(
             mlflow.set_experiment(project_name)
         run = mlflow.start_run(**options)
     except Exception as error:
-        warn(f"Training goes on without MLflow, which did not start: {explain(error)}")
+        warn(describe_failed_start("MLflow", error))
         return None
     _set_up.add(run.info.run_id)
     _add_config(mlflow.MlflowClient(), run.info.run_id, to_plain(config))
@@ -52,8 +52,12 @@ def setup_mlflow(
 
 
 def active_run(only_ours: bool = False) -> Any:
-    run = getattr(sys.modules.get("mlflow"), "active_run", lambda: None)()
-    return run if run is not None and (not only_ours or run.info.run_id in _set_up) else None
+    """MLflow's open run, without importing MLflow. With `only_ours`, only one from `setup_mlflow`."""
+    mlflow: Any = sys.modules.get("mlflow")
+    run = mlflow.active_run() if hasattr(mlflow, "active_run") else None
+    if run is None or (only_ours and run.info.run_id not in _set_up):
+        return None
+    return run
 
 
 class MlflowSink:
@@ -70,29 +74,37 @@ class MlflowSink:
         outdir: Path | None = None,
         earlier: tuple[str, str] | None = None,
     ) -> None:
-        mlflow, run = import_module("mlflow"), active_run()
+        """`earlier` is the tracking URI and id of a run to go on in."""
+        mlflow = import_module("mlflow")
+        run = active_run()
         if earlier:
-            uri, self._id = earlier
+            uri, run_id = earlier
         elif run is not None:
-            uri, self._id = mlflow.get_tracking_uri(), run.info.run_id
+            uri = mlflow.get_tracking_uri()
+            run_id = run.info.run_id
         else:
-            uri, self._id = _store(outdir), ""
-        self._client, self._step = mlflow.MlflowClient(uri), 0
-        self._id = self._id or self._client.create_run(self._experiment(project), run_name=name).info.run_id
+            uri = _tracking_uri(outdir)
+            run_id = ""
+        self._client = mlflow.MlflowClient(uri)
+        self._step = 0
+        self._id = run_id or self._client.create_run(self._experiment(project), run_name=name).info.run_id
         self.owned = run is None or run.info.run_id != self._id
         if not earlier:
             _add_config(self._client, self._id, config)
         self.reopen = partial(MlflowSink, None, None, None, earlier=(uri, self._id))
 
     def log(self, row: dict[str, Any], step: int | None) -> None:
-        self._step = self._step if step is None else step
-        entities, now = import_module("mlflow.entities"), int(time.time() * 1000)
-        metrics, tags = [], []
+        if step is not None:
+            self._step = step
+        entities = import_module("mlflow.entities")
+        now = int(time.time() * 1000)
+        metrics = []
+        tags = []
         for key, value in row.items():
             if isinstance(value, str):
-                tags.append(entities.RunTag(_allowed(key), value))
+                tags.append(entities.RunTag(_allowed_name(key), value))
             elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-                metrics.append(entities.Metric(_allowed(key), float(value), now, self._step))
+                metrics.append(entities.Metric(_allowed_name(key), float(value), now, self._step))
             elif value is not None:
                 warn_once(f"MLflow takes numbers and text, so it does not get {key!r}.")
         self._client.log_batch(self._id, metrics, tags=tags)
@@ -109,7 +121,7 @@ class MlflowSink:
         return found.experiment_id if found else self._client.create_experiment(name)
 
 
-def _store(outdir: str | os.PathLike[str] | None) -> str:
+def _tracking_uri(outdir: str | os.PathLike[str] | None) -> str:
     """The tracking URI that the user has set, else a database in `outdir`, else MLflow's default."""
     mlflow = import_module("mlflow")
     if outdir is None or mlflow.is_tracking_uri_set():
@@ -122,14 +134,14 @@ def _database(outdir: str | os.PathLike[str]) -> str:
     return f"sqlite:///{Path(outdir).expanduser().absolute() / 'mlflow.db'}"
 
 
-def _allowed(key: Any) -> str:
-    """MLflow refuses a whole row for one name with another character."""
+def _allowed_name(key: Any) -> str:
+    """Replace the characters for which MLflow would refuse the whole row."""
     return re.sub(r"[^\w\-. /]", "_", str(key))
 
 
 def _add_config(client: Any, run_id: str, config: Any) -> None:
     entities = import_module("mlflow.entities")
-    params = [entities.Param(_allowed(key), str(value)) for key, value in flatten(config)]
+    params = [entities.Param(_allowed_name(key), str(value)) for key, value in flatten(config)]
     tags = [entities.RunTag(f"environment.{key}", str(fact)) for key, fact in describe_environment().items()]
     try:
         client.log_batch(run_id, params=params, tags=tags)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history import sinks
-from ezpz_nb.history.notices import explain, warn, warn_once
+from ezpz_nb.history.notices import describe_failed_start, explain, warn, warn_once
 from ezpz_nb.history.sinks import mlflow_sink, wandb_setup
 from ezpz_nb.history.worker import Worker, batch_interval
 from ezpz_nb.protocol.errors import UsageError
@@ -19,25 +19,25 @@ from ezpz_nb.protocol.errors import UsageError
 if TYPE_CHECKING:
     import numpy as np
 
-    # A row for the sinks alone, or a rank and its series: by key, rows that begin with x, step and value.
+    # Either a row from `Tracker.log`, or a rank with its `Batch.series`.
     _Item = dict[str, Any] | tuple[int, Mapping[str, np.ndarray]]
 
 _BACKLOG_LIMIT = 1_000_000  # values
-_worker: list[Worker] = []
-_busy: dict[Tracker, None] = {}  # those with rows still to send
-_unfinished: dict[Tracker, None] = {}
+_BACKEND_NAMES = ("wandb", "tensorboard", "mlflow", "none", "")
+_worker: Worker | None = None  # one thread serves all trackers, and starts with the first sink
+# These dicts are ordered sets.
+_busy: dict[Tracker, None] = {}  # the trackers with rows still to send
+_unfinished: dict[Tracker, None] = {}  # the trackers with a sink that has to be closed at exit
 
 
-def open_sinks(
-    backends: Any, project: str | None, config: Any, name: str | None, outdir: Path | None = None
-) -> Callable[[Callable[[], Path]], list[Any]]:
-    """Check `backends` now, on every rank.
-
-    The function that is returned opens them, on rank 0. It takes one that makes and returns the run's file.
-    """
+def choose_sinks(backends: Any, project: str | None) -> list[Any]:
+    """Check `backends`, on every rank. Returns the names of built-in sinks, and the user's own sinks."""
     if backends is None:
-        backends = ["wandb"] if project or wandb_setup.active_run() is not None else []
-        backends += ["mlflow"] if mlflow_sink.active_run(only_ours=True) else []
+        backends = []
+        if project or wandb_setup.active_run() is not None:
+            backends.append("wandb")
+        if mlflow_sink.active_run(only_ours=True):
+            backends.append("mlflow")
     elif isinstance(backends, str):
         backends = backends.split(",")
     elif not isinstance(backends, (list, tuple, set)):
@@ -45,31 +45,60 @@ def open_sinks(
     chosen = [item.strip().lower() if isinstance(item, str) else item for item in backends]
     for item in chosen:
         is_sink = callable(getattr(item, "log", None)) and callable(getattr(item, "finish", None))
-        if not is_sink and item not in ("wandb", "tensorboard", "mlflow", "none", ""):
+        if not is_sink and item not in _BACKEND_NAMES:
             raise UsageError(
                 f'Unknown backend {item!r}: choose "wandb", "tensorboard", "mlflow" or "none", '
                 "or pass an object with log(row, step) and finish()."
             )
-    use_wandb = "wandb" in chosen and not wandb_setup.is_disabled()
+    if "wandb" in chosen and wandb_setup.is_disabled():
+        chosen = [item for item in chosen if item != "wandb"]
+    return chosen
 
-    def tensorboard(path: Path) -> sinks.TensorBoardSink:
-        root = os.environ.get("TENSORBOARD_DIR")
-        return sinks.TensorBoardSink(Path(root, path.parent.name) if root else path.parent / "tensorboard")
 
-    def open_all(run_file: Callable[[], Path]) -> list[Any]:
-        opened = [item for item in chosen if not isinstance(item, str)]
-        for label, wanted, make in (
-            ("W&B", use_wandb, lambda: sinks.WandbSink(project, config, name, outdir=outdir)),
-            ("TensorBoard", "tensorboard" in chosen, lambda: tensorboard(run_file())),
-            ("MLflow", "mlflow" in chosen, lambda: sinks.MlflowSink(project, config, name, outdir)),
-        ):
-            try:
-                opened += [make()] if wanted else []
-            except Exception as error:
-                warn_once(f"Training goes on without {label}, which did not start: {explain(error)}")
-        return opened
+def open_sinks(
+    chosen: list[Any],
+    project: str | None,
+    config: Any,
+    name: str | None,
+    outdir: Path | None,
+    run_file: Callable[[], Path],
+) -> list[Any]:
+    """Open what `choose_sinks` gave, on rank 0. `run_file` returns the run's file, and may create it."""
+    opened = [item for item in chosen if not isinstance(item, str)]
 
-    return open_all
+    def try_to_open(label: str, make: Callable[[], Any]) -> None:
+        try:
+            opened.append(make())
+        except Exception as error:
+            warn_once(describe_failed_start(label, error))
+
+    if "wandb" in chosen:
+        try_to_open("W&B", lambda: sinks.WandbSink(project, config, name, outdir=outdir))
+    if "tensorboard" in chosen:
+        try_to_open("TensorBoard", lambda: sinks.TensorBoardSink(_tensorboard_folder(run_file())))
+    if "mlflow" in chosen:
+        try_to_open("MLflow", lambda: sinks.MlflowSink(project, config, name, outdir))
+    return opened
+
+
+def _tensorboard_folder(run_file: Path) -> Path:
+    if root := os.environ.get("TENSORBOARD_DIR"):
+        return Path(root, run_file.parent.name)
+    return run_file.parent / "tensorboard"
+
+
+def _sink_thread() -> Worker:
+    global _worker
+    if _worker is None:
+        _worker = Worker("ezpz-metrics-sinks", _routine)
+    return _worker
+
+
+def _must_be_closed(sink: Any) -> bool:
+    """A W&B or MLflow run that the user opened is left for the user to close."""
+    if isinstance(sink, (sinks.WandbSink, sinks.MlflowSink)):
+        return sink.owned
+    return True
 
 
 def combine(by_key: Mapping[str, Mapping[int, float]], with_spread: bool) -> dict[str, float]:
@@ -81,7 +110,9 @@ def combine(by_key: Mapping[str, Mapping[int, float]], with_spread: bool) -> dic
             values = list(by_rank.values())
             mean = sum(values) / len(values)
             deviation = math.sqrt(sum((value - mean) * (value - mean) for value in values) / len(values))
-            low, high = (math.nan,) * 2 if any(map(math.isnan, values)) else (min(values), max(values))
+            has_nan = any(map(math.isnan, values))
+            low = math.nan if has_nan else min(values)
+            high = math.nan if has_nan else max(values)
             for statistic, value in (("mean", mean), ("std", deviation), ("min", low), ("max", high)):
                 row.setdefault(f"{key}/{statistic}", value)
     return row
@@ -93,18 +124,19 @@ class Tracker:
     def __init__(self, opened: list[Any], world_size: int) -> None:
         self._world_size = world_size
         self._inbox: deque[_Item] = deque()
-        self._added = self._taken = 0
+        # Counts of values. Their difference is the backlog, and each is changed on one side of the inbox.
+        self._added = 0
+        self._taken = 0
+        # Steps that wait for other ranks. By (x, step): when the first value came, and the values so far
+        # by metric and rank.
         self._open: dict[tuple[float, float], tuple[float, dict[str, dict[int, float]]]] = {}
         self.sinks: list[Any] = []
         self.use(opened)
 
     def use(self, opened: list[Any]) -> None:
         if opened:
-            if not _worker:
-                _worker.append(Worker("ezpz-metrics-sinks", _routine))
-            if any(
-                not isinstance(sink, (sinks.WandbSink, sinks.MlflowSink)) or sink.owned for sink in opened
-            ):
+            _sink_thread()
+            if any(map(_must_be_closed, opened)):
                 _unfinished[self] = None
         self.sinks = sinks.prefer_open(opened, self.sinks)
 
@@ -116,7 +148,12 @@ class Tracker:
         """Have the sinks that can, such as W&B, record the model's gradients or weights."""
         if self.sinks and not any(hasattr(sink, "watch") for sink in self.sinks):
             warn_once("None of this run's sinks can watch a model. A newly opened W&B sink can.")
-        self._tell_sinks(lambda sink: sink.watch(model, **options) if hasattr(sink, "watch") else None)
+
+        def watch_if_able(sink: Any) -> None:
+            if hasattr(sink, "watch"):
+                sink.watch(model, **options)
+
+        self._tell_sinks(watch_if_able)
 
     def add(self, rank: int, by_key: Mapping[str, np.ndarray]) -> None:
         self._put((rank, by_key), sum(series.shape[1] for series in by_key.values()))
@@ -124,11 +161,11 @@ class Tracker:
     def flush(self, timeout: float = 60) -> None:
         """Send the steps that are still held back for a slower rank."""
         if self.sinks:
-            _worker[0].call(lambda: self._send(everything=True), timeout)
+            _sink_thread().call(lambda: self._send(everything=True), timeout)
 
     def finish(self, timeout: float = 120) -> None:
         """Flush and close the sinks."""
-        if self.sinks and not _worker[0].call(self._finish, timeout):
+        if self.sinks and not _sink_thread().call(self._finish, timeout):
             warn(f"A metrics sink had not finished after {timeout:g} s. The run's own file is complete.")
         _unfinished.pop(self, None)
 
@@ -136,36 +173,44 @@ class Tracker:
         if not self.sinks:
             return
         if self._added - self._taken > _BACKLOG_LIMIT:
-            warn_once("A metrics sink cannot keep up, and will miss steps. The run's own file has them all.")
+            warn_once("A metrics sink is too slow, and will miss steps. The run's own file has them all.")
             return
         self._added += size
         self._inbox.append(item)
         _busy[self] = None
-        _worker[0].poke()
+        _sink_thread().poke()
 
     def _send(self, everything: bool = False) -> None:
+        """Send each step that all ranks have logged, or that has waited too long for them, in order."""
         now = time.monotonic()
         for _ in range(len(self._inbox)):
             item = self._inbox.popleft()
             if isinstance(item, dict):
                 self._taken += len(item)
                 self._log(item, None)
-                continue
-            rank, logged = item
-            for key, series in logged.items():
-                for x, step, value in series[:3].T.tolist():
-                    by_rank = self._open.setdefault((x, step), (now, {}))[1].setdefault(key, {})
-                    self._taken += rank in by_rank  # logged twice at one step: the later value stands
-                    by_rank[rank] = value
-        overdue = now - 4 - 2 * batch_interval(self._world_size)
-        for place in sorted(self._open):
-            since, by_key = self._open[place]
+            else:
+                rank, series_by_key = item
+                self._add_to_open_steps(rank, series_by_key, now)
+        longest_wait = 4 + 2 * batch_interval(self._world_size)
+        for x, step in sorted(self._open):
+            since, by_key = self._open[x, step]
             counts = [len(by_rank) for by_rank in by_key.values()]
-            if not everything and since > overdue and min(counts) < self._world_size:
+            is_complete = min(counts) >= self._world_size
+            is_overdue = now - since >= longest_wait
+            if not (everything or is_complete or is_overdue):
                 break
-            del self._open[place]
+            del self._open[x, step]
             self._taken += sum(counts)
-            self._log(combine(by_key, self._world_size > 1), int(place[1]))
+            self._log(combine(by_key, with_spread=self._world_size > 1), int(step))
+
+    def _add_to_open_steps(self, rank: int, series_by_key: Mapping[str, np.ndarray], now: float) -> None:
+        for key, series in series_by_key.items():
+            for x, step, value in series[:3].T.tolist():
+                _, by_key = self._open.setdefault((x, step), (now, {}))
+                by_rank = by_key.setdefault(key, {})
+                if rank in by_rank:  # logged twice at one step: the later value replaces the earlier
+                    self._taken += 1
+                by_rank[rank] = value
 
     def _log(self, row: dict[str, Any], step: int | None) -> None:
         self._tell_sinks(lambda sink: sink.log(dict(row), step))
@@ -189,7 +234,7 @@ class Tracker:
 
 def _routine() -> float | None:
     for tracker in list(_busy):
-        del _busy[tracker]  # first, so that a row added meanwhile enters it again
+        del _busy[tracker]  # before sending, so that a row added meanwhile marks it busy again
         tracker._send()
         if tracker._open:
             _busy[tracker] = None
@@ -199,6 +244,6 @@ def _routine() -> float | None:
 def finish_all() -> None:
     for tracker in [*_unfinished, *_busy]:
         tracker.finish()
-    for worker in _worker:
-        worker.call(lambda: None, 60)  # lets rows that are on their way arrive
-        worker.stop(2)
+    if _worker is not None:
+        _worker.call(lambda: None, 60)  # waits for the rows that are being sent
+        _worker.stop(2)

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from ezpz_nb.dist import placement
 from ezpz_nb.dist.options import env_flag, positive_number
-from ezpz_nb.history.notices import explain, warn
+from ezpz_nb.history.notices import describe_failed_start, explain, warn
 from ezpz_nb.history.settings import describe_environment, to_plain
 
 
@@ -21,25 +21,29 @@ def active_run() -> Any:
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
+def _mode() -> str:
+    return os.environ.get("WANDB_MODE", "").strip().lower()
+
+
 def is_disabled() -> bool:
-    return env_flag("WANDB_DISABLED") or os.environ.get("WANDB_MODE", "").strip().lower() == "disabled"
+    return env_flag("WANDB_DISABLED") or _mode() == "disabled"
 
 
 def verify_wandb() -> bool:
     """Whether a W&B run could start: it is installed, not disabled, and offline or logged in."""
     if is_disabled() or not (sys.modules.get("wandb") or find_spec("wandb")):
         return False
-    offline = os.environ.get("WANDB_MODE", "").strip().lower() in ("offline", "dryrun")
+    offline = _mode() in ("offline", "dryrun")
     if offline or os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
-    # Where `wandb login` keeps the key. Asking W&B itself would fix its settings before the script has.
+    # `wandb login` stores the key in .netrc. That is read directly, because asking W&B would make it
+    # read its settings before the script has set them.
     server = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai").netloc
     try:
-        return (
-            netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").authenticators(server) is not None
-        )
+        logins = netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc")
     except (OSError, netrc.NetrcParseError):
         return False
+    return logins.authenticators(server) is not None
 
 
 def setup_wandb(
@@ -55,7 +59,7 @@ def setup_wandb(
     """Start a W&B run on rank 0, to which every History made afterwards logs, and return it.
 
     Returns None on other ranks, when W&B is disabled, and, with a warning, when it cannot start.
-    `dir` is W&B's name for `outdir`, and comes first. Only an older W&B has a `start_method`.
+    `dir` is W&B's name for `outdir`, and overrides it. Only an older W&B has a `start_method`.
     """
     seconds = positive_number(init_timeout, "init_timeout")
     if is_disabled() or placement.get_rank() != 0:
@@ -71,7 +75,7 @@ def setup_wandb(
             start_method=start_method,
         )
     except Exception as error:
-        warn(f"Training goes on without W&B, which did not start: {explain(error)}")
+        warn(describe_failed_start("W&B", error))
         return None
 
 
@@ -102,13 +106,14 @@ def start_run(
         settings["start_method"] = start_method
     elif start_method is not None:
         warn(f"W&B {wandb.__version__} has no start_method, and starts in its own way: leave it out.")
+    resume_options = {"id": run_id, "resume": "allow"} if run_id else {}
     run = wandb.init(
         project=project,
         entity=entity,
         name=name,
         dir=outdir,
         settings=wandb.Settings(**settings),
-        **({"id": run_id, "resume": "allow"} if run_id else {}),
+        **resume_options,
     )
     run.config.update({"environment": describe_environment()}, allow_val_change=True)
     add_config(run, config)

@@ -17,28 +17,33 @@ _LIST = Path("state", "runs.jsonl")  # a path on each line
 
 
 def current() -> dict[str, Any] | None:
+    """The submission that this process belongs to, if any."""
     with contextlib.suppress(KeyError, ValueError):
         return dict(json.loads(os.environ[VARIABLE]))
     return None
 
 
 def note(path: Path) -> None:
+    """Add a new run's file to the current submission's list."""
     if submission := current():
         with contextlib.suppress(OSError), open(submission["folder"] / _LIST, "a") as file:
             file.write(json.dumps(str(path)) + "\n")
 
 
 def runs_of(folder: Path) -> list[Path]:
-    """The one that was written last comes last."""
-    changed = {}
+    """The files of a submission's runs, the most recently written one last."""
+    modified_at = {}
     with contextlib.suppress(OSError), open(folder / _LIST) as lines:
         for line in lines:
             with contextlib.suppress(OSError, ValueError):
                 path = Path(json.loads(line))
-                changed[path] = path.stat().st_mtime
-    return sorted(changed, key=changed.__getitem__)
+                modified_at[path] = path.stat().st_mtime
+    return sorted(modified_at, key=modified_at.__getitem__)
 
 
 def is_meant(job: BatchJob, wanted: str) -> bool:
-    """PBS's `12.server` may be called 12."""
-    return bool(wanted) and wanted in (job.name, job.job_id, (job.job_id or "").partition(".")[0])
+    """Whether `wanted` is the job's name or id. A PBS id such as `12.server` may be given as 12."""
+    if not wanted:
+        return False
+    short_id = (job.job_id or "").partition(".")[0]
+    return wanted in (job.name, job.job_id, short_id)

@@ -14,27 +14,30 @@ if TYPE_CHECKING:
 
 class NotFinite:
     def __init__(self) -> None:
-        self.at = (math.inf, math.inf)  # the first one's x on the metric's own axis, and its step
+        self.first_position = (math.inf, math.inf)  # the x on the metric's own axis, and the step
         self._count = 0
         self._first: dict[int, tuple[float, float]] = {}  # by rank, at that step: value, and x in the run
 
-    def add(self, rank: int, bad: np.ndarray) -> None:
-        """`bad` holds the columns of a curve's series whose values are not finite."""
-        own, step, value, x = bad[:, 0].tolist()
-        self._count += bad.shape[1]
-        if (own, step) < self.at:
-            self.at, self._first = (own, step), {}
-        if (own, step) == self.at:
-            self._first.setdefault(rank, (value, x))
+    def add(self, rank: int, not_finite: np.ndarray) -> None:
+        """`not_finite` holds the columns of a curve's series whose values are NaN or infinite."""
+        own_x, step, value, run_x = not_finite[:, 0].tolist()
+        self._count += not_finite.shape[1]
+        position = (own_x, step)
+        if position < self.first_position:
+            self.first_position = position
+            self._first = {}
+        if position == self.first_position:
+            self._first.setdefault(rank, (value, run_x))
 
     def flag(self) -> Flag | None:
         if not self._first:
             return None
         lowest = min(self._first)
         value, x = self._first[lowest]
+        _, step = self.first_position
         return Flag(
             value=format_number(value),
-            step=int(self.at[1]),
+            step=int(step),
             x=int(x),
             rank=lowest,
             count=self._count,

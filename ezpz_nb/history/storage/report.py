@@ -17,7 +17,9 @@ from ezpz_nb.views.text import describe_flag, escape_csv, escape_markdown, file_
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ezpz_nb.history.storage.table import Table
+    from ezpz_nb.history.storage.table import Column, Table
+
+PLOT_BUCKETS = 600
 
 
 def write_outputs(
@@ -64,10 +66,11 @@ def write_plots(folder: Path, table: Table, name: str, show: bool) -> dict[str, 
     for curve in run.panels():
         (folder / "plots").mkdir(exist_ok=True)
         stem = file_stem(curve.key)
-        while f"plots/{stem}.svg".lower() in map(str.lower, pictures.values()):
+        taken = {path.lower() for path in pictures.values()}  # some file systems ignore case
+        while f"plots/{stem}.svg".lower() in taken:
             stem += "_"
         pictures[curve.key] = f"plots/{stem}.svg"
-        view = run.view([curve], 600)
+        view = run.view([curve], PLOT_BUCKETS)
         (folder / pictures[curve.key]).write_text(charts.draw([view], wide=True), encoding="utf-8")
         drawings.append(terminal.plot(view["curves"][0]))
     if drawings:
@@ -93,25 +96,31 @@ def _report_lines(
         yield "Last is the lowest rank's last value. The others cover the finite values of all ranks.\n"
         yield "| Metric | Last | Mean | Std | Min | Max |\n|---|--:|--:|--:|--:|--:|"
     for key, column in table.columns.items():
-        finite = column.value[np.isfinite(column.value)]
-        with np.errstate(all="ignore"):
-            figures = (
-                [finite.mean(), finite.std(), finite.min(), finite.max()] if len(finite) else [np.nan] * 4
-            )
-        last = column.value[column.rank == column.rank[0]][-1]
-        yield f"| {escape_markdown(key)} | {' | '.join(map(format_number, [last, *figures]))} |"
+        figures = " | ".join(map(format_number, _summary_figures(column)))
+        yield f"| {escape_markdown(key)} | {figures} |"
     yield ""
     for key, flag in flags.items():
         yield f"- **Not finite:** {escape_markdown(key)}: {describe_flag(flag)}.\n"
     for title, content in sections.items():
         rows = dict(flatten(content))
-        rows = {**describe_environment(), **rows} if title == "Environment" else rows
+        if title == "Environment":
+            rows = {**describe_environment(), **rows}
         if rows:
             yield f"## {title}\n\n| Name | Value |\n|---|---|"
-            yield from (
-                f"| {escape_markdown(key)} | {escape_markdown(value)} |" for key, value in rows.items()
-            )
+            for key, value in rows.items():
+                yield f"| {escape_markdown(key)} | {escape_markdown(value)} |"
             yield ""
     if pictures:
         yield "## Plots\n"
-        yield from (f"![{escape_markdown(key)}]({path})\n" for key, path in pictures.items())
+        for key, path in pictures.items():
+            yield f"![{escape_markdown(key)}]({path})\n"
+
+
+def _summary_figures(column: Column) -> list[float]:
+    """The last value, mean, standard deviation, minimum and maximum."""
+    last = column.value[column.rank == column.rank[0]][-1]
+    finite = column.value[np.isfinite(column.value)]
+    if not len(finite):
+        return [last, np.nan, np.nan, np.nan, np.nan]
+    with np.errstate(all="ignore"):
+        return [last, finite.mean(), finite.std(), finite.min(), finite.max()]

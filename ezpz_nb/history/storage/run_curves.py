@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz_nb.history.storage.timeline import is_counter
-from ezpz_nb.protocol.metrics import MAX_PANELS, RunFile, RunView, Snapshot
+from ezpz_nb.history.storage.timeline import RUN_X, STEP, is_counter, offset_after_restore
+from ezpz_nb.protocol.metrics import MAX_PANELS, DashboardData, RunFile, RunView
 from ezpz_nb.views.text import describe_flag, plain
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from ezpz_nb.history.storage.curve import Curve
 
 MAX_RUNS_SHOWN = 8
-_SNAPSHOT_BUCKETS = 720  # shared by all curves, which bounds a snapshot at about 35 kB
+_DASHBOARD_BUCKETS = 720  # shared by all curves, which bounds a dashboard's data at about 35 kB
+_CURVE_BUCKETS = 240
 _MAX_CURVES = 1024
 _TRAINING_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
 
@@ -32,56 +33,73 @@ class RunCurves:
         self.path: Path | None = None
         self.first_keys: tuple[str, ...] = ()
         self.curves: dict[str, Curve] = {}
-        self.leg_shifts: dict[int, float] = {0: 0}  # a restored rank's axis begins anew
-        self.problem = ""
+        # After a restore each rank's `Timeline` starts again. By segment, what to add to its x.
+        self.segment_shifts: dict[int, float] = {0: 0}
+        self.problem = ""  # why the run's file lacks rows
 
     def extend(
-        self, key: str, rank: int, series: np.ndarray, times: tuple[float, float], leg: int = 0
+        self, key: str, rank: int, series: np.ndarray, times: tuple[float, float], segment: int = 0
     ) -> None:
-        if leg not in self.leg_shifts:
-            self.leg_shifts[leg] = self._shift_after_restore(float(series[1, 0]))
-        if shift := self.leg_shifts[leg]:
+        if segment not in self.segment_shifts:
+            self.segment_shifts[segment] = self._shift_after_restore(float(series[STEP, 0]))
+        if shift := self.segment_shifts[segment]:
             series = series.copy()
-            series[3] += shift
+            series[RUN_X] += shift
         if key not in self.curves and len(self.curves) < _MAX_CURVES:
             from ezpz_nb.history.storage.curve import Curve  # NumPy loads only when something is logged
 
             self.curves[key] = Curve(key)
         if key in self.curves:
-            self.curves[key].add(rank, series, times, leg)
+            self.curves[key].add(rank, series, times, segment)
 
-    def _shift_after_restore(self, step: float) -> float:
-        last = max(self.curves.values(), key=lambda curve: curve.x, default=None)
-        return 0 if last is None else last.x + 1 - step if step < last.step else last.x - last.step
+    def _shift_after_restore(self, first_step: float) -> float:
+        if not self.curves:
+            return 0
+        furthest = max(self.curves.values(), key=lambda curve: curve.x)
+        return offset_after_restore(first_step, furthest.x, furthest.step)
 
     def panels(self) -> list[Curve]:
-        """What is worth drawing: `first_keys`, the loss, the rest. Counters only if they are all there is."""
-        losses = sorted(filter(_TRAINING_LOSS.fullmatch, self.curves), key=lambda key: key != "loss")
-        losses = [key for key in losses if key == "loss" or self.curves[key].count > 1]
-        keys = [key for key in dict.fromkeys([*self.first_keys, *losses, *self.curves]) if key in self.curves]
-        drawn = [key for key in keys if not is_counter(key) or self.curves[key].flag]
-        return [self.curves[key] for key in drawn or keys]
+        """The curves to draw: `first_keys`, then the training losses with "loss" first, then the rest.
+
+        Counters, such as the epoch, are drawn only if they have a flag or there is nothing else.
+        """
+        losses = [curve.key for curve in self._training_losses()]
+        in_order = dict.fromkeys([*self.first_keys, "loss", *losses, *self.curves])
+        curves = [self.curves[key] for key in in_order if key in self.curves]
+        without_counters = [curve for curve in curves if not is_counter(curve.key) or curve.flag]
+        return without_counters or curves
 
     def lead(self) -> Curve:
-        """The curve whose step stands for the run. Validation may have more values, on a count of its own."""
-        losses = [
-            each for key, each in self.curves.items() if each.count > 1 and _TRAINING_LOSS.fullmatch(key)
+        """The curve whose step is shown as the run's.
+
+        That is a training loss if there is one, because validation may log more often, with its own steps.
+        """
+        return max(self._training_losses() or self.curves.values(), key=lambda curve: curve.count)
+
+    def _training_losses(self) -> list[Curve]:
+        """A loss with only one value is left out, as it may be a trainer's final average."""
+        return [
+            curve for key, curve in self.curves.items() if curve.count > 1 and _TRAINING_LOSS.fullmatch(key)
         ]
-        return max(losses or self.curves.values(), key=lambda curve: curve.count)
 
     def file(self) -> RunFile:
         name = plain(self.name or "run", 80)
         return RunFile(id=self.id, name=name, path=str(self.path or ""), problem=self.problem)
 
     def view(self, curves: Sequence[Curve], buckets: int) -> RunView:
-        lead, panels = self.lead(), self.panels()
+        lead = self.lead()
+        panels = self.panels()
         notes = [self.problem] if self.problem else []
         if any(curve.restarts for curve in curves):
             notes.append("The step count starts again within this run, so its passes are drawn end to end.")
-        flags = [(curve, flag) for curve in panels if (flag := curve.flag)]
-        notes += [
-            f"{plain(curve.key, 80)}: {describe_flag(flag)}" for curve, flag in flags if curve not in curves
-        ][:3]
+        flagged = False
+        notes_on_hidden = []
+        for curve in panels:
+            if flag := curve.flag:
+                flagged = True
+                if curve not in curves:
+                    notes_on_hidden.append(f"{plain(curve.key, 80)}: {describe_flag(flag)}")
+        notes += notes_on_hidden[:3]
         return RunView(
             **self.file(),
             step=lead.step,
@@ -89,22 +107,28 @@ class RunCurves:
             rate=lead.rate(),
             curves=[curve.view(buckets, lead.step) for curve in curves],
             hidden=len(panels) - len(curves),
-            flagged=bool(flags),
+            flagged=flagged,
             notes=notes,
         )
 
 
-def make_snapshot(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> Snapshot:
+def make_snapshot(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> DashboardData:
+    """What a dashboard draws of the latest of `runs`: the metrics in `keys`, or by default their panels."""
     runs = [run for run in runs if run.curves][-MAX_RUNS_SHOWN:]
-    wanted = [
-        [run.curves[key] for key in keys if key in run.curves] if keys else run.panels() for run in runs
-    ]
-    share = MAX_PANELS
-    while sum(min(len(curves), share) for curves in wanted) > MAX_PANELS:
-        share -= 1
-    shown = [curves[:share] for curves in wanted]
-    buckets = min(240, _SNAPSHOT_BUCKETS // max(1, sum(map(len, shown))))
+    wanted = []
+    for run in runs:
+        if keys:
+            wanted.append([run.curves[key] for key in keys if key in run.curves])
+        else:
+            wanted.append(run.panels())
+    panels_per_run = MAX_PANELS
+    while sum(min(len(curves), panels_per_run) for curves in wanted) > MAX_PANELS:
+        panels_per_run -= 1
+    shown = [curves[:panels_per_run] for curves in wanted]
+    curve_count = sum(len(curves) for curves in shown)
+    buckets = min(_CURVE_BUCKETS, _DASHBOARD_BUCKETS // max(1, curve_count))
     views = [run.view(curves, buckets) for run, curves in zip(runs, shown)]
-    for view in views if keys else ():
-        view["hidden"] = 0
-    return Snapshot(runs=views)
+    if keys:  # the user chose the panels, and needs no note about the others
+        for view in views:
+            view["hidden"] = 0
+    return DashboardData(runs=views)

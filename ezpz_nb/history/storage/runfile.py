@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import itertools
 import json
 import math
 import mmap
@@ -18,7 +17,7 @@ from typing import Any
 from ezpz_nb.history.storage import job_runs
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import open_text
-from ezpz_nb.views.text import file_stem
+from ezpz_nb.views.text import file_stem, numbered_names
 
 ParsedRow = tuple[int, int, float, dict[str, Any]]  # step, rank, time, metrics
 
@@ -32,28 +31,40 @@ _RESUMED = re.compile(rb'\{"resumed":"(\w+)"')
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}  # strict JSON has none of them
 
 
-class Resumed(dict[str, Any]):
-    """The metrics, which are none, of the row with which a rank goes on from a snapshot."""
+class ResumeMark(dict[str, Any]):
+    """The empty metrics of the row that marks where a rank went on from a snapshot, in `cluster`."""
 
     def __init__(self, cluster: str) -> None:
         self.cluster = cluster
 
 
-class Legs:
-    """Numbers the stretches of a run between restores, alike for all ranks, in whatever order they come."""
+class Segments:
+    """Numbers the segments of a run, which are its parts between one restore and the next.
+
+    All ranks get the same number for a segment, in whatever order their rows come.
+    """
 
     def __init__(self) -> None:
         self.by_rank: dict[int, int] = {}
-        self._latest, self._cluster = 0, ""
+        self._latest = 0
+        self._latest_cluster = ""
+
+    def of(self, rank: int) -> int:
+        return self.by_rank.get(rank, 0)
 
     def enter(self, rank: int, cluster: str) -> None:
-        if cluster != self._cluster or self.by_rank.get(rank, 0) == self._latest:
-            self._latest, self._cluster = self._latest + 1, cluster
+        """Note that `rank` has been restored. The first rank to report a restore begins the new segment."""
+        restored_again = self.of(rank) == self._latest
+        if cluster != self._latest_cluster or restored_again:
+            self._latest += 1
+            self._latest_cluster = cluster
         self.by_rank[rank] = self._latest
 
 
 def format_resumed(step: int, rank: int, when: float, cluster: str) -> bytes:
-    return f'{{"resumed":"{cluster}",{format_row(step, rank, when, (), ())[1:]}'.encode("ascii")
+    """A row without metrics, whose first field names the cluster."""
+    fields = format_row(step, rank, when, (), ()).removeprefix("{")
+    return f'{{"resumed":"{cluster}",{fields}'.encode("ascii")
 
 
 def resumed_in(text: bytes) -> str | None:
@@ -75,23 +86,26 @@ def format_row(step: int, rank: int, when: float, keys: tuple[str, ...], values:
 
 
 def make_header(name: str, world_size: int, config: Any) -> dict[str, Any]:
-    job = job_runs.current()
-    return {
+    header = {
         "format": FORMAT,
         "version": VERSION,
         "name": name,
         "started": time.time(),
         "world_size": world_size,
         "config": config,
-        **({"job": job["id"], "parameters": job["parameters"]} if job else {}),
     }
+    if job := job_runs.current():
+        header.update(job=job["id"], parameters=job["parameters"])
+    return header
 
 
 def new_run_folder(parent: Path, name: str | None) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
-    stem = time.strftime("%Y%m%d-%H%M%S") + (f"-{file_stem(name)}" if name else "")
-    for number in itertools.count(1):
-        folder = parent / (stem if number == 1 else f"{stem}-{number}")
+    stem = time.strftime("%Y%m%d-%H%M%S")
+    if name:
+        stem += f"-{file_stem(name)}"
+    for candidate in numbered_names(stem):
+        folder = parent / candidate
         try:
             folder.mkdir()
             break
@@ -103,8 +117,8 @@ def new_run_folder(parent: Path, name: str | None) -> Path:
 def create(path: Path, header: dict[str, Any], overwrite: bool = False) -> Path:
     """Start a run at `path`, or beside it under a numbered name if another run is there."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        candidate = path if number == 1 else path.with_name(f"{path.stem}-{number}{path.suffix}")
+    for stem in numbered_names(path.stem):
+        candidate = path.with_name(stem + path.suffix)
         try:
             candidate.open("w" if overwrite else "x").close()
             break
@@ -113,7 +127,7 @@ def create(path: Path, header: dict[str, Any], overwrite: bool = False) -> Path:
     try:
         append(candidate, json.dumps(header, separators=(",", ":")).encode() + b"\n")
     except OSError:
-        if not overwrite:  # without its header it is no run, and the next try would have to go round it
+        if not overwrite:  # an empty file would make the next attempt take a numbered name
             candidate.unlink()
         raise
     job_runs.note(candidate)
@@ -121,7 +135,7 @@ def create(path: Path, header: dict[str, Any], overwrite: bool = False) -> Path:
 
 
 def append(path: Path, text: bytes) -> None:
-    """Add whole lines, or none. Closing each time is what shows them to other hosts on NFS."""
+    """Add all of `text` or none of it. The file is closed each time, so that NFS shows it to other hosts."""
     with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         try:
@@ -134,21 +148,26 @@ def append(path: Path, text: bytes) -> None:
 
 
 def rename(path: Path, name: str) -> None:
-    # The leading newline keeps this record clear of a row that a killed run left unfinished.
+    # The leading newline separates this record from a row that a killed run left unfinished.
     append(path, (_RENAME + json.dumps(name) + "}\n").encode(_codec(path)))
 
 
-def close_torn_row(path: Path) -> None:
+def close_unfinished_row(path: Path) -> None:
     """Make it safe to append to a run that was killed in mid-row."""
     with open(path, "rb") as file:
         file.seek(-1, os.SEEK_END)
-        is_torn = file.read() != b"\n"
-    if is_torn:
+        ends_mid_row = file.read() != b"\n"
+    if ends_mid_row:  # `parse_rows` accepts an unfinished row if a rename record follows it
         rename(path, read_header(path)["name"])
 
 
+def read_body(path: Path) -> bytes:
+    """All the lines after the header."""
+    return path.read_bytes().partition(b"\n")[2]
+
+
 def _codec(path: Path) -> str:
-    """The encoding of the middle of the file. Asked past any BOM, it names the byte order and adds no BOM."""
+    """The file's encoding. It is detected after any BOM, so that encoding with it adds no second BOM."""
     with open(path, "rb") as file:
         return json.detect_encoding(file.read(8)[4:])
 
@@ -156,7 +175,8 @@ def _codec(path: Path) -> str:
 def locate(path: str | os.PathLike[str]) -> Path:
     """The file of the run at `path`, which may also be the run's folder."""
     found = Path(path).expanduser()
-    found = found / FILE_NAME if found.is_dir() else found
+    if found.is_dir():
+        found /= FILE_NAME
     if not found.is_file():
         raise UsageError(f"There is no run at {found}: give the path of a {FILE_NAME} or of its folder.")
     return found.absolute()
@@ -193,22 +213,32 @@ def _parse_header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, Any
 def read_header(path: Path) -> dict[str, Any]:
     """The header, under the run's latest name."""
     with _open(path) as file:
-        header, codec = _parse_header(path, enumerate(file, 1)), _codec(path)
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if (start := content.rfind(_RENAME.encode(codec))) >= 0:
-                end = content.find("\n".encode(codec), start + 1)
-                line = content[start : end if end >= 0 else None].decode(codec, "replace")
-                if match := re.fullmatch(r'\n\{"rename":("(?:[^"\\]|\\.)*")\}\s*', line):
-                    header["name"] = json.loads(match[1])
+        header = _parse_header(path, enumerate(file, 1))
+        new_name = _latest_rename(file.fileno(), _codec(path))
+    if new_name is not None:
+        header["name"] = new_name
     header["name"] = str(header.get("name") or path.parent.name)
     return header
 
 
+def _latest_rename(descriptor: int, codec: str) -> str | None:
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as content:
+        start = content.rfind(_RENAME.encode(codec))
+        if start < 0:
+            return None
+        end = content.find("\n".encode(codec), start + 1)
+        if end < 0:
+            end = len(content)
+        line = content[start:end].decode(codec, "replace")
+    match = re.fullmatch(r'\n\{"rename":("(?:[^"\\]|\\.)*")\}\s*', line)
+    return json.loads(match[1]) if match else None
+
+
 def read_last(path: Path) -> tuple[int | None, dict[str, Any]]:
-    """The last step, and each metric's last value, of the lowest rank that has them in the file's end."""
+    """The last step and each metric's last value, each from the lowest rank in the file's last 1 MB."""
     with _open(path) as file:
         size = os.fstat(file.fileno()).st_size
-        start = max(0, size - _TAIL_BYTES) // 4 * 4
+        start = max(0, size - _TAIL_BYTES) // 4 * 4  # at a character's start in UTF-16 and UTF-32 too
         tail = os.pread(file.fileno(), size - start, start).decode(_codec(path), "replace")
     lines = io.StringIO(tail.lstrip("\ufeff \t\r\n"))
     lines.readline()  # the header, or part of a row
@@ -218,7 +248,9 @@ def read_last(path: Path) -> tuple[int | None, dict[str, Any]]:
         steps[rank] = step
         for key, value in metrics.items():
             values.setdefault(key, {})[rank] = value
-    return steps[min(steps)] if steps else None, {key: each[min(each)] for key, each in values.items()}
+    last_step = steps[min(steps)] if steps else None
+    last_values = {key: by_rank[min(by_rank)] for key, by_rank in values.items()}
+    return last_step, last_values
 
 
 def read_rows(path: Path) -> Iterator[ParsedRow]:
@@ -233,20 +265,26 @@ def read_rows(path: Path) -> Iterator[ParsedRow]:
 
 
 def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[ParsedRow]:
-    torn, is_cut = None, False
+    """A line that is not JSON is an error, unless a killed run left it unfinished.
+
+    Such a line is the last and has no newline, or a rename record follows it.
+    """
+    bad_line = None
+    bad_line_ends_file = False
     for number, line in lines:
         if not line.strip(" \t\r\n\0"):  # a crash can leave a block of zeros
             continue
         if line.startswith('{"rename"'):
-            torn = None
+            bad_line = None
             continue
-        if torn is not None:
-            is_cut = False
+        if bad_line is not None:
+            bad_line_ends_file = False
             break
         try:
             row = json.loads(line)
         except ValueError:
-            torn, is_cut = number, not line.endswith("\n")
+            bad_line = number
+            bad_line_ends_file = not line.endswith("\n")
             continue
         try:
             step, rank, metrics = row["step"], row["rank"], row["metrics"]
@@ -256,7 +294,7 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
                 if type(value) is not float and type(value) is not int:
                     metrics[key] = float(value)
             if not metrics and "resumed" in row:
-                metrics = Resumed(str(row["resumed"]))
+                metrics = ResumeMark(str(row["resumed"]))
             parsed = int(step), int(rank), float(row["time"]), metrics
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise UsageError(
@@ -264,5 +302,5 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
                 "numeric metrics. Mend or delete that line."
             ) from None
         yield parsed
-    if torn is not None and not is_cut:
-        raise UsageError(f"Line {torn} of {source} is not JSON. Mend or delete that line.")
+    if bad_line is not None and not bad_line_ends_file:
+        raise UsageError(f"Line {bad_line} of {source} is not JSON. Mend or delete that line.")

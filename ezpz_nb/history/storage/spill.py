@@ -11,7 +11,7 @@ from typing import IO
 
 
 class Spill:
-    """Thread-safe."""
+    """A thread-safe buffer. Its first `_on_disk` bytes are in the file, and the rest in memory."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -36,11 +36,12 @@ class Spill:
         with self._lock:
             from_disk = max(0, min(size, self._on_disk - start))
             head = os.pread(self._file.fileno(), from_disk, start) if self._file else b""
-            start = max(0, start - self._on_disk)
-            return head + self._rest[start : start + size - from_disk]
+            start_in_memory = max(0, start - self._on_disk)
+            return head + self._rest[start_in_memory : start_in_memory + size - from_disk]
 
     def clear(self) -> None:
         with self._lock:
             if self._file:
                 self._file.truncate(0)
-            self._on_disk, self._rest = 0, bytearray()
+            self._on_disk = 0
+            self._rest = bytearray()

@@ -1,4 +1,4 @@
-"""Puts all metrics of one rank along one axis, also when the step starts again or goes back."""
+"""Puts all metrics of one rank along one x axis, also when the step starts again or goes back."""
 
 from __future__ import annotations
 
@@ -7,72 +7,104 @@ from dataclasses import dataclass
 
 _COUNTERS = ("iter", "epoch")
 
+# The rows of a series, which is an array with one column for each logged value of one metric. OWN_X is the
+# value's x on the metric's own `Axis`, and RUN_X its x on the run's `Timeline`.
+OWN_X, STEP, VALUE, RUN_X = range(4)
+
 
 def is_counter(key: str) -> bool:
     return key.rpartition("/")[2] in _COUNTERS
 
 
-@dataclass
-class Place:
-    """Where a call of `log` belongs. It is drawn at `step + shift`."""
+def offset_after_restore(first_step: float, last_x: float, last_step: float) -> float:
+    """What to add to the steps after a restore, so that they are drawn after the last point before it."""
+    if first_step < last_step:  # the steps that are repeated make a new pass
+        return last_x + 1 - first_step
+    return last_x - last_step
 
-    lap: int  # how many passes came before
+
+@dataclass
+class CallPosition:
+    """Where a call of `log` belongs in the run."""
+
+    pass_number: int
     shift: int
     step: float
     keys: tuple[str, ...] = ()
-    repeat: int = 0  # how many rows of this pass have the same step
+    repeat: int = 0  # how many earlier rows of this pass have the same step
+
+    @property
+    def x(self) -> float:
+        return self.step + self.shift
 
 
 class Timeline:
-    """Takes a rank's calls in order. A pass begins when a metric goes back; the others then join it."""
+    """Takes a rank's calls in order. When one metric's step goes back, a new pass begins for all metrics."""
 
     def __init__(self) -> None:
-        self._last = Place(0, 0, -math.inf)
-        self._by_key: dict[str, Place] = {}
-        self._steady: dict[tuple[str, ...], Place] = {}  # this pass's calls that no other has overtaken
-        self._shift = 0  # of the present pass
-        self._start = -math.inf  # where that begins on the axis
-        self._reached = -math.inf  # the furthest of the places that have been replaced
+        self._last = CallPosition(0, 0, -math.inf)
+        self._by_key: dict[str, CallPosition] = {}  # each metric's latest call
+        # By their metrics, the calls of this pass that are still the latest call of each of those metrics.
+        # The next such call with a greater step only has to update the position.
+        self._current: dict[tuple[str, ...], CallPosition] = {}
+        self._pass_shift = 0
+        self._pass_start = -math.inf  # the x at which the present pass begins
+        self._furthest_replaced = -math.inf  # the greatest x of the positions that have left `_current`
 
-    def place(self, step: int, keys: tuple[str, ...]) -> Place:
-        """The result holds only until the next call."""
-        place = self._steady.get(keys)
-        if place is None or step <= place.step:
-            return self._turn(step, keys)
-        place.step, place.repeat, self._last = step, 0, place
-        return place
+    def place(self, step: int, keys: tuple[str, ...]) -> CallPosition:
+        """The result is valid only until the next call, which may change it in place."""
+        position = self._current.get(keys)
+        if position is None or step <= position.step:
+            return self._place_anew(step, keys)
+        position.step = step
+        position.repeat = 0
+        self._last = position
+        return position
 
-    def _turn(self, step: int, keys: tuple[str, ...]) -> Place:
+    def _place_anew(self, step: int, keys: tuple[str, ...]) -> CallPosition:
         last = self._last
-        known = {key: self._by_key[key] for key in keys if key in self._by_key}
-        here = [place for place in known.values() if place.lap == last.lap]
-        drawn = [place for key, place in known.items() if not is_counter(key)]
+        previous = {key: self._by_key[key] for key in keys if key in self._by_key}
+        in_this_pass = [each for each in previous.values() if each.pass_number == last.pass_number]
+        drawn = [each for key, each in previous.items() if not is_counter(key)]
         shift = self._shift_for(step, drawn[0] if drawn else None)
-        goes_back = any(step < place.step or step == place.step < last.step for place in here)
-        if goes_back or any(step + shift <= each.step + each.shift and shift != each.shift for each in drawn):
-            self._start = self._reached = self._end() + 1
-            self._shift = int(self._start) - step
-            new = Place(last.lap + 1, self._shift, step, keys)
-            self._steady.clear()
+
+        goes_back = any(step < each.step for each in in_this_pass)
+        same_step = [each for each in in_this_pass if each.step == step]
+        returns_to_own_step = bool(same_step) and step < last.step
+        would_overlap = any(shift != each.shift and step + shift <= each.x for each in drawn)
+        if goes_back or returns_to_own_step or would_overlap:
+            self._pass_start = self._furthest_x() + 1
+            self._furthest_replaced = self._pass_start
+            self._pass_shift = int(self._pass_start) - step
+            position = CallPosition(last.pass_number + 1, self._pass_shift, step, keys)
+            self._current.clear()
         else:
-            repeat = max((place.repeat + 1 for place in here if place.step == step), default=0)
-            new = Place(last.lap, shift, step, keys, repeat)
-        for place in known.values():
-            self._steady.pop(place.keys, None)
-            self._reached = max(self._reached, place.step + place.shift)
-        self._last = self._steady[keys] = new
+            repeat = max((each.repeat + 1 for each in same_step), default=0)
+            position = CallPosition(last.pass_number, shift, step, keys, repeat)
+
+        for each in previous.values():
+            self._current.pop(each.keys, None)
+            self._furthest_replaced = max(self._furthest_replaced, each.x)
+        self._last = position
+        self._current[keys] = position
         for key in keys:
-            self._by_key[key] = new
-        return new
+            self._by_key[key] = position
+        return position
 
-    def _end(self) -> float:
-        return max([self._reached, *(place.step + place.shift for place in self._steady.values())])
+    def _furthest_x(self) -> float:
+        return max([self._furthest_replaced, *(each.x for each in self._current.values())])
 
-    def _shift_for(self, step: int, own: Place | None) -> int:
-        """A metric whose steps count through all passes stays as it is. Any other moves with the pass."""
-        if own is not None and own.lap == self._last.lap:
-            return own.shift
-        if own is None or step <= own.step or step + own.shift < self._start:
-            return self._shift
-        end = self._end()
-        return min(self._shift, own.shift, key=lambda shift: abs(step + shift - end))
+    def _shift_for(self, step: int, previous: CallPosition | None) -> int:
+        """Return the shift for a metric whose latest call was at `previous`.
+
+        A metric whose steps count on through all passes retains its shift. Any other takes the pass's.
+        """
+        if previous is None:
+            return self._pass_shift
+        if previous.pass_number == self._last.pass_number:
+            return previous.shift
+        if step <= previous.step or step + previous.shift < self._pass_start:
+            return self._pass_shift
+        # It could be either kind, so take the shift that puts it nearer to the run's latest point.
+        furthest = self._furthest_x()
+        return min(self._pass_shift, previous.shift, key=lambda shift: abs(step + shift - furthest))

@@ -1,7 +1,8 @@
 """Answers a page's widgets while a cell is busy, so that a reloaded page gets them back.
 
-Their messages wait behind the cell. ipykernel 7 first reads each one's header on a thread of its own, and
-that is where they are caught. The kernel handles them again after the cell, so they must be safe to repeat.
+A widget's messages wait in the queue behind the cell. ipykernel 7 first reads each message's header on a
+separate thread, so this module answers them there. The kernel handles them again after the cell, so they
+must be safe to repeat.
 """
 
 from __future__ import annotations
@@ -21,12 +22,14 @@ def answer_early(kernel: Any, is_ours: Callable[[str], bool]) -> None:
     reader = getattr(kernel, "shell_channel_thread", None)
     if reader is None:
         return
-    session, deserialize = kernel.session, kernel.session.deserialize
+    session = kernel.session
+    deserialize = session.deserialize
     managers: deque[str] = deque(maxlen=16)
 
     def answer(message: dict[str, Any]) -> None:
         content = session.unpack(message["content"])
-        message, comm = {**message, "content": content}, content.get("comm_id")
+        message = {**message, "content": content}
+        comm = content.get("comm_id")
         if message["msg_type"] == "comm_open" and content.get("target_name") == _MANAGER:
             managers.append(comm)
             kernel.comm_manager.comm_open(None, None, message)

@@ -23,67 +23,78 @@ _widget: Any = None
 _failed = False
 _slot_of: dict[str, int] = {}
 _pictures: dict[str, dict[str, str]] = {}  # the latest of each dashboard that has a slot
-_heard = False
-_waiting: list[Callable[[], None]] = []
+_page_has_loaded = False
+_on_page_load: list[Callable[[], None]] = []
 
 
 def send(identity: str, state: str, write: Callable[[str, str], None]) -> bool:
-    """Returns False where widgets cannot be had; the static picture then stands alone."""
+    """Send a dashboard's state to the page. Returns False if the widget cannot be made."""
     global _widget, _failed
     with _lock:
         if _failed:
             return False
         if _widget is None or _widget.comm is None:
+            is_first = _widget is None
             try:
-                is_first, _widget = _widget is None, _make_widget()
+                _widget = _make_widget()
             except (ImportError, OSError) as error:
                 _failed = True
                 write(f"Charts are static pictures, because the live ones did not load: {error}\n", "stderr")
                 return False
-            _widget.on_msg(_hear)
+            _widget.on_msg(_on_page_message)
             if is_first:
                 answer_early(getattr(current_shell(), "kernel", None), _is_ours)
         if identity not in _slot_of:
-            free = len(_slot_of) if len(_slot_of) < _SLOTS else _slot_of.pop(next(iter(_slot_of)))
-            _slot_of[identity] = free
+            _slot_of[identity] = _take_slot()
         setattr(_widget, f"slot{_slot_of[identity]}", state)
         return True
 
 
-def keep_picture(identity: str, bundle: dict[str, str]) -> None:
-    """For a page that is reloaded, and so misses the updates of a cell's output."""
+def _take_slot() -> int:
+    """An unused slot, or else that of the oldest dashboard."""
+    if len(_slot_of) < _SLOTS:
+        return len(_slot_of)
+    oldest = next(iter(_slot_of))
+    return _slot_of.pop(oldest)
+
+
+def remember_picture(identity: str, bundle: dict[str, str]) -> None:
+    """Store a picture for a page that is reloaded, and so misses the updates of a cell's output."""
     with _lock:
         _pictures[identity] = bundle
         for old in _pictures.keys() - _slot_of.keys() - {identity}:
             del _pictures[old]
 
 
-def is_unheard(then: Callable[[], None]) -> bool:
-    """Whether no page has loaded the widget yet. If so, `then` is called once one has."""
+def is_waiting_for_page(on_load: Callable[[], None]) -> bool:
+    """Whether no page has loaded the widget yet. If so, `on_load` is called once one has."""
     with _lock:
-        if not _heard and then not in _waiting:
-            _waiting[:] = [*_waiting[-_SLOTS:], then]
-        return not (_heard or _failed)
+        if not _page_has_loaded and on_load not in _on_page_load:
+            del _on_page_load[:-_SLOTS]
+            _on_page_load.append(on_load)
+        return not (_page_has_loaded or _failed)
 
 
 def _is_ours(comm_id: str) -> bool:
     return bool(comm_id == getattr(_widget.comm, "comm_id", None))
 
 
-def _hear(widget: Any, content: Any, buffers: Any) -> None:
+def _on_page_message(widget: Any, content: Any, buffers: Any) -> None:
     """A page has loaded the widget, and names the dashboards whose pictures it lacks."""
-    global _heard
+    global _page_has_loaded
     with _lock:
-        _heard, waiting, _waiting[:] = True, list(_waiting), []
+        _page_has_loaded = True
+        callbacks = list(_on_page_load)
+        _on_page_load.clear()
         pictures = {name: _pictures[name] for name in content.get("pictures", ()) if name in _pictures}
         if pictures:
             widget.send({"pictures": pictures})
-    for then in waiting:
-        then()
+    for callback in callbacks:
+        callback()
 
 
 def run_id(path: object) -> str:
-    """What the page knows a run by, whatever its name."""
+    """The id by which the page knows a run. It stays the same when the run is renamed."""
     return f"{zlib.crc32(ascii(str(path)).encode()):08x}"
 
 
@@ -95,9 +106,10 @@ def rename(path: Path, name: str) -> None:
 
 def _plotly_source() -> bytes:
     spec = util.find_spec("plotly")  # reading its file spares the kernel the import
-    path = Path(spec.origin).parent / "package_data" / "plotly.min.js" if spec and spec.origin else None
-    if path is not None and path.is_file():
-        return path.read_bytes()
+    if spec is not None and spec.origin:
+        path = Path(spec.origin).parent / "package_data" / "plotly.min.js"
+        if path.is_file():
+            return path.read_bytes()
     from plotly.offline import get_plotlyjs
 
     return str(get_plotlyjs()).encode()

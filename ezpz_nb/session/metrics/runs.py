@@ -23,14 +23,17 @@ def headers(seen: SeenRuns) -> dict[Path, dict[str, Any]]:
     """Headers, oldest first: the runs of this folder and its jobs, then those that this kernel has seen."""
     found = {}
     drawn = seen.paths
-    submitted = (path for folder in absolute(job_runs.PARENT).glob("*/") for path in job_runs.runs_of(folder))
-    for path in {*absolute(runfile.RUNS_FOLDER).glob(f"*/{runfile.FILE_NAME}"), *submitted, *drawn}:
+    paths = {*absolute(runfile.RUNS_FOLDER).glob(f"*/{runfile.FILE_NAME}"), *drawn}
+    for folder in absolute(job_runs.PARENT).glob("*/"):
+        paths.update(job_runs.runs_of(folder))
+    for path in paths:
         try:
             found[path] = runfile.read_header(path)
         except UsageError:
             continue  # asking for it by its path says what is wrong with it
-    order = {path: place for place, path in enumerate(drawn)}
-    return dict(sorted(found.items(), key=lambda item: (order.get(item[0], -1), started_at(item[1]))))
+    drawn_order = {path: index for index, path in enumerate(drawn)}
+    in_order = sorted(found, key=lambda path: (drawn_order.get(path, -1), started_at(found[path])))
+    return {path: found[path] for path in in_order}
 
 
 def started_at(header: dict[str, Any]) -> float:
@@ -39,9 +42,14 @@ def started_at(header: dict[str, Any]) -> float:
 
 
 def find_run(seen: SeenRuns, wanted: str | None) -> Path:
-    """Never an earlier run in place of one that has no file, and never a part of one without a word."""
-    files = list(seen.files.values())
-    meant = files if wanted is None or str(wanted) == "-1" else [f for f in files if f["name"] == str(wanted)]
+    """Return the file of the run `wanted`, by default the latest.
+
+    If that run has no file, this raises and does not fall back to an earlier run. If its file lacks rows,
+    this warns.
+    """
+    meant = list(seen.files.values())
+    if wanted is not None and str(wanted) != "-1":
+        meant = [file for file in meant if file["name"] == str(wanted)]
     if meant and not meant[-1]["path"]:
         raise UsageError(
             f"The run {meant[-1]['name']} has no file. {meant[-1]['problem']} "
@@ -55,20 +63,21 @@ def find_run(seen: SeenRuns, wanted: str | None) -> Path:
 
 
 def find_runs(seen: SeenRuns, wanted: Sequence[str | None]) -> list[Path]:
-    """Each run once. Where several share a name, saying it again means the next older one."""
+    """Return each run's file once. Where several runs share a name, repeating it means the next older one."""
     paths: list[Path] = []
     for name in wanted:
         path = find_run(seen, name)
         if path in paths:
-            namesakes = [other for other, header in headers(seen).items() if header["name"] == name]
-            path = next((other for other in reversed(namesakes) if other not in paths), path)
+            same_name = [other for other, header in headers(seen).items() if header["name"] == name]
+            path = next((other for other in reversed(same_name) if other not in paths), path)
         paths.append(path)
     return list(dict.fromkeys(paths))
 
 
 def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
     if wanted is None and seen.paths:
-        if not (latest := seen.paths[-1]).exists():
+        latest = seen.paths[-1]
+        if not latest.exists():
             raise UsageError(
                 f"Rank 0 wrote the latest run to {latest}, which is gone or not visible from this "
                 "host. Work in a folder that the notebook and rank 0 share, or choose another run with --run."
@@ -86,17 +95,19 @@ def _find_file(seen: SeenRuns, wanted: str | None) -> Path:
             return path
     if wanted in [str(-back) for back in range(1, len(runs) + 1)]:
         return list(runs)[int(wanted)]
-    if jobs := [job for job in all_jobs() if job_runs.is_meant(job, wanted) and "submission" in job.details]:
+    jobs = [job for job in all_jobs() if job_runs.is_meant(job, wanted) and "submission" in job.details]
+    if jobs:
         return _latest_of(jobs[-1])
     try:
         if wanted and Path(wanted).expanduser().exists():
             return runfile.locate(wanted)
     except (OSError, RuntimeError, ValueError):
         pass  # not a path at all
-    names = ", ".join(plain(header["name"], 40) for header in list(runs.values())[:-6:-1])
-    hint = (
-        f"The latest are {names}; %ezpz_metrics --list shows all." if runs else "Nothing has been logged yet."
-    )
+    hint = "Nothing has been logged yet."
+    if runs:
+        latest_five = list(runs.values())[-5:]
+        names = ", ".join(plain(header["name"], 40) for header in reversed(latest_five))
+        hint = f"The latest are {names}; %ezpz_metrics --list shows all."
     raise UsageError(f"There is no run {plain(wanted, 80)!r}. {hint}")
 
 
@@ -107,14 +118,19 @@ def _latest_of(job: BatchJob) -> Path:
 
 
 def _mention_newer(own: Path) -> None:
-    """Whoever has just submitted this notebook may mean the job's run."""
-    folders = sorted(job_runs.PARENT.glob("*/")) if not job_runs.current() else []
-    for path in job_runs.runs_of(folders[-1])[-1:] if folders else ():
-        with contextlib.suppress(OSError, UsageError):
-            job = runfile.read_header(path).get("job")
-            if job and path.stat().st_mtime > own.stat().st_mtime:
-                text = f"This is the kernel's own run. A submitted job has a newer one: --run {plain(job)}\n"
-                current_output().write(text, "stderr")
+    """Say so if the latest submitted job has a newer run than `own`, since the user may mean that one."""
+    if job_runs.current():  # this kernel is itself in a submitted job
+        return
+    folders = sorted(job_runs.PARENT.glob("*/"))
+    paths = job_runs.runs_of(folders[-1]) if folders else []
+    if not paths:
+        return
+    newest = paths[-1]
+    with contextlib.suppress(OSError, UsageError):
+        job = runfile.read_header(newest).get("job")
+        if job and newest.stat().st_mtime > own.stat().st_mtime:
+            text = f"This is the kernel's own run. A submitted job has a newer one: --run {plain(job)}\n"
+            current_output().write(text, "stderr")
 
 
 def read_table(path: Path) -> Table:

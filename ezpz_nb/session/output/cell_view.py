@@ -1,4 +1,4 @@
-"""Shows the output events of one cell: folded, labelled by rank, and capped."""
+"""Shows the output events of one cell: merged across the ranks, labelled by rank, and capped."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ezpz_nb.session.output.flood import Allowance, FloodLog
 from ezpz_nb.session.output.lines import Bar, LineSplitter
 from ezpz_nb.session.output.merging import OutputMerger
 from ezpz_nb.session.output.target import Notice, Output, with_label
-from ezpz_nb.session.output.widgets import View, Widgets
+from ezpz_nb.session.output.widgets import Widgets, WidgetView
 
 _MAX_DISPLAYS = 500
 _PARTIAL_LINE_SECONDS = 0.3
@@ -27,37 +27,39 @@ _MAX_TAIL_LINES = 40
 
 
 @dataclass(frozen=True)
-class _Line:
+class _OutputLine:
     stream: str
     text: str
 
 
 @dataclass(eq=False)
-class _Picture:
+class _DisplayItem:
     """A display or a progress bar. It may change while it waits its turn, and after it is shown."""
 
     data: dict[str, Any]
     metadata: dict[str, Any] = field(default_factory=dict)
     display_id: str | None = None
-    bar: int | None = None  # the rank's first, second, ...
+    bar: int | None = None  # for a progress bar, its number among the rank's bars, from 1
     label: str | None = None  # set once it is shown
 
     def __str__(self) -> str:
         text = _with_label(self).get("text/plain", "")
-        return f"{text}\n" if text or not self.bar else ""
+        if self.bar and not text:  # an erased bar leaves no empty line
+            return ""
+        return f"{text}\n"
 
 
 @dataclass(frozen=True)
 class _Widget:
     model: str
-    place: tuple[str, int]  # the rank's first, second, ... of its class
+    place: tuple[str, int]  # its class, and its number among the rank's widgets of that class
 
 
 class _Overflow:
     """Marks the place from which a rank's text is only in the log."""
 
 
-_Item = Union[_Line, _Picture, _Widget, Clear, _Overflow]
+_Item = Union[_OutputLine, _DisplayItem, _Widget, Clear, _Overflow]
 
 
 class CellView:
@@ -77,29 +79,30 @@ class CellView:
         self._splitters: dict[tuple[int, str], LineSplitter] = defaultdict(LineSplitter)
         self._partial_since: dict[tuple[int, str], float] = {}
         self._allowances: dict[int, Allowance] = defaultdict(Allowance)
-        self._page = Allowance()
-        self._pictures: dict[str, _Picture] = {}
-        self._changed: dict[_Picture, None] = {}
-        self._open_bars: dict[tuple[int, str], _Picture] = {}
-        # With nothing below it. If it is erased, the rank's next bar takes its place.
-        self._last_bars: dict[int, _Picture] = {}
+        self._cell_allowance = Allowance()
+        self._by_display_id: dict[str, _DisplayItem] = {}
+        self._changed: dict[_DisplayItem, None] = {}  # an ordered set of those with an update to send
+        self._open_bars: dict[tuple[int, str], _DisplayItem] = {}  # by rank and stream
+        # Each rank's bar that has no output below it. If it is erased, the rank's next bar takes its place.
+        self._last_bars: dict[int, _DisplayItem] = {}
         self._bars_begun: Counter[int] = Counter()
         self._bars_shown: set[int] = set()
         self._widgets = widgets or Widgets(lambda _: None)
         self._widgets_begun: Counter[tuple[int, str]] = Counter()
-        self._widgets_shown: dict[tuple[str, int], tuple[View, str]] = {}
-        self._views: list[View] = []
-        self._displays: list[_Picture] = []
+        self._widgets_shown: dict[tuple[str, int], tuple[WidgetView, str]] = {}
+        self._views: list[WidgetView] = []
+        self._displays: list[_DisplayItem] = []
         self._next_update = 0.0
-        self._open_line: tuple[str, str] | None = None
-        self._batch: list[_Line] = []
-        self._transcript: list[str | _Picture | View] = []
+        self._open_line: tuple[str, str] | None = None  # the label and stream of a line with no newline yet
+        self._batch: list[_OutputLine] = []
+        self._transcript: list[str | _DisplayItem | WidgetView] = []
 
     @property
     def text(self) -> str:
         return "".join(map(str, self._transcript))
 
     def holds_from_before(self, moment: float) -> bool:
+        """Whether output that arrived before `moment` has yet to be shown."""
         return self._merger.oldest_arrival() < moment
 
     def add(self, rank: int, event: Text | Display | WidgetDisplay | Clear, now: float) -> None:
@@ -116,20 +119,15 @@ class CellView:
             widget = _Widget(event.model, (event.kind, self._widgets_begun[rank, event.kind]))
             self._merger.add(rank, ("widget", widget.place), widget, now)
         elif event.update and event.display_id:
-            # A display from an earlier cell is on the page already.
-            picture = self._pictures.setdefault(
-                event.display_id, _Picture({}, {}, event.display_id, label="")
-            )
-            self._change(picture, event.data, event.metadata)
+            if event.display_id not in self._by_display_id:
+                # It is from an earlier cell, so it is on the page already, and the label marks it as shown.
+                self._by_display_id[event.display_id] = _DisplayItem({}, {}, event.display_id, label="")
+            self._change_display(self._by_display_id[event.display_id], event.data, event.metadata)
         else:
-            picture = _Picture(event.data, event.metadata, event.display_id)
+            display = _DisplayItem(event.data, event.metadata, event.display_id)
             if event.display_id:
-                self._pictures[event.display_id] = picture
-            # Beside a rich form, the plain text is often a repr with an address in it.
-            content = {
-                mime: value for mime, value in event.data.items() if mime != "text/plain"
-            } or event.data
-            self._merger.add(rank, hashlib.sha256(json.dumps(content).encode()).digest(), picture, now)
+                self._by_display_id[event.display_id] = display
+            self._merger.add(rank, _merge_key(event.data), display, now)
 
     def finish(self, rank: int, now: float) -> None:
         self._release_partials(rank, now)
@@ -140,10 +138,10 @@ class CellView:
             if everything or now - since > _PARTIAL_LINE_SECONDS:
                 self._release_partial(rank, stream, now)
         taken = self._merger.take(now, everything)
-        last_clear = max(
-            (index for index, (_, item) in enumerate(taken) if isinstance(item, Clear)), default=0
-        )
-        for ranks, item in taken[last_clear:]:
+        clears = [index for index, (_, item) in enumerate(taken) if isinstance(item, Clear)]
+        if clears:  # what comes before the last one would be cleared at once
+            taken = taken[clears[-1] :]
+        for ranks, item in taken:
             self._show(ranks, item)
         if everything:
             self._end_line()
@@ -155,15 +153,17 @@ class CellView:
     def close(self, now: float) -> None:
         self.flush(now, everything=True)
         self._widgets.save_texts()
-        for view in () if self._output.rich else self._views:  # a terminal gets the last state only
-            self._output.display({"text/plain": view.text})
+        if not self._output.rich:  # a terminal gets only the last state of each widget
+            for view in self._views:
+                self._output.display({"text/plain": view.text})
         if self._log.tails:
-            self._tell_of_flood("It ends:")
+            self._show_flood_notice("It ends:")
             self._show_tails()
         self._log.close()
 
     def _add_text(self, rank: int, event: Text, now: float) -> None:
-        self._release_partial(rank, "stderr" if event.stream == "stdout" else "stdout", now)
+        other_stream = "stderr" if event.stream == "stdout" else "stdout"
+        self._release_partial(rank, other_stream, now)
         splitter = self._splitters[rank, event.stream]
         parts = splitter.feed(event.text)
         self._add_parts(rank, event.stream, parts, now)
@@ -184,10 +184,16 @@ class CellView:
         self._last_bars.pop(rank, None)
         allowance = self._allowances[rank]
         was_spent = allowance.spent
-        shown, hidden = ("", text) if self._page.spent else allowance.split(text)
-        *lines, rest = shown.split("\n")
-        for line in [*(line + "\n" for line in lines), *filter(None, [rest])]:
-            self._merger.add(rank, (stream, line), _Line(stream, line), now)
+        if self._cell_allowance.spent:
+            shown, hidden = "", text
+        else:
+            shown, hidden = allowance.split(text)
+        *whole_lines, rest = shown.split("\n")
+        lines = [line + "\n" for line in whole_lines]
+        if rest:
+            lines.append(rest)
+        for line in lines:
+            self._merger.add(rank, (stream, line), _OutputLine(stream, line), now)
         if hidden:
             self._log.spill()
             self._log.hide(rank, stream, hidden)
@@ -195,22 +201,28 @@ class CellView:
                 self._merger.add(rank, "overflow", _Overflow(), now)
 
     def _add_bar(self, rank: int, stream: str, bar: Bar, now: float) -> None:
-        picture = self._open_bars.get((rank, stream))
-        if picture is None and (last := self._last_bars.get(rank)) and not last.data:
-            picture = self._open_bars[rank, stream] = last
-        if picture is None:
-            self._bars_begun[rank] += 1
-            picture = _Picture({}, display_id=uuid.uuid4().hex, bar=self._bars_begun[rank])
-            self._open_bars[rank, stream] = self._last_bars[rank] = picture
-            self._merger.add(rank, ("bar", picture.bar), picture, now)
-        self._change(picture, {} if bar.done and not bar.text else {"text/plain": bar.text}, {})
+        if (rank, stream) not in self._open_bars:
+            self._open_bars[rank, stream] = self._display_for_new_bar(rank, now)
+        is_erased = bar.done and not bar.text
+        self._change_display(self._open_bars[rank, stream], {} if is_erased else {"text/plain": bar.text}, {})
         if bar.done:
             del self._open_bars[rank, stream]
 
-    def _change(self, picture: _Picture, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-        picture.data, picture.metadata = data, metadata
-        if picture.label is not None:
-            self._changed[picture] = None
+    def _display_for_new_bar(self, rank: int, now: float) -> _DisplayItem:
+        last = self._last_bars.get(rank)
+        if last is not None and not last.data:  # it was erased
+            return last
+        self._bars_begun[rank] += 1
+        display = _DisplayItem({}, display_id=uuid.uuid4().hex, bar=self._bars_begun[rank])
+        self._last_bars[rank] = display
+        self._merger.add(rank, ("bar", display.bar), display, now)
+        return display
+
+    def _change_display(self, display: _DisplayItem, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        display.data = data
+        display.metadata = metadata
+        if display.label is not None:
+            self._changed[display] = None
 
     def _release_partials(self, rank: int, now: float) -> None:
         for stream in ("stdout", "stderr"):
@@ -224,103 +236,122 @@ class CellView:
         return f"[{format_ranks(ranks)}] " if self._labelled else ""
 
     def _show(self, ranks: list[int], item: _Item) -> None:
-        if isinstance(item, _Line):
-            shown, hidden = self._page.split(item.text)
+        if isinstance(item, _OutputLine):
+            shown, hidden = self._cell_allowance.split(item.text)
             if shown:
                 self._write(self._label(ranks), item.stream, shown)
             if hidden:
                 self._overflow(ranks, item.stream, hidden)
-        elif isinstance(item, _Picture):
-            self._show_picture(ranks, item)
+        elif isinstance(item, _DisplayItem):
+            self._show_display(ranks, item)
         elif isinstance(item, _Widget):
             self._show_widget(ranks, item)
         elif isinstance(item, Clear):
-            while self._views:
-                self._widgets.forget(self._views.pop())
-            self._batch, self._transcript, self._open_line = [], [], None
-            self._page, self._displays = Allowance(), []
-            self._output.clear(item.wait)
-        elif not self._flood_notice.text:
-            self._tell_of_flood()
+            self._clear(item.wait)
+        elif not self._flood_notice.text:  # the first `_Overflow`
+            self._show_flood_notice()
+
+    def _clear(self, wait: bool) -> None:
+        while self._views:
+            self._widgets.forget(self._views.pop())
+        self._batch = []
+        self._transcript = []
+        self._displays = []
+        self._open_line = None
+        self._cell_allowance = Allowance()
+        self._output.clear(wait)
 
     def _overflow(self, ranks: list[int], stream: str, text: str) -> None:
         self._log.spill()
         for rank in ranks:
-            if not self._allowances[rank].spent:  # or the log has a later end already
+            if not self._allowances[rank].spent:  # otherwise the log has later lines of this rank already
                 self._log.hide(rank, stream, text)
         if not self._flood_notice.text:
-            self._tell_of_flood()
+            self._show_flood_notice()
 
     def _show_widget(self, ranks: list[int], widget: _Widget) -> None:
         view, model = self._widgets_shown.get(widget.place, (None, ""))
-        if not self._widgets.is_open(widget.model) or (view and ranks[0]):  # a late rank's copy
+        is_late_copy = view is not None and ranks[0] != 0  # other ranks' widget is in this place already
+        if is_late_copy or not self._widgets.is_open(widget.model):
             return
-        self._end_line()
-        self._send_lines()
-        self._views = [each for each in self._views if each.text]
-        # Rank 0's widget replaces an earlier rank's text, and an inner bar takes the place of the last one.
-        if view not in self._views or (view and view.model != model):
-            last = self._transcript[-1] if self._transcript else None
-            view = last if isinstance(last, View) and not last.text else None
+        self._end_and_send_lines()
+        self._views = [each for each in self._views if each.text]  # without those of closed widgets
+        # Rank 0's widget takes over the view in which another rank's is shown as text.
+        can_take_over = view is not None and view in self._views and view.model == model
+        if not can_take_over:
+            view = self._closed_view_at_end()
         if view is None:
             if len(self._views) >= _MAX_DISPLAYS:
-                self._hide_display(ranks, f"<{widget.place[0]}>\n")
+                kind, _ = widget.place
+                self._hide_display(ranks, f"<{kind}>\n")
                 return
-            self._transcript.append(view := View(self._output))
-        self._views += [] if view in self._views else [view]
+            view = WidgetView(self._output)
+            self._transcript.append(view)
+        if view not in self._views:
+            self._views.append(view)
         self._widgets_shown[widget.place] = (view, widget.model)
         self._widgets.show(view, widget.model, self._label(ranks))
+
+    def _closed_view_at_end(self) -> WidgetView | None:
+        """A closed widget's view with no output below it. Each inner progress bar reuses the last one's."""
+        last = self._transcript[-1] if self._transcript else None
+        if isinstance(last, WidgetView) and not last.text:
+            return last
+        return None
 
     def _hide_display(self, ranks: list[int], text: str) -> None:
         for rank in ranks:
             self._log.record(rank, text)
         self._overflow(ranks, "stdout", text)
 
-    def _show_picture(self, ranks: list[int], picture: _Picture) -> None:
-        if picture.bar in self._bars_shown:  # a late rank's copy
+    def _show_display(self, ranks: list[int], display: _DisplayItem) -> None:
+        if display.bar in self._bars_shown:  # a late rank's copy
             return
-        if len(self._displays) >= _MAX_DISPLAYS:
+        if len(self._displays) >= _MAX_DISPLAYS:  # erased bars do not count
             self._displays = [each for each in self._displays if each.data or not each.bar]
         if len(self._displays) >= _MAX_DISPLAYS:
-            self._hide_display(ranks, f"{picture.data.get('text/plain', '<a display>')}\n")
+            self._hide_display(ranks, f"{display.data.get('text/plain', '<a display>')}\n")
             return
-        self._displays.append(picture)
-        picture.label = self._label(ranks)
-        if picture.bar:
-            self._bars_shown.add(picture.bar)
+        self._displays.append(display)
+        display.label = self._label(ranks)
+        if display.bar:
+            self._bars_shown.add(display.bar)
             if not self._output.rich:  # a terminal gets the bar's last state only
-                self._changed[picture] = None
+                self._changed[display] = None
                 return
         self._end_line()
-        if self._output.rich and picture.label and picture.data.keys() - {"text/plain"}:
-            self._write("", "stdout", picture.label.rstrip() + "\n")
-            picture.label = ""
+        has_rich_form = any(mime != "text/plain" for mime in display.data)
+        if self._output.rich and display.label and has_rich_form:  # the label gets a line of its own
+            self._write("", "stdout", display.label.rstrip() + "\n")
+            display.label = ""
         self._send_lines()
-        self._transcript.append(picture)
-        self._output.display(_with_label(picture), picture.metadata, picture.display_id)
+        self._transcript.append(display)
+        self._output.display(_with_label(display), display.metadata, display.display_id)
 
     def _send_updates(self, everything: bool) -> None:
-        for picture in list(self._changed):
-            if self._output.rich or everything or (picture.bar and picture not in self._open_bars.values()):
-                del self._changed[picture]
-                self._output.update(_with_label(picture), picture.display_id or "", picture.metadata)
+        for display in list(self._changed):
+            if self._output.rich or everything or self._is_finished_bar(display):
+                del self._changed[display]
+                self._output.update(_with_label(display), display.display_id or "", display.metadata)
         if self._flood_notice.text and self._output.rich and not everything:
-            self._tell_of_flood(f"The latest line:\n{self._log.latest}")
+            self._show_flood_notice(f"The latest line:\n{self._log.latest}")
 
-    def _tell_of_flood(self, more: str = "") -> None:
-        self._end_line()
-        self._send_lines()
+    def _is_finished_bar(self, display: _DisplayItem) -> bool:
+        return display.bar is not None and display not in self._open_bars.values()
+
+    def _show_flood_notice(self, more: str = "") -> None:
+        self._end_and_send_lines()
         log = self._log
-        place = f"could not be kept ({log.problem})" if log.problem else f"are in {log.path}"
+        place = f"could not be saved ({log.problem})" if log.problem else f"are in {log.path}"
         self._flood_notice.show(
             f"Too much output to show. All {log.line_count:,} lines {place}\n{more}".rstrip()
         )
 
     def _show_tails(self) -> None:
-        merger: OutputMerger[_Line] = OutputMerger(())
+        merger: OutputMerger[_OutputLine] = OutputMerger(())
         for rank, tail in self._log.tails.items():
             for stream, line in tail:
-                merger.add(rank, (stream, line), _Line(stream, line + "\n"), 0)
+                merger.add(rank, (stream, line), _OutputLine(stream, line + "\n"), 0)
         for ranks, item in merger.take(0)[-_MAX_TAIL_LINES:]:
             self._write(self._label(ranks), item.stream, item.text)
         self._send_lines()
@@ -330,23 +361,36 @@ class CellView:
             self._end_line()
             text = label + text
         self._open_line = None if text.endswith("\n") else (label, stream)
-        self._batch.append(_Line(stream, text))
+        self._batch.append(_OutputLine(stream, text))
 
     def _end_line(self) -> None:
         if self._open_line:
-            self._batch.append(_Line(self._open_line[1], "\n"))
+            self._batch.append(_OutputLine(self._open_line[1], "\n"))
             self._open_line = None
 
+    def _end_and_send_lines(self) -> None:
+        self._end_line()
+        self._send_lines()
+
     def _send_lines(self) -> None:
-        batch, self._batch = self._batch, []
+        batch = self._batch
+        self._batch = []
         for stream, lines in itertools.groupby(batch, lambda line: line.stream):
             text = "".join(line.text for line in lines)
             self._transcript.append(text)
             self._output.write(text, stream)
 
 
-def _with_label(picture: _Picture) -> dict[str, Any]:
-    text, label = picture.data.get("text/plain"), picture.label
+def _merge_key(data: dict[str, Any]) -> bytes:
+    """Displays with the same key are shown once for all their ranks."""
+    # Beside a rich form, the plain text is often a repr with an address in it, which differs by rank.
+    rich_forms = {mime: value for mime, value in data.items() if mime != "text/plain"}
+    return hashlib.sha256(json.dumps(rich_forms or data).encode()).digest()
+
+
+def _with_label(display: _DisplayItem) -> dict[str, Any]:
+    text = display.data.get("text/plain")
+    label = display.label
     if not text or not label:
-        return picture.data
-    return {**picture.data, "text/plain": with_label(label, str(text))}
+        return display.data
+    return {**display.data, "text/plain": with_label(label, str(text))}

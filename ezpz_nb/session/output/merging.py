@@ -9,22 +9,24 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 
 HOLD_SECONDS = 1.0
-# A rank whose latest items were all its own, as under `if rank == 0`, is kept waiting less.
-_SHORT_HOLD_SECONDS = 0.1
+# After a rank has given this many items alone, as under `if rank == 0`, its items are held for less time.
 _SOLO_STREAK = 3
+_SHORT_HOLD_SECONDS = 0.1
 # Items that arrived this close together leave together, and so in the order of their ranks.
 _TOGETHER_SECONDS = 0.25
 
 
 class OutputMerger(Generic[Item]):
-    """Each rank's order is kept. An item waits a moment for the other ranks to produce the same key."""
+    """Each rank's items stay in order. An item waits a moment for the other ranks to give the same key."""
 
     def __init__(self, ranks: Iterable[int]) -> None:
-        self._open = set(ranks)
+        self._running = set(ranks)  # the ranks that may give more
+        # By rank: key, item and time of arrival. A rank with no items has no queue.
         self._queues: dict[int, deque[tuple[Hashable, Item, float]]] = {}
-        self._at_front: dict[Hashable, set[int]] = {}
-        self._holders: dict[Hashable, Counter[int]] = {}
-        self._solo: tuple[int, int] = (-1, 0)  # the rank that alone gave the latest items, and how many
+        self._at_front: dict[Hashable, set[int]] = {}  # by key, the ranks whose queue begins with it
+        self._holders: dict[Hashable, Counter[int]] = {}  # by key, how often it is in each rank's queue
+        self._solo_rank = -1  # the rank that alone gave the latest items
+        self._solo_count = 0  # how many
 
     def add(self, rank: int, key: Hashable, item: Item, now: float) -> None:
         if rank not in self._queues:
@@ -34,17 +36,17 @@ class OutputMerger(Generic[Item]):
         self._holders.setdefault(key, Counter())[rank] += 1
 
     def finish(self, rank: int) -> None:
-        self._open.discard(rank)
+        self._running.discard(rank)
 
     def oldest_arrival(self) -> float:
-        return min((queue[0][2] for queue in self._queues.values()), default=float("inf"))
+        return min(map(self._arrival_of_first, self._queues), default=float("inf"))
 
     def take(self, now: float, everything: bool = False) -> list[tuple[list[int], Item]]:
-        """Return the items whose time has come, each as its lowest rank gave it, with all who gave it."""
+        """Return the items that are due. Each is its lowest rank's copy, with all the ranks that gave it."""
         taken: list[tuple[list[int], Item]] = []
         if not self._queues:
             return taken
-        everything = everything or not self._open
+        everything = everything or not self._running
         cutoff = float("inf") if everything else self._cutoff(now)
         while self._queues:
             count = len(taken)
@@ -52,35 +54,45 @@ class OutputMerger(Generic[Item]):
                 while rank in self._queues and self._is_due(rank, cutoff):
                     taken.append(self._pop(rank))
             if len(taken) == count:
-                # Ranks that give the same items in different orders wait for each other.
+                # Ranks that give the same items in different orders would wait for each other for ever.
                 overdue = [
                     rank
-                    for rank, queue in self._queues.items()
-                    if everything or now - queue[0][2] > 2 * HOLD_SECONDS
+                    for rank in self._queues
+                    if everything or now - self._arrival_of_first(rank) > 2 * HOLD_SECONDS
                 ]
                 if not overdue:
                     break
                 taken.append(self._pop(min(overdue)))
         return taken
 
+    def _arrival_of_first(self, rank: int) -> float:
+        _, _, arrived = self._queues[rank][0]
+        return arrived
+
     def _cutoff(self, now: float) -> float:
-        soloist, streak = self._solo
-        if streak >= _SOLO_STREAK and self._queues.keys() == {soloist}:
+        """Items that arrived by the time that this returns wait no longer for other ranks."""
+        if self._solo_count >= _SOLO_STREAK and self._queues.keys() == {self._solo_rank}:
             return now - _SHORT_HOLD_SECONDS
-        oldest = self.oldest_arrival()
-        return now - HOLD_SECONDS + _TOGETHER_SECONDS if now - oldest >= HOLD_SECONDS else float("-inf")
+        if now - self.oldest_arrival() >= HOLD_SECONDS:
+            return now - HOLD_SECONDS + _TOGETHER_SECONDS
+        return float("-inf")
 
     def _is_due(self, rank: int, cutoff: float) -> bool:
         key, _, arrived = self._queues[rank][0]
         front = self._at_front[key]
         if len(self._holders[key]) > len(front):  # another rank has it further back
             return False
-        return arrived <= cutoff or (len(front) == len(self._queues) and self._open <= front)
+        if arrived <= cutoff:
+            return True
+        # It is also due if every rank that has items, or may give more, has given this one.
+        return len(front) == len(self._queues) and self._running <= front
 
     def _pop(self, rank: int) -> tuple[list[int], Item]:
-        key = self._queues[rank][0][0]
+        """Remove the rank's first item from every queue that begins with the same key."""
+        key, _, _ = self._queues[rank][0]
         ranks = sorted(self._at_front.pop(key))
-        item, holders = self._queues[ranks[0]][0][1], self._holders[key]
+        _, item, _ = self._queues[ranks[0]][0]
+        holders = self._holders[key]
         for member in ranks:
             queue = self._queues[member]
             queue.popleft()
@@ -88,11 +100,17 @@ class OutputMerger(Generic[Item]):
             if not holders[member]:
                 del holders[member]
             if queue:
-                self._at_front.setdefault(queue[0][0], set()).add(member)
+                next_key, _, _ = queue[0]
+                self._at_front.setdefault(next_key, set()).add(member)
             else:
                 del self._queues[member]
         if not holders:
             del self._holders[key]
-        streak = self._solo[1] if self._solo[0] == rank else 0
-        self._solo = (rank, streak + 1 if len(ranks) == 1 else 0)
+        if len(ranks) > 1:
+            self._solo_count = 0
+        elif rank == self._solo_rank:
+            self._solo_count += 1
+        else:
+            self._solo_count = 1
+        self._solo_rank = rank
         return ranks, item

@@ -1,9 +1,7 @@
-"""A widget in the kernel that stands for one on rank 0. It keeps the state, so a reloaded page finds it."""
+"""A widget in the kernel that stands for one on rank 0. It holds the state, so a reloaded page finds it."""
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +31,8 @@ class Mirror(ipywidgets.Widget):
         self._remember(data, buffers)
 
     def _from_page(self, message: Message) -> None:
-        data, buffers = message["content"]["data"], message["buffers"]
+        data = message["content"]["data"]
+        buffers = message["buffers"]
         if data.get("method") == "request_state":
             self.send_state()
             return
@@ -43,6 +42,10 @@ class Mirror(ipywidgets.Widget):
 
     def _remember(self, data: Message, buffers: Sequence[Any]) -> None:
         state = data.get("state") or {}
-        for (*path, last), buffer in zip(data.get("buffer_paths", ()), buffers):
-            functools.reduce(operator.getitem, path, state)[last] = buffer
+        # Binary values travel outside the JSON, each with the path at which it belongs in the state.
+        for path, buffer in zip(data.get("buffer_paths", ()), buffers):
+            container = state
+            for key in path[:-1]:
+                container = container[key]
+            container[path[-1]] = buffer
         self._mirrored = {**self._mirrored, **state}

@@ -1,4 +1,4 @@
-"""Where a cell's output goes: that very cell of a notebook, from any thread; or a terminal."""
+"""Where a cell's output goes: to the notebook cell that it belongs to, from any thread, or to a terminal."""
 
 from __future__ import annotations
 
@@ -32,11 +32,11 @@ class Output:
         self.display(bundle)
 
     def clear(self, wait: bool) -> None:
-        """A terminal keeps what it has shown."""
+        """Do nothing: what a terminal has shown stays."""
 
 
 class CellOutput(Output):
-    """Sends to the cell that was running when this was made, whichever runs by now."""
+    """Sends to the cell that was running when this was made, even if another cell is running now."""
 
     rich = True
 
@@ -57,7 +57,7 @@ class CellOutput(Output):
         self._show("display_data", bundle, metadata, display_id)
 
     def update(self, bundle: Bundle, display_id: str, metadata: Bundle | None = None) -> None:
-        if display_id in self._cleared:  # clear_output() took it away, and it is still live
+        if display_id in self._cleared:  # clear_output() removed it, so it has to be displayed again
             self.display(bundle, metadata, display_id)
         else:
             self._show("update_display_data", bundle, metadata, display_id)
@@ -80,7 +80,11 @@ class CellOutput(Output):
 
 
 def with_label(label: str, text: str) -> str:
-    return text and label + text.replace("\n", "\n" + " " * len(label))
+    """Put `label` before the first line, and indent the others to match. Empty text stays empty."""
+    if not text:
+        return ""
+    indent = " " * len(label)
+    return label + text.replace("\n", "\n" + indent)
 
 
 def cell_number() -> int | None:

@@ -1,4 +1,4 @@
-"""What a kept cluster's cell says while no kernel is attached, kept for the next kernel."""
+"""Stores the output and error of a kept cluster's cell while no kernel is attached, for the next kernel."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ _SHOWN_LINES = 60
 
 
 class Unattended(Output):
-    """A full disk costs this text, and must not end the cell."""
+    """Errors in writing are ignored, because a full disk must not end the cell."""
 
     def __init__(self, folder: Path) -> None:
-        self._text, self._error = folder / "unattended.log", folder / "unattended-error.json"
+        self._text = folder / "unattended.log"
+        self._error = folder / "unattended-error.json"
 
     def write(self, text: str, stream: str = "stdout") -> None:
         with contextlib.suppress(OSError), self._text.open("a", encoding="utf-8", errors="replace") as file:
@@ -34,10 +35,13 @@ class Unattended(Output):
             write_private(self._error, {"kind": type(error).__name__, "message": str(error), **vars(error)})
 
     def take_error(self) -> errors.CellError | None:
-        if not (fields := read_if_present(self._error)):
+        fields = read_if_present(self._error)
+        if not fields:
             return None
         self._error.unlink()
-        return getattr(errors, fields.pop("kind"))(**{**fields, "ranks": tuple(fields["ranks"])})
+        error_class = getattr(errors, fields.pop("kind"))
+        fields["ranks"] = tuple(fields["ranks"])
+        return error_class(**fields)
 
     def take_text(self) -> str:
         """Return the end of what has not been shown yet."""
@@ -45,8 +49,9 @@ class Unattended(Output):
             return ""
         path = self._text.rename(self._text.with_name(f"unattended-{time.strftime('%Y-%m-%d-%H%M%S')}.log"))
         with path.open(encoding="utf-8", errors="replace") as file:
-            lines = deque(enumerate(file), _SHOWN_LINES)
-        left_out = f" ({lines[0][0]} earlier lines are in {path})" if lines and lines[0][0] else ""
-        return f"While no kernel was attached, and just before{left_out}:\n" + "".join(
-            line for _, line in lines
-        )
+            numbered = deque(enumerate(file), _SHOWN_LINES)
+        left_out = numbered[0][0] if numbered else 0
+        heading = "While no kernel was attached, and just before"
+        if left_out:
+            heading += f" ({left_out} earlier lines are in {path})"
+        return f"{heading}:\n" + "".join(line for _, line in numbered)

@@ -18,62 +18,64 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class View:
-    """A place under a cell. Another widget may take it over."""
+class WidgetView:
+    """The place under a cell in which a widget is shown. Another widget may take it over."""
 
     output: Output
-    model: str = ""
+    model: str = ""  # the widget's model id
     label: str = ""
     text: str = ""  # with the label; empty once the widget is closed
     shown: dict[str, Any] | None = None
     display_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __str__(self) -> str:
-        return self.text and f"{self.text}\n"
+        return f"{self.text}\n" if self.text else ""
 
 
 class Widgets:
     def __init__(self, tell_first_rank: Callable[[TellWidget], None]) -> None:
-        self._tell = tell_first_rank
+        self._tell_first_rank = tell_first_rank
         self._mirrors: dict[str, Mirror] = {}
         self._texts: dict[str, str] = {}
-        self._views: dict[str, list[View]] = {}
-        self._outdated: set[View] = set()
+        self._views: dict[str, list[WidgetView]] = {}
+        self._outdated: set[WidgetView] = set()
 
     def take(self, rank: int, event: events.Event) -> None:
         if isinstance(event, events.WidgetMessage):
             self._relay(event)
         elif isinstance(event, events.WidgetText):
-            self._retell(event.model, event.text)
+            self._update_text(event.model, event.text)
         elif isinstance(event, events.Died) and rank == 0:
-            self._freeze()
+            self._replace_with_text()
 
     def is_open(self, model: str) -> bool:
         return model in self._texts
 
-    def show(self, view: View, model: str, label: str) -> None:
+    def show(self, view: WidgetView, model: str, label: str) -> None:
         self.forget(view)
         view.model, view.label = model, label
         self._views.setdefault(model, []).append(view)
         self._draw(view)
 
-    def forget(self, view: View) -> None:
+    def forget(self, view: WidgetView) -> None:
         self._outdated.discard(view)
-        if view in (views := self._views.get(view.model, [])):
+        views = self._views.get(view.model, [])
+        if view in views:
             views.remove(view)
 
     def save_texts(self) -> None:
-        """Bring the text behind live widgets up to date. The page draws them anew, so this is done rarely."""
+        """Update the text that is saved with live widgets. This is rare, as the page then redraws them."""
         for view in list(self._outdated):
             self._draw(view)
 
     def _relay(self, message: events.WidgetMessage) -> None:
-        model, buffers = message.model, events.unpack_buffers(message.buffers)
+        model = message.model
+        buffers = events.unpack_buffers(message.buffers)
         if message.kind == "comm_open" and hasattr(current_shell(), "kernel"):
             from ezpz_nb.session.output.mirror import Mirror  # ipywidgets loads with the first widget
 
             def to_rank(data: dict[str, Any], buffers: Any) -> None:
-                self._tell(TellWidget(model, copy.deepcopy(data), events.pack_buffers(buffers)))
+                self._tell_first_rank(TellWidget(model, copy.deepcopy(data), events.pack_buffers(buffers)))
 
             self._mirrors[model] = Mirror(model, message.data, buffers, to_rank)
         elif message.kind == "comm_close" and model in self._mirrors:
@@ -81,38 +83,44 @@ class Widgets:
         elif model in self._mirrors:
             self._mirrors[model].from_rank(message.data, buffers)
 
-    def _retell(self, model: str, text: str | None) -> None:
+    def _update_text(self, model: str, text: str | None) -> None:
+        """`text` is None once the widget is closed."""
         if text is None:
             self._texts.pop(model, None)
+            views = self._views.pop(model, [])
         else:
             self._texts[model] = text
-        for view in self._views.pop(model, []) if text is None else self._views.get(model, []):
+            views = self._views.get(model, [])
+        for view in views:
             if model in self._mirrors and view.output.rich:
                 view.text = with_label(view.label, text or "")
                 self._outdated.add(view)
             else:
                 self._draw(view)
 
-    def _freeze(self) -> None:
-        """A slider that still moved would seem to do something."""
-        mirrors, self._mirrors = self._mirrors, {}
+    def _replace_with_text(self) -> None:
+        """Rank 0 has died. Show its widgets as text, since a live slider would seem to have an effect."""
+        mirrors = self._mirrors
+        self._mirrors = {}
         for model, mirror in mirrors.items():
             for view in self._views.get(model, ()):
                 self._draw(view)
             mirror.close()
 
-    def _draw(self, view: View) -> None:
+    def _draw(self, view: WidgetView) -> None:
         self._outdated.discard(view)
         view.text = with_label(view.label, self._texts.get(view.model, ""))
         text: dict[str, Any] = {"text/plain": view.text} if view.text else {}
-        live = {events.WIDGET_VIEW: {"version_major": 2, "version_minor": 0, "model_id": view.model}}
-        bundle = {**text, **live} if view.model in self._mirrors else text
+        bundle = dict(text)
+        if view.model in self._mirrors:
+            bundle[events.WIDGET_VIEW] = {"version_major": 2, "version_minor": 0, "model_id": view.model}
         if not view.output.rich or bundle == view.shown:
             return
         if view.shown is None:
             view.output.display(bundle, display_id=view.display_id)
         else:
             if events.WIDGET_VIEW in bundle and events.WIDGET_VIEW in view.shown:
-                view.output.update(text, view.display_id)  # or JupyterLab keeps the old view alive, unseen
+                # Without this step, JupyterLab would leave the old widget's view alive and hidden.
+                view.output.update(text, view.display_id)
             view.output.update(bundle, view.display_id)
         view.shown = bundle
