@@ -281,14 +281,12 @@ class History:
             for key in missing:
                 del row[key]
 
-        if step is None:
-            step = row.get("iter", row.get("train/iter"))
-            if type(step) is not int:
-                step = None
-            elif not 0 <= step <= values.LARGEST_STEP:
-                step = values.to_step(step)
-        elif type(step) is not int or not 0 <= step <= values.LARGEST_STEP:
-            step = values.to_step(step)
+        if step is None and ("iter" in row or "train/iter" in row):
+            iteration = row["iter"] if "iter" in row else row["train/iter"]
+            if type(iteration) is int:
+                step = iteration
+        if step is not None and (type(step) is not int or not 0 <= step <= values.LARGEST_STEP):
+            step = values.to_step(step)  # converts it, or raises
         if names:
             step = self._steps.take(names, step)
         elif step is None:
@@ -369,15 +367,14 @@ def log(step: int | Mapping[str, Any] | None = None, /, *more: Any, **metrics: A
 def _read_arguments(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     dicts = [value for value in positional if isinstance(value, Mapping)]
     steps = [value for value in positional if not isinstance(value, Mapping)]
-    has_metrics = bool(dicts or named)
-    if len(dicts) > 1 or len(steps) > 1 or not has_metrics:
+    if len(dicts) > 1 or len(steps) > 1 or not (dicts or named):
         raise UsageError(
             'Metrics need names: write log(loss=loss, step=step) or log({"loss": loss}, step=step).'
         )
     step = steps[0] if steps else None
-    metrics = values.copy_metrics(dicts[0]) if dicts else {}
-    metrics.update(named)
-    return step, metrics
+    if dicts:
+        return step, values.copy_metrics(dicts[0]) | named
+    return step, named
 
 
 def forget_default() -> None:

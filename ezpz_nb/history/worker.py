@@ -19,7 +19,7 @@ def batch_interval(world_size: int) -> float:
 
 
 class Worker:
-    """Runs `routine` after each `poke` and `call`, and again after the seconds that it returns, if any."""
+    """Runs `routine` after each `wake` and `call`, and again after the seconds that it returns, if any."""
 
     def __init__(self, name: str, routine: Callable[[], float | None]) -> None:
         self._routine = routine
@@ -28,7 +28,7 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         if self._jobs.empty():
             self._jobs.put(None)
 

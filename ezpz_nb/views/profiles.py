@@ -160,7 +160,7 @@ def difference_note(view: ProfileView) -> str:
     if len(view.ranks) > 2:
         found.append(f"Others is the median of {len(view.ranks) - 1:,} ranks.")
     if any(map(was_cut_short, view.reports.values())):
-        found.append("Times are scaled to the stretch that all ranks recorded.")
+        found.append("Times are scaled to the period that all ranks recorded.")
     return " ".join(found)
 
 

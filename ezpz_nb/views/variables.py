@@ -22,7 +22,7 @@ class Variable:
     bytes: int | None  # on the rank that has most
     across_ranks: str  # same, differs, sharded, only 0,2-3, or not compared
     value: str  # a short text, if it is the same on all ranks
-    values: dict[str, str]  # if not, the text for variable group of ranks, such as 0,2-3
+    values: dict[str, str]  # if not, the text for each group of ranks, such as 0,2-3
     note: str
 
 

@@ -12,7 +12,7 @@ from ezpz_nb.history.storage.run_curves import make_snapshot
 
 
 def launch(source, folder, ranks=1, env=None):
-    """LiveRun a script on plain processes, with no launcher that would end one for another's sake."""
+    """Run a script on plain processes, with no launcher that would end one for another's sake."""
     (folder / "script.py").write_text(textwrap.dedent(source))
     shared = {"WORLD_SIZE": str(ranks), "EZPZ_NB_MPI": "0", "EZPZ_NB_RENDEZVOUS": str(folder / "meeting")}
     processes = []

@@ -31,12 +31,18 @@ class Metrics(SeenRuns):
 
 class Page:
     def __init__(self, rich=True):
-        self.rich, self.now, self.text = rich, 0.0, ""
-        self.pictures, self.live, self.state = [], [], "busy"
+        self.rich = rich
+        self.now = 0.0
+        self.text = ""
+        self.pictures = []
+        self.live = []
+        self.state = "busy"
         self.dashboard = CellDashboard(Metrics(), self, self.status, lambda: self.now, self.sleep)
-        self.dashboard.feed_page = (
-            (lambda _, state, __: not self.live.append(json.loads(state))) if rich else None
-        )
+        self.dashboard.feed_page = self.receive_live if rich else None
+
+    def receive_live(self, identity, state, write):
+        self.live.append(json.loads(state))
+        return True
 
     def status(self):
         return ClusterStatus("busy", (RankStatus(0, "a", "cpu", 1, self.state, 3 * 10**8),))

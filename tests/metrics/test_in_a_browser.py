@@ -266,7 +266,8 @@ def test_the_chart_is_there_when_reopened_with_no_kernel_and_when_not_trusted(la
     for name in (notebook.path.name, "foreign.ipynb"):
         reopened = lab.open(name=name, kernel=False)
         expect_one_picture(reopened.output(1))
-        assert reopened.output(1).locator("ezpz-dashboard").count() == (name != "foreign.ipynb")
+        is_trusted = name != "foreign.ipynb"  # JupyterLab strips the element from a notebook that is not
+        assert reopened.output(1).locator("ezpz-dashboard").count() == (1 if is_trusted else 0)
         reopened.page.set_viewport_size({"width": 480, "height": 900})
         for cell in (1, 2):
             scales = (

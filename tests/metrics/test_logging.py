@@ -29,7 +29,7 @@ def default_run():
 
 
 @pytest.mark.parametrize(
-    ("value", "kept"),
+    ("value", "recorded"),
     [
         (0.1, 0.1),
         (3, 3),
@@ -50,10 +50,10 @@ def default_run():
         (torch.ones((), requires_grad=True) * 2, 2.0),
     ],
 )
-def test_scalars_of_every_kind_keep_their_value(value, kept):
+def test_scalars_of_every_kind_keep_their_value(value, recorded):
     history = ezpz.History()
     history.update({"x": value})
-    assert [(type(each), each) for each in history.history["x"]] == [(type(kept), kept)]
+    assert [(type(each), each) for each in history.history["x"]] == [(type(recorded), recorded)]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,8 @@ def test_an_interrupt_at_any_bytecode_leaves_whole_rows():
 
     def strike(frame, event, _):
         frame.f_trace_opcodes = True
-        countdown[0] -= event == "opcode"
+        if event == "opcode":
+            countdown[0] -= 1
         if countdown[0] < 0:
             raise KeyboardInterrupt
         return strike

@@ -72,7 +72,8 @@ def test_measuring_changes_nothing(measure):
     ],
 )
 def test_peaks(name, tflops):
-    assert get_peak_flops(name) == (tflops and tflops * 1e12)
+    expected = None if tflops is None else tflops * 1e12
+    assert get_peak_flops(name) == expected
 
 
 def test_intels_peak_follows_its_compute_units():

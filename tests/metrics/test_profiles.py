@@ -112,7 +112,8 @@ def test_nobody_is_blamed_for_jitter_or_for_a_slow_network():
         profile_of(report(0, 1, 9), report(1, 1, 9)),
     ):
         assert profile.slowest is None and "No single rank" in repr(profile)
-    assert "Waiting for the rest: rank 3" in repr(profile_of(*(report(r, 1, 8 * (r == 3)) for r in range(4))))
+    one_waits = profile_of(report(0, 1, 0), report(1, 1, 0), report(2, 1, 0), report(3, 1, 8))
+    assert one_waits.slowest is None and "Waiting for the rest: rank 3" in repr(one_waits)
 
 
 def test_pythons_profile_finds_the_waiting_in_backward_only_if_the_ranks_met_there():

@@ -28,7 +28,8 @@ def dumps(item):
     Pickler(file := io.BytesIO()).dump(item)
     return file.getvalue()
 """
-exec(PICKLER, _names := {"__name__": "__main__"})
+_names = {"__name__": "__main__"}
+exec(PICKLER, _names)
 dumps = _names["dumps"]
 
 

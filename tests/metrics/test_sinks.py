@@ -94,11 +94,14 @@ def wandb_records(path):
 
     content, at, parts = path.read_bytes(), 7, b""
     while at + 7 <= len(content):
-        if -at % 32768 and -at % 32768 < 7:
-            at += -at % 32768
-        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
-        parts, at = parts + content[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):
+        left_in_block = -at % 32768
+        if left_in_block < 7:  # too small for a record's header, and so padding
+            at += left_in_block
+        size = int.from_bytes(content[at + 4 : at + 6], "little")
+        kind = content[at + 6]
+        parts += content[at + 7 : at + 7 + size]
+        at += 7 + size
+        if kind in (1, 4):  # a whole record, or its last part
             yield Record.FromString(parts)
             parts = b""
 

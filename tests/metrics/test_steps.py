@@ -1,4 +1,4 @@
-"""Steps that start again, go back or count something else: the table and the chart tell the same story."""
+"""Steps that start again, go back or count something else: the table and the chart agree."""
 
 import pytest
 from hypothesis import given, settings

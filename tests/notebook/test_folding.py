@@ -1,5 +1,7 @@
 """Properties of the code that folds, splits and caps output, with no ranks."""
 
+import errno
+import os
 import re
 
 from hypothesis import given
@@ -35,13 +37,13 @@ class Page(Output):
 
 @given(STEPS)
 def test_every_rank_gets_back_its_own_items_in_order(steps):
-    folder, now, taken = OutputMerger(range(4)), 0.0, []
+    merger, now, taken = OutputMerger(range(4)), 0.0, []
     for rank, item, pause in steps:
-        folder.add(rank, item, item, now)
+        merger.add(rank, item, item, now)
         now += pause
-        taken += folder.take(now)
-    taken += folder.take(now + 2.1 * HOLD_SECONDS)
-    assert folder.take(now, everything=True) == []
+        taken += merger.take(now)
+    taken += merger.take(now + 2.1 * HOLD_SECONDS)
+    assert merger.take(now, everything=True) == []
     for rank in range(4):
         assert [item for ranks, item in taken if rank in ranks] == [item for r, item, _ in steps if r == rank]
 
@@ -50,22 +52,22 @@ def test_every_rank_gets_back_its_own_items_in_order(steps):
 def test_equal_sequences_fold_whole_however_they_interleave(items, random):
     turns = [rank for rank in range(3) for _ in items]
     random.shuffle(turns)
-    folder, sources, taken = OutputMerger(range(3)), [iter(items) for _ in range(3)], []
+    merger, sources, taken = OutputMerger(range(3)), [iter(items) for _ in range(3)], []
     for rank in turns:
         item = next(sources[rank])
-        folder.add(rank, item, item, 0)
-        taken += folder.take(0)
+        merger.add(rank, item, item, 0)
+        taken += merger.take(0)
     assert taken == [([0, 1, 2], item) for item in items]
 
 
 def test_a_rank_that_prints_alone_is_soon_not_kept_waiting():
-    folder = OutputMerger(range(2))
+    merger = OutputMerger(range(2))
     for step in range(3):
-        folder.add(0, step, step, 2 * step)
-        assert folder.take(2 * step + 0.5) == []
-        assert folder.take(2 * step + 1.1) == [([0], step)]
-    folder.add(0, "next", "next", 10)
-    assert folder.take(10.2) == [([0], "next")]
+        merger.add(0, step, step, 2 * step)
+        assert merger.take(2 * step + 0.5) == []
+        assert merger.take(2 * step + 1.1) == [([0], step)]
+    merger.add(0, "next", "next", 10)
+    assert merger.take(10.2) == [([0], "next")]
 
 
 def split_at(text, cuts):
@@ -152,7 +154,8 @@ def test_a_flood_of_displays_is_capped_and_a_log_that_cannot_be_written_is_admit
     for count in range(2000):
         view.add(0, Display(1, {"text/plain": str(count)}, {}), 0)
     view.close(0)
-    assert len(page.displays) == 501 and "could not be saved" in page.displays[-1]["text/plain"]
+    assert len(page.displays) == 501
+    assert os.strerror(errno.ENOENT) in page.displays[-1]["text/plain"]
     assert page.text.endswith("[0] 1999\n")
 
 

@@ -10,14 +10,14 @@ from tests.notebook.helpers import by_rank, fails_on_ranks, on_ranks
 
 @pytest.fixture
 def nb(nb, monkeypatch):
-    """Also keeps the messages of comms, which belong to no cell."""
+    """Also records the messages of comms, which belong to no cell."""
     messages, receive = [], nb.client.get_iopub_msg
 
-    def receive_and_keep():
+    def receive_and_record():
         messages.append(receive())
         return messages[-1]
 
-    monkeypatch.setattr(nb.client, "get_iopub_msg", receive_and_keep)
+    monkeypatch.setattr(nb.client, "get_iopub_msg", receive_and_record)
     monkeypatch.setattr(nb, "comm_messages", messages, raising=False)
     on_ranks(nb, "import ipywidgets as W; from tqdm.notebook import tqdm, trange")
     return nb
@@ -28,12 +28,12 @@ def model_of(cell):
     return view["model_id"]
 
 
-def heard(nb, model):
+def messages_of(nb, model):
     return [message for message in nb.comm_messages if message["content"].get("comm_id") == model]
 
 
 def state_of(nb, model):
-    states = (message["content"]["data"].get("state", {}) for message in heard(nb, model))
+    states = (message["content"]["data"].get("state", {}) for message in messages_of(nb, model))
     return {name: value for state in states for name, value in state.items()}
 
 
@@ -46,10 +46,10 @@ def test_a_widget_follows_later_cells_with_few_messages_and_a_true_text(nb):
     cell = on_ranks(nb, "bar = W.IntProgress(max=3000)\nbar")
     model = model_of(cell)
     on_ranks(nb, "for i in range(3001): bar.value = i")
-    assert state_of(nb, model)["value"] == 3000 and len(heard(nb, model)) < 300
+    assert state_of(nb, model)["value"] == 3000 and len(messages_of(nb, model)) < 300
     assert cell.text == "[0-1] IntProgress(value=3000, max=3000)\n" and model_of(cell) == model
     on_ranks(nb, "bar.close()")
-    assert heard(nb, model)[-1]["msg_type"] == "comm_close"
+    assert messages_of(nb, model)[-1]["msg_type"] == "comm_close"
     assert cell.text == "" and not cell.data(WIDGET_VIEW)
 
 
@@ -70,14 +70,14 @@ def test_a_late_first_rank_takes_the_place_of_the_text(nb, tmp_path):
 def test_bytes_travel_both_ways_and_a_reloaded_page_gets_the_latest(nb):
     model = model_of(on_ranks(nb, "image = W.Image(value=b'\\x00\\xff')\nimage"))
     on_ranks(nb, "image.value = b'\\xfe'")
-    assert [bytes(each["buffers"][0]) for each in heard(nb, model)] == [b"\x00\xff", b"\xfe"]
+    assert [bytes(each["buffers"][0]) for each in messages_of(nb, model)] == [b"\x00\xff", b"\xfe"]
     tell(nb, model, {"method": "update", "state": {"width": "7"}, "buffer_paths": [["value"]]}, [b"\x01"])
     nb.wait_until(lambda: by_rank(nb, "(image.width, bytes(image.value))") == [("7", b"\1"), ("", b"\xfe")])
     nb.comm_messages.clear()
     tell(nb, model, {"method": "request_state"})
-    nb.wait_until(lambda: heard(nb, model))
+    nb.wait_until(lambda: messages_of(nb, model))
     assert state_of(nb, model)["_model_name"] == "ImageModel" and state_of(nb, model)["width"] == "7"
-    assert bytes(heard(nb, model)[0]["buffers"][0]) == b"\x01"
+    assert bytes(messages_of(nb, model)[0]["buffers"][0]) == b"\x01"
 
 
 def test_a_click_arrives_during_a_background_cell_and_its_error_is_not_the_cells(nb):
@@ -125,5 +125,5 @@ bar = tqdm(total=4, display=False, dynamic_ncols=True); bar.update(4); bar.close
 
 def test_without_a_page_a_widget_is_its_last_text(nb):
     code = "slider = W.IntSlider(); display(slider); slider.value = 5"
-    cell = nb.run(f"%%capture kept\nget_ipython().run_cell_magic('distributed', '', {code!r})")
-    assert not cell.outputs and nb.value("kept.stdout") == "[0-1] IntSlider(value=5)\n"
+    cell = nb.run(f"%%capture captured\nget_ipython().run_cell_magic('distributed', '', {code!r})")
+    assert not cell.outputs and nb.value("captured.stdout") == "[0-1] IntSlider(value=5)\n"

@@ -80,7 +80,7 @@ class Service:
         self._pid = os.getpid()
         self.hook_exit()
         if self.rank == 0:
-            self._channel.poke()
+            self._channel.wake()
 
     def hook_exit(self) -> None:
         """Have `close` run before every exit handler that has been registered so far, such as W&B's."""
@@ -92,7 +92,7 @@ class Service:
         self.busy = True
         if self._channel_is_idle:
             self._channel_is_idle = False
-            self._channel.poke()
+            self._channel.wake()
         self._count_by_site.clear()
         if self._pid and self.rank == 0:
             self._collector.cell = cell
@@ -131,7 +131,7 @@ class Service:
                 self._save_if_not_gathered = [*self._save_if_not_gathered[-63:], stream]
         if stream.shared and self.rank != 0 and self._shipper is None:
             self._shipper = sender.Shipper(self.rank, self.world_size, self.flush)
-            self._channel.poke()
+            self._channel.wake()
         return stream
 
     def _is_over(self, key: str) -> bool:
@@ -144,7 +144,7 @@ class Service:
         if len(self.pending) > PENDING_LIMIT:
             self.flush()
         else:
-            self._packer.poke()
+            self._packer.wake()
 
     def flush(self) -> bool:
         """Pack all that has been logged. Gives up only if the packer hangs, on a device or a disk."""
@@ -240,7 +240,7 @@ class Service:
                     self._pack_stream(stream, rows)
             finally:
                 self.pack_counter += 1
-            self._channel.poke()
+            self._channel.wake()
 
     def _pack_stream(self, stream: Stream, rows: list[Row]) -> None:
         from ezpz_nb.history.pipeline.batch import Axes, encode, make_batch
@@ -298,7 +298,8 @@ class Service:
 
     def _gather(self) -> float:
         if self.world_size == 1 and self._in_script:  # some launchers tell the size only at set-up
-            self.world_size = self._collector.world_size = placement.current().world_size
+            self.world_size = placement.current().world_size
+            self._collector.world_size = self.world_size
         self._collector.poll()
         self.gatherer.write_again()
         if self._in_script:

@@ -178,7 +178,7 @@ class Tracker:
         self._added += size
         self._inbox.append(item)
         _busy[self] = None
-        _sink_thread().poke()
+        _sink_thread().wake()
 
     def _send(self, everything: bool = False) -> None:
         """Send each step that all ranks have logged, or that has waited too long for them, in order."""

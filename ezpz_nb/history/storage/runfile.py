@@ -287,7 +287,9 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
             bad_line_ends_file = not line.endswith("\n")
             continue
         try:
-            step, rank, metrics = row["step"], row["rank"], row["metrics"]
+            step = row["step"]
+            rank = row["rank"]
+            metrics = row["metrics"]
             if step != int(step) or rank != int(rank) or abs(step) > 2**53 or not 0 <= rank < 2**31:
                 raise ValueError
             for key, value in metrics.items():

@@ -68,7 +68,7 @@ def _distinct(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _running_count(events: np.ndarray, resets: np.ndarray) -> np.ndarray:
-    """At each index, how many `events` at_first_step have been after the latest of `resets`."""
+    """At each index, how many `events` there have been after the latest of `resets`."""
     total = np.cumsum(events)
     total_at_reset = np.maximum.accumulate(np.where(resets, total, 0))
     return total - total_at_reset  # type: ignore[no-any-return]

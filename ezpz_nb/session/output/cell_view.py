@@ -185,7 +185,8 @@ class CellView:
         allowance = self._allowances[rank]
         was_spent = allowance.spent
         if self._cell_allowance.spent:
-            shown, hidden = "", text
+            shown = ""
+            hidden = text
         else:
             shown, hidden = allowance.split(text)
         *whole_lines, rest = shown.split("\n")

@@ -123,7 +123,8 @@ class Notice:
         now = time.monotonic()
         if text == self.text or now - self._shown_at < at_most_every:
             return
-        self.text, self._shown_at = text, now
+        self.text = text
+        self._shown_at = now
         if self._id:
             self._output.update({"text/plain": text}, self._id)
         else:

@@ -53,7 +53,8 @@ class Widgets:
 
     def show(self, view: WidgetView, model: str, label: str) -> None:
         self.forget(view)
-        view.model, view.label = model, label
+        view.model = model
+        view.label = label
         self._views.setdefault(model, []).append(view)
         self._draw(view)
 
