@@ -8,34 +8,49 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ezpz_nb.batch.submission import Leg, Outcome, Submission
+from ezpz_nb.batch.submission import JobOutcome, JobRecord, Submission, number_of
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.protocol.errors import UsageError
 
-CANCELLED, TIME_LIMIT = "it was cancelled", "it reached its time limit"
-# Slurm forgets a job in minutes, but has told its output why it was ended.
-_LAST_WORDS = re.compile(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([^*]*?))? \*\*\*", re.IGNORECASE)
+CANCELLED = "it was cancelled"
+TIME_LIMIT = "it reached its time limit"
+# Slurm forgets a job within minutes, but it writes the reason for ending one into the job's log.
+_SLURM_MESSAGE = re.compile(
+    r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([^*]*?))? \*\*\*", re.IGNORECASE
+)
 _DUE_TO = {"TIME LIMIT": TIME_LIMIT, "PREEMPTION": "it was preempted", "NODE FAILURE": "a node failed"}
 
 
-def cause_of_end(job: BatchJob, leg: Leg | None) -> str | None:
+def cause_of_end(job: BatchJob, record: JobRecord | None) -> str | None:
     if job.withdrawn:
         return CANCELLED
-    if cause := job.status().cause:
+    if cause := job.status().cause or _cause_in_log(job):
         return cause
-    with contextlib.suppress(OSError):
-        if said := _LAST_WORDS.search((job.folder / "scheduler.log").read_text(errors="replace")):
-            return next((cause for why, cause in _DUE_TO.items() if why in (said[1] or "")), CANCELLED)
-    if leg and leg.seen >= leg.end_time - min(60.0, (leg.end_time - leg.began) / 10):
-        return TIME_LIMIT
+    if record:
+        margin = min(60.0, (record.end_time - record.began) / 10)
+        if record.seen >= record.end_time - margin:
+            return TIME_LIMIT
     return None
 
 
+def _cause_in_log(job: BatchJob) -> str | None:
+    try:
+        message = _SLURM_MESSAGE.search((job.folder / "scheduler.log").read_text(errors="replace"))
+    except OSError:
+        return None
+    if not message:
+        return None
+    for words, cause in _DUE_TO.items():
+        if words in (message[1] or ""):
+            return cause
+    return CANCELLED
+
+
 def reason_to_stop(
-    legs: Sequence[Leg], cause: str | None, has_progressed: bool | None
-) -> tuple[Outcome, str] | None:
-    """Why no job should go on from the last of `legs`. Of a script, progress is not known."""
-    last = legs[-1]
+    records: Sequence[JobRecord], cause: str | None, has_progressed: bool | None
+) -> tuple[JobOutcome, str] | None:
+    """Return why no job should go on from the last of `records`. For a script, `has_progressed` is None."""
+    last = records[-1]
     if cause == CANCELLED:
         return "cancelled", f"{last.job} was cancelled."
     if cause is None and last.outcome == "signalled":
@@ -46,13 +61,14 @@ def reason_to_stop(
             "Call ezpz.log on every rank in the long cell, split the cell, or ask for more --time. "
             "A snapshot does not count if a variable with tensors could not be saved in it."
         )
-    if not has_progressed and cause is None and [leg.outcome for leg in legs[-2:]] == ["rank died"] * 2:
+    last_outcomes = [record.outcome for record in records[-2:]]
+    if not has_progressed and cause is None and last_outcomes == ["rank died", "rank died"]:
         return "failed", f"A rank died in two jobs in a row, so no more are run. {last.message}"
     return None
 
 
 def cancel(jobs: Sequence[BatchJob]) -> None:
-    """The last one first, or the end of each would start the next."""
+    """Cancel the last one first, or the end of each would start the next."""
     errors = []
     for job in reversed(jobs):
         try:
@@ -64,7 +80,7 @@ def cancel(jobs: Sequence[BatchJob]) -> None:
 
 
 def cancel_quietly(jobs: Sequence[BatchJob]) -> None:
-    """One that stays in the queue ends as it starts."""
+    """Only print a failure, since a job that stays in the queue ends as soon as it starts."""
     try:
         cancel(jobs)
     except UsageError as error:
@@ -77,69 +93,82 @@ def restate(submission: Submission, state: str) -> None:
         from ezpz_nb.batch import notebook_file  # nbformat takes seconds to import
 
         with contextlib.suppress(UsageError):
-            notebook_file.publish(submission, notebook_file.executed(submission), state, submission.legs())
+            notebook_file.publish(
+                submission, notebook_file.executed(submission), state, submission.job_records()
+            )
 
 
-class Turn:
-    """One job's place in the chain, from inside that job."""
+class ThisJob:
+    """One job of a submission's chain, as seen from inside that job."""
 
     def __init__(self, submission: Submission, job: BatchJob) -> None:
-        self.submission, self.job = submission, job
-        self.earlier = submission.legs()
-        now, end_time = time.time(), job.status().end_time
-        self.leg = Leg(job.details["leg"], str(job), now, end_time or now + submission.seconds, now)
+        self.submission = submission
+        self.job = job
+        self.earlier = submission.job_records()
+        now = time.time()
+        end_time = job.status().end_time or now + submission.seconds
+        self.record = JobRecord(number_of(job), str(job), began=now, end_time=end_time, seen=now)
 
     def begin(self, snapshot: str | None = None) -> bool:
         """Return whether this job has work to do. `snapshot` is the one that a notebook would go on from."""
-        leg, earlier = self.leg, self.earlier
-        if any(each.ends_the_chain for each in earlier):
+        if any(record.ends_the_chain for record in self.earlier):
             return False
-        jobs = {job.details["leg"]: job for job in self.submission.jobs()}
-        for job in filter(None, map(jobs.get, range(earlier[-1].number + 1 if earlier else 0, leg.number))):
-            if cause_of_end(job, None) in (None, CANCELLED):  # an earlier one may be running still
-                print(f"{job} never ran, and is taken to be cancelled. So this one ends too.", flush=True)
-                cancel_quietly(self._later())
+        jobs = {number_of(job): job for job in self.submission.jobs()}
+        last = self.earlier[-1] if self.earlier else None
+        first_unrecorded = last.number + 1 if last else 0
+        for number in range(first_unrecorded, self.record.number):
+            # Cancelling a waiting job starts the next at once, while an earlier one may still be running.
+            if number in jobs and cause_of_end(jobs[number], None) in (None, CANCELLED):
+                print(
+                    f"{jobs[number]} never ran, and is taken to be cancelled. So this one ends too.",
+                    flush=True,
+                )
+                cancel_quietly(self._later_jobs())
                 return False
-        if earlier:
-            last = earlier[-1]
+        if last:
             cause = cause_of_end(jobs[last.number], last) if last.number in jobs else None
-            has_progressed = snapshot != last.resumed_from if self.submission.kind == "notebook" else None
-            if stop := reason_to_stop(earlier, cause, has_progressed):
+            has_progressed = (snapshot != last.resumed_from) if self.submission.kind == "notebook" else None
+            if stop := reason_to_stop(self.earlier, cause, has_progressed):
                 self.end(*stop)
-                restate(self.submission, self.leg.message)
+                restate(self.submission, self.record.message)
                 return False
             if cause or last.outcome == "running":
                 last.message = f"It was cut off: {cause or 'it vanished, as when a node fails'}."
-                self.submission.note(last)
-        leg.resumed_from = snapshot
-        self.submission.note(leg)
+                self.submission.write_job_record(last)
+        self.record.resumed_from = snapshot
+        self.submission.write_job_record(self.record)
         return True
 
     def is_last(self) -> bool:
-        return all(job.withdrawn for job in self._later())
+        return all(job.withdrawn for job in self._later_jobs())
 
     def cut_off(self) -> None:
-        """The scheduler is ending this job, and may not wait for anything slow."""
-        self.end("signalled", f"{self.job} was cut off.")
-        cause = cause_of_end(self.job, self.leg)
+        """Record that the scheduler is ending this job."""
+        self.end("signalled", f"{self.job} was cut off.")  # first, as it may be killed while it asks why
+        cause = cause_of_end(self.job, self.record)
         if cause == CANCELLED:
             self.end("cancelled", f"{self.job} was cancelled.")
             return
-        then = "No job follows it." if self.is_last() else "The next job goes on from here." * bool(cause)
-        self.end("signalled", f"{self.job} was cut off{f': {cause}' * bool(cause)}. {then}".strip())
+        message = f"{self.job} was cut off: {cause}." if cause else f"{self.job} was cut off."
+        if self.is_last():
+            message += " No job follows it."
+        elif cause:
+            message += " The next job goes on from here."
+        self.end("signalled", message)
 
-    def end(self, outcome: Outcome, message: str, exit_code: int = 1) -> None:
-        leg = self.leg
-        leg.outcome, leg.message, leg.exit_code = outcome, message, 0 if outcome == "finished" else exit_code
-        self.submission.note(leg)
+    def end(self, outcome: JobOutcome, message: str, exit_code: int = 1) -> None:
+        self.record.outcome = outcome
+        self.record.message = message
+        self.record.exit_code = 0 if outcome == "finished" else exit_code
+        self.submission.write_job_record(self.record)
 
     def close(self) -> int:
-        """Return the job's exit code."""
-        if self.leg.message:
-            print(self.leg.message, flush=True)
-        if any(leg.ends_the_chain for leg in (*self.earlier, self.leg)):
-            cancel_quietly(self._later())
-        return self.leg.exit_code
+        """Cancel the later jobs if they are not needed, and return this one's exit code."""
+        if self.record.message:
+            print(self.record.message, flush=True)
+        if any(record.ends_the_chain for record in (*self.earlier, self.record)):
+            cancel_quietly(self._later_jobs())
+        return self.record.exit_code
 
-    def _later(self) -> list[BatchJob]:
-        return [job for job in self.submission.jobs() if job.details["leg"] > self.leg.number]
+    def _later_jobs(self) -> list[BatchJob]:
+        return [job for job in self.submission.jobs() if number_of(job) > self.record.number]

@@ -12,10 +12,10 @@ from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 
-from ezpz_nb.batch.job_cluster import NOTE
+from ezpz_nb.batch import notes
 
 _OVERWRITTEN = re.compile(r"(?m)^.*\r(?=[^\r\n])")  # what a progress bar has drawn over
-_LATE = ("stream", "display_data", "update_display_data", "clear_output")
+_OUTPUT_TYPES = ("stream", "display_data", "update_display_data", "clear_output")
 
 
 class _ThisPython(KernelSpecManager):
@@ -37,7 +37,7 @@ class Client(NotebookClient):
         self.extra_arguments = ["--HistoryManager.hist_file=:memory:"]  # many jobs share one home folder
         self.has_changed = False
         self._on_note = on_note
-        self._ended: dict[str, int] = {}  # the cell of each request
+        self._ended: dict[str, int] = {}  # for each request that has ended, the index of its cell
 
     async def start(self, environment: dict[str, str]) -> None:
         await self.async_start_new_kernel(env=environment)
@@ -45,17 +45,17 @@ class Client(NotebookClient):
         receive = channel.get_msg
 
         async def get_msg(timeout: float | None = None) -> dict[str, Any]:
-            """nbclient drops what is not for the running cell, as a background cell's chart is not."""
+            """nbclient drops output that is not for the running cell, such as a background cell's chart."""
             message: dict[str, Any] = await receive(timeout=timeout)
             index = self._ended.get(message["parent_header"].get("msg_id"))
-            if index is not None and message["msg_type"] in _LATE:
+            if index is not None and message["msg_type"] in _OUTPUT_TYPES:
                 self.process_message(message, self.nb.cells[index], index)
             return message
 
         channel.get_msg = get_msg
 
     async def evaluate(self, expression: str) -> Any:
-        """Unseen by the notebook. The value must be a literal."""
+        """Evaluate it in the kernel, with no trace in the notebook. Its value must be a literal."""
         assert self.kc
         request = self.kc.execute("", silent=True, store_history=False, user_expressions={"it": expression})
         reply: Any = await self.async_wait_for_reply(request)
@@ -67,20 +67,23 @@ class Client(NotebookClient):
         return ast.literal_eval(result["data"]["text/plain"])
 
     def process_message(self, msg: dict[str, Any], cell: Any, cell_index: int) -> Any:
-        self.has_changed, content = True, msg["content"]
+        self.has_changed = True
+        content = msg["content"]
         if content.get("execution_state") == "idle":
             self._ended[msg["parent_header"]["msg_id"]] = cell_index
-        if msg["msg_type"] == "display_data" and content["metadata"].get(NOTE):
+        if msg["msg_type"] == "display_data" and notes.kind_of(content):
             self._on_note(content["data"]["text/plain"])
         return super().process_message(msg, cell, cell_index)
 
     def output(self, outs: list[Any], msg: dict[str, Any], display_id: str | None, cell_index: int) -> Any:
         """Join text as it comes, since a night's worth would be a million outputs."""
         added = super().output(outs, msg, display_id, cell_index)
-        if added and added.output_type == "stream" and len(outs) > 1 and outs[-2].get("name") == added.name:
-            outs.pop()
-            earlier = outs[-1]
-            done, newline, line = earlier.text.rpartition("\n")
-            earlier.text = done + newline + _OVERWRITTEN.sub("", line + added.text)
-            return earlier
-        return added
+        if not added or added.output_type != "stream":
+            return added
+        if len(outs) < 2 or outs[-2].get("name") != added.name:
+            return added
+        outs.pop()
+        earlier = outs[-1]
+        done, newline, line = earlier.text.rpartition("\n")
+        earlier.text = done + newline + _OVERWRITTEN.sub("", line + added.text)
+        return earlier

@@ -6,43 +6,98 @@ The next job runs every cell again. Calls that its snapshot holds already are an
 from __future__ import annotations
 
 import contextlib
-import pickle
-import types
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
+from ezpz_nb.batch import journal_values
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.metrics import RunFile
-from ezpz_nb.snapshot import folders, functions
+from ezpz_nb.session import operations
+from ezpz_nb.snapshot import folders
 
-_POINTS = "journal.json"
-_KEPT = 2  # so that a damaged snapshot does not cost everything
+_POINTS_FILE = "journal.json"
+_POINTS_TO_RETAIN = 2  # so that one unreadable snapshot does not cost everything
+
+# Every operation is in one of these two, or else `call_for` refuses it. The names are stored.
+RECORDED = {
+    operations.RunCell: "%%distributed",
+    operations.WaitForCell: "%ezpz_cluster wait",
+    operations.InterruptCell: "%ezpz_cluster interrupt",
+    operations.StopRanks: "%ezpz_cluster stop",
+    operations.RestartRanks: "%ezpz_cluster restart",
+    operations.SaveSnapshot: "%ezpz_cluster save",
+    operations.RestoreSnapshot: "%ezpz_cluster restore",
+    operations.PushVariables: "%ezpz_push",
+    operations.PullVariables: "%ezpz_pull",
+    operations.CompareVariables: "%ezpz_whos",
+    operations.InspectValue: "%ezpz_inspect",
+    operations.ReadMetrics: "%ezpz_metrics",
+}
+# These neither read nor change the ranks' variables, so each job simply does them again.
+NOT_RECORDED = {
+    operations.StartRanks,
+    operations.AttachRanks,
+    operations.ReadSettings,
+    operations.DescribeStart,
+    operations.ListSnapshots,
+    operations.ReadStacks,
+    operations.ReadLogs,
+    operations.TakeBackgroundFailure,
+}
 
 
 @dataclass
 class Call:
+    """One operation, as the journal stores it."""
+
     cell: int  # the number in its prompt
     what: str  # such as "%ezpz_push lr"
-    digest: str = ""  # of the code that it runs
-    pushed: dict[str, str | None] = field(default_factory=dict)  # digests
-    runs: list[RunFile] = field(default_factory=list)  # that the kernel learnt of meanwhile
+    digest: str = ""  # what else must be the same in the next job, such as the code that it runs
+    pushed: dict[str, str | None] = field(default_factory=dict)  # the digest of each value
+    runs: list[RunFile] = field(default_factory=list)  # the runs of metrics that began or changed meanwhile
     has_result: bool = False
-    problem: str = ""  # why its result could not be kept
+    problem: str = ""  # why its result could not be stored
 
     def is_same(self, other: Call) -> bool:
         return (self.cell, self.what, self.digest) == (other.cell, other.what, other.digest)
+
+
+def call_for(operation: operations.Operation[Any], cell: int) -> Call | None:
+    """Return the journal's entry for an operation, or None if it needs none. Raise if that is not known."""
+    kind = type(operation)
+    if kind in NOT_RECORDED:
+        return None
+    if kind not in RECORDED:
+        raise UsageError(
+            f"The operation {kind.__name__} is not known to the journal, so the next job could not "
+            "go on after it: submit the notebook without --requeue."
+        )
+    call = Call(cell, RECORDED[kind])
+    if isinstance(operation, operations.RunCell):
+        call.digest = journal_values.digest_of_cell(operation.source, operation.ranks)
+    elif isinstance(operation, operations.InspectValue):
+        call.digest = operation.expression
+    elif isinstance(operation, operations.PushVariables):
+        call.what += f" {' '.join(operation.values)}"
+        call.pushed = {
+            name: journal_values.digest_of_value(value) for name, value in operation.values.items()
+        }
+    elif isinstance(operation, operations.PullVariables):
+        if operation.expression:
+            call.what += f" {operation.expression} as"
+        call.what += f" {' '.join(operation.names)}"
+        call.digest = str(operation.ranks)
+    return call
 
 
 @dataclass
 class ResumePoint:
     snapshot: str
     calls: list[Call]  # all that had begun
-    cut: int | None  # the one among them whose cell was still running
+    cut: int | None  # the index of the one whose cell was still running
 
     @property
     def replayed_cells(self) -> set[int]:
@@ -50,31 +105,34 @@ class ResumePoint:
 
 
 def resume_points(submission: Submission) -> list[ResumePoint]:
-    """Those whose snapshots are whole, oldest first."""
+    """Return those whose snapshots are whole, oldest first."""
+    record = submission.read_record(_POINTS_FILE) or {}
     points = []
-    for fields in (submission.read_record(_POINTS) or {}).get("points", ()):
+    for fields in record.get("points", ()):
         with contextlib.suppress(UsageError):
             folders.read(Path(fields["snapshot"])).check_files()
-            points.append(ResumePoint(**{**fields, "calls": [Call(**call) for call in fields["calls"]]}))
+            calls = [Call(**call) for call in fields["calls"]]
+            points.append(ResumePoint(fields["snapshot"], calls, fields["cut"]))
     return points
 
 
 class Journal:
     def __init__(self, submission: Submission, namespace: dict[str, Any]) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[Call] = []  # those that have ended, in this job's run of the notebook
         self.points = resume_points(submission)
-        self._submission, self._namespace = submission, namespace
+        self._submission = submission
+        self._namespace = namespace
 
     def add_point(self, point: ResumePoint) -> None:
-        points = [*self.points, point][-_KEPT:]
-        self._submission.write_record(_POINTS, {"points": [asdict(each) for each in points]})
+        points = [*self.points, point][-_POINTS_TO_RETAIN:]
+        self._submission.write_record(_POINTS_FILE, {"points": [asdict(each) for each in points]})
         self.points = points
 
-    def keep_result(self, index: int, call: Call, result: Any, before: Mapping[str, Any]) -> None:
+    def store_result(self, index: int, call: Call, result: Any, before: Mapping[str, Any]) -> None:
         """`before` is the notebook's variables as they were before the call."""
         try:
             with open(self._file(index), "wb") as file:
-                _Pickler(file, self._namespace, before).dump(result)
+                journal_values.dump(result, file, self._namespace, before)
             call.has_result = True
         except Exception as error:  # it matters only if there is a next job
             call.problem = f"{type(error).__name__}: {error}"
@@ -84,7 +142,7 @@ class Journal:
         if not problem:
             try:
                 with open(self._file(index), "rb") as file:
-                    return _Unpickler(file, self._namespace).load()
+                    return journal_values.load(file, self._namespace)
             except Exception as error:
                 problem = f"{type(error).__name__}: {error}"
         raise UsageError(
@@ -98,35 +156,3 @@ class Journal:
 
     def _file(self, index: int) -> Path:
         return self._submission.state / f"result-{index}.pickle"
-
-
-class _Pickler(cloudpickle.Pickler):
-    """The notebook's own classes and globals go by name, since the next job makes them again."""
-
-    def __init__(self, file: Any, namespace: dict[str, Any], before: Mapping[str, Any]) -> None:
-        super().__init__(file)
-        self._namespace = namespace
-        self._names = {
-            id(value): name
-            for name, value in before.items()
-            if issubclass(type(value), type) and value.__module__ == "__main__" and value.__name__ == name
-        }
-
-    def persistent_id(self, value: Any) -> str | None:
-        return "" if value is self._namespace else self._names.get(id(value))
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is types.FunctionType and value.__globals__ is self._namespace:
-            return functions.reduce_function(value, self._namespace)
-        if type(value) is types.CellType:
-            return functions.reduce_cell(value)
-        return super().reducer_override(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: Any, namespace: dict[str, Any]) -> None:
-        super().__init__(file)
-        self._namespace = namespace
-
-    def persistent_load(self, name: str) -> Any:
-        return self._namespace[name] if name else self._namespace

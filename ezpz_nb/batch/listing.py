@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ezpz_nb.batch import chain
-from ezpz_nb.batch.submission import Submission
+from ezpz_nb.batch.submission import JobRecord, Submission, number_of
 from ezpz_nb.history.storage import job_runs, runfile
 from ezpz_nb.job.batch import BatchJob, all_jobs
 from ezpz_nb.protocol.errors import UsageError
@@ -18,7 +18,7 @@ from ezpz_nb.views.text import plain, text_table
 
 
 @dataclass(frozen=True)
-class State:
+class EntryState:
     word: str  # waiting, running, unknown; finished, failed, cancelled, cut off or ended
     detail: str = ""
     message: str = ""  # the job's own account of its end
@@ -34,74 +34,101 @@ class State:
 
 @dataclass(frozen=True)
 class Entry:
+    """The jobs of one submission, or one job that a cell submitted."""
+
     jobs: list[BatchJob]
 
     @property
     def submission(self) -> Submission | None:
         """None for a cell's job, or if the folder has been deleted."""
         folder = self.jobs[0].details.get("submission")
-        with contextlib.suppress(UsageError):
-            return Submission.open(Path(folder)) if folder else None
+        if folder:
+            with contextlib.suppress(UsageError):
+                return Submission.open(Path(folder))
         return None
 
-    def state(self) -> State:
+    def state(self) -> EntryState:
         submission = self.submission
-        legs = submission.legs() if submission else []
-        if legs and legs[-1].ends_the_chain:
-            return State(legs[-1].outcome, "", legs[-1].message, legs[-1].exit_code)
-        for place, job in enumerate(self.jobs):
-            if (legs and place < legs[-1].number) or (status := job.status()).finished:
+        records = submission.job_records() if submission else []
+        last = records[-1] if records else None
+        if last and last.ends_the_chain:
+            return EntryState(last.outcome, "", last.message, last.exit_code)
+        number = last.number if last else 0
+        if state := self._state_in_queue(first=number):
+            return state
+        job = self.jobs[min(number, len(self.jobs) - 1)]
+        if submission:
+            return self._state_after(job, last)
+        if job.given_back:
+            return EntryState("ended", "it was given back")
+        return EntryState("ended", job.status().cause or "")
+
+    def _state_in_queue(self, first: int) -> EntryState | None:
+        """Return the state of the first job, from that number on, which has not finished."""
+        for number, job in enumerate(self.jobs[first:], first):
+            status = job.status()
+            if status.finished:
                 continue
-            details = [f"as job {job.job_id}, {place + 1} of {len(self.jobs)}"] * (place > 0)
             if status.running is None:
-                return State("unknown", "the scheduler does not answer")
-            if status.waiting:
-                start = status.start_time and f"may start at {status.start_time}"
-                details += filter(None, ["suspended" * (status.waiting == "suspended"), status.reason, start])
-            return State("waiting" if status.waiting else "running", "; ".join(details))
-        last = legs[-1] if legs else None
-        job = self.jobs[min(last.number if last else 0, len(self.jobs) - 1)]
-        if not submission:
-            return State("ended", "it was given back" if job.given_back else job.status().cause or "")
-        cause = chain.cause_of_end(job, last)
+                return EntryState("unknown", "the scheduler does not answer")
+            details = []
+            if number > 0:
+                details.append(f"as job {job.job_id}, {number + 1} of {len(self.jobs)}")
+            if status.waiting == "suspended":
+                details.append("suspended")
+            if status.waiting and status.reason:
+                details.append(status.reason)
+            if status.waiting and status.start_time:
+                details.append(f"may start at {status.start_time}")
+            return EntryState("waiting" if status.waiting else "running", "; ".join(details))
+        return None
+
+    def _state_after(self, job: BatchJob, record: JobRecord | None) -> EntryState:
+        """No job is left in the queue, and the last to run did not end the chain itself."""
+        cause = chain.cause_of_end(job, record)
         if cause == chain.CANCELLED or self.jobs[-1].withdrawn:
-            return State("cancelled")
-        if last and last.outcome == "rank died" and not cause:
-            return State("failed", "", last.message, last.exit_code)
-        if not last and not cause:
-            return State("ended", "it never began", f"Its log is {job.log}.")
-        return State("cut off", cause or "", last.message if last and last.outcome != "running" else "")
+            return EntryState("cancelled")
+        if record and record.outcome == "rank died" and not cause:
+            return EntryState("failed", "", record.message, record.exit_code)
+        if not record and not cause:
+            return EntryState("ended", "it never began", f"Its log is {job.log}.")
+        message = record.message if record and record.outcome != "running" else ""
+        return EntryState("cut off", cause or "", message)
 
     def latest_step(self) -> int | None:
         folder = self.jobs[0].details.get("submission")
-        for path in reversed(job_runs.runs_of(Path(folder)) if folder else ()):
+        if not folder:
+            return None
+        for path in reversed(job_runs.runs_of(Path(folder))):
             with contextlib.suppress(UsageError):
-                if (step := runfile.read_last(path)[0]) is not None:
+                step, _ = runfile.read_last(path)
+                if step is not None:
                     return step
         return None
 
     def cancel(self) -> str:
-        """Return what came of it."""
-        first, before = self.jobs[0], self.state()
+        """Cancel the jobs, and return a line for the user."""
+        first = self.jobs[0]
+        before = self.state()
         if before.is_over and all(job.status().finished for job in self.jobs):
             return f"{first} is over already: {before}."
         chain.cancel(self.jobs)
         if before.word == "waiting" and (submission := self.submission):  # a running one says so itself
             chain.restate(submission, f"{first} was cancelled.")
-        more = f", and the {len(self.jobs) - 1} for --requeue" * (len(self.jobs) > 1)
+        more = f", and the {len(self.jobs) - 1} for --requeue" if len(self.jobs) > 1 else ""
         return f"Cancelled {first} ({plain(first.title)}){more}."
 
 
-def entries(on_damage: Callable[[UsageError], object] = lambda _: None) -> list[Entry]:
-    """Oldest first."""
+def entries(on_unreadable: Callable[[UsageError], object] = lambda _: None) -> list[Entry]:
+    """Return all entries, oldest first."""
     grouped: dict[str, list[BatchJob]] = {}
-    for job in all_jobs(on_damage):
+    for job in all_jobs(on_unreadable):
         grouped.setdefault(job.details.get("submission", job.name), []).append(job)
-    return [Entry(sorted(jobs, key=lambda job: job.details.get("leg", 0))) for jobs in grouped.values()]
+    return [Entry(sorted(jobs, key=number_of)) for jobs in grouped.values()]
 
 
 def find(wanted: str) -> Entry:
-    """By the id or name of any of its jobs. Of several that had one id, the one that is not over."""
+    """Find an entry by the id or name of any of its jobs. Ids are reused, so prefer one that is not over."""
     found = [entry for entry in entries() if any(job_runs.is_meant(job, wanted) for job in entry.jobs)]
     if not found:
         raise UsageError(
@@ -115,14 +142,17 @@ def find(wanted: str) -> Entry:
     return (live or found)[-1]
 
 
-def table(chosen: list[tuple[Entry, State]]) -> str:
+def table(chosen: list[tuple[Entry, EntryState]]) -> str:
     rows = [["id", "name", "nodes", "submitted", "state", "step", "output"]]
     for entry, state in chosen:
-        job, submission, step = entry.jobs[0], entry.submission, entry.latest_step()
-        values = submission.parameters if submission else {}
+        job = entry.jobs[0]
+        submission = entry.submission
+        step = entry.latest_step()
+        parameters = submission.parameters if submission else {}
+        settings = [f"{name}={value}" for name, value in parameters.items()]
         cells = [
             job.job_id or job.name,
-            plain(" ".join([job.title, *(f"{name}={value}" for name, value in values.items())]), 60),
+            plain(" ".join([job.title, *settings]), 60),
             str(job.request.nodes),
             time.strftime("%Y-%m-%d %H:%M", time.localtime(job.submitted_at)),
             str(state),

@@ -15,12 +15,12 @@ from typing import Any
 import nbformat
 
 from ezpz_nb.batch.parameters import tags_of
-from ezpz_nb.batch.submission import Leg, Submission
+from ezpz_nb.batch.submission import JobRecord, Submission
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.state_dir import read_text
 from ezpz_nb.views.text import escape_markdown, plain
 
-HEADING = "ezpz-nb-job"  # the tag of the cell that tells of the job
+HEADING = "ezpz-nb-job"  # the tag of the first cell, which says how the job stands
 _EXECUTED = "executed.ipynb"  # the output without that cell, where no editor will save over it
 
 
@@ -28,11 +28,12 @@ def read(path: Path) -> Any:
     text = read_text(path, "notebook")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of cell ids that are missing or repeated, which it mends
+            warnings.simplefilter("ignore")  # nbformat warns of missing or repeated cell ids, and mends them
             notebook = nbformat.convert(nbformat.reader.reads(text), 4)
-            notebook.nbformat, notebook.nbformat_minor = 4, max(int(notebook.nbformat_minor), 5)
-            notebook = nbformat.validator.normalize(notebook)[1]
-    except Exception as error:  # nbformat has no one kind for a file that is no notebook
+            notebook.nbformat = 4
+            notebook.nbformat_minor = max(int(notebook.nbformat_minor), 5)  # the first with cell ids
+            _, notebook = nbformat.validator.normalize(notebook)
+    except Exception as error:  # nbformat raises many types for a file that is no notebook
         cause = error.__cause__ if isinstance(error.__cause__, json.JSONDecodeError) else error
         raise _invalid(path, cause) from None
     return notebook
@@ -44,12 +45,13 @@ def _invalid(path: Path, cause: object) -> UsageError:
 
 
 def read_to_run(path: Path) -> Any:
-    """Return it without the traces of an earlier run."""
+    """Return the notebook without the traces of an earlier run."""
     notebook = read(path)
     try:
         for cell in notebook.cells:
             if cell.cell_type == "code":
-                cell.outputs, cell.execution_count = [], None
+                cell.outputs = []
+                cell.execution_count = None
                 cell.metadata.pop("execution", None)
         notebook.cells = [cell for cell in notebook.cells if HEADING not in tags_of(cell)]
         notebook.metadata.pop("widgets", None)
@@ -79,21 +81,24 @@ def write(path: Path, notebook: Any) -> None:
 
 
 def executed(submission: Submission) -> Any:
-    """Return the notebook as the latest leg left it."""
+    """Return the notebook as the latest job left it."""
     with contextlib.suppress(UsageError):
         return read(submission.state / _EXECUTED)
     return read(submission.copy)
 
 
-def publish(submission: Submission, notebook: Any, state: str, legs: Sequence[Leg]) -> None:
+def publish(submission: Submission, notebook: Any, state: str, records: Sequence[JobRecord]) -> None:
     """Write the output notebook. `state` is a sentence or two, and comes first in it."""
-    if legs:
+    if records:
         write(submission.state / _EXECUTED, notebook)
     values = ", ".join(f"{name} = {plain(value, 80)}" for name, value in submission.parameters.items())
-    facts = [f"A copy of {submission.source}{f', with {values}' * bool(values)}, run by {sys.executable}."]
-    for leg in legs:
-        told = [*leg.notes, *[leg.message] * (leg is not legs[-1])]
-        facts += [f"{leg.job}: {line}" for line in told if line]
+    with_values = f", with {values}" if values else ""
+    facts = [f"A copy of {submission.source}{with_values}, run by {sys.executable}."]
+    for record in records:
+        remarks = list(record.notes)
+        if record is not records[-1]:  # the last job's message is the state
+            remarks.append(record.message)
+        facts += [f"{record.job}: {remark}" for remark in remarks if remark]
     facts.append(f"Written at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}.")
     lines = [f"**{escape_markdown(state)}**", "", *(f"- {escape_markdown(fact)}" for fact in facts)]
     heading = nbformat.v4.new_markdown_cell("\n".join(lines), id=HEADING, metadata={"tags": [HEADING]})

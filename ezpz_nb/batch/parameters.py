@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ezpz_nb.notebook.cell_names import assigned_names, read_names
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import plain
 
@@ -33,12 +34,12 @@ class _Default(NamedTuple):
     """A statement that gives a name a value which does not depend on its earlier one."""
 
     statement: ast.Assign | ast.AnnAssign
-    value: ast.expr | None  # the name's own part of it, if that is plain to see
+    value: ast.expr | None  # the expression that this name gets, unless it is unpacked from another
     always_runs: bool
 
 
 def inject(notebook: Any, settings: Sequence[str]) -> dict[str, str]:
-    """Change the tagged cell, so that all that it computes follows. Return each value as Python."""
+    """Put the values into the tagged cell, so that what it computes follows. Return each as Python."""
     if not settings:
         return {}
     cells = [cell for cell in notebook.cells if _PAPERMILLS_TAG not in tags_of(cell)]
@@ -70,16 +71,28 @@ def _read(setting: str, defaults: Mapping[str, list[_Default]]) -> tuple[str, st
     return name, _as_python(name, text, _literal(defaults[name][-1].value))
 
 
-def _names(tree: ast.AST, context: type) -> set[str]:
-    return {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and type(each.ctx) is context}
-
-
 def _assignments(node: ast.AST) -> Iterator[ast.Assign | ast.AnnAssign]:
+    """Yield those outside functions and classes."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, (ast.Assign, ast.AnnAssign)):
             yield child
         elif not isinstance(child, _SCOPES):
             yield from _assignments(child)
+
+
+def _targets(statement: ast.Assign | ast.AnnAssign) -> list[ast.expr]:
+    return statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+
+
+def _targets_with_values(statement: ast.Assign | ast.AnnAssign) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+    """For `a, b = 1, 2`, yield `a` with 1 and `b` with 2."""
+    values = getattr(statement.value, "elts", ())
+    for target in _targets(statement):
+        parts = getattr(target, "elts", ())
+        if parts and len(parts) == len(values):
+            yield from zip(parts, values)
+        else:
+            yield target, statement.value
 
 
 def _defaults(python: str) -> dict[str, list[_Default]]:
@@ -89,15 +102,12 @@ def _defaults(python: str) -> dict[str, list[_Default]]:
         raise UsageError(f"The cell tagged `{TAG}` is not valid Python ({error.args[0]}): mend it.") from None
     found: dict[str, list[_Default]] = {}
     for statement in _assignments(tree):
-        for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
-            left, right = (getattr(side, "elts", ()) for side in (target, statement.value))
-            pairs = zip(left, right) if left and len(left) == len(right) else [(target, statement.value)]
-            for part, value in pairs:
-                for name in _names(part, ast.Store):
-                    if name in found and value and name in _names(value, ast.Load):  # as in lr = 2 * lr
-                        continue
-                    own = value if isinstance(part, ast.Name) else None
-                    found.setdefault(name, []).append(_Default(statement, own, statement in tree.body))
+        for target, value in _targets_with_values(statement):
+            for name in assigned_names(target):
+                if name in found and value and name in read_names(value):  # as in lr = 2 * lr
+                    continue
+                own_value = value if isinstance(target, ast.Name) else None
+                found.setdefault(name, []).append(_Default(statement, own_value, statement in tree.body))
     return found
 
 
@@ -105,22 +115,26 @@ def _with_values(
     body: str, python: str, defaults: Mapping[str, list[_Default]], values: Mapping[str, str]
 ) -> str:
     """`python` is `body` with its magics turned into calls. Lines that do not change stay as typed."""
-    typed, lines = body.split("\n"), python.split("\n")
+    typed = body.split("\n")
+    lines = python.split("\n")
     if len(typed) != len(lines):
         raise UsageError(f"The cell tagged `{TAG}` has a magic of several lines: move it to another cell.")
-    first, edits = "", []  # each edit has its start, its end and its text; columns count bytes
+    prologue = ""
+    edits = []  # each has its start, its end and its new text
     for name, text in values.items():
         if not defaults[name][0].always_runs:
-            first += f"{name} = {text}\n"
+            prologue += f"{name} = {text}\n"
         for statement, value, _ in defaults[name]:
-            if value and len(getattr(statement, "targets", [None])) == 1:
+            if value and len(_targets(statement)) == 1:
                 edits.append(((value.lineno - 1, value.col_offset), _end_of(value), text))
             else:
                 edits.append((_end_of(statement), _end_of(statement), f"; {name} = {text}"))
     for (top, start), (bottom, end), text in sorted(edits, reverse=True):
+        # The columns of `ast` count bytes.
         line = lines[top].encode()[:start].decode() + text + lines[bottom].encode()[end:].decode()
-        lines[top : bottom + 1] = typed[top : bottom + 1] = [line]
-    return first + "\n".join(typed)
+        lines[top : bottom + 1] = [line]
+        typed[top : bottom + 1] = [line]
+    return prologue + "\n".join(typed)
 
 
 def _end_of(node: Any) -> tuple[int, int]:
@@ -129,18 +143,21 @@ def _end_of(node: Any) -> tuple[int, int]:
 
 def _parse(source: str, mode: str) -> Any:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of an odd escape in a string, say
+        warnings.simplefilter("ignore")  # such as of an invalid escape in a string
         return ast.parse(source, mode=mode)
 
 
 def _literal(source: str | ast.expr | None) -> Any:
     with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return ast.literal_eval(_parse(source.strip(), "eval") if isinstance(source, str) else source or "")
+        if isinstance(source, str):
+            return ast.literal_eval(_parse(source.strip(), "eval"))
+        if source is not None:
+            return ast.literal_eval(source)
     return _NOT_A_LITERAL
 
 
 def _as_python(name: str, text: str, default: Any) -> str:
-    """The default's type settles what the shell cannot say: whether `1e3` or `false` is text."""
+    """Return the source of a value from the command line. The default's type says whether `1e3` is text."""
     value = _literal(text)
     if isinstance(default, str):
         return ascii(value if value is None or isinstance(value, str) else text)

@@ -1,4 +1,4 @@
-"""Runs a submitted notebook in its job, and keeps the output notebook up to date."""
+"""Runs a submitted notebook in its job, and writes the output notebook as it goes."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from typing import Any
 import nbformat
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-from ezpz_nb.batch import journal, notebook_file
-from ezpz_nb.batch.chain import Turn
+from ezpz_nb.batch import journal, notebook_file, notes
+from ezpz_nb.batch.chain import ThisJob
 from ezpz_nb.batch.client import Client
-from ezpz_nb.batch.job_cluster import NOTE, RESTORED
 from ezpz_nb.batch.parameters import tags_of
-from ezpz_nb.batch.submission import Outcome
+from ezpz_nb.batch.submission import JobOutcome
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.snapshot import folders
 from ezpz_nb.views.text import plain
@@ -32,37 +31,43 @@ _LONGEST_SOCKET_FOLDER = 60
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def run(turn: Turn) -> None:
-    points = journal.resume_points(turn.submission)
-    if turn.begin(points[-1].snapshot if points else None):
-        folders.remove_unfinished(turn.submission.snapshots)  # the earlier jobs are over
-        parent = None if len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER else "/tmp"
-        with tempfile.TemporaryDirectory(prefix="ezpz-nb-", dir=parent) as sockets:
-            asyncio.run(_Runner(turn, points[-1] if points else None, sockets).run())
+def run(this_job: ThisJob) -> None:
+    points = journal.resume_points(this_job.submission)
+    point = points[-1] if points else None
+    if not this_job.begin(point.snapshot if point else None):
+        return
+    folders.remove_unfinished(this_job.submission.snapshots)  # the earlier jobs are over
+    parent = None if len(tempfile.gettempdir()) < _LONGEST_SOCKET_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="ezpz-nb-", dir=parent) as sockets:
+        asyncio.run(_Runner(this_job, point, sockets).run())
 
 
 class _Runner:
-    def __init__(self, turn: Turn, point: journal.ResumePoint | None, sockets: str) -> None:
-        self._turn, self._submission = turn, turn.submission
+    def __init__(self, this_job: ThisJob, point: journal.ResumePoint | None, sockets: str) -> None:
+        self._this_job = this_job
+        self._submission = this_job.submission
         self._client = Client(notebook_file.read(self._submission.copy), sockets, self._note)
         self._cells = list(self._client.nb.cells)
-        # Messages and the journal know a cell by the number in its prompt.
-        running = [index for index, cell in enumerate(self._cells) if _runs(cell, self._client)]
-        self._numbers = {index: number for number, index in enumerate(running, 1)}
-        # Cells with calls that the snapshot holds show what they showed then.
-        earlier = notebook_file.executed(self._submission).cells if point else []
-        self._earlier = {
-            running[n - 1]: earlier[running[n - 1]] for n in (point.replayed_cells if point else ())
-        }
-        self._state = f"{turn.job} is starting."
-        self._outcome: tuple[Outcome, str] | None = None  # known before the last snapshot is taken
+        # Messages and the journal know a cell by the number in its prompt, and nbclient by its index.
+        indices = [index for index, cell in enumerate(self._cells) if _runs(cell, self._client)]
+        self._numbers = {index: number for number, index in enumerate(indices, 1)}
+        self._earlier: dict[int, Any] = {}  # the cells with calls that the snapshot holds, as they were then
+        if point:
+            executed = notebook_file.executed(self._submission).cells
+            for number in point.replayed_cells:
+                index = indices[number - 1]
+                self._earlier[index] = executed[index]
+        self._state = f"{this_job.job} is starting."
+        self._outcome: tuple[JobOutcome, str] | None = None  # known before the last snapshot is taken
         self._last_error: Any = None  # of a background cell that nothing waited for
-        self._write_seconds, self._problem = 0.0, ""
-        if turn.earlier and not point:
+        self._write_seconds = 0.0
+        self._write_error = ""  # why the output notebook is behind
+        if this_job.earlier and not point:
             self._note("No snapshot had been taken, so the notebook runs from its top.")
 
     async def run(self) -> None:
-        work, writer = asyncio.ensure_future(self._execute()), asyncio.ensure_future(self._keep_writing())
+        work = asyncio.ensure_future(self._execute())
+        writer = asyncio.ensure_future(self._write_regularly())
         signalled = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -70,63 +75,75 @@ class _Runner:
         await asyncio.wait([work, waiting], return_when=asyncio.FIRST_COMPLETED)
         writer.cancel()
         if self._outcome:
-            self._turn.end(*self._outcome)
+            self._this_job.end(*self._outcome)
         elif work.done() and not signalled.is_set():
-            self._turn.end("failed", f"{self._turn.job} could not run the notebook: {work.exception()}")
-        else:
-            self._turn.cut_off()
-        self._state = self._turn.leg.message
-        self._write()
-        if self._problem and self._turn.leg.outcome == "finished":
-            self._turn.end(
-                "failed", f"The notebook ran to its end, but its output is behind. {self._problem}"
+            self._this_job.end(
+                "failed", f"{self._this_job.job} could not run the notebook: {work.exception()}"
             )
-        if (manager := self._client.km) and manager.has_kernel:
+        else:
+            self._this_job.cut_off()
+        self._state = self._this_job.record.message
+        self._write()
+        if self._write_error and self._this_job.record.outcome == "finished":
+            self._this_job.end(
+                "failed", f"The notebook ran to its end, but its output is behind. {self._write_error}"
+            )
+        manager = self._client.km
+        if manager and manager.has_kernel:
             work.cancel()
             await manager.shutdown_kernel(now=not work.done())  # type: ignore[func-returns-value, misc]
 
     async def _execute(self) -> None:
-        client, job, where = self._client, self._turn.job, "its start"
+        client = self._client
+        job = self._this_job.job
+        where = "its start"
         await client.start({name: value for name, value in os.environ.items() if not name.startswith("JPY_")})
         await client.evaluate(f"{_KERNEL}.set_up({str(self._submission.folder)!r})")
         try:
             for index, number in self._numbers.items():
                 where = f"cell {number} of {len(self._numbers)}"
-                self._state, client.has_changed = f"{job} is running {where}.", True
+                self._set_state(f"{job} is running {where}.")
                 await client.evaluate(f"{_KERNEL}.begin_cell({number})")
                 await client.async_execute_cell(self._cells[index], index)
                 if self._submission.requeue and self._cells[index].outputs:
                     self._write()  # before a snapshot can make the next job skip the cell
             if self._earlier:
                 where = "going on from its snapshot"
-                await self._call("require_exact()")
+                await self._call("job.require_exact()")
             where = "a background cell"
-            self._state, client.has_changed = f"{job} is waiting for {where}.", True
-            await self._call("finish()")
+            self._set_state(f"{job} is waiting for {where}.")
+            await self._call("job.finish()")
         except CellExecutionError as error:
             print(_COLOUR.sub("", str(error)), flush=True)
             cause = plain(await client.evaluate(f"{_KERNEL}.describe_error()"), 600)
             if error.ename in ("RankDied", "StartError"):
                 await asyncio.sleep(_SIGNAL_SECONDS)
-            if error.ename == "RankDied" and not self._turn.is_last():
+            if error.ename == "RankDied" and not self._this_job.is_last():
                 self._outcome = "rank died", f"{job} lost a rank in {where}. {cause}"
                 return
-            self._outcome, has_failed = ("failed", f"{job} failed in {where}. {cause}"), True
+            self._outcome = "failed", f"{job} failed in {where}. {cause}"
+            has_failed = True
         except DeadKernelError:
             await asyncio.sleep(_SIGNAL_SECONDS)
             self._outcome = "failed", f"{job} failed in {where}: the kernel died, perhaps for lack of memory."
             return
         else:
-            self._outcome, has_failed = ("finished", f"{job} finished."), False
-        self._state, client.has_changed = f"{job} has ended the notebook, and is saving a snapshot.", True
+            self._outcome = "finished", f"{job} finished."
+            has_failed = False
+        self._set_state(f"{job} has ended the notebook, and is saving a snapshot.")
         with contextlib.suppress(CellExecutionError, DeadKernelError):
-            await self._call(f"leave_snapshot({has_failed})")
+            await self._call(f"job.leave_snapshot({has_failed})")
             await self._call("stop()")  # the ranks' exit handlers may take longer than a shutdown waits
 
-    async def _call(self, method: str) -> None:
-        """Not silently, since the output of other cells is read only while one runs."""
+    def _set_state(self, state: str) -> None:
+        self._state = state
+        self._client.has_changed = True
+
+    async def _call(self, code: str) -> None:
+        """Call into `batch.kernel` as a cell, since nbclient reads background output only while one runs."""
+        cell = nbformat.v4.new_code_cell(f"%%local\n{_KERNEL}.{code}")
         cells = self._client.nb.cells
-        cells.append(cell := nbformat.v4.new_code_cell(f"%%local\n{_KERNEL}.cluster.{method}"))
+        cells.append(cell)
         try:
             await self._client.async_execute_cell(cell, len(cells) - 1, store_history=False)
         except CellExecutionError:
@@ -135,57 +152,66 @@ class _Runner:
 
     def _note(self, text: str) -> None:
         print(text, flush=True)
-        if text not in self._turn.leg.notes:
-            self._turn.leg.notes.append(text)
+        if text not in self._this_job.record.notes:
+            self._this_job.record.notes.append(text)
 
-    async def _keep_writing(self) -> None:
+    async def _write_regularly(self) -> None:
         self._client.has_changed = True
         while True:
-            self._submission.note(self._turn.leg)
+            self._submission.write_job_record(self._this_job.record)
             if self._client.has_changed:
                 self._write()
             await asyncio.sleep(max(_WRITE_SECONDS, 20 * self._write_seconds))
 
     def _write(self) -> None:
-        began, client = time.monotonic(), self._client
+        began = time.monotonic()
+        client = self._client
         client.has_changed = False
         client.set_widgets_metadata()
-        cells = [self._shown(index, cell) for index, cell in enumerate(self._cells)]
+        cells = [_merged(cell, self._earlier.get(index)) for index, cell in enumerate(self._cells)]
         if self._last_error:
             tags = {"tags": [notebook_file.HEADING]}
             cells.append(nbformat.v4.new_code_cell("# At the end", outputs=self._last_error, metadata=tags))
         notebook = nbformat.NotebookNode({**client.nb, "cells": cells})
         try:
             notebook_file.publish(
-                self._submission, notebook, self._state, [*self._turn.earlier, self._turn.leg]
+                self._submission, notebook, self._state, [*self._this_job.earlier, self._this_job.record]
             )
-            self._problem = ""
+            self._write_error = ""
         except UsageError as error:  # a full disk must not end the training
-            if not self._problem:
+            if not self._write_error:
                 print(error, file=sys.stderr, flush=True)
-            self._problem, client.has_changed = str(error), True
+            self._write_error = str(error)
+            client.has_changed = True
         self._write_seconds = time.monotonic() - began
 
-    def _shown(self, index: int, cell: Any) -> Any:
-        if not (earlier := self._earlier.get(index)):
-            return cell
-        old, new = earlier.outputs, cell.outputs
-        had_ended = "shell.execute_reply" in earlier.metadata.get("execution", {})
-        if not had_ended or any(each.get("metadata", {}).get(NOTE) == RESTORED for each in new):
-            has_chart = any(map(_is_chart, new))  # which has the earlier rows too
-            old = [
-                each for each in old if not (has_chart and _is_chart(each)) and each.output_type != "error"
-            ]
-        else:
-            cell = nbformat.NotebookNode({**cell, "metadata": earlier.metadata})
-            has_error = any(each.output_type == "error" for each in old)
-            new = [
-                each
-                for each in new
-                if (_is_note(each) and each not in old) or (each.output_type == "error" and not has_error)
-            ]
-        count = cell.execution_count or earlier.execution_count
-        return nbformat.NotebookNode({**cell, "outputs": [*old, *new], "execution_count": count})
+
+def _merged(cell: Any, earlier: Any) -> Any:
+    """Return a cell with the output of its earlier run too, if it had one."""
+    if not earlier:
+        return cell
+    old = earlier.outputs
+    new = cell.outputs
+    metadata = cell.metadata
+    had_ended = "shell.execute_reply" in earlier.metadata.get("execution", {})
+    was_restored_here = any(notes.kind_of(output) == notes.RESTORED for output in new)
+    if had_ended and not was_restored_here:  # it was only replayed, so it adds just notes and a first error
+        metadata = earlier.metadata
+        had_error = any(map(_is_error, old))
+        added = []
+        for output in new:
+            is_new_note = notes.kind_of(output) and output not in old
+            if is_new_note or (_is_error(output) and not had_error):
+                added.append(output)
+        new = added
+    else:
+        old = [output for output in old if not _is_error(output)]
+        if any(map(_is_chart, new)):  # the new chart has the earlier rows too
+            old = [output for output in old if not _is_chart(output)]
+    count = cell.execution_count or earlier.execution_count
+    return nbformat.NotebookNode(
+        {**cell, "metadata": metadata, "outputs": [*old, *new], "execution_count": count}
+    )
 
 
 def _runs(cell: Any, client: Client) -> bool:
@@ -196,8 +222,8 @@ def _runs(cell: Any, client: Client) -> bool:
     )
 
 
-def _is_note(output: Any) -> bool:
-    return bool(output.get("metadata", {}).get(NOTE))
+def _is_error(output: Any) -> bool:
+    return output.output_type == "error"
 
 
 def _is_chart(output: Any) -> bool:

@@ -1,7 +1,7 @@
 """What one `ezpz-nb submit` leaves in its own folder under outputs/jobs.
 
-A submission is a chain of jobs, each of which waits for the end of the one before. A job's part in the work
-is a leg. Without --requeue there is one.
+A submission is a chain of jobs, each of which waits for the end of the one before. Without --requeue there
+is one job.
 """
 
 from __future__ import annotations
@@ -20,19 +20,23 @@ from ezpz_nb.system.state_dir import read_versioned, write_whole
 
 VERSION = 1
 _STATE = "state"
+_JOB_RECORD_FILE = "leg-{}.json"
+NUMBER_KEY = "leg"  # in a BatchJob's details, for its place in the chain
 
-Outcome = Literal["running", "finished", "failed", "cancelled", "signalled", "rank died"]
+JobOutcome = Literal["running", "finished", "failed", "cancelled", "signalled", "rank died"]
 
 
 @dataclass
-class Leg:
-    number: int  # from 0
+class JobRecord:
+    """What one job of the chain has written about itself."""
+
+    number: int  # its place in the chain, from 0
     job: str  # as in "Slurm job 12"
     began: float
     end_time: float  # of its time limit
     seen: float  # when it was last known to run
     resumed_from: str | None = None  # a snapshot
-    outcome: Outcome = "running"  # it stays so if the job vanishes
+    outcome: JobOutcome = "running"  # it stays so if the job vanishes
     message: str = ""
     exit_code: int = 0
     notes: list[str] = field(default_factory=list)
@@ -60,7 +64,8 @@ class Submission:
         record = read_versioned(path, "record of a submission", VERSION)
         try:
             del record["version"]
-            return cls(folder, **{**record, "launch": LaunchOptions(**record["launch"])})
+            record["launch"] = LaunchOptions(**record["launch"])
+            return cls(folder, **record)
         except (KeyError, TypeError):
             raise UsageError(f"{path} is damaged: submit again.") from None
 
@@ -71,6 +76,7 @@ class Submission:
 
     @property
     def copy(self) -> Path:
+        """The copy of the notebook or script that the jobs run."""
         return self.state / "source" / Path(self.source).name
 
     @property
@@ -86,25 +92,31 @@ class Submission:
         write_whole(self.state / name, json.dumps({"version": VERSION, **fields}))
 
     def read_record(self, name: str) -> dict[str, Any] | None:
-        if not (path := self.state / name).exists():
+        path = self.state / name
+        if not path.exists():
             return None
         record = read_versioned(path, "record of a submission", VERSION)
         del record["version"]
         return record
 
-    def legs(self) -> list[Leg]:
-        """Those that have begun."""
-        records = (self.read_record(f"leg-{number}.json") for number in range(self.requeue + 1))
+    def job_records(self) -> list[JobRecord]:
+        """Return the records of the jobs that have begun."""
+        records = [self.read_record(_JOB_RECORD_FILE.format(number)) for number in range(self.requeue + 1)]
         try:
-            return [Leg(**record) for record in records if record]
+            return [JobRecord(**record) for record in records if record]
         except TypeError:
             raise UsageError(f"The record of a job in {self.state} is damaged: submit again.") from None
 
-    def note(self, leg: Leg) -> None:
-        leg.seen = time.time()
+    def write_job_record(self, record: JobRecord) -> None:
+        record.seen = time.time()
         with contextlib.suppress(UsageError):  # a full disk must not end the training
-            self.write_record(f"leg-{leg.number}.json", asdict(leg))
+            self.write_record(_JOB_RECORD_FILE.format(record.number), asdict(record))
 
     def jobs(self) -> list[BatchJob]:
         own = [job for job in all_jobs() if job.details.get("submission") == str(self.folder)]
-        return sorted(own, key=lambda job: job.details["leg"])
+        return sorted(own, key=number_of)
+
+
+def number_of(job: BatchJob) -> int:
+    """Return a job's place in its chain. One that a cell submitted stands alone, and has 0."""
+    return job.details.get(NUMBER_KEY, 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.batch import chain, listing, notebook_file, parameters
-from ezpz_nb.batch.submission import Submission
+from ezpz_nb.batch.submission import NUMBER_KEY, Submission, number_of
 from ezpz_nb.history.storage.job_runs import PARENT
 from ezpz_nb.history.storage.runfile import new_run_folder
 from ezpz_nb.job.batch import BatchJob
@@ -58,18 +58,18 @@ class Draft:
             )
         elif requeue:
             self.notes.append("Each job runs the script from its top: it must load its own checkpoint.")
-        self.title = Path(program[0 if is_file else 1]).name
+        self.title = Path(program[0] if is_file else program[1]).name
         self._request = request
         self.submission = Submission(
-            absolute(PARENT) / "NEW",
-            "notebook" if self.notebook else "script",
-            str(source or ""),
-            list(program),
-            self._checked_output(output, source) if output is not None else "",
-            launch,
-            request.seconds,
-            requeue,
-            values,
+            folder=absolute(PARENT) / "NEW",  # `submit` makes the real one
+            kind="notebook" if self.notebook else "script",
+            source=str(source or ""),
+            program=list(program),
+            output="" if output is None else self._checked_output(output, source),
+            launch=launch,
+            seconds=request.seconds,
+            requeue=requeue,
+            parameters=values,
         )
 
     def _checked_output(self, output: str, source: Path | None) -> str:
@@ -88,19 +88,20 @@ class Draft:
         return str(path)
 
     def prepare(self, after: BatchJob | None = None) -> BatchJob:
-        submission, leg = self.submission, after.details["leg"] + 1 if after else 0
+        submission = self.submission
+        number = number_of(after) + 1 if after else 0
         return BatchJob.prepare(
             self._request,
             lambda folder: [sys.executable, "-m", "ezpz_nb.cli.batch_job", str(folder)],
             title=self.title,
             ranks_per_node=submission.launch.ppn,
             after=after,
-            details={"kind": submission.kind, "submission": str(submission.folder), "leg": leg},
+            details={"kind": submission.kind, "submission": str(submission.folder), NUMBER_KEY: number},
         )
 
     def submit(self) -> list[BatchJob]:
-        """All jobs are submitted now, since a compute node may not be able to. It is all of them or none."""
-        self.prepare()  # its refusals come before any file
+        """Submit all the jobs, or none. They go now, since a compute node may not be allowed to submit."""
+        self.prepare()  # if the request is refused, no file has been written yet
         jobs: list[BatchJob] = []
         with contextlib.ExitStack() as undo:
             self._write_files(undo)
@@ -121,13 +122,16 @@ class Draft:
         return jobs
 
     def _write_files(self, undo: contextlib.ExitStack) -> None:
-        submission, stem = self.submission, Path(self.title).stem if self.submission.source else self.title
+        submission = self.submission
+        stem = Path(self.title).stem if submission.source else self.title
+        suffix = ".ipynb" if self.notebook else ".log"
         try:
-            # Jobs are tied to it by its path, so that must not come up again once the folder has gone.
+            # Jobs name their submission by this path. The random part stops its reuse after a deletion.
             folder = new_run_folder(submission.folder.parent, f"{stem[:60]}-{os.urandom(2).hex()}")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            output = Path(submission.output or folder / f"{stem}{'.ipynb' if self.notebook else '.log'}")
-            self.submission = submission = replace(submission, folder=folder, output=str(output))
+            output = Path(submission.output or folder / f"{stem}{suffix}")
+            submission = replace(submission, folder=folder, output=str(output))
+            self.submission = submission
             submission.state.mkdir(0o700)
             submission.write()
             submission.copy.parent.mkdir(exist_ok=True)

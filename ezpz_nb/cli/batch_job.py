@@ -6,10 +6,11 @@ import ast
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.batch.chain import Turn
+from ezpz_nb.batch.chain import ThisJob
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.cli.launch import launch
 from ezpz_nb.cli.script import COPY
@@ -28,35 +29,36 @@ def _value(source: str) -> Any:
         return source
 
 
-def _run_script(turn: Turn) -> None:
-    submission = turn.submission
+def _run_script(this_job: ThisJob) -> None:
+    submission = this_job.submission
     with open(submission.output, "ab") as output:
-        for descriptor in (1, 2):
+        for descriptor in (1, 2):  # stdout and stderr
             os.dup2(output.fileno(), descriptor)
-    if not turn.begin():
+    if not this_job.begin():
         return
     if submission.source:
         os.environ[COPY] = str(submission.copy)
-    lost: list[object] = []
-    code = launch(submission.launch, submission.program, False, turn.cut_off, lambda: lost.append(True))
-    if turn.leg.outcome != "running":  # even if it saved a checkpoint and ended well
+    lost_a_rank = threading.Event()
+    code = launch(submission.launch, submission.program, False, this_job.cut_off, lost_a_rank.set)
+    if this_job.record.outcome != "running":  # it was cut off, even if the script then ended well
         return
     if code == 0:
-        turn.end("finished", f"{turn.job} finished.")
-    elif (lost or code > _KILLED) and not turn.is_last():
-        turn.end("rank died", f"{turn.job} lost a rank, with exit code {code}.", code)
+        this_job.end("finished", f"{this_job.job} finished.")
+    elif (lost_a_rank.is_set() or code > _KILLED) and not this_job.is_last():
+        this_job.end("rank died", f"{this_job.job} lost a rank, with exit code {code}.", code)
     else:
-        turn.end("failed", f"{turn.job} failed, with exit code {code}.", code)
+        this_job.end("failed", f"{this_job.job} failed, with exit code {code}.", code)
 
 
 def main(folder: Path) -> int:
     job = BatchJob.open(folder)
     submission = Submission.open(Path(job.details["submission"]))
-    turn = Turn(submission, job)
+    this_job = ThisJob(submission, job)
+    first_job = submission.jobs()[0] if this_job.record.number else job
     os.environ[job_runs.VARIABLE] = json.dumps(
         {
             "folder": str(submission.folder),
-            "id": (submission.jobs()[0] if turn.leg.number else job).job_id,
+            "id": first_job.job_id,
             "parameters": {name: _value(source) for name, source in submission.parameters.items()},
         }
     )
@@ -64,12 +66,12 @@ def main(folder: Path) -> int:
         if submission.kind == "notebook":
             from ezpz_nb.batch import runner
 
-            runner.run(turn)
+            runner.run(this_job)
         else:
-            _run_script(turn)
+            _run_script(this_job)
     except (EzpzError, OSError) as error:
-        turn.end("failed", f"{job} failed. {error}", 2)
-    return turn.close()
+        this_job.end("failed", f"{job} failed. {error}", 2)
+    return this_job.close()
 
 
 if __name__ == "__main__":

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 
+from ezpz_nb.notebook import cluster_magic
 from ezpz_nb.notebook.frontend import completion, panel, queueing
 from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.session import arguments
-from ezpz_nb.session.notebook_cluster import NotebookCluster
-from ezpz_nb.session.snapshots.lineage import list_snapshots
-from ezpz_nb.system.files import working_dir
+from ezpz_nb.session import arguments, operations
+from ezpz_nb.session.cluster import Cluster
 
-_CLUSTER, _CELL, _PULL = arguments.cluster_parser(), arguments.cell_parser(), arguments.pull_parser()
-_TAKE_FLAGS = ("start", "restart", "doctor")
+_CLUSTER = arguments.cluster_parser()
+_CELL = arguments.cell_parser()
+_PULL = arguments.pull_parser()
 
 
-def _with_flags(parser: arguments.Parser) -> Callable[[Any], Any]:
+def _with_flags(parser: arguments.MagicParser) -> Callable[[Any], Any]:
     def document(magic: Any) -> Any:
         magic.__doc__ = f"{magic.__doc__}\n\n{parser.format_help()}"
         return magic
@@ -32,60 +33,16 @@ def _with_flags(parser: arguments.Parser) -> Callable[[Any], Any]:
 class EzpzMagics(Magics):
     shell: Any
 
-    def __init__(self, shell: Any, cluster: NotebookCluster | None = None) -> None:
+    def __init__(self, shell: Any, cluster: Cluster | None = None) -> None:
         super().__init__(shell)
-        self.cluster = cluster or NotebookCluster()
+        self.cluster = cluster or Cluster()
         self.router = Router(shell, lambda: panel.announce(shell))
 
     @line_magic
     @_with_flags(_CLUSTER)
     def ezpz_cluster(self, line: str) -> None:
         """Start, inspect or stop the ranks."""
-        flags, cluster = _CLUSTER.read(line), self.cluster
-        action, has_flags = flags.action, bool(arguments.given_flags(flags))
-        if flags.name and action not in ("attach", "save", "restore"):
-            raise UsageError(f"%ezpz_cluster {action} does not take {flags.name!r}: remove it.")
-        if (has_flags or flags.dry_run) and action not in _TAKE_FLAGS:
-            raise UsageError(f"%ezpz_cluster {action} takes no flags: remove them.")
-        if flags.drills and action != "doctor":
-            raise UsageError("--recovery belongs to %ezpz_cluster doctor. A cluster recovers by default.")
-        if (flags.keep_variables or flags.reset_flags) and action != "restart":
-            flag = "--keep-variables" if flags.keep_variables else "--reset-flags"
-            raise UsageError(f"{flag} belongs to %ezpz_cluster restart.")
-        keeps_flags = action == "restart" and not flags.reset_flags
-        settings = arguments.settings_from(flags, cluster.flags() if keeps_flags else None)
-        if settings.job and action == "doctor":
-            raise UsageError(
-                "%ezpz_cluster doctor checks this host or its job, and submits none: drop --time."
-            )
-        if flags.dry_run:
-            print(cluster.describe_start(settings))
-        elif action == "start":
-            cluster.start_with(settings)
-        elif action == "restart":
-            cluster.restart_with(settings if has_flags or flags.reset_flags else None, flags.keep_variables)
-        elif action == "attach":
-            cluster.attach_here(flags.name)
-        elif action in ("save", "restore"):
-            getattr(cluster, action)(flags.name)
-        elif action == "snapshots":
-            print(list_snapshots(cluster.snapshots()))
-        elif action == "doctor":
-            from ezpz_nb.job.doctor import run_checks
-            from ezpz_nb.session.drills import with_drills
-
-            working_dir()  # without one, every check that launches would fail obscurely
-            checks = run_checks(settings.launch)
-            for check in with_drills(checks, settings.launch) if flags.drills else checks:
-                print(check, flush=True)
-        elif action == "status":
-            cluster.show_status()
-        elif action == "stop":
-            cluster.stop_and_say()
-        elif action in ("logs", "stacks"):
-            print(getattr(cluster, action)())
-        else:
-            getattr(cluster, action)()
+        cluster_magic.serve(self.cluster, _CLUSTER.read(line))
 
     @no_var_expand
     @line_cell_magic
@@ -96,7 +53,9 @@ class EzpzMagics(Magics):
             line, source = arguments.split_statement(line)
         else:
             source = in_place_of_magic(f"%%distributed {line}", cell)
-        flags = _CELL.read(self.shell.var_expand(line, depth=2) if "$" in line or "{" in line else line)
+        if "$" in line or "{" in line:
+            line = self.shell.var_expand(line, depth=2)
+        flags = _CELL.read(line)
         if not source:
             raise UsageError("Give a statement, as in %distributed print(rank).")
         self.cluster.run(source, **vars(flags))
@@ -116,24 +75,22 @@ class EzpzMagics(Magics):
     @_with_flags(_PULL)
     def ezpz_pull(self, line: str) -> None:
         """Copy variables from a rank into the notebook, or evaluate `EXPRESSION as NAME` there."""
-        expression, rest = arguments.split_pull(line)  # an expression's braces are the rank's to read
+        expression, rest = arguments.split_pull(line)  # IPython must not expand an expression's braces
         flags = _PULL.read(self.shell.var_expand(rest, depth=2))
         names = arguments.variable_names(flags.names, "%ezpz_pull")
-        expression = expression and arguments.checked_expression(expression, "%ezpz_pull")
+        if expression:
+            expression = arguments.checked_expression(expression, "%ezpz_pull")
         if expression and len(names) > 1:
             raise UsageError("%ezpz_pull takes one EXPRESSION as NAME at a time.")
-        self.cluster.pull_into(
-            self.shell.user_ns, names, None if flags.all else [flags.rank or 0], expression
-        )
+        ranks = None if flags.all else [flags.rank or 0]
+        self.cluster.execute(operations.PullVariables(names, ranks, expression, into=self.shell.user_ns))
 
     @line_magic
     def ezpz_whos(self, line: str) -> Any:
         """List the ranks' variables, and whether they agree: %ezpz_whos [NAME or PATTERN ...]"""
-        parser = arguments.Parser("%ezpz_whos")
+        parser = arguments.MagicParser("%ezpz_whos")
         parser.add_argument("patterns", nargs="*", metavar="PATTERN")
-        return self.cluster.whos(
-            *(each for word in parser.read(line).patterns for each in word.split(",") if each)
-        )
+        return self.cluster.whos(*arguments.split_at_commas(parser.read(line).patterns))
 
     @no_var_expand
     @line_magic
@@ -145,25 +102,27 @@ class EzpzMagics(Magics):
     @_with_flags(arguments.metrics_parser())
     def ezpz_metrics(self, line: str) -> Any:
         """Return the latest run as a DataFrame."""
-        return self.cluster.serve_metrics(line)
+        from ezpz_nb.notebook import metrics_magic  # it imports numpy, which %load_ext does without
+
+        return self.cluster.execute(operations.ReadMetrics(partial(metrics_magic.serve, line=line)))
 
     @line_magic
     def ezpz_profile(self, line: str) -> Any:
         """Return the latest profile, with its `ops` and `ranks` tables, `trace_paths` and `for_rank()`."""
-        arguments.Parser("%ezpz_profile").read(line)
+        arguments.MagicParser("%ezpz_profile").read(line)
         return self.cluster.profile()
 
     @line_magic
     def ezpz_debug(self, line: str) -> None:
         """Open the debugger where a rank failed: %ezpz_debug [RANK]"""
-        parser = arguments.Parser("%ezpz_debug")
+        parser = arguments.MagicParser("%ezpz_debug")
         parser.add_argument("rank", nargs="?", type=int, metavar="RANK")
         self.cluster.debug(parser.read(line).rank)
 
     @line_cell_magic
     def ezpz_auto(self, line: str, cell: str | None = None) -> None:
         """%ezpz_auto on runs every cell on the ranks, except %%local ones. %ezpz_auto off ends that."""
-        if cell is not None:  # the router's form, for a cell that has no line of its own to count
+        if cell is not None:  # the router sends cells this way, which leaves their line numbers as they are
             self.cluster.run(cell, ranks=line.strip() or None)
             return
         words = arguments.split(line)
@@ -181,14 +140,14 @@ class EzpzMagics(Magics):
         raise UsageError(f"%%local takes no flags: remove {line.strip()!r}.")
 
     def report_background_failure(self, *_: object) -> None:
-        if error := self.cluster.unreported_failure():
+        if error := self.cluster.execute(operations.TakeBackgroundFailure()):
             first_line = str(error).partition("\n")[0].rstrip(":")
             print(
                 f"The background cell failed ({first_line}). %ezpz_cluster wait shows how.", file=sys.stderr
             )
 
 
-def register(shell: Any, cluster: NotebookCluster | None = None) -> None:
+def register(shell: Any, cluster: Cluster | None = None) -> None:
     if EzpzMagics.__name__ in shell.magics_manager.registry:  # %reload_ext must not lose the ranks
         return
     magics = EzpzMagics(shell, cluster)
@@ -197,8 +156,9 @@ def register(shell: Any, cluster: NotebookCluster | None = None) -> None:
     shell.events.register("pre_run_cell", magics.router.say_remark)
     shell.events.register("post_run_cell", magics.router.order.note_end)
     shell.events.register("post_run_cell", magics.report_background_failure)
-    completion.hint_at_remote_names(shell, magics.cluster)
+    session = magics.cluster.session
+    completion.hint_at_remote_names(shell, session)
     if kernel := getattr(shell, "kernel", None):
-        completion.answer_from_ranks(kernel, magics.cluster, magics.router)
-        queueing.keep_cells_sent_after_stop(kernel, magics.cluster.stopped_at)
+        completion.answer_from_ranks(kernel, session, magics.router)
+        queueing.run_cells_sent_after_stop(kernel, session.stop_pressed_at)
     panel.install(shell, magics.cluster, magics.router)

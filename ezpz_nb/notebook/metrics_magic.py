@@ -26,22 +26,23 @@ def serve(seen: SeenRuns, line: str) -> pd.DataFrame | None:
     if options.help:
         print(parser.format_help())
         return None
-    plot = (
-        options.plot or options.overlay or options.keys or options.log_scale or options.smoothing is not None
-    )
+    has_style = options.log_scale or options.smoothing is not None
+    plot = options.plot or options.overlay or options.keys or has_style
     asked = {
         "--list": options.list,
         "--name": options.name is not None,
         "--plot": plot,
         "--per-rank": options.per_rank,
     }
-    if len(together := [flag for flag, given in asked.items() if given]) > 1:
-        raise UsageError(f"{' and '.join(together)} do not go together: use one at a time.")
+    modes = [flag for flag, is_given in asked.items() if is_given]
+    if len(modes) > 1:
+        raise UsageError(f"{' and '.join(modes)} do not go together: use one at a time.")
     if options.runs:
-        if clash := [flag for flag in together if flag != "--per-rank"] or ["--run"] * (
-            options.run is not None
-        ):
-            raise UsageError(f"--runs and {clash[0]} do not go together. --overlay draws several runs.")
+        clashes = [flag for flag in modes if flag != "--per-rank"]
+        if options.run is not None:
+            clashes.append("--run")
+        if clashes:
+            raise UsageError(f"--runs and {clashes[0]} do not go together. --overlay draws several runs.")
         return _one_table(seen, options.runs, options.per_rank)
     if options.list:
         if options.run is not None:  # not refused, since the first release took it
@@ -64,14 +65,17 @@ def _one_table(seen: SeenRuns, wanted: list[str], per_rank: bool) -> pd.DataFram
     paths = find_runs(seen, wanted)
     names = labels([{"name": runfile.read_header(path)["name"], "path": str(path)} for path in paths])
     frames = [read_table(path).frame(per_rank) for path in paths]
-    flags = {name: frame.attrs.pop("not_finite") for name, frame in zip(names, frames) if frame.attrs}
+    not_finite = {name: frame.attrs.pop("not_finite") for name, frame in zip(names, frames) if frame.attrs}
     table = pd.concat(frames, ignore_index=True)
-    free = "run"
-    while free in table:
-        free += "_"
-    table = table.rename(columns={"run": free})
-    table.insert(0, "run", [name for name, frame in zip(names, frames) for _ in range(len(frame))])
-    table.attrs = {"not_finite": flags} if flags else {}
+    unused_name = "run"  # for a metric that is itself called run
+    while unused_name in table:
+        unused_name += "_"
+    table = table.rename(columns={"run": unused_name})
+    run_column = []
+    for name, frame in zip(names, frames):
+        run_column += [name] * len(frame)
+    table.insert(0, "run", run_column)
+    table.attrs = {"not_finite": not_finite} if not_finite else {}
     return table
 
 

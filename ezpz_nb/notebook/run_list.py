@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 
 def list_runs(seen: SeenRuns) -> pd.DataFrame:
-    """Of the config, what differs between the runs comes first."""
+    """Return each run's last values and then its config, in which the keys that differ come first."""
     import pandas as pd
 
-    here, found = Path(working_dir()), headers(seen)
+    here = Path(working_dir())
+    found = headers(seen)
     rows = [
         (
             header["name"],
@@ -34,7 +35,8 @@ def list_runs(seen: SeenRuns) -> pd.DataFrame:
         for path, header in found.items()
     ]
     table = pd.DataFrame(rows, columns=["name", "started", "ranks", "path"])
-    lasts, configs = [_last(path) for path in found], [_config(header) for header in found.values()]
+    lasts = [_last(path) for path in found]
+    configs = [_config(header) for header in found.values()]
     columns: dict[str, Any] = {"step": pd.array([step for step, _ in lasts], dtype="Int64")}
     if any("job" in header for header in found.values()):
         columns["job"] = pd.Series([header.get("job") for header in found.values()], dtype=object)
@@ -45,18 +47,24 @@ def list_runs(seen: SeenRuns) -> pd.DataFrame:
         columns[name] = values
 
     metrics = dict.fromkeys(key for _, values in lasts for key in values)
-    for key in sorted(metrics, key=lambda key: key != "loss"):
+    for key in sorted(metrics, key=lambda key: key != "loss"):  # loss comes first
         add(key, pd.Series([values.get(key) for _, values in lasts], dtype=float))
-    settings = {key: [config.get(key) for config in configs] for each in configs for key in each}
-    for key in sorted(settings, key=lambda key: len(set(map(repr, settings[key]))) == 1):
+    config_keys = dict.fromkeys(key for config in configs for key in config)
+    settings = {key: [config.get(key) for config in configs] for key in config_keys}
+    for key in sorted(settings, key=lambda key: _are_all_equal(settings[key])):
         # Beside a missing value, pandas would make floats of whole numbers, and round a seed.
-        kind = None if len(set(map(type, settings[key]))) == 1 else object
-        add(f"config.{key}" if key in metrics else key, pd.Series(settings[key], dtype=kind))
+        has_one_type = len({type(value) for value in settings[key]}) == 1
+        column = pd.Series(settings[key], dtype=None if has_one_type else object)
+        add(f"config.{key}" if key in metrics else key, column)
     return pd.concat([table.drop(columns="path"), pd.DataFrame(columns), table["path"]], axis=1)
 
 
+def _are_all_equal(values: list[Any]) -> bool:
+    return len({repr(value) for value in values}) == 1
+
+
 def _config(header: dict[str, Any]) -> dict[str, Any]:
-    """What the run says of itself wins over what its job was given."""
+    """The run's own config wins over the parameters that its job was given."""
     return {**dict(flatten(header.get("parameters") or None)), **dict(flatten(header.get("config")))}
 
 

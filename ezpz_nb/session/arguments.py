@@ -38,11 +38,13 @@ ACTIONS = (
 def split(line: str) -> list[str]:
     """Split as a shell would, up to a comment."""
     lexer = shlex.shlex(line, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace_split = True
+    lexer.commenters = ""  # shlex would also take a # inside a word for a comment
     words = []
     try:
         while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
-            if (word := lexer.get_token()) is None:
+            word = lexer.get_token()
+            if word is None:
                 break
             words.append(word)
     except ValueError as error:
@@ -50,7 +52,7 @@ def split(line: str) -> list[str]:
     return words
 
 
-class Parser(argparse.ArgumentParser):
+class MagicParser(argparse.ArgumentParser):
     def __init__(self, magic: str) -> None:
         super().__init__(prog=magic, add_help=False, allow_abbrev=False)
 
@@ -67,8 +69,8 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{self.prog}: {message}; run {self.prog}? to see what it takes.")
 
 
-def cluster_parser() -> Parser:
-    parser = Parser("%ezpz_cluster")
+def cluster_parser() -> MagicParser:
+    parser = MagicParser("%ezpz_cluster")
     add = parser.add_argument
     add("action", nargs="?", default="start", choices=ACTIONS, metavar="ACTION", help=", ".join(ACTIONS))
     add(
@@ -98,29 +100,33 @@ def cluster_parser() -> Parser:
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return those of the line that describe a cluster."""
-    names = (*(each.name for kind in (Settings, LaunchOptions) for each in fields(kind)), *JOB_FLAGS)
-    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+    """Return the flags of the line that describe a cluster, by name."""
+    names = [*_field_names(Settings), *_field_names(LaunchOptions), *JOB_FLAGS]
+    values = {name: getattr(arguments, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def settings_from(arguments: argparse.Namespace, old: Settings | None = None) -> Settings:
     """A flag that is not given stays as it is in `old`, or else has its default."""
-    old, given = old or Settings(LaunchOptions()), given_flags(arguments)
+    old = old or Settings(LaunchOptions())
+    given = given_flags(arguments)
     asked = LaunchOptions.from_args(arguments)
-    launch = {each.name: getattr(asked, each.name) for each in fields(asked) if each.name in given}
+    launch = {name: getattr(asked, name) for name in _field_names(LaunchOptions) if name in given}
     launch["env"] = (*old.launch.env, *asked.env)
     if asked.hosts or asked.hostfile:  # each takes the place of the other
         launch.update(hosts=asked.hosts, hostfile=asked.hostfile)
-    job = {
-        **(old.job.as_flags() if old.job else {}),
-        **{name: given[name] for name in JOB_FLAGS if name in given},
-    }
-    own = {each.name: given[each.name] for each in fields(old) if each.name in given}
-    return replace(old, **own, launch=replace(old.launch, **launch), job=JobRequest.from_flags(**job))
+    job = dict(old.job.as_flags()) if old.job else {}
+    job.update({name: given[name] for name in JOB_FLAGS if name in given})
+    others = {name: given[name] for name in _field_names(Settings) if name in given}
+    return replace(old, **others, launch=replace(old.launch, **launch), job=JobRequest.from_flags(**job))
 
 
-def cell_parser() -> Parser:
-    parser = Parser("%%distributed")
+def _field_names(dataclass: type) -> list[str]:
+    return [field.name for field in fields(dataclass)]
+
+
+def cell_parser() -> MagicParser:
+    parser = MagicParser("%%distributed")
     add = parser.add_argument
     add("--ranks", metavar="LIST", help="run on these ranks only, such as 0,2-3")
     add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
@@ -130,8 +136,8 @@ def cell_parser() -> Parser:
     return parser
 
 
-def pull_parser() -> Parser:
-    parser = Parser("%ezpz_pull")
+def pull_parser() -> MagicParser:
+    parser = MagicParser("%ezpz_pull")
     parser.add_argument("names", nargs="*", metavar="NAME", help="variables; or EXPRESSION as NAME")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--rank", type=int, metavar="R", help="the rank to copy from (default: 0)")
@@ -139,8 +145,8 @@ def pull_parser() -> Parser:
     return parser
 
 
-def metrics_parser() -> Parser:
-    parser = Parser("%ezpz_metrics")
+def metrics_parser() -> MagicParser:
+    parser = MagicParser("%ezpz_metrics")
     add = parser.add_argument
     add(
         "--run", metavar="RUN", help="a run's name or path, its job's id, or -2 for the one before the latest"
@@ -164,7 +170,7 @@ _LEADING_FLAG = re.compile(
 
 
 def split_statement(line: str) -> tuple[str, str]:
-    """Part `--ranks 0 print(x)` into its flags and its code."""
+    """Split `--ranks 0 print(x)` into its flags and its code."""
     end = 0
     while match := _LEADING_FLAG.match(line, end):
         end = match.end()
@@ -172,32 +178,41 @@ def split_statement(line: str) -> tuple[str, str]:
 
 
 _PULL_FLAGS = r"(?:\s*--(?:rank[= ]\s*\S+|all\b))*"
+# Its groups are the flags in front, the expression, and the name with any flags after it.
 _PULLED_AS = re.compile(
     rf"({_PULL_FLAGS})\s*([^#\s].*?)\s+as\s+([^\s'\"#]+(?:\s+-[^#]*)?)\s*(?:#.*)?", re.DOTALL
 )
 
 
 def split_pull(line: str) -> tuple[str | None, str]:
-    """Part `x[0] as y --rank 1` into the expression, if there is one, and the rest."""
+    """Split `x[0] as y --rank 1` into the expression, if there is one, and the rest."""
     match = _PULLED_AS.fullmatch(line)
-    if not match or re.fullmatch(r"[\w\s,=-]*#.*", match[2]):  # the `as` is in a comment
+    if not match:
         return None, line
-    return match[2], f"{match[3]} {match[1]}"
+    leading_flags, expression, rest = match.groups()
+    if re.fullmatch(r"[\w\s,=-]*#.*", expression):  # the `as` is in a comment
+        return None, line
+    return expression, f"{rest} {leading_flags}"
 
 
-def checked_expression(text: str, user: str) -> str:
-    """Return it without a comment."""
-    if not (text := text.strip()) or text.startswith("#"):
-        raise UsageError(f"{user} needs a variable or an expression, such as model.")
+def checked_expression(text: str, magic: str) -> str:
+    """Return `text` without its comment, or raise if it is not one Python expression."""
+    text = text.strip()
+    if not text or text.startswith("#"):
+        raise UsageError(f"{magic} needs a variable or an expression, such as model.")
     try:
         tree = ast.parse(text, mode="eval")
     except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{user} cannot read {text!r} as one Python expression: {error.args[0]}.") from None
+        raise UsageError(f"{magic} cannot read {text!r} as one Python expression: {error.args[0]}.") from None
     return ast.unparse(tree)
 
 
+def split_at_commas(words: list[str]) -> list[str]:
+    return [part for part in ",".join(words).split(",") if part]
+
+
 def variable_names(words: list[str], magic: str) -> list[str]:
-    names = list(dict.fromkeys(name for word in words for name in word.split(",") if name))
+    names = list(dict.fromkeys(split_at_commas(words)))  # each once
     if not names:
         raise UsageError(f"Name the variables to copy, as in {magic} model data.")
     for name in names:

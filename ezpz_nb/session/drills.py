@@ -62,30 +62,31 @@ _DRILLS = (
         "step(lambda: 1 / (world_size - 1 - rank))",
         "ZeroDivisionError",
     ),
-    _Drill("Stop", "training was stopped", "while True: step()", "KeyboardInterrupt", 1),
+    _Drill("Stop", "training was stopped", "while True: step()", "KeyboardInterrupt", stop_after=1),
     _Drill(
         "Deadlock",
         "the ranks waited for each other, and were stopped",
         "x = torch.ones(1, device=device)\ndist.recv(x, 0) if rank else dist.all_reduce(x)\nx.item()",
         "KeyboardInterrupt",
-        2,
+        stop_after=2,
     ),
 )
 
 
 def with_drills(checks: Iterable[Check], options: LaunchOptions) -> Iterator[Check]:
     """Yield the doctor's checks and then, if ranks can start, the outcome of each drill."""
-    sound = True
+    has_failed = False
     for check in checks:
-        sound = sound and check.verdict != FAIL
+        if check.verdict == FAIL:
+            has_failed = True
         yield check
-    if not sound:
+    if has_failed:
         yield Check("Recovery", WARN, "Not tried: mend what failed first.")
         return
     cluster = Cluster(**asdict(options))
     try:
         for drill in _DRILLS:
-            with contextlib.redirect_stdout(io.StringIO()):  # the cells' notices
+            with contextlib.redirect_stdout(io.StringIO()):  # hide what the cells print
                 if cluster.status().state == "stopped":
                     cluster.start().run(_SET_UP, timeout=_SET_UP_SECONDS)
                 check = _run(cluster, drill)
@@ -101,19 +102,22 @@ def with_drills(checks: Iterable[Check], options: LaunchOptions) -> Iterator[Che
 def _run(cluster: Cluster, drill: _Drill) -> Check:
     if cluster.world_size == 1 and drill.name == "Deadlock":
         return Check(drill.name, WARN, "Not tried: it takes two ranks, and -n or --ppn can ask for them.")
-    began, report = time.monotonic(), ""
+    began = time.monotonic()
+    report = ""
     try:
         try:
             cluster.run(drill.code, timeout=drill.stop_after)
         except CellError as error:
-            report, seconds = str(error), time.monotonic() - began
+            report = str(error)
+            seconds = time.monotonic() - began
             if error.ename != drill.expected or cluster.status().state != "idle":
                 raise
         else:
             return Check(drill.name, FAIL, f"The cell ended well, though {drill.fault}.")
         cluster.run(_VERIFY, timeout=_CELL_SECONDS)
     except EzpzError as error:
-        details = "\n".join(dict.fromkeys((report, str(error)))).strip()
-        return Check(drill.name, FAIL, f"No recovery after {drill.fault}.", textwrap.indent(details, "| "))
+        details = report if report == str(error) else f"{report}\n{error}"
+        quoted = textwrap.indent(details.strip(), "| ")
+        return Check(drill.name, FAIL, f"No recovery after {drill.fault}.", quoted)
     outcome = f"the cell ended after {seconds:.1f} s, and training went on with equal replicas"
     return Check(drill.name, OK, f"{drill.fault.capitalize()}: {outcome}.")

@@ -1,47 +1,80 @@
-"""One start as the user sees it: the wait for a job, the count of ranks, and how it ended."""
+"""Launches a session's ranks, and shows the wait for a job, the count of ranks, and how the start ended."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import os
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.protocol.errors import EzpzError, StartError
 from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.session import kept, stopping
 from ezpz_nb.session.execution.waiting import kernel_is_restarting
-from ezpz_nb.session.nodes import Nodes
-from ezpz_nb.session.output.target import Notice, Output
+from ezpz_nb.session.output.target import Notice, current_output
 from ezpz_nb.session.ranks import starting
-from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.session.ranks.cluster_dir import ClusterDir
 from ezpz_nb.session.ranks.head import Head
 from ezpz_nb.session.ranks.settings import Settings
+from ezpz_nb.session.session import Session
+from ezpz_nb.session.snapshots.autosave import Autosaver
 
 
-class Start:
-    def __init__(self, ranks: Ranks, nodes: Nodes, settings: Settings, output: Output) -> None:
-        self._ranks, self._nodes, self._settings, self._output = ranks, nodes, settings, output
-        self._progress = Notice(output)
-        self._had_job = nodes.has_job()
+def launch(session: Session, settings: Settings) -> None:
+    """Return with new ranks ready; or raise, and leave no process."""
+    _Launching(session, settings).run()
 
-    def run(self, adopt: Callable[[], None]) -> None:
-        """Call `adopt` as soon as the ranks are ready; or raise, and leave no process."""
+
+def adopt(session: Session, settings: Settings) -> None:
+    """Begin what goes on beside ranks that were just started or attached, such as autosave."""
+    ranks = session.ranks
+    session.settings = settings
+    session.log.keep_in(ranks.transport.directory if settings.keep else None)
+    session.snapshots.begin(ranks)
+    Autosaver(session.coordinator, session.snapshots, settings, current_output()).start()
+    session.exit_handler = partial(stopping.at_exit, session, os.getpid())
+    atexit.register(session.exit_handler)
+
+    def find_job_end() -> None:
+        with contextlib.suppress(EzpzError):
+            ranks.owner.post(partial(ranks.change.job_end_found, ranks.transport.job_end()))
+
+    threading.Thread(target=find_job_end, daemon=True).start()  # the scheduler may take seconds
+
+
+class _Launching:
+    def __init__(self, session: Session, settings: Settings) -> None:
+        self._session = session
+        self._settings = settings
+        self._ranks = session.new_ranks()
+        self._output = current_output()
+        self._progress = Notice(self._output)
+        self._had_job = session.nodes.has_job()
+
+    def run(self) -> None:
         ranks = self._ranks
         ranks.log.add("cluster", f"starting, with {self._settings.describe()}")
         try:
             ranks.owner.call(ranks.change.start_began)
-            head = self._nodes.head_for(self._settings, self._show_wait)
+            head = self._session.nodes.head_for(self._settings, self._show_wait)
             began = time.monotonic()
-            plan, greetings = starting.start(ranks, self._settings, self._show_count, head)
+            plan, replies = starting.start(ranks, self._settings, self._show_count, head)
         except BaseException as error:
             ranks.owner.call(ranks.change.stopped)
-            if told := self._failure(error):
-                raise told from None
+            if fuller_error := self._handle_failure(error):
+                raise fuller_error from None
             raise
-        adopt()
-        self._report(plan, greetings, head, time.monotonic() - began)
+        if self._settings.keep:
+            ClusterDir(ranks.transport.directory).note_notebook(kept.this_notebook())
+        adopt(self._session, self._settings)
+        self._report(plan, replies, head, time.monotonic() - began)
 
     def _show(self, text: str, at_most_every: float = 0.0) -> None:
-        if self._ranks.state.phase == "cancelling":
+        if self._ranks.state.phase == "cancelling":  # the side panel asked for that
             raise KeyboardInterrupt
         self._progress.show(text, at_most_every)
 
@@ -53,36 +86,42 @@ class Start:
     def _show_count(self, plan: LaunchPlan, count: int) -> None:
         self._show(f"Starting: {count} of {plan.world_size} ranks", at_most_every=0.25)
 
-    def _failure(self, error: BaseException) -> EzpzError | None:
-        """Return the error to raise in its place, if there is more to say."""
+    def _handle_failure(self, error: BaseException) -> EzpzError | None:
+        """Log the error, and hold or give back the job. Return a fuller error, if there is more to say."""
         # The command is in the log already, without the values of --env.
         lines = [line for line in str(error).splitlines() if not line.startswith("Command: ")]
         self._ranks.log.add("fault", "\n".join([f"the start ended with {type(error).__name__}", *lines]))
-        is_stop, of_job = isinstance(error, KeyboardInterrupt), ""
-        if self._nodes.uses_job(self._settings):
+        was_stopped = isinstance(error, KeyboardInterrupt)
+        job_note = ""
+        if self._session.nodes.uses_job(self._settings):
             self._progress.show("")
-            may_go_on = is_stop and bool(self._settings.keep) and kernel_is_restarting()
-            of_job = self._nodes.after_failed_start(is_stop and not self._had_job, may_go_on)
-        if is_stop:
-            ended = ", and its processes have been ended" if self._ranks.state.size or not of_job else ""
-            return StartError(f"The start was stopped{ended}. {of_job}".strip())
-        if of_job and isinstance(error, EzpzError):
-            return type(error)(f"{str(error).rstrip()}\n{of_job}")
+            give_back = was_stopped and not self._had_job
+            may_go_on = was_stopped and bool(self._settings.keep) and kernel_is_restarting()
+            job_note = self._session.nodes.after_failed_start(give_back, may_go_on)
+        if was_stopped:
+            was_in_queue = job_note and not self._ranks.state.size
+            ended = "" if was_in_queue else ", and its processes have been ended"
+            return StartError(f"The start was stopped{ended}. {job_note}".strip())
+        if job_note and isinstance(error, EzpzError):
+            return type(error)(f"{str(error).rstrip()}\n{job_note}")
         return None
 
-    def _report(
-        self, plan: LaunchPlan, greetings: Mapping[int, Greeting], head: Head, seconds: float
-    ) -> None:
-        devices = "/".join(sorted({each["device"].partition(":")[0] for each in greetings.values()}))
-        ready = f"Cluster ready: {plan.summary()} ({devices}, {greetings[0]['backend']}), in {seconds:.1f} s."
-        self._progress.show(ready)
-        of_job = ""
+    def _report(self, plan: LaunchPlan, replies: Mapping[int, Greeting], head: Head, seconds: float) -> None:
+        devices = "/".join(sorted({reply["device"].partition(":")[0] for reply in replies.values()}))
+        backend = replies[0]["backend"]
+        self._progress.show(f"Cluster ready: {plan.summary()} ({devices}, {backend}), in {seconds:.1f} s.")
+        notes = []
         if job := head.job:
-            of_job = f"{job} ({job.request}) runs until %ezpz_cluster stop gives it back."
+            notes.append(f"{job} ({job.request}) runs until %ezpz_cluster stop gives it back.")
         elif self._settings.job:
-            of_job = f"This kernel is in {plan.allocation}, so the ranks use that, and no job was submitted."
-        printed = (
-            line for each in greetings.values() for line in (*each["output"].splitlines(), *each["limits"])
-        )
-        for note in filter(None, (of_job, *plan.notes, "\n".join(dict.fromkeys(printed)))):
-            self._output.write(f"{note}\n")
+            notes.append(
+                f"This kernel is in {plan.allocation}, so the ranks use that, and no job was submitted."
+            )
+        notes.extend(plan.notes)
+        printed = []
+        for reply in replies.values():
+            printed += [*reply["output"].splitlines(), *reply["limits"]]
+        notes.append("\n".join(dict.fromkeys(printed)))  # each line once
+        for note in notes:
+            if note:
+                self._output.write(f"{note}\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ezpz_nb
-from ezpz_nb.batch.chain import Turn
+from ezpz_nb.batch.chain import ThisJob
 from ezpz_nb.batch.journal import Call, Journal
 from ezpz_nb.job.batch import all_jobs
 from ezpz_nb.notebook.metrics_magic import serve
@@ -156,36 +156,38 @@ def test_the_next_job_goes_on_only_if_that_is_wanted_and_of_use(
 ):
     submission = queue.submit("a.ipynb", "--time", 5, "--requeue", 2)
     first, second, third = submission.jobs()
-    turn = Turn(submission, first)
-    assert turn.begin()
-    turn.end(outcome, "")
+    this_job = ThisJob(submission, first)
+    assert this_job.begin()
+    this_job.end(outcome, "")
     queue.set_state(first, state)
     if last_words is not None:
         line = f"slurmstepd: error: *** JOB 101 ON n1 CANCELLED AT 2026-01-01T00:00:00{last_words} ***\n"
         (first.folder / "scheduler.log").write_text(line)
-    turn = Turn(submission, second)
-    assert turn.begin(snapshot) == (said is None)
-    assert turn.close() == bool(said) and queue.cancelled() == [third.job_id] * bool(said)
+    this_job = ThisJob(submission, second)
+    assert this_job.begin(snapshot) == (said is None)
+    assert this_job.close() == bool(said) and queue.cancelled() == [third.job_id] * bool(said)
     assert said is None or said in Output(submission.output).heading
 
 
 def test_a_job_does_not_run_beside_the_first_when_the_one_between_is_cancelled(queue):
     submission = queue.submit("a.ipynb", "--time", 5, "--requeue", 3)
     first, second, third, fourth = submission.jobs()
-    assert Turn(submission, first).begin()
+    assert ThisJob(submission, first).begin()
     queue.set_state(second, "CANCELLED")
-    assert not Turn(submission, third).begin()
-    assert queue.cancelled() == [fourth.job_id] and [leg.outcome for leg in submission.legs()] == ["running"]
+    assert not ThisJob(submission, third).begin()
+    assert queue.cancelled() == [fourth.job_id] and [each.outcome for each in submission.job_records()] == [
+        "running"
+    ]
 
 
 def test_ranks_that_die_twice_at_one_snapshot_end_the_chain(queue):
     submission = queue.submit("a.ipynb", "--time", 5, "--requeue", 2)
     *dying, last = submission.jobs()
     for job in dying:
-        assert (turn := Turn(submission, job)).begin()
-        turn.end("rank died", "Rank 1 was killed.")
+        assert (this_job := ThisJob(submission, job)).begin()
+        this_job.end("rank died", "Rank 1 was killed.")
         queue.set_state(job, "FAILED")
-    assert not Turn(submission, last).begin()
+    assert not ThisJob(submission, last).begin()
     assert " failed " in queue.ezpz("jobs")[1] and "two jobs in a row" in Output(submission.output).heading
 
 
@@ -195,9 +197,9 @@ def test_a_pulled_value_comes_back_with_the_next_jobs_classes_and_globals(queue)
     first, second = ({"__name__": "__main__"} for _ in range(2))
     exec(source.format(1), first)
     exec(source.format(5), second)
-    Journal(submission, first).keep_result(0, call, (first["Own"](), first["make"](2)), first)
+    Journal(submission, first).store_result(0, call, (first["Own"](), first["make"](2)), first)
     own, function = Journal(submission, second).result(0, call)
     assert type(own) is second["Own"] and function() == 10
-    Journal(submission, first).keep_result(0, call, (each for each in ()), first)
+    Journal(submission, first).store_result(0, call, (each for each in ()), first)
     with pytest.raises(UsageError, match="result of %ezpz_pull x is lost"):
         Journal(submission, second).result(0, call)

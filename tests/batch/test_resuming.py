@@ -75,7 +75,9 @@ def test_local_cells_run_again_without_changing_the_ranks_or_seeing_their_future
     assert "late words" in after[5] and len(after.charts(5)) == 1
     assert folders.read(Path("early")) == saved
     assert "It was cut off: it vanished" in after.heading and "go on with the `luck` that" in after.heading
-    assert queue.cancelled() == [third.job_id] and queue.run(third) == 0 and len(submission.legs()) == 2
+    assert (
+        queue.cancelled() == [third.job_id] and queue.run(third) == 0 and len(submission.job_records()) == 2
+    )
     assert not folders.listed()
     assert [folders.read(each).reason for each in submission.snapshots.glob("[!.]*")] == ["stop"]
 
@@ -184,7 +186,7 @@ def test_a_job_that_cannot_go_on_exactly_fails_and_keeps_the_snapshots(queue, wa
         Path("broken").touch()
     assert queue.run(second) == 1, second.log.read_text()
     heading = Output(submission.output).heading
-    assert submission.legs()[-1].outcome == "failed" and cause in heading
+    assert submission.job_records()[-1].outcome == "failed" and cause in heading
     assert resume_points(submission) == good and Path(good[-1].snapshot).name in heading
     assert queue.cancelled() == [third.job_id]
 

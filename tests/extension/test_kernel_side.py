@@ -145,20 +145,21 @@ def test_a_refusal_to_keep_variables_is_shown_after_its_notes(nb):
     nb.run(
         "from ezpz_nb.session.output import target\n"
         "from ezpz_nb.protocol import errors\n"
-        "def refuse(settings, keep):\n"
+        "def refuse(proceed, operation):\n"
+        "    if type(operation).__name__ != 'RestartRanks': return proceed(operation)\n"
         "    progress = target.Notice(target.current_output())\n"
         "    progress.show('Saving')\n"
-        "    target.current_output().write(f'keep={keep}\\n', 'stderr')\n"
+        "    target.current_output().write(f'keep={operation.keep_variables}\\n', 'stderr')\n"
         "    progress.show('Saved')\n"
         "    target.Notice(target.current_output()).show('Checking')\n"
         "    raise errors.UsageError('No room.')\n"
         "patched = get_ipython().magics_manager.registry['EzpzMagics'].cluster\n"
-        "patched.restart_with = refuse"
+        "patched.wrappers.append(refuse)"
     )
     try:
         notice = act(nb, "restart", keep=True)["notice"]
     finally:
-        nb.run("del patched.restart_with")
+        nb.run("patched.wrappers.clear()")
     assert notice["failed"] and notice["text"] == "Saved\nkeep=True\nChecking\nNo room."
 
 

@@ -117,7 +117,7 @@ def test_a_preempted_cell_that_starts_over_ends_the_requeueing(login, long_job):
     ]
     flags = ("--time", 5, "--requeue", 2, "--queue", "spare", "--gpus-per-node", 3)
     job, _ = login.submit("again", cells, *flags, "--scheduler-args", "--nodelist=n1")
-    wait_for(lambda: re.search(r"Saved unasked.*step [1-9]", login.output("again")[0]), "a snapshot", 120)
+    wait_for(lambda: re.search(r"Autosaved.*step [1-9]", login.output("again")[0]), "a snapshot", 120)
     assert (
         login.run("sbatch", "--nodelist=n1", "--gres=gpu:3", "--output=/dev/null", "--wrap=true").returncode
         == 0

@@ -56,7 +56,7 @@ def test_status_and_dry_run(nb):
 def test_a_request_or_a_message_that_is_not_understood_costs_nothing(nb):
     ask = f"""from ezpz_nb.protocol.requests import Request
 class Unknown(Request): pass
-ranks = {CLUSTER}._coordinator.ranks
+ranks = {CLUSTER}.session.ranks
 ranks.owner.run(ranks.call([0, 1], Unknown(), 30))"""
     assert "On ranks 0-1: this rank does not know the request 'unknown'" in nb.fail(ask).error
     assert on_ranks(nb, "get_ipython().outbox._send(b'not JSON'); print('after')").text == "[0-1] after\n"

@@ -52,7 +52,7 @@ def lab(own_kernel, tmp_path):
     own_kernel.run(f"%cd -q {tmp_path}")
     if not own_kernel.run("%ezpz_cluster start -n 2", check=False).ok:
         own_kernel.run("%ezpz_cluster restart --reset-flags -n 2")
-    own_kernel.run(f"{CLUSTER}._lineage.paths.clear()")
+    own_kernel.run(f"{CLUSTER}.session.snapshots.paths.clear()")
     on_ranks(
         own_kernel,
         f"%reset_selective -f ^(?!rank$|local_rank$|world_size$|device$|torch$|dist$|ezpz$)\n{TRAINING}",
@@ -251,7 +251,9 @@ def test_autosave_keeps_two_and_outlives_the_kernel(new_kernel, tmp_path):
     kernel = new_kernel()
     kernel.run("%ezpz_cluster start -n 2 --autosave 0.005")
     on_ranks(kernel, TRAINING)
-    eventually(lambda: kernel.value(f"{CLUSTER}._lineage.saved_at") == (1, 0))  # after the cell, not in it
+    eventually(
+        lambda: kernel.value(f"{CLUSTER}.session.snapshots.saved_activity") == (1, 0)
+    )  # after the cell, not in it
     latest = saved(tmp_path)[-1]
     time.sleep(1)
     assert saved(tmp_path)[-1] == latest and latest.step == 3  # nothing has run since
@@ -279,7 +281,7 @@ def test_the_ranks_save_once_ahead_of_the_jobs_end_and_train_on(lab, tmp_path, f
         lab.run(f"%ezpz_cluster restart --keep-variables -n 2 {flag}")
     cell = on_ranks(lab, "while True: train(1); time.sleep(0.01)", "--background")
     lab.run(
-        f"ranks = {CLUSTER}._coordinator.ranks; ranks.owner.call(lambda: ranks.change.job_end_found({time.time() + 1}))"
+        f"ranks = {CLUSTER}.session.ranks; ranks.owner.call(lambda: ranks.change.job_end_found({time.time() + 1}))"
     )
     if not flag:
         lab.wait_for_text(cell, "The job ends soon")

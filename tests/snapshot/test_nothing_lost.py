@@ -142,12 +142,12 @@ def test_a_restart_changes_only_the_flags_that_it_is_given(lab):
 
 def test_a_failed_save_ahead_of_the_jobs_end_is_tried_again(lab, tmp_path):
     lab.run("%ezpz_cluster restart --keep-variables")  # so that its one such save is still to come
-    code = f"""lineage, errors = {CLUSTER}._lineage, [OSError("the disk is full"), KeyError("unexpected")]
+    code = f"""snapshots, errors = {CLUSTER}.session.snapshots, [OSError("the disk is full"), KeyError("unexpected")]
 def take(*arguments):
     if errors: raise errors.pop()
-    del lineage.take
-    return lineage.take(*arguments)
-lineage.take, ranks = take, {CLUSTER}._coordinator.ranks
+    del snapshots.take
+    return snapshots.take(*arguments)
+snapshots.take, ranks = take, {CLUSTER}.session.ranks
 ranks.owner.call(lambda: ranks.change.job_end_found({time.time()}))"""
     lab.run(code)
     eventually(lambda: saved(tmp_path))

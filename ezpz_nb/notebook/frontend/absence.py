@@ -17,7 +17,7 @@ _TEXT = (
 )
 
 
-class Absence:
+class MissingPanelNotice:
     """The extension asks a question as soon as ezpz_nb is loaded, so silence means that it is not there."""
 
     def __init__(self, kernel: Any) -> None:
@@ -28,19 +28,23 @@ class Absence:
         self._shown_in: Output | None = None
         self._id = uuid.uuid4().hex
 
-    def mention(self, *_: object) -> None:
+    def show_if_due(self, *_: object) -> None:
         # JupyterLab's notebooks send this with each cell. VS Code, nbconvert and consoles do not.
         is_jupyterlab = "deletedCells" in self._kernel.get_parent("shell").get("metadata", {})
         with self._lock:
             if self._settled or not is_jupyterlab or time.monotonic() < self._due:
                 return
-            if (output := current_output()).rich:  # not under %%capture
-                self._settled, self._shown_in = True, output
+            output = current_output()
+            if output.rich:  # not under %%capture
+                self._settled = True
+                self._shown_in = output
                 output.display({"text/plain": _TEXT}, display_id=self._id)
 
-    def disprove(self) -> None:
-        """The extension has asked. If it was only slow, the message goes."""
+    def withdraw(self) -> None:
+        """Called when the extension asks. If it was only slow, the message is removed."""
         with self._lock:
-            output, self._shown_in, self._settled = self._shown_in, None, True
+            output = self._shown_in
+            self._shown_in = None
+            self._settled = True
         if output:
             output.update({}, self._id)

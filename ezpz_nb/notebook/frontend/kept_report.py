@@ -12,22 +12,21 @@ from typing import Any
 from ezpz_nb.session import kept
 
 _FRESH_SECONDS = 5.0
-_QUEUED_FRESH_SECONDS = 15.0  # each look asks the scheduler twice
+_QUEUED_FRESH_SECONDS = 15.0  # each refresh asks the scheduler twice
 
 
 @dataclass
-class _Look:
-    """What is known of a cluster. Ranks, nodes and schedulers can take seconds, so a thread asks them."""
+class _CachedState:
+    """What was last learnt of a cluster. An answer can take seconds, so a thread asks for it."""
 
     is_waiting: bool = False
     state: str | None = None
-    ended_at: float = -math.inf
+    answered_at: float = -math.inf  # infinite while a thread is asking
 
     def refresh(self, cluster: kept.KeptCluster) -> None:
-        if time.monotonic() - self.ended_at > (
-            _QUEUED_FRESH_SECONDS if cluster.is_queued else _FRESH_SECONDS
-        ):
-            self.ended_at = math.inf
+        fresh_seconds = _QUEUED_FRESH_SECONDS if cluster.is_queued else _FRESH_SECONDS
+        if time.monotonic() - self.answered_at > fresh_seconds:
+            self.answered_at = math.inf
             threading.Thread(target=self._ask, args=(cluster,), name="ezpz_nb kept", daemon=True).start()
 
     def _ask(self, cluster: kept.KeptCluster) -> None:
@@ -36,22 +35,23 @@ class _Look:
             self.is_waiting = cluster.is_waiting()
             if self.is_waiting:
                 state = cluster.state()
-        self.state, self.ended_at = state, time.monotonic()
+        self.state = state
+        self.answered_at = time.monotonic()
 
 
-_looks: dict[str, _Look] = {}
+_cache: dict[str, _CachedState] = {}
 
 
 def _is_waiting(cluster: kept.KeptCluster, may_block: bool) -> bool:
-    is_new = cluster.name not in _looks
-    look = _looks.setdefault(cluster.name, _Look())
+    is_new = cluster.name not in _cache
+    cached = _cache.setdefault(cluster.name, _CachedState())
     if not cluster.is_in_job or (is_new and may_block):
-        look.is_waiting = cluster.is_waiting()
-    if not look.is_waiting:
-        look.state = None
-    if look.is_waiting or cluster.is_in_job:
-        look.refresh(cluster)
-    return look.is_waiting
+        cached.is_waiting = cluster.is_waiting()
+    if not cached.is_waiting:
+        cached.state = None
+    if cached.is_waiting or cluster.is_in_job:
+        cached.refresh(cluster)
+    return cached.is_waiting
 
 
 def describe_kept(may_block: bool = False) -> list[dict[str, Any]]:
@@ -61,8 +61,8 @@ def describe_kept(may_block: bool = False) -> list[dict[str, Any]]:
         waiting = [each for each in recorded if _is_waiting(each, may_block)]
     except OSError:
         return []
-    for name in _looks.copy().keys() - {each.name for each in recorded}:
-        _looks.pop(name, None)
+    for name in _cache.copy().keys() - {each.name for each in recorded}:
+        _cache.pop(name, None)
     return [
         {
             "name": each.name,
@@ -70,14 +70,14 @@ def describe_kept(may_block: bool = False) -> list[dict[str, Any]]:
             "notebook": each.notebook,
             "ours": each.is_ours,
             "seconds_left": each.seconds_left,
-            "state": _looks.get(each.name, _Look()).state,
+            "state": _cache.get(each.name, _CachedState()).state,
         }
         for each in waiting
     ]
 
 
 def for_page() -> Any:
-    """As the value of a user expression, which travels as a display."""
+    """Return the list for a user expression, whose value Jupyter sends as display data."""
     from IPython.display import JSON
 
     return JSON(describe_kept(may_block=True))  # the page does not ask again after an empty answer

@@ -11,7 +11,7 @@ from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 
 _PAGE_SIZE = 16
-_TROUBLE = {"dead": 0, "stuck": 1}
+_SORT_ORDER = {"dead": 0, "stuck": 1}  # with several pages, these come first
 
 
 def _matching(ranks: Sequence[RankStatus], word: str, world_size: int) -> list[RankStatus]:
@@ -28,8 +28,9 @@ def describe_ranks(status: ClusterStatus, wanted: str = "", page: int = 0) -> di
     for word in wanted.lower().split():
         ranks = _matching(ranks, word, len(status.ranks))
     if len(ranks) > _PAGE_SIZE:
-        ranks.sort(key=lambda rank: _TROUBLE.get(rank.state, len(_TROUBLE)))
-    page = max(0, min(page, (len(ranks) - 1) // _PAGE_SIZE))
+        ranks.sort(key=lambda rank: _SORT_ORDER.get(rank.state, len(_SORT_ORDER)))
+    last_page = (len(ranks) - 1) // _PAGE_SIZE
+    page = max(0, min(page, last_page))
     living = [rank for rank in status.ranks if rank.state != "dead"]
     return {
         "state": status.state,

@@ -19,21 +19,26 @@ if TYPE_CHECKING:
     from ezpz_nb.session.ranks.state import ClusterState
     from ezpz_nb.views.variables import Listing, Variable
 
-_MAX_ROWS, _MAX_BYTES, _MAX_NOTES = 100, 50_000, 8
-_SHORT, _LONG = 120, 600  # characters in a field, and in a note
+_MAX_ROWS = 100
+_MAX_BYTES = 50_000
+_MAX_NOTES = 8
+_FIELD_WIDTH = 120
+_NOTE_WIDTH = 600
 
 
-def _moment(state: ClusterState) -> tuple[object, ...]:
-    """It changes when variables may have: by a cell, a push, a restore, a repair, or a rank's fate."""
+def _version_of_variables(state: ClusterState) -> tuple[object, ...]:
+    """Return a value that changes with each cell, push, restore or repair, and when a rank dies or hangs."""
     return state.activity, state.in_cell, state.damage, frozenset(state.dead), frozenset(state.stuck)
 
 
 @dataclass(frozen=True)
 class _Taken:
+    """One list of the variables."""
+
     id: str
     listing: Listing
-    before: ClusterState
-    at: float
+    state_before: ClusterState
+    time: float
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,16 @@ class _Known:
     ranks: Ranks
     pending: bool = False
     taken: _Taken | None = None
-    failure: tuple[str, ClusterState] | None = None
+    error: str | None = None  # why the latest list could not be taken
+    error_version: object = None  # the error is shown until the variables change
 
 
 class PanelVariables:
-    """The control thread calls it, and never waits for the ranks."""
+    """The kernel's control thread calls its methods, so none of them waits for the ranks."""
 
     def __init__(self, ranks: Callable[[], Ranks], list_variables: Callable[[], Listing]) -> None:
-        self._ranks, self._list_variables = ranks, list_variables
+        self._ranks = ranks
+        self._list_variables = list_variables
         self._lock = threading.Lock()
         self._known: _Known | None = None
 
@@ -61,7 +68,8 @@ class PanelVariables:
             if known is None:
                 raise UsageError("No cluster is running, so there are no variables to list.")
             if not known.pending:
-                self._known = known = replace(known, pending=True, failure=None)
+                known = replace(known, pending=True, error=None)
+                self._known = known
                 threading.Thread(target=self._list, args=(known,), name="ezpz_nb whos", daemon=True).start()
 
     def describe(self, wanted: object) -> dict[str, Any] | None:
@@ -70,21 +78,22 @@ class PanelVariables:
             known = self._current()
         if known is None or not isinstance(wanted, dict):
             return None
-        now, taken, failure = _moment(known.ranks.state), known.taken, known.failure
+        version = _version_of_variables(known.ranks.state)
+        taken = known.taken
         found: dict[str, Any] = {
             "pending": known.pending,
-            "error": failure[0] if failure and _moment(failure[1]) == now else None,
+            "error": known.error if known.error_version == version else None,
             "taken": None,
         }
         if taken:
             found["taken"] = {
                 "id": taken.id,
-                "in_cell": taken.before.in_cell,
-                "outdated": _moment(taken.before) != now,
+                "in_cell": taken.state_before.in_cell,
+                "outdated": _version_of_variables(taken.state_before) != version,
             }
             words = str(wanted.get("filter", ""))
             if wanted.get("has") != {"id": taken.id, "filter": words}:
-                age = time.time() - taken.at  # the page's clock may differ from ours
+                age = time.time() - taken.time  # the page's clock may differ from ours
                 found["list"] = {"id": taken.id, "filter": words, "age": age, **excerpt(taken.listing, words)}
         return found
 
@@ -103,7 +112,8 @@ class PanelVariables:
             outcome = replace(known, taken=_Taken(uuid.uuid4().hex, listing, before, time.time()))
         except Exception as error:
             text = str(error) if isinstance(error, EzpzError) else f"{type(error).__name__}: {error}"
-            outcome = replace(known, failure=(plain(" ".join(text.split()), _LONG), known.ranks.state))
+            line = plain(" ".join(text.split()), _NOTE_WIDTH)
+            outcome = replace(known, error=line, error_version=_version_of_variables(known.ranks.state))
         with self._lock:
             if self._known is known:  # or else the ranks have gone meanwhile
                 self._known = replace(outcome, pending=False)
@@ -113,13 +123,14 @@ def excerpt(listing: Listing, wanted: str = "") -> dict[str, Any]:
     """The first variables that match each word of `wanted`, as many as fit in one small message."""
     words = wanted.lower().split()
     matching = [each for each in listing.variables if _matches(each, words)]
-    rows, room = [], _MAX_BYTES
+    rows = []
+    room = _MAX_BYTES
     for row in map(_row, matching[:_MAX_ROWS]):
         room -= len(json.dumps(row))
         if room < 0:
             break
         rows.append(row)
-    notes = [plain(note, _LONG) for note in listing.notes[:_MAX_NOTES]]
+    notes = [plain(note, _NOTE_WIDTH) for note in listing.notes[:_MAX_NOTES]]
     if len(listing.notes) > _MAX_NOTES:
         notes.append("%ezpz_whos shows more notes.")
     return {"total": len(listing.variables), "matches": len(matching), "rows": rows, "notes": notes}
@@ -134,10 +145,14 @@ def _row(variable: Variable) -> dict[str, Any]:
     shape = "" if variable.shape is None else format_shape(variable.shape)
     memory = "" if variable.bytes is None else format_bytes(variable.bytes)
     return {
-        "name": plain(variable.name, _SHORT),
-        "facts": [plain(fact, _SHORT) for fact in (variable.type, shape, variable.device, memory) if fact],
-        "across_ranks": plain(variable.across_ranks, _SHORT),
-        "value": plain(variable.value, _SHORT),
-        "values": [[plain(ranks, _SHORT), plain(text, _SHORT)] for ranks, text in variable.values.items()],
-        "note": plain(variable.note, _LONG),
+        "name": plain(variable.name, _FIELD_WIDTH),
+        "facts": [
+            plain(fact, _FIELD_WIDTH) for fact in (variable.type, shape, variable.device, memory) if fact
+        ],
+        "across_ranks": plain(variable.across_ranks, _FIELD_WIDTH),
+        "value": plain(variable.value, _FIELD_WIDTH),
+        "values": [
+            [plain(ranks, _FIELD_WIDTH), plain(text, _FIELD_WIDTH)] for ranks, text in variable.values.items()
+        ],
+        "note": plain(variable.note, _NOTE_WIDTH),
     }

@@ -10,13 +10,14 @@ from typing import Literal
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ezpz_nb.notebook.cell_names import all_names
 from ezpz_nb.session.arguments import split_pull
 
-Place = Literal["notebook", "ranks", "rank 0"]
+CellPlace = Literal["notebook", "ranks", "rank 0"]
 
 _OWN = r"%(?:ezpz_\w+|distributed|(?:re)?load_ext\s+ezpz_nb)\b"
 _MANAGER = r"(?:pip[\d.]*|uv|conda|mamba|micromamba|apt|apt-get)"
-# Several ranks that did these at once would spoil each other's files.
+# Several ranks that did these at once would corrupt each other's files.
 _ONCE = (
     rf"%{_MANAGER}(?:\s|$)|%%(?:writefile|file)\b"
     rf"|!\s*(?:sudo\s+)?(?:\S+\s+-m\s+|\S*/)?{_MANAGER}\s+(?:\S+\s+)*?"
@@ -33,38 +34,39 @@ _EXPANDED = re.compile(r"\$\w+|\{[^}]*\}")
 _PREFIXES = {"run_line_magic": "%", "run_cell_magic": "%%", "system": "!"}
 
 FILE = "<ezpz_nb placement>"
-warnings.filterwarnings("ignore", module=FILE)  # whoever runs the code gives its warnings
+warnings.filterwarnings("ignore", module=FILE)  # the warnings come again where the code runs
 
 
 @dataclass
-class Piece:
-    place: Place
+class CellPiece:
+    place: CellPlace
     source: str
     line: int = 1
 
 
 @dataclass
-class Plan:
-    pieces: list[Piece]
+class CellPlan:
+    pieces: list[CellPiece]
     wrapper: str = ""  # a line such as %%time, which stands above all the pieces
     remark: str = ""  # why code stays in the notebook
     refusal: str = ""
 
     @property
-    def places(self) -> set[Place]:
+    def places(self) -> set[CellPlace]:
         return {piece.place for piece in self.pieces}
 
 
 @dataclass
 class _Stretch:
-    """One magic that is not simply the ranks', or all the code between two such."""
+    """One magic or command that has a place of its own, or all the code between two of those."""
 
     line: int
-    place: Place | None  # None for code
+    place: CellPlace | None  # None for code
     names: set[str] = field(default_factory=set)
-    magics: list[str] = field(default_factory=list)  # ours only, in blocks too
-    gives: dict[str, str] = field(default_factory=dict)  # a variable that it sets in the notebook: the magic
-    takes: dict[str, str] = field(default_factory=dict)  # one that it reads there
+    magics: list[str] = field(default_factory=list)  # ezpz_nb's own, also from inside blocks
+    # The notebook's variables that those magics set or read, each with its magic.
+    sets: dict[str, str] = field(default_factory=dict)
+    reads: dict[str, str] = field(default_factory=dict)
 
 
 def _words(text: str) -> list[str]:
@@ -72,15 +74,7 @@ def _words(text: str) -> list[str]:
 
 
 def _names(node: ast.AST) -> set[str]:
-    found = set()
-    for each in ast.walk(node):
-        if isinstance(each, ast.Name):
-            found.add(each.id)
-        elif isinstance(each, ast.alias):
-            found.add(each.asname or each.name)
-        elif isinstance(each, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            found.add(each.name)
-    return found - {"get_ipython"}
+    return all_names(node) - {"get_ipython"}
 
 
 def _as_typed(node: ast.AST) -> str:
@@ -94,7 +88,7 @@ def _as_typed(node: ast.AST) -> str:
     return _PREFIXES[call.func.attr] + " ".join(words).strip()
 
 
-def _place_of(statement: ast.stmt) -> Place | None:
+def _place_of(statement: ast.stmt) -> CellPlace | None:
     typed = _as_typed(statement)
     if re.match(_OWN, typed):
         return "notebook"
@@ -103,20 +97,26 @@ def _place_of(statement: ast.stmt) -> Place | None:
     needs_variables = _EXPANDED.search(typed)  # which the ranks have
     if re.match(_ONCE, typed):
         return "rank 0" if needs_variables else "notebook"
-    return "notebook" if re.match(_FOLLOWED, typed) and not needs_variables else None
+    if re.match(_FOLLOWED, typed) and not needs_variables:
+        return "notebook"
+    return None
 
 
 def _note_magics(stretch: _Stretch, statement: ast.stmt) -> None:
     for node in ast.walk(statement):
-        if not re.match(_OWN, typed := _as_typed(node)):
+        typed = _as_typed(node)
+        if not re.match(_OWN, typed):
             continue
-        magic, _, rest = typed.partition(" ")
         stretch.magics.append(typed)
-        rest = split_pull(rest)[1] if magic == "%ezpz_pull" else rest
-        stretch.gives.update(dict.fromkeys(_words(rest) if magic == "%ezpz_pull" else _names(node), magic))
+        magic, _, rest = typed.partition(" ")
+        if magic == "%ezpz_pull":
+            _, rest = split_pull(rest)
+            stretch.sets.update(dict.fromkeys(_words(rest), magic))
+        else:
+            stretch.sets.update(dict.fromkeys(_names(node), magic))
         if magic not in ("%distributed", "%ezpz_inspect"):
             read = rest if magic == "%ezpz_push" else " ".join(_EXPANDED.findall(rest))
-            stretch.takes.update(dict.fromkeys(_words(read), magic))
+            stretch.reads.update(dict.fromkeys(_words(read), magic))
 
 
 def _stretches(tree: ast.Module) -> list[_Stretch]:
@@ -133,22 +133,25 @@ def _stretches(tree: ast.Module) -> list[_Stretch]:
 
 
 def _reason_to_stay(stretches: list[_Stretch], index: int) -> str | None:
-    """Why this code is the notebook's, in the words of the remark."""
+    """Return why this code must run in the notebook, as the user is told; or None if it need not."""
     if any(_SET_UP.match(magic) for each in stretches for magic in each.magics):
         return "the cell sets up the ranks"  # so Run All does the same each time
     if any(re.match(r"%ezpz_auto\s+off\b", magic) for each in stretches[:index] for magic in each.magics):
         return "it follows %ezpz_auto off"
-    shared = [
-        *(item for each in stretches[: index + 1] for item in each.gives.items()),
-        *(item for each in stretches[index:] for item in each.takes.items()),
-    ]
-    names = stretches[index].names
-    return next((f"it shares `{name}` with {magic}" for name, magic in shared if name in names), None)
+    shared: list[tuple[str, str]] = []
+    for earlier in stretches[: index + 1]:
+        shared.extend(earlier.sets.items())
+    for later in stretches[index:]:
+        shared.extend(later.reads.items())
+    for name, magic in shared:
+        if name in stretches[index].names:
+            return f"it shares `{name}` with {magic}"
+    return None
 
 
-def plan_cell(code: str) -> Plan:
+def plan_cell(code: str) -> CellPlan:
     if not _CANDIDATE.search(code):
-        return Plan([Piece("ranks", code)])
+        return CellPlan([CellPiece("ranks", code)])
     if wrapper := _WRAPPER.match(code):
         plan = plan_cell(code[wrapper.end() :])
         plan.wrapper = wrapper[0] + plan.wrapper
@@ -157,8 +160,9 @@ def plan_cell(code: str) -> Plan:
     try:
         stretches = _stretches(ast.parse(python, FILE))
     except (SyntaxError, ValueError):  # IPython reports it, or takes it for a magic without its %
-        return Plan([Piece("notebook", code)])
-    plan, lines = Plan([]), re.findall(r".*\n", python)
+        return CellPlan([CellPiece("notebook", code)])
+    plan = CellPlan([])
+    lines = re.findall(r".*\n", python)
     ends = [*(each.line - 1 for each in stretches[1:]), len(lines)]
     for index, (stretch, end) in enumerate(zip(stretches, ends)):
         place = stretch.place
@@ -174,5 +178,5 @@ def plan_cell(code: str) -> Plan:
                 "the block around it to the ranks. Nothing ran. "
                 "Take it out of the block, or start the cell with %%local."
             )
-        plan.pieces.append(Piece(place or "ranks", "".join(lines[stretch.line - 1 : end]), stretch.line))
+        plan.pieces.append(CellPiece(place or "ranks", "".join(lines[stretch.line - 1 : end]), stretch.line))
     return plan

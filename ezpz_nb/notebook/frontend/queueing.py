@@ -15,26 +15,29 @@ from typing import Any
 _SLACK_SECONDS = 0.1
 
 
-def keep_cells_sent_after_stop(kernel: Any, stopped_at: Callable[[], float | None]) -> None:
+def run_cells_sent_after_stop(kernel: Any, stopped_at: Callable[[], float | None]) -> None:
     """`stopped_at` gives the time at which Stop was pressed in the latest cell, if it was."""
     if not hasattr(kernel, "_aborting"):
         return
     set_parent = kernel.set_parent
-    # A front end's clock is not ours. The shortest delay seen from it stands for the difference.
+    # A front end's clock may differ from ours. The shortest delay of its messages estimates by how much.
     offsets: dict[str, float] = {}
-    began = 0.0
+    cell_began_at = 0.0
 
     def note(header: dict[str, Any]) -> None:
-        nonlocal began
+        nonlocal cell_began_at
         if header.get("msg_type") != "execute_request" or not isinstance(header.get("date"), datetime):
             return
-        sent, now, session = header["date"].timestamp(), time.time(), header.get("session", "")
-        offset = offsets[session] = min(offsets.get(session, now - sent), now - sent)
+        now = time.time()
+        session = header.get("session", "")
+        delay = now - header["date"].timestamp()
+        offsets[session] = min(offsets.get(session, delay), delay)
+        sent_at = header["date"].timestamp() + offsets[session]
         stop = stopped_at()
-        if kernel._aborting and stop and began < stop < sent + offset + _SLACK_SECONDS:
+        if kernel._aborting and stop and cell_began_at < stop < sent_at + _SLACK_SECONDS:
             kernel._aborting = False
         if not kernel._aborting:
-            began = now
+            cell_began_at = now
 
     def set_parent_and_note(ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
         set_parent(ident, parent, channel)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ezpz_nb.notebook.frontend.placement import Plan, plan_cell
+from ezpz_nb.notebook.frontend.placement import CellPlan, plan_cell
 from ezpz_nb.notebook.frontend.starting_over import CellOrder
 from ezpz_nb.protocol.errors import UsageError
 
@@ -25,12 +25,17 @@ _BELOW_HEADING = "#ezpz_nb: the magic was here\n"
 
 def in_place_of_magic(line: str, body: str) -> str:
     """Turn the magic's line into a comment, so that line numbers are those that the user sees."""
-    heading, _, code = body.partition(_BELOW_HEADING) if _BELOW_HEADING in body else ("", "", body)
+    heading = ""
+    code = body
+    if _BELOW_HEADING in body:
+        heading, _, code = body.partition(_BELOW_HEADING)
     return code if code.lstrip().startswith("%%") else f"{heading}# {line.strip()}\n{code}"
 
 
 def _magic_first(lines: list[str]) -> list[str]:
-    magic = _EITHER.match(code := "".join(lines))
+    """Move `%%distributed` or `%%local` above any comments that come before it."""
+    code = "".join(lines)
+    magic = _EITHER.match(code)
     if not magic or not magic[1]:
         return lines
     line, *body = textwrap.dedent(code[magic.end(1) :]).splitlines(keepends=True)
@@ -41,8 +46,8 @@ def _is_name(word: str) -> bool:
     return word.isidentifier() and not keyword.iskeyword(word)
 
 
-def _in_turn(plan: Plan) -> list[str]:
-    """A cell for the notebook that sends the ranks their pieces. Every line keeps its number."""
+def _as_mixed_cell(plan: CellPlan) -> list[str]:
+    """A cell for the notebook that sends the ranks their pieces. No line changes its number."""
     code = plan.wrapper
     for piece in plan.pieces:
         if piece.place == "notebook":
@@ -63,7 +68,7 @@ class Router:
         self.order = CellOrder(shell)
         self._remark = ""
         self._shell = shell
-        shell.input_transformers_cleanup.insert(0, self._keep_blank_lines)
+        shell.input_transformers_cleanup.insert(0, self._preserve_blank_lines)
 
     def switch(self, on: bool) -> None:
         self.automatic = on
@@ -79,13 +84,15 @@ class Router:
         if not self._is_automatic(code):
             return None
         plan = plan_cell(code)
-        return "refused" if plan.refusal else " and ".join(sorted(plan.places)) or None
+        if plan.refusal:
+            return "refused"
+        return " and ".join(sorted(plan.places)) or None
 
     def say_remark(self, *_: object) -> None:
-        """A transformer may be called more than once for a cell, so it does not print."""
-        remark, self._remark = self._remark, ""
-        if remark:
-            print(remark, end="")
+        """Print what `transform` had to say. That may be called twice for a cell, so it cannot print."""
+        if self._remark:
+            print(self._remark, end="")
+            self._remark = ""
 
     def remote_code_start(self, code: str, cursor: int) -> int | None:
         """Return where the ranks' code begins, if the cursor is in it."""
@@ -97,12 +104,14 @@ class Router:
         if not self._is_automatic(code) or code.lstrip().startswith("%%") or line.lstrip().startswith("%"):
             return None
         names = ", ".join(filter(_is_name, re.findall(r"\w+", line)))  # the line itself is unfinished
-        return 0 if plan_cell(f"{above}\n({names})").pieces[-1].place == "ranks" else None
+        last_piece = plan_cell(f"{above}\n({names})").pieces[-1]
+        return 0 if last_piece.place == "ranks" else None
 
     def transform(self, lines: list[str]) -> list[str]:
         """Act as one of IPython's input transformers."""
         lines = _magic_first(lines)
-        code, is_typed = "".join(lines), self._is_typed()
+        code = "".join(lines)
+        is_typed = self._is_typed()
         if is_typed and self.automatic and self.order.starts_over(code) and not _TURNS_ON.search(code):
             self.switch(False)
             self._remark = "The notebook starts over, so automatic mode is off until %ezpz_auto on.\n"
@@ -130,18 +139,20 @@ class Router:
                 self.order.note_on_ranks(piece.source)
         if plan.places == {"ranks"}:
             return ["%%ezpz_auto\n", *lines]
-        return lines if plan.places <= {"notebook"} else _in_turn(plan)
+        return lines if plan.places <= {"notebook"} else _as_mixed_cell(plan)
 
-    def _keep_blank_lines(self, lines: list[str]) -> list[str]:
+    def _preserve_blank_lines(self, lines: list[str]) -> list[str]:
         """IPython drops those at a cell's top, which would shift line numbers. A comment holds them."""
         if not lines or not lines[0].isspace():
             return lines
         code = "".join(lines)
         is_plain = not code.lstrip().startswith(("%%", ">>>", "In ["))  # these count only at the very top
-        if not _EITHER.match(code) and not (is_plain and self._is_automatic(code) and self._is_typed()):
+        is_routed = _EITHER.match(code) or (is_plain and self._is_automatic(code) and self._is_typed())
+        if not is_routed:
             return lines
         first = next(line for line in lines if line.strip())
-        return [first[: -len(first.lstrip())] + "#\n", *lines[1:]]
+        indent = first.removesuffix(first.lstrip())
+        return [f"{indent}#\n", *lines[1:]]
 
     def _is_typed(self) -> bool:
         """Tell the user's cell from code that a magic runs, or that a front end sends unseen."""

@@ -7,12 +7,12 @@ not told where a cell stands. It knows only which cells it ran before the mode w
 from __future__ import annotations
 
 import ast
-import contextlib
 import re
 from typing import Any, NamedTuple
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ezpz_nb.notebook.cell_names import assigned_names
 from ezpz_nb.notebook.frontend.placement import FILE
 from ezpz_nb.protocol.errors import UsageError
 
@@ -27,56 +27,61 @@ class _Cell(NamedTuple):
 
     @classmethod
     def of(cls, code: str, identity: str | None = None) -> _Cell:
-        lines = (line for line in code.splitlines() if not line.startswith(("import ", "from ")))
-        return cls(identity, frozenset(filter(None, (_LITERAL.sub("", line) for line in lines))))
+        lines = [line for line in code.splitlines() if not line.startswith(("import ", "from "))]
+        stripped = frozenset(_LITERAL.sub("", line) for line in lines)
+        return cls(identity, stripped - {""})
 
     def is_same(self, other: _Cell) -> bool:
         if self.identity and other.identity:
             return self.identity == other.identity
-        return 2 * len(self.lines & other.lines) > max(len(self.lines), len(other.lines))
+        return len(self.lines & other.lines) > max(len(self.lines), len(other.lines)) / 2
 
 
 class CellOrder:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._in_notebook = dict.fromkeys(map(_Cell.of, shell.history_manager.input_hist_raw))
+        self._in_notebook = {_Cell.of(code) for code in shell.history_manager.input_hist_raw}
         self._on_ranks: set[_Cell] = set()
-        self._has_failed = False  # a cell has, since the mode was turned on
-        self._sent: list[str] = []  # to the ranks, since the latest failure
-        self._older_here: set[str] = set()  # the names that a misplaced cell may have set on the ranks
+        self._has_failed = False  # whether a cell has failed since the mode was turned on
+        self._sent: list[str] = []  # the cells sent to the ranks since the latest failure
+        self._stale_names: set[str] = set()  # the names that a misplaced cell may have set on the ranks
 
     def note_mode_on(self) -> None:
-        self._has_failed, self._sent = False, []
+        self._has_failed = False
+        self._sent = []
 
     def note_end(self, result: Any) -> None:
         if result and not result.success:
-            self._has_failed, self._sent = True, []
+            self._has_failed = True
+            self._sent = []
 
     def note_in_notebook(self, code: str, is_automatic: bool) -> None:
         if not is_automatic:
-            self._in_notebook[self._cell(code)] = None
-        if self._older_here:
-            self._older_here -= _assigned(code)
+            self._in_notebook.add(self._cell(code))
+        if self._stale_names:
+            self._stale_names -= _assigned(code)
 
     def note_on_ranks(self, code: str) -> None:
         self._on_ranks.add(self._cell(code))
         self._sent = [*self._sent[-20:], code]
 
     def is_above(self, code: str) -> bool:
+        """Whether this cell seems to stand above `%ezpz_auto on`."""
         cell = self._cell(code)
         has_run_here = self._has_failed and any(map(cell.is_same, self._in_notebook))
         return has_run_here and not any(map(cell.is_same, self._on_ranks))
 
     def starts_over(self, code: str) -> bool:
         """Whether this is the notebook's set-up cell. The cells just before it may have been misplaced."""
-        if not (_LOADS.search(code) or (_STARTS.search(code) and self.is_above(code))):
+        is_first_start = _STARTS.search(code) and self.is_above(code)
+        if not _LOADS.search(code) and not is_first_start:
             return False
-        self._older_here = {name for each in self._sent for name in _assigned(each)}
+        self._stale_names = {name for each in self._sent for name in _assigned(each)}
         return True
 
     def check_push(self, names: list[str]) -> None:
-        if stale := [name for name in names if name in self._older_here]:
-            self._older_here -= set(stale)
+        if stale := [name for name in names if name in self._stale_names]:
+            self._stale_names -= set(stale)
             raise UsageError(
                 f"Automatic mode was still on, and set `{stale[0]}` on the ranks, so the notebook's value "
                 "may be older. Nothing was pushed. Run the cell that sets it again, and then push."
@@ -89,10 +94,7 @@ class CellOrder:
 
 
 def _assigned(code: str) -> set[str]:
-    with contextlib.suppress(SyntaxError, ValueError):
-        nodes = list(ast.walk(ast.parse(TransformerManager().transform_cell(code), FILE)))
-        defined = {each.name for each in nodes if isinstance(each, (ast.FunctionDef, ast.ClassDef))}
-        return defined | {
-            each.id for each in nodes if isinstance(each, ast.Name) and type(each.ctx) is ast.Store
-        }
-    return set()
+    try:
+        return assigned_names(ast.parse(TransformerManager().transform_cell(code), FILE))
+    except (SyntaxError, ValueError):
+        return set()

@@ -1,1 +1,1 @@
-"""The kernel's side of snapshots: saving, restoring, handing over to new ranks, and saving unasked."""
+"""The kernel's side of snapshots: saving, restoring, handing over to new ranks, and autosave."""

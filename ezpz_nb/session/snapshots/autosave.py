@@ -1,9 +1,8 @@
-"""Saves without being asked: every so often, and once ahead of the job's end. It has a thread of its own."""
+"""Takes snapshots automatically, on a thread of its own: at intervals, and once ahead of the job's end."""
 
 from __future__ import annotations
 
 import math
-import shlex
 import threading
 import time
 from collections import Counter
@@ -15,16 +14,17 @@ from ezpz_nb.session.execution.coordinator import Coordinator
 from ezpz_nb.session.output.target import Notice, Output
 from ezpz_nb.session.ranks.settings import Settings
 from ezpz_nb.session.ranks.state import ClusterState
-from ezpz_nb.session.snapshots.lineage import Lineage
+from ezpz_nb.session.snapshots.cluster_snapshots import ClusterSnapshots, restore_command
 from ezpz_nb.snapshot import folders
 from ezpz_nb.system.shell import this_notebook
 
-AUTOSAVE, JOB_END = "autosave", "job end"
-_KEPT = 2
+AUTOSAVE = "autosave"
+JOB_END = "job end"
+_AUTOSAVES_TO_RETAIN = 2
 _TICK_SECONDS = 1.0
 _RETRY_SECONDS = 15.0
 _LEAST_MARGIN_SECONDS = 120.0  # a logged step may be a minute away, and a scheduler may end a job early
-_BYTES_A_SECOND = 100e6  # for one host: a shared file system on a bad day
+_BYTES_A_SECOND = 100e6  # what one host can write to a busy shared file system
 
 
 def margin(state: ClusterState) -> float:
@@ -35,104 +35,122 @@ def margin(state: ClusterState) -> float:
     return _LEAST_MARGIN_SECONDS + max(by_host.values(), default=0) / _BYTES_A_SECOND
 
 
-def mention_unasked(output: Output) -> None:
-    """At a start: point to work that an earlier cluster of this notebook has left."""
+def mention_earlier_snapshot(output: Output) -> None:
+    """At a start, point to a snapshot that an earlier cluster of this notebook took automatically."""
     found = folders.latest_of(this_notebook(), folders.listed())
     if found and found.reason != "save":
-        path = shlex.quote(folders.shown(found.path))
-        why = "ahead of its job's end" if found.reason == JOB_END else "without being asked"
+        why = "ahead of its job's end" if found.reason == JOB_END else "automatically"
         output.write(
-            f"An earlier cluster saved {found.describe()} {why}: "
-            f"%ezpz_cluster restore {path} brings it back.\n"
+            f"An earlier cluster saved {found.describe()} {why}: {restore_command(found)} brings it back.\n"
         )
 
 
 class Autosaver:
     def __init__(
-        self, coordinator: Coordinator, lineage: Lineage, settings: Settings, output: Output
+        self, coordinator: Coordinator, snapshots: ClusterSnapshots, settings: Settings, output: Output
     ) -> None:
-        self._coordinator, self._ranks, self._lineage = coordinator, coordinator.ranks, lineage
-        self._interval = 60 * settings.autosave or math.inf
-        self._final = settings.final_save and JOB_END not in lineage.times
-        self._output, self._notice = output, Notice(output)
-        self._began = lineage.times["start"]
-        self._told: set[str] = set()
-        if settings.autosave or settings.final_save:
+        self._coordinator = coordinator
+        self._ranks = coordinator.ranks
+        self._snapshots = snapshots
+        self._interval = 60 * settings.autosave if settings.autosave else math.inf
+        self._needs_final_save = settings.final_save and JOB_END not in snapshots.times
+        self._started_at = snapshots.times["start"]
+        self._output = output
+        self._notice = Notice(output)
+        self._warnings: set[str] = set()  # those that have been shown
+
+    def start(self) -> None:
+        if self._interval < math.inf or self._needs_final_save:
             threading.Thread(target=self._run, name="autosave", daemon=True).start()
 
     def _run(self) -> None:
-        due, retry_at = self._lineage.times.get(AUTOSAVE, self._began) + self._interval, 0.0
+        autosave_at = self._snapshots.times.get(AUTOSAVE, self._started_at) + self._interval
+        retry_final_at = 0.0
         while (state := self._ranks.state).phase == "running":
             time.sleep(min(_TICK_SECONDS, self._interval))
-            end = state.job_end if self._final and state.job_end else math.inf
+            job_end = state.job_end if self._needs_final_save and state.job_end else math.inf
             # In a short job, the margin must leave time to do something worth saving.
-            final = time.time() >= max(end - margin(state), (self._began + end) / 2)
-            reason, began = JOB_END if final else AUTOSAVE, time.time()
-            if began < (retry_at if final else due):
+            halfway = (self._started_at + job_end) / 2
+            if time.time() >= max(job_end - margin(state), halfway):
+                reason = JOB_END
+                due_at = retry_final_at
+            else:
+                reason = AUTOSAVE
+                due_at = autosave_at
+            if time.time() < due_at:
                 continue
             try:
-                if self._try(reason):
-                    due, self._final = time.time() + self._interval, self._final and not final
+                if self._save_if_possible(reason):
+                    autosave_at = time.time() + self._interval
+                    if reason == JOB_END:
+                        self._needs_final_save = False
             except Exception as error:  # whatever it was, the next save may succeed
-                if self._is_overtaken(state):
+                if self._has_stopped_or_failed_since(state):
                     continue
-                cause = (
-                    error if isinstance(error, (EzpzError, OSError)) else f"{type(error).__name__}: {error}"
-                )
+                is_expected = isinstance(error, (EzpzError, OSError))
+                cause = str(error) if is_expected else f"{type(error).__name__}: {error}"
                 self._warn(f"The {reason}'s snapshot was not taken, and will be tried again. {cause}")
-                due = time.time() + self._interval
-                retry_at = time.time() + min(_RETRY_SECONDS, max(_TICK_SECONDS, (end - time.time()) / 8))
+                now = time.time()
+                autosave_at = now + self._interval
+                # Tries come more often as the job's end nears.
+                retry_final_at = now + min(_RETRY_SECONDS, max(_TICK_SECONDS, (job_end - now) / 8))
 
-    def _is_overtaken(self, before: ClusterState) -> bool:
-        """Whether the ranks were stopped, or their cell failed, while they were being saved."""
+    def _has_stopped_or_failed_since(self, before: ClusterState) -> bool:
         state = self._ranks.state
-        return state.phase != "running" or state.faulted_in == state.last_cell != before.faulted_in
+        has_new_fault = state.faulted_in == state.last_cell and state.faulted_in != before.faulted_in
+        return state.phase != "running" or has_new_fault
 
-    def _try(self, reason: str) -> bool:
+    def _save_if_possible(self, reason: str) -> bool:
         """Return whether a snapshot was taken."""
-        ranks, began = self._ranks, time.time()
-        state = ranks.state
+        state = self._ranks.state
+        began = time.time()
         # A broken cluster's snapshot would push out a whole one, but it is better than none at the job's end.
-        if reason == AUTOSAVE and (state.dead or state.stuck or state.damage or state.lost_collectives):
+        is_broken = state.dead or state.stuck or state.damage or state.lost_collectives
+        if is_broken and reason == AUTOSAVE:
             return False
-        if not state.in_cell and state.activity == self._lineage.saved_at:
+        if not state.in_cell and state.activity == self._snapshots.saved_activity:
             return False
-        if state.in_cell and not self._all_log():
+        if state.in_cell and not self._wait_until_all_log():
             return False
-        patience = exchange.STEP_SECONDS + 3 * (time.time() - began)
-        with exchange.alone(ranks):
-            self._save(reason, patience)
+        seconds_between_logs = time.time() - began
+        with exchange.alone(self._ranks):
+            self._save(reason, patience=exchange.STEP_SECONDS + 3 * seconds_between_logs)
         return True
 
     def _save(self, reason: str, patience: float) -> None:
-        snapshot, notes = self._lineage.take(self._ranks, reason, None, None, patience)
-        own = [each for each in folders.listed() if each.reason == AUTOSAVE and self._is_own(each)]
-        latest_whole = [each for each in own if not each.lost_tensors][-1:]
-        for old in own[:-_KEPT]:
-            if old not in latest_whole:
-                old.remove()
-        self._ranks.owner.post(lambda: self._notice.show(f"Saved unasked: {snapshot.describe()}."))
+        snapshot, notes = self._snapshots.take(self._ranks, reason, None, None, patience)
+        self._remove_old_autosaves()
+        self._ranks.owner.post(lambda: self._notice.show(f"Autosaved: {snapshot.describe()}."))
         if reason == JOB_END:
             self._warn(f"The job ends soon, so the variables were saved to {snapshot.describe()}.")
         if notes:
             self._warn("\n".join(notes))
 
-    def _is_own(self, snapshot: folders.Snapshot) -> bool:
-        return snapshot.cluster == self._lineage.name
+    def _remove_old_autosaves(self) -> None:
+        """The latest one that has all tensors stays, however old it is."""
+        name = self._snapshots.name
+        own = [each for each in folders.listed() if each.reason == AUTOSAVE and each.cluster == name]
+        whole = [each for each in own if not each.lost_tensors]
+        latest_whole = whole[-1] if whole else None
+        for old in own[:-_AUTOSAVES_TO_RETAIN]:
+            if old is not latest_whole:
+                old.remove()
 
-    def _all_log(self) -> bool:
-        """Wait until the cell ends, or each of its ranks has logged: holding some would stall the rest."""
-        ranks, first, began = self._ranks, None, time.time()
+    def _wait_until_all_log(self) -> bool:
+        """Return True once each of the cell's ranks has logged, and False if the cell ends first.
+
+        A save pauses the ranks where they log. To pause only some would stall the others in a collective.
+        """
+        ranks = self._ranks
+        began = time.time()
         cell = ranks.state.last_cell
+        first_positions: dict[int, int] = {}
         while (state := ranks.state).in_cell and state.last_cell == cell and state.phase == "running":
             answers = ranks.owner.run(ranks.poll(state.running, requests.SendProgress(), _TICK_SECONDS))
-            first = first or answers
-            moved = {
-                rank
-                for rank in answers
-                if rank in first and answers[rank]["position"] > first[rank]["position"]
-            }
-            if moved and moved >= state.running and state.faulted_in != cell:
+            positions = {rank: answer["position"] for rank, answer in answers.items()}
+            first_positions = first_positions or positions
+            logged = {rank for rank in positions if positions[rank] > first_positions.get(rank, math.inf)}
+            if logged and logged.issuperset(state.running) and state.faulted_in != cell:
                 return True
             if time.time() - began > 2 * exchange.STEP_SECONDS:
                 self._warn("A snapshot is due, and waits until every rank calls ezpz.log or this cell ends.")
@@ -141,10 +159,10 @@ class Autosaver:
 
     def _warn(self, text: str) -> None:
         """Say it once, under the cell that is running, or else under the start."""
-        if text not in self._told:
-            self._told.add(text)
-            self._ranks.log.add("cluster", text)
-            cell = self._coordinator.active
-            self._ranks.owner.post(
-                lambda: (cell.output if cell else self._output).write(f"{text}\n", "stderr")
-            )
+        if text in self._warnings:
+            return
+        self._warnings.add(text)
+        self._ranks.log.add("cluster", text)
+        cell = self._coordinator.active
+        output = cell.output if cell else self._output
+        self._ranks.owner.post(lambda: output.write(f"{text}\n", "stderr"))

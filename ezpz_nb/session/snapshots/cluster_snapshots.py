@@ -1,0 +1,177 @@
+"""The snapshots of one cluster's variables, across restarts of its ranks and of its kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.session.execution import exchange
+from ezpz_nb.session.output.target import Notice, Output
+from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.session.snapshots import restoring, saving
+from ezpz_nb.snapshot import folders
+from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.system.files import read_if_present, write_private
+from ezpz_nb.system.shell import this_notebook
+from ezpz_nb.views.text import format_bytes
+
+NO_ACTIVITY = (0, 0)  # the `activity` of ranks that have run no cell and been given no variable
+_RECORD = "lineage.json"  # in the cluster's folder, for a later kernel
+
+
+class ClusterSnapshots:
+    def __init__(self) -> None:
+        self.name = ""  # the `cluster` of every snapshot of these variables
+        self.restored_files: str | None = None  # the `files` of the snapshot that the variables came from
+        self.paths: set[Path] = set()  # all that this kernel has saved or restored
+        self.saved_activity: tuple[int, int] | None = None  # the ranks' `activity` at a save between cells
+        self.times: dict[str, float] = {}  # when the ranks started, and their latest save for each reason
+        self.parent = folders.DEFAULT_PARENT  # the folder of snapshots that are given no path
+        self.notebook: folders.Notebook = this_notebook()  # the notebook that the snapshots belong to
+        self.on_saved: Callable[[Snapshot], None] | None = None  # called before the ranks take other work
+
+    def begin(self, ranks: Ranks) -> None:
+        """Begin with new ranks, or go on from the record that an earlier kernel of these ranks has left."""
+        folder = ranks.transport.directory
+        record = read_if_present(folder / _RECORD)
+        if record:
+            self.name = record["name"]
+            self.restored_files = record["restored"]
+            self.times = record["times"]
+            self.saved_activity = None
+            self.paths.update(map(Path, record["paths"]))
+            if not any(self.notebook.values()):  # a caretaker has no notebook of its own
+                self.notebook = record["notebook"]
+        else:
+            self.name = folder.name
+            self.restored_files = None
+            self.times = {"start": time.time()}
+            self.saved_activity = NO_ACTIVITY
+        self.publish(ranks, self.latest() if record else None)
+
+    def publish(self, ranks: Ranks, latest: Snapshot | None) -> None:
+        """Put the latest snapshot into the cluster's state, and write the record for a later kernel."""
+        ranks.owner.call(partial(ranks.change.snapshot_found, latest))
+        record = {
+            "name": self.name,
+            "times": self.times,
+            "restored": self.restored_files,
+            "notebook": self.notebook,
+            "paths": [str(path) for path in self.paths],
+        }
+        with contextlib.suppress(OSError):  # this kernel does not need it
+            write_private(ranks.transport.directory / _RECORD, record)
+
+    def listed(self) -> list[Snapshot]:
+        return folders.listed(*self.paths, parent=self.parent)
+
+    def latest(self) -> Snapshot | None:
+        """Return these ranks' latest snapshot with every rank in it, or else the one that they restored."""
+        found = [each for each in self.listed() if not each.lacks_shards]
+        restored = [each for each in found if each.files == self.restored_files]
+        own = [each for each in found if each.cluster == self.name and not each.stand_ins]
+        for snapshot in reversed([*restored, *own]):
+            if _has_all_files(snapshot):
+                return snapshot
+        return None
+
+    def take(
+        self,
+        ranks: Ranks,
+        reason: str,
+        path: folders.Where | None = None,
+        notice: Notice | None = None,
+        patience: float = exchange.STEP_SECONDS,
+    ) -> tuple[Snapshot, list[str]]:
+        """Return a new snapshot, and the lines that name what is not in it."""
+        with exchange.alone(ranks):
+            state = ranks.state
+            may_lack_ranks = state.dead or state.stuck or state.spoilt
+            earlier = self.latest() if may_lack_ranks else None
+            order = saving.Order(reason, self.name, self.notebook, path, earlier, patience, self.parent)
+            snapshot, notes = saving.save(ranks, order, notice)
+            self.paths.add(snapshot.path)
+            self.saved_activity = None if state.in_cell else state.activity
+            self.times[reason] = time.time()
+            if self.on_saved:
+                self.on_saved(snapshot)  # which may remove it
+            has_all_ranks = not snapshot.lacks_shards and not snapshot.stand_ins
+            self.publish(ranks, snapshot if has_all_ranks and _has_all_files(snapshot) else self.latest())
+        return snapshot, notes
+
+    def load(
+        self, ranks: Ranks, snapshot: Snapshot, notice: Notice, has_new_parallel_sizes: bool = False
+    ) -> restoring.Outcome:
+        with exchange.alone(ranks):
+            try:
+                outcome = restoring.restore(ranks, snapshot, notice, has_new_parallel_sizes)
+            except KeyboardInterrupt:
+                raise exchange.stopped() from None
+            self.paths.add(snapshot.path)
+            self.saved_activity = ranks.state.activity
+            self.restored_files = snapshot.files
+            # The snapshots that these ranks took before are of other variables, so the name changes.
+            launch_name = self.name.partition("+")[0]
+            self.name = f"{launch_name}+{os.urandom(4).hex()}"
+            self.publish(ranks, snapshot)
+        return outcome
+
+    def save(self, ranks: Ranks, path: folders.Where | None, output: Output) -> Snapshot:
+        """Take a snapshot for the user, and report it."""
+        notice = Notice(output)
+        try:
+            snapshot, notes = self.take(ranks, "save", path, notice)
+        except KeyboardInterrupt:
+            raise exchange.stopped("Earlier snapshots are whole.") from None
+        except saving.ShardsGone as gone:
+            raise UsageError(f"{gone} So there is no whole state to save.") from None
+        notice.show(f"Saved {snapshot.describe()}: {format_bytes(snapshot.size)}.")
+        if snapshot.stand_ins:
+            notes.append(f"Ranks that could not answer are not in it: {', '.join(snapshot.stand_ins)}.")
+        warn(output, *notes)
+        return snapshot
+
+    def restore(self, ranks: Ranks, snapshot: Snapshot, output: Output) -> restoring.Outcome:
+        """Load a snapshot for the user, and report it."""
+        notice = Notice(output)
+        outcome = self.load(ranks, snapshot, notice)
+        extent = "a part of " if outcome.not_restored else ""
+        notice.show(f"Restored {extent}{snapshot.describe()}.")
+        warn(output, *outcome.notes)
+        return outcome
+
+
+def default_to_restore(notebook: folders.Notebook, snapshots: list[Snapshot]) -> Snapshot:
+    """Return what a restore without a path takes."""
+    if own := folders.latest_of(notebook, snapshots):
+        return own
+    if not snapshots:
+        raise UsageError(f"There is no snapshot in {folders.DEFAULT_PARENT.absolute()}: give a path.")
+    other = snapshots[-1]
+    raise UsageError(
+        f"This notebook has no whole snapshot. The latest here is of {other.describe_owner(notebook)}: "
+        f"{restore_command(other)} takes that."
+    )
+
+
+def restore_command(snapshot: Snapshot) -> str:
+    return f"%ezpz_cluster restore {shlex.quote(folders.shown(snapshot.path))}"
+
+
+def warn(output: Output, *lines: str) -> None:
+    if lines:
+        output.write("".join(f"{line}\n" for line in lines), "stderr")
+
+
+def _has_all_files(snapshot: Snapshot) -> bool:
+    try:
+        snapshot.check_files()
+    except UsageError:
+        return False
+    return True
