@@ -131,7 +131,7 @@ def cell_parser() -> MagicParser:
     add("--ranks", metavar="LIST", help="run on these ranks only, such as 0,2-3")
     add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
     add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, or Python calls")
-    add("--background", action="store_true", help="return at once, and keep updating this cell's output")
+    add("--background", action="store_true", help="return at once, and go on updating this cell's output")
     add("--find-nan", action="store_true", help="end the cell at the first value that is not finite; slower")
     return parser
 
