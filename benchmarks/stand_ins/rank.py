@@ -54,7 +54,7 @@ class Rank:
         self._names["chatter"] = self._chatter
         self._text: object = None
         self._lines, self._vitals_at, self._interval = 0, time.monotonic(), events.vitals_interval(size)
-        self._offer: transfer.Offer | None = None
+        self._offer: transfer.Server | None = None
         self._staging = staging = transfer.Staging(self._names, lambda: "127.0.0.1", lambda: "127.0.0.1")
         self._staging_thread: threading.Thread | None = None
         self._handlers = dict(
@@ -169,7 +169,7 @@ class Rank:
         return brief, digest
 
     def _offer_variables(self, request: requests.Offer) -> Any:
-        self._offer = transfer.Offer(transfer.pack(self._names, request.names))
+        self._offer = transfer.Server(transfer.pack(self._names, request.names))
         return self._offer.listen(None)
 
     def _discard(self) -> None:

@@ -72,6 +72,6 @@ class DDPBackend(SteppingBackend):
         if isinstance(self.model, DistributedDataParallel) and len(orders) == self.world_size:
             DDP(self.model).set_gradient_order(orders[dist.get_process_group_ranks(self._replicas)[0]])
 
-    def _holdings(self) -> tensor_files.Holdings:
+    def _holdings(self) -> tensor_files.RankState:
         holdings = super()._holdings()
         return replace(holdings, own_share=getattr(self.optimizer, "optim", None))

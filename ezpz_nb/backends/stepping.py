@@ -52,7 +52,7 @@ class SteppingBackend(Backend):
         if self._scaler:  # after a fault between unscale_() and update(), it would refuse to unscale again
             end_iteration(self._scaler, [self.optimizer])
 
-    def _holdings(self) -> tensor_files.Holdings:
+    def _holdings(self) -> tensor_files.RankState:
         layout = self._layout
         # Along these dimensions, ranks hold different tensors under the same names. DTensors are not such a
         # case, since they record their own shards.
@@ -62,7 +62,7 @@ class SteppingBackend(Backend):
         part = "".join(f"{name}{layout.coordinate(name, self.rank)}of{layout.size(name)}-" for name in split)
         unsplit = [name for name in mesh.DIMENSIONS if name not in split]
         is_first_replica = all(layout.coordinate(name, self.rank) == 0 for name in unsplit)
-        return tensor_files.Holdings(
+        return tensor_files.RankState(
             self._module,
             self._parameters,
             self.optimizer,

@@ -25,7 +25,7 @@ from ezpz_nb.protocol.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Holdings:
+class RankState:
     """What one rank has of the training state.
 
     `part` names its pipeline stage, or its slice of a model that was split by hand. One rank `leads` each
@@ -61,7 +61,7 @@ def whole_copy(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
-def write(own: Holdings, folder: Path) -> None:
+def write(own: RankState, folder: Path) -> None:
     tensors: dict[str, Any] = {}
 
     def describe(key: str, value: Any, writes: bool) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def write(own: Holdings, folder: Path) -> None:
     _save(tensors, folder, own.distributed)
 
 
-def read(own: Holdings, folder: Path) -> None:
+def read(own: RankState, folder: Path) -> None:
     """Read into new tensors and only then swap them in, so that a failure leaves the model as it was."""
     current = own.module.state_dict()
     index = together(lambda: _checked_index(own, current, folder), f"read {folder}", own.distributed)
@@ -137,7 +137,7 @@ def read(own: Holdings, folder: Path) -> None:
         own.scaler.load_state_dict(index["scaler"])
 
 
-def _checked_index(own: Holdings, weights: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _checked_index(own: RankState, weights: dict[str, Any], folder: Path) -> dict[str, Any]:
     file, where = folder / f"{own.part}index.pt", f"The checkpoint in {folder.parent}"
     if not file.exists():
         raise UsageError(f"{where} was saved with other pipeline or tensor-parallel sizes: use the same.")

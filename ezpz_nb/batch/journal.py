@@ -50,7 +50,7 @@ NOT_RECORDED = {
 
 
 @dataclass
-class Call:
+class JournalEntry:
     """One operation, as the journal stores it."""
 
     cell: int  # the number in its prompt
@@ -61,11 +61,11 @@ class Call:
     has_result: bool = False
     problem: str = ""  # why its result could not be stored
 
-    def is_same(self, other: Call) -> bool:
+    def is_same(self, other: JournalEntry) -> bool:
         return (self.cell, self.what, self.digest) == (other.cell, other.what, other.digest)
 
 
-def call_for(operation: operations.Operation[Any], cell: int) -> Call | None:
+def call_for(operation: operations.Operation[Any], cell: int) -> JournalEntry | None:
     """Return the journal's entry for an operation, or None if it needs none. Raise if that is not known."""
     kind = type(operation)
     if kind in NOT_RECORDED:
@@ -75,7 +75,7 @@ def call_for(operation: operations.Operation[Any], cell: int) -> Call | None:
             f"The operation {kind.__name__} is not known to the journal, so the next job could not "
             "go on after it: submit the notebook without --requeue."
         )
-    call = Call(cell, RECORDED[kind])
+    call = JournalEntry(cell, RECORDED[kind])
     if isinstance(operation, operations.RunCell):
         call.digest = journal_values.digest_of_cell(operation.source, operation.ranks)
     elif isinstance(operation, operations.InspectValue):
@@ -96,7 +96,7 @@ def call_for(operation: operations.Operation[Any], cell: int) -> Call | None:
 @dataclass
 class ResumePoint:
     snapshot: str
-    calls: list[Call]  # all that had begun
+    calls: list[JournalEntry]  # all that had begun
     cut: int | None  # the index of the one whose cell was still running
 
     @property
@@ -111,14 +111,14 @@ def resume_points(submission: Submission) -> list[ResumePoint]:
     for fields in record.get("points", ()):
         with contextlib.suppress(UsageError):
             folders.read(Path(fields["snapshot"])).check_files()
-            calls = [Call(**call) for call in fields["calls"]]
+            calls = [JournalEntry(**call) for call in fields["calls"]]
             points.append(ResumePoint(fields["snapshot"], calls, fields["cut"]))
     return points
 
 
 class Journal:
     def __init__(self, submission: Submission, namespace: dict[str, Any]) -> None:
-        self.calls: list[Call] = []  # those that have ended, in this job's run of the notebook
+        self.calls: list[JournalEntry] = []  # those that have ended, in this job's run of the notebook
         self.points = resume_points(submission)
         self._submission = submission
         self._namespace = namespace
@@ -128,7 +128,7 @@ class Journal:
         self._submission.write_record(_POINTS_FILE, {"points": [asdict(each) for each in points]})
         self.points = points
 
-    def store_result(self, index: int, call: Call, result: Any, before: Mapping[str, Any]) -> None:
+    def store_result(self, index: int, call: JournalEntry, result: Any, before: Mapping[str, Any]) -> None:
         """`before` is the notebook's variables as they were before the call."""
         try:
             with open(self._file(index), "wb") as file:
@@ -137,7 +137,7 @@ class Journal:
         except Exception as error:  # it matters only if there is a next job
             call.problem = f"{type(error).__name__}: {error}"
 
-    def result(self, index: int, call: Call) -> Any:
+    def result(self, index: int, call: JournalEntry) -> Any:
         problem = call.problem
         if not problem:
             try:

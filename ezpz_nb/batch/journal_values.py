@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import pickle
 import types
 from collections.abc import Mapping
 from typing import IO, Any
 
-import cloudpickle
 import xxhash
 
-from ezpz_nb.snapshot import functions
-from ezpz_nb.transfer.fingerprints import summarize
+from ezpz_nb.state.code import is_from_cells
+from ezpz_nb.state.digests import summarize
+from ezpz_nb.state.pickling import Globals, Pickler, Unpickler
+from ezpz_nb.state.walking import is_a
 
 
 def digest_of_value(value: Any) -> str | None:
@@ -32,7 +32,7 @@ def load(file: IO[bytes], namespace: dict[str, Any]) -> Any:
     return _JournalUnpickler(file, namespace).load()
 
 
-class _JournalPickler(cloudpickle.Pickler):
+class _JournalPickler(Pickler):
     """The notebook's own classes and globals go by name, since the next job makes them again."""
 
     def __init__(self, file: Any, namespace: dict[str, Any], before: Mapping[str, Any]) -> None:
@@ -41,21 +41,19 @@ class _JournalPickler(cloudpickle.Pickler):
         self._names = {
             id(value): name
             for name, value in before.items()
-            if issubclass(type(value), type) and value.__module__ == "__main__" and value.__name__ == name
+            if is_a(value, type) and is_from_cells(value) and value.__name__ == name
         }
 
     def persistent_id(self, value: Any) -> str | None:
         return "" if value is self._namespace else self._names.get(id(value))
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is types.FunctionType and value.__globals__ is self._namespace:
-            return functions.reduce_function(value, self._namespace)
-        if type(value) is types.CellType:
-            return functions.reduce_cell(value)
-        return super().reducer_override(value)
+    def globals_of(self, function: types.FunctionType) -> Globals:
+        if function.__globals__ is self._namespace:
+            return Globals(self._namespace)
+        return super().globals_of(function)
 
 
-class _JournalUnpickler(pickle.Unpickler):
+class _JournalUnpickler(Unpickler):
     def __init__(self, file: Any, namespace: dict[str, Any]) -> None:
         super().__init__(file)
         self._namespace = namespace

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.batch.job_rules import JobRules, note_how_to_restore
-from ezpz_nb.batch.journal import Call, Journal, ResumePoint, call_for
+from ezpz_nb.batch.journal import Journal, JournalEntry, ResumePoint, call_for
 from ezpz_nb.batch.notes import RESTORED, note
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.protocol.errors import CellError, EzpzError, UsageError
@@ -53,7 +53,7 @@ class Resumer:
         self._point = self._journal.points[-1] if self._journal.points else None  # this job goes on from it
         self._is_restored = self._point is None
         self._refusal: EzpzError | None = None  # why this job's ranks are not where the earlier job's were
-        self._open_call: Call | None = None  # the one in progress
+        self._open_call: JournalEntry | None = None  # the one in progress
         self._is_replacing_ranks = False
         self._last_cell_call = 0  # the index of the latest cell's call
         self._last_cell_number = 0  # the number that the ranks know that cell by
@@ -123,7 +123,7 @@ class Resumer:
 
     # Calls that the snapshot holds
 
-    def _earlier_call(self) -> Call | None:
+    def _earlier_call(self) -> JournalEntry | None:
         """Return the call that the earlier job made next, or None once this job has passed the snapshot."""
         index = len(self._journal.calls)
         if self._point and index < len(self._point.calls):
@@ -133,7 +133,7 @@ class Resumer:
     def _is_cut_off_call_next(self) -> bool:
         return self._point is not None and self._point.cut == len(self._journal.calls)
 
-    def _catch_up(self, earlier: Call, call: Call) -> None:
+    def _catch_up(self, earlier: JournalEntry, call: JournalEntry) -> None:
         """Check that this job makes the same call as the earlier one, and learn of that call's runs."""
         if not earlier.is_same(call):
             other = "other code" if call.what == earlier.what else call.what
@@ -143,7 +143,9 @@ class Resumer:
             files.pop(run["id"], None)  # the latest run comes last
             files[run["id"]] = run
 
-    def _replay(self, proceed: Proceed, operation: Operation[Any], call: Call, earlier: Call) -> Any:
+    def _replay(
+        self, proceed: Proceed, operation: Operation[Any], call: JournalEntry, earlier: JournalEntry
+    ) -> Any:
         value = error = None
         if earlier.has_result or earlier.problem:
             value, error = self._journal.result(len(self._journal.calls), earlier)
@@ -187,7 +189,7 @@ class Resumer:
 
     # Calls that have work to do
 
-    def _do(self, proceed: Proceed, operation: Operation[Any], call: Call) -> Any:
+    def _do(self, proceed: Proceed, operation: Operation[Any], call: JournalEntry) -> Any:
         work: Callable[[], Any] = partial(proceed, operation)
         if isinstance(operation, operations.RunCell):
             work = partial(self._run_cell, proceed, operation)
@@ -217,7 +219,7 @@ class Resumer:
         result = proceed(operation)
         return replace(result, text="") if result else None  # the output notebook has the text
 
-    def _record(self, call: Call, work: Callable[[], Any]) -> Any:
+    def _record(self, call: JournalEntry, work: Callable[[], Any]) -> Any:
         before = dict(self._namespace)
         value = error = None
         self._open_call = call
@@ -321,7 +323,7 @@ def _pull_and_return_changes(
     return {name: value for name, value in namespace.items() if name in operation.names or name not in before}
 
 
-def _diverged(earlier: Call, instead: str) -> UsageError:
+def _diverged(earlier: JournalEntry, instead: str) -> UsageError:
     return UsageError(
         "The notebook cannot go on from the earlier job's snapshot. That job's next call on the ranks "
         f"was {earlier.what} in cell {earlier.cell}, and now {instead}. Local cells must take the "

@@ -17,7 +17,7 @@ Version = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Names:
+class PrivateNames:
     """`home` is an object under `torch`, or a pattern of its source files.
 
     The source is read for what only an instance has, and for modules that take a second to import.
@@ -44,7 +44,7 @@ class Names:
 
 
 class Ability:
-    def __init__(self, loss: str, *needs: Names) -> None:
+    def __init__(self, loss: str, *needs: PrivateNames) -> None:
         self.loss = loss
         self.needs = needs
 
@@ -87,52 +87,52 @@ _FSDP_SOURCE = "distributed/fsdp/_fully_shard/*.py"
 
 ADOPT_GROUP = Ability(
     "a process group that setup_torch did not make cannot be used: call it in place of init_process_group",
-    Names(_C10D, "_get_default_store"),
+    PrivateNames(_C10D, "_get_default_store"),
 )
 RECOVER = Ability(
     "recovery is off, as with --no-recovery",
-    Names(_C10D, "_world _new_process_group_helper"),
-    Names(f"{_C10D}._world", "pg_names pg_group_ranks pg_coalesce_state group_count"),
-    Names("distributed.ProcessGroup", "_device_types _get_backend _get_sequence_number_for_group"),
+    PrivateNames(_C10D, "_world _new_process_group_helper"),
+    PrivateNames(f"{_C10D}._world", "pg_names pg_group_ranks pg_coalesce_state group_count"),
+    PrivateNames("distributed.ProcessGroup", "_device_types _get_backend _get_sequence_number_for_group"),
 )
 REBUILD = Ability(
     "collectives are lost once a fault has left a rank waiting; variables are intact",
-    Names("distributed.ProcessGroup", "_register_backend"),
-    Names("distributed.ProcessGroup", "_set_sequence_number_for_group", before=(2, 2)),
-    Names("distributed.ProcessGroup", "_set_group_name", since=(2, 2)),
-    Names("distributed.ProcessGroup", "_set_group_desc", since=(2, 4)),
-    Names("distributed/distributed_c10d.py", "_timeout"),
+    PrivateNames("distributed.ProcessGroup", "_register_backend"),
+    PrivateNames("distributed.ProcessGroup", "_set_sequence_number_for_group", before=(2, 2)),
+    PrivateNames("distributed.ProcessGroup", "_set_group_name", since=(2, 2)),
+    PrivateNames("distributed.ProcessGroup", "_set_group_desc", since=(2, 4)),
+    PrivateNames("distributed/distributed_c10d.py", "_timeout"),
 )
 SHARE_DEVICE = Ability(
     "an idle rank on the CPU uses a little more of it",
-    Names("distributed.ProcessGroupGloo", "_Options"),
-    Names("distributed.ProcessGroupGloo._Options", "_devices"),
+    PrivateNames("distributed.ProcessGroupGloo", "_Options"),
+    PrivateNames("distributed.ProcessGroupGloo._Options", "_devices"),
 )
 CHECK_COLLECTIVES = Ability(
     "--check-collectives is refused",
-    Names("_C._distributed_c10d", "_ProcessGroupWrapper"),
-    Names("distributed/distributed_c10d.py", "wrapped_pg"),
+    PrivateNames("_C._distributed_c10d", "_ProcessGroupWrapper"),
+    PrivateNames("distributed/distributed_c10d.py", "wrapped_pg"),
 )
 RESET_DDP = Ability(
     "a DDP model must be wrapped again after a fault in training",
-    Names("distributed.Reducer", "_check_reducer_finalized _push_all_rebuilt_params _rebuild_buckets"),
-    Names(_DDP_SOURCE, "_has_rebuilt_buckets"),
-    Names(_DDP, "_update_process_group", since=(2, 2)),
-    Names(_DDP_SOURCE, "_static_graph_delay_allreduce_enqueued"),
-    Names(_DDP, "_ddp_init_helper", before=(2, 2)),
+    PrivateNames("distributed.Reducer", "_check_reducer_finalized _push_all_rebuilt_params _rebuild_buckets"),
+    PrivateNames(_DDP_SOURCE, "_has_rebuilt_buckets"),
+    PrivateNames(_DDP, "_update_process_group", since=(2, 2)),
+    PrivateNames(_DDP_SOURCE, "_static_graph_delay_allreduce_enqueued"),
+    PrivateNames(_DDP, "_ddp_init_helper", before=(2, 2)),
 )
 RESET_FSDP = Ability(
     "an FSDP2 model must be sharded again after a fault in training",
-    Names("distributed/_composable_state.py", "_module_state_mapping"),
-    Names(
+    PrivateNames("distributed/_composable_state.py", "_module_state_mapping"),
+    PrivateNames(
         _FSDP_SOURCE,
         "_get_fsdp_state _is_root _state_ctx _unsharded_param fsdp_params iter_forward_root "
         "post_backward_final_callback_queued",
         since=(2, 6),
     ),
-    Names(_FSDP_SOURCE, "_fsdp_param_group", since=(2, 6), before=(2, 12)),
-    Names(_FSDP_SOURCE, "_fsdp_param_groups", since=(2, 12)),
-    Names(
+    PrivateNames(_FSDP_SOURCE, "_fsdp_param_group", since=(2, 6), before=(2, 12)),
+    PrivateNames(_FSDP_SOURCE, "_fsdp_param_groups", since=(2, 12)),
+    PrivateNames(
         _FSDP_SOURCE,
         "_comm_ctx _device_handle _training_state _modules_to_run_forward _post_forward_indices "
         "_reshard_after_forward_event _all_gather_result _all_reduce_state _partial_reduce_output "
@@ -140,11 +140,11 @@ RESET_FSDP = Ability(
         since=(2, 6),
         before=(2, 13),
     ),
-    Names(_FSDP_SOURCE, "reset_iter_state", since=(2, 13)),
+    PrivateNames(_FSDP_SOURCE, "reset_iter_state", since=(2, 13)),
 )
 RESET_FSDP1 = Ability(
     "a FullyShardedDataParallel model must be wrapped again after a fault in training",
-    Names(
+    PrivateNames(
         "distributed/fsdp/*.py",
         "_handle _exec_order_data _post_backward_callback_queued "
         "_post_backward_hook_state _post_backward_called _saved_grad_shard _ran_pre_backward_hook "
@@ -153,37 +153,37 @@ RESET_FSDP1 = Ability(
 )
 RESET_PIPELINE = Ability(
     "a pipeline schedule must be made again after a fault in training",
-    Names(
+    PrivateNames(
         "distributed/pipelining/*.py", "_PipelineStageBase _PipelineSchedule _internal_losses", since=(2, 4)
     ),
 )
 RESET_SCALER = Ability(
     "a gradient scaler must be made again after a fault in training",
-    Names("cuda/amp/grad_scaler.py", "_per_optimizer_states", before=(2, 3)),
-    Names("amp/grad_scaler.py", "_per_optimizer_states", since=(2, 3)),
+    PrivateNames("cuda/amp/grad_scaler.py", "_per_optimizer_states", before=(2, 3)),
+    PrivateNames("amp/grad_scaler.py", "_per_optimizer_states", since=(2, 3)),
 )
 SEE_CHANGES = Ability(
     "gradients that a failed cell added to earlier ones are not dropped: call zero_grad() after a fault",
-    Names("Tensor", "_version"),
+    PrivateNames("Tensor", "_version"),
 )
 RESET_LOADERS = Ability(
     "a DataLoader must be made again after Stop",
-    Names("utils.data.dataloader", "_BaseDataLoaderIter"),
-    Names("utils/data/dataloader.py", "_iterator _reset _next_data _shutdown_workers"),
+    PrivateNames("utils.data.dataloader", "_BaseDataLoaderIter"),
+    PrivateNames("utils/data/dataloader.py", "_iterator _reset _next_data _shutdown_workers"),
 )
 SAVE_HOOKS = Ability(
     "snapshots leave out the hooks on tensors: register them again after a restore",
-    Names("Tensor", "_backward_hooks _post_accumulate_grad_hooks"),
+    PrivateNames("Tensor", "_backward_hooks _post_accumulate_grad_hooks"),
 )
 ORDER_DDP = Ability(
     "a restored DDP model may differ in its last bits, and needs its communication hook registered again",
-    Names(_DDP, "_build_params_for_reducer _get_ddp_logging_data"),
-    Names("distributed.Reducer", "_remove_autograd_hooks"),
-    Names(_DDP_SOURCE, "_comm_hooks", since=(2, 3)),
+    PrivateNames(_DDP, "_build_params_for_reducer _get_ddp_logging_data"),
+    PrivateNames("distributed.Reducer", "_remove_autograd_hooks"),
+    PrivateNames(_DDP_SOURCE, "_comm_hooks", since=(2, 3)),
 )
 READ_FSDP1 = Ability(
     "a FullyShardedDataParallel model is read as flat shares, and cannot be pulled",
-    Names(
+    PrivateNames(
         "distributed/fsdp/*.py",
         "_fsdp_wrapped_module _local_shard _param_infos _params _shapes "
         "_shard_param_infos _shared_param_infos",
@@ -191,45 +191,45 @@ READ_FSDP1 = Ability(
 )
 SAVE_COMPILED = Ability(
     "a model on which compile() was called must be compiled again after a restore",
-    Names("nn.Module", "_compiled_call_impl"),
+    PrivateNames("nn.Module", "_compiled_call_impl"),
 )
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",
-    Names("storage.py", "_untyped_storage _internal"),
-    Names("UntypedStorage", "_cdata"),
+    PrivateNames("storage.py", "_untyped_storage _internal"),
+    PrivateNames("UntypedStorage", "_cdata"),
 )
 UNWRAP = Ability(
     "a compiled, checkpointed or FSDP2 model cannot be pulled whole: pull its state_dict()",
-    Names("_dynamo/eval_frame.py", "_orig_mod"),
-    Names("distributed/_composable/contract.py", "__composable_api_state_key"),
-    Names("distributed/algorithms/_checkpoint/*.py", "_checkpoint_wrapped_module"),
+    PrivateNames("_dynamo/eval_frame.py", "_orig_mod"),
+    PrivateNames("distributed/_composable/contract.py", "__composable_api_state_key"),
+    PrivateNames("distributed/algorithms/_checkpoint/*.py", "_checkpoint_wrapped_module"),
 )
 PROFILE_OPERATORS = Ability(
     "operators cannot be profiled: profile Python instead",
-    Names("autograd", "_disable_profiler _profiler_enabled _enable_record_function"),
-    Names("autograd.profiler", "_run_on_profiler_stop"),
-    Names("autograd/profiler.py", "kineto_results"),
-    Names("_C", "_current_graph_task_id"),
+    PrivateNames("autograd", "_disable_profiler _profiler_enabled _enable_record_function"),
+    PrivateNames("autograd.profiler", "_run_on_profiler_stop"),
+    PrivateNames("autograd/profiler.py", "kineto_results"),
+    PrivateNames("_C", "_current_graph_task_id"),
 )
 WATCH_OPERATORS = Ability(
     "--find-nan, %ezpz_inspect and pulling an expression are refused",
-    Names("utils", "_python_dispatch"),
-    Names("utils/_python*.py", "_push_mode _pop_mode"),
-    Names("ops.aten.add.Tensor", "_schema"),
-    Names("_C", "_current_autograd_node"),
-    Names("autograd", "_get_sequence_nr"),
-    Names("_C._FunctionBase", "_sequence_nr"),
+    PrivateNames("utils", "_python_dispatch"),
+    PrivateNames("utils/_python*.py", "_push_mode _pop_mode"),
+    PrivateNames("ops.aten.add.Tensor", "_schema"),
+    PrivateNames("_C", "_current_autograd_node"),
+    PrivateNames("autograd", "_get_sequence_nr"),
+    PrivateNames("_C._FunctionBase", "_sequence_nr"),
 )
 NAME_WAITS = Ability(
     "reports of hangs and Python profiles may miss a wait inside DDP or backward",
-    Names("distributed", "_broadcast_coalesced"),
-    Names("autograd.graph", "_engine_run_backward", since=(2, 3)),
+    PrivateNames("distributed", "_broadcast_coalesced"),
+    PrivateNames("autograd.graph", "_engine_run_backward", since=(2, 3)),
 )
 COUNT_ATTENTION = Ability(
     "estimate_model_flops is refused",
-    Names("ops.aten", "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"),
-    Names("ops.aten", "_scaled_dot_product_flash_attention_for_cpu", since=(2, 3)),
-    Names("ops.aten", "_scaled_dot_product_cudnn_attention", since=(2, 3)),
+    PrivateNames("ops.aten", "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention"),
+    PrivateNames("ops.aten", "_scaled_dot_product_flash_attention_for_cpu", since=(2, 3)),
+    PrivateNames("ops.aten", "_scaled_dot_product_cudnn_attention", since=(2, 3)),
 )
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Ability))

@@ -21,7 +21,7 @@ _BLOCK_COUNTER = (
 _BYTES_PER_EVENT = 700  # while recording; stopping takes about ten times that
 
 
-class Event(NamedTuple):
+class ProfilerEvent(NamedTuple):
     start: float  # microseconds of Unix time
     length: float
     name: str
@@ -73,7 +73,7 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def read_events(results: Any) -> list[Event]:
+def read_events(results: Any) -> list[ProfilerEvent]:
     from torch.autograd import DeviceType
 
     events = []
@@ -84,16 +84,16 @@ def read_events(results: Any) -> list[Event]:
             start, length = raw.start_us(), raw.duration_us()
         name = raw.name()
         if name == "[memory]":
-            events.append(Event(start, 0, name, raw.start_thread_id(), memory=raw.nbytes()))
+            events.append(ProfilerEvent(start, 0, name, raw.start_thread_id(), memory=raw.nbytes()))
         elif raw.device_type() == DeviceType.CPU:
             # A call to the driver is linked to an operator, and gets no number of its own.
             number = 0 if raw.linked_correlation_id() else raw.correlation_id()
             thread = raw.start_thread_id()
             is_async = raw.is_async() or thread != raw.end_thread_id()
-            events.append(Event(start, length, name, thread, False, is_async, number, raw.flops()))
+            events.append(ProfilerEvent(start, length, name, thread, False, is_async, number, raw.flops()))
         elif not (hasattr(raw, "is_user_annotation") and raw.is_user_annotation()):
             stream, number = raw.device_resource_id(), raw.linked_correlation_id()
-            events.append(Event(start, length, name, stream, on_device=True, number=number))
+            events.append(ProfilerEvent(start, length, name, stream, on_device=True, number=number))
     return events
 
 

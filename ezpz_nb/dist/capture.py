@@ -20,7 +20,7 @@ def _exchange_mode() -> Any:
 
 
 @contextlib.contextmanager
-def beside_capture() -> Iterator[None]:
+def relaxed_capture_mode() -> Iterator[None]:
     """Let this thread wait for a stream. By default, CUDA would cancel any other thread's graph capture."""
     mode = ctypes.c_int(_RELAXED)
     _exchange_mode()(ctypes.byref(mode))

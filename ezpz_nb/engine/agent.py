@@ -21,18 +21,18 @@ import torch
 import ezpz_nb
 from ezpz_nb.dist import get_placement, world
 from ezpz_nb.engine import limits, patches, stacks
-from ezpz_nb.engine.connection import ControllerConnection
+from ezpz_nb.engine.connection import EngineConnection
 from ezpz_nb.engine.execution import failures, introspection
 from ezpz_nb.engine.execution.backlog import Backlog
 from ezpz_nb.engine.execution.cells import CellRunner
-from ezpz_nb.engine.execution.following import Follower
+from ezpz_nb.engine.execution.following import NotebookSettings
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.prompts import Prompts
 from ezpz_nb.engine.execution.shell import ZMQRankShell
-from ezpz_nb.engine.execution.widgets import Widgets
+from ezpz_nb.engine.execution.widgets import RankWidgets
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
-from ezpz_nb.engine.groups.tracking import Groups, Unwatched
+from ezpz_nb.engine.groups.tracking import Groups, NoGroups
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.looking import Looks
 from ezpz_nb.engine.monitor import Monitor
@@ -42,7 +42,7 @@ from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.recovery import hooks, repairing, updates
 from ezpz_nb.recovery.survey import Surveyor
 
@@ -55,7 +55,7 @@ class Agent:
         self._device = torch.device(place.device)
         self._interrupts = interrupts = Interrupts()
         self._shell = shell = ZMQRankShell.create(folder, interrupts)
-        connection = ControllerConnection(folder, place.rank, shell, log)
+        connection = EngineConnection(folder, place.rank, shell, log)
         self._outbox = shell.outbox = outbox = Outbox(place.rank, connection.send)
         self._rank, self._send = place.rank, connection.send
         self._startup_output = outbox.capture()
@@ -75,7 +75,7 @@ class Agent:
         if settings["check_collectives"]:
             limits.require_checked_collectives()
         watched = Groups(interrupts, settings["check_collectives"]) if self._recovers else None
-        self._groups = groups = watched or Unwatched()
+        self._groups = groups = watched or NoGroups()
         device_queue = DeviceQueue(self._device, groups)
         self._agreement = watched.agreement if watched else None
         self._device_queue, surveyor = device_queue, Surveyor(shell.user_ns)
@@ -83,19 +83,19 @@ class Agent:
             hooks.install()
             updates.status.permit = self._permit_update
         self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor, lambda: self._pause.held)
-        self._follower = Follower(shell, settings["path"])
+        self._notebook_settings = NotebookSettings(shell, settings["path"])
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
         updates.status.announce = self._pause.on_update
         self._snapshots = snapshots = Snapshots(
-            shell, standard, surveyor, self._pause, self._runner.aftermath
+            shell, standard, surveyor, self._pause, self._runner.failed_cell
         )
         looks = Looks(shell, standard, self._device, self._monitor.memory)
         variables = Variables(shell, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
-        shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.aftermath.to_debug())  # type: ignore[attr-defined]
+        shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.failed_cell.to_debug())  # type: ignore[attr-defined]
         patches.install(shell, touch_torch=settings["recovery"], with_recovery=self._recovers)
-        self._widgets = Widgets(place.rank, outbox.send_ahead)
+        self._widgets = RankWidgets(place.rank, outbox.send_ahead)
         self._widgets.install(shell)
         metrics.connect(lambda payload: outbox.send_ahead(Metrics(self._cell, payload)))
         metrics.set_step_hook(self._on_step)
@@ -108,7 +108,7 @@ class Agent:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         # These answer at once, even during a cell, and so must be quick.
         quick = [
-            requests.Hello.handled_by(lambda _: self._greet()),
+            requests.Hello.handled_by(lambda _: self._hello()),
             requests.SendVitals.handled_by(lambda _: self._monitor.send_vitals()),
             requests.Stack.handled_by(lambda _: [stacks.describe(*entry) for entry in stacks.main_frames()]),
             requests.BeginMetrics.handled_by(self._begin_metrics),
@@ -213,7 +213,7 @@ class Agent:
         if reply := requests.answer(self._rank, self._handlers, message):
             self._send(reply)
 
-    def _greet(self) -> Greeting:
+    def _hello(self) -> HelloReply:
         return {
             "version": VERSION,
             "host": socket.gethostname(),
@@ -257,7 +257,7 @@ class Agent:
         self._outbox.cell = request.cell
         self._prompts.begin()
         try:
-            self._follower.follow(request)
+            self._notebook_settings.follow(request)
             self._begin_metrics(request)
             finished = self._runner.run(request)
         except BaseException as error:  # a fault of ours must not cost the rank's variables either

@@ -58,7 +58,7 @@ def _wait_for_controller(folder: Path) -> dict[str, Any]:
         time.sleep(0.02)
 
 
-class ControllerConnection:
+class EngineConnection:
     """Receives the kernel's requests and sends this rank's events, both through the controller."""
 
     def __init__(self, folder: Path, rank: int, shell: Any, log: int) -> None:

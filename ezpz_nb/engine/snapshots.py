@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ezpz_nb.dist.devices import own_device
-from ezpz_nb.engine.execution.aftermath import Aftermath
+from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.replies import Contents, LeftOut, Progress, Restored
+from ezpz_nb.protocol.replies import LeftOut, Progress, Restored, SaveContents
 from ezpz_nb.recovery import repairing
 from ezpz_nb.recovery.survey import Surveyor
 from ezpz_nb.state.walking import is_ipythons
@@ -40,11 +40,11 @@ class Snapshots:
         standard: dict[str, Any],
         surveyor: Surveyor,
         pause: Pause,
-        aftermath: Aftermath,
+        failed_cell: FailedCell,
     ) -> None:
         self.step: int | None = None  # the latest that was logged
         self._shell, self._surveyor, self._pause = shell, surveyor, pause
-        self._aftermath = aftermath
+        self._failed_cell = failed_cell
         self._given = {**shell.user_ns_hidden, **standard}
         self._cells: list[tuple[str, bool]] = []
         self._code = {name for name, value in standard.items() if isinstance(value, _CODE)}
@@ -71,7 +71,7 @@ class Snapshots:
         if was_refused:  # what it had loaded takes as much memory as the variables
             threading.Thread(target=gc.collect, daemon=True).start()
 
-    def prepare(self, request: requests.PrepareSave) -> Contents:
+    def prepare(self, request: requests.PrepareSave) -> SaveContents:
         from ezpz_nb.snapshot.saving import Save
 
         self._begin(request.job)
@@ -132,7 +132,7 @@ class Snapshots:
     def _free_old_models(self) -> None:
         """The last error's frames would keep them in memory, and so would `Out` and `_`."""
         shell = self._shell
-        self._aftermath.free("has restored a snapshot since")
+        self._failed_cell.free("has restored a snapshot since")
         shell.last_execution_result = None
         current = {id(each) for name, each in shell.user_ns.items() if not is_ipythons(name)}
         for results in (

@@ -33,7 +33,7 @@ class Variables:
         """`evaluated` gives the result of a pull's expression, which no variable holds."""
         self._shell, self._namespace, self._evaluated = shell, shell.user_ns, evaluated
         self._interface = interface
-        self._offer: transfer.Offer | None = None
+        self._offer: transfer.Server | None = None
         self.staging = transfer.Staging(shell.user_ns, self._address_for_kernel, self._address_for_ranks)
 
     def names(self) -> list[str]:
@@ -99,7 +99,7 @@ class Variables:
         return transfer.list_shards(self._values(wanted), wanted.names, _destination(wanted), self._namespace)
 
     def _serve(self, packed: list[Any], local: bool) -> Download:
-        self._offer = transfer.Offer(packed)
+        self._offer = transfer.Server(packed)
         return self._offer.listen(None if local else self._address_for_kernel())
 
     def _address_for_ranks(self) -> str:

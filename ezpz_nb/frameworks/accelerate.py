@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ezpz_nb.frameworks.base import Optimizer
+from ezpz_nb.frameworks.base import OptimizerAdapter
 from ezpz_nb.frameworks.lookup import register
 
 
 @register
-class AcceleratedOptimizer(Optimizer):
+class AcceleratedOptimizer(OptimizerAdapter):
     """It has no state of its own, and is also stepped for the batches that only accumulate gradients."""
 
     package = "accelerate.optimizer"

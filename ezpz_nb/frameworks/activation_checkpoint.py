@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ezpz_nb.compat.abilities import UNWRAP
-from ezpz_nb.frameworks.base import Model
+from ezpz_nb.frameworks.base import ModelAdapter
 from ezpz_nb.frameworks.lookup import register
 
 
 @register
-class ActivationWrapper(Model):
+class ActivationWrapper(ModelAdapter):
     package = "torch.distributed.algorithms"
     class_name = "ActivationWrapper"
     inner_name = "_checkpoint_wrapped_module"

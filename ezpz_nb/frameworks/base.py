@@ -65,7 +65,7 @@ class Adapter:
         return NotImplemented
 
 
-class Model(Adapter):
+class ModelAdapter(Adapter):
     """Something that wraps a module, or has changed it in place."""
 
     backend_name: ClassVar[str] = ""  # as `get_backend` calls the framework, if it has a backend
@@ -149,7 +149,7 @@ class Model(Adapter):
         return True
 
 
-class ReplicatedModel(Model):
+class ReplicaAdapter(ModelAdapter):
     """A model of which every rank of a group has a whole copy, so that one rank can repair another."""
 
     def process_group(self) -> Any:
@@ -197,7 +197,7 @@ class ReplicatedModel(Model):
         """All replicas are given the same order."""
 
 
-class Optimizer(Adapter):
+class OptimizerAdapter(Adapter):
     """Something that wraps an optimizer."""
 
     def state_ranks(self) -> RankSet:
@@ -219,7 +219,7 @@ class Optimizer(Adapter):
         return None
 
 
-class Tensor(Adapter):
+class TensorAdapter(Adapter):
     """A tensor that a framework has sharded, or has tied to its own state."""
 
     is_sharded: ClassVar[bool] = True

@@ -10,7 +10,7 @@ import torch
 
 from ezpz_nb.compat.abilities import UNWRAP
 from ezpz_nb.compat.spellings import COMPILED_CALL_FILE
-from ezpz_nb.frameworks.base import Model
+from ezpz_nb.frameworks.base import ModelAdapter
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.state import rebuilding
 from ezpz_nb.state.walking import is_a
@@ -20,7 +20,7 @@ _COMPILED_CALL = "_compiled_call_impl"  # `Module.compile()` sets this attribute
 
 
 @register
-class Compiled(Model):
+class Compiled(ModelAdapter):
     package = "torch._dynamo"
     class_name = "OptimizedModule"
     inner_name = "_orig_mod"

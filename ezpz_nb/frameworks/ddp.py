@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.compat.abilities import ORDER_DDP, RESET_DDP, torch_version
-from ezpz_nb.frameworks.base import ReplicatedModel
+from ezpz_nb.frameworks.base import ReplicaAdapter
 from ezpz_nb.frameworks.lookup import reduce_to_state, register
 from ezpz_nb.state import rebuilding
 
@@ -23,7 +23,7 @@ _given_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictio
 
 
 @register
-class DDP(ReplicatedModel):
+class DDP(ReplicaAdapter):
     package = "torch.nn.parallel"
     class_name = "DistributedDataParallel"
     backend_name = "ddp"

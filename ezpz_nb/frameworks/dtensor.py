@@ -10,7 +10,7 @@ import torch
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.kinds import is_dtensor
-from ezpz_nb.frameworks.base import Adapter, RankSet, Tensor
+from ezpz_nb.frameworks.base import Adapter, RankSet, TensorAdapter
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.state.pickling import Call
 from ezpz_nb.state.shards import Shard
@@ -19,7 +19,7 @@ _ranks_by_mesh: weakref.WeakKeyDictionary[Any, RankSet] = weakref.WeakKeyDiction
 
 
 @register
-class DTensor(Tensor):
+class DTensor(TensorAdapter):
     hook_packages = ("torch.distributed",)  # parallelize_module converts a module's inputs and outputs
 
     @classmethod

@@ -9,14 +9,14 @@ from typing import Any
 import torch.distributed as dist
 
 from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP1
-from ezpz_nb.frameworks.base import FlatParameter, Model, RankSet, ranks_of
+from ezpz_nb.frameworks.base import FlatParameter, ModelAdapter, RankSet, ranks_of
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.state import rebuilding
 from ezpz_nb.state.shards import Shard
 
 
 @register
-class FullyShardedDataParallel(Model):
+class FullyShardedDataParallel(ModelAdapter):
     """Each wrapper answers for itself, and not for the wrappers inside it."""
 
     package = "torch.distributed.fsdp"

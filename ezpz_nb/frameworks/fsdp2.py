@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.abilities import RESET_FSDP, UNWRAP, torch_version
-from ezpz_nb.frameworks.base import NO_RANKS, Model, RankSet
+from ezpz_nb.frameworks.base import NO_RANKS, ModelAdapter, RankSet
 from ezpz_nb.frameworks.lookup import adapter_for_class, model_of, reduce_to_state, register
 
 # What FSDP's objects hold only between the start of a forward pass and the end of its backward pass.
@@ -31,7 +31,7 @@ _WITHIN_AN_ITERATION = {
 
 
 @register
-class FullyShard(Model):
+class FullyShard(ModelAdapter):
     package = "torch.distributed"  # the class has moved between releases
     class_name = "FSDPModule"
     backend_name = "fsdp"

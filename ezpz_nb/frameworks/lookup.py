@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from ezpz_nb.frameworks.base import NO_RANKS, Adapter, FlatParameter, Model, Optimizer, RankSet, Tensor
+from ezpz_nb.frameworks.base import (
+    NO_RANKS,
+    Adapter,
+    FlatParameter,
+    ModelAdapter,
+    OptimizerAdapter,
+    RankSet,
+    TensorAdapter,
+)
 from ezpz_nb.state import rebuilding
 from ezpz_nb.state.shards import Shard
 from ezpz_nb.state.tensors import PLAIN_CLASSES
@@ -17,7 +25,7 @@ from ezpz_nb.state.walking import is_a
 AdapterClass = TypeVar("AdapterClass", bound="type[Adapter]")
 
 _adapters: list[type[Adapter]] = []
-_tensor_adapters: list[type[Tensor]] = []
+_tensor_adapters: list[type[TensorAdapter]] = []
 _other_reducers: list[Callable[[Any], Any]] = []
 _listeners: list[Callable[[type[Adapter]], None]] = []
 # By the id of a class, since not every class can be hashed. The reference tells if the id has been reused.
@@ -27,7 +35,7 @@ _by_class: dict[int, tuple[weakref.ref[type], type[Adapter] | None]] = {}
 def register(adapter: AdapterClass) -> AdapterClass:
     """A class decorator. Register an adapter before the objects that it answers for are made."""
     _adapters.append(adapter)
-    if issubclass(adapter, Tensor):
+    if issubclass(adapter, TensorAdapter):
         _tensor_adapters.append(adapter)
     if "reduce_other" in vars(adapter):
         _other_reducers.append(adapter.reduce_other)
@@ -68,17 +76,17 @@ def adapter_of(value: Any) -> Adapter | None:
     return adapter(value) if adapter else None
 
 
-def model_of(value: Any) -> Model | None:
+def model_of(value: Any) -> ModelAdapter | None:
     adapter = adapter_for_class(type(value))
-    return adapter(value) if adapter and issubclass(adapter, Model) else None
+    return adapter(value) if adapter and issubclass(adapter, ModelAdapter) else None
 
 
-def optimizer_of(value: Any) -> Optimizer | None:
+def optimizer_of(value: Any) -> OptimizerAdapter | None:
     adapter = adapter_for_class(type(value))
-    return adapter(value) if adapter and issubclass(adapter, Optimizer) else None
+    return adapter(value) if adapter and issubclass(adapter, OptimizerAdapter) else None
 
 
-def tensor_of(tensor: torch.Tensor) -> Tensor | None:
+def tensor_of(tensor: torch.Tensor) -> TensorAdapter | None:
     if type(tensor) in PLAIN_CLASSES and not vars(tensor):  # as nearly all are
         return None
     for adapter in _tensor_adapters:
@@ -94,9 +102,9 @@ def unwrap_local(module: Any) -> Any:
     return module
 
 
-def untracked_models(named_modules: Iterable[Any]) -> list[Model]:
+def untracked_models(named_modules: Iterable[Any]) -> list[ModelAdapter]:
     modules = list(named_modules)
-    kinds = [adapter for adapter in _adapters if issubclass(adapter, Model)]
+    kinds = [adapter for adapter in _adapters if issubclass(adapter, ModelAdapter)]
     return [kind(item) for kind in kinds for item in kind.find_untracked(modules)]
 
 

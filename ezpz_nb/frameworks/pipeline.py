@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.abilities import RESET_PIPELINE
-from ezpz_nb.frameworks.base import Model, RankSet, ranks_of
+from ezpz_nb.frameworks.base import ModelAdapter, RankSet, ranks_of
 from ezpz_nb.frameworks.lookup import model_of, register
 
 # What a schedule fills during one step. Only some schedules have these.
@@ -15,7 +15,7 @@ _WITHIN_A_STEP = ("fwd_recv_ops", "bwd_recv_ops", "backward_counter", "unshard_o
 
 
 @register
-class Stage(Model):
+class PipelineStage(ModelAdapter):
     package = "torch.distributed.pipelining.stage"
     class_name = "_PipelineStageBase"
 
@@ -42,7 +42,7 @@ class Stage(Model):
 
 
 @register
-class Schedule(Model):
+class PipelineSchedule(ModelAdapter):
     package = "torch.distributed.pipelining.schedules"
     class_name = "_PipelineSchedule"
     first_method = "step"
@@ -58,7 +58,7 @@ class Schedule(Model):
         for value in vars(self.item).values():  # it has one stage, or a list of them
             for each in value if type(value) is list else [value]:
                 stage = model_of(each)
-                if isinstance(stage, Stage) and stage.is_built():
+                if isinstance(stage, PipelineStage) and stage.is_built():
                     found[id(each)] = stage
         return [entry for stage in found.values() for entry in stage.stages()]
 

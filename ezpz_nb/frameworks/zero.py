@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ezpz_nb.frameworks.base import Optimizer, RankSet, ranks_of
+from ezpz_nb.frameworks.base import OptimizerAdapter, RankSet, ranks_of
 from ezpz_nb.frameworks.lookup import register
 
 
 @register
-class ZeroRedundancy(Optimizer):
+class ZeroRedundancy(OptimizerAdapter):
     package = "torch.distributed.optim"
     class_name = "ZeroRedundancyOptimizer"
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ezpz_nb.compat.kinds import is_dtensor
-from ezpz_nb.dist.capture import beside_capture
+from ezpz_nb.dist.capture import relaxed_capture_mode
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.history.partial import PartialValue
 from ezpz_nb.protocol.errors import UsageError
@@ -118,7 +118,7 @@ def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
                 by_device_and_dtype.setdefault((value.device, value.dtype), []).append((row, key))
     for group in by_device_and_dtype.values():
         copies = [row[key] for row, key in group]
-        with beside_capture():
+        with relaxed_capture_mode():
             for copy in copies:
                 if hasattr(copy, "copied"):  # it may have been queued on any stream
                     copy.copied.synchronize()

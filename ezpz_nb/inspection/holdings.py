@@ -171,12 +171,12 @@ class Holdings:
         """Whether each rank has the state of other parameters."""
         return any(wrapper.shards_state() for wrapper in self._wrappers_around(optimizer))
 
-    def _wrappers_around(self, optimizer: Any) -> list[frameworks.Optimizer]:
+    def _wrappers_around(self, optimizer: Any) -> list[frameworks.OptimizerAdapter]:
         inner = innermost(optimizer)
         wrappers = filter(None, map(frameworks.optimizer_of, (optimizer, *self._optimizers)))
         return [wrapper for wrapper in wrappers if innermost(wrapper.item) is inner]
 
-    def _flattening_wrapper(self, optimizer: Any) -> frameworks.Optimizer | None:
+    def _flattening_wrapper(self, optimizer: Any) -> frameworks.OptimizerAdapter | None:
         inner = innermost(optimizer)
         return next(
             (each for each in self._wrappers_around(inner) if each.flat_state(inner) is not None), None

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from ezpz_nb.dist.capture import beside_capture
+from ezpz_nb.dist.capture import relaxed_capture_mode
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.protocol.errors import EzpzError
 
@@ -58,7 +58,7 @@ class Watchdog:
         try:
             if self._device.type in ACCELERATORS:  # a new thread would open the first device
                 getattr(torch, self._device.type).set_device(self._device)
-            with torch.no_grad(), beside_capture():
+            with torch.no_grad(), relaxed_capture_mode():
                 results.append(work())
         except Exception as error:
             errors.append(error)

@@ -92,7 +92,7 @@ def _rename(seen: SeenRuns, path: Path, name: str) -> None:
 
 
 def _plot(seen: SeenRuns, options: argparse.Namespace) -> None:
-    from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_snapshot
+    from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_dashboard_data
     from ezpz_nb.views.dashboard import Style
 
     smoothing = options.smoothing or 0.0
@@ -112,4 +112,4 @@ def _plot(seen: SeenRuns, options: argparse.Namespace) -> None:
             raise UsageError(f"There is no metric {key!r}: choose from {plain(', '.join(known), 400)}.")
     dashboard = CellDashboard(seen, current_output(), lambda: ClusterStatus("idle"))
     dashboard.style = Style(options.log_scale, smoothing)
-    dashboard.show([run for run in make_snapshot(runs, options.keys)["runs"] if run["curves"]])
+    dashboard.show([run for run in make_dashboard_data(runs, options.keys)["runs"] if run["curves"]])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ezpz_nb.compat.profiler import Event
+from ezpz_nb.compat.profiler import ProfilerEvent
 from ezpz_nb.protocol.profile import Operator
 from ezpz_nb.views.text import plain
 
@@ -46,12 +46,12 @@ def top_work(seconds: Mapping[str, float]) -> dict[str, float]:
     return {name: round(spent, 6) for name, spent in largest if spent >= 1e-6}
 
 
-def _outermost_first(events: Iterable[Event]) -> list[Event]:
+def _outermost_first(events: Iterable[ProfilerEvent]) -> list[ProfilerEvent]:
     """Sort by start, and put an event before those that are nested in it."""
     return sorted(events, key=lambda event: (event.start, -event.length))
 
 
-def summarize(events: Sequence[Event]) -> list[Operator]:
+def summarize(events: Sequence[ProfilerEvent]) -> list[Operator]:
     """Add up the events by operator. Self time is an operator's time less that of the operators inside it."""
     table: dict[str, Operator] = {}
     op_by_number: dict[int, Operator] = {}  # to find the operator that launched a kernel
@@ -96,7 +96,7 @@ def summarize(events: Sequence[Event]) -> list[Operator]:
     return top_operators(table.values())
 
 
-def work(events: Sequence[Event]) -> dict[str, float]:
+def work(events: Sequence[ProfilerEvent]) -> dict[str, float]:
     """Each operator's share of the time that `timeline` does not give to collectives.
 
     Self time will not do: a range around backward() holds the wait for the other ranks, and so lasts
@@ -121,7 +121,7 @@ def work(events: Sequence[Event]) -> dict[str, float]:
         host_time += _covered(compute, origin, edges)
     at_start, at_end = host_time.reshape(-1, 2).T
     seconds: defaultdict[str, float] = defaultdict(float)
-    stacks: defaultdict[int, list[Event]] = defaultdict(list)  # by thread, the open events
+    stacks: defaultdict[int, list[ProfilerEvent]] = defaultdict(list)  # by thread, the open events
     for event, spent in zip(host, (at_end - at_start).tolist()):
         stack = stacks[event.thread]
         while stack and stack[-1].start + stack[-1].length <= event.start:
@@ -139,17 +139,19 @@ def work(events: Sequence[Event]) -> dict[str, float]:
     return top_work({name: spent for name, spent in seconds.items() if not name.startswith(left_out)})
 
 
-def _name(event: Event) -> str:
+def _name(event: ProfilerEvent) -> str:
     return "ProfilerStep" if event.name.startswith("ProfilerStep#") else event.name
 
 
-def is_collective(event: Event) -> bool:
+def is_collective(event: ProfilerEvent) -> bool:
     if event.on_device:
         return any(word in event.name.lower() for word in ("nccl", "rccl", "ccl::", "oneccl"))
     return event.name.startswith(_BACKENDS)
 
 
-def timeline(events: Sequence[Event], start: float, seconds: float) -> tuple[list[float], list[float]]:
+def timeline(
+    events: Sequence[ProfilerEvent], start: float, seconds: float
+) -> tuple[list[float], list[float]]:
     """Cumulative seconds of compute, and of collectives that no compute overlaps.
 
     On an accelerator the host only queues work, so the device's kernels are what counts.
@@ -161,7 +163,7 @@ def timeline(events: Sequence[Event], start: float, seconds: float) -> tuple[lis
     return computing.round(6).tolist(), exposed.round(6).tolist()
 
 
-def _classify(events: Sequence[Event]) -> tuple[list[Event], list[Event], set[int]]:
+def _classify(events: Sequence[ProfilerEvent]) -> tuple[list[ProfilerEvent], list[ProfilerEvent], set[int]]:
     """The events that compute, the collectives, and the threads that only serve collectives."""
     collectives = [event for event in events if is_collective(event)]
     if any(event.on_device for event in events):
@@ -178,7 +180,7 @@ def _classify(events: Sequence[Event]) -> tuple[list[Event], list[Event], set[in
     return compute, collectives, collective_threads
 
 
-def _covered(events: Sequence[Event], origin: float, times: np.ndarray) -> np.ndarray:
+def _covered(events: Sequence[ProfilerEvent], origin: float, times: np.ndarray) -> np.ndarray:
     """The length of the union of the events, up to each of `times`."""
     if not events:
         return np.zeros_like(times)

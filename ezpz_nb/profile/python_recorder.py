@@ -203,7 +203,7 @@ def _work(stacks: dict[Stack, float]) -> dict[str, float]:
     return top_work(seconds)
 
 
-def _flame_graph(stacks: dict[Stack, float]) -> Iterator[private.Event]:
+def _flame_graph(stacks: dict[Stack, float]) -> Iterator[private.ProfilerEvent]:
     """The call tree as a flame graph: a function's width is its total time, and the order means nothing."""
     now = 0.0
     open_calls: list[tuple[str, float]] = []  # names and starts, the outermost first
@@ -214,7 +214,7 @@ def _flame_graph(stacks: dict[Stack, float]) -> Iterator[private.Event]:
         while shared < min(len(stack), len(open_calls)) and stack[shared] == open_calls[shared][0]:
             shared += 1
         for name, start in open_calls[shared:]:
-            yield private.Event(
+            yield private.ProfilerEvent(
                 start,
                 now - start,
                 name,

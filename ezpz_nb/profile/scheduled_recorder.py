@@ -81,7 +81,7 @@ class ScheduledRecorder:
         self._report = report
 
 
-def _time_span(events: list[private.Event]) -> tuple[float, float]:
+def _time_span(events: list[private.ProfilerEvent]) -> tuple[float, float]:
     """The Unix time at which the events begin, and the seconds until the last one ends."""
     if not events:
         return time.time(), 0.0

@@ -22,7 +22,7 @@ _DEFAULT_BUDGET = 40_000  # torch needs about 9 kB an event when it stops
 _SIGNAL = signal.SIGURG  # ignored by default, so a late one is harmless
 
 
-def make_report(events: list[private.Event], start: float, recorded: float, seconds: float) -> Report:
+def make_report(events: list[private.ProfilerEvent], start: float, recorded: float, seconds: float) -> Report:
     compute, collectives = operators.timeline(events, start, recorded)
     return Report(
         kind="torch",
@@ -58,7 +58,7 @@ class TorchRecorder:
         self._options = {"with_flops": True, "profile_memory": True, **options}
         self._budget = whole_number(os.environ.get(BUDGET_VARIABLE) or _DEFAULT_BUDGET, BUDGET_VARIABLE)
         self._cleanup = contextlib.ExitStack()
-        self._events: list[private.Event] = []
+        self._events: list[private.ProfilerEvent] = []
         self._running = False
         self._paused_at = 0.0
 

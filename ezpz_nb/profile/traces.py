@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from ezpz_nb.compat.profiler import Event
+from ezpz_nb.compat.profiler import ProfilerEvent
 from ezpz_nb.profile.operators import MEMORY_EVENT
 from ezpz_nb.protocol.profile import Report
 from ezpz_nb.views.text import numbered_names
@@ -31,7 +31,7 @@ def noting_failure(report: Report, folder: Path) -> Iterator[None]:
         report["notes"].append(f"Cannot write a trace to {folder}: {error.strerror}.")
 
 
-def write_trace(folder: Path, rank: int, events: Iterable[Event]) -> Path:
+def write_trace(folder: Path, rank: int, events: Iterable[ProfilerEvent]) -> Path:
     path = free_path(folder, f"rank{rank}", ".trace.json.gz")
     quoted = cache(json.dumps)
     tracks: dict[tuple[bool, bool, int], int] = {}

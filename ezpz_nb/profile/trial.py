@@ -7,21 +7,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ezpz_nb.compat.kinds import is_dtensor, is_fsdp
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.protocol.errors import UsageError
 
 
 def unwrap(model: Any) -> Any:
-    """The module inside DDP, DeepSpeed's engine or torch.compile."""
+    """Return the module inside any wrappers that leave it whole, such as DDP."""
     import torch
+
+    from ezpz_nb import frameworks
 
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
-    wrappers = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "OptimizedModule")
-    while any(kind.__name__ in wrappers for kind in type(model).__mro__):
-        is_compiled = "OptimizedModule" in type(model).__name__
-        model = next(model.children()) if is_compiled else model.module
+    while (wrapper := frameworks.model_of(model)) and wrapper.inner_name and not wrapper.shards_parameters:
+        model = wrapper.module()
     return model
 
 
@@ -53,7 +52,9 @@ def harmless_run(model: Any, input_shape: Sequence[int]) -> Iterator[Any]:
     """Yields an input. Afterwards the buffers, such as batch norm's, and the random state are as before."""
     import torch
 
-    if any(map(is_fsdp, model.modules())) or any(map(is_dtensor, model.parameters())):
+    from ezpz_nb import frameworks
+
+    if frameworks.is_sharded(model):
         raise UsageError("A sharded model runs only with all its ranks: measure it before you wrap it.")
     example = example_input(model, input_shape)
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]

@@ -11,7 +11,7 @@ VOTE = "the vote on an update"  # a `call`
 LOGS, UPDATES, COLLECTIVES = "logs", "updates", "collectives"  # the points at which a cell can pause
 
 
-class Greeting(TypedDict):
+class HelloReply(TypedDict):
     version: int
     host: str
     pid: int
@@ -96,7 +96,7 @@ class TrainingSurvey(TypedDict):
     loaders: dict[str, list[str]]  # their positions, by name
 
 
-class Contents(TypedDict):
+class SaveContents(TypedDict):
     """What a rank has pickled for a snapshot."""
 
     blobs: dict[str, int]  # sizes, by hash
@@ -111,7 +111,7 @@ class Contents(TypedDict):
 
 class Restored(TypedDict):
     unsaved: dict[str, str]  # reasons, by variable
-    lost_tensors: list[str]  # as in `Contents`
+    lost_tensors: list[str]  # as in `SaveContents`
     failed: dict[str, str]
     # These two are for a rank that was dead.
     older: list[str]  # taken from its own earlier snapshot

@@ -14,15 +14,15 @@ from ezpz_nb.protocol.inspection import Brief, Details, ShardView, VariableView
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import (
     Completions,
-    Contents,
     Download,
     Endpoint,
-    Greeting,
+    HelloReply,
     HoldPoint,
     LeftOut,
     Listening,
     Progress,
     Restored,
+    SaveContents,
     TrainingSurvey,
     Whereabouts,
 )
@@ -70,7 +70,7 @@ def answer(rank: int, handlers: Mapping[str, Handler], message: Message) -> byte
 # The cluster
 
 
-class Hello(Request[Greeting]):
+class Hello(Request[HelloReply]):
     """Its name and the reply's `version` never change, so that any two releases can tell each other apart."""
 
 
@@ -397,7 +397,7 @@ class EndLook(Request[None]):
 
 
 @dataclass
-class PrepareSave(Request[Contents]):
+class PrepareSave(Request[SaveContents]):
     job: str
     aside: bool
     after_fault: bool  # models are in mid-iteration, and gradients incomplete

@@ -28,11 +28,11 @@ def install() -> None:
 
 
 def _track_models_of(adapter: type[frameworks.Adapter]) -> None:
-    if issubclass(adapter, frameworks.Model) and adapter.is_tracked:
+    if issubclass(adapter, frameworks.ModelAdapter) and adapter.is_tracked:
         when_imported(adapter.package, adapter.class_name, functools.partial(_track_models, adapter))
 
 
-def _track_models(adapter: type[frameworks.Model], base: Any) -> None:
+def _track_models(adapter: type[frameworks.ModelAdapter], base: Any) -> None:
     kind = parts.class_for_model(adapter)
     if kind is parts.Replica:
         for method in ("__init__", "__setstate__"):

@@ -223,7 +223,7 @@ class UnwrappedReplica(Replica):
         return _GoneWrapper(self.item, *self._facts)
 
 
-class _GoneWrapper(frameworks.ReplicatedModel):
+class _GoneWrapper(frameworks.ReplicaAdapter):
     def __init__(self, module: Any, group: Any, ignored: Collection[str], broadcasts: bool) -> None:
         super().__init__(module)
         self._group, self._ignored, self._broadcasts = group, ignored, broadcasts
@@ -267,7 +267,7 @@ class ModelWithOptimizer(Optimizer):
         return self.adapter.parameters()
 
 
-def class_for_model(adapter: type[frameworks.Model]) -> type[Part]:
-    if issubclass(adapter, frameworks.ReplicatedModel):
+def class_for_model(adapter: type[frameworks.ModelAdapter]) -> type[Part]:
+    if issubclass(adapter, frameworks.ReplicaAdapter):
         return Replica
     return ModelWithOptimizer if adapter.update_method else Model

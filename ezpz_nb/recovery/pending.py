@@ -51,7 +51,7 @@ def before_forward(model: Any, *_: Any) -> None:
             if _share_parameters(other, model.parameters()):
                 watched.gradients_at_reset = None
         adapter = frameworks.model_of(model)
-        assert isinstance(adapter, frameworks.ReplicatedModel)
+        assert isinstance(adapter, frameworks.ReplicaAdapter)
         adapter.before_first_forward()
 
 

@@ -49,7 +49,7 @@ def _report_cell_end(session: Session, output: Unattended) -> None:
         session.background = None
         output.write(f"The cell {kept.fate_of(cell.outcome)}, at {time.strftime('%Y-%m-%d %H:%M:%S')}.\n")
         if isinstance(cell.outcome, CellError):
-            output.keep_error(cell.outcome)
+            output.store_error(cell.outcome)
 
 
 async def _leave(session: Session, output: Unattended) -> None:

@@ -155,7 +155,7 @@ class KeptCluster:
         left = format_time_left(self.seconds_left)
         return f"{self.name} of {whose} ({ranks}, {self.state()}, kept for another {left})"
 
-    def invitation(self, among: Sequence[KeptCluster]) -> str:
+    def attach_hint(self, among: Sequence[KeptCluster]) -> str:
         """Say how to attach. The command needs no name if this is the notebook's only one `among` those."""
         own = [each for each in among if each.is_ours]
         name = "" if own == [self] else f" {self.name}"
@@ -194,7 +194,7 @@ def ours() -> KeptCluster | None:
 def mention() -> str:
     """Say which clusters are waiting, and how to attach to them. The text is empty if none is."""
     found = waiting()
-    return "\n".join(each.invitation(found) for each in found)
+    return "\n".join(each.attach_hint(found) for each in found)
 
 
 def fate_of(outcome: object) -> str:

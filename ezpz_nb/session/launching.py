@@ -10,14 +10,14 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
+from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.protocol.errors import EzpzError, StartError
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session import kept, stopping
 from ezpz_nb.session.execution.waiting import kernel_is_restarting
 from ezpz_nb.session.output.target import Notice, current_output
 from ezpz_nb.session.ranks import starting
-from ezpz_nb.session.ranks.cluster_dir import ClusterDir
 from ezpz_nb.session.ranks.head import Head
 from ezpz_nb.session.ranks.settings import Settings
 from ezpz_nb.session.session import Session
@@ -33,7 +33,7 @@ def adopt(session: Session, settings: Settings) -> None:
     """Begin what goes on beside ranks that were just started or attached, such as autosave."""
     ranks = session.ranks
     session.settings = settings
-    session.log.keep_in(ranks.transport.directory if settings.keep else None)
+    session.log.copy_to(ranks.transport.directory if settings.keep else None)
     session.snapshots.begin(ranks)
     Autosaver(session.coordinator, session.snapshots, settings, current_output()).start()
     session.exit_handler = partial(stopping.at_exit, session, os.getpid())
@@ -106,7 +106,9 @@ class _Launching:
             return type(error)(f"{str(error).rstrip()}\n{job_note}")
         return None
 
-    def _report(self, plan: LaunchPlan, replies: Mapping[int, Greeting], head: Head, seconds: float) -> None:
+    def _report(
+        self, plan: LaunchPlan, replies: Mapping[int, HelloReply], head: Head, seconds: float
+    ) -> None:
         devices = "/".join(sorted({reply["device"].partition(":")[0] for reply in replies.values()}))
         backend = replies[0]["backend"]
         self._progress.show(f"Cluster ready: {plan.summary()} ({devices}, {backend}), in {seconds:.1f} s.")

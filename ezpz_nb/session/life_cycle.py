@@ -118,7 +118,7 @@ def _require_same_size(session: Session, settings: Settings) -> None:
     if new_size == old_size:
         return
     if new_size is None:  # it depends on a job that has yet to start
-        has_like_job = old.job and settings.job and old.job.is_as_large(settings.job)
+        has_like_job = old.job and settings.job and old.job.has_same_resources(settings.job)
         if has_like_job and settings.launch == old.launch:
             return
     gives = f"give {new_size}" if new_size else "may give more or fewer"

@@ -55,7 +55,7 @@ class Session:
             if self.is_running:
                 return self.ranks
             if own := kept.all_ours():
-                raise UsageError(own[-1].invitation(own))
+                raise UsageError(own[-1].attach_hint(own))
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
             raise UsageError(f"No cluster is running: start one with {how}.\n{kept.mention()}".strip())
 

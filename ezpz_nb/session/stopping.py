@@ -79,4 +79,4 @@ def at_exit(session: Session, kernel_pid: int) -> None:
     elif latest and time.time() - (latest.cell.stopped_at or 0) < _INTERRUPT_SECONDS:
         # Jupyter interrupts a kernel before it restarts it. On a slow host that can be taken for Stop,
         # and the next kernel must then learn that the cell was stopped.
-        Unattended(session.ranks.transport.directory).keep_stop(latest.cell.outcome)
+        Unattended(session.ranks.transport.directory).store_interrupt(latest.cell.outcome)

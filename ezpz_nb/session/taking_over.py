@@ -6,7 +6,7 @@ import atexit
 from collections.abc import Mapping
 
 from ezpz_nb.protocol.ranks import name_ranks
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session import kept, launching
 from ezpz_nb.session.execution.cell import Cell
 from ezpz_nb.session.output.target import Notice, current_output
@@ -57,7 +57,7 @@ def take_over(session: Session, name: str | None, to_end_it: bool = False) -> No
 
 
 def follow_last_cell(
-    session: Session, cell: Cell, settings: Settings, replies: Mapping[int, Greeting]
+    session: Session, cell: Cell, settings: Settings, replies: Mapping[int, HelloReply]
 ) -> bool:
     """Adopt ranks that are connected. If their last cell is unfinished, `cell` follows it: return whether."""
     is_unfinished = session.ranks.owner.call(lambda: session.coordinator.take_over(cell, replies))
@@ -97,6 +97,6 @@ def disconnect_if_cut_off(session: Session) -> None:
     """Leave such ranks to their caretaker, so that they can be attached again."""
     if is_cut_off(session):
         atexit.unregister(session.exit_handler)
-        session.log.keep_in(None)
+        session.log.copy_to(None)
         session.ranks.owner.call(session.ranks.disconnect)
         session.nodes.leave()

@@ -29,14 +29,14 @@ class Replicas:
         """Take note of all that one variable holds, and return the ranks that have shards of it."""
         shard_ranks: set[RankSet] = set()
         for adapter in filter(None, map(frameworks.adapter_of, objects)):
-            if isinstance(adapter, frameworks.ReplicatedModel):
+            if isinstance(adapter, frameworks.ReplicaAdapter):
                 if not adapter.is_built():
                     continue
                 self._add_replica(adapter)
             shard_ranks.add(adapter.shard_ranks())
         return NO_RANKS.union(*shard_ranks)
 
-    def _add_replica(self, model: frameworks.ReplicatedModel) -> None:
+    def _add_replica(self, model: frameworks.ReplicaAdapter) -> None:
         if not model.shard_ranks():
             parts = chain(model.item.modules(), model.item.parameters())
             self._equal_on.update(dict.fromkeys(map(id, parts), model.ranks()))

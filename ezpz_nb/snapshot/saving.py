@@ -18,7 +18,7 @@ from ezpz_nb.dist import placement, randomness
 from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
-from ezpz_nb.protocol.replies import Contents
+from ezpz_nb.protocol.replies import SaveContents
 from ezpz_nb.recovery import gradients, records
 from ezpz_nb.snapshot import blobs, catalogue, folders, process
 from ezpz_nb.snapshot.replicas import Replicas
@@ -99,7 +99,7 @@ class Save:
             "process": process.get_settings(),
         }
 
-    def contents(self, step: int | None, position: int | None) -> Contents:
+    def contents(self, step: int | None, position: int | None) -> SaveContents:
         if step is None:
             step = max((part["updates"] for part in self._index["parts"]), default=0) or None
         variables = self._index["variables"]

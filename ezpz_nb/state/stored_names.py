@@ -43,6 +43,10 @@ RENAMED: dict[str, str] = {
     "ezpz_nb.compat.pickling:_fill_ddp": "ezpz_nb.frameworks.lookup:restore",
     "ezpz_nb.compat.pickling:_fill_sharded": "ezpz_nb.frameworks.lookup:restore",
     "ezpz_nb.engine.integrations.lightning": "ezpz_nb.frameworks.lightning",
+    # The journal of a submitted notebook stores what its magics have returned.
+    "ezpz_nb.notebook.execution.cell": "ezpz_nb.session.execution.cell",
+    "ezpz_nb.notebook.inspection.frame": "ezpz_nb.session.inspection.frame",
+    "ezpz_nb.notebook.inspection.result": "ezpz_nb.session.inspection.result",
     "ezpz_nb.snapshot.deepspeed_private:_fill": "ezpz_nb.frameworks.deepspeed.saving:fill",
     "ezpz_nb.snapshot.deepspeed_private:_new": "ezpz_nb.frameworks.deepspeed.saving:new_after_start",
     "ezpz_nb.snapshot.functions:_cached": f"{_REBUILDING}:cached",

@@ -14,7 +14,7 @@ TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProgramOutput:
     """Whether a program succeeded, and what it printed."""
 
     ok: bool
@@ -32,7 +32,7 @@ def ask(
     timeout: float | None = None,
     question: str | None = None,
     cwd: str | None = None,
-) -> Answer | None:
+) -> ProgramOutput | None:
     """Return None if the program is missing or does not answer in time. `question` is its input."""
     try:
         process = subprocess.Popen(
@@ -57,7 +57,7 @@ def ask(
             if process.returncode is None:  # sites wrap these tools in scripts, so end the children too
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    return Answer(process.returncode == 0, out, err)
+    return ProgramOutput(process.returncode == 0, out, err)
 
 
 def parse_duration(text: object) -> int | None:

@@ -5,12 +5,12 @@ from ezpz_nb.transfer.functions import Destination
 from ezpz_nb.transfer.packing import Sharded, check_room, list_shards, pack
 from ezpz_nb.transfer.staging import Staging
 from ezpz_nb.transfer.tree import senders
-from ezpz_nb.transfer.wire import BYTES_AT_ONCE, Offer, Receiver, fetch, size_of, sizes_of
+from ezpz_nb.transfer.wire import BYTES_AT_ONCE, Receiver, Server, fetch, size_of, sizes_of
 
 __all__ = [
     "BYTES_AT_ONCE",
     "Arrival",
-    "Offer",
+    "Server",
     "Receiver",
     "Sharded",
     "Staging",

@@ -48,7 +48,7 @@ class _Span(NamedTuple):
     tensor: Any
 
 
-class Memory:
+class TensorMemory:
     def __init__(self, variable_count: int) -> None:
         self.storages: list[list[Any]] = [[] for _ in range(variable_count)]
         self._places: dict[int, Place] = {}  # by storage

@@ -24,7 +24,7 @@ from ezpz_nb.state.pickling import Call, Globals, Pickler, reduce_code
 from ezpz_nb.transfer import functions, sources
 from ezpz_nb.transfer.arrival import Arrival, SentClass
 from ezpz_nb.transfer.functions import Destination
-from ezpz_nb.transfer.memory import Memory, View
+from ezpz_nb.transfer.memory import TensorMemory, View
 
 _ARRIVAL = object()  # stands for the receiver's Arrival
 _ALWAYS_FITS = 1 << 20  # bytes; asking the system for its free memory would take longer than moving them
@@ -81,7 +81,7 @@ class _Packer(Pickler):
         self._values = values
         self._functions = functions.Sender(cells, values, destination)
         self._sources: dict[str, tuple[str, str]] = {}
-        self._memory = Memory(len(values))
+        self._memory = TensorMemory(len(values))
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)

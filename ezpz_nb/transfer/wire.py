@@ -57,7 +57,7 @@ def _new_socket(context: zmq.Context[Any], kind: int) -> zmq.Socket:
     return socket
 
 
-class Offer:
+class Server:
     """Serves packed variables until it is closed. Call `listen` or `dial`, once."""
 
     def __init__(self, packed: Sequence[PackedVariable]) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 import ezpz_nb
 from ezpz_nb.batch.chain import ThisJob
-from ezpz_nb.batch.journal import Call, Journal
+from ezpz_nb.batch.journal import Journal, JournalEntry
 from ezpz_nb.job.batch import all_jobs
 from ezpz_nb.notebook.metrics_magic import serve
 from ezpz_nb.protocol.errors import UsageError
@@ -192,7 +192,7 @@ def test_ranks_that_die_twice_at_one_snapshot_end_the_chain(queue):
 
 
 def test_a_pulled_value_comes_back_with_the_next_jobs_classes_and_globals(queue):
-    submission, call = queue.submit("a.ipynb", "--time", 5), Call(1, "%ezpz_pull x")
+    submission, call = queue.submit("a.ipynb", "--time", 5), JournalEntry(1, "%ezpz_pull x")
     source = "class Own: pass\ndef make(n): return lambda: n * scale\nscale = {}"
     first, second = ({"__name__": "__main__"} for _ in range(2))
     exec(source.format(1), first)

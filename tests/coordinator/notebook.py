@@ -48,9 +48,9 @@ class Notebook:
     async def attach(self):
         """Return the cell that the earlier kernel left, if it needs following."""
         cell = new_cell()
-        greetings = await self.ranks.greet(10)
+        replies = await self.ranks.say_hello(10)
         await asyncio.sleep(10 * self.world.delay())  # another thread claims the cluster meanwhile
-        return cell if self.coordinator.take_over(cell, greetings) else None
+        return cell if self.coordinator.take_over(cell, replies) else None
 
     async def submit(self, source, **options):
         cell = new_cell(source, **options)
@@ -80,7 +80,7 @@ def simulate(scenario, directory, size=3, seed=0):
 
     async def main():
         notebook = Notebook(World(loop, size, seed), directory)
-        notebook.ranks.change.greeted(await notebook.ranks.greet(10))
+        notebook.ranks.change.ranks_answered(await notebook.ranks.say_hello(10))
         try:
             return await scenario(notebook)
         finally:

@@ -102,7 +102,7 @@ class Rank:
             for name in ("rank", "sleep", "block", "hold_gil", "all_reduce", "input", "step", "print", "die")
         }
         quick = [
-            requests.Hello.handled_by(self.greet),
+            requests.Hello.handled_by(self.hello),
             requests.SendVitals.handled_by(lambda _: self.send(events.Vitals(10**8, 0, False))),
             requests.Stack.handled_by(lambda _: [self.call] if self.call else []),
             requests.BeginMetrics.handled_by(lambda r: setattr(self, "cell", r.cell)),
@@ -157,7 +157,7 @@ class Rank:
         self.closed = True
         self.unrepaired = True
 
-    def greet(self, _):
+    def hello(self, _):
         return {
             "version": events.VERSION,
             "host": "node",

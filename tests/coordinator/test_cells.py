@@ -37,7 +37,7 @@ async def test_a_repair_that_was_put_off_survives_a_stop_during_it(notebook):
     cell = new_cell("print('ran')")
     submitted = asyncio.ensure_future(notebook.coordinator.submit(cell))
     await asyncio.sleep(2)
-    assert notebook.state.repairing and notebook.state.damage
+    assert notebook.state.repairing and notebook.state.pending_repair
     notebook.stop(cell)
     await submitted
     assert isinstance(cell.outcome, CellInterrupted) and "before the cell began" in str(cell.outcome)
@@ -73,7 +73,7 @@ async def test_a_fault_that_was_repaired_is_not_told_again_after_attach(notebook
     await asyncio.sleep(1)
     notebook.crash()
     later = Notebook(notebook.world, notebook.directory)
-    assert await later.attach() is None and not later.state.damage
+    assert await later.attach() is None and not later.state.pending_repair
 
 
 @simulated

@@ -98,7 +98,7 @@ async def one_ordering(notebook):
         assert notebook.states == ["idle"] * len(alive)
         assert isinstance(await notebook.run("await all_reduce()"), CellResult)
         assert len({rank.weights for rank in world.ranks}) == 1, "replicas differ, and nothing was said"
-        assert notebook.state.status().state == "idle" and not notebook.state.damage
+        assert notebook.state.status().state == "idle" and not notebook.state.pending_repair
     assert not world.mismatches
     log = notebook.ranks.log.text()
     assert "Traceback" not in log and "AssertionError" not in log

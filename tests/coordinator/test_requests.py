@@ -113,14 +113,14 @@ def test_the_log_is_bounded_and_good_cells_push_out_neither_the_start_nor_a_faul
 
 def test_a_kept_log_passes_from_kernel_to_caretaker_and_back_with_each_event_once(tmp_path):
     kernel, caretaker = EventLog(), EventLog()
-    kernel.keep_in(tmp_path)
+    kernel.copy_to(tmp_path)
     kernel.add("fault", "first \ud800")
     # It is written at once, since a kernel that is killed runs no exit handler.
     eventually(lambda: "first" in (tmp_path / "events.json").read_text())
-    kernel.keep_in(None)
+    kernel.copy_to(None)
     caretaker.inherit(tmp_path)
     caretaker.add("recovery", "second")
-    caretaker.keep_in(tmp_path)
+    caretaker.copy_to(tmp_path)
     for log in (kernel, EventLog()):
         log.inherit(tmp_path)
         log.add("cluster", "third")
@@ -138,7 +138,7 @@ def test_a_kept_log_stays_bounded_and_a_bad_folder_costs_only_the_copy(tmp_path)
         log = inherited_log(tmp_path)
         for _ in range(MAX_ENTRIES):
             log.add("fault", f"{'.' * 1000} kernel {number}")
-        log.keep_in(tmp_path)
+        log.copy_to(tmp_path)
     log = inherited_log(tmp_path)
     first, *_, last = log.text().splitlines()
     assert first == "(older events are left out)" and last.endswith("kernel 3")
@@ -147,7 +147,7 @@ def test_a_kept_log_stays_bounded_and_a_bad_folder_costs_only_the_copy(tmp_path)
     (tmp_path / "events.json").write_text("{")
     log = inherited_log(tmp_path)
     log.add("cluster", "attached")
-    log.keep_in(tmp_path / "missing")
+    log.copy_to(tmp_path / "missing")
     assert log.text().split()[2:] == ["cluster", "attached"]
 
 

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from ezpz_nb.protocol.errors import CellError, CellInterrupted, UsageError
-from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.session.operations import RestartRanks
 from ezpz_nb.session.ranks import starting
 from tests.coordinator.simulation import InProcessTransport, World
 from tests.notebook.helpers import eventually
@@ -21,12 +22,12 @@ def cluster(monkeypatch, tmp_path):
     def start(ranks, settings, show_progress, head):
         cluster.world = World(ranks.owner.loop, 2, longest_delay=0.001)
         ranks.owner.call(lambda: ranks.connect(InProcessTransport(cluster.world, tmp_path), 2))
-        greetings = ranks.owner.run(ranks.greet(10))
-        ranks.owner.call(lambda: ranks.change.greeted(greetings))
-        return SimpleNamespace(summary=lambda: "2 ranks", notes=()), greetings
+        replies = ranks.owner.run(ranks.say_hello(10))
+        ranks.owner.call(lambda: ranks.change.ranks_answered(replies))
+        return SimpleNamespace(summary=lambda: "2 ranks", notes=()), replies
 
     monkeypatch.setattr(starting, "start", start)
-    cluster = NotebookCluster()
+    cluster = Cluster()
     with cluster:
         yield cluster
 
@@ -73,7 +74,7 @@ def test_stop_at_any_line_of_a_submission_leaves_the_cluster_usable(cluster):
 def test_two_stops_give_the_prompt_back_from_a_slow_repair_which_goes_on(cluster, monkeypatch):
     monkeypatch.setattr("ezpz_nb.session.execution.waiting.SECOND_STOP_SECONDS", 0.01)
     cluster.world.slow["survey"] = 1.5
-    press_stop_when(lambda: (0, "survey") in cluster.world.heard, cluster.stopped_at)
+    press_stop_when(lambda: (0, "survey") in cluster.world.heard, cluster.session.stop_pressed_at)
     with pytest.raises(CellInterrupted, match="still recovering"):
         cluster.run("if rank == 0: step()\n1 / 0")
     with pytest.raises(CellError, match="copied from rank 0 to rank 1"):
@@ -89,7 +90,7 @@ def test_cells_and_a_panel_that_restarts_the_cluster_never_meet_halfway(cluster,
         for _ in range(15):
             time.sleep(0.02 * chance.random())
             seen.add(cluster.status().state)
-            cluster.restart_with(None)
+            cluster.execute(RestartRanks(take_back=True))
 
     panel = threading.Thread(target=restart)
     panel.start()

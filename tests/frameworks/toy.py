@@ -53,7 +53,7 @@ class Sliced(nn.Module):
 
 
 @frameworks.register
-class SlicedAdapter(frameworks.Model):
+class SlicedAdapter(frameworks.ModelAdapter):
     package, class_name, inner_name = __name__, "Sliced", "inside"
     shards_parameters = True
 
@@ -97,7 +97,7 @@ class Average(torch.autograd.Function):
 
 
 @frameworks.register
-class CopiedAdapter(frameworks.ReplicatedModel):
+class CopiedAdapter(frameworks.ReplicaAdapter):
     package, class_name, inner_name = __name__, "Copied", "inside"
 
 

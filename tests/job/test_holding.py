@@ -12,7 +12,8 @@ from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.notebook.frontend.kept_report import describe_kept
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.session import arguments, kept
-from ezpz_nb.session.notebook_cluster import NotebookCluster
+from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.session.operations import AttachRanks, RestartRanks, StartRanks, StopRanks
 from ezpz_nb.session.ranks import starting
 from ezpz_nb.session.ranks.allocating import HeldJob
 from ezpz_nb.session.ranks.head import Head
@@ -64,34 +65,34 @@ def test_an_attach_that_was_stopped_can_be_tried_again(job, monkeypatch):
     running = kept.KeptCluster(queued.folder, {**queued.record, "members": [["n1", 100, "cpu"]]})
     monkeypatch.setattr(kept, "waiting", lambda: [running])
     monkeypatch.setattr(HeldJob, "reach", Mock(side_effect=KeyboardInterrupt))
-    cluster = NotebookCluster()
+    cluster = Cluster()
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
-            cluster.attach_here(None)
+            cluster.execute(AttachRanks())
         assert not job.withdrawn and not cluster.status().job
 
 
 def test_attach_after_a_refused_restart_keeps_the_place_in_the_queue(job):
-    cluster = NotebookCluster()
+    cluster = Cluster()
     with pytest.raises(UsageError, match="attach takes it over"):
-        cluster.restart_with(None, True)  # --keep-variables
+        cluster.execute(RestartRanks(keep_variables=True, take_back=True))
     with pytest.raises(StartError, match="job 7 is held"):
-        cluster.attach_here(None)
+        cluster.execute(AttachRanks())
     assert not job.withdrawn
 
 
 @pytest.mark.parametrize("then", ["start", "stop"])
 def test_a_job_that_another_kernel_has_taken_meanwhile_is_left_alone(job, launches, capsys, then):
-    late = NotebookCluster()
+    late = Cluster()
     with pytest.raises(UsageError):
-        late.restart_with(None, True)  # it has found the job, and does not wait for it yet
+        late.execute(RestartRanks(keep_variables=True, take_back=True))  # found, and not awaited yet
     with pytest.raises(StartError, match="job 7 is held"):
-        NotebookCluster().attach_here(None)
+        Cluster().execute(AttachRanks())
     if then == "start":
         with pytest.raises(UsageError, match="Another kernel has taken Slurm job 7"):
-            late.start_with(SETTINGS)
+            late.execute(StartRanks(SETTINGS, take_back=True))
     else:
-        late.stop_and_say()
+        late.execute(StopRanks(report=True))
         assert "Another kernel has taken Slurm job 7" in capsys.readouterr().out
     assert launches.call_count == 1 and not job.withdrawn and not late.status().job
 
@@ -130,26 +131,26 @@ def test_a_page_that_looks_only_once_finds_a_kept_job(job):
 
 
 def test_a_job_that_was_given_back_is_not_listed_as_cancelled():
-    cluster = NotebookCluster()
+    cluster = Cluster()
     with pytest.raises(StartError, match="job 7 is held"):
-        cluster.start_with(SETTINGS)
+        cluster.execute(StartRanks(SETTINGS, take_back=True))
     cluster.stop()
     assert [str(entry.state()) for entry in listing.entries()] == ["ended (it was given back)"]
 
 
 def test_a_bare_restart_waits_for_the_kept_job(job, launches):
     with pytest.raises(StartError):
-        NotebookCluster().restart_with(None)
+        Cluster().execute(RestartRanks(take_back=True))
     _, settings, _, head = launches.call_args.args
     assert settings == SETTINGS and head.job.folder == job.folder
 
 
 def test_a_bare_restart_after_a_failed_start_uses_the_job_and_not_the_login_node(launches):
-    cluster = NotebookCluster()
+    cluster = Cluster()
     with pytest.raises(StartError):
-        cluster.start_with(SETTINGS)
+        cluster.execute(StartRanks(SETTINGS, take_back=True))
     with pytest.raises(StartError):
-        cluster.restart_with(None)
+        cluster.execute(RestartRanks(take_back=True))
     first, second = (call.args[-1] for call in launches.call_args_list)
     assert first.job and second is first
 
@@ -167,5 +168,5 @@ def test_a_second_stop_does_not_leave_the_job_in_the_queue(monkeypatch, tmp_path
 
     monkeypatch.setattr(HeldJob, "wait", stop_twice)
     with pytest.raises(KeyboardInterrupt):
-        NotebookCluster().start_with(SETTINGS)
+        Cluster().execute(StartRanks(SETTINGS, take_back=True))
     assert (tmp_path / "cancelled").exists()

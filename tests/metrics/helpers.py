@@ -8,7 +8,7 @@ import time
 
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
 from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions
-from ezpz_nb.history.storage.run_curves import make_snapshot
+from ezpz_nb.history.storage.run_curves import make_dashboard_data
 
 
 def launch(source, folder, ranks=1, env=None):
@@ -46,7 +46,7 @@ def gathered(rows_by_rank, name="run"):
 
 
 def dashboard_data(rows_by_rank, name="run"):
-    return make_snapshot([gathered(rows_by_rank, name)])
+    return make_dashboard_data([gathered(rows_by_rank, name)])
 
 
 def picture_in(html):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ezpz_nb.history.storage.curve import Curve
-from ezpz_nb.history.storage.run_curves import make_snapshot
+from ezpz_nb.history.storage.run_curves import make_dashboard_data
 from ezpz_nb.protocol.metrics import MAX_PANELS
 from ezpz_nb.views.series import read_series
 from tests.metrics.helpers import dashboard_data, gathered
@@ -91,7 +91,7 @@ def test_the_latest_values_and_the_rate():
 
 def test_the_dashboards_data_is_bounded_whatever_is_logged():
     rows = [(step, {f"{key}{'x' * 500}": step * key for key in range(60)}) for step in range(300)]
-    payload = make_snapshot([gathered({0: rows}, str(name)) for name in range(12)])
+    payload = make_dashboard_data([gathered({0: rows}, str(name)) for name in range(12)])
     assert sum(len(run["curves"]) for run in payload["runs"]) == MAX_PANELS
     assert payload["runs"][-1]["hidden"] == 57
     assert len(json.dumps(payload)) < 45_000

@@ -10,7 +10,7 @@ import pytest
 import ezpz_nb as ezpz
 from ezpz_nb.history.pipeline import gatherer
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
-from ezpz_nb.history.storage.run_curves import make_snapshot
+from ezpz_nb.history.storage.run_curves import make_dashboard_data
 from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views import charts, terminal
 from ezpz_nb.views.dashboard import Style, as_html, as_text, notes
@@ -67,7 +67,7 @@ def test_the_notice_is_short_in_a_large_world(stride, named):
 
 
 def test_the_note_is_for_this_run_whether_or_not_the_metric_has_a_panel():
-    without_panel = make_snapshot([gathered({0: not_finite_from(2)})], ["lr"])["runs"]
+    without_panel = make_dashboard_data([gathered({0: not_finite_from(2)})], ["lr"])["runs"]
     assert "--find-nan" in notes(without_panel)[-1]
     assert not any(
         "--find-nan" in note for note in notes(dashboard_data({0: not_finite_from(9)})["runs"], without_panel)

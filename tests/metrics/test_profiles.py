@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import ezpz_nb as ezpz
 from ezpz_nb.compat import profiler as private
-from ezpz_nb.compat.profiler import Event
+from ezpz_nb.compat.profiler import ProfilerEvent
 from ezpz_nb.profile import operators, python_recorder
 from ezpz_nb.profile.cell import CellProfiler
 from ezpz_nb.profile.result import Profile
@@ -23,7 +23,7 @@ from tests.metrics.helpers import eventually, picture_in
 
 def event(name, start, length, thread=1, on_device=False, is_async=False, number=0, memory=0):
     """Times in seconds."""
-    return Event(start * 1e6, length * 1e6, name, thread, on_device, is_async, number, 0, memory)
+    return ProfilerEvent(start * 1e6, length * 1e6, name, thread, on_device, is_async, number, 0, memory)
 
 
 def report(rank, compute, collectives, seconds=10.0, **more):

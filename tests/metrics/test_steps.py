@@ -8,7 +8,7 @@ import ezpz_nb as ezpz
 from ezpz_nb.history.pipeline.batch import Axes, make_batch
 from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions
 from ezpz_nb.history.steps import Steps
-from ezpz_nb.history.storage.run_curves import make_snapshot
+from ezpz_nb.history.storage.run_curves import make_dashboard_data
 from ezpz_nb.history.storage.table import Table
 from ezpz_nb.views.series import read_series
 from tests.metrics.helpers import dashboard_data
@@ -43,7 +43,7 @@ def epochs(validation_step, rank=0):
 )
 def test_a_metric_logged_once_an_epoch_is_in_its_epoch(step, drawn):
     rows = {0: epochs(step)}
-    for payload in (dashboard_data(rows), make_snapshot([table(rows).to_run("run")])):
+    for payload in (dashboard_data(rows), make_dashboard_data([table(rows).to_run("run")])):
         assert read_series(curves(payload)["val"]).line.tolist() == [drawn, [0, 1, 2]]
         assert read_series(curves(payload)["loss"]).line[0].tolist() == list(range(12))
     frame = table(rows).frame()
@@ -158,7 +158,7 @@ def test_any_steps_lose_no_value_and_each_point_knows_its_step(first, second, si
         for start in range(0, len(own), size):
             part = [(step, 0.0, metrics) for step, metrics in own[start : start + size]]
             run.add(make_batch("key", "run", rank, part, axes))
-    for curve in curves(make_snapshot([run])).values():
+    for curve in curves(make_dashboard_data([run])).values():
         for x, time in read_series(curve).line.T.tolist():
             shift = [0, *(shift for start, shift in curve["shifts"] if start <= x)][-1]
             assert x - shift == rows[curve["rank"]][int(time)][0]

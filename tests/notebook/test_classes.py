@@ -89,7 +89,7 @@ def test_moved_classes_come_back_from_a_snapshot(lab, tmp_path):
     lab.run(f"%ezpz_cluster save {tmp_path}/s")
     # With the old classes gone, the restore has to make them, as it does in new processes.
     on_ranks(lab, f"del things, Shape, {NAMES.replace(' ', ', ')}; import gc; gc.collect();")
-    lab.run(f"%ezpz_cluster restore {tmp_path}/s\n{CLUSTER}._lineage.paths.clear()")
+    lab.run(f"%ezpz_cluster restore {tmp_path}/s\n{CLUSTER}.session.snapshots.paths.clear()")
     on_ranks(lab, THEY_WORK)
     quietly(lab, "Box.more = 5\n%ezpz_push things")
     assert by_rank(lab, "things[8].more") == [5, 5]

@@ -81,7 +81,7 @@ def test_more_ranks_send_fewer_heartbeats_and_a_death_is_noticed_as_soon():
 
 @pytest.mark.parametrize("room, together", [(wire.BYTES_AT_ONCE, 3), (1, 1)])
 def test_small_offers_are_fetched_together_and_large_ones_in_turn(monkeypatch, room, together):
-    offers = [transfer.Offer(transfer.pack({"x": index}, ["x"])) for index in range(3)]
+    offers = [transfer.Server(transfer.pack({"x": index}, ["x"])) for index in range(3)]
     meeting = threading.Barrier(together)
     fill = wire.Receiver.fill
     begun = []

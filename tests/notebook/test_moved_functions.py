@@ -64,7 +64,7 @@ def test_a_pushed_function_has_its_source_and_comes_back_from_a_snapshot(lab, tm
     assert "12 // parts" in fails_on_ranks(lab, "share()").error
     lab.run(f"%ezpz_cluster save {tmp_path}/s")
     on_ranks(lab, "import inspect, linecache; del linecache.cache[share.__code__.co_filename], share")
-    lab.run(f"%ezpz_cluster restore {tmp_path}/s\n{CLUSTER}._lineage.paths.clear()")
+    lab.run(f"%ezpz_cluster restore {tmp_path}/s\n{CLUSTER}.session.snapshots.paths.clear()")
     on_ranks(lab, "parts = 4")
     assert by_rank(lab, "(share(), inspect.getsource(share))") == [(3, source)] * 2
 

@@ -100,7 +100,7 @@ def test_a_backend_that_cannot_abort_is_named(nb):
         assert "no abort here, so a fault" in on_ranks(nb, "pair = dist.new_group([0, 1])").text
         assert "lost" not in fails_on_ranks(nb, "1 / 0").error
         assert_collectives_work(nb)
-        nb.run(f"from ezpz_nb.protocol.requests import Probe; ranks = {CLUSTER}._coordinator.ranks")
+        nb.run(f"from ezpz_nb.protocol.requests import Probe; ranks = {CLUSTER}.session.ranks")
         assert nb.value("ranks.owner.run(ranks.call([1], Probe(), 30))[1]['refusal']") == "no abort here"
     finally:
         on_ranks(nb, "c10d.why_unclosable = real; dist.destroy_process_group(pair)")

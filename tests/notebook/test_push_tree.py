@@ -40,7 +40,7 @@ class Chain:
 
     def __init__(self, address):
         packed = transfer.pack({"x": DATA}, ["x"])
-        self.offer, self.gate, self.pool = transfer.Offer(packed), threading.Event(), ThreadPoolExecutor(2)
+        self.offer, self.gate, self.pool = transfer.Server(packed), threading.Event(), ThreadPoolExecutor(2)
         self.relay, self.child = (transfer.Receiver(transfer.sizes_of(packed)) for _ in range(2))
         self.served, chain = [], self
 

@@ -343,6 +343,13 @@ def test_a_backward_pass_from_before_a_fault_is_averaged_or_refused(lab):
     assert is_unbroken(lab, 6)
 
 
+def test_a_module_that_is_wrapped_again_after_a_fault_trains_while_its_old_wrapper_lives(lab):
+    fails_on_ranks(lab, "train(model, opt, range(3)); loss = loss_of(model, 3); assert rank; dist.barrier()")
+    on_ranks(lab, "old, model = model, torch.nn.parallel.DistributedDataParallel(model.module)")
+    on_ranks(lab, "train(model, opt, range(3, 6)); del old")
+    assert is_unbroken(lab, 6)
+
+
 def test_a_fault_moves_a_loader_only_if_it_has_left_the_ranks_apart(lab, tmp_path):
     code = f"""own = ezpz.get_backend("ddp", batch_size_per_device=2)
 net, _ = own.wrap(torch.nn.Linear(1, 1), lambda parameters: torch.optim.SGD(parameters, 0.001))

@@ -76,7 +76,7 @@ def test_a_submitted_job(release, monkeypatch, capsys):
     assert cli.main(["jobs"]) == 0
     assert {"77", "sweep.ipynb", "finished"} <= set(capsys.readouterr().out.split())
     submission = Submission.open(release / all_jobs()[0].details["submission"])
-    assert (submission.parameters, [leg.outcome for leg in submission.legs()]) == (
+    assert (submission.parameters, [each.outcome for each in submission.job_records()]) == (
         {"lr": "0.5"},
         ["finished"],
     )

@@ -60,7 +60,7 @@ def keep(new_kernel):
 
 def kill(kernel):
     """Return its cluster's folder, and the caretaker that takes its place."""
-    folder = ClusterDir(Path(kernel.value(f"str({CLUSTER}._coordinator.ranks.transport.directory)")))
+    folder = ClusterDir(Path(kernel.value(f"str({CLUSTER}.session.ranks.transport.directory)")))
     os.kill(folder.holder("kernel").pid, signal.SIGKILL)
     eventually(lambda: folder.holder("caretaker"))
     return folder, folder.holder("caretaker")
@@ -86,7 +86,7 @@ def test_autosave_goes_on_with_no_kernel_and_attach_waits_for_it(keep, new_kerne
     cell = second.send("%ezpz_cluster attach")
     second.wait_for_text(cell, f"Waiting for the caretaker (process {caretaker.pid})")
     (tmp_path / "go").touch()
-    assert "goes on in the background" in second.finish(cell).text and "Saved unasked" in cell.text
+    assert "goes on in the background" in second.finish(cell).text and "Autosaved" in cell.text
     assert not is_alive(caretaker) and "mine" in second.run("%ezpz_cluster snapshots").text
     second.run("%ezpz_cluster interrupt")
     step = second.value(f"{CLUSTER}.restore().step")

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 
 from ezpz_nb.engine.execution import failures
-from ezpz_nb.engine.execution.aftermath import Aftermath
+from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
-from ezpz_nb.engine.groups.tracking import Unwatched
+from ezpz_nb.engine.groups.tracking import NoGroups
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.events import Finished, Raised
 from ezpz_nb.protocol.requests import Run
@@ -26,12 +26,12 @@ class CellRunner:
         self,
         shell: ZMQRankShell,
         outbox: Outbox,
-        groups: Unwatched,
+        groups: NoGroups,
         queue: DeviceQueue,
         surveyor: Surveyor,
         is_held: Callable[[], bool],
     ) -> None:
-        self.aftermath = Aftermath(shell, groups)
+        self.failed_cell = FailedCell(shell, groups)
         self._shell = shell
         self._outbox = outbox
         self._groups = groups
@@ -41,7 +41,7 @@ class CellRunner:
 
     def run(self, request: Run) -> Finished:
         cell = request.cell
-        self.aftermath.before_cell(request.source)
+        self.failed_cell.before_cell(request.source)
         counts_before = self._groups.counts()
         grad_enabled = torch.is_grad_enabled()
         profiler = None
@@ -66,7 +66,7 @@ class CellRunner:
         if error is not None and is_stop(error):  # Stop may have interrupted the exit from no_grad()
             torch.set_grad_enabled(grad_enabled)
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
-        self.aftermath.after_cell(error)
+        self.failed_cell.after_cell(error)
         return Finished(
             cell,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,

@@ -9,12 +9,12 @@ from IPython.core.displaypub import DisplayPublisher
 
 from ezpz_nb.engine.execution import output_widget
 from ezpz_nb.engine.execution.jsonable import jsonable
-from ezpz_nb.engine.execution.widgets import Widgets
+from ezpz_nb.engine.execution.widgets import RankWidgets
 from ezpz_nb.protocol.events import WIDGET_VIEW, Clear, Display, WidgetDisplay
 
 
 class Publisher(DisplayPublisher):
-    widgets: Widgets
+    widgets: RankWidgets
 
     def publish(  # type: ignore[override]
         self,

@@ -19,7 +19,7 @@ def _has_working_dir() -> bool:
         return False
 
 
-class Follower:
+class NotebookSettings:
     def __init__(self, shell: Any, path: list[str]) -> None:
         """`path` is the notebook's `sys.path` at the start."""
         self._shell = shell

@@ -28,7 +28,7 @@ _REFERENCE = "IPY_MODEL_"
 
 
 class _Comm(BaseComm):
-    def __init__(self, widgets: Widgets, *arguments: Any, **options: Any) -> None:
+    def __init__(self, widgets: RankWidgets, *arguments: Any, **options: Any) -> None:
         self.callback: Any = None
         self.containers: set[str] = set()  # the widgets that refer to this one
         self._widgets = widgets
@@ -52,7 +52,7 @@ class _Comm(BaseComm):
         raise TypeError("a widget cannot leave the process that made it")
 
 
-class Widgets:
+class RankWidgets:
     def __init__(self, rank: int, send: Callable[..., None]) -> None:
         self.live = rank == 0  # whether the page shows this rank's widgets
         self._send = send

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.c10d import pass_on
-from ezpz_nb.dist.capture import beside_capture
+from ezpz_nb.dist.capture import relaxed_capture_mode
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.engine.groups.gate import GroupAbandoned
-from ezpz_nb.engine.groups.tracking import Unwatched
+from ezpz_nb.engine.groups.tracking import NoGroups
 
 _ANSWER_SECONDS = 0.05
 
 
 class DeviceQueue:
-    def __init__(self, device: torch.device, groups: Unwatched) -> None:
+    def __init__(self, device: torch.device, groups: NoGroups) -> None:
         self._device = device
         self._module: Any = getattr(torch, device.type) if device.type in ACCELERATORS else None
         self._groups = groups
@@ -69,7 +69,7 @@ class DeviceQueue:
 
     def _wait_aside(self) -> None:
         counts = self._groups.counts()
-        with contextlib.suppress(RuntimeError), beside_capture():
+        with contextlib.suppress(RuntimeError), relaxed_capture_mode():
             self._module.set_device(self._device)
             self._module.current_stream(self._device).synchronize()
             if not self._groups.any_aborted():

@@ -46,7 +46,7 @@ class _Corrections:
         self.connected_peers = {dist.get_rank()}  # with which this rank has a communicator for messages
 
 
-class Unwatched:
+class NoGroups:
     """Replaces `Groups` when recovery is off. It knows of no group, and changes nothing in torch."""
 
     def counts(self) -> dict[str, int]:
@@ -72,7 +72,7 @@ class Unwatched:
         pass
 
 
-class Groups(Unwatched):
+class Groups(NoGroups):
     """This rank's process groups, with recovery on."""
 
     def __init__(self, interrupts: Interrupts, check_collectives: bool) -> None:

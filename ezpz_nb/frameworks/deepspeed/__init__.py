@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.frameworks.base import Model, Optimizer, RankSet, Tensor, all_ranks
+from ezpz_nb.frameworks.base import ModelAdapter, OptimizerAdapter, RankSet, TensorAdapter, all_ranks
 from ezpz_nb.frameworks.deepspeed import resetting, saving, shards
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.protocol.errors import UsageError
@@ -15,7 +15,7 @@ from ezpz_nb.state.shards import Shard
 
 
 @register
-class Engine(Model):
+class Engine(ModelAdapter):
     """A model and its optimizer in one."""
 
     package = "deepspeed.runtime.engine"
@@ -54,7 +54,7 @@ class Engine(Model):
 
 
 @register
-class ZeroOptimizer(Optimizer):
+class ZeroOptimizer(OptimizerAdapter):
     """The wrappers of all of ZeRO's stages. They are no torch optimizers."""
 
     package = "deepspeed.runtime.base_optimizer"
@@ -71,7 +71,7 @@ class ZeroOptimizer(Optimizer):
 
 
 @register
-class PartitionedParameter(Tensor):
+class PartitionedParameter(TensorAdapter):
     """Under stage 3, the parameter itself is empty, and an attribute has this rank's slice."""
 
     is_flat = True
@@ -88,7 +88,7 @@ class PartitionedParameter(Tensor):
 
 
 @register
-class LinkedParameter(Tensor):
+class LinkedParameter(TensorAdapter):
     """Under stages 1 and 2 the parameter is whole, and its attributes lead to the optimizer's slices."""
 
     is_sharded = False

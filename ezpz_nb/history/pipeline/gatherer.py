@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn
 from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions, SavedRun
-from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_snapshot
+from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_dashboard_data
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.views.text import describe_flag, name_ranks_briefly, plain
@@ -121,7 +121,7 @@ class Gatherer:
             if self.changed and time.monotonic() >= self._published_at + at_most_every:
                 self.changed = False
                 self._published_at = time.monotonic()
-                send(make_snapshot(self.active()))
+                send(make_dashboard_data(self.active()))
         finally:
             self.lock.release()
 

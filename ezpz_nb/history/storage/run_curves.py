@@ -112,7 +112,7 @@ class RunCurves:
         )
 
 
-def make_snapshot(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> DashboardData:
+def make_dashboard_data(runs: Sequence[RunCurves], keys: Sequence[str] = ()) -> DashboardData:
     """What a dashboard draws of the latest of `runs`: the metrics in `keys`, or by default their panels."""
     runs = [run for run in runs if run.curves][-MAX_RUNS_SHOWN:]
     wanted = []

@@ -121,12 +121,13 @@ def plan_launch(
     command: Sequence[str],
     run_dir: Path,
     *,
-    keep_survivors: bool = False,
+    survive_rank_failure: bool = False,
     environ: Mapping[str, str] | None = None,
 ) -> LaunchPlan:
     """Plan to run `command` as every rank. Nothing is written or started.
 
-    `keep_survivors` asks the launcher to leave the other ranks running when one dies, and to read no input.
+    `survive_rank_failure` asks the launcher to leave the other ranks running when one dies, and to read
+    no input.
     """
     inherited = dict(os.environ if environ is None else environ)
     allocation = find_allocation(options, inherited)
@@ -189,7 +190,7 @@ def plan_launch(
             user_flags=options.launcher_args,
             hostfile=str(Path(run_dir).absolute() / "hostfile"),
             is_local=is_local,
-            keep_survivors=keep_survivors,
+            survive_rank_failure=survive_rank_failure,
             interface=interface,
             address=address,
             pmi=choice.pmi,

@@ -10,7 +10,7 @@ from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.hosts.hostfile import read_hostfile
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.system.programs import Answer
+from ezpz_nb.system.programs import ProgramOutput
 
 QUEUE_SECONDS = 30.0  # the time-out for looking up a submitted job; long, since the user can interrupt it
 PLAIN_WORD = re.compile(r"[\w@%+=:,./-]+")
@@ -131,7 +131,7 @@ class BatchScheduler:
         """Return the new job's id, and the variables that later commands need to find it."""
         raise NotImplementedError
 
-    def is_refusal(self, answer: Answer) -> bool:
+    def is_refusal(self, answer: ProgramOutput) -> bool:
         """Whether a submission certainly created no job. After a network error, it may have created one."""
         return not answer.ok and not re.search(r"(?i)time[d ]*out|connect|communicat|socket", answer.err)
 

@@ -77,7 +77,7 @@ class JobRequest:
     def walltime(self) -> str:
         return f"{self.seconds // 3600}:{self.seconds // 60 % 60:02}:{self.seconds % 60:02}"
 
-    def is_as_large(self, other: JobRequest) -> bool:
+    def has_same_resources(self, other: JobRequest) -> bool:
         """Whether the two requests are the same, apart from their time limits and accounts."""
         return replace(self, seconds=other.seconds, account=other.account) == other
 

@@ -13,7 +13,7 @@ from ezpz_nb.job.hosts.hostlist import expand_counts, expand_hostlist
 from ezpz_nb.job.schedulers.base import PLAIN_WORD, QUEUE_SECONDS, BatchScheduler, JobSpec
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.system.programs import Answer, ask, parse_duration
+from ezpz_nb.system.programs import ProgramOutput, ask, parse_duration
 
 # Step ids from here up are the batch, extern and interactive steps. They see the job's own task counts.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -255,7 +255,7 @@ def _status(state: str, left: str = "", reason: str = "") -> JobStatus:
     )
 
 
-def _squeue(job_id: str, environ: Mapping[str, str], *flags: str) -> Answer | None:
+def _squeue(job_id: str, environ: Mapping[str, str], *flags: str) -> ProgramOutput | None:
     return ask(["squeue", "--noheader", f"--jobs={job_id}", *flags], Slurm().without_filters(environ))
 
 

@@ -28,7 +28,7 @@ _NOTE_WIDTH = 600
 
 def _version_of_variables(state: ClusterState) -> tuple[object, ...]:
     """Return a value that changes with each cell, push, restore or repair, and when a rank dies or hangs."""
-    return state.activity, state.in_cell, state.damage, frozenset(state.dead), frozenset(state.stuck)
+    return state.activity, state.in_cell, state.pending_repair, frozenset(state.dead), frozenset(state.stuck)
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ import psutil
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellError, EzpzError, RankDied, UsageError
 from ezpz_nb.protocol.ranks import check_rank, format_ranks, name_ranks, parse_ranks
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session.execution.cell import Cell, CellResult
 from ezpz_nb.session.execution.following import Environment
 from ezpz_nb.session.execution.running import RunningCell
 from ezpz_nb.session.faults import error_report, repair
 from ezpz_nb.session.output.target import Output
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.session.ranks.state import Damage
+from ezpz_nb.session.ranks.state import PendingRepair
 
 
 def choose_ranks(ranks: Ranks, wanted: str | Iterable[int] | None) -> tuple[int, ...]:
@@ -45,7 +45,7 @@ def choose_ranks(ranks: Ranks, wanted: str | Iterable[int] | None) -> tuple[int,
     return chosen
 
 
-def _is_unfinished(reply: Greeting) -> bool:
+def _is_unfinished(reply: HelloReply) -> bool:
     """Whether a rank's latest cell still runs, has not been shown to its end, or awaits a repair."""
     return reply["busy"] or reply["unseen"] or (reply["failed"] and reply["unrepaired"])
 
@@ -94,19 +94,19 @@ class Coordinator:
             if 0 not in chosen:  # it gathers the metrics even of a cell that it does not run
                 ranks.tell([0], requests.BeginMetrics(number, listed))
             ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(cell.source))
-            run.awaits_repair = ranks.state.damage is not None or bool(ranks.state.dead)
+            run.awaits_repair = ranks.state.pending_repair is not None or bool(ranks.state.dead)
             ranks.tell(chosen, run)
 
         running = self._begin(cell, chosen, send)
         await ranks.until(lambda: running.sent or cell.outcome, UNTIL_STOPPED)
 
-    def take_over(self, cell: Cell, replies: Mapping[int, Greeting]) -> bool:
+    def take_over(self, cell: Cell, replies: Mapping[int, HelloReply]) -> bool:
         """Go on from where an earlier kernel left off. Return whether `cell` now follows its last cell.
 
         `replies` are the ranks' answers to `Hello`.
         """
         ranks = self.ranks
-        ranks.change.greeted(replies)
+        ranks.change.ranks_answered(replies)
         # Every variable that this kernel has set since its own start is new to the ranks.
         self._environment = Environment(psutil.Process().environ())
         last, alive = ranks.state.last_cell, ranks.state.alive
@@ -116,7 +116,7 @@ class Coordinator:
         ranks.change.ranks_stuck({rank: number for rank, number in stuck.items() if rank in alive})
         if ranks.state.recovers and (stuck or any(each["unrepaired"] for each in replies.values())):
             ranks.log.add("recovery", "the earlier kernel may have left a fault unrepaired")
-            ranks.change.damaged(Damage(None, True, alive))
+            ranks.change.repair_needed(PendingRepair(None, True, alive))
         ranks.tell(alive, requests.Release())  # the earlier kernel may have ended during a save or a push
         if ranks.state.dead:  # the others may still be waiting for a dead rank
             ranks.tell(alive, requests.CloseGroups(None))
@@ -127,7 +127,7 @@ class Coordinator:
         ranks.tell(stuck, requests.RepeatEnd())  # a stuck rank may have finished since its reply
         return is_unfinished
 
-    def _follow_earlier_cell(self, cell: Cell, replies: Mapping[int, Greeting]) -> None:
+    def _follow_earlier_cell(self, cell: Cell, replies: Mapping[int, HelloReply]) -> None:
         ranks = self.ranks
         chosen = tuple(replies)
         first = replies[min(chosen)]

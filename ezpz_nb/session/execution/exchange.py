@@ -154,7 +154,7 @@ def _stage(ranks: Ranks, free: Sequence[int], packed: Sequence[PackedVariable]) 
         for rank, sender in senders.items():
             source = None if sender is None else listening[sender]["children"]
             stages[rank] = requests.Stage(sender, source, children.get(rank, []))
-        with contextlib.closing(transfer.Offer(packed)) as offer:
+        with contextlib.closing(transfer.Server(packed)) as offer:
             offer.dial(listening[first]["kernel"])
             ask_each(ranks, stages)
     except UsageError:

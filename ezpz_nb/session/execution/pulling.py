@@ -20,7 +20,7 @@ from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT
 from ezpz_nb.session.faults.repair import repair_if_due
 from ezpz_nb.session.output.target import current_output
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.ranks.state import Damage
+from ezpz_nb.session.ranks.state import PendingRepair
 from ezpz_nb.state.shards import assemble
 from ezpz_nb.views import regions
 
@@ -218,5 +218,5 @@ def _parse_ranks(text: str, size: int) -> frozenset[int]:
 
 
 async def _repair(ranks: Ranks) -> None:
-    ranks.change.damaged(Damage(None, False, ()))
+    ranks.change.repair_needed(PendingRepair(None, False, ()))
     await repair_if_due(ranks)

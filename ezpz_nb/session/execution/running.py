@@ -19,7 +19,7 @@ from ezpz_nb.session.output.cell_view import CellView
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.output.widgets import Widgets
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.ranks.state import Damage
+from ezpz_nb.session.ranks.state import PendingRepair
 
 SECOND_STOP_SECONDS = 1.0
 _TICK_SECONDS = 0.05
@@ -328,7 +328,7 @@ class RunningCell:
             faults.notes.append("Stop waited for the update that had begun.")
         faults.notes += await self._recover()
         if faults.failed:
-            if not ranks.state.damage:
+            if not ranks.state.pending_repair:
                 ranks.tell(ranks.state.alive, requests.Acknowledge())
             faults.loses_variables = self.cell.loses_variables
             raise error_report.make_error(faults, ranks, self.cell.local_names)
@@ -362,12 +362,14 @@ class RunningCell:
             return
         if state.stuck:
             self._ranks.log.add("recovery", "the repair is put off until no rank is stuck")
-            self._ranks.change.damaged(Damage(None, True, state.alive))
+            self._ranks.change.repair_needed(PendingRepair(None, True, state.alive))
         elif all(end.has_group and not end.lost_device for end in ends):
             closed = self._unblocker.closed
             if not closed and any(each.kind == "communication" for each in self._faults.failures.values()):
                 closed = None  # a collective has timed out and closed its own group, so rebuild them all
-            self._ranks.change.damaged(Damage(closed, any(end.active for end in ends), self._chosen))
+            self._ranks.change.repair_needed(
+                PendingRepair(closed, any(end.active for end in ends), self._chosen)
+            )
 
     def _close_output(self) -> None:
         self._view.close(self._ranks.now())

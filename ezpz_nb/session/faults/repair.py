@@ -16,7 +16,7 @@ from ezpz_nb.recovery import plan, report
 from ezpz_nb.session.faults.probing import counts_of
 from ezpz_nb.session.faults.unblock import QUIET_SECONDS, Groups, is_quiet, name_groups, with_neighbours
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.session.ranks.state import Damage
+from ezpz_nb.session.ranks.state import PendingRepair
 
 _QUIET_TRIES = 30
 _STEP_SECONDS = 60.0
@@ -29,16 +29,16 @@ NOT_RECOVERED = (
 
 
 async def repair_if_due(ranks: Ranks) -> list[str]:
-    """Repair the state's damage, unless a rank is stuck or dead. Return what the user should know."""
+    """Carry out the pending repair, unless a rank is stuck or dead. Return what the user should know."""
     await ranks.until(lambda: not ranks.state.repairing, UNTIL_STOPPED)
-    state, damage = ranks.state, ranks.state.damage
-    if not damage or state.stuck or state.dead:
+    state, pending = ranks.state, ranks.state.pending_repair
+    if not pending or state.stuck or state.dead:
         return []
     ranks.change.repair_began()
     try:
         if state.lost_collectives:
-            return [state.lost_collectives] if damage.closed is None else []
-        notes = await _resync_models(ranks, await _rebuild_groups(ranks, damage.closed), damage)
+            return [state.lost_collectives] if pending.closed is None else []
+        notes = await _resync_models(ranks, await _rebuild_groups(ranks, pending.closed), pending)
         ranks.log.add("recovery", "\n".join(["repaired", *notes]))
         ranks.tell(state.alive, requests.Acknowledge())
         return notes
@@ -54,14 +54,14 @@ async def repair_if_due(ranks: Ranks) -> list[str]:
         ranks.wake()
 
 
-def give_up_devices(ranks: Ranks, spoilt: Collection[int]) -> str:
+def give_up_devices(ranks: Ranks, failed_devices: Collection[int]) -> str:
     """After a fatal error on a GPU, its process can use neither the GPU nor any communicator."""
     why = (
-        f"After this error the device of {name_ranks(spoilt)} cannot be used again: the tensors on it and "
-        "collectives are lost. Other variables are intact."
+        f"After this error the device of {name_ranks(failed_devices)} cannot be used again: the tensors on "
+        "it and collectives are lost. Other variables are intact."
     )
-    ranks.change.devices_spoilt(spoilt)
-    return _give_up(ranks, set(ranks.state.alive) - set(spoilt), why)
+    ranks.change.devices_failed(failed_devices)
+    return _give_up(ranks, set(ranks.state.alive) - set(failed_devices), why)
 
 
 async def reopen(ranks: Ranks) -> str:
@@ -113,15 +113,15 @@ async def _rebuild_groups(ranks: Ranks, closed: Groups) -> Groups:
     return groups
 
 
-async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[str]:
+async def _resync_models(ranks: Ranks, rebuilt: Groups, pending: PendingRepair) -> list[str]:
     async def survey(what: str, keys: list[str]) -> plan.Surveys:
         return await _step(ranks, what, requests.Survey(keys), _WHOLE_MODEL_SECONDS)
 
     surveys, notes = await survey("listing training state", []), []
     latest = max(each["cell"] for each in surveys.values())
-    ran = {rank for rank in damage.ran if surveys[rank]["cell"] == latest}
+    ran = {rank for rank in pending.ran if surveys[rank]["cell"] == latest}
     # A typo in a cell that touched no model must not disturb a forward pass that awaits its backward.
-    has_trained = damage.active or rebuilt != set() or plan.any_gradients(surveys)
+    has_trained = pending.active or rebuilt != set() or plan.any_gradients(surveys)
     if reset := plan.resets(surveys, rebuilt, has_trained):
         models = [*reset.keys, "any other models"] if reset.all_others else reset.keys
         replies = await _step(ranks, f"resetting {', '.join(models)}", reset)
@@ -132,7 +132,7 @@ async def _resync_models(ranks: Ranks, rebuilt: Groups, damage: Damage) -> list[
     keys = plan.to_compare(surveys, has_trained)
     if keys or reset:
         surveys = await survey("comparing replicas", keys)
-    copies = plan.copies(surveys, ran, damage.revived)
+    copies = plan.copies(surveys, ran, pending.new_ranks)
     for copy in copies:
         part, secret = copy.part, secrets.token_hex()
         request = requests.Resync(part.key, part.group, copy.source, copy.targets, secret)

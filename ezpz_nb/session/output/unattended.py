@@ -25,12 +25,12 @@ class Unattended(Output):
         with contextlib.suppress(OSError), self._text.open("a", encoding="utf-8", errors="replace") as file:
             file.write(text)
 
-    def keep_stop(self, outcome: object) -> None:
+    def store_interrupt(self, outcome: object) -> None:
         if isinstance(outcome, errors.CellInterrupted):
             self.write(f"{outcome}\n")
-            self.keep_error(outcome)
+            self.store_error(outcome)
 
-    def keep_error(self, error: errors.CellError) -> None:
+    def store_error(self, error: errors.CellError) -> None:
         with contextlib.suppress(OSError):
             write_private(self._error, {"kind": type(error).__name__, "message": str(error), **vars(error)})
 

@@ -11,7 +11,7 @@ from ezpz_nb.daemons.cluster_dir import RECORD_VERSION, ClusterDir
 from ezpz_nb.daemons.wire import ContactLost
 from ezpz_nb.protocol import events
 from ezpz_nb.protocol.errors import StartError, UsageError
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.ranks.head import Head
 from ezpz_nb.session.ranks.launch import Launch
@@ -25,7 +25,7 @@ _QUIET_WAIT_SECONDS = 2.0
 
 def attach(
     ranks: Ranks, folder: ClusterDir, head: Head, say: Callable[[str], None]
-) -> tuple[Settings, dict[int, Greeting]]:
+) -> tuple[Settings, dict[int, HelloReply]]:
     """Have a kept cluster's caretaker leave, connect to its ranks, and take its lease."""
     try:
         head.find(folder, _read_record(folder))
@@ -40,7 +40,7 @@ def attach(
 
 def connect(
     ranks: Ranks, folder: ClusterDir, head: Head, take_lease: bool = False, seconds: float = _HELLO_SECONDS
-) -> tuple[Settings, dict[int, Greeting]]:
+) -> tuple[Settings, dict[int, HelloReply]]:
     """Return a kept cluster's settings, and the reply to `Hello` of each rank that answered."""
     record = _read_record(folder)
     settings = Settings.from_json(record["settings"])
@@ -52,7 +52,7 @@ def connect(
         ranks.owner.call(lambda: ranks.connect(launch, len(members), members))
         if not launch.connect():
             raise _ended(folder)
-        hellos = ranks.owner.run(ranks.greet(seconds))
+        hellos = ranks.owner.run(ranks.say_hello(seconds))
         if any(hello["version"] != events.VERSION for hello in hellos.values()):
             raise _other_version(folder)
         if take_lease:

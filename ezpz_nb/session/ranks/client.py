@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Died, Event, Finished, Reply, Vitals, WidgetMessage, WidgetText
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.protocol.requests import CloseGroups, Hello, Interrupt, Message, RepeatEnd, Request, Value
 from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.session.ranks.owner import Owner
@@ -161,10 +161,10 @@ class Ranks:
         """Return the replies of those that answer in time."""
         return await self.ask(ranks, request).within(seconds)
 
-    async def greet(self, seconds: float) -> dict[int, Greeting]:
+    async def say_hello(self, seconds: float) -> dict[int, HelloReply]:
         """Send `Hello` until the ranks answer. A request is dropped while a socket is still connecting."""
-        hellos: dict[int, Greeting] = {}
-        attempts = deque[Replies[Greeting]](maxlen=200)
+        hellos: dict[int, HelloReply] = {}
+        attempts = deque[Replies[HelloReply]](maxlen=200)
         deadline = self.now() + seconds
         while self.now() < deadline:
             missing = set(self.state.alive) - set(hellos)

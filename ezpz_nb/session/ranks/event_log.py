@@ -48,7 +48,7 @@ class EventLog:
         self._writing = threading.Lock()
         self._write_at = 0.0
 
-    def keep_in(self, folder: Path | None) -> None:
+    def copy_to(self, folder: Path | None) -> None:
         """Write a copy to this folder from now on, for the next kernel or caretaker."""
         self._folder = folder
         self.write()

@@ -23,7 +23,7 @@ from ezpz_nb.job.launch.diagnose import diagnose_launch, known_cause, launcher_i
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
 from ezpz_nb.protocol.errors import StartError
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.session.ranks.head import Head
 from ezpz_nb.session.ranks.launch import Launch
@@ -56,7 +56,7 @@ def plan_for(settings: Settings, head: Head, folder: ClusterDir | None = None) -
 
 def start(
     ranks: Ranks, settings: Settings, show_progress: Callable[[LaunchPlan, int], None], head: Head
-) -> tuple[LaunchPlan, dict[int, Greeting]]:
+) -> tuple[LaunchPlan, dict[int, HelloReply]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
     check_folders()
     folder = ClusterDir(new_run_dir(KIND))
@@ -98,7 +98,7 @@ def start(
                 "members": [[hello["host"], hello["pid"], hello["device"]] for hello in hellos.values()],
             }
         )
-        ranks.owner.call(lambda: ranks.change.greeted(hellos))
+        ranks.owner.call(lambda: ranks.change.ranks_answered(hellos))
         launch.watch(ranks.state.members)
     except BaseException:
         launch.end()
@@ -145,11 +145,11 @@ class _StartWatcher:
         self._serving = 0
         self._loaded: list[int | None] = []
 
-    def wait(self, ranks: Ranks) -> dict[int, Greeting]:
+    def wait(self, ranks: Ranks) -> dict[int, HelloReply]:
         while not self._connect() or self._serving < self._plan.world_size:
             self._check()
             time.sleep(0.02)
-        finished = ranks.owner.start(ranks.greet(UNTIL_STOPPED))
+        finished = ranks.owner.start(ranks.say_hello(UNTIL_STOPPED))
         while not ranks.state.dead:
             with contextlib.suppress(queue.Empty):
                 hellos = finished.get(timeout=0.02).result()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ezpz_nb.protocol.events import Died, Event, Vitals
 from ezpz_nb.protocol.ranks import name_ranks
-from ezpz_nb.protocol.replies import Greeting
+from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
 from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.snapshot.folders import Snapshot
@@ -43,13 +43,13 @@ class Beating(Event):
 
 
 @dataclass(frozen=True)
-class Damage:
+class PendingRepair:
     """What needs repair after a fault."""
 
     closed: frozenset[str] | None  # process groups; None for all
     active: bool  # whether models may have changed
     ran: Collection[int]  # the ranks that ran the cell
-    revived: frozenset[int] = frozenset()  # new ranks in place of dead ones, whose state may be older
+    new_ranks: frozenset[int] = frozenset()  # new ranks in place of dead ones, whose state may be older
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class ClusterState:
     dead: Mapping[int, Died] = field(default_factory=dict)
     stuck: Mapping[int, int] = field(default_factory=dict)  # rank: the cell that it has not left
     returned: frozenset[int] = frozenset()  # answering again, which the user has not been told yet
-    damage: Damage | None = None
+    pending_repair: PendingRepair | None = None
     repairing: bool = False
-    spoilt: frozenset[int] = frozenset()  # the ranks whose GPUs have had a fatal error
+    failed_devices: frozenset[int] = frozenset()  # the ranks whose GPUs have had a fatal error
     lost_collectives: str | None = None  # why collectives no longer work, after a failed repair
     snapshot: Snapshot | None = None  # the latest snapshot of these variables
 
@@ -102,7 +102,7 @@ class ClusterState:
 
     def describe_going_back(self) -> str:
         """Say what `restart --keep-variables` may lose. Only a save can show whether shards are gone."""
-        gone = {*self.dead, *self.spoilt}
+        gone = {*self.dead, *self.failed_devices}
         if not gone:
             return ""
         condition = f"If {name_ranks(gone)} held shards of a model, a" if len(gone) < self.size else "A"
@@ -157,7 +157,7 @@ class Transitions:
     def connected(self, size: int, members: Sequence[Member]) -> None:
         self._set(size=size, members=dict(enumerate(members)))
 
-    def greeted(self, hellos: Mapping[int, Greeting]) -> None:
+    def ranks_answered(self, hellos: Mapping[int, HelloReply]) -> None:
         members = dict(self.state.members)
         for rank, each in hellos.items():
             memory, device_memory = each["memory"]
@@ -226,23 +226,23 @@ class Transitions:
         dead = {other: death for other, death in state.dead.items() if other != rank}
         self._set(dead=dead, stuck={**state.stuck, rank: 0}, returned=state.returned | {rank})
         if state.recovers:  # faults are not recorded while a rank is dead, so repair everything
-            self._set(damage=Damage(None, True, range(state.size)))
+            self._set(pending_repair=PendingRepair(None, True, range(state.size)))
 
     def returns_told(self) -> None:
         self._set(returned=frozenset())
 
-    def damaged(self, damage: Damage) -> None:
+    def repair_needed(self, pending_repair: PendingRepair) -> None:
         # A repair that is already waiting covers every group, so it is not replaced.
-        self._set(damage=self.state.damage or damage)
+        self._set(pending_repair=self.state.pending_repair or pending_repair)
 
     def repair_began(self) -> None:
         self._set(repairing=True)
 
     def repair_ended(self) -> None:
-        self._set(repairing=False, damage=None)
+        self._set(repairing=False, pending_repair=None)
 
-    def devices_spoilt(self, ranks: Collection[int]) -> None:
-        self._set(spoilt=self.state.spoilt.union(ranks))
+    def devices_failed(self, ranks: Collection[int]) -> None:
+        self._set(failed_devices=self.state.failed_devices.union(ranks))
 
     def collectives_lost(self, why: str) -> None:
         self._set(lost_collectives=why)

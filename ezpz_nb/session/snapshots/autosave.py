@@ -105,7 +105,7 @@ class Autosaver:
         state = self._ranks.state
         began = time.time()
         # A broken cluster's snapshot would push out a whole one, but it is better than none at the job's end.
-        is_broken = state.dead or state.stuck or state.damage or state.lost_collectives
+        is_broken = state.dead or state.stuck or state.pending_repair or state.lost_collectives
         if is_broken and reason == AUTOSAVE:
             return False
         if not state.in_cell and state.activity == self._snapshots.saved_activity:

@@ -92,9 +92,9 @@ class ClusterSnapshots:
         """Return a new snapshot, and the lines that name what is not in it."""
         with exchange.alone(ranks):
             state = ranks.state
-            may_lack_ranks = state.dead or state.stuck or state.spoilt
+            may_lack_ranks = state.dead or state.stuck or state.failed_devices
             earlier = self.latest() if may_lack_ranks else None
-            order = saving.Order(reason, self.name, self.notebook, path, earlier, patience, self.parent)
+            order = saving.SaveOptions(reason, self.name, self.notebook, path, earlier, patience, self.parent)
             snapshot, notes = saving.save(ranks, order, notice)
             self.paths.add(snapshot.path)
             self.saved_activity = None if state.in_cell else state.activity

@@ -15,12 +15,12 @@ from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.faults.repair import repair_if_due
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.ranks.state import Damage
+from ezpz_nb.session.ranks.state import PendingRepair
 from ezpz_nb.session.snapshots import work
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 
-_GREETING_SECONDS = 30.0
+_HELLO_SECONDS = 30.0
 
 
 class Outcome(NamedTuple):
@@ -73,8 +73,8 @@ def restore(ranks: Ranks, snapshot: Snapshot, notice: Notice, keeps_parallel_siz
             "The running cell finds the restored values by name. Its functions may hold the old ones."
         )
     elif snapshot.after_fault and state.recovers:
-        damage = Damage(frozenset(), True, everyone, frozenset(map(int, snapshot.stand_ins)))
-        ranks.owner.call(lambda: ranks.change.damaged(damage))
+        pending = PendingRepair(frozenset(), True, everyone, frozenset(map(int, snapshot.stand_ins)))
+        ranks.owner.call(lambda: ranks.change.repair_needed(pending))
         notes += ranks.owner.run(repair_if_due(ranks))
     not_restored = sorted({*others, *(name for each in failed.values() for name in each)})
     return Outcome(notes, not_restored, not failures and not any(each["lost"] for each in loaded.values()))
@@ -117,8 +117,8 @@ def _age(group: list) -> list[int]:
 
 
 def _other_versions(ranks: Ranks, snapshot: Snapshot) -> Iterator[str]:
-    greeting = ranks.owner.run(ranks.call([0], requests.Hello(), _GREETING_SECONDS))[0]
-    now = {"torch": greeting["torch"], "Python": greeting["python"]}
+    reply = ranks.owner.run(ranks.call([0], requests.Hello(), _HELLO_SECONDS))[0]
+    now = {"torch": reply["torch"], "Python": reply["python"]}
     for name, then in (("torch", snapshot.torch), ("Python", snapshot.python)):
         if then != now[name]:
             yield (

@@ -11,7 +11,7 @@ from pathlib import Path
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks, parse_ranks
-from ezpz_nb.protocol.replies import Contents
+from ezpz_nb.protocol.replies import SaveContents
 from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.ranks.client import Ranks
@@ -30,7 +30,7 @@ class ShardsGone(UsageError):
 
 
 @dataclass(frozen=True)
-class Order:
+class SaveOptions:
     reason: str
     cluster: str
     notebook: folders.Notebook
@@ -40,29 +40,29 @@ class Order:
     parent: Path = folders.DEFAULT_PARENT  # of a new folder, if there is no path
 
 
-def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, list[str]]:
+def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Snapshot, list[str]]:
     """Return the snapshot, and the lines that name what is not in it."""
     with (
         exchange.alone(ranks),
         exchange.job(ranks, requests.EndSnapshot) as job,
-        folders.draft(order.path, order.parent) as folder,
+        folders.draft(options.path, options.parent) as folder,
     ):
         state = ranks.state
-        after_fault = bool(state.damage or state.dead or state.stuck or state.lost_collectives)
+        after_fault = bool(state.pending_repair or state.dead or state.stuck or state.lost_collectives)
         present = _answering(ranks)
         # After a failed repair a rank may be waiting in it, though it is in no cell.
         aside = present if state.lost_collectives or state.repairing else set(state.stuck)
-        with exchange.at_one_step(ranks, sorted(present), order.patience):
+        with exchange.at_one_step(ranks, sorted(present), options.patience):
             asked = {rank: requests.PrepareSave(job, rank in aside, after_fault) for rank in present}
             contents = work.ask_each(ranks, asked, notice, "Reading the variables")
-            if order.reason == RESTART:  # that has stopped the cell itself
+            if options.reason == RESTART:  # that has stopped the cell itself
                 _require_all_tensors(contents)
             else:
                 _require_one_moment(ranks, contents, state.last_cell)
             stand_ins, gone = _stand_ins(contents, state.size), _lost_shards(contents, state.size)
-            if gone and not (order.reason == RESTART and order.earlier):
+            if gone and not (options.reason == RESTART and options.earlier):
                 raise ShardsGone(describe_lost_shards(gone))
-            earlier = order.earlier if stand_ins and not gone else None
+            earlier = options.earlier if stand_ins and not gone else None
             if earlier and earlier.path.resolve() == folder.parent.resolve():
                 raise UsageError(
                     f"{folders.shown(earlier.path)} has the only copy of the variables of "
@@ -81,8 +81,8 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
             time=time.time(),
             ranks=state.size,
             step=max(steps, default=None),
-            reason="survivors" if gone else order.reason,
-            cluster=order.cluster,
+            reason="survivors" if gone else options.reason,
+            cluster=options.cluster,
             torch=torch_version,
             python=python_version,
             files=folder.name,
@@ -91,7 +91,7 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
             stand_ins=stand_ins,
             earlier=str(earlier.path) if earlier else None,
             in_cell=any(each["position"] is not None for each in contents.values()),
-            notebook=order.notebook,
+            notebook=options.notebook,
             earlier_files=earlier.files if earlier else None,
             lost_tensors=sorted({name for each in contents.values() for name in each["lost_tensors"]}),
             lacks_shards=bool(gone),
@@ -102,9 +102,9 @@ def save(ranks: Ranks, order: Order, notice: Notice | None) -> tuple[Snapshot, l
             raise UsageError(
                 f"Cannot write to {snapshot.path}: {error.strerror}. Give another path."
             ) from None
-    if order.path is not None:
-        folders.note_named(snapshot.path, order.parent)
-    ranks.log.add("cluster", f"saved {snapshot.describe()}, for {order.reason}")
+    if options.path is not None:
+        folders.note_named(snapshot.path, options.parent)
+    ranks.log.add("cluster", f"saved {snapshot.describe()}, for {options.reason}")
     return snapshot, work.name_failures(
         "Not saved:", {r: each["failed"] for r, each in contents.items()}, len(contents)
     )
@@ -115,18 +115,18 @@ def _answering(ranks: Ranks) -> set[int]:
     silent = set(state.stuck) - set(
         ranks.owner.run(ranks.poll(state.stuck, requests.SendProgress(), _ANSWER_SECONDS))
     )
-    if not (present := set(state.alive) - silent - state.spoilt):
+    if not (present := set(state.alive) - silent - state.failed_devices):
         raise ShardsGone("No rank can answer.")
     return present
 
 
-def _require_one_moment(ranks: Ranks, contents: Mapping[int, Contents], cell: int) -> None:
+def _require_one_moment(ranks: Ranks, contents: Mapping[int, SaveContents], cell: int) -> None:
     held = {each["position"] for each in contents.values()} - {None}
     if ranks.state.in_cell and ranks.state.faulted_in == cell or len(held) > 1:
         raise UsageError("The cell was stopped or failed during the save: save again.")
 
 
-def _require_all_tensors(contents: Mapping[int, Contents]) -> None:
+def _require_all_tensors(contents: Mapping[int, SaveContents]) -> None:
     lost = {
         rank: {name: each["failed"][name] for name in each["lost_tensors"]} for rank, each in contents.items()
     }
@@ -147,14 +147,14 @@ def _has(ranks: str, rank: int, size: int) -> bool:
     return bool(ranks) and rank in parse_ranks(ranks, size)
 
 
-def _lost_shards(contents: Mapping[int, Contents], size: int) -> list[int]:
+def _lost_shards(contents: Mapping[int, SaveContents], size: int) -> list[int]:
     """Return the absent ranks that held shards."""
     holders = {each["shards"] for each in contents.values()}
     absent = (rank for rank in range(size) if rank not in contents)
     return [rank for rank in absent if any(_has(each, rank, size) for each in holders)]
 
 
-def _stand_ins(contents: Mapping[int, Contents], size: int) -> dict[str, int]:
+def _stand_ins(contents: Mapping[int, SaveContents], size: int) -> dict[str, int]:
     """For each absent rank, choose the one that can give it the most."""
     return {
         str(rank): max(
@@ -166,7 +166,7 @@ def _stand_ins(contents: Mapping[int, Contents], size: int) -> dict[str, int]:
     }
 
 
-def _share_out(contents: Mapping[int, Contents]) -> tuple[dict[int, dict[str, list[int]]], int]:
+def _share_out(contents: Mapping[int, SaveContents]) -> tuple[dict[int, dict[str, list[int]]], int]:
     """Give each blob to the least busy of its holders. Return each rank's places, and the bytes in all."""
     holders: dict[str, list[int]] = {}
     for rank, each in contents.items():
