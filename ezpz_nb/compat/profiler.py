@@ -153,7 +153,10 @@ def collectives_so_far() -> int | None:
     world = getattr(group, "WORLD", None)
     with contextlib.suppress(RuntimeError):
         if world is not None and RECOVER.on:
-            return int(world._get_sequence_number_for_group())
+            from ezpz_nb.compat.c10d import operations_begun  # late, since it imports torch
+
+            # The group's own count would not do. After a repair it is still that of the replaced backend.
+            return operations_begun(world)
     return None
 
 

@@ -32,7 +32,7 @@ from ezpz_nb.engine.execution.prompts import Prompts
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.execution.widgets import RankWidgets
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
-from ezpz_nb.engine.groups.tracking import Groups, NoGroups
+from ezpz_nb.engine.groups.tracking import Groups, WatchedGroups
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.looking import Looks
 from ezpz_nb.engine.monitor import Monitor
@@ -74,8 +74,8 @@ class Agent:
         self._limits = limits.describe(settings["recovery"])
         if settings["check_collectives"]:
             limits.require_checked_collectives()
-        watched = Groups(interrupts, settings["check_collectives"]) if self._recovers else None
-        self._groups = groups = watched or NoGroups()
+        watched = WatchedGroups(interrupts, settings["check_collectives"]) if self._recovers else None
+        self._groups = groups = watched or Groups()
         device_queue = DeviceQueue(self._device, groups)
         self._agreement = watched.agreement if watched else None
         self._device_queue, surveyor = device_queue, Surveyor(shell.user_ns)

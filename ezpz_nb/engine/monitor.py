@@ -15,7 +15,7 @@ from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
-from ezpz_nb.engine.groups.tracking import NoGroups
+from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.protocol.events import IDLE_INTERVALS, Vitals, vitals_interval
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
 from ezpz_nb.recovery.updates import status
@@ -26,7 +26,7 @@ _STALLED_SECONDS = 3.0
 
 class Monitor:
     def __init__(
-        self, outbox: Outbox, groups: NoGroups, queue: DeviceQueue, device: torch.device, world_size: int
+        self, outbox: Outbox, groups: Groups, queue: DeviceQueue, device: torch.device, world_size: int
     ) -> None:
         self.busy = threading.Event()
         self._outbox = outbox

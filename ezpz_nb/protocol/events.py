@@ -11,7 +11,7 @@ from typing import Any
 from ezpz_nb.protocol.profile import Report
 
 # The kernel that attaches to a kept cluster must speak the same version.
-VERSION = 7
+VERSION = 8
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"

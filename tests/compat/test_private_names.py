@@ -31,7 +31,7 @@ NEEDED = [
 NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _replace _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
 _name_ _purge_stalled_registration _available _hooks _backward _state_dict _poll
-_reloader _EvaluationLoop _LoggerConnector _batches_that_stepped _progress _stepped _next_step"""
+_reloader _EvaluationLoop _LoggerConnector _batches_that_stepped _progress _stepped _next_step _exit_code"""
 
 
 def private_names(path):

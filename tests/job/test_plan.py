@@ -37,7 +37,7 @@ def plan(site, monkeypatch, hostname):
     monkeypatch.setattr(resources, "available_memory", lambda: 8 * 10**9)
     hostname("here")
 
-    def make(environ=(), library="mpich", mpiexec="mpich", survive_rank_failure=False, **options):
+    def make(environ=(), library="mpich", mpiexec="mpich", keep_survivors=False, **options):
         def find_library(_):
             if library is None:
                 raise MpiNotFound("cannot load MPI library")
@@ -52,7 +52,7 @@ def plan(site, monkeypatch, hostname):
             ["train"],
             site.folder / "run",
             environ=environ,
-            survive_rank_failure=survive_rank_failure,
+            keep_survivors=keep_survivors,
         )
 
     return make
@@ -100,7 +100,7 @@ def test_the_users_flags_replace_ours(plan, site):
         "cray",
         "pals",
         launcher_args="--depth=8 --cpu-bind depth",
-        survive_rank_failure=True,
+        keep_survivors=True,
     )
     assert flags(planned).endswith("--envall --no-abort-on-failure --depth=8 --cpu-bind depth")
 
@@ -120,9 +120,7 @@ def test_intel_mpi_is_not_overruled_by_the_scheduler(plan, site):
 
 @pytest.mark.parametrize("version, survive", [(4, "--enable-recovery"), (5, "--runtime-options recoverable")])
 def test_open_mpi_forwards_variables_by_name_and_binds_nothing(plan, version, survive):
-    planned = plan(
-        {"TOKEN": "secret"}, "openmpi", f"openmpi{version}", hosts="a,b", survive_rank_failure=True
-    )
+    planned = plan({"TOKEN": "secret"}, "openmpi", f"openmpi{version}", hosts="a,b", keep_survivors=True)
     for expected in ("--map-by ppr:2:node:OVERSUBSCRIBE", "--bind-to none", "-x TOKEN", survive):
         assert expected in flags(planned)
     assert "secret" not in planned.describe() + repr(planned)

@@ -146,6 +146,14 @@ def test_both_profiles_name_the_rank_that_was_slowed(nb):
     nb.run("%%distributed\ndel model")
 
 
+def test_a_profile_still_counts_collectives_after_a_repair(nb):
+    nb.fail("%%distributed\nassert rank\ntorch.distributed.barrier()")
+    nb.run(
+        "%%distributed\nfrom ezpz_nb.compat.profiler import collectives_so_far\n"
+        "before = collectives_so_far()\ntorch.distributed.barrier()\nassert collectives_so_far() == before + 1"
+    )
+
+
 def test_a_cell_that_fails_still_gives_its_profile(nb):
     cell = nb.fail("%%distributed --profile\ntorch.ones(3).cumsum(0)\n1 / 0")
     assert "ZeroDivisionError" in cell.error

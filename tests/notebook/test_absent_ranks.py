@@ -83,7 +83,7 @@ def test_a_stopped_push_leaves_no_traceback_for_a_later_cell(nb, tmp_path):
 def test_a_receiver_does_not_wait_for_a_sender_that_has_gone(address, begun):
     offer = transfer.Server(transfer.pack({"x": 1}, ["x"]))
     ticket = offer.listen(address)
-    ticket["parcels"][0][2].append(1)  # a second piece, at which the sender falls silent
+    ticket["sizes"][0][2].append(1)  # a second piece, at which the sender falls silent
 
     class Stalling(list):
         def __getitem__(self, index):

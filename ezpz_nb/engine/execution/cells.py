@@ -14,7 +14,7 @@ from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
-from ezpz_nb.engine.groups.tracking import NoGroups
+from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol.events import Finished, Raised
 from ezpz_nb.protocol.requests import Run
@@ -26,7 +26,7 @@ class CellRunner:
         self,
         shell: ZMQRankShell,
         outbox: Outbox,
-        groups: NoGroups,
+        groups: Groups,
         queue: DeviceQueue,
         surveyor: Surveyor,
         is_held: Callable[[], bool],

@@ -13,7 +13,7 @@ from types import FrameType
 from ezpz_nb.engine.execution import failures
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.execution.tracebacks import linked
-from ezpz_nb.engine.groups.tracking import NoGroups
+from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.protocol.errors import UsageError
 
 _DEBUG_CELL = "get_ipython().post_mortem()"  # what %ezpz_debug runs
@@ -46,7 +46,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 class FailedCell:
     """The error of the latest failed cell, with its frames."""
 
-    def __init__(self, shell: ZMQRankShell, groups: NoGroups) -> None:
+    def __init__(self, shell: ZMQRankShell, groups: Groups) -> None:
         self._shell = shell
         self._groups = groups
         self._error: BaseException | None = None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 
 from ezpz_nb.engine import stacks
 from ezpz_nb.engine.groups.collective_hook import CollectiveHook
-from ezpz_nb.engine.groups.tracking import NoGroups
+from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.protocol.replies import COLLECTIVES, LOGS, UPDATES, HoldPoint
 from ezpz_nb.recovery.updates import status
@@ -20,7 +20,7 @@ from ezpz_nb.recovery.updates import status
 
 class Pause:
     def __init__(
-        self, interrupts: Interrupts, serve_one: Callable[[float], None], groups: NoGroups, may_hook: bool
+        self, interrupts: Interrupts, serve_one: Callable[[float], None], groups: Groups, may_hook: bool
     ) -> None:
         """`serve_one(timeout)` answers one request of the kernel. It is called while the cell is paused."""
         self._interrupts = interrupts

@@ -60,7 +60,7 @@ class ZMQRankShell(InteractiveShell):
             displayhook_class=ResultHook,
         )
         shell.interrupts = interrupts
-        shell.loop_runner = shell._run_awaiting
+        shell.loop_runner = shell.run_awaiting
         shell.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
         warnings.filterwarnings("ignore", "To exit: use")  # sys.exit() ends only the cell
         os.environ.update(PAGER="cat", GIT_PAGER="cat")
@@ -192,7 +192,7 @@ class ZMQRankShell(InteractiveShell):
     def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         return contextlib.nullcontext()  # IPython 9 would store all output in memory
 
-    def _run_awaiting(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def run_awaiting(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         loop = get_asyncio_loop()
         task = loop.create_task(coroutine)
         self.interrupts.awaiting = True

@@ -16,13 +16,13 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.dist.capture import relaxed_capture_mode
 from ezpz_nb.dist.devices import ACCELERATORS
 from ezpz_nb.engine.groups.gate import GroupAbandoned
-from ezpz_nb.engine.groups.tracking import NoGroups
+from ezpz_nb.engine.groups.tracking import Groups
 
 _ANSWER_SECONDS = 0.05
 
 
 class DeviceQueue:
-    def __init__(self, device: torch.device, groups: NoGroups) -> None:
+    def __init__(self, device: torch.device, groups: Groups) -> None:
         self._device = device
         self._module: Any = getattr(torch, device.type) if device.type in ACCELERATORS else None
         self._groups = groups

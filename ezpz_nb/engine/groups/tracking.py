@@ -46,8 +46,8 @@ class _Corrections:
         self.connected_peers = {dist.get_rank()}  # with which this rank has a communicator for messages
 
 
-class NoGroups:
-    """Replaces `Groups` when recovery is off. It knows of no group, and changes nothing in torch."""
+class Groups:
+    """What a rank has when recovery is off. It knows of no group, and changes nothing in torch."""
 
     def counts(self) -> dict[str, int]:
         return {}
@@ -72,7 +72,7 @@ class NoGroups:
         pass
 
 
-class Groups(NoGroups):
+class WatchedGroups(Groups):
     """This rank's process groups, with recovery on."""
 
     def __init__(self, interrupts: Interrupts, check_collectives: bool) -> None:

@@ -29,7 +29,7 @@ class LauncherRequest:
     user_flags: tuple[str, ...]  # from --launcher-args
     hostfile: str  # where to write one, if the launcher needs it
     is_local: bool
-    survive_rank_failure: bool  # leave the other ranks running when one dies
+    keep_survivors: bool  # leave the other ranks running when one dies
     interface: str
     address: str
     pmi: str | None = None
@@ -94,7 +94,7 @@ def settings_for(request: LauncherRequest) -> LauncherSettings:
 def _srun(request: LauncherRequest) -> LauncherSettings:
     common_flags = request.unless_given([f"--mpi={request.pmi}"]) if request.pmi else []
     common_flags.append("--export=ALL")
-    if request.survive_rank_failure:
+    if request.keep_survivors:
         common_flags += ["--kill-on-bad-exit=0", "--no-kill", "--wait=0", "--input=none"]
     else:
         common_flags += ["--kill-on-bad-exit=1", "--input=0"]
@@ -177,7 +177,7 @@ def _hydra(request: LauncherRequest) -> LauncherSettings:
             )
         # Give the proxies an address to connect to: this host's name may resolve to 127.0.1.1, or not at all.
         flags += request.unless_given(["-localhost", request.address], "iface")
-    if request.survive_rank_failure:
+    if request.keep_survivors:
         flags.append("-disable-auto-cleanup")
     return LauncherSettings(
         flags,
@@ -193,7 +193,7 @@ def _intel(request: LauncherRequest) -> LauncherSettings:
         flags += request.unless_given(["-bootstrap", "fork" if request.is_local else "ssh"], "launcher")
     if not request.is_local:
         flags += request.unless_given(["-iface", request.interface])
-    if request.survive_rank_failure:
+    if request.keep_survivors:
         flags.append("-disable-auto-cleanup")
     env = {**_proxy_srun_options(request), "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0"}
     # Intel's wheel has no set-up script to say where its network providers are.
@@ -227,7 +227,7 @@ def _open_mpi(request: LauncherRequest) -> LauncherSettings:
             mapping = "seq"
     flags += request.unless_given(["--map-by", f"{mapping}:OVERSUBSCRIBE"])
     flags += request.unless_given(["--bind-to", "none"])
-    if request.survive_rank_failure:
+    if request.keep_survivors:
         flags += ["--stdin", "none"]
         flags += ["--runtime-options", "recoverable"] if uses_prrte else ["--enable-recovery"]
     env = _proxy_srun_options(request)
@@ -254,7 +254,7 @@ def _pals(request: LauncherRequest) -> LauncherSettings:
         raise UsageError("PALS puts the same number of ranks on each host but the last: give --ppn.")
     flags = ["-n", str(distribution.world_size), "--ppn", str(counts[0]), "--hostfile", request.hostfile]
     flags += ["--envall", *request.unless_given(["--cpu-bind", request.cpu_bind or "none"], "depth", "d")]
-    if request.survive_rank_failure:
+    if request.keep_survivors:
         flags.append("--no-abort-on-failure")
     # PALS makes a folder inside TMPDIR for each launch. Under PBS's TMPDIR, socket paths there are too long.
     env = {"TMPDIR": "/tmp"}

@@ -121,13 +121,12 @@ def plan_launch(
     command: Sequence[str],
     run_dir: Path,
     *,
-    survive_rank_failure: bool = False,
+    keep_survivors: bool = False,
     environ: Mapping[str, str] | None = None,
 ) -> LaunchPlan:
     """Plan to run `command` as every rank. Nothing is written or started.
 
-    `survive_rank_failure` asks the launcher to leave the other ranks running when one dies, and to read
-    no input.
+    `keep_survivors` asks the launcher to leave the other ranks running when one dies, and to read no input.
     """
     inherited = dict(os.environ if environ is None else environ)
     allocation = find_allocation(options, inherited)
@@ -190,7 +189,7 @@ def plan_launch(
             user_flags=options.launcher_args,
             hostfile=str(Path(run_dir).absolute() / "hostfile"),
             is_local=is_local,
-            survive_rank_failure=survive_rank_failure,
+            keep_survivors=keep_survivors,
             interface=interface,
             address=address,
             pmi=choice.pmi,

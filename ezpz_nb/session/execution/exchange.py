@@ -45,7 +45,7 @@ def ask(ranks: Ranks, chosen: Iterable[int], request: Request[Value]) -> dict[in
 
 
 def ask_each(ranks: Ranks, asked: Mapping[int, Request[Any]]) -> dict[int, Any]:
-    async def work() -> dict[int, Any]:  # in one piece, so that Stop cannot leave some ranks unasked
+    async def work() -> dict[int, Any]:  # in one piece, so that Stop cannot come between two ranks
         return await ranks.ask_each(asked).all(UNTIL_STOPPED)
 
     return run(ranks, work())
@@ -94,7 +94,10 @@ def commit(ranks: Ranks, request: Request[None], if_stopped: str) -> None:
 def at_one_step(
     ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS, points: Sequence[str] = (LOGS,)
 ) -> Iterator[None]:
-    """Hold those of `chosen` that are running a cell at one step. Any clock but LOGS holds them inside it."""
+    """Hold those of `chosen` that are running a cell, all at the same step.
+
+    `points` says where they may wait. LOGS is between two steps, and each of the others is inside a step.
+    """
     with alone(ranks):
         busy = ranks.state.running.intersection(chosen)
         try:
