@@ -193,7 +193,7 @@ def test_a_job_that_cannot_go_on_exactly_fails_and_keeps_the_snapshots(queue, wa
 
 def test_only_a_saves_own_files_are_removed(tmp_path):
     kept = ["whole/snapshot.json", "whole/files-a/rank-0.data", "noted/notes.txt", "notes.txt"]
-    for name in [*kept, "cut/files-a/rank-0.data", "cut/.snapshot.json.0a", "noted/files-a/rank-0.data"]:
+    for name in [*kept, "cut/files-a/rank-0.data", "cut/files-a/snapshot.json", "noted/files-a/rank-0.data"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     folders.remove_unfinished(tmp_path)
