@@ -95,7 +95,9 @@ class Children:
         # The launcher gets SIGTERM and some time first, so that it can end its ranks on other hosts.
         children = find_children()
         pids = {pid for pid, (role, _) in self._running.items() if role != "caretaker"}
-        end_processes([child for child in children if child.pid in pids], children, _LAUNCHER_GRACE_SECONDS)
+        end_processes(
+            [child for child in children if child.pid in pids], children, _LAUNCHER_GRACE_SECONDS, spared
+        )
         end_processes(find_children(), grace=0)  # the orphans that the head has adopted meanwhile
         for _, process in self._running.values():
             process.poll()

@@ -8,6 +8,7 @@ A start beside the kernel waits for this module's imports, so what only a job ne
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import socket
@@ -132,6 +133,11 @@ class HeadProcess:
         threading.Thread(target=remove_old_logs, daemon=True).start()  # a shared disk can be slow
         return socket.gethostname(), identify(psutil.Process())
 
+    def spare(self, pid: int) -> None:
+        """Leave this descendant running when the launch ends. It is a fork server, which the kernel holds."""
+        with contextlib.suppress(psutil.Error):
+            self._spared.append(psutil.Process(pid))
+
     def end_launch(self) -> None:
         if self._children:
             self._children.end(self._spared)
@@ -192,6 +198,7 @@ class HeadProcess:
             self.ping,
             self.plan,
             self.start_launch,
+            self.spare,
             self.end_launch,
             self.read_connection_file,
             self.flush_log,

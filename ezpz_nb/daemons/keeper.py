@@ -1,21 +1,26 @@
 """The process that the launcher starts for each rank: `python -m ezpz_nb.daemons.keeper FOLDER`.
 
-It runs the engine as its child and outlives it. The launcher therefore sees no failure and leaves the
+A keeper runs the engine as its child and outlives it. The launcher therefore sees no failure and leaves the
 other ranks alone, and the keeper can report how the engine ended and what it last wrote.
+
+Where it can, this process has the keeper and the engine forked by the host's fork server, and only waits.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import json
 import os
+import select
 import signal
-import subprocess
+import socket
 import sys
-import tempfile
 
+from ezpz_nb.daemons import fork_client
 from ezpz_nb.job.launch.environment import launcher_rank
 from ezpz_nb.protocol.reports import write_report
-from ezpz_nb.system.files import END_OF_CELL
+from ezpz_nb.system.files import END_OF_CELL, SETTINGS
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 
 _POLL_SECONDS = 1.0
@@ -49,40 +54,105 @@ def _shorten_dump(dump: str) -> list[str]:
     return lines
 
 
+def read_settings(folder: str) -> dict:
+    with open(os.path.join(folder, SETTINGS)) as file:
+        return json.load(file)
+
+
+def _watch_signals() -> SignalWaiter:
+    signal.signal(signal.SIGINT, lambda *_: None)
+    return SignalWaiter(signal.SIGTERM, signal.SIGHUP)
+
+
+def _new_output_file() -> int:
+    """Files, not pipes: a writer that holds the GIL can never block on them, and they survive a crash."""
+    import tempfile  # late, since a process that only waits for a forked keeper does not need it
+
+    descriptor, path = tempfile.mkstemp()
+    os.unlink(path)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # so that writes follow a truncation
+    return descriptor
+
+
+class Keeper:
+    def __init__(self, client: socket.socket | None = None) -> None:
+        """A forked keeper has a connection to the process that the launcher started, and ends with that."""
+        self._client = client
+        self._parent = os.getppid()
+        self._signals = _watch_signals()
+        adopt_orphans()
+        self._out, self._err = _new_output_file(), _new_output_file()
+        self.log = os.dup(1)
+        self._engine = 0
+
+    def fork_engine(self, first_output: bytes = b"") -> int:
+        """Return the engine's pid, or 0 in the engine, whose output goes to the keeper's files."""
+        os.write(self._err, first_output)
+        self._engine = os.fork()
+        if self._engine == 0:
+            die_with_parent()
+            self._signals.close()
+            if self._client:
+                self._client.close()
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for standard, descriptor in enumerate((nothing, self._out, self._err)):
+                os.dup2(descriptor, standard)
+                os.close(descriptor)
+        return self._engine
+
+    def watch(self, how: str) -> None:
+        """Return when the launch ends, with the engine and all its descendants gone. `how` is for the log."""
+        write_report(self.log, "started", self._engine, rank=launcher_rank(os.environ), how=how)
+        waited_for = [self._signals.descriptor]
+        if self._client:
+            waited_for.append(self._client.fileno())
+        while not self._signals.told_to_stop and (self._client or os.getppid() == self._parent):
+            code = reap_children().get(self._engine)
+            if code is not None:
+                output = "\n".join([*_last_lines(self._out), *_last_lines(self._err)])
+                write_report(self.log, "ended", self._engine, output, code=code)
+            ready, _, _ = select.select(waited_for, [], [], _POLL_SECONDS)
+            if self._client and self._client.fileno() in ready:  # the client sends nothing, so it has gone
+                break
+            self._signals.wait(0)
+
+        from ezpz_nb.system.processes import end_descendants  # late, since psutil is slow to import
+
+        end_descendants(os.getpid(), grace=0.5)
+
+
+def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
+    signals = _watch_signals()
+    while not signals.told_to_stop and os.getppid() == launcher:
+        ready, _, _ = select.select([signals.descriptor, connection], [], [], _POLL_SECONDS)
+        if connection in ready:
+            sys.exit("The keeper of a rank was killed.")
+        signals.wait(0)
+        reap_children()  # this process may have started the server
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)  # this returns when the keeper has ended its rank
+
+
 def main(folder: str) -> None:
     launcher = os.getppid()
-    signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP)
-    signal.signal(signal.SIGINT, lambda *_: None)
     # MPICH's launcher sends SIGUSR1 when a rank has failed. The engine inherits this setting.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    adopt_orphans()
-
-    # Files, not pipes: a writer that holds the GIL can never block on them, and they survive a crash.
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        for file in (out, err):
-            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)  # so that writes follow a truncation
-        log = os.dup(1)
-        os.set_inheritable(log, True)
-        engine = subprocess.Popen(
-            [sys.executable, "-m", "ezpz_nb.engine", folder, str(log)],
-            stdin=subprocess.DEVNULL,
-            stdout=out,
-            stderr=err,
-            close_fds=False,  # MPI finds its launcher through an inherited descriptor
-            preexec_fn=die_with_parent,
-        )
-        write_report(log, "started", engine.pid, rank=launcher_rank(os.environ))
-        while not signals.told_to_stop and os.getppid() == launcher:
-            code = reap_children().get(engine.pid)
-            if code is not None:
-                engine.returncode = code
-                output = "\n".join([*_last_lines(out.fileno()), *_last_lines(err.fileno())])
-                write_report(log, "ended", engine.pid, output, code=code)
-            signals.wait(_POLL_SECONDS)
-
-    from ezpz_nb.system.processes import end_descendants  # late, since psutil is slow to import
-
-    end_descendants(os.getpid(), grace=0.5)
+    settings = read_settings(folder)
+    why_not_forked = settings["why_not_forked"]
+    if not why_not_forked:
+        try:
+            connection = fork_client.request_rank(settings["fork_server"], folder)
+        except (fork_client.NotForked, OSError) as error:
+            why_not_forked = str(error)
+        else:
+            _wait_for_forked_keeper(connection, launcher)
+            return
+    keeper = Keeper()
+    if keeper.fork_engine() == 0:
+        os.set_inheritable(keeper.log, True)
+        os.execv(sys.executable, [sys.executable, "-m", "ezpz_nb.engine", folder, str(keeper.log)])
+    keeper.watch(f"not forked, since {why_not_forked}")
 
 
 if __name__ == "__main__":

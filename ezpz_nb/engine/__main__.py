@@ -1,22 +1,28 @@
-"""Start one rank: join torch.distributed, check the world size, then serve the kernel."""
+"""Starts one rank: it joins torch.distributed, checks the world size, and then serves the kernel.
+
+    python -m ezpz_nb.engine FOLDER LOG_DESCRIPTOR
+    python -m ezpz_nb.engine FOLDER --fork-server SOCKET_DESCRIPTOR
+
+The second form runs a host's fork server, whose forked ranks go on from here just as the first form does.
+"""
 
 from __future__ import annotations
 
 import faulthandler
 import gc
-import json
 import os
 import signal
 import sys
 import traceback
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ezpz_nb.daemons.keeper import read_settings
 from ezpz_nb.job.launch.environment import load_mpi_first
 from ezpz_nb.protocol.errors import EzpzError, StartError
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system import imports
-from ezpz_nb.system.files import SETTINGS
 
 if TYPE_CHECKING:
     from ezpz_nb.engine.agent import Agent
@@ -32,6 +38,8 @@ _NCCL_DEFAULTS = {
     # Otherwise each kind of collective connects at its first use, and waits there for its peers.
     "NCCL_RUNTIME_CONNECT": "0",
 }
+# A rank that is not forked imports these only when it needs them, at its first optimizer for example.
+_IMPORTED_AHEAD = ("torch._dynamo",)
 
 
 def main(folder: Path, log: int) -> None:
@@ -53,11 +61,8 @@ def _set_import_path(notebook_path: list[str]) -> None:
     sys.path[:] = [entry for entry in given if entry not in notebook_path] + notebook_path
 
 
-def _set_up(folder: Path, log: int) -> Agent:
-    os.set_inheritable(log, False)
-    signal.signal(signal.SIGINT, lambda *_: None)
-    faulthandler.enable(all_threads=False)
-    settings = json.loads((folder / SETTINGS).read_text())
+def _import_everything(settings: dict[str, Any]) -> None:
+    """A forked rank finds all this done."""
     if settings["recovery"]:
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -68,6 +73,29 @@ def _set_up(folder: Path, log: int) -> Agent:
     gc.disable()  # imports make no garbage, and collecting during them costs a tenth of start-up
     load_mpi_first(os.environ)
     imports.defer("ipyparallel")  # an engine needs neither its client nor its launchers
+    import_module("torch")
+    import_module("ezpz_nb.engine.agent")
+
+
+def _serve_forks(folder: str, listener: int) -> tuple[str, int]:
+    from ezpz_nb.daemons.fork_server import ForkServer
+
+    def preload() -> None:
+        _import_everything(read_settings(folder))
+        for module in _IMPORTED_AHEAD:
+            import_module(module)
+
+    server = ForkServer(folder, listener)
+    server.preload(preload)
+    return server.serve()
+
+
+def _set_up(folder: Path, log: int) -> Agent:
+    os.set_inheritable(log, False)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    faulthandler.enable(all_threads=False)
+    settings = read_settings(str(folder))
+    _import_everything(settings)
     import torch
 
     from ezpz_nb import dist
@@ -89,4 +117,9 @@ def _set_up(folder: Path, log: int) -> Agent:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    if sys.argv[2] == "--fork-server":
+        launch_folder, log_descriptor = _serve_forks(sys.argv[1], int(sys.argv[3]))
+    else:
+        launch_folder, log_descriptor = sys.argv[1], int(sys.argv[2])
+    # One call serves both, since recovery matches objects between ranks by the calls that made them.
+    main(Path(launch_folder), log_descriptor)

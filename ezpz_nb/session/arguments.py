@@ -89,6 +89,7 @@ def cluster_parser() -> MagicParser:
     switch = functools.partial(add, action="store_const")  # None unless it is given
     switch("--no-final-save", dest="final_save", const=False, help="save none ahead of the job's end")
     switch("--check-collectives", const=True, help="raise when ranks disagree on a collective; slower")
+    switch("--no-fork", dest="fork", const=False, help="have each rank import torch by itself")
     switch("--no-recovery", dest="recovery", const=False, help="patch nothing in torch, and repair nothing")
     add(
         "--recovery",

@@ -54,6 +54,7 @@ class Cluster:
         recovery: bool = True,
         autosave: float = 0.0,
         final_save: bool = True,
+        fork: bool = True,
         **launch: Any,
     ) -> None:
         job = JobRequest.from_flags(**{name: launch.pop(name, None) for name in JOB_FLAGS})
@@ -72,6 +73,7 @@ class Cluster:
                 autosave,
                 final_save,
                 job,
+                fork,
             )
         )
         # Each is called as wrapper(proceed, operation), where `proceed` calls the next in the list.

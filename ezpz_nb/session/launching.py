@@ -24,9 +24,9 @@ from ezpz_nb.session.session import Session
 from ezpz_nb.session.snapshots.autosave import Autosaver
 
 
-def launch(session: Session, settings: Settings) -> None:
-    """Return with new ranks ready; or raise, and leave no process."""
-    _Launching(session, settings).run()
+def launch(session: Session, settings: Settings, fork_server: str | None = None) -> None:
+    """Return with new ranks ready; or raise, and leave no process. `fork_server` names one to use again."""
+    _Launching(session, settings).run(fork_server)
 
 
 def adopt(session: Session, settings: Settings) -> None:
@@ -55,14 +55,14 @@ class _Launching:
         self._progress = Notice(self._output)
         self._had_job = session.nodes.has_job()
 
-    def run(self) -> None:
+    def run(self, fork_server: str | None) -> None:
         ranks = self._ranks
         ranks.log.add("cluster", f"starting, with {self._settings.describe()}")
         try:
             ranks.owner.call(ranks.change.start_began)
             head = self._session.nodes.head_for(self._settings, self._show_wait)
             began = time.monotonic()
-            plan, replies = starting.start(ranks, self._settings, self._show_count, head)
+            plan, replies = starting.start(ranks, self._settings, self._show_count, head, fork_server)
         except BaseException as error:
             ranks.owner.call(ranks.change.stopped)
             if fuller_error := self._handle_failure(error):

@@ -106,8 +106,13 @@ def _present_settings(session: Session) -> Settings:
 
 
 def _replace_ranks(session: Session, settings: Settings) -> Ranks:
-    session.nodes.renew(settings, vacate=partial(stopping.end_ranks, session))
-    launching.launch(session, settings)
+    server = session.ranks.transport.hold_fork_server() if session.is_running and settings.fork else None
+    try:
+        session.nodes.renew(settings, vacate=partial(stopping.end_ranks, session))
+        launching.launch(session, settings, server.name if server else None)
+    finally:
+        if server:
+            server.release()
     return session.ranks
 
 

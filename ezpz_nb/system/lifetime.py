@@ -41,6 +41,7 @@ class SignalWaiter:
 
     def __init__(self, *stop_signals: int) -> None:
         self.told_to_stop = False
+        self._stop_signals = stop_signals
         self.descriptor = wake_on_signals((signal.SIGCHLD,))  # readable after any of these signals
         for number in stop_signals:
             signal.signal(number, self._stop)
@@ -48,6 +49,13 @@ class SignalWaiter:
     def wait(self, seconds: float) -> None:
         if select.select([self.descriptor], [], [], seconds)[0]:
             os.read(self.descriptor, 4096)
+
+    def close(self) -> None:
+        """Give the signals their default actions again, as a forked child must."""
+        for number in (signal.SIGCHLD, *self._stop_signals):
+            signal.signal(number, signal.SIG_DFL)
+        os.close(signal.set_wakeup_fd(-1))
+        os.close(self.descriptor)
 
     def _stop(self, *_: object) -> None:
         self.told_to_stop = True

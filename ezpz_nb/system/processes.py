@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import psutil
 
@@ -18,10 +18,10 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return []
 
 
-def end_process_tree(pid: int, grace: float = 3.0) -> None:
+def end_process_tree(pid: int, grace: float = 3.0, spared: Collection[psutil.Process] = ()) -> None:
     """Send SIGTERM, so that a launcher can end its remote ranks; then SIGKILL what is left of the tree."""
     tree = process_tree(pid)
-    end_processes(tree[:1], tree[1:], grace)
+    end_processes(tree[:1], tree[1:], grace, spared)
 
 
 def end_descendants(pid: int, grace: float = 3.0) -> None:
@@ -30,11 +30,14 @@ def end_descendants(pid: int, grace: float = 3.0) -> None:
 
 
 def end_processes(
-    roots: Iterable[psutil.Process], others: Iterable[psutil.Process] = (), grace: float = 3.0
+    roots: Iterable[psutil.Process],
+    others: Iterable[psutil.Process] = (),
+    grace: float = 3.0,
+    spared: Collection[psutil.Process] = (),
 ) -> None:
     """Give `roots` time to end by SIGTERM, then kill them, their descendants and `others`.
 
-    Exit statuses are left for the parents to collect.
+    The `spared` processes are left running, but not their descendants. Exit statuses are left for the parents to collect.
     """
     roots = [root for root in roots if is_running(root)]
     known = {*others, *_with_descendants(roots)}
@@ -42,7 +45,7 @@ def end_processes(
         with contextlib.suppress(psutil.Error):
             root.terminate()
     _wait(roots, grace)
-    left = _with_descendants(known)
+    left = _with_descendants(known).difference(spared)
     for process in left:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -399,6 +399,9 @@ class InProcessTransport:
     def report(self):
         return "no launcher"
 
+    def hold_fork_server(self):
+        return None
+
     def end(self):
         for rank in self.world.ranks:
             self.world.loop.call_soon_threadsafe(rank.die)

@@ -126,10 +126,9 @@ class Kernel:
         found = set(psutil.Process(pid).children(recursive=True))
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if (
-                    "ezpz_nb.daemons.head" in process.cmdline()
-                    and process.environ().get("TEST_KERNEL") == self._mark
-                ):
+                if {"ezpz_nb.daemons.head", "--fork-server"}.intersection(
+                    process.cmdline()
+                ) and process.environ().get("TEST_KERNEL") == self._mark:
                     found.update([process, *process.children(recursive=True)])
         return sorted(found, key=lambda process: process.pid)
 

@@ -19,6 +19,7 @@ from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.protocol.requests import CloseGroups, Hello, Interrupt, Message, RepeatEnd, Request, Value
 from ezpz_nb.session.ranks.event_log import EventLog
+from ezpz_nb.session.ranks.fork_servers import HeldServer
 from ezpz_nb.session.ranks.owner import Owner
 from ezpz_nb.session.ranks.state import Beating, ClusterState, Member, Silent, Transitions
 
@@ -51,6 +52,9 @@ class Transport(Protocol):
 
     def end(self) -> None:
         """End every process. It blocks, so it is not for the owner's thread."""
+
+    def hold_fork_server(self) -> HeldServer | None:
+        """Have `end` leave this host's fork server running, for as long as the result is not released."""
 
     def close(self) -> None: ...
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,13 @@ from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.job.hosts.network import is_loopback, resolve
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.launch.plan import LaunchPlan
+from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.system.files import working_dir
 from ezpz_nb.system.processes import end_process_tree, is_running
 
 _POLL_SECONDS = 0.002
 _GRACE_SECONDS = 8.0  # longer than the head itself allows the launcher
+_SPARE_SECONDS = 1.0
 _OUT_OF_REACH = "its job stopped answering. After a start with --keep, %ezpz_cluster attach may find it alive"
 
 
@@ -55,11 +57,11 @@ class Head:
     def plan(self, options: LaunchOptions, folder: Path) -> LaunchPlan:
         return plan_ranks(options, folder)
 
-    def call(self, request: str, *arguments: Any) -> Any:
+    def call(self, request: str, *arguments: Any, seconds: float | None = None) -> Any:
         """Call the method of that name in `daemons.head.HeadProcess`."""
         if not self._client:
             self._client = self._connect()
-        return self._client.call(request, *arguments, seconds=self.call_seconds)
+        return self._client.call(request, *arguments, seconds=seconds or self.call_seconds)
 
     def is_lost(self) -> bool:
         return self._client is not None and self._client.is_lost()
@@ -68,10 +70,13 @@ class Head:
         """Return why the launch has no head any more, or an empty string if it has one."""
         return "" if is_running(self._process) else "the cluster's head process ended"
 
-    def end_launch(self) -> None:
+    def end_launch(self, spared: Sequence[psutil.Process] = ()) -> None:
         """Signal the process, since that also ends one that does not answer."""
         if self._process and is_running(self._process):
-            end_process_tree(self._process.pid, _GRACE_SECONDS)
+            with contextlib.suppress(EzpzError):  # it then ends these too, and the next start takes longer
+                for process in spared:
+                    self.call("spare", process.pid, seconds=_SPARE_SECONDS)
+            end_process_tree(self._process.pid, _GRACE_SECONDS, spared)
 
     def close(self) -> None:
         if self._client:
@@ -144,6 +149,6 @@ class JobHead(Head):
                 return _OUT_OF_REACH
         return ""
 
-    def end_launch(self) -> None:
+    def end_launch(self, spared: Sequence[psutil.Process] = ()) -> None:
         with contextlib.suppress(ContactLost):  # the head ends the launch itself when its lease expires
             self.call("end_launch")

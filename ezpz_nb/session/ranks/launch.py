@@ -14,12 +14,15 @@ from ezpz_nb.job.schedulers import job_end_time, job_status
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Died
 from ezpz_nb.protocol.requests import Message
+from ezpz_nb.session.ranks import fork_servers
 from ezpz_nb.session.ranks.client import Deliver
 from ezpz_nb.session.ranks.connection import ControllerConnection
 from ezpz_nb.session.ranks.event_log import EventLog
+from ezpz_nb.session.ranks.fork_servers import HeldServer
 from ezpz_nb.session.ranks.head import Head
 from ezpz_nb.session.ranks.launch_log import LaunchLog, describe_exit
 from ezpz_nb.session.ranks.state import Member
+from ezpz_nb.system.processes import end_descendants, end_processes
 
 _TICKS_PER_HEAD_CHECK = 2  # the check is most of what an idle kernel does
 _CANCELLED = JobStatus(running=False, cause="it was cancelled")
@@ -44,6 +47,7 @@ class Launch:
         self._events = events
         self._connection: ControllerConnection | None = None
         self._watched: dict[tuple[str, int], int] = {}  # ranks, by host and pid
+        self._held_server: HeldServer | None = None
         self._ticks = 0
         self._head_check = Thread()
         self._why_head_is_gone = ""
@@ -98,8 +102,23 @@ class Launch:
 
     def end(self) -> None:
         self._watched = {}
-        self.head.end_launch()
+        if self._held_server and self._held_server.is_held:
+            self.head.end_launch(spared=[self._held_server.process])
+            end_descendants(self._held_server.process.pid)
+        else:
+            server = self._find_fork_server()
+            self.head.end_launch()
+            if server:  # one that an earlier launch has started is no descendant of this head
+                end_processes([server.process])
+                server.release()
         self.folder.retire()
+
+    def hold_fork_server(self) -> HeldServer | None:
+        self._held_server = self._find_fork_server()
+        return self._held_server
+
+    def _find_fork_server(self) -> HeldServer | None:
+        return None if self.head.job else fork_servers.hold(self.folder)
 
     def close(self) -> None:
         if self._connection:

@@ -27,6 +27,7 @@ class Settings:
     autosave: float = 0.0  # minutes between snapshots
     final_save: bool = True
     job: JobRequest | None = None  # to submit, unless the kernel is in one
+    fork: bool = True  # whether ranks may be forked from a server that has imported torch
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "backend", normalize_backend(self.backend))

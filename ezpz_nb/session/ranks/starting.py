@@ -23,6 +23,7 @@ from ezpz_nb.job.launch.diagnose import diagnose_launch, known_cause, launcher_i
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.job.schedulers import require_running
 from ezpz_nb.protocol.errors import StartError
+from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.session.ranks.head import Head
@@ -55,7 +56,11 @@ def plan_for(settings: Settings, head: Head, folder: ClusterDir | None = None) -
 
 
 def start(
-    ranks: Ranks, settings: Settings, show_progress: Callable[[LaunchPlan, int], None], head: Head
+    ranks: Ranks,
+    settings: Settings,
+    show_progress: Callable[[LaunchPlan, int], None],
+    head: Head,
+    fork_server: str | None = None,
 ) -> tuple[LaunchPlan, dict[int, HelloReply]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
     check_folders()
@@ -65,7 +70,7 @@ def start(
         plan = plan_for(settings, head, folder)
         if not head.job:
             require_running(plan.allocation, os.environ)
-        _write_files(folder, plan, settings)
+        _write_files(folder, plan, settings, fork_server or secrets.token_hex(16))
     except BaseException:
         if not head.job:
             head.end_launch()
@@ -107,7 +112,7 @@ def start(
     return plan, hellos
 
 
-def _write_files(folder: ClusterDir, plan: LaunchPlan, settings: Settings) -> None:
+def _write_files(folder: ClusterDir, plan: LaunchPlan, settings: Settings, fork_server: str) -> None:
     """Write what the launcher, the controller and the ranks read as they start."""
     plan.write_files()
     with writing_in(folder.path):
@@ -119,8 +124,18 @@ def _write_files(folder: ClusterDir, plan: LaunchPlan, settings: Settings) -> No
         "check_collectives": settings.check_collectives,
         "recovery": settings.recovery,
         "key": secrets.token_hex(),
+        "fork_server": fork_server,
+        "why_not_forked": _why_not_forked(settings),
     }
     folder.write(SETTINGS, for_ranks)
+
+
+def _why_not_forked(settings: Settings) -> str:
+    if not settings.fork:
+        return "--no-fork was given"
+    if settings.launch.wrapper:
+        return "a --wrapper, such as a profiler, may need the rank to be its own descendant"
+    return ""
 
 
 def _orders(folder: ClusterDir, plan: LaunchPlan, settings: Settings, head: Head) -> Orders:
@@ -142,6 +157,7 @@ class _StartWatcher:
         self._show_progress = show_progress
         self._deadline = time.monotonic() + plan.start_timeout
         self._ranks_by_process: dict[tuple[str, int], int | None] = {}
+        self._ranks_by_way: dict[str, list[int]] = {}  # whether they were forked, and if not, why
         self._serving = 0
         self._loaded: list[int | None] = []
 
@@ -149,6 +165,8 @@ class _StartWatcher:
         while not self._connect() or self._serving < self._plan.world_size:
             self._check()
             time.sleep(0.02)
+        for how, started in self._ranks_by_way.items():
+            ranks.log.add("cluster", f"{name_ranks(started)}: {how}")
         finished = ranks.owner.start(ranks.say_hello(UNTIL_STOPPED))
         while not ranks.state.dead:
             with contextlib.suppress(queue.Empty):
@@ -169,6 +187,8 @@ class _StartWatcher:
             process = (report["host"], report["pid"])
             if report["kind"] == "started":
                 self._ranks_by_process[process] = report["rank"]
+                if report["rank"] is not None:
+                    self._ranks_by_way.setdefault(report["how"], []).append(report["rank"])
             elif report["kind"] == "loaded":
                 self._loaded.append(self._ranks_by_process.get(process))
             elif report["kind"] == "serving":
