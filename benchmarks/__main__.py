@@ -14,6 +14,7 @@ from benchmarks import (
     overhead,
     scale,
     snapshots,
+    starting,
     training_state,
     transfers,
     watched,
@@ -24,13 +25,13 @@ from benchmarks.stand_ins.measures import stand_ins
 BENCHMARKS = {
     function.__name__: function
     for function in (
-        overhead.startup,
+        starting.startup,
+        starting.first_step,
         overhead.cell,
         transfers.transfer,
         logging_cost.log,
         logging_cost.training,
         watched.watched,
-        overhead.rest,
         overhead.growth,
         logging_cost.long_run,
         scale.faults,

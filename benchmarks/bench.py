@@ -11,11 +11,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from tests.support.kernel import Kernel
 
+MB = 1e6
 MPIEXEC = str(Path(sys.executable).with_name("mpiexec"))
 
 JOIN_BY_HAND = """
@@ -75,6 +77,12 @@ class Notebook:
 
     def on_ranks(self, code: str) -> float:
         return self.timed(f"{self.magic}\n{code}")
+
+    def pulled(self, expression: str) -> Any:
+        """Evaluate an expression on the ranks, and return rank 0's value."""
+        self.on_ranks(f"figure = {expression}")
+        self.timed("%ezpz_pull figure")
+        return self.kernel.value("figure")
 
     def helpers(self) -> list[psutil.Process]:
         return self.kernel.offspring(self.process.pid)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.bench import Notebook, Row, ezpz_notebook, under_mpiexec
+from benchmarks.bench import Row, ezpz_notebook, under_mpiexec
 
 LOG = "ezpz.log(loss=0.5, accuracy=0.9, lr=0.001, dt=0.01, norm=float(step))"
 
@@ -29,26 +29,17 @@ train(50, lambda loss: None)
 """
 
 
-def _pulled(notebook: Notebook, code: str) -> float:
-    notebook.on_ranks(code)
-    notebook.timed("%ezpz_pull figure")
-    return notebook.kernel.value("figure")
-
-
 def log() -> Iterator[Row]:
     calls, rounds = 20_000, 500
     reduce_four = "[dist.all_reduce(torch.ones(5)) for _ in range(4)]"
     with ezpz_notebook() as ours:
-        ours.on_ranks(f"for step in range(100): {LOG}")
+        ours.on_ranks(f"import timeit\nfor step in range(100): {LOG}")
         # The whole cell is timed, so gathering, writing the run and drawing are all paid for.
         pairs = [
             (
                 ours.on_ranks(f"for step in range({calls}): {LOG}") / calls,
                 ours.on_ranks(f"for step in range({rounds}): {reduce_four}") / rounds,
-                _pulled(
-                    ours, f"import timeit; step = 0; figure = timeit.timeit(lambda: {LOG}, number={calls})"
-                )
-                / calls,
+                ours.pulled(f"timeit.timeit(lambda: {LOG}, number={calls})") / calls,
             )
             for _ in range(5)
         ]
@@ -62,7 +53,7 @@ def training() -> Iterator[Row]:
     for _ in range(7):
         with ezpz_notebook() as ours:
             ours.on_ranks(MODEL)
-            mine.append(_pulled(ours, "figure = train(1000, lambda loss: ezpz.log(loss=loss, lr=0.01))"))
+            mine.append(ours.pulled("train(1000, lambda loss: ezpz.log(loss=loss, lr=0.01))"))
         bare.append(
             float(
                 under_mpiexec(

@@ -86,7 +86,7 @@ class Rank:
                 *(kind.handled_by(lambda _: None) for kind in _NOTHING_TO_DO),
             ]
         )
-        self._report(kind="started", rank=rank)
+        self._report(kind="started", rank=rank, how="a stand-in")
         self._report(kind="loaded")
 
     def note_registered(self) -> None:

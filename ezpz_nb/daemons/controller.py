@@ -13,6 +13,7 @@ import resource
 import socket
 import sys
 import threading
+import time
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -90,11 +91,20 @@ class _Controller(app.IPController):
             notice = "registration_notification" if beats else "unregistration_notification"
             self.session.send(hub.notifier, notice, content={"id": engine.id, "uuid": engine.uuid})
 
+    def _init_hub_at_once(self) -> None:
+        """ipyparallel sleeps for 0.25 s after it opens its database, and this controller has none."""
+        sleep = time.sleep
+        time.sleep = lambda _: None  # no other thread runs yet
+        try:
+            self.init_hub()
+        finally:
+            time.sleep = sleep
+
     def serve(self) -> None:
         app.Process = threading.Thread  # the heart monitor needs no process of its own
         heartmonitor.bind = _bind_with_backlog  # its sockets have a context of their own
         zmq.Context.instance().setsockopt(zmq.BACKLOG, _BACKLOG)
-        self.init_hub()
+        self._init_hub_at_once()
         self.init_schedulers()
         # The hub would decode and store a copy of every message. It needs only the heartbeats.
         self.hub.monitor.socket.unsubscribe(b"")

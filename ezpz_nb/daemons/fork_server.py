@@ -164,7 +164,7 @@ def _fork() -> int:
 
 
 def _take_descriptors(client: socket.socket, received: list[int], numbers: list[int]) -> socket.socket:
-    """Give the client's descriptors the numbers that they had there. Return the connection, which has moved."""
+    """Give the client's descriptors the numbers that they had there, and return the moved connection."""
 
     def move_out_of_the_way(descriptor: int) -> int:
         moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, max(*numbers, 2) + 1)

@@ -1,6 +1,6 @@
 """Digests nested training state, such as an optimizer's, without copying its tensors off their device.
 
-Small tensors are handled in batches, so the time follows the bytes and not the number of layers.
+Those on a device are summed in batches, so the time follows the bytes and not the number of layers.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.state.digests import Digester, digest_text
-from ezpz_nb.state.tensors import local
+from ezpz_nb.state.tensors import digest_values, local
 from ezpz_nb.state.walking import Path, is_atom, walk
 
 _BATCH_BYTES = 32 << 20
@@ -100,8 +100,10 @@ def digest_state(state: Any) -> str:
             outline.append((path, value))
         elif not _is_container(value) and not is_function(value):
             outline.append((path, digester.digest(value)))
-    checksums = [_checksum(joined_bytes(batch)) for batch in batches(tensors)]
-    return digest_text(repr([outline, checksums]))[:_DIGEST_LENGTH]
+    on_host = digest_values(tensor for tensor in tensors if tensor.is_cpu)  # which reads them where they are
+    on_device = [tensor for tensor in tensors if not tensor.is_cpu]
+    checksums = [_checksum(joined_bytes(batch)) for batch in batches(on_device)]
+    return digest_text(repr([outline, on_host, checksums]))[:_DIGEST_LENGTH]
 
 
 def digest_shapes(tensors: Sequence[torch.Tensor]) -> str:

@@ -37,7 +37,8 @@ def end_processes(
 ) -> None:
     """Give `roots` time to end by SIGTERM, then kill them, their descendants and `others`.
 
-    The `spared` processes are left running, but not their descendants. Exit statuses are left for the parents to collect.
+    The `spared` processes are left running, but not their descendants. Exit statuses are left for the
+    parents to collect.
     """
     roots = [root for root in roots if is_running(root)]
     known = {*others, *_with_descendants(roots)}

@@ -9,6 +9,7 @@ import pytest
 
 from tests.hosts.lab import IN_A_STEP, SALLOC
 from tests.hosts.notebook import assert_children_are_alone, count_ranks, kernel_on, train
+from tests.notebook.forking import assert_forked_ranks_are_like_plain_ones
 from tests.notebook.helpers import eventually
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(240)]
@@ -225,4 +226,13 @@ def test_the_work_outlives_a_rank_and_the_job_and_moves_to_other_hosts(lab, tmp_
         assert kernel.run(f"%distributed --ranks 1 {where}").text.split()[-2:] == ["n1", weights]
         kernel.run("%distributed model(torch.ones(3)).sum().backward()")
         kernel.run("%ezpz_cluster stop")
+    lab.wait_until_idle()
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpiexec"])
+def test_a_forked_rank_is_like_a_plain_one_in_a_job(lab, tmp_path, launcher):
+    with kernel_on(lab, "login", tmp_path, *SALLOC, "--gres=gpu:2") as kernel:
+        assert_forked_ranks_are_like_plain_ones(kernel, f"--launcher {launcher}")
+        kernel.run("%ezpz_cluster stop")
+        lab.wait_until_idle(except_for=("ipykernel_launcher", "slurmstepd"))
     lab.wait_until_idle()

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.hosts.notebook import assert_children_are_alone, count_ranks
+from tests.notebook.forking import assert_forked_ranks_are_like_plain_ones
 from tests.support.kernel import Kernel
 
 
@@ -35,3 +36,9 @@ def test_no_mpi(kernel, tmp_path):
     assert "No MPI found" in kernel.run("%ezpz_cluster start").text
     assert count_ranks(kernel) == "2"
     assert_survivors_stay(kernel)
+
+
+@pytest.mark.restarts
+@pytest.mark.skipif(not shutil.which("mpiexec.openmpi"), reason="needs Debian's openmpi-bin")
+def test_a_forked_rank_is_like_a_plain_one_under_open_mpi(kernel):
+    assert_forked_ranks_are_like_plain_ones(kernel, "-n 2 --launcher openmpi")

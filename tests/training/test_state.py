@@ -86,6 +86,10 @@ def test_one_changed_bit_or_two_swapped_values_change_the_digest(size, data):
     flipped.view(torch.uint8)[4 * one] ^= 1
     swapped[[one, other]] = values[[other, one]]
     assert len({digest(values), digest(flipped), digest(swapped)}) == 3
+    as_on_a_device = {
+        tuple(checksums._checksum(each.view(torch.uint8))) for each in (values, flipped, swapped)
+    }
+    assert len(as_on_a_device) == 3
 
 
 def test_the_order_in_which_a_dict_was_filled_does_not_count():

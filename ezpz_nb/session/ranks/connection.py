@@ -22,6 +22,7 @@ from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.session.ranks.state import Beating, Silent
 
 _TICK_SECONDS = 0.5
+_QUICK_TICK_SECONDS = 0.005
 _MOST_AT_ONCE = 1024  # messages read from one socket before the other and the timer get a turn
 # Plain integers, because using these flags as enums takes longer than sending a frame.
 _SNDMORE = int(zmq.SNDMORE)
@@ -47,6 +48,11 @@ class ControllerConnection:
         self._iopub.subscribe(events.EVENTS)
         self._notices.subscribe(b"")
         self._tick_at = 0.0
+        self._tick_seconds = _TICK_SECONDS
+        self._waker = self._context.socket(zmq.PAIR)  # a message on it ends the reader's wait
+        self._waker.bind("inproc://reader")
+        self._woken = self._context.socket(zmq.PAIR)
+        self._woken.connect("inproc://reader")
         Thread(target=self._read, name="ezpz_nb reader", daemon=True).start()
 
     def send(self, ranks: Iterable[int], message: Message) -> None:
@@ -60,8 +66,16 @@ class ControllerConnection:
                 send(frame, _SNDMORE)
             send(last)
 
+    def tick_quickly(self) -> None:
+        """Call `on_tick` at short intervals from now on."""
+        self._tick_seconds = _QUICK_TICK_SECONDS
+        self._tick_at = 0.0
+        with contextlib.suppress(zmq.ZMQError):  # the connection has been closed
+            self._waker.send(b"", _NOBLOCK)
+
     def close(self) -> None:
         self._requests.close()
+        self._waker.close(linger=0)
         self._context.term()
 
     def _connect(self, kind: int, channel: str) -> zmq.Socket:
@@ -78,9 +92,9 @@ class ControllerConnection:
 
     def _read(self) -> None:
         poller = zmq.Poller()
-        with self._iopub, self._notices:
-            poller.register(self._iopub, zmq.POLLIN)
-            poller.register(self._notices, zmq.POLLIN)
+        with self._iopub, self._notices, self._woken:
+            for socket in (self._iopub, self._notices, self._woken):
+                poller.register(socket, zmq.POLLIN)
             while not self._requests.closed:
                 try:
                     self._read_once(poller)
@@ -90,13 +104,16 @@ class ControllerConnection:
                     self._log.add("fault", f"ezpz_nb could not read a message:\n{traceback.format_exc()}")
 
     def _read_once(self, poller: zmq.Poller) -> None:
-        for socket, _ in poller.poll(int(1000 * _TICK_SECONDS)):
+        for socket, _ in poller.poll(int(1000 * self._tick_seconds)):
+            if socket is self._woken:
+                socket.recv()
+                continue
             take = self._take_events if socket is self._iopub else self._take_notice
             with contextlib.suppress(zmq.Again):
                 for _ in range(_MOST_AT_ONCE):
                     take(socket.recv_multipart(_NOBLOCK))
         if time.monotonic() >= self._tick_at:
-            self._tick_at = time.monotonic() + 0.9 * _TICK_SECONDS
+            self._tick_at = time.monotonic() + 0.9 * self._tick_seconds
             self._on_tick()
 
     def _take_events(self, frames: list[bytes]) -> None:

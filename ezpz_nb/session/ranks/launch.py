@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 from threading import Thread
 
@@ -13,7 +14,7 @@ from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers import job_end_time, job_status
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.events import Died
-from ezpz_nb.protocol.requests import Message
+from ezpz_nb.protocol.requests import Exit, Message
 from ezpz_nb.session.ranks import fork_servers
 from ezpz_nb.session.ranks.client import Deliver
 from ezpz_nb.session.ranks.connection import ControllerConnection
@@ -24,7 +25,7 @@ from ezpz_nb.session.ranks.launch_log import LaunchLog, describe_exit
 from ezpz_nb.session.ranks.state import Member
 from ezpz_nb.system.processes import end_descendants, end_processes
 
-_TICKS_PER_HEAD_CHECK = 2  # the check is most of what an idle kernel does
+_HEAD_CHECK_SECONDS = 0.8  # the check is most of what an idle kernel does
 _CANCELLED = JobStatus(running=False, cause="it was cancelled")
 
 
@@ -48,7 +49,7 @@ class Launch:
         self._connection: ControllerConnection | None = None
         self._watched: dict[tuple[str, int], int] = {}  # ranks, by host and pid
         self._held_server: HeldServer | None = None
-        self._ticks = 0
+        self._next_head_check_at = 0.0
         self._head_check = Thread()
         self._why_head_is_gone = ""
         self._job_status = JobStatus()
@@ -70,6 +71,8 @@ class Launch:
     def send(self, ranks: Iterable[int], message: Message) -> None:
         if self._connection:
             self._connection.send(ranks, message)
+            if message["operation"] == Exit.operation:  # the answers are deaths, which only the log shows
+                self._connection.tick_quickly()
 
     def job_end(self) -> float | None:
         submitted = self.head.job
@@ -136,10 +139,10 @@ class Launch:
                 rank = self._watched.get((report["host"], report["pid"]))
                 if rank is not None:
                     self._deliver(rank, [Died(describe_exit(report["code"]), report["output"])])
-        self._ticks += 1
         if self._why_head_is_gone:
             self._lose_all(f"was lost when {self._why_head_is_gone}")
-        elif self._ticks % _TICKS_PER_HEAD_CHECK == 0 and not self._head_check.is_alive():
+        elif time.monotonic() >= self._next_head_check_at and not self._head_check.is_alive():
+            self._next_head_check_at = time.monotonic() + _HEAD_CHECK_SECONDS
             self._head_check = Thread(target=self._check_head, name="ezpz_nb check", daemon=True)
             self._head_check.start()
 
