@@ -14,15 +14,10 @@ from statistics import median
 import psutil
 
 from benchmarks.bench import Row, under_mpiexec
-from benchmarks.logging_cost import MODEL
-from benchmarks.training_state import SHARDED
+from benchmarks.training_speed import LOOPS
 from tests.support.browser import Lab, Notebook, open_browser
 
 TURNS, SECONDS = 7, 6
-LOOPS = {
-    "DDP": (MODEL, "torch.nn.functional.cross_entropy(model(x), y)"),
-    "FSDP2": (SHARDED, "model(x).square().mean()"),
-}
 LOOP = """
 began = time.perf_counter()
 for step in range({steps}):

@@ -70,7 +70,7 @@ class ForkServer:
         signals = SignalWaiter()
         while True:
             is_needed = self._keepers or self._connections
-            waited_for = [self._listener, signals.descriptor, *self._connections]
+            waited_for: list[Any] = [self._listener, signals.descriptor, *self._connections]
             ready, _, _ = select.select(waited_for, [], [], None if is_needed else 0)
             if not ready:
                 os._exit(0)

@@ -124,8 +124,8 @@ class Keeper:
 def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
     signals = _watch_signals()
     while not signals.told_to_stop and os.getppid() == launcher:
-        ready, _, _ = select.select([signals.descriptor, connection], [], [], _POLL_SECONDS)
-        if connection in ready:
+        ready, _, _ = select.select([signals.descriptor, connection.fileno()], [], [], _POLL_SECONDS)
+        if connection.fileno() in ready:
             sys.exit("The keeper of a rank was killed.")
         signals.wait(0)
         reap_children()  # this process may have started the server
