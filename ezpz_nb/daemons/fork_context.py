@@ -11,8 +11,9 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 
-# The launcher gives these to each rank, or anew to each launch. No import reads them.
+# The launcher gives these to each rank, or anew to each launch. The server checks that no import reads them.
 _RANK_VARIABLES = frozenset(
     """
     RANK LOCAL_RANK MASTER_PORT EZPZ_NB_RENDEZVOUS EZPZ_NB_WORLD_SIZE WORLD_SIZE LOCAL_WORLD_SIZE
@@ -47,6 +48,25 @@ Context = dict[str, str]  # each key names, for the event log, what its value de
 
 def is_rank_variable(name: str) -> bool:
     return name in _RANK_VARIABLES or name.startswith(_RANK_PREFIXES)
+
+
+@contextlib.contextmanager
+def noting_reads(found: dict[str, str | None]) -> Iterator[None]:
+    """Put each rank variable that Python code reads in the block into `found`, with its value."""
+    original = type(os.environ)
+
+    class Watched(original):  # type: ignore[misc, valid-type]
+        def __getitem__(self, name: str) -> str:
+            if is_rank_variable(name):
+                found[name] = None  # unless the next line finds it
+                found[name] = super().__getitem__(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Watched
+    try:
+        yield
+    finally:
+        os.environ.__class__ = original
 
 
 def current() -> Context:

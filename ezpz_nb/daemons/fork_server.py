@@ -48,6 +48,7 @@ class ForkServer:
         self._keepers: set[int] = set()
         self._refusal = ""
         self._import_output = b""
+        self._variables_read: dict[str, str | None] = {}  # the rank variables on which the imports depend
         self._imported_files: dict[str, Any] = {}
 
     def preload(self, import_everything: Callable[[], None]) -> None:
@@ -55,7 +56,8 @@ class ForkServer:
             for standard in (1, 2):
                 os.dup2(output.fileno(), standard)
             try:
-                import_everything()
+                with fork_context.noting_reads(self._variables_read):
+                    import_everything()
             except Exception as error:  # each rank meets it again, and reports it
                 self._refusal = f"the fork server's imports raised {type(error).__name__}"
             sys.stdout.flush()
@@ -99,6 +101,9 @@ class ForkServer:
         except EOFError:
             return None
         differences = fork_context.differences(self._context, request["context"])
+        for name, value in self._variables_read.items():
+            if request["variables"].get(name) != value:
+                differences.append(f"variable {name}, which the imports read")
         if request["folder"] != self._folder:
             self._begin_launch(request["folder"], differences)
         refusal = self._refusal

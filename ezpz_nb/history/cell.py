@@ -8,7 +8,7 @@ from typing import Any
 from ezpz_nb.compat.store import compare_set
 from ezpz_nb.dist import world
 from ezpz_nb.history import run
-from ezpz_nb.history.pipeline.service import service
+from ezpz_nb.history.pipeline.service import new_cluster_id, service
 from ezpz_nb.protocol.metrics import RunFile
 
 _pack_counter_at_begin = 0
@@ -19,8 +19,9 @@ def connect(publish: Callable[[dict[str, Any]], None]) -> None:
     """Call once, after the process group is up. `publish` takes rank 0's dashboard data to the kernel."""
     service.publish = publish
     service.busy = False
-    # All ranks take the cluster id of the first one to get here.
-    service.cluster = compare_set(world.default_store(), "ezpz_nb/cluster", "", service.cluster)
+    # All ranks take the cluster id of the first one to get here. It is drawn now, and not at import, because
+    # the ranks of several launches may be forked from one import.
+    service.cluster = compare_set(world.default_store(), "ezpz_nb/cluster", "", new_cluster_id())
     service.start()
 
 

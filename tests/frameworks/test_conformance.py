@@ -118,7 +118,8 @@ optimizer.step()"""
 def snapshot(lab, tmp_path_factory):
     """Its path and the steps in it. New ranks have restored it."""
     path = tmp_path_factory.mktemp("conformance") / "snapshot"
-    lab.kernel.run(f"%ezpz_cluster save {path}\n%ezpz_cluster restart", timeout=240)
+    # Ranks that are not forked share no addresses and no hash seed with those that saved, or with each other.
+    lab.kernel.run(f"%ezpz_cluster save {path}\n%ezpz_cluster restart --no-fork", timeout=240)
     on_ranks(
         lab.kernel,
         "from unittest import mock; from ezpz_nb.state import pickling\npickling.name_today = mock.Mock(wraps=pickling.name_today)",

@@ -141,7 +141,7 @@ def test_a_job_that_was_given_back_is_not_listed_as_cancelled():
 def test_a_bare_restart_waits_for_the_kept_job(job, launches):
     with pytest.raises(StartError):
         Cluster().execute(RestartRanks(take_back=True))
-    _, settings, _, head = launches.call_args.args
+    _, settings, _, head, _ = launches.call_args.args
     assert settings == SETTINGS and head.job.folder == job.folder
 
 
@@ -151,7 +151,7 @@ def test_a_bare_restart_after_a_failed_start_uses_the_job_and_not_the_login_node
         cluster.execute(StartRanks(SETTINGS, take_back=True))
     with pytest.raises(StartError):
         cluster.execute(RestartRanks(take_back=True))
-    first, second = (call.args[-1] for call in launches.call_args_list)
+    first, second = (call.args[3] for call in launches.call_args_list)
     assert first.job and second is first
 
 

@@ -6,7 +6,7 @@ from tests.notebook.helpers import CLUSTER, by_rank, on_ranks
 
 PORTRAIT = """
 import gc, locale, multiprocessing, os, random, re, resource, signal, socket, sys, threading, warnings
-import numpy
+import numpy, psutil
 import torch._dynamo  # a plain rank has it from its first optimizer on
 from mpi4py import MPI
 
@@ -25,7 +25,8 @@ portrait = {
     "priority": os.nice(0),
     "cgroup": open("/proc/self/cgroup").read(),
     "input": os.readlink("/proc/self/fd/0"),
-    "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|[0-9]+", "", each) for each in opened if "socket:" not in each),
+    "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|[0-9]+", "", each) for each in opened if ":[" not in each),
+    "Unix sockets": len(psutil.Process().net_connections("unix")),
     "Python": (sys.argv, sys.path, sys.stdout.encoding, locale.setlocale(locale.LC_ALL), gc.isenabled()),
     "warnings": sorted(map(repr, warnings.filters)),
     "MPI": (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(rank + 1)),

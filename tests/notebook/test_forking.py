@@ -137,6 +137,14 @@ def test_a_rank_that_differs_from_the_server_starts_plainly_and_recovers_with_th
 
 
 @pytest.mark.restarts
+def test_no_rank_gets_what_an_import_made_of_another_ranks_variable(own_kernel, tmp_path):
+    action = "sys.rank_at_import = __import__('os').environ['PMI_RANK']"
+    ways = restart(own_kernel, site_folder(tmp_path, AT_IMPORT.format(action=action)))
+    assert by_rank(own_kernel, "__import__('sys').rank_at_import") == ["0", "1"]
+    assert len(ways) == 2 and max(ways).endswith("variable PMI_RANK, which the imports read")
+
+
+@pytest.mark.restarts
 def test_a_wrapper_is_the_ancestor_of_its_rank(own_kernel):
     (way,) = restart(own_kernel, "--wrapper 'timeout 600'")
     assert way.startswith("not forked")

@@ -28,9 +28,10 @@ patches = len({id(value) for holder in modules + classes for value in values(hol
 def test_an_error_in_set_up_names_its_rank_and_host_while_the_others_wait(own_kernel, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
-        "if os.environ.get('PMI_RANK') == '1' and 'ezpz_nb.engine' in open('/proc/self/cmdline').read().split('\\0'):\n"
+        "if 'ezpz_nb.engine' in open('/proc/self/cmdline').read().split('\\0'):\n"
         "    import torch\n"
-        "    torch.distributed.TCPStore = lambda *_, **__: 1 / 0\n"
+        "    real = torch.distributed.TCPStore\n"
+        "    torch.distributed.TCPStore = lambda *a, **k: 1 / 0 if os.environ['PMI_RANK'] == '1' else real(*a, **k)\n"
     )
     error = own_kernel.fail(f"%ezpz_cluster restart --reset-flags -n 2 --env PYTHONPATH={tmp_path}").error
     assert re.search(r"rank 1 on \S+ failed in set-up", error) and "ZeroDivisionError" in error

@@ -120,7 +120,7 @@ def restored(own_kernel, tmp_path_factory):
     saved = own_kernel.run(f"%ezpz_cluster save {path}", timeout=240).text
     weights = {kind: by_rank(own_kernel, f"whole({kind!r}, {name_of(kind, 3)}.model)")[0] for kind in WHOLE}
     expected = go_on(own_kernel)
-    own_kernel.run("%ezpz_cluster restart -n 4")
+    own_kernel.run("%ezpz_cluster stop\n%ezpz_cluster start -n 4")  # a restart would keep the hash seed
     text = saved + own_kernel.run(f"%ezpz_cluster restore {path}", timeout=240).text
     assert "Not saved" not in text and "Not restored" not in text, text
     return path, weights, expected, go_on(own_kernel)

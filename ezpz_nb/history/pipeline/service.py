@@ -39,6 +39,10 @@ _IDLE_POLL_SECONDS = 5.0  # between rank 0's polls while no cell runs
 _STUCK_SECONDS = 10.0  # a packer that makes no progress for this long is no longer waited for
 
 
+def new_cluster_id() -> str:
+    return os.urandom(6).hex()
+
+
 class Service:
     """A process's metrics: the rows that wait, the threads that move them, and the work at exit."""
 
@@ -49,7 +53,7 @@ class Service:
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None  # to the kernel; None in a script
         self.cell = 0
-        self.cluster = os.urandom(6).hex()  # an id, on which a notebook's ranks agree as they start
+        self.cluster = new_cluster_id()  # a notebook's ranks agree on another as they start
         self.busy = True  # always in a script; on a notebook's rank, only during a cell
         self._channel_is_idle = False
         self.rank = 0
