@@ -52,12 +52,13 @@ def is_rank_variable(name: str) -> bool:
 
 @contextlib.contextmanager
 def noting_reads(found: dict[str, str | None]) -> Iterator[None]:
-    """Put each rank variable that Python code reads in the block into `found`, with its value."""
+    """Put each rank variable that Python code reads by name in the block into `found`, with its value."""
     original = type(os.environ)
 
     class Watched(original):  # type: ignore[misc, valid-type]
         def __getitem__(self, name: str) -> str:
-            if is_rank_variable(name):
+            is_listing_all = sys._getframe(1).f_code.co_name == "__iter__"  # as `items()` does
+            if is_rank_variable(name) and not is_listing_all:
                 found[name] = None  # unless the next line finds it
                 found[name] = super().__getitem__(name)
             return super().__getitem__(name)
