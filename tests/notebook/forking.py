@@ -25,7 +25,7 @@ portrait = {
     "priority": os.nice(0),
     "cgroup": open("/proc/self/cgroup").read(),
     "input": os.readlink("/proc/self/fd/0"),
-    "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|[0-9]+", "", each) for each in opened if ":[" not in each),
+    "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|cluster-.*|[0-9]+", "", each) for each in opened if ":[" not in each),
     "Unix sockets": len(psutil.Process().net_connections("unix")),
     "Python": (sys.argv, sys.path, sys.stdout.encoding, locale.setlocale(locale.LC_ALL), gc.isenabled()),
     "warnings": sorted(map(repr, warnings.filters)),
