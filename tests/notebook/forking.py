@@ -2,7 +2,7 @@
 
 import re
 
-from tests.notebook.helpers import CLUSTER, by_rank, on_ranks
+from tests.notebook.helpers import CLUSTER, by_rank, descendants, is_alive, on_ranks
 
 PORTRAIT = """
 import gc, locale, multiprocessing, os, random, re, resource, signal, socket, sys, threading, warnings
@@ -42,6 +42,12 @@ def how_ranks_started(kernel):
     """Return what the event log says of the latest launch, with a line for each way."""
     latest = kernel.value(f"str({CLUSTER}.logs())").rpartition("launching")[2]
     return re.findall(r"ranks? [0-9, and-]+: ((?:not )?forked.*)", latest)
+
+
+def server_of(kernel):
+    forked = [each for each in descendants(kernel) if is_alive(each) and "--fork-server" in each.cmdline()]
+    (server,) = [each for each in forked if each.parent() not in forked]
+    return server
 
 
 def _portraits(kernel):

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.notebook.forking import assert_forked_ranks_are_like_plain_ones, how_ranks_started
+from tests.notebook.forking import assert_forked_ranks_are_like_plain_ones, how_ranks_started, server_of
 from tests.notebook.helpers import (
     assert_all_end,
     assert_collectives_work,
@@ -43,12 +43,6 @@ sys.addaudithook(on_event)
 def restart(kernel, flags=""):
     kernel.run(f"%ezpz_cluster restart --reset-flags -n 2 {flags}")
     return how_ranks_started(kernel)
-
-
-def server_of(kernel):
-    forked = [each for each in descendants(kernel) if is_alive(each) and "--fork-server" in each.cmdline()]
-    (server,) = [each for each in forked if each.parent() not in forked]
-    return server
 
 
 def site_folder(folder, source):

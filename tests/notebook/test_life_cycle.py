@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.notebook.forking import server_of
 from tests.notebook.helpers import (
     CLUSTER,
     assert_all_end,
@@ -150,7 +151,7 @@ def test_ranks_die_and_the_survivors_keep_their_variables(new_kernel):
     kernel.wait_for_text(cell, "holding the GIL")
     assert "cannot be freed: rank 2" in stop(kernel, cell).error
 
-    old = descendants(kernel)
+    old = set(descendants(kernel)) - {server_of(kernel)}
     kernel.run("%ezpz_cluster restart -n 2")
     assert not any(map(is_alive, old))
     assert_collectives_work(kernel)
