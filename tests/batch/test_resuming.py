@@ -12,7 +12,6 @@ from ezpz_nb.snapshot import folders
 from tests.batch import notebooks
 from tests.batch.notebooks import Output
 
-pytestmark = pytest.mark.restarts
 FLAGS = ("--time", 60, "--requeue", 2, "-n", 1)
 
 EVERY_WAY_TO_THE_RANKS = [
@@ -82,6 +81,7 @@ def test_local_cells_run_again_without_changing_the_ranks_or_seeing_their_future
     assert [folders.read(each).reason for each in submission.snapshots.glob("[!.]*")] == ["stop"]
 
 
+@pytest.mark.restarts
 def test_cells_after_the_snapshot_run_again_and_a_dead_rank_is_replaced(queue):
     mark = "%%distributed\ncount += 1\nopen('ran', 'a').write('{}')\n"
     cells = [
@@ -102,6 +102,7 @@ def test_cells_after_the_snapshot_run_again_and_a_dead_rank_is_replaced(queue):
     assert ezpz_nb.read_snapshot(re.search(r"restore (\S+)", heading)[1])["count"] == 2
 
 
+@pytest.mark.restarts
 def test_the_next_job_removes_what_a_killed_save_wrote(queue):
     cells = [
         "%ezpz_cluster start --autosave 0.01",
@@ -172,6 +173,7 @@ ASTRAY = {
 
 
 @pytest.mark.parametrize("way", ASTRAY)
+@pytest.mark.restarts
 def test_a_job_that_cannot_go_on_exactly_fails_and_keeps_the_snapshots(queue, way):
     code, cause = ASTRAY[way]
     cells = ["%ezpz_cluster start --autosave 0.005", SET_UP, (f"%%distributed\n{code}", "raises-exception")]

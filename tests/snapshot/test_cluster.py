@@ -22,7 +22,7 @@ from tests.notebook.helpers import (
     stop,
 )
 
-pytestmark = [pytest.mark.restarts, pytest.mark.gpu]
+pytestmark = pytest.mark.gpu
 
 TRAINING = """
 import os, time

@@ -10,7 +10,6 @@ from tests.notebook.helpers import CLUSTER, by_rank, eventually, fails_on_ranks,
 from tests.snapshot.test_cluster import KILL, lab, saved  # noqa: F401
 from tests.support import odd_values
 
-pytestmark = pytest.mark.restarts
 # ruff: noqa: F811
 
 
