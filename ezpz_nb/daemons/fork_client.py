@@ -44,6 +44,10 @@ def request_rank(name: str, folder: str) -> socket.socket:
         if connection is None:  # another rank has bound the address, and does not listen yet
             time.sleep(_RETRY_SECONDS)
             continue
+        # Slurm may give each task a cgroup. The server would refuse too, but only after its imports.
+        if fork_context.is_in_another_cgroup(fork_socket.peer_pid(connection)):
+            connection.close()
+            raise NotForked("it differs from its host's fork server in: cgroup")
         try:
             fork_socket.send(connection, request, descriptors)
             reply, _ = fork_socket.receive(connection)

@@ -13,6 +13,7 @@ from tests.notebook.helpers import (
     assert_collectives_work,
     by_rank,
     descendants,
+    eventually,
     fails_on_ranks,
     is_alive,
     on_ranks,
@@ -128,6 +129,27 @@ def test_a_rank_that_differs_from_the_server_starts_plainly_and_recovers_with_th
     on_ranks(own_kernel, "step()")
     one, other = by_rank(own_kernel, "model.module.weight.tolist()")
     assert one == other
+
+
+@pytest.fixture
+def cgroup(own_kernel):
+    own = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
+    mounts = [each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2"]
+    if not mounts or not os.access(mounts[0] + own, os.W_OK):
+        pytest.skip("needs a cgroup of version 2 that this user may write to")
+    folder = Path(mounts[0] + own, f"ezpz-nb-test-{os.getpid()}")
+    folder.mkdir()
+    yield folder
+    own_kernel.run("%ezpz_cluster stop")
+    eventually(lambda: not (folder / "cgroup.procs").read_text())
+    folder.rmdir()
+
+
+@pytest.mark.restarts
+def test_a_rank_with_a_cgroup_of_its_own_stays_in_it(own_kernel, tmp_path, cgroup):
+    source = f"import os, pathlib\nif os.environ.get('PMI_RANK') == '1': pathlib.Path('{cgroup}/cgroup.procs').write_text('0')"
+    assert max(restart(own_kernel, site_folder(tmp_path, source))).endswith("fork server in: cgroup")
+    assert by_rank(own_kernel, f"{cgroup.name!r} in open('/proc/self/cgroup').read()") == [False, True]
 
 
 @pytest.mark.restarts
