@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ezpz_nb.compat import gloo_threads
 from ezpz_nb.compat.abilities import PROFILE_OPERATORS, RECOVER
 from ezpz_nb.protocol.errors import EzpzError
 
@@ -49,6 +50,7 @@ def start_recording(device_type: str, **options: Any) -> None:
 def stop_recording() -> Any:
     import torch
 
+    gloo_threads.wait_for_workers()
     torch.autograd.profiler._run_on_profiler_stop()
     return torch.autograd._disable_profiler()
 

@@ -62,7 +62,6 @@ def _set_import_path(notebook_path: list[str]) -> None:
 
 
 def _import_everything(settings: dict[str, Any]) -> None:
-    """A forked rank finds all this done."""
     if settings["recovery"]:
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -95,7 +94,8 @@ def _set_up(folder: Path, log: int) -> Agent:
     signal.signal(signal.SIGINT, lambda *_: None)
     faulthandler.enable(all_threads=False)
     settings = read_settings(str(folder))
-    _import_everything(settings)
+    if "ezpz_nb.engine.agent" not in sys.modules:  # a forked rank has all that from its server
+        _import_everything(settings)
     import torch
 
     from ezpz_nb import dist

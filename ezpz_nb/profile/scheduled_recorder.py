@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb import dist
+from ezpz_nb.compat import gloo_threads
 from ezpz_nb.compat import profiler as private
 from ezpz_nb.profile.operators import top_operators
 from ezpz_nb.profile.torch_recorder import make_report
@@ -49,8 +50,11 @@ class ScheduledRecorder:
         warnings.filterwarnings("ignore", message=".*Profiler clears events at the end of each cycle")
         self._cleanup.enter_context(private.quiet_torch())
         self._cleanup.enter_context(self._profiler)
+        self._cleanup.callback(gloo_threads.wait_for_workers)
 
     def step(self) -> None:
+        if self._profiler.current_action.name == "RECORD_AND_SAVE":  # this step ends a cycle
+            gloo_threads.wait_for_workers()
         self._profiler.step()
 
     def stop(self, failed: bool = False) -> None:

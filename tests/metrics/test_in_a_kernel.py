@@ -146,6 +146,33 @@ def test_both_profiles_name_the_rank_that_was_slowed(nb):
     nb.run("%%distributed\ndel model")
 
 
+SLOW_WORKERS = """
+import os
+from ezpz_nb.compat import gloo_threads
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16))
+cpus = sorted(os.sched_getaffinity(0))
+for thread in map(int, os.listdir('/proc/self/task')):  # a worker gives way to the thread that it wakes
+    os.sched_setaffinity(thread, {cpus[rank % len(cpus)]})
+    if 'runloop' in open(f'/proc/self/task/{thread}/comm').read():
+        os.setpriority(os.PRIO_PROCESS, thread, os.nice(0) + 8)
+
+at_work, disable = [], torch.autograd._disable_profiler
+def watched_disable():
+    at_work.append(('pt_gloo_runloop', False) in gloo_threads._threads())
+    return disable()
+torch.autograd._disable_profiler = watched_disable
+"""
+
+
+def test_a_profile_stops_only_when_gloo_has_written_its_last_event(new_kernel):
+    kernel = new_kernel()
+    kernel.run("%ezpz_cluster start -n 2")
+    kernel.run(f"%%distributed{SLOW_WORKERS}")
+    for _ in range(20):
+        kernel.run("%%distributed --profile\nmodel(torch.ones(8, 16)).sum().backward()")
+    kernel.run("%distributed assert at_work == [False] * 20, at_work")
+
+
 def test_a_profile_still_counts_collectives_after_a_repair(nb):
     nb.fail("%%distributed\nassert rank\ntorch.distributed.barrier()")
     nb.run(

@@ -10,6 +10,7 @@ import numpy, psutil
 import torch._dynamo  # a plain rank has it from its first optimizer on
 from mpi4py import MPI
 
+GLIBCS_OWN = 0b11 << 31  # the signals 32 and 33, which no program can use
 opened = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))
 portrait = {
@@ -19,7 +20,7 @@ portrait = {
     "CPU mask": sorted(os.sched_getaffinity(0)),
     "limits": {name: resource.getrlimit(n) for name, n in vars(resource).items() if name.startswith("RLIMIT_")},
     "threads": (torch.get_num_threads(), torch.get_num_interop_threads(), threading.active_count()),
-    "signals": [status[name] for name in ("SigBlk", "SigIgn", "SigCgt")],
+    "signals": [int(status[name], 16) & ~GLIBCS_OWN for name in ("SigBlk", "SigIgn", "SigCgt")],
     "handlers": {int(n): getattr(signal.getsignal(n), "__qualname__", None) for n in signal.Signals},
     "umask": status["Umask"],
     "priority": os.nice(0),
@@ -27,15 +28,21 @@ portrait = {
     "input": os.readlink("/proc/self/fd/0"),
     "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|cluster-.*|[0-9]+", "", each) for each in opened if ":[" not in each),
     "Unix sockets": len(psutil.Process().net_connections("unix")),
-    "Python": (sys.argv, sys.path, sys.stdout.encoding, locale.setlocale(locale.LC_ALL), gc.isenabled()),
+    "import path": [re.sub(r"/tmp\\w{8}$", "", each) for each in sys.path],  # older torch adds a temporary folder
+    "Python": (sys.argv, sys.stdout.encoding, locale.setlocale(locale.LC_ALL), gc.isenabled()),
     "warnings": sorted(map(repr, warnings.filters)),
     "MPI": (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(rank + 1)),
 }
+everyone_has_it = dist.barrier(async_op=True)
+while not everyone_has_it.is_completed():
+    MPI.COMM_WORLD.iprobe()  # over libfabric, what this rank has sent moves only during its calls of MPI
 draws = [torch.rand(1, dtype=torch.float64).item(), numpy.random.rand(), random.random()]
 draws += [torch.initial_seed(), bytes(multiprocessing.current_process().authkey).hex()]
 """
 # Their values name a launch's port, job step, process or temporary folder.
-OF_ONE_LAUNCH = re.compile(r"MASTER_PORT|EZPZ_NB_RENDEZVOUS|EZPZ_NB_MPI_PID|OMPI_ARGV")
+OF_ONE_LAUNCH = re.compile(
+    r"MASTER_PORT|EZPZ_NB_RENDEZVOUS|EZPZ_NB_MPI_PID|OMPI_ARGV|PMI_JOBID|SLURM_(STEP_?ID|TASK_PID|\w+_PORT)"
+)
 
 
 def how_ranks_started(kernel):

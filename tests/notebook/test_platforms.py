@@ -125,7 +125,7 @@ kind = torch._C._distributed_c10d.ProcessGroupNCCL2
 options = kind.Options()
 options._timeout, options.group_name = datetime.timedelta(days=7), "3"
 options.enable_reconfigure = True  # or it would look for a GPU at once
-c10d._KEPT_OPTIONS += ("enable_reconfigure",)
+c10d._COPIED_OPTIONS += ("enable_reconfigure",)
 old = kind(dist.HashStore(), 0, 2, options)
 class group:
     rank, size, _get_backend, _device_types, bound_device_id = lambda: 0, lambda: 2, lambda _: old, ["cuda"], None

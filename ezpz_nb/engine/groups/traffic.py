@@ -15,12 +15,12 @@ import struct
 import termios
 import threading
 import time
-from pathlib import Path
+
+from ezpz_nb.compat import gloo_threads
 
 _BYTES_RECEIVED = struct.Struct("=128xQ")  # tcpi_bytes_received in Linux's struct tcp_info
 _COUNT = struct.Struct("=i")
 _IGNORED_BYTES = 4096  # ezpz_nb's own small messages stay queued until they are acknowledged
-_GLOO_THREADS = {"gloo_tcp_loop", "pt_gloo_runloop"}
 
 
 def measure() -> tuple[int, float | None]:
@@ -42,22 +42,7 @@ def measure() -> tuple[int, float | None]:
                 received += _BYTES_RECEIVED.unpack(info)[0]
                 for queue in (termios.FIONREAD, termios.TIOCOUTQ):
                     queued += _COUNT.unpack(fcntl.ioctl(connection, queue, bytes(_COUNT.size)))[0]
-    if queued > _IGNORED_BYTES or not _gloo_threads_sleep():
+    if queued > _IGNORED_BYTES or not gloo_threads.all_sleep():
         return received, None
     cpu_clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
     return received, time.clock_gettime(cpu_clock)
-
-
-def _gloo_threads_sleep() -> bool:
-    """False on an older torch too, which does not name gloo's threads."""
-    sleeping = set()
-    for task in os.listdir("/proc/self/task"):
-        with contextlib.suppress(OSError):
-            line = Path("/proc/self/task", task, "stat").read_bytes()  # ID (NAME) STATE ...
-            raw_name, _, fields = line.partition(b"(")[2].rpartition(b") ")
-            name = raw_name.decode(errors="replace")
-            if name in _GLOO_THREADS:
-                if not fields.startswith(b"S"):
-                    return False
-                sleeping.add(name)
-    return sleeping == _GLOO_THREADS
