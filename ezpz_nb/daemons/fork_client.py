@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import socket
 import sys
 import time
@@ -44,8 +45,7 @@ def request_rank(name: str, folder: str) -> socket.socket:
         if connection is None:  # another rank has bound the address, and does not listen yet
             time.sleep(_RETRY_SECONDS)
             continue
-        # Slurm may give each task a cgroup. The server would refuse too, but only after its imports.
-        if fork_context.is_in_another_cgroup(fork_socket.peer_pid(connection)):
+        if _is_in_another_cgroup(connection):  # the server would refuse too, but only after its imports
             connection.close()
             raise NotForked("it differs from its host's fork server in: cgroup")
         try:
@@ -61,6 +61,17 @@ def request_rank(name: str, folder: str) -> socket.socket:
             raise NotForked(reply["refusal"])
         return connection
     raise NotForked("no fork server could be reached")
+
+
+def _is_in_another_cgroup(server: socket.socket) -> bool:
+    """Slurm may give each task one. A process that is exiting has left its own, so that does not count."""
+    try:
+        with open(f"/proc/{fork_socket.peer_pid(server)}/cgroup") as theirs, open("/proc/self/cgroup") as own:
+            differs = theirs.read() != own.read()
+    except OSError:
+        return False
+    has_hung_up = bool(select.select([server], [], [], 0)[0])
+    return differs and not has_hung_up
 
 
 def _inherited_descriptors() -> list[int]:

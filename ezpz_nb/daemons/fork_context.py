@@ -101,11 +101,6 @@ def current() -> Context:
     return {name: repr(value) for name, value in context.items()}
 
 
-def is_in_another_cgroup(pid: int) -> bool:
-    """Return False also if that process has gone."""
-    return _read(f"/proc/{pid}/cgroup") not in ("", _read("/proc/self/cgroup"))
-
-
 def differences(one: Context, other: Context) -> list[str]:
     return sorted(name for name in {*one, *other} if one.get(name) != other.get(name))
 

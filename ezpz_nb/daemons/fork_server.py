@@ -130,15 +130,19 @@ class ForkServer:
         has_other_settings = any(settings[name] != self._settings[name] for name in _IMPORT_SETTINGS)
         has_other_files = any(_version_of(path) != version for path, version in self._imported_files.items())
         if differences or has_other_settings or has_other_files:
+            self._close_sockets()  # first, so that no client takes an exiting server for a live one
             os._exit(0)
         self._folder = folder
         self._is_reused = True
 
+    def _close_sockets(self) -> None:
+        for each in (self._listener, *self._connections):
+            each.close()
+
     def _become_rank(
         self, client: socket.socket, request: dict[str, Any], received: list[int]
     ) -> tuple[str, int]:
-        for each in (self._listener, *self._connections):
-            each.close()
+        self._close_sockets()
         os.setpgid(0, 0)  # as launchers do, so that a rank which signals its own group reaches no other
         client = _take_descriptors(client, received, request["descriptors"])
         for name in filter(fork_context.is_rank_variable, list(os.environ)):

@@ -138,6 +138,8 @@ def main(folder: str) -> None:
     launcher = os.getppid()
     # MPICH's launcher sends SIGUSR1 when a rank has failed. The engine inherits this setting.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if "SLURM_PROCID" in os.environ:  # Slurm gives this default only to the first task on each host
+        os.environ.setdefault("TMPDIR", "/tmp")
     settings = read_settings(folder)
     why_not_forked = settings["why_not_forked"]
     if not why_not_forked:

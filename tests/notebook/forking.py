@@ -26,7 +26,7 @@ portrait = {
     "priority": os.nice(0),
     "cgroup": open("/proc/self/cgroup").read(),
     "input": os.readlink("/proc/self/fd/0"),
-    "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|cluster-.*|[0-9]+", "", each) for each in opened if ":[" not in each),
+    "open descriptors": sorted(re.sub(r".*deleted.*|mpich_.*|cluster-.*|[0-9]+", "", each) for each in opened if not each.startswith("/proc/")),
     "Unix sockets": len(psutil.Process().net_connections("unix")),
     "import path": [re.sub(r"/tmp\\w{8}$", "", each) for each in sys.path],  # older torch adds a temporary folder
     "Python": (sys.argv, sys.stdout.encoding, locale.setlocale(locale.LC_ALL), gc.isenabled()),
