@@ -19,6 +19,8 @@ from ezpz_nb.state.tensors import local
 _DROPPED = "The gradients that the failed cell left were dropped, so accumulation starts afresh."
 # By the id of a parameter: the parameter, and the gradient that the failed cell left on it.
 _stale: dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
+# By their ids: the parameters whose gradients were dropped, until it is known whether they are still trained.
+_unreported: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 _forward_hooks: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()  # their handles
 
 
@@ -60,6 +62,9 @@ def is_stale(parameter: torch.Tensor) -> bool:
 def drop_before_update(optimizer: Part) -> None:
     if _stale and _drop([id(each) for each in optimizer.parameters()], zeros=True):
         _say("This update leaves out the gradients of the cell that failed: run backward again first.")
+    elif _unreported and any(id(each) in _unreported for each in optimizer.parameters()):
+        _say(_DROPPED)
+    _unreported.clear()
 
 
 def drop_before_forward(model: torch.nn.Module) -> None:
@@ -82,20 +87,25 @@ def _intercept_backward() -> None:
     def backward(*arguments: Any, **options: Any) -> Any:
         if torch.autograd.backward is backward:
             torch.autograd.backward = original
-        if _drop(list(_stale), zeros=False):
+        dropped = _drop(list(_stale), zeros=False)
+        result = pass_on(original, *arguments, **options)
+        if any(each.grad is not None for each in dropped):
             _say(_DROPPED)
-        return pass_on(original, *arguments, **options)
+        else:
+            # The pass was of another model, or FSDP holds its gradients back. The next update tells which.
+            _unreported.update({id(each): each for each in dropped})
+        return result
 
     vars(backward)["drops_stale_gradients"] = True
     torch.autograd.backward = backward
 
 
-def _drop(parameter_ids: list[int], zeros: bool) -> bool:
-    """Return whether any of the stale gradients had values.
+def _drop(parameter_ids: list[int], zeros: bool) -> list[torch.Tensor]:
+    """Return the parameters whose stale gradients had values.
 
     Those that the user has zeroed may be meant to stay in place, so they are dropped only with `zeros`.
     """
-    any_had_values = False
+    dropped = []
     for key in parameter_ids:
         if key not in _stale:
             continue
@@ -105,8 +115,9 @@ def _drop(parameter_ids: list[int], zeros: bool) -> bool:
         has_values = gradient.is_sparse or bool(local(gradient).any())
         if has_values or zeros:
             parameter.grad = None
-        any_had_values = any_had_values or has_values
-    return any_had_values
+        if has_values:
+            dropped.append(parameter)
+    return dropped
 
 
 def _say(text: str) -> None:

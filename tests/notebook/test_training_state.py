@@ -145,6 +145,21 @@ def test_failed_gradients_can_be_seen_and_enter_no_update(lab):
     assert is_unbroken(lab, 4)
 
 
+def test_training_another_model_says_nothing_of_failed_gradients(lab):
+    fails_on_ranks(lab, "loss_of(model, 7).backward(); 1 / 0")
+    code = "other = DDP(make(1)); train(other, Adam(other.parameters(), 0.01), range(2))"
+    assert on_ranks(lab, code).text == ""
+    on_ranks(lab, "train(model, opt, range(2))")
+    assert is_unbroken(lab, 2)
+
+
+def test_failed_gradients_that_another_backward_pass_dropped_are_named_at_their_update(lab):
+    fails_on_ranks(lab, "loss_of(model, 7).backward(); 1 / 0")
+    assert on_ranks(lab, "torch.ones(1, requires_grad=True).sum().backward()").text == ""
+    assert on_ranks(lab, "train(model, opt, range(2))").text.count("were dropped") == 1
+    assert is_unbroken(lab, 2)
+
+
 def test_gradients_from_a_cell_that_ended_well_outlive_another_cells_fault(lab):
     on_ranks(lab, "loss_of(model, 0).backward()")
     fails_on_ranks(lab, "assert rank; dist.barrier()")
