@@ -62,3 +62,8 @@ def eventually(condition, seconds=20):
 def assert_all_end(processes, seconds=10):
     assert processes
     eventually(lambda: not any(map(is_alive, processes)), seconds)
+
+
+def completions(nb, code):
+    content = nb.client.complete(code, reply=True, timeout=10)["content"]
+    return [code[: content["cursor_start"]] + match for match in content["matches"]]
