@@ -148,6 +148,23 @@ def test_a_thousand_ranks_show_no_more_than_the_cap(tmp_path):
     assert len((tmp_path / "log").read_text().splitlines()) == 6 * 1024
 
 
+@given(st.lists(st.integers(0, 6) | st.integers(-30, -1), max_size=6))
+def test_a_pause_within_a_line_does_not_split_it_in_the_log_or_at_the_end(tmp_path_factory, pauses):
+    lines = [f"line {i}" for i in range(MAX_LINES + 50)]
+    text = "\n".join(lines)
+    cuts = sorted({0, len(text), *(pause % len(text) for pause in pauses)})
+    page, log = Page(), tmp_path_factory.mktemp("flood") / "log"
+    view = CellView(page, [0], log)
+    for second, (start, end) in enumerate(zip(cuts, cuts[1:])):
+        view.add(0, Text(1, "stdout", text[start:end]), second)
+        view.flush(second + 0.9)
+    view.close(len(cuts))
+    labelled = [f"[0] {line}" for line in lines]
+    assert log.read_text().splitlines() == labelled
+    assert f"All {len(lines):,} lines" in page.displays[-1]["text/plain"]
+    assert page.text.splitlines()[-10:] == labelled[-10:]
+
+
 def test_a_flood_of_displays_is_capped_and_a_log_that_cannot_be_written_is_admitted(tmp_path):
     page = Page()
     view = CellView(page, [0], tmp_path / "missing" / "log")

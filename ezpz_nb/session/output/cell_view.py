@@ -156,6 +156,7 @@ class CellView:
         if not self._output.rich:  # a terminal gets only the last state of each widget
             for view in self._views:
                 self._output.display({"text/plain": view.text})
+        self._log.end_lines()
         if self._log.tails:
             self._show_flood_notice("It ends:")
             self._show_tails()
@@ -180,7 +181,7 @@ class CellView:
                 self._add_lines(rank, stream, part, now)
 
     def _add_lines(self, rank: int, stream: str, text: str, now: float) -> None:
-        self._log.record(rank, text)
+        self._log.record(rank, stream, text)
         self._last_bars.pop(rank, None)
         allowance = self._allowances[rank]
         was_spent = allowance.spent
@@ -302,7 +303,7 @@ class CellView:
 
     def _hide_display(self, ranks: list[int], text: str) -> None:
         for rank in ranks:
-            self._log.record(rank, text)
+            self._log.record(rank, "stdout", text)
         self._overflow(ranks, "stdout", text)
 
     def _show_display(self, ranks: list[int], display: _DisplayItem) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from pathlib import Path
 from typing import TextIO
 
@@ -41,18 +41,31 @@ class FloodLog:
         self.path = path
         self.problem: str | None = None
         self.latest = ""
+        self.line_count = 0
         self.tails: dict[int, deque[tuple[str, str]]] = {}  # the end of what was not shown, by rank
         self._buffered: list[str] = []
         self._file: TextIO | None = None
-        self._lines: Counter[int] = Counter()
+        self._unfinished: dict[tuple[int, str], str] = {}  # lines with no newline yet, by rank and stream
+        self._unfinished_tails: dict[int, str] = {}  # by rank: the stream whose line ends its tail, likewise
 
-    @property
-    def line_count(self) -> int:
-        return sum(self._lines.values())
+    def record(self, rank: int, stream: str, text: str) -> None:
+        text = self._unfinished.pop((rank, stream), "") + text
+        whole_lines, newline, rest = text.rpartition("\n")
+        if newline:
+            self._write(rank, whole_lines)
+        if len(rest) > MAX_CHARACTERS:  # a line that never ends must not fill the memory
+            self._write(rank, rest)
+        elif rest:
+            self._unfinished[rank, stream] = rest
 
-    def record(self, rank: int, text: str) -> None:
-        body = text.removesuffix("\n")
-        self._lines[rank] += body.count("\n") + 1
+    def end_lines(self) -> None:
+        """Record the lines that never got their newline."""
+        for (rank, _), line in self._unfinished.items():
+            self._write(rank, line)
+        self._unfinished.clear()
+
+    def _write(self, rank: int, body: str) -> None:
+        self.line_count += body.count("\n") + 1
         label = f"[{rank}] "
         self._buffered.append(label + body.replace("\n", "\n" + label) + "\n")
         if self._file or self.problem or len(self._buffered) > _MAX_BUFFERED:
@@ -60,9 +73,15 @@ class FloodLog:
 
     def hide(self, rank: int, stream: str, text: str) -> None:
         """Note text that is not shown, so that its last lines can be shown when the cell ends."""
+        tail = self.tails.setdefault(rank, deque(maxlen=_TAIL_LINES))
+        if self._unfinished_tails.pop(rank, None) == stream:
+            _, beginning = tail.pop()
+            text = beginning + text
+        if not text.endswith("\n"):
+            self._unfinished_tails[rank] = stream
         last_lines = text.rstrip("\n").rsplit("\n", _TAIL_LINES)[-_TAIL_LINES:]
         lines = [line[-_TAIL_WIDTH:] for line in last_lines]
-        self.tails.setdefault(rank, deque(maxlen=_TAIL_LINES)).extend((stream, line) for line in lines)
+        tail.extend((stream, line) for line in lines)
         self.latest = f"[{rank}] {lines[-1]}"
 
     def spill(self) -> None:
