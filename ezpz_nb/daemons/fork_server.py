@@ -16,7 +16,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import select
 import socket
 import sys
 import tempfile
@@ -72,11 +71,9 @@ class ForkServer:
         signals = SignalWaiter()
         while True:
             is_needed = self._keepers or self._connections
-            waited_for: list[Any] = [self._listener, signals.descriptor, *self._connections]
-            ready, _, _ = select.select(waited_for, [], [], None if is_needed else 0)
-            if not ready:
+            ready = signals.wait(None if is_needed else 0, [self._listener, *self._connections])
+            if not ready and not is_needed:
                 os._exit(0)
-            signals.wait(0)
             self._keepers -= reap_children().keys()
             if self._listener in ready:
                 self._accept()

@@ -12,7 +12,6 @@ import contextlib
 import fcntl
 import json
 import os
-import select
 import signal
 import socket
 import sys
@@ -103,18 +102,14 @@ class Keeper:
     def watch(self, how: str) -> None:
         """Return when the launch ends, with the engine and all its descendants gone. `how` is for the log."""
         write_report(self.log, "started", self._engine, rank=launcher_rank(os.environ), how=how)
-        waited_for = [self._signals.descriptor]
-        if self._client:
-            waited_for.append(self._client.fileno())
+        clients = [self._client] if self._client else []
         while not self._signals.told_to_stop and (self._client or os.getppid() == self._parent):
             code = reap_children().get(self._engine)
             if code is not None:
                 output = "\n".join([*_last_lines(self._out), *_last_lines(self._err)])
                 write_report(self.log, "ended", self._engine, output, code=code)
-            ready, _, _ = select.select(waited_for, [], [], _POLL_SECONDS)
-            if self._client and self._client.fileno() in ready:  # the client sends nothing, so it has gone
+            if self._signals.wait(_POLL_SECONDS, clients):  # the client sends nothing, so it has gone
                 break
-            self._signals.wait(0)
 
         from ezpz_nb.system.processes import end_descendants  # late, since psutil is slow to import
 
@@ -124,10 +119,8 @@ class Keeper:
 def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
     signals = _watch_signals()
     while not signals.told_to_stop and os.getppid() == launcher:
-        ready, _, _ = select.select([signals.descriptor, connection.fileno()], [], [], _POLL_SECONDS)
-        if connection.fileno() in ready:
+        if signals.wait(_POLL_SECONDS, [connection]):
             sys.exit("The keeper of a rank was killed.")
-        signals.wait(0)
         reap_children()  # this process may have started the server
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_WR)

@@ -7,6 +7,8 @@ import ctypes
 import os
 import select
 import signal
+from collections.abc import Sequence
+from socket import socket
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -46,9 +48,13 @@ class SignalWaiter:
         for number in stop_signals:
             signal.signal(number, self._stop)
 
-    def wait(self, seconds: float) -> None:
-        if select.select([self.descriptor], [], [], seconds)[0]:
+    def wait(self, seconds: float | None, sockets: Sequence[socket] = ()) -> list[socket]:
+        """One of `sockets` becoming readable ends the wait too. Return those that are."""
+        waited_for: list[int | socket] = [self.descriptor, *sockets]
+        ready, _, _ = select.select(waited_for, [], [], seconds)
+        if self.descriptor in ready:
             os.read(self.descriptor, 4096)
+        return [each for each in sockets if each in ready]
 
     def close(self) -> None:
         """Give the signals their default actions again, as a forked child must."""
