@@ -7,7 +7,6 @@ Every use of the controller's private parts is here.
 from __future__ import annotations
 
 import gc
-import json
 import logging
 import resource
 import socket
@@ -38,7 +37,7 @@ from IPython.core.profiledir import ProfileDir
 from traitlets.config import Config
 
 from ezpz_nb.protocol.errors import StartError
-from ezpz_nb.system.files import SETTINGS, write_private
+from ezpz_nb.system.files import read_settings, write_private
 
 HEARTBEAT_SECONDS = 1
 MISSED_HEARTBEATS = 12
@@ -148,7 +147,7 @@ def main(folder: Path, address: str, for_kernel: str = "127.0.0.1") -> None:
         raise StartError("This pyzmq was built without CurveZMQ: install its wheel with pip.")
     if missing := [name for name in _OVERRIDDEN if not hasattr(app.IPController, name)]:
         raise StartError(f"This ipyparallel has no IPController.{missing[0]}: install ipyparallel 9.")
-    ranks = json.loads((folder / SETTINGS).read_text())["world_size"]
+    ranks = read_settings(folder)["world_size"]
     _allow_sockets(ranks)
     config = Config()
     config.TaskScheduler.scheme_name = "none"

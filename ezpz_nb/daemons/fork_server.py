@@ -24,7 +24,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ezpz_nb.daemons import fork_context, fork_socket
-from ezpz_nb.daemons.keeper import Keeper, read_settings
+from ezpz_nb.daemons.keeper import Keeper
+from ezpz_nb.system.files import read_settings
 from ezpz_nb.system.imports import INSTALLED
 from ezpz_nb.system.lifetime import SignalWaiter, reap_children
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
 import signal
 import socket
@@ -19,7 +18,7 @@ import sys
 from ezpz_nb.daemons import fork_client
 from ezpz_nb.job.launch.environment import launcher_rank
 from ezpz_nb.protocol.reports import write_report
-from ezpz_nb.system.files import END_OF_CELL, SETTINGS
+from ezpz_nb.system.files import END_OF_CELL, read_settings
 from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
 
 _POLL_SECONDS = 1.0
@@ -51,11 +50,6 @@ def _shorten_dump(dump: str) -> list[str]:
     if len(lines) > _TAIL_LINES:
         return [*lines[: _TAIL_LINES - 1], "  ...", lines[-1]]
     return lines
-
-
-def read_settings(folder: str) -> dict:
-    with open(os.path.join(folder, SETTINGS)) as file:
-        return json.load(file)
 
 
 def _watch_signals() -> SignalWaiter:

@@ -18,11 +18,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.daemons.keeper import read_settings
 from ezpz_nb.job.launch.environment import load_mpi_first
 from ezpz_nb.protocol.errors import EzpzError, StartError
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system import imports
+from ezpz_nb.system.files import read_settings
 
 if TYPE_CHECKING:
     from ezpz_nb.engine.agent import Agent
@@ -93,7 +93,7 @@ def _set_up(folder: Path, log: int) -> Agent:
     os.set_inheritable(log, False)
     signal.signal(signal.SIGINT, lambda *_: None)
     faulthandler.enable(all_threads=False)
-    settings = read_settings(str(folder))
+    settings = read_settings(folder)
     if "ezpz_nb.engine.agent" not in sys.modules:  # a forked rank has all that from its server
         _import_everything(settings)
     import torch

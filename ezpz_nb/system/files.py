@@ -67,6 +67,11 @@ def write_private(path: Path, content: dict[str, Any]) -> None:
     replace_privately(path, json.dumps(content))
 
 
+def read_settings(folder: str | Path) -> dict[str, Any]:
+    """Return the settings that the kernel wrote into a launch's folder."""
+    return json.loads(Path(folder, SETTINGS).read_text())
+
+
 def read_if_present(path: Path) -> dict[str, Any] | None:
     try:
         return json.loads(path.read_text())
