@@ -18,6 +18,7 @@ from benchmarks.training_speed import LOOPS
 from tests.support.browser import Lab, Notebook, open_browser
 
 TURNS, SECONDS = 7, 6
+WARM_UP_STEPS = 50
 LOOP = """
 began = time.perf_counter()
 for step in range({steps}):
@@ -58,8 +59,9 @@ def _chromium() -> list[psutil.Process]:
 
 def _compare(notebook: Notebook, name: str) -> Iterator[Row]:
     model, loss = LOOPS[name]
-    _run(notebook, model)
     logged, plain = (LOOP.replace("{log}", log) for log in ("ezpz.log(loss=loss, lr=0.01)", "pass"))
+    warm_model = model + plain.format(steps=WARM_UP_STEPS, loss=loss)
+    _run(notebook, warm_model)
     steps = round(SECONDS * _speed(_run(notebook, logged.format(steps=100, loss=loss))))
     ours, bare, draws, load = [], [], [], []
     for _ in range(TURNS):  # in turns, since the machine's speed drifts
@@ -70,7 +72,7 @@ def _compare(notebook: Notebook, name: str) -> Iterator[Row]:
         seconds = time.monotonic() - began
         load.append(100 * (sum(sum(each.cpu_times()[:2]) for each in browser) - before) / seconds)
         draws.append(notebook.page.evaluate("lengths.size") / seconds)
-        bare.append(_speed(under_mpiexec(model + plain.format(steps=steps, loss=loss))))
+        bare.append(_speed(under_mpiexec(warm_model + plain.format(steps=steps, loss=loss))))
     yield Row(
         f"{name}, with the chart shown", median(ours), "steps/s", "bare `mpiexec`", median(bare), "≥ 0.97"
     )
