@@ -69,6 +69,7 @@ def test_a_file_cut_anywhere_is_named(tmp_path_factory, pack, share):
         (encode(LABELS) + b"\n", "is damaged"),
         (gzip.compress(encode(LABELS))[:-8] + bytes(8), "is damaged"),
     ],
+    ids=["a web page", "images for labels", "too few labels", "a byte too many", "a wrong checksum"],
 )
 def test_wrong_files_are_named(tmp_path, contents, words):
     write_set(tmp_path)
