@@ -106,14 +106,18 @@ def test_runs_can_be_named_and_overlaid(nb):
 
 
 def test_a_background_run_can_be_read_as_it_goes(nb):
+    def logged_by_rank_0():
+        # Rank 1 is ahead, so the table ends with steps at which rank 0 has no value yet.
+        return nb.value(f"int({FRAME.format('')}['ongoing'].count())")
+
     nb.run(
         "%%distributed --background\nimport os, time\nwhile not os.path.exists('enough'):\n"
-        "    ezpz.log(ongoing=1)\n    time.sleep(0.01)"
+        "    ezpz.log(ongoing=1)\n    time.sleep(0.01 if rank else 0.05)"
     )
     try:
         eventually(lambda: nb.run("%ezpz_metrics", check=False).text.count("ongoing"))
-        first = len(column(nb, "ongoing"))
-        eventually(lambda: len(column(nb, "ongoing")) > first)
+        first = logged_by_rank_0()
+        eventually(lambda: logged_by_rank_0() > first)
     finally:
         nb.run("open('enough', 'w').close()\n%ezpz_cluster wait")
 
