@@ -260,19 +260,19 @@ class Backend(ABC):
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Collective: go on from `save`. Return this rank's `extra`, or rank 0's if it gave none."""
         self._require_model("load")
-        saved = checkpoint.find(path, self.distributed)
-        if saved.facts["format"] != self.checkpoint_format:
-            raise UsageError(
-                f"{saved.facts['backend']} wrote {path}, and {self.name} cannot read it: load it with "
-                f"{saved.facts['backend']}, and carry the weights over with state_dict()."
+        with checkpoint.reading(path, self.distributed) as saved:
+            if saved.facts["format"] != self.checkpoint_format:
+                raise UsageError(
+                    f"{saved.facts['backend']} wrote {path}, and {self.name} cannot read it: "
+                    f"load it with {saved.facts['backend']}, and carry the weights over with state_dict()."
+                )
+            rank = self.rank if saved.facts["world_size"] == self.world_size else 0
+            extra, progress = checkpoint.together(
+                lambda: (saved.extra(rank), saved.progress(rank)),
+                f"load the checkpoint in {path}",
+                self.distributed,
             )
-        rank = self.rank if saved.facts["world_size"] == self.world_size else 0
-        extra, progress = checkpoint.together(
-            lambda: (saved.extra(rank), saved.progress(rank)),
-            f"load the checkpoint in {path}",
-            self.distributed,
-        )
-        self._read(saved)
+            self._read(saved)
         self.steps = saved.facts["steps"]
         self.reset()
         if (lost := self._resume(saved, progress)) and self.rank == 0:

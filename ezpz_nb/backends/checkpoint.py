@@ -95,20 +95,42 @@ def writing(path: Any, distributed: bool, facts: dict[str, Any]) -> Iterator[Sav
     """Collective: yield a new data folder to fill. Only if all goes well does it replace the old one."""
     doing = f"save a checkpoint in {path}"
     with ExitStack() as stack:
+        _wait_for_all_ranks(distributed)
         folder = together(lambda: _begin(_root(path), stack), doing, distributed, first_only=True)
         draft = Saved(folder, dict(facts))
         together(lambda: _require_shared(folder), doing, distributed)
         yield draft
-        together(lambda: None, doing, distributed)  # every rank has closed its files
+        _wait_for_all_ranks(distributed)  # every rank has closed its files
         together(lambda: _commit(draft), doing, distributed, first_only=True)
 
 
-def find(path: Any, distributed: bool) -> Saved:
-    """Collective: the complete checkpoint in `path`."""
+@contextmanager
+def reading(path: Any, distributed: bool) -> Iterator[Saved]:
+    """Collective: yield the complete checkpoint in `path`. Other processes wait to save there meanwhile."""
     doing = f"load the checkpoint in {path}"
-    saved = together(lambda: _verified(_root(path)), doing, distributed, first_only=True)
-    together(lambda: _require_shared(saved.folder), doing, distributed)
-    return saved
+    with ExitStack() as stack:
+        _wait_for_all_ranks(distributed)
+        saved = together(lambda: _verified(_root(path), stack), doing, distributed, first_only=True)
+        together(lambda: _require_shared(saved.folder), doing, distributed)
+        yield saved
+        _wait_for_all_ranks(distributed)  # every rank has read its files
+
+
+def _wait_for_all_ranks(distributed: bool) -> None:
+    if distributed:
+        gather_objects(None, None)
+
+
+def _lock(root: Path, kind: int, stack: ExitStack) -> None:
+    """Lock the folder until `stack` closes. Rank 0 does this for all ranks.
+
+    The others must have arrived by then, since one that uses the folder by itself could never join rank 0.
+    """
+    # Some parallel file systems have no locks, and the caller reports a folder that is missing.
+    with suppress(OSError):
+        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, kind)
 
 
 def _folder(root: Path) -> AtomicFolder:
@@ -134,10 +156,7 @@ def _begin(root: Path, stack: ExitStack) -> Path:
     if root.exists() and not root.is_dir():
         raise UsageError(f"{root} is a file, and a checkpoint is a folder: choose another path.")
     root.mkdir(parents=True, exist_ok=True)
-    lock = os.open(root, os.O_RDONLY)
-    stack.callback(os.close, lock)
-    with suppress(OSError):  # some parallel file systems have no locks
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    _lock(root, fcntl.LOCK_EX, stack)
     if (root / MANIFEST).exists():
         _manifest(root)  # this raises for the file of another program or a newer version, which must stay
     stack.callback(_sweep, root)
@@ -180,7 +199,8 @@ def _manifest(root: Path) -> dict[str, Any]:
     return facts
 
 
-def _verified(root: Path) -> Saved:
+def _verified(root: Path, stack: ExitStack) -> Saved:
+    _lock(root, fcntl.LOCK_SH, stack)
     facts = _manifest(root)
     folder = root / facts["data"]
     if damage := find_damage(folder, facts["files"]):

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from tests.library import training
 from tests.library.ranks import refusal
 from tests.library.test_same_training import BACKENDS, each
 from tests.library.training import OPTIMIZERS, flat, load_and_train, reference, train_and_save
+from tests.metrics.helpers import eventually
 
 pytestmark = pytest.mark.gpu
 PORTABLE = ("ddp", "ddp-sharded", "fsdp")
@@ -83,6 +85,47 @@ def test_a_failed_save_keeps_the_old_checkpoint_and_tells_every_rank(two, tmp_pa
     assert "on rank 1: OSError: disk full" in messages[0]
     assert "cannot pickle" in messages[1]
     assert len(list(tmp_path.glob("data-*"))) == 1
+
+
+def _load_while_another_process_saves(path):
+    from ezpz_nb.backends import tensor_files
+
+    loading_began = path / "loading began"
+    read = tensor_files.read
+
+    def read_slowly(*arguments):
+        loading_began.touch()
+        time.sleep(1)
+        read(*arguments)
+
+    with training.start("single") as backend:
+        is_reader = ezpz.get_rank() == 0
+        if is_reader:
+            backend.save(path / "last", "old")
+            with mock.patch.object(tensor_files, "read", read_slowly):
+                return backend.load(path / "last")
+        eventually(loading_began.exists)
+        backend.save(path / "last", "new")
+        return backend.load(path / "last")
+
+
+def test_a_save_does_not_remove_what_another_process_is_loading(two, tmp_path):
+    assert two.run(_load_while_another_process_saves, tmp_path) == ["old", "new"]
+
+
+def _load_alone_and_then_save_together(path):
+    with training.start("ddp") as backend, training.start("single") as alone:
+        backend.save(path, "old")
+        found = None
+        if backend.rank == 1:
+            time.sleep(0.5)  # rank 0 is in the next save by now
+            found = alone.load(path)
+        backend.save(path, "new")
+        return found, backend.load(path)
+
+
+def test_a_save_does_not_lock_out_a_rank_that_it_waits_for(two, tmp_path):
+    assert two.run(_load_alone_and_then_save_together, tmp_path) == [(None, "new"), ("old", "new")]
 
 
 def _foreign(path):
