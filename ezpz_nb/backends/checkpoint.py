@@ -20,7 +20,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.dist.collectives import gather_objects
+from ezpz_nb.dist.collectives import barrier, gather_objects
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.state import pickling
 from ezpz_nb.state.folders import AtomicFolder, find_damage, flush
@@ -118,7 +118,7 @@ def reading(path: Any, distributed: bool) -> Iterator[Saved]:
 
 def _wait_for_all_ranks(distributed: bool) -> None:
     if distributed:
-        gather_objects(None, None)
+        barrier()
 
 
 def _lock(root: Path, kind: int, stack: ExitStack) -> None:
