@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import sys
 import time
 from collections.abc import Sequence
 
 from ezpz_nb.batch.submission import JobOutcome, JobRecord, Submission, number_of
 from ezpz_nb.job.batch import BatchJob
+from ezpz_nb.job.hosts.allocation import CANCELLED, TIME_LIMIT
 from ezpz_nb.protocol.errors import UsageError
 
-CANCELLED = "it was cancelled"
-TIME_LIMIT = "it reached its time limit"
-# Slurm forgets a job within minutes, but it writes the reason for ending one into the job's log.
-_SLURM_MESSAGE = re.compile(
-    r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([^*]*?))? \*\*\*", re.IGNORECASE
-)
-_DUE_TO = {"TIME LIMIT": TIME_LIMIT, "PREEMPTION": "it was preempted", "NODE FAILURE": "a node failed"}
+_CLOCK_ERROR_SECONDS = 120.0  # of the time limit as a job knows it, since LSF gives it in minutes
 
 
 def cause_of_end(job: BatchJob, record: JobRecord | None) -> str | None:
@@ -34,16 +28,11 @@ def cause_of_end(job: BatchJob, record: JobRecord | None) -> str | None:
 
 
 def _cause_in_log(job: BatchJob) -> str | None:
+    """A scheduler may forget a job within minutes, but the job's log keeps its reason for ending it."""
     try:
-        message = _SLURM_MESSAGE.search((job.folder / "scheduler.log").read_text(errors="replace"))
+        return job.scheduler.cause_in_log((job.folder / "scheduler.log").read_text(errors="replace"))
     except OSError:
         return None
-    if not message:
-        return None
-    for words, cause in _DUE_TO.items():
-        if words in (message[1] or ""):
-            return cause
-    return CANCELLED
 
 
 def reason_to_stop(
@@ -141,6 +130,18 @@ class ThisJob:
 
     def is_last(self) -> bool:
         return all(job.withdrawn for job in self._later_jobs())
+
+    def note_time_limit(self, signal_number: int) -> bool:
+        """If this signal is how the scheduler announces the time limit, record that and return True.
+
+        Earlier in the job, the same signal is a user's message to the program.
+        """
+        now = time.time()
+        is_due = now >= self.record.end_time - _CLOCK_ERROR_SECONDS
+        if not (is_due and signal_number in self.job.scheduler.time_limit_signals):
+            return False
+        self.record.end_time = min(self.record.end_time, now)
+        return True
 
     def cut_off(self) -> None:
         """Record that the scheduler is ending this job."""

@@ -12,6 +12,7 @@ from ezpz_nb.batch import chain
 from ezpz_nb.batch.submission import JobRecord, Submission, number_of
 from ezpz_nb.history.storage import job_runs, runfile
 from ezpz_nb.job.batch import BatchJob, all_jobs
+from ezpz_nb.job.hosts.allocation import CANCELLED
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.snapshot.folders import shown
 from ezpz_nb.views.text import plain, text_table
@@ -86,7 +87,7 @@ class Entry:
     def _state_after(self, job: BatchJob, record: JobRecord | None) -> EntryState:
         """No job is left in the queue, and the last to run did not end the chain itself."""
         cause = chain.cause_of_end(job, record)
-        if cause == chain.CANCELLED or self.jobs[-1].withdrawn:
+        if cause == CANCELLED or self.jobs[-1].withdrawn:
             return EntryState("cancelled")
         if record and record.outcome == "rank died" and not cause:
             return EntryState("failed", "", record.message, record.exit_code)

@@ -69,8 +69,14 @@ class _Runner:
         work = asyncio.ensure_future(self._execute())
         writer = asyncio.ensure_future(self._write_regularly())
         signalled = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+
+        def on_signal(number: int) -> None:
+            self._this_job.note_time_limit(number)
+            signalled.set()
+
+        time_limit_signals = self._this_job.job.scheduler.time_limit_signals
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *time_limit_signals):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         waiting = asyncio.ensure_future(signalled.wait())
         await asyncio.wait([work, waiting], return_when=asyncio.FIRST_COMPLETED)
         writer.cancel()

@@ -95,6 +95,8 @@ class Draft:
             lambda folder: [sys.executable, "-m", "ezpz_nb.cli.batch_job", str(folder)],
             title=self.title,
             ranks_per_node=submission.launch.ppn,
+            launch=submission.launch,
+            jobs=submission.requeue + 1,
             after=after,
             details={"kind": submission.kind, "submission": str(submission.folder), NUMBER_KEY: number},
         )

@@ -39,7 +39,14 @@ def _run_script(this_job: ThisJob) -> None:
     if submission.source:
         os.environ[COPY] = str(submission.copy)
     lost_a_rank = threading.Event()
-    code = launch(submission.launch, submission.program, False, this_job.cut_off, lost_a_rank.set)
+    code = launch(
+        submission.launch,
+        submission.program,
+        dry_run=False,
+        on_signal=this_job.cut_off,
+        on_lost_rank=lost_a_rank.set,
+        is_time_limit=this_job.note_time_limit,
+    )
     if this_job.record.outcome != "running":  # it was cut off, even if the script then ended well
         return
     if code == 0:

@@ -42,10 +42,12 @@ def launch(
     dry_run: bool,
     on_signal: Callable[[], None] = lambda: None,
     on_lost_rank: Callable[[], None] = lambda: None,
+    is_time_limit: Callable[[int], bool] = lambda signal_number: False,
 ) -> int:
     """Run `program` on every rank, and return the exit code.
 
     `program` is a script, or `-m` and a module, or `--` and a command. Its arguments follow.
+    A signal for which `is_time_limit` holds ends the launch, as SIGTERM does.
     """
     run_dir = name_run_dir("launch")
     environ = {**_DEFAULTS, **os.environ, SERVER_VARIABLE: ""}
@@ -64,7 +66,7 @@ def launch(
     create_run_dir(run_dir)
     try:
         plan.write_files()
-        return _LaunchLoop(plan, signal_fd, on_signal).run(on_lost_rank)
+        return _LaunchLoop(plan, signal_fd, on_signal, is_time_limit).run(on_lost_rank)
     finally:
         end_processes(set(process_tree(os.getpid())) - inherited, grace=1)
         shutil.rmtree(run_dir, ignore_errors=True)
@@ -73,9 +75,16 @@ def launch(
 class _LaunchLoop:
     """The event loop of one launch: its launcher's processes, the ranks' connections, and signals."""
 
-    def __init__(self, plan: LaunchPlan, signal_fd: int, on_signal: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        signal_fd: int,
+        on_signal: Callable[[], None],
+        is_time_limit: Callable[[int], bool],
+    ) -> None:
         self.plan = plan
         self.on_signal = on_signal
+        self.is_time_limit = is_time_limit
         self.selector = selectors.DefaultSelector()
         self.selector.register(
             signal_fd, selectors.EVENT_READ, lambda: self._on_signals(os.read(signal_fd, 256))
@@ -212,15 +221,15 @@ class _LaunchLoop:
         for number in numbers:
             if number == signal.SIGCHLD:
                 continue
-            self.ranks.send_signal(number, also_to_later_ranks=number in ENDING_SIGNALS)
-            if number in ENDING_SIGNALS:
+            is_ending = number in ENDING_SIGNALS or self.is_time_limit(number)
+            self.ranks.send_signal(number, also_to_later_ranks=is_ending)
+            if is_ending:
                 is_first = self.signal is None
                 is_further_ctrl_c = not is_first and number == signal.SIGINT
                 grace = 0 if is_further_ctrl_c or not self.ranks.connected else SECONDS_AFTER_SIGNAL
                 self.deadline = min(self.deadline, time.monotonic() + grace)
                 if is_first:
                     self.signal = number
-                    self.on_signal()
                     self.on_signal()
 
     def _relay_stderr(self, errors: int) -> None:

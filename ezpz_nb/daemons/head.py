@@ -71,7 +71,8 @@ class HeadProcess:
     def __init__(self, folder: ClusterDir, job: BatchJob | None) -> None:
         self._folder = folder
         self._job = job
-        self._signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+        time_limit_signals = job.scheduler.time_limit_signals if job else ()
+        self._signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP, signal.SIGINT, *time_limit_signals)
         self._server = Server(for_other_hosts=job is not None)
         self._first_environ = dict(os.environ)
         self._children: Children | None = None  # of the current launch

@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import re
-import shlex
 import shutil
 import socket
 import textwrap
@@ -22,26 +21,29 @@ from typing import Any
 
 from ezpz_nb.job.hosts.allocation import SCHEDULER_NAMES, Allocation, JobStatus
 from ezpz_nb.job.launch.environment import without_stale
-from ezpz_nb.job.machines import Machine, machine_for
+from ezpz_nb.job.launch.job_plan import fit_to_site, require_mpi
+from ezpz_nb.job.launch.job_script import ENVIRONMENT, LOG, WITHDRAWN_MARKER, as_exports, build_script
+from ezpz_nb.job.launch.options import LaunchOptions
+from ezpz_nb.job.machines import site_for
 from ezpz_nb.job.schedulers import batch_scheduler, scheduler_named
 from ezpz_nb.job.schedulers.base import BatchScheduler, JobSpec
-from ezpz_nb.job.schedulers.request import JobRequest, split_flags
+from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import working_dir
-from ezpz_nb.system.programs import ask
+from ezpz_nb.system.programs import ProgramOutput, ask
 from ezpz_nb.system.state_dir import read_versioned, state_folder, state_home, write_whole, writing_in
 
 VERSION = 1
 SUBMIT_SECONDS = 120.0
+_LEAVING_SECONDS = 180.0  # how long a submission waits for a job that has ended to leave a full queue
+_RECENT_JOBS = 5  # of a queue, which are asked whether they are leaving it
 
-# The files in a job's folder:
+# The files in a job's folder, besides those that its script uses:
 _RECORD = "job.json"
-_ENVIRONMENT = "environment.sh"
-_FINAL_STATUS = "ended.json"  # the last status that the scheduler gave for the finished job
+_FINAL_STATUS = "ended.json"  # the last status that the scheduler gave for the job, once it was ending
 _FORGOTTEN_MARKER = "forgotten"  # the scheduler no longer lists the job
-_WITHDRAWN_MARKER = "withdrawn"  # the job's script exits at once if it finds this
 _GIVEN_BACK_MARKER = "given-back"
-_SET_BY_BASH = ("_", "BASHOPTS", "EUID", "HOSTNAME", "OLDPWD", "PPID", "PWD", "SHELLOPTS", "SHLVL", "UID")
+
 _RECORD_TYPES: dict[str, type | tuple[type, ...]] = {
     "scheduler": str,
     "title": str,
@@ -53,6 +55,10 @@ _RECORD_TYPES: dict[str, type | tuple[type, ...]] = {
     "submitted_at": (int, float),
     "job_id": (str, type(None)),
 }
+
+
+class QueueFull(UsageError):
+    """The scheduler refused a job because the user has as many as the queue allows."""
 
 
 @dataclass
@@ -68,7 +74,8 @@ class BatchJob:
     job_id: str | None = None
     # Environment variables that the scheduler's commands need to find the job, such as SLURM_CLUSTERS.
     variables: dict[str, str] = field(default_factory=dict)
-    script: str = ""
+    # Until it is submitted: what the job asks for and its script, for each queue that is still to be tried.
+    drafts: list[tuple[JobSpec, str]] = field(default_factory=list)
 
     @classmethod
     def prepare(
@@ -78,63 +85,45 @@ class BatchJob:
         *,
         title: str,
         ranks_per_node: int | None = None,
+        launch: LaunchOptions | None = None,
+        jobs: int = 1,
         after: BatchJob | None = None,
         details: Mapping[str, Any] | None = None,
     ) -> BatchJob:
         """Build a job and its script, without writing or submitting anything.
 
         `command` is called with the job's folder, and returns what the script runs. With `after`, the job
-        starts only when that job has ended, whether it succeeded or not.
+        starts only when that job has ended, whether it succeeded or not. `jobs` is the length of
+        such a chain. With `launch`, a job whose ranks could not start is refused.
         """
         if after:
             # A follow-up job is submitted from a compute node, but needs the first submit host's defaults.
             scheduler = after.scheduler
             host = after.host
+            request = replace(request, queue=after.request.queue)
+            if not (after.job_id or after.status().job_id):
+                raise UsageError(f"{after} has no id, so no job can be made to follow it.")
         else:
             scheduler = batch_scheduler(os.environ)
             host = socket.gethostname()
-        site = machine_for(host) or Machine("")
-        site = machine_for(host) or Machine("")
-        request = replace(
-            request,
-            account=request.account or site.account,
-            queue=request.queue or site.queue,
-            gpus_per_node=request.gpus_per_node or site.gpus_per_node or None,
-        )
-        folder = (
-            state_home() / "batch" / f"ezpz-{os.urandom(5).hex()}"
-        )  # old PBS limits names to 15 characters
-        job = cls(folder, scheduler, request, title, working_dir(), dict(details or {}), host)
-        where = f"A directive of {site.name} in machines.json"
-        site_flags = [
-            split_flags(line.strip().removeprefix(scheduler.directive), where) for line in site.directives
-        ]
-        if after and not (after.job_id or after.status().job_id):
-            raise UsageError(f"{after} has no id, so no job can be made to follow it.")
-        spec = JobSpec(
+        site = site_for(host, os.environ)
+        name = f"ezpz-{os.urandom(5).hex()}"  # old PBS limits names to 15 characters
+        folder = state_home() / "batch" / name
+        asked = JobSpec(
             request=request,
-            name=job.name,
+            name=name,
             output=str(folder / "scheduler.log"),
-            tasks_per_node=ranks_per_node or request.gpus_per_node,
+            tasks_per_node=ranks_per_node,
             after_job_id=after.job_id if after else None,
-            site_flags=site_flags,
         )
-        job.script = job._build_script(spec, site.setup, command(folder))
+        specs = fit_to_site(asked, site, scheduler, jobs)
+        if launch and not after:
+            require_mpi(request, launch, site, os.environ)
+        job = cls(folder, scheduler, specs[0].request, title, working_dir(), dict(details or {}), host)
+        for spec in specs:
+            script = build_script(scheduler, spec, folder, site.setup, job.cwd, command(folder))
+            job.drafts.append((spec, script))
         return job
-
-    def _build_script(self, spec: JobSpec, setup: Sequence[str], command: Sequence[str]) -> str:
-        lines = [
-            "#!/bin/bash",
-            *self.scheduler.directives(spec),
-            "",
-            f"[ -e {shlex.quote(str(self.folder / _WITHDRAWN_MARKER))} ] && exit 0",
-            f"exec >>{shlex.quote(str(self.log))} 2>&1",
-        ]
-        if not self.scheduler.passes_environment:
-            environment = shlex.quote(str(self.folder / _ENVIRONMENT))
-            lines += [f"source {environment}", f"/bin/rm -f {environment}"]
-        lines += [*setup, f"cd {shlex.quote(self.cwd)} || exit 1", f"exec {shlex.join(command)}"]
-        return "\n".join(lines) + "\n"
 
     @classmethod
     def open(cls, folder: Path) -> BatchJob:
@@ -161,12 +150,17 @@ class BatchJob:
         return self.folder.name
 
     @property
+    def script(self) -> str:
+        """The script of a job that was prepared in this process."""
+        return self.drafts[0][1]
+
+    @property
     def log(self) -> Path:
-        return self.folder / "job.log"
+        return self.folder / LOG
 
     @property
     def withdrawn(self) -> bool:
-        return os.path.exists(self.folder / _WITHDRAWN_MARKER)
+        return os.path.exists(self.folder / WITHDRAWN_MARKER)
 
     @property
     def given_back(self) -> bool:
@@ -190,15 +184,15 @@ class BatchJob:
     def submit(self) -> None:
         """Put the job in the queue. If this raises, the job does no work even if the scheduler starts it."""
         self.create_folder()
-        write_whole(self.folder / "job.sh", self.script)
         program = self.scheduler.batch_command[0]
-        environ = self.scheduler.submit_environment(without_stale(os.environ, ()), self.request)
-        if not self.scheduler.passes_environment:
-            write_whole(self.folder / _ENVIRONMENT, _as_exports(environ))
         try:
-            answer = ask(self.scheduler.batch_command, environ, SUBMIT_SECONDS, self.script, self.cwd)
-            if answer and answer.ok:
-                self.job_id, self.variables = self.scheduler.read_submission(answer.out)
+            answer = self._offer()
+            if self._is_full(answer):
+                self._wait_for_room()
+                answer = self._offer()
+            while self._is_full(answer) and len(self.drafts) > 1:
+                del self.drafts[0]
+                answer = self._offer()
             # The scheduler may have accepted the job even though the command failed or timed out.
             if self.job_id or self.status().job_id:
                 self._write_record()
@@ -216,9 +210,58 @@ class BatchJob:
         output = textwrap.indent((answer.err + answer.out).strip() or "(nothing)", "  ")
         if self.scheduler.is_refusal(answer):
             shutil.rmtree(self.folder, ignore_errors=True)
+        if self._is_full(answer):
+            raise QueueFull(
+                f"{program} refused the job:\n{output}\nYou have as many jobs as that queue allows. Give "
+                "another --queue, or wait for one to end. `ezpz-nb jobs` lists those that were submitted "
+                "here, and `ezpz-nb cancel ID` ends one."
+            )
         raise UsageError(
             f"{program} refused the job:\n{output}\nAdd --dry-run to see the script that it got."
         )
+
+    def _offer(self) -> ProgramOutput | None:
+        """Give the scheduler the first of the drafts, and return its answer."""
+        spec, script = self.drafts[0]
+        self.request = spec.request
+        self._write_record()
+        write_whole(self.folder / "job.sh", script)
+        environ = self.scheduler.submit_environment(without_stale(os.environ, ()), spec)
+        if not self.scheduler.passes_environment:
+            write_whole(self.folder / ENVIRONMENT, as_exports(environ))
+        answer = ask(self.scheduler.batch_command, environ, SUBMIT_SECONDS, script, self.cwd)
+        if answer and answer.ok:
+            self.job_id, self.variables = self.scheduler.read_submission(answer.out)
+        return answer
+
+    def _is_full(self, answer: ProgramOutput | None) -> bool:
+        if answer is None or not self.scheduler.is_refusal(answer):
+            return False
+        return bool(re.search(self.scheduler.too_many_jobs, answer.err))
+
+    def _wait_for_room(self) -> None:
+        """Wait until our jobs that have ended, or are being cancelled, have left this job's queue."""
+        earlier = [job for job in all_jobs() if job.job_id and job.shares_queue_with(self)]
+        leaving = [job for job in earlier[-_RECENT_JOBS:] if job._is_leaving()]
+        began = time.monotonic()
+        while any(job._is_leaving() for job in leaving):
+            waited = time.monotonic() - began
+            if waited > _LEAVING_SECONDS:
+                break
+            time.sleep(0.2 + waited / 10)
+
+    def _is_leaving(self) -> bool:
+        status = self.status()
+        if status.running:
+            return self.withdrawn
+        is_forgotten = (self.folder / _FORGOTTEN_MARKER).exists()
+        return status.state in self.scheduler.leaving_states and not is_forgotten
+
+    def shares_queue_with(self, other: BatchJob) -> bool:
+        """Whether the two jobs count against the same limit, as far as their requests show."""
+        ours, theirs = self.request, other.request
+        has_same_names = (ours.queue, ours.account) == (theirs.queue, theirs.account)
+        return has_same_names and ours.scheduler_args == theirs.scheduler_args
 
     def status(self) -> JobStatus:
         """Ask the scheduler for the job's status. `running` is None if the scheduler does not answer."""
@@ -230,17 +273,23 @@ class BatchJob:
         status = self.scheduler.look_up(self.name, {**os.environ, **self.variables})
         self.job_id = self.job_id or status.job_id
         is_listed = bool(status.job_id)
+        is_gone = status.finished and not is_listed
+        if stored and is_listed:
+            status = replace(status, cause=status.cause or stored.cause)
+        elif stored and is_gone:
+            status = replace(stored, running=False, end_time=None, cause=stored.cause or status.cause)
+        elif stored:  # the scheduler does not answer
+            return stored
         # Two clusters may share a home folder, and neither's scheduler lists the other's jobs. So a job
         # that is not listed is known to have finished only on the host that submitted it.
         is_reliable = is_listed or self.host == socket.gethostname()
-        if status.finished and self.job_id and is_reliable:
+        if (status.finished or status.cause) and self.job_id and is_reliable:
             # Store the status, because the scheduler soon forgets why the job ended.
             with contextlib.suppress(UsageError, OSError):
-                if is_listed or not stored:
-                    write_whole(self.folder / _FINAL_STATUS, json.dumps(asdict(status)))
-                if not is_listed:
+                write_whole(self.folder / _FINAL_STATUS, json.dumps(asdict(status)))
+                if is_gone:
                     (self.folder / _FORGOTTEN_MARKER).touch()
-        return stored if stored and not is_listed else status
+        return status
 
     def cancel(self, given_back: bool = False) -> None:
         with contextlib.suppress(OSError):
@@ -262,24 +311,13 @@ class BatchJob:
 
     def _withdraw(self) -> None:
         """Make the job's script exit at once if the job ever starts."""
-        (self.folder / _WITHDRAWN_MARKER).touch()
-        (self.folder / _ENVIRONMENT).unlink(missing_ok=True)
+        (self.folder / WITHDRAWN_MARKER).touch()
+        (self.folder / ENVIRONMENT).unlink(missing_ok=True)
 
     def _write_record(self) -> None:
         record = {**vars(self), "scheduler": self.scheduler.name, "request": asdict(self.request)}
-        del record["folder"], record["script"]
+        del record["folder"], record["drafts"]
         write_whole(self.folder / _RECORD, json.dumps({"version": VERSION, **record}, indent=1))
-
-
-def _as_exports(environ: Mapping[str, str]) -> str:
-    """Return a script that gives bash this environment, with exported functions such as `module`."""
-    lines = []
-    for name, value in environ.items():
-        if function := re.fullmatch(r"BASH_FUNC_([\w.:-]+)%%", name):
-            lines.append(f"eval {shlex.quote(f'{function[1]} {value}')} && export -f {function[1]}\n")
-        elif name.isascii() and name.isidentifier() and name not in _SET_BY_BASH:
-            lines.append(f"export {name}={shlex.quote(value)}\n")
-    return "".join(lines)
 
 
 def all_jobs(on_error: Callable[[UsageError], object] = lambda _: None) -> list[BatchJob]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ezpz_nb.daemons.cluster_dir import IDLE_MINUTES
 from ezpz_nb.daemons.wire import ContactLost
+from ezpz_nb.job.batch import QueueFull
 from ezpz_nb.job.schedulers import SCHEDULERS
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.protocol.status import ClusterStatus
@@ -62,7 +63,10 @@ class Nodes:
         return size
 
     def renew(self, settings: Settings, vacate: Callable[[], None] = lambda: None) -> None:
-        """Submit a job unless the held one fits. `vacate` ends the ranks, and is not called on a refusal."""
+        """Submit a job unless the held one fits. `vacate` ends the ranks, and is not called on a refusal.
+
+        The exception is a queue that has no room for a second job. There the held one is given back first.
+        """
         old = self.held
         old_fits = old is not None and old.request == settings.job and not old.is_lost()
         if old_fits or not self.uses_job(settings):
@@ -74,6 +78,16 @@ class Nodes:
         self.held = new
         try:
             new.submit(settings, notebook)
+        except QueueFull:
+            self.held = old
+            if not (old and old.job.shares_queue_with(new.job)):
+                raise
+            try:
+                vacate()
+            finally:
+                self.release()
+            self.renew(settings)
+            return
         except BaseException:
             self.held = old
             raise

@@ -39,7 +39,7 @@ def fill_the_nodes(lab):
 def test_a_job_serves_from_start_to_stop(lab, tmp_path):
     with kernel_on(lab, "login", tmp_path) as kernel:
         script = kernel.run(f"{START} --dry-run").text
-        assert "#SBATCH --nodes=2\n#SBATCH --time=0:10:00\n#SBATCH --account=physics\n" in script
+        assert "#SBATCH --nodes=2\n#SBATCH --time=0:10:00\n" in script and "--account=physics\n" in script
         assert "invalid partition specified: none" in kernel.fail(f"{START} --queue none").error
         assert queue(lab) == []
 
@@ -49,7 +49,7 @@ def test_a_job_serves_from_start_to_stop(lab, tmp_path):
         assert "held without ranks" in failed.error and job in kernel.run("%ezpz_cluster status").text
         kernel.run("%mkdir inner\n%cd inner\n%env SET_LATER=yes")
         assert job_in(kernel.run(START, timeout=150)) == job
-        assert queue(lab, "%i %a %D %l") == [f"{job} physics 2 10:00"]
+        assert queue(lab, "%i %a %D %l %C") == [f"{job} physics 2 10:00 4"]
         assert train(kernel) == [(host, 0, "10.44.0.11", True) for host in ("n1", "n2")]
         assert "yes inner" in kernel.run("%distributed print(os.environ['SET_LATER'], os.getcwd()[-5:])").text
         reaches = "%distributed socket.create_connection(('login', 22))"
@@ -77,6 +77,18 @@ def test_a_job_serves_from_start_to_stop(lab, tmp_path):
         assert queue(lab) == []
         assert "ended (it was given back)" in kernel.run("import sys\n!{sys.executable} -m ezpz_nb jobs").text
         lab.wait_until_idle(except_for=("ipykernel_launcher",))
+
+
+@pytest.mark.parametrize("gpus", ["--gpus-per-node 3", "--scheduler-args=--gres=gpu:3"])
+def test_each_gpu_gets_its_share_of_a_node_with_few_cpus(lab, tmp_path, gpus):
+    """A node has 8 CPUs and 3 GPUs, so the usual 4 CPUs for each GPU would be refused."""
+    with kernel_on(lab, "login", tmp_path) as kernel:
+        kernel.run(f"%ezpz_cluster start --time 10 -n 1 {gpus}", timeout=150)
+        assert queue(lab, "%C") == ["6"]
+        assert (
+            kernel.run("%distributed import os; print(os.environ['SLURM_CPUS_ON_NODE'])").text.strip() == "6"
+        )
+        kernel.run("%ezpz_cluster stop")
 
 
 def test_a_job_in_the_queue_is_explained_and_never_left_there(lab, tmp_path):

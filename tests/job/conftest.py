@@ -44,5 +44,13 @@ def site(tmp_path):
 
 
 @pytest.fixture
+def login(site, monkeypatch, tmp_path):
+    """This process is on a host that has only the site's programs."""
+    monkeypatch.setenv("PATH", site.environ["PATH"])
+    monkeypatch.chdir(tmp_path)
+    return site
+
+
+@pytest.fixture
 def hostname(monkeypatch):
     return lambda name: monkeypatch.setattr(socket, "gethostname", lambda: name)

@@ -19,13 +19,6 @@ from ezpz_nb.protocol.errors import StartError, UsageError
 REQUEST = JobRequest.from_flags(2, "90m", "physics", "debug", 4, "--comment 'a b'")
 
 
-@pytest.fixture
-def login(site, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", site.environ["PATH"])
-    monkeypatch.chdir(tmp_path)
-    return site
-
-
 def prepare(request=REQUEST, command=("true",), **more):
     return BatchJob.prepare(request, lambda folder: command, title="test", **more)
 
@@ -85,17 +78,18 @@ def test_a_host_with_no_scheduler_says_so(login):
     [
         (
             "sbatch",
-            "--nodes=2|--time=1:30:00|--account=physics|--partition=debug|--gpus-per-node=4|--ntasks-per-node=4|"
-            '--comment "a b"|--job-name=NAME|--output=FOLDER/scheduler.log|--export=ALL|--no-requeue',
+            "--cpus-per-task=4|--nodes=2|--time=1:30:00|--gpus-per-node=4|--ntasks-per-node=4|--account=physics|"
+            '--partition=debug|--comment "a b"|--job-name=NAME|--output=FOLDER/scheduler.log|--export=ALL|'
+            "--no-requeue",
         ),
         (
             "qsub",
-            "-l select=2:ngpus=4:ncpus=4:mpiprocs=4|-l place=scatter|-l walltime=1:30:00|-A physics|-q debug|"
+            "-l place=scatter|-l select=2:ncpus=16:mpiprocs=4:ngpus=4|-l walltime=1:30:00|-A physics|-q debug|"
             '--comment "a b"|-N NAME|-o FOLDER/scheduler.log|-j oe|-S /bin/bash|-r n',
         ),
         (
             "bsub",
-            '-n 8|-R "span[ptile=4]"|-gpu num=4|-W 1:30|-P physics|-q debug|--comment "a b"|-J NAME|'
+            '-n 32|-R "span[ptile=16]"|-gpu num=4|-W 1:30|-P physics|-q debug|--comment "a b"|-J NAME|'
             "-o FOLDER/scheduler.log|-rn",
         ),
     ],
@@ -121,7 +115,7 @@ def test_a_site_gives_defaults_which_flags_override(login, hostname, monkeypatch
         "EZPZ_NB_MACHINES", login.file("m.json", json.dumps({"version": 2, "machines": [{**ours, **lines}]}))
     )
     job = prepare(JobRequest(1, 60, account="mine"))
-    assert directives(job)[:2] == ["-C a100", "--qos=high"] and "\nmodule load cuda\ncd " in job.script
+    assert {"-C a100", "--qos=high"} <= set(directives(job)) and "\nmodule load cuda\ncd " in job.script
     assert {"--account=mine", "--partition=gpu", "--gpus-per-node=8"} <= set(directives(job))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.daemons.wire import LOOPBACK, Client, ContactLost
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.job.launch.options import LaunchOptions
-from ezpz_nb.job.schedulers import SCHEDULERS
+from ezpz_nb.job.schedulers import scheduler_named
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.session.ranks.head import Head
@@ -38,9 +39,9 @@ def new_folder(path):
 class Job:
     """A head that was started as a job's script starts it, after a set-up command that goes on running."""
 
-    def __init__(self, path):
+    def __init__(self, path, scheduler):
         request = JobRequest.from_flags(time="10")
-        BatchJob(path, SCHEDULERS[0], request, "a test", str(path), {}).create_folder()
+        BatchJob(path, scheduler_named(scheduler), request, "a test", str(path), {}).create_folder()
         self.folder = ClusterDir(path)
         command = programs.command("daemons.head", path, "--job")
         self.process = psutil.Popen(["sh", "-c", 'sleep 601 & exec "$@"', "sh", *command])
@@ -57,8 +58,8 @@ class Job:
 
 
 @pytest.fixture
-def job(tmp_path):
-    job = Job(tmp_path / "job")
+def job(request, tmp_path):
+    job = Job(tmp_path / "job", getattr(request, "param", "slurm"))
     yield job
     for client in job.clients:
         client.close()
@@ -99,6 +100,15 @@ def test_a_job_outlives_its_launches_and_a_refused_kernel_but_not_its_own(job, t
     kernel.close()
     assert_all_end(everything)
     assert len(everything) == 4 and not job.folder.read_head_address()
+
+
+@pytest.mark.parametrize("job", ["lsf"], indirect=True)
+def test_lsfs_signal_at_the_time_limit_ends_the_job_in_order(job, tmp_path):
+    job.connect().call("start_launch", new_folder(tmp_path / "launch"), orders())
+    everything = job.process.children()
+    job.process.send_signal(signal.SIGUSR2)
+    assert job.process.wait(20) == 0 and not job.folder.read_head_address()
+    assert_all_end(everything)
 
 
 def test_kernels_take_turns_to_attach_to_a_kept_job(job, tmp_path):

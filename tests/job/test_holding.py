@@ -13,10 +13,12 @@ from ezpz_nb.notebook.frontend.kept_report import describe_kept
 from ezpz_nb.protocol.errors import StartError, UsageError
 from ezpz_nb.session import arguments, kept
 from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.session.nodes import Nodes
 from ezpz_nb.session.operations import AttachRanks, RestartRanks, StartRanks, StopRanks
 from ezpz_nb.session.ranks import starting
 from ezpz_nb.session.ranks.allocating import HeldJob
 from ezpz_nb.session.ranks.head import Head
+from tests.job.stand_in_scheduler import Server
 from tests.notebook.helpers import eventually
 
 NOTEBOOK = {"path": "train.ipynb", "kernel": None}
@@ -170,3 +172,37 @@ def test_a_second_stop_does_not_leave_the_job_in_the_queue(monkeypatch, tmp_path
     with pytest.raises(KeyboardInterrupt):
         Cluster().execute(StartRanks(SETTINGS, take_back=True))
     assert (tmp_path / "cancelled").exists()
+
+
+@pytest.fixture
+def pbs(site):
+    (site.folder / "bin" / "sbatch").unlink()
+    return Server.install(site)
+
+
+def hold_a_job(pbs, flags):
+    nodes = Nodes()
+    nodes.renew(settings_of(flags))
+    pbs.start(nodes.held.job.job_id)
+    return nodes
+
+
+def settings_of(flags):
+    return arguments.settings_from(arguments.cluster_parser().read(f"start {flags}"))
+
+
+def test_a_restart_in_a_queue_for_one_job_gives_the_old_job_back_first(pbs):
+    nodes = hold_a_job(pbs, "--time 1h --queue single")
+    states_when_vacated = []
+    nodes.renew(settings_of("--time 2h --queue single"), lambda: states_when_vacated.append(pbs.jobs()[1]))
+    assert [job["state"] for job in states_when_vacated] == ["R"] and nodes.held.job.job_id == "2.pbs"
+    assert [job["state"] for job in pbs.jobs().values()] == ["F", "Q"]
+
+
+def test_a_restart_keeps_its_job_if_another_job_fills_the_new_queue(pbs):
+    nodes = hold_a_job(pbs, "--time 1h --queue work")
+    hold_a_job(pbs, "--time 1h --queue single")
+    vacate = Mock()
+    with pytest.raises(UsageError, match="as many jobs as that queue allows"):
+        nodes.renew(settings_of("--time 2h --queue single"), vacate)
+    assert not vacate.called and nodes.held.job.job_id == "1.pbs" and pbs.jobs()[1]["state"] == "R"

@@ -12,6 +12,8 @@ from ezpz_nb.job.machines import machine_for
     [
         ("frontier00123", {}, "Frontier"),
         ("sophia-gpu-01", {}, "Sophia"),
+        ("polaris-login-02.hsn.cm.polaris.alcf.anl.gov", {}, "Polaris"),
+        ("aurora-uan-0009", {}, "Aurora"),
         ("thetagpu04", {}, "ThetaGPU"),
         ("x1921c0s0b0n0", {}, "SunSpot"),
         ("X3005c0s7b1n0.hsn.cm.polaris", {}, "Polaris"),
@@ -47,6 +49,12 @@ def test_a_site_adds_machines_and_overrides_the_built_in_ones(site):
         ({"name": "A", "hosts": "a*"}, "list of patterns"),
         ({"name": "A", "hosts": ["a*"], "gpus": 4}, "unknown key 'gpus'"),
         ({"name": "A", "hosts": ["a*"], "devices_per_node": "4"}, 'whole number, not "4"'),
+        ({"name": "A", "hosts": ["a*"], "needs_account": "yes"}, "true or false"),
+        ({"name": "A", "hosts": ["a*"], "queue_flag": "qos"}, "a flag like --qos"),
+        ({"name": "A", "hosts": ["a*"], "queues": ["debug"]}, "list of objects"),
+        ({"name": "A", "hosts": ["a*"], "queues": [{"max_nodes": 2}]}, 'queue 1 needs a "name"'),
+        ({"name": "A", "hosts": ["a*"], "queues": [{"name": "q", "nodes": 2}]}, "unknown key 'nodes'"),
+        ({"name": "A", "hosts": ["a*"], "queues": [{"name": "q", "gpu_counts": ["1"]}]}, "whole numbers"),
     ],
 )
 def test_a_bad_entry_is_named(site, entry, message):
@@ -63,7 +71,7 @@ def test_stray_spaces_count_only_in_what_goes_to_a_shell_or_a_rank(site):
 
 def test_a_newer_list_is_refused(site):
     with pytest.raises(UsageError, match="upgrade"):
-        machine_for("a", machine_list(site, version=3))
+        machine_for("a", machine_list(site, version=4))
 
 
 @pytest.fixture

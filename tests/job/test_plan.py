@@ -17,6 +17,7 @@ from ezpz_nb.job.launch import choice, mpi
 from ezpz_nb.job.launch.diagnose import diagnose_launch
 from ezpz_nb.job.launch.distribution import distribute_ranks
 from ezpz_nb.job.launch.mpi import MpiNotFound, MpiSoftware
+from tests.job import qstat
 
 BANNERS = {
     "mpich": "HYDRA build details:\n    Version:    4.2.1",
@@ -86,7 +87,24 @@ def test_aurora_binds_each_tile_or_gpu_and_spares_the_reserved_cores(plan, site,
     assert (planned.ranks_per_host, planned.interface) == ((ranks, ranks), "hsn0")
     ranges = [map(int, text.split("-")) for text in flags(planned).split("list:")[1].split(":")]
     cores = [core for first, last in ranges for core in range(first, last + 1)]
-    assert (len(ranges), len(set(cores)), {0, 52} & set(cores)) == (ranks, 96, set())
+    reserved = {0, 52, *range(42, 48), *range(94, 100)}  # for the system, and for oneCCL's workers
+    assert (len(ranges), len(set(cores)), reserved & set(cores)) == (ranks, 48, set())
+
+
+@pytest.mark.parametrize(
+    "threads, select, options, expected",
+    [
+        ("64", "1:ncpus=64", {}, None),
+        ("3", "1:ncpus=64", {}, "3"),
+        ("64", "1:ncpus=128:ompthreads=64", {}, "64"),
+        ("64", "1:ncpus=64", {"env": ["OMP_NUM_THREADS=64"]}, "64"),
+    ],
+    ids=["set by PBS", "exported", "asked of PBS", "given with --env"],
+)
+def test_ranks_get_no_thread_count_that_pbs_set_unasked(plan, site, threads, select, options, expected):
+    qstat.install(site, {"5.pbs": {**qstat.job(), "Resource_List": {"select": select}}})
+    planned = plan({**pbs(site, "a", "b"), "OMP_NUM_THREADS": threads, "NCPUS": "64"}, **options)
+    assert planned.commands[0].env.get("OMP_NUM_THREADS") == expected
 
 
 def test_a_laptop_named_like_a_known_machine_is_not_one(plan, hostname):

@@ -9,6 +9,13 @@ from ezpz_nb.job.hosts.hostlist import same_host, short_name
 
 SCHEDULER_NAMES = {"slurm": "Slurm", "pbs": "PBS", "cobalt": "Cobalt", "lsf": "LSF"}
 
+# Why a job ended, as in `JobStatus.cause`:
+CANCELLED = "it was cancelled"
+TIME_LIMIT = "it reached its time limit"
+PREEMPTED = "it was preempted"
+NODE_FAILED = "a node failed"
+OUT_OF_MEMORY = "it ran out of memory"
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -60,7 +67,7 @@ class JobStatus:
     running: bool | None = None
     end_time: float | None = None
     waiting: str | None = None  # "pending" or "suspended", for a job that does not run but may yet
-    cause: str | None = None  # why the job ended
+    cause: str | None = None  # why the job ended, or is being ended
     # The other fields are set only when the job is looked up by name. They hold the scheduler's own text.
     job_id: str | None = None
     state: str | None = None

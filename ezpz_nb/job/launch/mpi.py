@@ -77,6 +77,11 @@ class MpiSoftware:
 class MpiNotFound(Exception):
     """mpi4py cannot load a library, for the reason given."""
 
+    def __init__(self, reason: str, may_load_elsewhere: bool = False) -> None:
+        super().__init__(reason)
+        # True if this host was only too slow, or lacks something that the library needs, such as a driver.
+        self.may_load_elsewhere = may_load_elsewhere
+
 
 def is_compatible(launcher: MpiSoftware, library: MpiSoftware) -> bool:
     return launcher.kind == "srun" or launcher.kind in _COMPATIBLE_LAUNCHERS[library.kind]
@@ -87,11 +92,15 @@ def find_library(environ: Mapping[str, str]) -> MpiSoftware:
         return wheel
     answer = ask([sys.executable, "-c", _PROBE], environ, _PROBE_TIMEOUT)
     if answer is None:
-        raise MpiNotFound(f"importing mpi4py took over {_PROBE_TIMEOUT} s")
+        raise MpiNotFound(f"importing mpi4py took over {_PROBE_TIMEOUT} s", may_load_elsewhere=True)
     reports = [line for line in answer.out.splitlines() if line.startswith('["')]
     if not reports:
         errors = re.findall(r"^\w*Error: (.*)", answer.err, re.MULTILINE)
-        raise MpiNotFound(errors[-1] if errors else "importing mpi4py failed")
+        missing = re.findall(r"([^\s/]+): cannot open shared object file", answer.err)
+        raise MpiNotFound(
+            errors[-1] if errors else "importing mpi4py failed",
+            may_load_elsewhere=any(not re.match(r"libmpi(?!_gtl)", name) for name in missing),
+        )
     banner, paths = json.loads(reports[-1])
     path = min(paths, key=len, default=None)  # the main library has the shortest name
     has_gtl = any("libmpi_gtl" in loaded for loaded in paths)

@@ -146,9 +146,11 @@ def plan_launch(
     if is_local:
         check_memory(distribution.world_size)
 
+    imposed = scheduler.imposed_variables(variables)
+    passed_on = without_stale(variables, scheduler.job_variables(variables))
     env = {
         **(machine.env if machine else {}),
-        **without_stale(variables, scheduler.job_variables(variables)),
+        **{name: value for name, value in passed_on.items() if name not in imposed},
         **dict(options.env),
     }
     components = scheduler.components(variables)

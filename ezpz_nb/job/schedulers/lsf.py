@@ -4,15 +4,33 @@ from __future__ import annotations
 
 import math
 import re
+import signal
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
+from ezpz_nb.job.hosts.allocation import (
+    CANCELLED,
+    OUT_OF_MEMORY,
+    PREEMPTED,
+    TIME_LIMIT,
+    Allocation,
+    JobStatus,
+)
 from ezpz_nb.job.hosts.hostfile import parse_hosts, read_hostfile
 from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, BatchScheduler, JobSpec
+from ezpz_nb.job.schedulers.options import Option, merge_settings
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ask
+
+_SECTION = r"(\w+)\[[^][]*\]"  # of a resource requirement, such as span[ptile=4]
+_CAUSES = {
+    "TERM_RUNLIMIT": TIME_LIMIT,
+    "TERM_PREEMPT": PREEMPTED,
+    "TERM_MEMLIMIT": OUT_OF_MEMORY,
+    "TERM_OWNER": CANCELLED,
+    "TERM_ADMIN": CANCELLED,
+}
 
 
 class Lsf(BatchScheduler):
@@ -26,6 +44,10 @@ class Lsf(BatchScheduler):
     batch_command = ("bsub",)
     cancel_command = "bkill"
     directive = "#BSUB"
+    account_option = "-P"
+    queue_option = "-q"
+    size_options = ("-n", "-nnodes", "-W")
+    time_limit_signals = (signal.SIGUSR2,)
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get(self.job_id_variable)
@@ -56,20 +78,37 @@ class Lsf(BatchScheduler):
             return JobStatus()
         return _status(answer.out.split()[0], answer.out)
 
-    def resource_flags(self, spec: JobSpec) -> list[list[str]]:
+    def read_option(self, words: tuple[str, ...]) -> list[Option]:
+        flag, value = words[0], " ".join(words[1:])
+        if flag == "-R" and re.fullmatch(rf"(\s*{_SECTION})+\s*", value):
+            # LSF adds up the sections of all -R flags, but takes only one `span`.
+            return [
+                Option("-R span" if match[1] == "span" else f"-R {match[0]}", match[0], (flag, match[0]))
+                for match in re.finditer(_SECTION, value)
+            ]
+        if flag == "-R" and "span[" in value:
+            return [Option("-R span", value, words)]
+        may_repeat = flag in ("-R", "-f")
+        return [Option(f"{flag} {value}" if may_repeat else flag, value, words)]
+
+    def combine(self, earlier: Option, later: Option) -> Option:
+        if later.name != "-gpu":
+            return later
+        value = merge_settings(earlier.value, later.value)
+        return Option("-gpu", value, ("-gpu", value))
+
+    def requested_flags(self, spec: JobSpec, given: Mapping[str, Option]) -> list[list[str]]:
         request = spec.request
         flags = []
-        if not spec.has_flag("-nnodes"):  # IBM's CSM takes -nnodes, and refuses these flags beside it
-            tasks = spec.tasks_per_node or 1
-            flags.append(["-n", str(request.nodes * tasks)])
-            flags.append(["-R", f"span[ptile={tasks}]"])
+        if "-nnodes" not in given:  # IBM's CSM takes -nnodes, and refuses these flags beside it
+            # A slot is one CPU. A user who gives one of these two flags counts a slot for each task.
+            own = self.merge([request.scheduler_args])
+            slots = (spec.tasks_per_node or 1) if "-n" in own or "-R span" in own else spec.cpus_per_node
+            flags.append(["-n", str(request.nodes * slots)])
+            flags.append(["-R", f"span[ptile={slots}]"])
             flags.append(["-gpu", f"num={request.gpus_per_node}"] if request.gpus_per_node else ["-x"])
         hours, minutes = divmod(math.ceil(request.seconds / 60), 60)
         flags.append(["-W", f"{hours}:{minutes:02}"])
-        if request.account:
-            flags.append(["-P", request.account])
-        if request.queue:
-            flags.append(["-q", request.queue])
         return flags
 
     def required_flags(self, spec: JobSpec) -> list[list[str]]:
@@ -95,6 +134,9 @@ class Lsf(BatchScheduler):
         if not status.waiting:
             return status
         return replace(status, reason=reason or None, start_time=start or None)
+
+    def cause_in_log(self, text: str) -> str | None:
+        return next((_CAUSES[word] for word in re.findall(r"(?m)^TERM_\w+", text) if word in _CAUSES), None)
 
 
 def _status(state: str, time_left: str) -> JobStatus:

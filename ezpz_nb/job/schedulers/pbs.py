@@ -3,42 +3,29 @@
 from __future__ import annotations
 
 import getpass
-import json
 import os
 import re
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
-from ezpz_nb.job.hosts.hostfile import parse_hosts
+from ezpz_nb.job.hosts.allocation import OUT_OF_MEMORY, TIME_LIMIT, Allocation, JobStatus
 from ezpz_nb.job.hosts.hostlist import same_host
 from ezpz_nb.job.schedulers.base import QUEUE_SECONDS, BatchScheduler, JobSpec
-from ezpz_nb.job.schedulers.request import JobRequest
+from ezpz_nb.job.schedulers.options import Option, merge_settings
+from ezpz_nb.job.schedulers.qstat import QstatJob, qstat
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.system.programs import ask, parse_duration
+from ezpz_nb.system.programs import ask
 
 _WAITING_STATES = {**dict.fromkeys("QHWT", "pending"), **dict.fromkeys("SU", "suspended")}
 # Other PBS_ variables, such as PBS_DEFAULT, tell its commands where the server is.
 _SET_FOR_THE_JOB = re.compile(
     r"PBS_(O_\w+|JOB\w+|NODE\w+|ARRAY_\w+|ENVIRONMENT|MOMPORT|QUEUE|TASKNUM|ACCOUNT)"
-    r"|CUDA_VISIBLE_DEVICES|ENVIRONMENT|NCPUS|OMP_NUM_THREADS|TMPDIR"
+    r"|CUDA_VISIBLE_DEVICES|ENVIRONMENT|NCPUS|TMPDIR"
 )
-
-
-@dataclass(frozen=True)
-class QstatJob:
-    """One record of `qstat -f`."""
-
-    id: str
-    state: str
-    owner: str
-    hosts: tuple[str, ...]
-    seconds_left: int | None
-    comment: str | None = None
-    estimated_start: str | None = None
+# One resource in the value of -l. Commas divide them, except in quotes and in the value of preempt_targets.
+_RESOURCE = re.compile(r"\s*(preempt_targets=.*|(?:'[^']*'|[^,])+)")
 
 
 class Pbs(BatchScheduler):
@@ -51,13 +38,19 @@ class Pbs(BatchScheduler):
     batch_command = ("qsub",)
     cancel_command = "qdel"
     directive = "#PBS"
+    account_option = "-A"
+    queue_option = "-q"
+    size_options = ("-l select", "-l walltime")
+    # Limits on resources, or on jobs in the state Q, have similar messages that go on after these words.
+    too_many_jobs = r"(?m)would exceed .* per-\w+ limit$|Maximum number of jobs (for \w+ \S+ )?already in"
+    leaving_states = ("E",)
     passes_environment = False  # qsub -V would, but qstat then shows it to every user
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get(self.job_id_variable)
         if not job_id or os.path.exists(environ.get(self.nodefile_variable, "")):
             return super().find_job(environ)
-        job = _matching(_qstat([job_id], environ) or [], job_id)
+        job = _matching(qstat([job_id], environ) or [], job_id)
         if job is None or job.state != "R" or not job.hosts:
             raise UsageError(
                 f"PBS job {job_id} has no nodefile here, and qstat does not show it running: "
@@ -66,32 +59,55 @@ class Pbs(BatchScheduler):
         return Allocation(job.hosts, self.name, job_id, "qstat")
 
     def status(self, job_id: str | None, environ: Mapping[str, str]) -> JobStatus:
-        jobs = _qstat([job_id], environ) if job_id else None
+        jobs = qstat([job_id], environ) if job_id else None
         if jobs is None:
             return JobStatus()
-        return _status(_matching(jobs, str(job_id)))
+        if job := _matching(jobs, str(job_id)):
+            return _status(job)
+        return _status_from_history([str(job_id)], environ)
 
-    def resource_flags(self, spec: JobSpec) -> list[list[str]]:
+    def imposed_variables(self, environ: Mapping[str, str]) -> tuple[str, ...]:
+        """PBS sets OMP_NUM_THREADS and NCPUS to the CPUs of a whole chunk, which all its ranks share."""
+        threads = environ.get("OMP_NUM_THREADS")
+        if not threads or threads != environ.get("NCPUS") or not self.in_job(environ):
+            return ()
+        job_id = environ.get(self.job_id_variable)
+        job = _matching(qstat([job_id], environ) or [], job_id) if job_id else None
+        return () if job and "ompthreads=" in job.select else ("OMP_NUM_THREADS",)
+
+    def read_option(self, words: tuple[str, ...]) -> list[Option]:
+        if words == ("-V",):  # it would show the environment to every user, and the job gets that anyway
+            return []
+        flag = words[0][:2]
+        value = " ".join([words[0][2:], *words[1:]]).strip()
+        if flag == "-l" and value:
+            return [_resource(text.strip()) for text in _RESOURCE.findall(value)]
+        return [Option(f"-W {value.partition('=')[0]}" if flag == "-W" else flag, value, words)]
+
+    def combine(self, earlier: Option, later: Option) -> Option:
+        """Merge the resources of two chunks. A `select` of several kinds of chunks is taken as it is."""
+        if later.name != "-l select" or "+" in earlier.value + later.value:
+            return later
+        return _resource(f"select={merge_settings(earlier.value, later.value)}")
+
+    def default_flags(self, spec: JobSpec, given: Mapping[str, Option]) -> list[list[str]]:
+        if spec.counts_gpus:
+            return []
+        is_exclusive = not (spec.request.gpus_per_node or spec.whole_nodes)
+        flags = [["-l", "place=scatter:excl" if is_exclusive else "place=scatter"]]
+        if spec.tasks_per_node:
+            cpus = "" if spec.whole_nodes else f"ncpus={spec.cpus_per_node}:"
+            flags.append(["-l", f"select={cpus}mpiprocs={spec.tasks_per_node}"])
+        return flags
+
+    def requested_flags(self, spec: JobSpec, given: Mapping[str, Option]) -> list[list[str]]:
         request = spec.request
         select = str(request.nodes)
-        if request.gpus_per_node:
+        if request.gpus_per_node and spec.counts_gpus:
+            select = str(request.gpus_per_node)
+        elif request.gpus_per_node and not spec.whole_nodes:
             select += f":ngpus={request.gpus_per_node}"
-        if spec.tasks_per_node:
-            select += f":ncpus={spec.tasks_per_node}:mpiprocs={spec.tasks_per_node}"
-        resources = {
-            "select": select,
-            "place": "scatter" if request.gpus_per_node else "scatter:excl",
-            "walltime": request.walltime,
-        }
-        flags = []
-        for name, value in resources.items():
-            if not spec.has_flag(f"(-l)?{name}="):
-                flags.append(["-l", f"{name}={value}"])
-        if request.account:
-            flags.append(["-A", request.account])
-        if request.queue:
-            flags.append(["-q", request.queue])
-        return flags
+        return [["-l", f"select={select}"], ["-l", f"walltime={request.walltime}"]]
 
     def required_flags(self, spec: JobSpec) -> list[list[str]]:
         flags = [["-N", spec.name], ["-o", spec.output], ["-j", "oe"], ["-S", "/bin/bash"], ["-r", "n"]]
@@ -99,8 +115,13 @@ class Pbs(BatchScheduler):
             flags.append(["-W", f"depend=afterany:{spec.after_job_id}"])
         return flags
 
-    def submit_environment(self, environ: Mapping[str, str], request: JobRequest) -> dict[str, str]:
-        return {name: value for name, value in environ.items() if not _SET_FOR_THE_JOB.fullmatch(name)}
+    def submit_environment(self, environ: Mapping[str, str], spec: JobSpec) -> dict[str, str]:
+        imposed = self.imposed_variables(environ)
+        return {
+            name: value
+            for name, value in environ.items()
+            if not _SET_FOR_THE_JOB.fullmatch(name) and name not in imposed
+        }
 
     def read_submission(self, output: str) -> tuple[str | None, dict[str, str]]:
         ids = re.findall(r"(?m)^([0-9]+(?:\.\S+)?)\s*$", output)
@@ -108,29 +129,53 @@ class Pbs(BatchScheduler):
         return job_id, {}
 
     def look_up(self, name: str, environ: Mapping[str, str]) -> JobStatus:
-        selected = ask(["qselect", "-u", getpass.getuser(), "-N", name], environ, QUEUE_SECONDS)
-        if not selected or not selected.ok:
-            return JobStatus()
-        ids = selected.out.split()
-        jobs = _qstat(ids, environ) if ids else []
-        if jobs is None:
+        ids = _select(name, environ)
+        jobs = qstat(ids, environ) if ids else []
+        if ids is None or jobs is None:
             return JobStatus()
         if not jobs:
-            return JobStatus(running=False)
+            return _status_from_history(ids or _select(name, environ, "-x") or [], environ)
         job = jobs[0]
         status = replace(_status(job), job_id=job.id, state=job.state)
         if not status.waiting:
             return status
-        return replace(status, reason=job.comment, start_time=job.estimated_start)
+        return replace(
+            status,
+            reason=job.comment,
+            start_time=job.estimated_start,
+            exceeds_limits=(job.comment or "").startswith("Can Never Run"),
+        )
+
+    def cause_in_log(self, text: str) -> str | None:
+        exceeded = re.search(r"=>> PBS: job killed: (walltime|v?mem) ", text)
+        if not exceeded:
+            return None
+        return TIME_LIMIT if exceeded[1] == "walltime" else OUT_OF_MEMORY
 
 
-def _status(job: QstatJob | None) -> JobStatus:
-    if job is None:
-        return JobStatus(running=False)
+def _resource(text: str) -> Option:
+    name, _, value = text.partition("=")
+    return Option(f"-l {name.strip()}", value.strip(), ("-l", text))
+
+
+def _select(name: str, environ: Mapping[str, str], *flags: str) -> list[str] | None:
+    """Return the ids of this user's jobs of that name, or None if the server does not answer."""
+    selected = ask(["qselect", "-u", getpass.getuser(), "-N", name, *flags], environ, QUEUE_SECONDS)
+    return selected.out.split() if selected and selected.ok else None
+
+
+def _status(job: QstatJob) -> JobStatus:
     if job.state != "R":
-        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state))
+        return JobStatus(running=False, waiting=_WAITING_STATES.get(job.state), cause=job.cause)
     end_time = None if job.seconds_left is None else time.time() + job.seconds_left
-    return JobStatus(running=True, end_time=end_time)
+    return JobStatus(running=True, end_time=end_time, cause=job.cause)
+
+
+def _status_from_history(ids: Sequence[str], environ: Mapping[str, str]) -> JobStatus:
+    """Return the status of a job that has left the queue."""
+    jobs = qstat(ids, environ, finished=True) if ids else None
+    job = _matching(jobs, ids[0]) if jobs else None
+    return JobStatus(running=False, cause=job.cause if job else None)
 
 
 def running_jobs(environ: Mapping[str, str]) -> list[QstatJob]:
@@ -139,9 +184,9 @@ def running_jobs(environ: Mapping[str, str]) -> list[QstatJob]:
     selected = ask(["qselect", "-u", user, "-s", "R"], environ)  # `qstat -u` mixes plain text into JSON
     if selected and selected.ok:
         ids = selected.out.split()
-        jobs = _qstat(ids, environ) if ids else []
+        jobs = qstat(ids, environ) if ids else []
     else:
-        jobs = _qstat([], environ)  # lists every user's jobs
+        jobs = qstat([], environ)  # lists every user's jobs
     if jobs is None:
         raise UsageError("qstat is missing, slow or unreadable here: set PBS_NODEFILE, or give a hostfile.")
     return [job for job in jobs if job.state == "R" and job.owner == user]
@@ -165,60 +210,3 @@ def job_number(job_id: str) -> int:
 
 def _matching(jobs: Sequence[QstatJob], job_id: str) -> QstatJob | None:
     return next((job for job in jobs if job.id.partition(".")[0] == job_id.partition(".")[0]), None)
-
-
-def _qstat(ids: Sequence[str], environ: Mapping[str, str]) -> list[QstatJob] | None:
-    """Return these jobs, or all jobs if `ids` is empty. Return None if qstat gives no usable answer."""
-    # Some versions have no JSON, and others break it on a quote or backslash in the job's environment.
-    for flags, parse in ((["-F", "json"], _parse_json), ([], _parse_text)):
-        answer = ask(["qstat", "-f", *flags, *ids], environ)
-        if answer is None:
-            return None
-        records = parse(answer.out)
-        if records:
-            return [_job(job_id, record) for job_id, record in records.items()]
-        is_gone = re.search("Unknown Job Id|Job has finished", answer.err, re.IGNORECASE)
-        if is_gone or (answer.ok and records is not None):
-            return []
-    return None
-
-
-def _parse_json(text: str) -> dict[str, dict[str, Any]] | None:
-    try:
-        jobs = json.loads(text, strict=False).get("Jobs", {})
-        return {job_id: _flatten(record) for job_id, record in jobs.items()}
-    except (ValueError, AttributeError):
-        return None
-
-
-def _flatten(record: Mapping[str, Any]) -> dict[str, Any]:
-    flat = dict(record)
-    for group in ("Resource_List", "resources_used", "estimated"):
-        flat.update({f"{group}.{name}": value for name, value in record.get(group, {}).items()})
-    return flat
-
-
-def _parse_text(text: str) -> dict[str, dict[str, Any]] | None:
-    unwrapped = re.sub(r"\r?\n\t", "", text)  # qstat continues a long value on a line that starts with a tab
-    _, *blocks = re.split(r"^Job Id:\s*", unwrapped, flags=re.MULTILINE)
-    records = {
-        block.split()[0]: dict(re.findall(r"^ +(\S+) = (.*?)\r?$", block, re.MULTILINE))
-        for block in blocks
-        if block.strip()
-    }
-    return records if records or not text.strip() else None
-
-
-def _job(job_id: str, record: Mapping[str, Any]) -> QstatJob:
-    chunks = [re.split("[/:]", chunk)[0] for chunk in str(record.get("exec_host", "")).split("+") if chunk]
-    limit = parse_duration(record.get("Resource_List.walltime"))
-    used = parse_duration(record.get("resources_used.walltime")) or 0
-    return QstatJob(
-        id=job_id,
-        state=str(record.get("job_state", "")),
-        owner=str(record.get("Job_Owner", "")).partition("@")[0],
-        hosts=parse_hosts(",".join(dict.fromkeys(chunks))).names if chunks else (),
-        seconds_left=None if limit is None else max(0, limit - used),
-        comment=record.get("comment"),
-        estimated_start=record.get("estimated.start_time"),
-    )

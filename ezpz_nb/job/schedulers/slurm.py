@@ -8,10 +8,19 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
+from ezpz_nb.job.hosts.allocation import (
+    CANCELLED,
+    NODE_FAILED,
+    OUT_OF_MEMORY,
+    PREEMPTED,
+    TIME_LIMIT,
+    Allocation,
+    JobStatus,
+)
 from ezpz_nb.job.hosts.hostlist import expand_counts, expand_hostlist
 from ezpz_nb.job.schedulers.base import PLAIN_WORD, QUEUE_SECONDS, BatchScheduler, JobSpec
-from ezpz_nb.job.schedulers.request import JobRequest
+from ezpz_nb.job.schedulers.options import Option
+from ezpz_nb.job.schedulers.slurm_gpus import choose_cpus_per_gpu, gpus_by_host
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.programs import ProgramOutput, ask, parse_duration
 
@@ -23,20 +32,35 @@ _FILTERS = ("SQUEUE_", "SCANCEL_")  # a user's SQUEUE_PARTITION, say, would hide
 _SET_BY_US = ("TIMELIMIT", "JOB_NAME", "OUTPUT", "ERROR", "EXPORT", "REQUEUE", "WAIT", "ARRAY_INX")
 # Unless a site enforces its limits at submission, such a job is accepted and waits for ever.
 _BEYOND_LIMITS = r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|\w+PerJob"
-# The flags with which a user says how much of each node the job needs.
-_RESOURCE_FLAGS = r"--(gres|gpus|cpus|exclusive|oversubscribe)|-[Gcs]"
+_LONG_NAMES = {
+    "-A": "--account",
+    "-C": "--constraint",
+    "-c": "--cpus-per-task",
+    "-d": "--dependency",
+    "-G": "--gpus",
+    "-J": "--job-name",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-o": "--output",
+    "-p": "--partition",
+    "-q": "--qos",
+    "-s": "--oversubscribe",
+    "-t": "--time",
+}
 _LIVE_STATES = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING")
 _WAITING_STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"), "pending"),
     **dict.fromkeys(("SUSPENDED", "STOPPED"), "suspended"),
 }
 _CAUSES = {
-    "CANCELLED": "it was cancelled",
-    "TIMEOUT": "it reached its time limit",
-    "PREEMPTED": "it was preempted",
-    "NODE_FAIL": "a node failed",
-    "OUT_OF_MEMORY": "it ran out of memory",
+    "CANCELLED": CANCELLED,
+    "TIMEOUT": TIME_LIMIT,
+    "PREEMPTED": PREEMPTED,
+    "NODE_FAIL": NODE_FAILED,
+    "OUT_OF_MEMORY": OUT_OF_MEMORY,
 }
+_LAST_MESSAGE = re.compile(r"(?i)\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+(?: DUE TO ([^*]*?))? \*\*\*")
+_DUE_TO = {"TIME LIMIT": TIME_LIMIT, "PREEMPTION": PREEMPTED, "NODE FAILURE": NODE_FAILED}
 
 
 class Slurm(BatchScheduler):
@@ -50,6 +74,11 @@ class Slurm(BatchScheduler):
     batch_command = ("sbatch", "--parsable")
     cancel_command = "scancel"
     directive = "#SBATCH"
+    account_option = "--account"
+    queue_option = "--partition"
+    size_options = ("--nodes", "--time")
+    too_many_jobs = "MaxSubmitJob"
+    leaving_states = ("COMPLETING",)
 
     def find_job(self, environ: Mapping[str, str]) -> Allocation | None:
         job_id = environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID")
@@ -137,7 +166,7 @@ class Slurm(BatchScheduler):
 
     def count_gpus(self, job: Allocation, environ: Mapping[str, str]) -> tuple[int, ...]:
         """Ask scontrol before reading the variables, which inside a step may show only some of the GPUs."""
-        counts = _parse_gpus(_details(job, environ))
+        counts = gpus_by_host(_details(job, environ))
         if counts:
             return tuple(counts.get(host, 0) for host in job.hosts) if any(counts.values()) else ()
         for name in ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"):
@@ -165,21 +194,38 @@ class Slurm(BatchScheduler):
             found.append(tuple(expand_hostlist(nodelist)))
         return tuple(found)
 
-    def resource_flags(self, spec: JobSpec) -> list[list[str]]:
+    def read_option(self, words: tuple[str, ...]) -> list[Option]:
+        flag, *values = words
+        name, attached = flag.partition("=")[::2] if flag.startswith("--") else (flag[:2], flag[2:])
+        return [Option(_LONG_NAMES.get(name, name), attached or " ".join(values), words)]
+
+    def default_flags(self, spec: JobSpec, given: Mapping[str, Option]) -> list[list[str]]:
+        """By default, Slurm may give a job one CPU for each task, and none of a node's GPUs."""
+        if _has(given, "--cpus", "--mincpus", "--exclusive") or os.environ.get("SBATCH_CPUS_PER_GPU"):
+            return []
+        gpus = spec.request.gpus_per_node
+        if not gpus and not _has(given, "--gres", "--gpus", "--oversubscribe"):
+            return [["--exclusive"]]
+        has_gpu_gres = "--gres" in given and "gpu" in given["--gres"].value
+        if not (gpus or has_gpu_gres or _has(given, "--gpus")):
+            return []
+        partition = self.chosen_value(spec, "--partition")
+        cpus = spec.cpus_per_gpu or choose_cpus_per_gpu(partition, os.environ)
+        if not cpus:
+            return []
+        if gpus and spec.tasks_per_node and not _has(given, "--ntasks"):
+            return [[f"--cpus-per-task={max(1, gpus * cpus // spec.tasks_per_node)}"]]
+        return [[f"--cpus-per-gpu={cpus}"]]
+
+    def requested_flags(self, spec: JobSpec, given: Mapping[str, Option]) -> list[list[str]]:
         request = spec.request
         options = {
             "nodes": request.nodes,
             "time": request.walltime,
-            "account": request.account,
-            "partition": request.queue,
             "gpus-per-node": request.gpus_per_node,
-            "ntasks-per-node": None if spec.has_flag("--ntasks|-n") else spec.tasks_per_node,
+            "ntasks-per-node": None if _has(given, "--ntasks") else spec.tasks_per_node,
         }
-        flags = [[f"--{name}={value}"] for name, value in options.items() if value]
-        if not request.gpus_per_node and not spec.has_flag(_RESOURCE_FLAGS):
-            # By default, Slurm may give the job one core of each node, and none of its GPUs.
-            flags.append(["--exclusive"])
-        return flags
+        return [[f"--{name}={value}"] for name, value in options.items() if value]
 
     def required_flags(self, spec: JobSpec) -> list[list[str]]:
         flags = []
@@ -200,10 +246,11 @@ class Slurm(BatchScheduler):
         escaped = word.replace("\\", "\\\\").replace('"', '\\"')
         return f'"{escaped}"'
 
-    def submit_environment(self, environ: Mapping[str, str], request: JobRequest) -> dict[str, str]:
+    def submit_environment(self, environ: Mapping[str, str], spec: JobSpec) -> dict[str, str]:
+        request = spec.request
         given = {
             "ACCOUNT": request.account,
-            "PARTITION": request.queue,
+            (spec.queue_flag or self.queue_option).lstrip("-").upper(): request.queue,
             "GPUS_PER_NODE": request.gpus_per_node,
         }
         overriding = {f"SBATCH_{name}" for name in _SET_BY_US}
@@ -242,6 +289,16 @@ class Slurm(BatchScheduler):
             exceeds_limits=bool(re.match(_BEYOND_LIMITS, reason)),
         )
 
+    def cause_in_log(self, text: str) -> str | None:
+        message = _LAST_MESSAGE.search(text)
+        if not message:
+            return None
+        return next((cause for words, cause in _DUE_TO.items() if words in (message[1] or "")), CANCELLED)
+
+
+def _has(options: Mapping[str, Option], *beginnings: str) -> bool:
+    return any(name.startswith(beginnings) for name in options)
+
 
 def _status(state: str, left: str = "", reason: str = "") -> JobStatus:
     seconds = parse_duration(left) if state in _LIVE_STATES else None
@@ -262,14 +319,3 @@ def _squeue(job_id: str, environ: Mapping[str, str], *flags: str) -> ProgramOutp
 def _details(job: Allocation, environ: Mapping[str, str]) -> str:
     answer = ask(["scontrol", "--details", "show", "job", job.job_id], environ) if job.job_id else None
     return answer.out if answer and answer.ok else ""
-
-
-def _parse_gpus(details: str) -> dict[str, int]:
-    """Return each host's GPU count, from GRES entries such as `gpu:a100:4(IDX:0-3)` or `gpu(CNT:4)`."""
-    counts = {}
-    for nodes, gres in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.*?GRES=(\S*)", details, re.MULTILINE):
-        entries = re.sub(r"\(CNT:([0-9]+)\)", r":\1", gres)
-        entries = re.sub(r"\([^)]*\)", "", entries)
-        count = sum(int(number) for number in re.findall(r"(?:^|,)gpu(?::[^:,]+)?:([0-9]+)(?=,|$)", entries))
-        counts.update(dict.fromkeys(expand_hostlist(nodes), count))
-    return counts

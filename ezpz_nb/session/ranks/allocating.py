@@ -44,7 +44,12 @@ def prepare(settings: Settings, title: str = "") -> BatchJob:
     if launch.n and not launch.ppn:
         ranks_per_node = math.ceil(launch.n / nodes)
     return BatchJob.prepare(
-        settings.job, _head_command, title=title, ranks_per_node=ranks_per_node, details={"kind": "cluster"}
+        settings.job,
+        _head_command,
+        title=title,
+        ranks_per_node=ranks_per_node,
+        launch=launch,
+        details={"kind": "cluster"},
     )
 
 
