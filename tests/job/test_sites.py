@@ -104,7 +104,7 @@ def test_a_chain_of_jobs_goes_to_a_queue_that_has_room_for_all(at):
 def test_a_full_queue_is_passed_over_unless_it_was_named(at):
     server = at("aurora")
     assert [submit(server)["queue"] for _ in range(3)] == ["debug", "debug-scaling", "capacity"]
-    assert [job.request.queue for job in all_jobs()] == ["debug", "debug-scaling", "capacity"]
+    assert str(all_jobs()[-1].request) == "2 nodes for 1:00:00 in the queue capacity"
     with pytest.raises(UsageError, match="(?s)per-user limit.*as many jobs as that queue allows"):
         submit(server, queue="debug")
     assert len(all_jobs()) == 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
@@ -57,7 +57,8 @@ def queues_for(
     if fitting := [queue for queue in candidates if queue.takes(request, jobs)]:
         return fitting
     refusal = f"The queue {name} of {site_name} does not take" if name else f"No queue of {site_name} takes"
-    what = f"a job of {request}" if jobs == 1 else f"{jobs} jobs of {request}, which --requeue queues at once"
+    size = replace(request, queue=None)
+    what = f"a job of {size}" if jobs == 1 else f"{jobs} jobs of {size}, which --requeue queues at once"
     remedy = f"Ask for what {'one of its queues' if name else 'one of them'} takes:"
     if others := [queue.name for queue in queues if queue.takes(request, jobs)]:
         remedy = f"Give --queue {others[0]}, or ask for what another queue takes:"

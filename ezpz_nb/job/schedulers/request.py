@@ -83,7 +83,8 @@ class JobRequest:
 
     def __str__(self) -> str:
         nodes = "1 node" if self.nodes == 1 else f"{self.nodes} nodes"
-        return f"{nodes} for {self.walltime}"
+        queue = f" in the queue {self.queue}" if self.queue else ""
+        return f"{nodes} for {self.walltime}{queue}"
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:

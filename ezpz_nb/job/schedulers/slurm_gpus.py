@@ -29,7 +29,7 @@ def choose_cpus_per_gpu(partition: str | None, environ: Mapping[str, str]) -> in
     settings = lines("scontrol", "show", "config")
     for name in names:
         settings += lines("scontrol", "show", "partition", name)
-    return None if any("DefCpuPerGPU=" in line for line in settings) else cpus_per_gpu
+    return None if any("defcpupergpu=" in line.lower() for line in settings) else cpus_per_gpu
 
 
 def gpus_by_host(details: str) -> dict[str, int]:
