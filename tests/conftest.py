@@ -11,6 +11,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+if devices.DEVICE == "sim":
+    devices.install_simulated_device()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +20,26 @@ def private_state(tmp_path_factory):
     """Keep clusters, logs and saved jobs out of the user's home folder, and choose the ranks' device."""
     os.environ["EZPZ_NB_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.update(devices.variables())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def touch_log(tmp_path_factory):
+    """The file to which each process adds a line when it first touches a simulated device."""
+    path = tmp_path_factory.mktemp("devices") / "touched"
+    path.touch()
+    os.environ["SIM_TOUCH_LOG"] = str(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def each_process_keeps_to_one_device(touch_log):
+    earlier = len(touch_log.read_text().splitlines())
+    yield
+    touched = {}
+    for number, line in enumerate(touch_log.read_text().splitlines()):
+        pid, device = line.split()
+        touched.setdefault(pid, []).append(device)
+        assert number < earlier or len(touched[pid]) == 1, f"Process {pid} touched devices {touched[pid]}."
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,9 @@ from torch import nn
 from ezpz_nb import frameworks
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.compat.kinds import is_dtensor
+from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.collectives import wire_device
-from ezpz_nb.dist.devices import ACCELERATORS, own_device
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.recovery.copying import Copier
 from ezpz_nb.recovery.parts import Weights
@@ -100,7 +101,7 @@ def require_same_model(tensors: list[torch.Tensor], group: Any) -> None:
 
 
 def require_gpu_for_batch_norm(device: torch.device) -> None:
-    if device.type not in ACCELERATORS:
+    if not accelerator.is_accelerator(device.type):
         raise UsageError(
             f"sync_batch_norm needs GPUs, and the ranks run on {device.type}: drop it, or use GroupNorm."
         )

@@ -40,12 +40,22 @@ class SteppingBackend(Backend):
             self.grad_norm = clipping.clip_by_norm(self._parameters.values(), self.options.clip_norm, stages)
         elif self.options.clip_value:
             clipping.clip_by_value(self._parameters.values(), self.options.clip_value)
+        self._avoid_mixed_foreach()
         if self._scaler:
             self._scaler.step(self.optimizer)
             self._scaler.update()
         else:
             self.optimizer.step()
         self._clear_gradients()
+
+    def _avoid_mixed_foreach(self) -> None:
+        """On an accelerator, torch updates a group all at once, which fails if only some are DTensors."""
+        if self._layout.size("tp") == 1:
+            return
+        for group in self.optimizer.param_groups:
+            is_automatic = group.get("foreach", False) is None and not group.get("fused")
+            if is_automatic and len(set(map(is_dtensor, group["params"]))) > 1:
+                group["foreach"] = False
 
     def _discard(self) -> None:
         self._clear_gradients()

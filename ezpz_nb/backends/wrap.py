@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.backends import modules, precision
 from ezpz_nb.compat import gloo_fsdp
-from ezpz_nb.dist import devices, mesh, setup_torch
+from ezpz_nb.dist import accelerator, devices, mesh, setup_torch
 from ezpz_nb.dist.options import normalize_dtype
 from ezpz_nb.protocol.errors import UsageError
 
@@ -38,7 +38,7 @@ def wrap_model(
     device = devices.own_device()
     compute_dtype = precision.low_dtype(name, device)
     if use_fsdp is None:
-        use_fsdp = modules.has_dtensors(model) or (device.type in devices.ACCELERATORS and has_fsdp())
+        use_fsdp = modules.has_dtensors(model) or (accelerator.is_accelerator(device.type) and has_fsdp())
     if use_fsdp:
         return shard(model, device_mesh, compute_dtype, reshard_after_forward)
     if device_mesh is not None and device_mesh.ndim != 1:
@@ -58,7 +58,7 @@ def replicate(model: nn.Module, group: Any, dtype: torch.dtype | None, **keyword
     if device.type == "mps" or modules.has_dtensors(model):
         return model  # DDP supports neither, and in both cases there is only one replica
     modules.require_same_model(list(model.parameters()), group)  # DDP's own check fails on some ranks only
-    if device.type in devices.ACCELERATORS:
+    if accelerator.is_accelerator(device.type):
         keywords.setdefault("device_ids", [device.index])
     return DistributedDataParallel(model, process_group=group, **keywords)
 

@@ -11,6 +11,7 @@ import functools
 import inspect
 import itertools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
@@ -310,6 +311,38 @@ def around_group_creation(wrapper: Callable[[Callable[[], Any], NewGroup], Any])
         return wrapper(functools.partial(pass_on, original, *arguments, **options), new)
 
     internals._new_process_group_helper = helper  # type: ignore[assignment]
+
+
+def split_with_new_group() -> None:
+    """Make `split_group`, which DeviceMesh uses on a GPU, divide the default group with `new_group`.
+
+    torch's own does not pass through `around_group_creation`, and fails once the group has been repaired.
+    """
+    original = getattr(internals, "split_group", None)
+    if original is None:
+        return
+    signature = inspect.signature(original)
+    can_keep_order = "sort_ranks" in inspect.signature(dist.new_group).parameters
+    order = {"sort_ranks": False} if can_keep_order else {}
+    # Earlier releases give None to a rank that is in none of the parts.
+    no_group = dist.GroupMember.NON_GROUP_MEMBER if "NonGroup" in str(signature.return_annotation) else None
+
+    @functools.wraps(original)
+    def split_group(*arguments: Any, **options: Any) -> Any:
+        given = signature.bind(*arguments, **options).arguments
+        parent, parts = given.pop("parent_pg", None), given.pop("split_ranks", None)
+        if parent not in (None, dist.group.WORLD) or not parts:
+            return pass_on(original, *arguments, **options)
+        own = no_group
+        for members in parts:
+            group = pass_on(dist.new_group, members, **given, **order)
+            if dist.get_rank() in members:
+                own = group
+        return own
+
+    for module in (internals, dist, sys.modules.get("torch.distributed.device_mesh")):
+        if getattr(module, "split_group", None) is original:
+            module.split_group = split_group  # type: ignore[union-attr]
 
 
 def pass_on(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

@@ -41,7 +41,7 @@ def start_recording(device_type: str, **options: Any) -> None:
     PROFILE_OPERATORS.require()
     if torch.autograd._profiler_enabled():
         raise EzpzError("Another torch profiler is running on this rank: stop it first.")
-    device: dict[str, Any] = {"use_device": device_type} if device_type in ("cuda", "xpu") else {}
+    device: dict[str, Any] = {"use_device": device_type} if device_type not in ("cpu", "mps") else {}
     if device_type == "cuda" and not hasattr(torch.profiler.ProfilerActivity, "XPU"):  # older torch
         device = {"use_cuda": True}
     torch.autograd.profiler.profile(use_kineto=True, **device, **options).__enter__()

@@ -28,10 +28,14 @@ def limit_threads(node_masks: Sequence[int]) -> None:
     import psutil
     import torch
 
-    if os.environ.get("OMP_NUM_THREADS"):
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    # PBS always sets the variable, to the CPUs of all the node's ranks together. So there it is only a limit.
+    is_from_pbs = "PBS_JOBID" in os.environ and chosen == os.environ.get("NCPUS")
+    if chosen and not is_from_pbs:
         return
     limit = psutil.cpu_count(logical=False) or get_cpus_per_node()
     with suppress(OSError, ValueError):  # no cgroup, or "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         limit = min(limit, math.ceil(quota / period))
-    torch.set_num_threads(thread_share(cpu_mask(), node_masks, limit))
+    share = thread_share(cpu_mask(), node_masks, limit)
+    torch.set_num_threads(min(share, int(chosen)) if chosen else share)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.dist import placement
+from ezpz_nb.dist import accelerator, placement
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.dist.placement import Placement
@@ -17,8 +17,6 @@ from ezpz_nb.protocol.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
-
-ACCELERATORS = ("cuda", "xpu")
 
 
 def get_placement() -> Placement:
@@ -28,7 +26,10 @@ def get_placement() -> Placement:
 
 
 def get_torch_device_type() -> str:
-    """`cuda` (ROCm too), `xpu`, `mps` or `cpu`, in that order of preference. TORCH_DEVICE overrides."""
+    """A vendor's own device type, `cuda` (ROCm too), `xpu`, `mps` or `cpu`, in that order of preference.
+
+    TORCH_DEVICE overrides.
+    """
     return get_placement().device.partition(":")[0]
 
 
@@ -44,7 +45,7 @@ def own_device() -> torch.device:
 
 
 def get_torch_backend() -> str:
-    """`nccl`, `xccl` (`ccl` where torch lacks it) or `gloo`. TORCH_BACKEND overrides."""
+    """`nccl`, `xccl` (`ccl` where torch lacks it), a vendor's own, or `gloo`. TORCH_BACKEND overrides."""
     return backend_for(get_torch_device_type())
 
 
@@ -64,7 +65,9 @@ def backend_for(device_type: str) -> str:
     if device_type == "xpu":
         has_xccl = hasattr(dist, "is_xccl_available") and dist.is_xccl_available()
         return "xccl" if has_xccl else "ccl"
-    return "nccl" if device_type == "cuda" and dist.is_nccl_available() else "gloo"
+    if device_type == "cuda":
+        return "nccl" if dist.is_nccl_available() else "gloo"
+    return getattr(dist.Backend, "default_device_backend_map", {}).get(device_type, "gloo")
 
 
 def require_backend(name: str) -> None:
@@ -93,8 +96,8 @@ def synchronize(device: Any = None) -> None:
         target = torch.device(get_torch_device_type(), device)
     else:
         target = torch.device(device)
-    if target.type in ACCELERATORS:
-        getattr(torch, target.type).synchronize(target)
+    if accelerator.is_accelerator(target.type):
+        accelerator.module_of(target).synchronize(target)
     elif target.type == "mps":
         torch.mps.synchronize()
 
@@ -103,7 +106,7 @@ def get_gpus_per_node() -> int:
     """The accelerators that this process can see. NGPU_PER_HOST overrides."""
     if os.environ.get("NGPU_PER_HOST"):
         return whole_number(os.environ["NGPU_PER_HOST"], "NGPU_PER_HOST", 0)
-    for kind in (*ACCELERATORS, "mps"):
+    for kind in (*accelerator.types(), "mps"):
         if count := _device_count(kind):
             return count
     return 0
@@ -137,7 +140,7 @@ def claim_device(place: Placement) -> Placement:
         notice(f"mps has no collectives, so the {place.world_size} ranks use the CPU.")
     if kind == "cpu" and place.local_rank == 0 and (reason := why_no_gpu()):
         notice(f"The ranks use the CPU, though there are GPUs: {reason}.")
-    if kind in ACCELERATORS:
+    if accelerator.is_accelerator(kind):
         usable = _device_count(kind) if index is None else 1
         # A launcher may give every rank a device of its own, which each then sees as device 0.
         is_masked = any(name in os.environ for name in (*VISIBILITY_VARIABLES, "SLURM_STEP_GPUS"))
@@ -183,12 +186,12 @@ def why_no_gpu() -> str:
 
 def _wanted_device() -> tuple[str, int | None]:
     text = os.environ.get("TORCH_DEVICE", "").strip().lower()
+    kinds = (*accelerator.types(), "mps")
     if not text:
-        present = (kind for kind in (*ACCELERATORS, "mps") if _device_count(kind))
-        return next(present, "cpu"), None
-    match = re.fullmatch(r"(cuda|xpu|mps|cpu)(?::([0-9]{1,4}))?", text)
-    if not match:
-        raise UsageError(f"TORCH_DEVICE={text!r} is not a device: choose cuda, xpu, mps or cpu.")
+        return next(filter(_device_count, kinds), "cpu"), None
+    match = re.fullmatch(r"(\w+)(?::([0-9]{1,4}))?", text)
+    if not match or match[1] not in (*kinds, "cpu"):
+        raise UsageError(f"TORCH_DEVICE={text!r} is not a device: choose {', '.join(kinds)} or cpu.")
     kind = match[1]
     index = int(match[2]) if match[2] else None
     if kind != "cpu" and _device_count(kind) <= (index or 0):

@@ -6,7 +6,7 @@ import hmac
 import pickle
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.dist import devices, placement, world
+from ezpz_nb.dist import accelerator, devices, placement, world
 from ezpz_nb.protocol.errors import EzpzError, UsageError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def wire_device(group: Any = None) -> torch.device:
 
     if "gloo" not in dist.get_backend(group):
         own = devices.own_device()
-        if own.type in devices.ACCELERATORS:
+        if accelerator.is_accelerator(own.type):
             return own
     return torch.device("cpu")
 

@@ -7,6 +7,7 @@ import contextlib
 import os
 import secrets
 import sys
+import warnings
 import weakref
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -250,6 +251,8 @@ def _init_default_group(name: str) -> None:
         backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout(), **device
     )
     _state.latest_group = weakref.ref(dist.group.WORLD), store
+    # The current device is this rank's own, and the warning's advice is for a call that the user never made.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     # Rank 0 serves the store, so it must not reach the end of a short script while peers still connect.
     if store.add("joined", 1) == place.world_size:
         store.set("all joined", "")

@@ -190,9 +190,9 @@ class Agent:
         self._pause.on_step(step)
 
     def _permit_update(self, ranks: frozenset[int]) -> None:
-        self._device_queue.settle()
-        if self._agreement:
-            self._agreement.reach(ranks)
+        # The vote comes first, so that it takes place while the device still works on the backward pass.
+        is_agreed = self._agreement is not None and self._agreement.reach(ranks)
+        self._device_queue.settle(for_agreed_update=is_agreed)
 
     def _serve_one(self, timeout: float) -> None:
         with contextlib.suppress(queue.Empty), self._interrupts.postponed():

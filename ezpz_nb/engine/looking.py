@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.dist import accelerator
 from ezpz_nb.inspection import expressions, variables
 from ezpz_nb.inspection.holdings import Holdings
 from ezpz_nb.inspection.models import Describer
@@ -56,7 +56,7 @@ class Looks:
             ) from None
         describer = Describer(Holdings({**namespace, "the result": value}), watchdog, request.still)
         on_host, on_device = self._memory()
-        used = on_device if self._device.type in ACCELERATORS else on_host
+        used = on_device if accelerator.is_accelerator(self._device.type) else on_host
         brief, digest, self._details[request.job] = split(describer.describe(value, self._device, used))
         if request.job in self._ended:
             self._details.pop(request.job, None)

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.dist import accelerator
 from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.groups import traffic
@@ -49,10 +49,13 @@ class Monitor:
 
         Only the main thread may call this. Another could wait for the allocator's lock with the GIL held.
         """
-        if self._device.type in ACCELERATORS and time.monotonic() >= self._device_read_at + at_most_every:
+        is_due = time.monotonic() >= self._device_read_at + at_most_every
+        if is_due and accelerator.is_accelerator(self._device.type):
             self._device_read_at = time.monotonic()
             with contextlib.suppress(RuntimeError):  # the GPU has had a fatal error
-                self._device_memory = getattr(torch, self._device.type).memory_allocated(self._device)
+                self._device_memory = accelerator.memory_function(self._device, "memory_allocated")(
+                    self._device
+                )
 
     def probe(self) -> Whereabouts:
         frames = stacks.main_frames()
@@ -65,7 +68,8 @@ class Monitor:
             "at_rest": at_rest,
             "asynchronous": self._groups.any_asynchronous(),
             "unsettled": self._queue.is_unsettled(),
-            "updating": any(part.mid_update for part in list(status.open)),
+            "updating": self._queue.delays_agreed_update
+            or any(part.mid_update for part in list(status.open)),
             "refusal": self._groups.refusal(),
         }
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.pausing import Pause
@@ -164,8 +165,4 @@ class Snapshots:
 
 def _own_stream_if(aside: bool) -> contextlib.AbstractContextManager[Any]:
     """The usual stream of a stuck rank may wait for a collective for ever, so it gets another."""
-    device = own_device()
-    if not aside or device.type not in ("cuda", "xpu"):
-        return contextlib.nullcontext()
-    module = getattr(torch, device.type)
-    return module.stream(module.Stream(device))
+    return accelerator.on_new_stream(own_device()) if aside else contextlib.nullcontext()

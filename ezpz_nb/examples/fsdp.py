@@ -70,7 +70,7 @@ def _train(args: argparse.Namespace) -> Result:
     dist.setup_torch(seed=args.seed)
     backend = get_backend("fsdp", precision=args.dtype, batch_size_per_device=args.batch_size)
     data = datasets.load(args.dataset, args.data_prefix, args.download)
-    loading = {"num_workers": args.num_workers, "pin_memory": backend.device.type == "cuda"}
+    loading = {"num_workers": args.num_workers, "pin_memory": backend.device.type not in ("cpu", "mps")}
     train_loader = backend.loader(data.train, seed=args.seed, **loading)
     test_loader = backend.loader(
         data.test, batch_size=args.test_batch_size, shuffle=False, even=False, **loading

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.dist import devices, setup_torch
+from ezpz_nb.dist import accelerator, devices, setup_torch
 from ezpz_nb.examples import command
 from ezpz_nb.protocol.errors import UsageError
 
@@ -30,12 +30,10 @@ def get_device_properties(device: int | None = None) -> dict[str, Any]:
 
     The memory is in bytes, and -1 without an accelerator.
     """
-    import torch
-
     own = devices.own_device()
-    if own.type not in devices.ACCELERATORS:
+    if not accelerator.is_accelerator(own.type):
         return {"name": own.type, "total_memory": -1}
-    found = getattr(torch, own.type).get_device_properties(own if device is None else device)
+    found = accelerator.module_of(own).get_device_properties(own if device is None else device)
     return {"name": found.name, "total_memory": found.total_memory}
 
 

@@ -8,6 +8,7 @@ import it here. A framework is never imported on its behalf: its classes are rec
 from ezpz_nb.frameworks import (  # noqa: F401  # importing a module registers its adapters
     accelerate,
     activation_checkpoint,
+    bitsandbytes,
     compiled,
     data_parallel,
     ddp,
@@ -31,6 +32,7 @@ from ezpz_nb.frameworks.base import (
     all_ranks,
     ranks_of,
 )
+from ezpz_nb.frameworks.bitsandbytes import is_in_managed_memory
 from ezpz_nb.frameworks.lookup import (
     adapter_of,
     is_sharded,
@@ -57,6 +59,7 @@ __all__ = [
     "TensorAdapter",
     "adapter_of",
     "all_ranks",
+    "is_in_managed_memory",
     "is_sharded",
     "is_whole",
     "model_of",

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from ezpz_nb.dist import devices
 from ezpz_nb.frameworks.base import OptimizerAdapter
 from ezpz_nb.frameworks.lookup import register
 
@@ -14,6 +16,12 @@ class AcceleratedOptimizer(OptimizerAdapter):
 
     package = "accelerate.optimizer"
     class_name = "AcceleratedOptimizer"
+
+    @classmethod
+    def install(cls, with_recovery: bool) -> None:
+        # Accelerate and the Trainer would take the node's GPUs, even if the ranks were started on the CPU.
+        if devices.get_torch_device_type() == "cpu" and devices.get_gpus_per_node():
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
 
     def delegate(self) -> Any:
         return self.item.optimizer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import threading
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -18,6 +19,7 @@ from ezpz_nb.frameworks.base import ReplicaAdapter
 from ezpz_nb.frameworks.lookup import reduce_to_state, register
 from ezpz_nb.state import rebuilding
 
+_LOCK_SECONDS = 1.0
 # For each reducer that was given its parameters in another order than the model's: that order.
 _given_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
@@ -121,7 +123,7 @@ class DDP(ReplicaAdapter):
         ddp = self.item
         if not ORDER_DDP.on or "reducer" not in vars(ddp) or not self._learns_order():
             return None
-        log, ready_times = ddp._get_ddp_logging_data(), ddp.reducer.get_backward_stats()
+        log, ready_times = _read_log(ddp), ddp.reducer.get_backward_stats()
         given = _given_orders.get(ddp.reducer)
         if log.get("has_rebuilt_buckets"):
             order = [int(index) for index in re.findall("[0-9]+", log["rebuilt_per_bucket_param_indices"])]
@@ -160,7 +162,17 @@ class DDP(ReplicaAdapter):
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self.item).update(state)
+        self._follow_device()
         rebuilding.after_loading.append(self._make_reducer)
+
+    def _follow_device(self) -> None:
+        """Its `device` is this rank's already. The rank that saved it may have had another."""
+        ddp = self.item
+        ddp.device_type = ddp.device.type
+        if ddp.device_ids:
+            index = ddp.device.index  # None on the CPU
+            ddp.device_ids = None if index is None else [index]
+            ddp.output_device = index
 
     @classmethod
     def reduce_other(cls, value: Any) -> Any:
@@ -174,7 +186,7 @@ class DDP(ReplicaAdapter):
         """Whether a new reducer can be given the communication hook of the present one."""
         if not ORDER_DDP.on or "logger" not in vars(self.item):
             return True
-        hook_name = self.item._get_ddp_logging_data().get("comm_hook", "")
+        hook_name = _read_log(self.item).get("comm_hook", "")
         if not hook_name:
             return True
         return bool(_communication_hooks(self.item)) and "optim_in_backward" not in hook_name
@@ -199,6 +211,20 @@ class DDP(ReplicaAdapter):
         _communication_hooks(ddp).clear()
         for hook, hook_state in hooks:
             ddp.register_comm_hook(hook_state, hook)
+
+
+def _read_log(ddp: Any) -> dict[str, Any]:
+    """Return what the reducer has logged, or nothing if a backward pass that is stuck holds its lock.
+
+    A stuck rank is saved on a side thread, and that must not get stuck too.
+    """
+    if threading.current_thread() is threading.main_thread():
+        return ddp._get_ddp_logging_data()
+    log: dict[str, Any] = {}
+    reader = threading.Thread(target=lambda: log.update(ddp._get_ddp_logging_data()), daemon=True)
+    reader.start()
+    reader.join(_LOCK_SECONDS)
+    return dict(log)
 
 
 def _communication_hooks(ddp: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import torch
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.kinds import is_dtensor
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.frameworks.base import Adapter, RankSet, TensorAdapter
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.state.pickling import Call
@@ -95,7 +96,9 @@ class DeviceMesh(Adapter):
         make, arguments, attributes, *_ = self.item.__reduce_ex__(5)
         state = {}
         for name, value in attributes.items():
-            if not name.endswith("hash"):  # each process hashes text differently
+            if name.endswith("device_type") and value != "cpu":  # it may be restored on another device
+                state[name] = Call(getattr, Call(own_device), "type")
+            elif not name.endswith("hash"):  # each process hashes text differently
                 state[name] = _with_future_names(value) if "dim_group" in name else value
         return make, arguments, state
 

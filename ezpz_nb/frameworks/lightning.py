@@ -17,6 +17,7 @@ from ezpz_nb.frameworks.lookup import register
 
 # A strategy with one of these words in its name runs in one process, or starts processes of its own.
 _OWN_PROCESSES = ("single", "spawn", "fork", "notebook", "xla")
+_DEVICE_CHOICES = ("_accelerator", "_parallel_devices", "_root_device")  # attributes of a strategy
 _PLACEHOLDER = "hp_metric"  # TensorBoardLogger logs -1 under this name
 
 # By the id of each trainer's first logger. Its other loggers get the same metrics.
@@ -39,10 +40,21 @@ class Lightning(Adapter):
 
 
 def _make(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None:
+    if not arguments:  # the first would be Fabric's accelerator
+        options = _with_cluster_device(options)
     pass_on(method, trainer, *arguments, **_with_cluster_size(options))
     if trainer.loggers:  # LearningRateMonitor, and users, call it directly
         _trainers[id(trainer.loggers[0])] = trainer
         wrap_method(type(trainer.loggers[0]), "log_metrics", _logger_logs)
+
+
+def _with_cluster_device(options: dict[str, Any]) -> dict[str, Any]:
+    """Lightning would take the node's GPUs, even if the ranks were started on the CPU."""
+    strategy = options.get("strategy")
+    strategy_has_chosen = any(getattr(strategy, name, None) for name in _DEVICE_CHOICES)
+    if get_placement().device != "cpu" or options.get("accelerator", "auto") != "auto" or strategy_has_chosen:
+        return options
+    return {**options, "accelerator": "cpu"}
 
 
 def _with_cluster_size(options: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ezpz_nb.compat.kinds import is_dtensor
-from ezpz_nb.dist.capture import relaxed_capture_mode
-from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.dist import accelerator
 from ezpz_nb.history.partial import PartialValue
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.views.text import format_number
@@ -63,8 +62,8 @@ def to_scalar(key: str, value: Any) -> Any:
 
 def _copy_on_device(value: Any) -> Any:
     copy = value.detach().reshape(()).clone()  # the caller may go on to change it in place
-    if copy.device.type in ACCELERATORS:
-        stream = getattr(sys.modules["torch"], copy.device.type).current_stream(copy.device)
+    if accelerator.is_accelerator(copy.device.type):
+        stream = accelerator.module_of(copy.device).current_stream(copy.device)
         copy.copied = stream.record_event()  # `read_device_values` waits for it
     return copy
 
@@ -116,9 +115,9 @@ def read_device_values(rows: Iterable[dict[str, Any]]) -> None:
                     del row[key]
             elif on_device(value):
                 by_device_and_dtype.setdefault((value.device, value.dtype), []).append((row, key))
-    for group in by_device_and_dtype.values():
+    for (device, _), group in by_device_and_dtype.items():
         copies = [row[key] for row, key in group]
-        with relaxed_capture_mode():
+        with accelerator.from_any_thread(device):
             for copy in copies:
                 if hasattr(copy, "copied"):  # it may have been queued on any stream
                     copy.copied.synchronize()

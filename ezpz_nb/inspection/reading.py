@@ -30,6 +30,11 @@ def tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_among(value)
 
 
+def is_packed(tensor: torch.Tensor) -> bool:
+    """Whether each element holds several numbers, as float4's does. torch cannot compute with those."""
+    return str(tensor.dtype).startswith(("torch.float4_", "torch.bits"))
+
+
 def size_of(tensor: torch.Tensor) -> int:
     """The bytes that its values take."""
     if tensor.is_meta or not has_memory(tensor):
@@ -98,7 +103,7 @@ def measure(tensor: torch.Tensor) -> tuple[str, float, int]:
         for chunk in chunks(part):
             summary.update(bytes_of(chunk))
             if index == 0:  # the other part has the indices of a sparse tensor
-                norm, count = _measure_chunk(chunk)
+                norm, count = _measure_chunk(chunk.view(torch.uint8) if is_packed(chunk) else chunk)
                 norms.append(norm)
                 not_finite += count
     return summary.hexdigest()[:_DIGEST_LENGTH], joint_norm(norms), not_finite

@@ -10,8 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from ezpz_nb.dist.capture import relaxed_capture_mode
-from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.dist import accelerator
 from ezpz_nb.protocol.errors import EzpzError
 
 Result = TypeVar("Result")
@@ -56,9 +55,7 @@ class Watchdog:
 
     def _work(self, work: Callable[[], Result], results: list[Result], errors: list[Exception]) -> None:
         try:
-            if self._device.type in ACCELERATORS:  # a new thread would open the first device
-                getattr(torch, self._device.type).set_device(self._device)
-            with torch.no_grad(), relaxed_capture_mode():
+            with accelerator.from_any_thread(self._device), torch.no_grad():
                 results.append(work())
         except Exception as error:
             errors.append(error)

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from ezpz_nb.protocol.profile import Report, was_cut_short
+from ezpz_nb.protocol.profile import NO_KERNELS, Report, was_cut_short
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.views.profiles import RankTime
 from ezpz_nb.views.text import format_seconds
@@ -40,6 +40,8 @@ def compare(reports: Mapping[int, Report]) -> Comparison:
     typical_wait = float(np.median([time.waiting for time in others]))
     extra_wait = typical_wait - slowest.waiting
     if extra_wait < max(_NOTABLE_SHARE * slowest.seconds, _NOTABLE_SECONDS):
+        if any(NO_KERNELS in report["notes"] for report in reports.values()):  # the waits were not seen
+            return Comparison(times, None, "This profile cannot tell whether a rank holds the others up.")
         return Comparison(times, None, _verdict_without_slowest(times))
 
     waiter = f"rank {others[0].rank}" if len(others) == 1 else "a typical other rank"

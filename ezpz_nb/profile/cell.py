@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ezpz_nb.dist import accelerator
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.profile.python_recorder import PythonRecorder
 from ezpz_nb.profile.torch_recorder import TorchRecorder
 from ezpz_nb.protocol.errors import UsageError
@@ -23,8 +25,16 @@ class CellProfiler:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # IPython catches a cell's error, so any cell may have failed and left the device stuck.
-        self._recorder.stop(failed=True)
+        self._recorder.stop(failed=True)  # so that it does not wait, since the device may be stuck
+
+    def wait_for_kernels(self) -> None:
+        """Call this if the cell has succeeded. The recording would otherwise end before its last kernels.
+
+        It waits for the current stream only. Another may hold a receive that a later cell will answer.
+        """
+        device = own_device()
+        if accelerator.is_accelerator(device.type):
+            accelerator.module_of(device).current_stream(device).synchronize()
 
     def report(self) -> Report:
         return self._recorder.report()

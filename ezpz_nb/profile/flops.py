@@ -9,7 +9,8 @@ from typing import Any
 
 from ezpz_nb.compat.abilities import COUNT_ATTENTION
 from ezpz_nb.compat.spellings import ATTENTION_OPERATORS
-from ezpz_nb.dist.devices import ACCELERATORS, own_device
+from ezpz_nb.dist import accelerator
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.profile.trial import harmless_run, unwrap
 from ezpz_nb.protocol.errors import UsageError
 
@@ -90,12 +91,10 @@ def get_peak_flops(device_name: str | None = None, compute_units: int | None = N
     Intel's Max 1550 also needs its `compute_units`, which differ with how its tiles are exposed.
     """
     if device_name is None:
-        import torch
-
         device = own_device()
-        if device.type not in ACCELERATORS:
+        if not accelerator.is_accelerator(device.type):
             return None
-        properties = getattr(torch, device.type).get_device_properties(device)
+        properties = accelerator.module_of(device).get_device_properties(device)
         device_name = str(properties.name)
         compute_units = getattr(properties, "max_compute_units", None)
     if re.search(r"\bMIG\b", device_name):  # a slice of a card

@@ -6,9 +6,16 @@ import resource
 import sys
 from typing import Any
 
-from ezpz_nb.dist.devices import ACCELERATORS, own_device
+from ezpz_nb.dist import accelerator
+from ezpz_nb.dist.devices import own_device
 
 _GIB = 2**30
+_FUNCTIONS = {
+    "alloc": "memory_allocated",
+    "peak_alloc": "max_memory_allocated",
+    "reserved": "memory_reserved",
+    "peak_reserved": "max_memory_reserved",
+}
 
 
 def get_memory_metrics(device: Any = None, reset_peak: bool = False, prefix: str = "") -> dict[str, float]:
@@ -26,16 +33,11 @@ def get_memory_metrics(device: Any = None, reset_peak: bool = False, prefix: str
         peak *= 1024
     found = {"rss": resident, "peak_rss": max(peak, resident)}
     device = own_device() if device is None else torch.device(device)
-    if device.type in ACCELERATORS:
-        module = getattr(torch, device.type)
-        found.update(
-            alloc=module.memory_allocated(device),
-            peak_alloc=module.max_memory_allocated(device),
-            reserved=module.memory_reserved(device),
-            peak_reserved=module.max_memory_reserved(device),
-        )
+    if accelerator.is_accelerator(device.type):
+        for name, function in _FUNCTIONS.items():
+            found[name] = accelerator.memory_function(device, function)(device)
         if reset_peak:
-            module.reset_peak_memory_stats(device)
+            accelerator.memory_function(device, "reset_peak_memory_stats")(device)
     elif device.type == "mps":
         found.update(alloc=torch.mps.current_allocated_memory(), reserved=torch.mps.driver_allocated_memory())
     return {f"{prefix}mem_{name}": size / _GIB for name, size in found.items()}

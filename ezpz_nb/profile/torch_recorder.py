@@ -12,10 +12,11 @@ from pathlib import Path
 
 from ezpz_nb import dist
 from ezpz_nb.compat import profiler as private
+from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.profile import operators
 from ezpz_nb.profile.traces import noting_failure, write_trace
-from ezpz_nb.protocol.profile import Report
+from ezpz_nb.protocol.profile import NO_KERNELS, Report
 
 BUDGET_VARIABLE = "EZPZ_NB_PROFILE_EVENTS"
 _DEFAULT_BUDGET = 40_000  # torch needs about 9 kB an event when it stops
@@ -24,6 +25,8 @@ _SIGNAL = signal.SIGURG  # ignored by default, so a late one is harmless
 
 def make_report(events: list[private.ProfilerEvent], start: float, recorded: float, seconds: float) -> Report:
     compute, collectives = operators.timeline(events, start, recorded)
+    has_accelerator = accelerator.is_accelerator(dist.get_torch_device_type())
+    lacks_kernels = has_accelerator and not any(event.on_device for event in events)
     return Report(
         kind="torch",
         rank=dist.get_rank(),
@@ -38,7 +41,7 @@ def make_report(events: list[private.ProfilerEvent], start: float, recorded: flo
         work=operators.work(events),
         tree="",
         traces=[],
-        notes=[],
+        notes=[NO_KERNELS] if lacks_kernels else [],
     )
 
 

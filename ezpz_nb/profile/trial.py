@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.dist import accelerator
 from ezpz_nb.protocol.errors import UsageError
 
 
@@ -59,7 +59,7 @@ def harmless_run(model: Any, input_shape: Sequence[int]) -> Iterator[Any]:
     example = example_input(model, input_shape)
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
-    accelerators = [device for device in devices if device.type in ACCELERATORS]
+    accelerators = [device for device in devices if accelerator.is_accelerator(device.type)]
     try:
         with torch.random.fork_rng(
             accelerators, device_type=accelerators[0].type if accelerators else "cuda"

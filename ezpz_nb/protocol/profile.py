@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 PROFILERS = ("torch", "python")
+NO_KERNELS = "torch's profiler recorded no kernels on the device, so these times are only the host's."
 
 
 class Operator(TypedDict):

@@ -96,7 +96,8 @@ def resync(surveyor: Surveyor, request: Resync) -> None:
     copier = Copier(request.source, group, request.secret.encode())
     with contextlib.suppress(NotCopied):  # the next survey finds that the ranks still differ, and says so
         if dist.get_rank() not in (request.source, *request.targets):
-            copier.receive(None, torch.device("cpu"))
+            # It keeps nothing, but must divide the tensors among the broadcasts as the source does.
+            copier.receive(None, torch.device("meta"))
             return
         part = surveyor.parts(Names(surveyor.namespace))[request.key]
         parameters = part.parameters()

@@ -18,6 +18,8 @@ from ezpz_nb import frameworks
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
+from ezpz_nb.dist import accelerator
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.frameworks import RankSet
 from ezpz_nb.frameworks.hooking import Hook
 from ezpz_nb.recovery import gradients, parts, pending
@@ -215,8 +217,8 @@ def _note_pace(part: Part) -> None:
 
 
 def _prepare(part: Part, is_outermost: bool) -> None:
-    # Reading a tensor would cancel the capture of a CUDA graph, and nothing is updated during one.
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    # Reading a tensor would cancel the capture of a graph, and nothing is updated during one.
+    if accelerator.is_capturing(own_device()):
         return
     if isinstance(part, parts.Optimizer):
         _prepare_optimizer(part, is_outermost)

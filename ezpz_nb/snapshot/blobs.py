@@ -50,9 +50,9 @@ class Reader:
         self._fill(place, memoryview(data))
         return data
 
-    def storage(self, place: Place, device: torch.device) -> Any:
+    def storage(self, place: Place, device: torch.device, pinned: bool = False) -> Any:
         _, _, size, _ = place
-        storage = new_storage(size, device)
+        storage = new_storage(size, device, pinned)
         self._fill(place, memory_of(storage) if device.type == "cpu" else as_byte_tensor(storage))
         return storage
 

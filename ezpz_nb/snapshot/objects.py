@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import mmap
+import types
 from typing import Any
 
 import torch
 
 from ezpz_nb.compat.kinds import is_kind
-from ezpz_nb.dist import placement, world
+from ezpz_nb.dist import accelerator, placement, world
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.state import rebuilding
 
@@ -21,9 +22,15 @@ def reduce(value: Any) -> Any:
         raise TypeError("it holds an open file")  # cloudpickle would read it into a string
     if kind is torch.device and value.type not in ("cpu", "meta"):
         return own_device, ()
+    # A sharded model holds its device's module, such as `torch.cuda`.
+    if kind is types.ModuleType and _is_on_accelerator() and value is own_device_module():
+        return own_device_module, ()
     if kind.__name__ in ("Stream", "Event") and kind.__module__.startswith("torch"):
-        is_default_stream = getattr(value, "stream_id", None) == 0 and value.device.type != "cpu"
-        return getattr(torch, value.device.type).current_stream if is_default_stream else kind, ()
+        if kind.__module__ == "torch.cpu":
+            return kind, ()
+        if kind.__name__ == "Event":
+            return new_event, ()
+        return new_stream, (value.stream_id == 0, getattr(value, "priority", 0))
     if is_kind(value, "ezpz_nb.backends.base", "Backend"):
         return rebuilding.new, (kind,), vars(value), None, None, fill_backend
     if is_kind(value, "ezpz_nb.history.run", "History"):
@@ -35,6 +42,25 @@ def reduce(value: Any) -> Any:
         mode, order = value.mode.replace("w", "r"), "C" if value.flags.c_contiguous else "F"
         return kind, (value.filename, value.dtype, mode, value.offset, value.shape, order)
     return NotImplemented
+
+
+def _is_on_accelerator() -> bool:
+    return accelerator.is_accelerator(own_device().type)
+
+
+def own_device_module() -> Any:
+    return accelerator.module_of(own_device())
+
+
+def new_stream(is_default: bool, priority: int) -> Any:
+    module = own_device_module()
+    return module.current_stream() if is_default else module.Stream(priority=priority)
+
+
+def new_event() -> Any:
+    """torch does not tell whether an event can be timed, so every restored one can."""
+    options = {"enable_timing": True} if _is_on_accelerator() else {}
+    return own_device_module().Event(**options)
 
 
 def fill_backend(backend: Any, attributes: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.dist import placement, randomness, world
+from ezpz_nb.dist import accelerator, placement, randomness, world
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.frameworks import ranks_of
 from ezpz_nb.protocol.errors import EzpzError
@@ -104,11 +104,17 @@ class _Source:
                 found.add(name)
         return found
 
+    @functools.cached_property
+    def _pinned(self) -> set[int]:
+        """The numbers of the storages to pin. Only a rank with an accelerator can pin memory."""
+        return set(self.index.get("pinned", ())) if accelerator.is_accelerator(own_device().type) else set()
+
     def _storage(self, number: int) -> Any:
         if number not in self._storages:
             key, kind = self.index["storages"][str(number)]
             device = torch.device("cpu") if kind == "cpu" else own_device()
-            self._storages[number] = self._reader.storage(self.index["places"][key], device)
+            pinned = number in self._pinned
+            self._storages[number] = self._reader.storage(self.index["places"][key], device, pinned)
         return self._storages[number]
 
 

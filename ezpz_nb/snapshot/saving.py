@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.abilities import RECOVER
-from ezpz_nb.dist import placement, randomness
+from ezpz_nb.dist import accelerator, placement, randomness
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
@@ -25,6 +26,7 @@ from ezpz_nb.snapshot.replicas import Replicas
 from ezpz_nb.snapshot.unsaved import holds_unsaved_tensors
 from ezpz_nb.snapshot.variables import NamespacePickler
 from ezpz_nb.state.folders import flush
+from ezpz_nb.state.tensors import as_byte_tensor
 from ezpz_nb.system.files import create_private
 
 RANDOM = "random generators"  # no variable can have this name
@@ -34,6 +36,11 @@ def known_groups() -> dict[str, Any]:
     if RECOVER.on:
         return c10d.groups()
     return {"0@0": dist.group.WORLD} if dist.is_initialized() else {}
+
+
+def _is_pinned(storage: Any) -> bool:
+    is_possible = storage.device.type == "cpu" and accelerator.is_accelerator(own_device().type)
+    return is_possible and as_byte_tensor(storage).is_pinned()
 
 
 class Save:
@@ -80,6 +87,7 @@ class Save:
                 for name, variable in pickled.items()
             },
             "storages": {number: [self._add(each), each.device.type] for number, each in storages.values()},
+            "pinned": [number for number, each in storages.values() if _is_pinned(each)],
             "groups": {
                 key: [dist.get_process_group_ranks(groups[key]), dist.get_backend(groups[key])]
                 for variable in pickled.values()

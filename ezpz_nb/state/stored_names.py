@@ -13,6 +13,7 @@ STABLE = (
     "ezpz_nb.state.classes:restore",
     "ezpz_nb.state.classes:fill",
     "ezpz_nb.frameworks.lookup:restore",
+    "ezpz_nb.frameworks.bitsandbytes:paged_copy",
     "ezpz_nb.frameworks.compiled:compile_again",
     "ezpz_nb.frameworks.deepspeed.saving:new_after_start",
     "ezpz_nb.frameworks.deepspeed.saving:fill",
@@ -20,6 +21,9 @@ STABLE = (
     "ezpz_nb.dist.frameworks:start_deepspeed",
     "ezpz_nb.history.resuming",
     "ezpz_nb.snapshot.objects:fill_backend",
+    "ezpz_nb.snapshot.objects:new_event",
+    "ezpz_nb.snapshot.objects:new_stream",
+    "ezpz_nb.snapshot.objects:own_device_module",
     # Hooks that a rank puts on the user's classes and models.
     "ezpz_nb.frameworks.hooking",
     "ezpz_nb.frameworks.lightning",

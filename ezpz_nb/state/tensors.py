@@ -43,8 +43,8 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def new_storage(size: int, device: Any = "cpu") -> Any:
-    return torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+def new_storage(size: int, device: Any = "cpu", pinned: bool = False) -> Any:
+    return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned).untyped_storage()
 
 
 def as_byte_tensor(storage: Any) -> torch.Tensor:

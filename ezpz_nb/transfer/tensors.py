@@ -52,6 +52,8 @@ class TensorRules:
             return rebuilding.same, (shard,)  # the gathered copy may be rounded, or out of date
         if tensors.is_awaited(tensor):
             return torch_objects.reduce_to_values(tensor, tensor.wait().detach(), {}, {})
+        if frameworks.is_in_managed_memory(tensor):  # its attributes would not be true of a copy
+            return torch_objects.reduce_to_values(tensor, View(tensor), {}, {})
         adapter = frameworks.tensor_of(tensor)
         hooks = unwrapping.users_hooks(torch_objects.hooks_of(tensor))
         if adapter:  # its attributes are the framework's, and stay behind

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ezpz_nb.engine.execution.nan_search import search
+from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.nan.findings import NotFiniteError
 
 pytestmark = pytest.mark.faults
@@ -208,3 +209,11 @@ def test_a_scaler_excuses_neither_the_forward_pass_nor_what_no_scale_can_cure():
     assert found(lambda: scaled_steps(scaler, leaf(-1.0), torch.log, 1)).startswith("log gave NaN")
     assert "SqrtBackward0" in found(lambda: scaled_steps(scaler, leaf(0.0), torch.sqrt, 5))
     assert scaler.get_scale() == 1
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4")
+def test_float4_is_passed_by_since_it_has_no_nan_and_no_arithmetic():
+    packed = torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    copy, alarm = watched(lambda: torch.empty_like(packed).copy_(packed))
+    assert alarm is None and copy.view(torch.uint8).tolist() == [0, 1, 2, 3]
+    assert reading.measure(packed)[0] == reading.digest(copy)

@@ -15,8 +15,9 @@ from tests.library.ranks import refusal
 from tests.library.test_same_training import BACKENDS, each
 from tests.library.training import OPTIMIZERS, flat, load_and_train, reference, train_and_save
 from tests.metrics.helpers import eventually
+from tests.support.devices import deepspeed_runs
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 PORTABLE = ("ddp", "ddp-sharded", "fsdp")
 
 
@@ -135,6 +136,7 @@ def _foreign(path):
         return refusal(other_stage.load, path), refusal(ddp.load, path)
 
 
+@deepspeed_runs
 def test_deepspeed_checkpoints_say_what_they_need(two, tmp_path):
     other_stage, ddp = two.same(_foreign, tmp_path)
     assert "ZeRO stage 2 on 2 rank(s), and this is stage 3 on 2" in other_stage

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 import ezpz_nb as ezpz
 from tests.library.ranks import refusal
-from tests.support.devices import BACKEND
+from tests.support.devices import BACKEND, deepspeed_runs
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 
 
 def _reductions():
@@ -140,6 +140,7 @@ def _reopened():
     return peers, side.get("side 1"), ezpz.all_reduce(1), training.train("deepspeed", range(2)) == before
 
 
+@deepspeed_runs
 def test_the_world_can_be_made_again(two):
     assert two.same(_reopened) == (2, b"here", 2, True)
 

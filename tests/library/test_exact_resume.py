@@ -18,7 +18,7 @@ from tests.library import training
 from tests.library.ranks import refusal
 from tests.library.test_same_training import BACKENDS, each
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 
 
 class Samples:

@@ -14,8 +14,9 @@ from ezpz_nb import test_dist as smoke
 from ezpz_nb.examples import datasets, fsdp, idx, models
 from tests.library.ranks import refusal, run_command
 from tests.library.test_datasets import DEBIAN, needs_fashion, write_set
+from tests.support.devices import deepspeed_runs
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 
 
 def _run(example, **flags):
@@ -60,7 +61,7 @@ def test_the_smoke_test_learns_logs_and_runs_twice(two, tmp_path):
     "flags",
     [
         {"backend": "fsdp", "dtype": "bf16", "dataset": "digits"},
-        {"backend": "ds", "tp": 2},
+        pytest.param({"backend": "ds", "tp": 2}, marks=deepspeed_runs),
         {"pp": 2, "profile": True, "num_workers": 1},
     ],
     ids=str,

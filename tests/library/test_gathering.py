@@ -10,7 +10,7 @@ import torch.distributed as dist
 import ezpz_nb as ezpz
 from tests.library.ranks import refusal
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 
 
 def _gathered():

@@ -177,6 +177,24 @@ def test_threads_fit_the_cores(masks, limit, threads):
     assert cores.thread_share(masks[0], masks, limit) == threads
 
 
+@pytest.mark.parametrize(
+    ("variables", "threads"),
+    [
+        ({"OMP_NUM_THREADS": "64", "NCPUS": "64", "PBS_JOBID": "1.pbs"}, [8]),
+        ({"OMP_NUM_THREADS": "2", "NCPUS": "2", "PBS_JOBID": "1.pbs"}, [2]),
+        ({"OMP_NUM_THREADS": "16", "NCPUS": "64", "PBS_JOBID": "1.pbs"}, []),
+    ],
+)
+def test_the_thread_count_that_pbs_sets_is_only_a_limit(monkeypatch, variables, threads):
+    chosen = []
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    monkeypatch.setattr(cores, "thread_share", lambda *_: 8)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    cores.limit_threads([1])
+    assert chosen == threads
+
+
 @pytest.fixture
 def hardware(monkeypatch):
     """Accelerators cannot run here, so torch is told that it has some. Returns the devices that were set."""

@@ -4,8 +4,9 @@ import pytest
 
 from tests.library.ranks import ROOT
 from tests.library.training import reference
+from tests.support.devices import deepspeed_runs
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 IMPORT = f"import sys\nsys.path.append({str(ROOT)!r})\nfrom tests.library import training\nsys.path.pop()\n"
 
 
@@ -25,7 +26,13 @@ def test_a_batch_script_runs_in_the_ranks_but_not_as_their_child(nb, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "backend", ["'ddp'", "'ddp', shard_optimizer=True", "'fsdp'", "'ds', zero_stage=1", "'ds', zero_stage=3"]
+    "backend",
+    [
+        "'ddp'",
+        "'ddp', shard_optimizer=True",
+        "'fsdp'",
+        *(pytest.param(f"'ds', zero_stage={stage}", marks=deepspeed_runs) for stage in (1, 3)),
+    ],
 )
 def test_ranks_that_fail_at_different_batches_accumulate_in_step_again(nb, backend):
     nb.run(

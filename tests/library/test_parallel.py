@@ -11,7 +11,7 @@ from tests.library import training
 from tests.library.ranks import refusal
 from tests.library.training import OPTIMIZERS, batch, flat
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 KINDS = {"tp": "tensor", "pp": "pipeline", "cp": "context", "dp": "data"}
 NEIGHBOURS = [[0, 1], [0, 1], [2, 3], [2, 3]]
 ACROSS = [[0, 2], [1, 3], [0, 2], [1, 3]]

@@ -4,9 +4,9 @@ import pytest
 
 from tests.library import training
 from tests.library.training import reference
-from tests.support.devices import ON_GPU
+from tests.support.devices import ON_GPU, deepspeed_runs
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 BACKENDS = {
     "single": ("single", {}),
     "ddp": ("ddp", {}),
@@ -35,7 +35,11 @@ LOOPS = {
 def each(table, *leave_out):
     return pytest.mark.parametrize(
         ("name", "options"),
-        [pytest.param(*value, id=key) for key, value in table.items() if key not in leave_out],
+        [
+            pytest.param(name, options, id=key, marks=[deepspeed_runs] if name in ("deepspeed", "ds") else [])
+            for key, (name, options) in table.items()
+            if key not in leave_out
+        ],
     )
 
 
@@ -108,6 +112,7 @@ def test_a_fault_costs_only_the_unfinished_update(two, name, options, where):
     assert result["weights"] == pytest.approx(expected["weights"], abs=1e-5)
 
 
+@deepspeed_runs
 def test_replicas_that_a_fault_left_out_of_step_are_resynced(two):
     result = two.same(training.train_after_one_rank_missed_an_update, "deepspeed")
     assert "rank 1's weights and optimizer were copied" in result["said"]

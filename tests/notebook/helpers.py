@@ -20,7 +20,9 @@ def by_rank(kernel, expression):
 
 
 def assert_collectives_work(kernel):
-    on_ranks(kernel, "total = torch.ones(1); dist.all_reduce(total); assert total == world_size")
+    on_ranks(
+        kernel, "total = torch.ones(1, device=device); dist.all_reduce(total); assert total == world_size"
+    )
 
 
 def begin(kernel, code, flags=""):

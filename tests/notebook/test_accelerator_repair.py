@@ -1,5 +1,6 @@
-"""The NCCL path of repair against stand-ins, for machines with no GPU. tests/gpu runs the real one."""
+"""The NCCL path of repair against stand-ins, for machines with no GPU. tests/accelerator runs it on real ranks."""
 
+import contextlib
 import threading
 from datetime import timedelta
 from types import SimpleNamespace
@@ -103,12 +104,12 @@ def card(monkeypatch):
     """A device whose queue stands still until `done` is set, under a rank with `counts` as its counts."""
     card = SimpleNamespace(done=threading.Event(), counts={"all": 0}, aborted=False)
     stream = SimpleNamespace(synchronize=card.done.wait)
-    module = SimpleNamespace(current_stream=lambda _: stream, set_device=lambda _: None)
+    module = SimpleNamespace(current_stream=lambda _: stream, device=contextlib.nullcontext)
     groups = SimpleNamespace(
         counts=lambda: dict(card.counts), any_asynchronous=lambda: True, any_aborted=lambda: card.aborted
     )
-    monkeypatch.setattr(device_queue, "torch", SimpleNamespace(cuda=module))
-    card.queue = device_queue.DeviceQueue(torch.device("cuda"), groups)
+    monkeypatch.setattr(device_queue.accelerator, "module_of", lambda _: module)
+    card.queue = device_queue.DeviceQueue(torch.device("xpu"), groups)
     yield card
     card.done.set()
 

@@ -96,6 +96,14 @@ def test_lightning_takes_the_ranks_and_its_metrics_arrive(ranks, options):
     assert table(ranks, "step", "epoch", "val") == [[9, 0, 0.5], [19, 1, 0.5]]
 
 
+def test_lightning_stays_on_the_cpu_of_ranks_whose_node_has_a_gpu(ranks):
+    code = """from unittest import mock
+with mock.patch.object(L.pytorch.accelerators.CUDAAccelerator, 'is_available', lambda *_: True):
+    chosen = type(lightning_trainer().accelerator).__name__"""
+    on_ranks(ranks, code)
+    assert by_rank(ranks, "chosen") == ["CPUAccelerator"] * 2
+
+
 def test_what_goes_straight_to_lightnings_logger_arrives_once(ranks):
     loggers = "[L.pytorch.loggers.CSVLogger(name) for name in 'ab']"
     monitor = "L.pytorch.callbacks.LearningRateMonitor()"

@@ -5,7 +5,7 @@ import pytest
 from ezpz_nb.compat.abilities import torch_version
 from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, stop
 
-pytestmark = [pytest.mark.faults, pytest.mark.gpu]
+pytestmark = [pytest.mark.faults, pytest.mark.accelerator]
 
 CAN_SHARD = torch_version() >= (2, 7)
 
@@ -75,6 +75,8 @@ def build(lab, kind, optimizer="torch.optim.SGD(model.parameters(), lr=0.1, mome
         pytest.skip("this torch cannot shard a model so on the CPU")
     rows = "slice(None)" if kind == "tp" else "slice(rank, None, world_size)"
     on_ranks(lab, f"model = build({kind!r}); optimizer = {optimizer}; rows = {rows}")
+    if kind == "tp":  # an accelerator's default would mix DTensors and plain tensors in one call
+        on_ranks(lab, "optimizer.param_groups[0]['foreach'] = False")
 
 
 def distance_from_one_process(lab, steps):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from ezpz_nb.compat.abilities import torch_version
 from tests.notebook.helpers import CLUSTER, assert_collectives_work, by_rank, fails_on_ranks, on_ranks
 
 pytestmark = pytest.mark.faults
@@ -80,7 +81,7 @@ def test_only_an_error_in_our_hooks_names_the_way_out(nb):
     assert_collectives_work(nb)
 
 
-@pytest.mark.gpu
+@pytest.mark.accelerator
 @pytest.mark.restarts
 def test_the_doctor_recovers_from_real_faults():
     command = [sys.executable, "-m", "ezpz_nb", "doctor", "--recovery", "-n", "2"]
@@ -150,3 +151,16 @@ def test_local_rank_is_set_before_the_backend_chooses_its_device():
 torch.distributed.init_process_group = lambda *_, **__: (print(os.environ["LOCAL_RANK"], flush=True), os._exit(0))
 ezpz_nb.setup_torch()"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=100) == "0\n"
+
+
+@pytest.mark.skipif(torch_version() < (2, 6), reason="DeviceMesh does not split groups yet")
+def test_the_default_group_can_be_split_after_a_repair_and_a_fault_leaves_nobody_waiting_in_that(nb):
+    split = "from torch.distributed import device_mesh\nboth = device_mesh.split_group(split_ranks=[[0, 1]])"
+    fails_on_ranks(nb, "1 / rank; dist.barrier()")
+    assert "could not go on alone" in fails_on_ranks(nb, f"1 / rank\n{split}").error
+    on_ranks(
+        nb,
+        f"{split}\nalone = dist.split_group(None, [[1]]); x = torch.ones(1); dist.all_reduce(x, group=both)",
+    )
+    assert by_rank(nb, "(x.item(), isinstance(alone, dist.ProcessGroup))") == [(2, False), (2, True)]
+    on_ranks(nb, "dist.destroy_process_group(both)\nif rank: dist.destroy_process_group(alone)")

@@ -14,7 +14,7 @@ from tests.notebook.helpers import (
     stop,
 )
 
-pytestmark = [pytest.mark.faults, pytest.mark.gpu]
+pytestmark = [pytest.mark.faults, pytest.mark.accelerator]
 
 SETUP = """
 import copy, gc, time

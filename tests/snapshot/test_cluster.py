@@ -22,7 +22,7 @@ from tests.notebook.helpers import (
     stop,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.accelerator
 
 TRAINING = """
 import os, time

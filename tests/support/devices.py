@@ -1,15 +1,31 @@
-"""The device that the tests' ranks use: the CPU, or CUDA with EZPZ_NB_TEST_GPU=1."""
+"""The device that the tests' ranks use. EZPZ_NB_TEST_DEVICE chooses `cpu`, `sim` or `cuda`."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
-ON_GPU = os.environ.get("EZPZ_NB_TEST_GPU") == "1"
-DEVICE, BACKEND = ("cuda", "nccl") if ON_GPU else ("cpu", "gloo")
+from tests.support import simulated
+
+DEVICE = os.environ.get("EZPZ_NB_TEST_DEVICE", "cpu")
+BACKEND = {"cpu": "gloo", "sim": "simccl", "cuda": "nccl"}[DEVICE]
+ON_GPU = DEVICE == "cuda"
 MOST_RANKS = 4
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="needs CUDA, and EZPZ_NB_TEST_GPU=1")]
+needs_accelerator = pytest.mark.skipif(DEVICE == "cpu", reason="needs `scripts/test -m accelerator`")
+needs_simulated = pytest.mark.skipif(DEVICE != "sim", reason="needs the simulated device")
+deepspeed_runs = pytest.mark.skipif(DEVICE == "sim", reason="DeepSpeed has a fixed list of devices")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs CUDA, and EZPZ_NB_TEST_DEVICE=cuda")
+
+
+def install_simulated_device():
+    """Make `import torch` load the simulated device, in this process and in those that it starts."""
+    folder = str(simulated.build())
+    if folder not in sys.path:
+        assert "torch" not in sys.modules, "torch was imported before the simulated device was installed"
+        sys.path.append(folder)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
 
 
 def variables():

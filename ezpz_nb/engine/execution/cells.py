@@ -60,6 +60,8 @@ class CellRunner:
                 if error is not None:
                     self._announce(cell, error)
                 error = self._wait_for_device(cell, error)
+                if profiler and error is None:
+                    profiler.wait_for_kernels()
         except Exception as trouble:  # the profiler failed, or this torch cannot search for a NaN
             error = error or trouble
             profiler = None

@@ -53,13 +53,16 @@ class Agreement:
         if cell == self._cell:
             self._waived = True
 
-    def reach(self, holders: frozenset[int]) -> None:
-        """Vote for an update. Either every rank in `holders` returns, or each that calls this raises."""
+    def reach(self, holders: frozenset[int]) -> bool:
+        """Vote for an update. Either every rank in `holders` returns, or each that calls this raises.
+
+        Return whether all have agreed on it, which they have not if they take no vote.
+        """
         if holders not in self._keys:
             self._keys[holders] = self._key_for(holders)
         key = self._keys[holders]
         if not key:
-            return
+            return False
         self._interrupts.check()
         self.waiting = True
         try:
@@ -71,6 +74,7 @@ class Agreement:
         elif verdict == "stop":
             self._interrupts.check()
             raise GroupAbandoned("Another rank will not take this update, so no rank does.")
+        return verdict == "go"
 
     def _key_for(self, holders: frozenset[int]) -> str:
         """Return the store key of these ranks, or "" if they take no vote."""

@@ -2,6 +2,9 @@
 
 Such a collective returns at once. When it is aborted, all that was queued behind it still runs, on
 garbage. So an optimizer's step, and the end of a cell, first wait for the collectives before them.
+
+A backend that cannot be aborted needs the wait too. Without it, a rank whose peer has died would stop in the
+middle of a later step, or with its counters ahead of its weights, and its state would be of no use.
 """
 
 from __future__ import annotations
@@ -13,8 +16,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.c10d import pass_on
-from ezpz_nb.dist.capture import relaxed_capture_mode
-from ezpz_nb.dist.devices import ACCELERATORS
+from ezpz_nb.dist import accelerator
 from ezpz_nb.engine.groups.gate import GroupAbandoned
 from ezpz_nb.engine.groups.tracking import Groups
 
@@ -24,21 +26,27 @@ _ANSWER_SECONDS = 0.05
 class DeviceQueue:
     def __init__(self, device: torch.device, groups: Groups) -> None:
         self._device = device
-        self._module: Any = getattr(torch, device.type) if device.type in ACCELERATORS else None
+        self._module: Any = accelerator.module_of(device) if accelerator.is_accelerator(device.type) else None
         self._groups = groups
         self._settled = groups.counts()  # the counts up to which the device is known to have finished
         self._waiter = threading.Thread()
+        # Other ranks may be taking the update already, so the kernel must not abort what this one waits for.
+        self.delays_agreed_update = False
 
     def begin(self) -> None:
         if self._module:
             self._settled = self._groups.counts()
 
-    def settle(self) -> None:
+    def settle(self, for_agreed_update: bool = False) -> None:
         """Wait for the queued collectives, and raise if they may have been aborted."""
         if not self._module or (counts := self._groups.counts()) == self._settled:
             return
         if self._groups.any_asynchronous():
-            pass_on(self._module.current_stream(self._device).synchronize)
+            self.delays_agreed_update = for_agreed_update
+            try:
+                pass_on(self._module.current_stream(self._device).synchronize)
+            finally:
+                self.delays_agreed_update = False
             if self._groups.any_aborted():
                 raise GroupAbandoned("A collective that this rank had queued was aborted.")
         self._settled = counts
@@ -69,8 +77,7 @@ class DeviceQueue:
 
     def _wait_aside(self) -> None:
         counts = self._groups.counts()
-        with contextlib.suppress(RuntimeError), relaxed_capture_mode():
-            self._module.set_device(self._device)
+        with contextlib.suppress(RuntimeError), accelerator.from_any_thread(self._device):
             self._module.current_stream(self._device).synchronize()
             if not self._groups.any_aborted():
                 self._settled = counts

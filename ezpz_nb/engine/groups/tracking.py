@@ -14,9 +14,11 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.dist import world
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.engine.groups.agreement import Agreement
 from ezpz_nb.engine.groups.gate import Gate
+from ezpz_nb.engine.groups.graphs import Graphs
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.protocol.collective_counts import NEW_GROUP, message_channel
 from ezpz_nb.protocol.errors import EzpzError
@@ -85,7 +87,9 @@ class WatchedGroups(Groups):
         self._countable: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
         self._rank = dist.get_rank()
         self._aborted = False
+        self._graphs = Graphs(own_device(), self.counts)
         c10d.around_group_creation(self._create)
+        c10d.split_with_new_group()
         for method in ("send", "recv", "recv_anysource", "monitored_barrier"):
             self._count_calls(method)
         self.adopt_all()
@@ -98,6 +102,9 @@ class WatchedGroups(Groups):
                 counts[name] -= corrections.excess
                 for ends, count in list(corrections.messages.items()):
                     counts[message_channel(name, *ends)] = count
+        for channel, count in self._graphs.replayed.items():
+            if channel in counts:  # its group may have been destroyed
+                counts[channel] += count
         return counts
 
     def refusal(self, names: Collection[str] | None = None) -> str:
@@ -133,6 +140,8 @@ class WatchedGroups(Groups):
     def rebuild(self, names: Collection[str] | None, group_count: int) -> None:
         """Make closed groups work again. All ranks call this with the same arguments."""
         c10d.set_group_count(group_count)
+        if names is None:
+            self._graphs.note_repair()
         for name, group in self._chosen(names).items():
             self._gate.meet(f"repair/{name}", group.size())
             self._renew(name, group)

@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ezpz_nb.compat import dispatch
 from ezpz_nb.compat.dispatch import Signature
 from ezpz_nb.compat.storage import storage_key
+from ezpz_nb.dist import accelerator
 from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.nan import excuses
 from ezpz_nb.inspection.nan.call_sites import CallSites
@@ -72,6 +73,13 @@ def _describe_inputs(
     return inputs
 
 
+def _wait_for_copy(arguments: tuple) -> None:
+    """Until a non-blocking copy to the host has arrived, its destination may hold anything."""
+    for device in {each.device for each in reading.tensors_among(arguments)}:
+        if accelerator.is_accelerator(device.type):
+            accelerator.module_of(device).current_stream(device).synchronize()
+
+
 class Finder:
     def __init__(
         self, call_sites: CallSites, describe: Callable[[Finding], str], is_in_ezpz: Callable[[], bool]
@@ -108,6 +116,8 @@ class Finder:
             self.is_scaled = float(arguments[1]) > 1
         before = self._overwritten(name, signature, named, arguments) if signature.written else {}
         result = operator(*arguments, **options)
+        if named.get("non_blocking"):
+            _wait_for_copy(arguments)
         if name in _UNINITIALISED:
             # A NaN left in this memory must not be blamed on an operator that writes only part of it.
             for each in floats_among([result]):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -60,11 +64,31 @@ def torch_accelerator() -> str | None:
     return "xpu" if find_spec("intel_extension_for_pytorch") else None
 
 
+def plugin_devices(environ: Mapping[str, str]) -> dict[str, int]:
+    """Return the type and the number of the devices that a vendor's package adds to torch, if there is one.
+
+    Only that package can count them, so another process imports torch and asks.
+    """
+    if not any(
+        entry.group == "torch.backends" for package in distributions() for entry in package.entry_points
+    ):
+        return {}
+    return _ask_torch(tuple(environ.items()))
+
+
+@functools.cache
+def _ask_torch(environ: tuple[tuple[str, str], ...]) -> dict[str, int]:
+    code = "import torch; print(torch.accelerator.current_accelerator(), torch.accelerator.device_count())"
+    answer = subprocess.run([sys.executable, "-c", code], env=dict(environ), capture_output=True, text=True)
+    match = re.search(r"^(\w+) ([1-9][0-9]*)$", answer.stdout, re.MULTILINE)
+    return {match[1]: int(match[2])} if match else {}
+
+
 def count_devices(environ: Mapping[str, str]) -> int:
     """Count the accelerators here that torch could use."""
     accelerator = torch_accelerator()
     if accelerator is None:
-        return 0
+        return sum(plugin_devices(environ).values())
     if accelerator == "xpu":
         present = _count_intel(environ)
     elif accelerator == "hip":

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ezpz_nb.job.hosts.hostfile import parse_hosts
+from ezpz_nb.job.hosts.resources import plugin_devices
 from ezpz_nb.job.schedulers.request import split_words
 from ezpz_nb.protocol.errors import UsageError
 
@@ -149,9 +150,10 @@ def _read_words(flags: Any, option: str = "--launcher-args") -> tuple[str, ...]:
 def _read_device(device: Any) -> str | None:
     if device is None or str(device).lower() == "auto":
         return None
-    if str(device).lower() not in DEVICES:
-        raise UsageError(f"Unknown device {str(device)!r}: choose from {', '.join(DEVICES)}.")
-    return str(device).lower()
+    name = str(device).lower()
+    if name not in DEVICES and name not in (added := plugin_devices(os.environ)):
+        raise UsageError(f"Unknown device {str(device)!r}: choose from {', '.join([*DEVICES, *added])}.")
+    return name
 
 
 def _read_variables(env: Any) -> tuple[tuple[str, str], ...]:

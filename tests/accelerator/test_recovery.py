@@ -1,12 +1,14 @@
-"""Errors, Stop, hangs and dead ranks over NCCL, whose collectives return before they are done."""
+"""Errors, Stop, hangs and dead ranks on a device whose collectives return before they are done."""
 
 import pytest
 
 from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, stop
-from tests.support.devices import needs_gpu
+from tests.support.devices import ON_GPU, needs_accelerator, needs_gpu, needs_simulated
 
-pytestmark = needs_gpu
+pytestmark = [pytest.mark.accelerator, needs_accelerator]
 SETUP = "import os, time; x = torch.ones(2, device=device)\n"
+KEEP_BUSY = "torch.cuda._sleep(10**9)" if ON_GPU else "time.sleep(0.5 * rank)"
+FAIL_IN_KERNEL = "x[torch.tensor([7], device=device)]" if ON_GPU else "torch.sim.fail()"
 TRAINING = """torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -38,7 +40,7 @@ if rank == 1: dist.recv(total, 0); assert total == 3 * world_size"""
 )
 def test_one_rank_raises_while_the_other_waits(nb, call):
     for _ in range(2):  # the second time, the communicators are new
-        cell = fails_on_ranks(nb, f"{SETUP}kept = x + rank\nif rank == 1: raise ValueError('boom')\n{call}")
+        cell = fails_on_ranks(nb, f"{SETUP}kept = x + rank\nif rank == 1: raise ValueError('boom')\n{call};")
         assert (
             cell.text.startswith("Rank 1 raised ValueError") and "Rank 0 could not go on alone" in cell.error
         )
@@ -58,7 +60,7 @@ def test_the_first_use_of_a_new_group_can_be_freed(nb):
 def test_an_error_that_strands_nobody_costs_no_repair(nb):
     backend = "dist.group.WORLD._get_backend(device)"
     on_ranks(nb, f"{SETUP}backend = {backend}")
-    error = fails_on_ranks(nb, "torch.cuda._sleep(10**9); dist.all_reduce(x); 1 / rank").error
+    error = fails_on_ranks(nb, f"{KEEP_BUSY}; dist.all_reduce(x); 1 / rank").error
     assert "past a collective" not in error
     assert by_rank(nb, f"(backend is {backend}, x.tolist())") == [(True, [2, 2])] * 2
 
@@ -108,7 +110,7 @@ def test_the_survivor_of_a_dead_rank_keeps_a_sound_model(nb):
 
 def test_a_device_side_assert_leaves_the_other_ranks_model_sound(nb):
     on_ranks(nb, SETUP + TRAINING)
-    cell = fails_on_ranks(nb, "if rank == 1: x[torch.tensor([7], device=device)]\nwhile True: step()")
+    cell = fails_on_ranks(nb, f"if rank == 1: {FAIL_IN_KERNEL}\nwhile True: step()")
     assert "the device of rank 1 cannot be used again" in cell.error
     nb.run("%ezpz_pull model before")
     assert nb.value("model.weight.tolist() == before")
@@ -131,7 +133,54 @@ def test_mismatched_shapes_raise_with_check_collectives(nb):
         nb.run("%ezpz_cluster stop")
 
 
+@needs_gpu
 def test_the_profile_names_a_slow_rank(nb):
     on_ranks(nb, SETUP + TRAINING)
     text = on_ranks(nb, "for _ in range(10): time.sleep(0.1 * rank); step()", "--profile").text
     assert "rank 1 is the slowest" in text
+
+
+SHARDED = """model = ezpz.wrap_model(torch.nn.Linear(2, 2), use_fsdp=True)
+optimizer = torch.optim.Adam(model.parameters())
+def step(before_update=lambda: None):
+    optimizer.zero_grad(); model(x).sum().backward(); before_update(); optimizer.step()
+step()
+"""
+# The stream of rank 1 is busy for some seconds, with work that recovery knows nothing of.
+SLOW_DEVICE = """import datetime, threading, types
+from ezpz_nb.dist import world
+private = torch.sim.Backend(
+    dist.PrefixStore(f'private {seconds}', world.default_store()), rank, 2,
+    types.SimpleNamespace(_timeout=datetime.timedelta(minutes=1)))
+def keep_busy():
+    if rank == 1: private.recv([torch.ones(1, device=device)], 0, 0).wait()
+    if rank == 0: threading.Timer(seconds, private.send, [[torch.ones(1, device=device)], 1, 0]).start()
+"""
+
+
+@needs_simulated
+def test_shards_vote_while_the_device_works_and_stop_does_not_divide_them(nb):
+    on_ranks(nb, f"{SETUP}{SHARDED}seconds = 3\n{SLOW_DEVICE}")
+    cell = begin(
+        nb, "began = time.time(); step(keep_busy); print('stepped', time.time() - began < 2); time.sleep(60)"
+    )
+    nb.wait_for_text(cell, "[0] stepped True")
+    assert "different steps" not in stop(nb, cell).error
+    assert by_rank(nb, "{int(state['step']) for state in optimizer.state.values()}") == [{2}] * 2
+    on_ranks(nb, "step()")
+
+
+@needs_simulated
+def test_collectives_in_a_replayed_graph_are_waited_for_and_not_replayed_after_a_repair(nb):
+    code = """with_collective, without = torch.sim.SIMGraph(), torch.sim.SIMGraph()
+with_collective.capture_begin(); dist.all_reduce(x); with_collective.capture_end()
+without.capture_begin(); without.capture_end()
+optimizer = torch.optim.SGD([x.clone().requires_grad_()], lr=0.1); optimizer.step()
+def waits(graph):
+    before = torch.sim.waits(); graph.replay(); optimizer.step()
+    return torch.sim.waits() - before"""
+    on_ranks(nb, SETUP + code)
+    assert by_rank(nb, "(waits(without), waits(with_collective))") == [(0, 1)] * 2
+    fails_on_ranks(nb, "1 / rank; with_collective.replay()")
+    assert "capture it again" in fails_on_ranks(nb, "without.replay(); with_collective.replay()").error
+    assert_collectives_work(nb)

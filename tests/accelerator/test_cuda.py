@@ -1,11 +1,11 @@
-"""What a notebook does on one real GPU."""
+"""What only a real GPU can show: its kernels, its graphs, and how it is found."""
 
 import pytest
 
-from tests.notebook.helpers import by_rank, fails_on_ranks, on_ranks
+from tests.notebook.helpers import by_rank, on_ranks
 from tests.support.devices import needs_gpu
 
-pytestmark = needs_gpu
+pytestmark = [pytest.mark.accelerator, needs_gpu]
 METRICS = "get_ipython().run_line_magic('ezpz_metrics', '')"
 KEEP_BUSY = "torch.cuda._sleep(3 * 10**9)"  # clock cycles: a second or two
 
@@ -18,25 +18,6 @@ def test_a_bare_start_takes_the_gpu(one):
     assert "cuda:0" in one.run("%ezpz_cluster status").text
     assert by_rank(one, "ezpz.get_memory_metrics()['mem_alloc']")[0] >= 1
     assert "cannot share one GPU" in one.run("%ezpz_cluster start -n 2 --dry-run").text
-
-
-def test_the_doctor_is_content(one):
-    report = one.run("%ezpz_cluster doctor", timeout=100).text
-    assert "FAIL" not in report
-
-
-def test_variables_arrive_on_the_cpu_and_the_kernel_leaves_the_gpu_alone(one):
-    code = """net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)).to(device)
-net[1].weight = net[0].weight
-model, values = torch.nn.parallel.DistributedDataParallel(net), torch.arange(3, device=device).bfloat16()
-sharded = ezpz.wrap_model(torch.nn.Linear(2, 2))"""
-    on_ranks(one, code)
-    one.run("%ezpz_pull model values sharded")
-    assert one.value("{str(t.device) for t in [values, *model.parameters(), *sharded.parameters()]}") == {
-        "cpu"
-    }
-    assert one.value("(values.tolist(), model[0].weight is model[1].weight)") == ([0, 1, 2], True)
-    assert not one.value("__import__('torch').cuda.is_initialized()")
 
 
 def test_logging_does_not_wait_for_the_device(one):
@@ -96,47 +77,3 @@ def test_flops_of_attention_are_those_of_the_cpu(one):
     on_ranks(one, code)
     assert by_rank(one, "ezpz.estimate_model_flops(layer.to(device), (2, 16, 64)) / on_cpu") == [1]
     assert by_rank(one, "ezpz.estimate_model_flops(layer.bfloat16(), (2, 16, 64)) / on_cpu") == [1]
-
-
-def test_loader_workers_start_after_cuda_has(one):
-    code = """class Squares(torch.utils.data.Dataset):
-    def __len__(self): return 8
-    def __getitem__(self, index): return index**2
-loader = torch.utils.data.DataLoader(Squares(), 2, num_workers=2, pin_memory=True)"""
-    on_ranks(one, code)
-    assert by_rank(one, "sum(batch.to(device).sum().item() for batch in loader)") == [140]
-
-
-def test_running_out_of_memory_is_an_ordinary_error(one):
-    on_ranks(one, "kept = torch.ones(3, device=device)")
-    error = fails_on_ranks(one, "torch.empty(2**42, device=device)").error
-    assert error.startswith("Rank 0 raised OutOfMemoryError") and "restart" not in error
-    assert by_rank(one, "kept.sum().item()") == [3]
-
-
-def test_a_device_side_assert_says_what_is_lost(one):
-    on_ranks(
-        one,
-        "note = 'on the CPU'; model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device))",
-    )
-    code = "dist.barrier(); torch.ones(3, device=device)[torch.tensor([7], device=device)].item()"
-    error = fails_on_ranks(one, code).error
-    try:
-        assert "device-side assert" in error and "%ezpz_cluster restart" in error
-        assert "Variables are intact" not in error
-        assert by_rank(one, "note") == ["on the CPU"]
-    finally:
-        one.run("%ezpz_cluster restart", timeout=100)
-
-
-def test_an_offloaded_model_is_inspected_searched_and_pulled(one):
-    code = """from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-model = fully_shard(torch.nn.Linear(2, 2).to(device), offload_policy=CPUOffloadPolicy())
-optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(1, 2, device=device)
-model(x).sum().backward(); optimizer.step()"""
-    on_ranks(one, code, "--find-nan")
-    error = fails_on_ranks(one, "(0 * model(x)).sqrt().sum().backward()", "--find-nan").error
-    assert "SqrtBackward0" in error and "forward line" in error
-    one.run("view = %ezpz_inspect model\n%ezpz_pull model")
-    assert one.value("float(view.table.norm[0])") == pytest.approx(one.value("model.weight.norm().item()"))
-    assert one.value("int(view.memory.offloaded[0])") >= 72
