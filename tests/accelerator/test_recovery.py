@@ -81,6 +81,16 @@ def test_stop_ends_the_cell_and_the_next_one_runs(nb, code):
     assert_collectives_work(nb)
 
 
+def test_a_collective_that_meets_an_aborted_communicator_is_not_shown_as_an_error(nb):
+    on_ranks(nb, SETUP)
+    on_ranks(
+        nb,
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device), find_unused_parameters=True)",
+    )
+    error = fails_on_ranks(nb, "loss = model(x).sum(); 1 / rank; loss.backward()").error
+    assert "Rank 1 could not go on alone" in error and "DistBackendError" not in error
+
+
 def test_a_hang_in_a_later_line_explains_itself(nb):
     cell = begin(nb, f"{SETUP}if rank == 0: dist.all_reduce(x)\nx.tolist()")
     try:

@@ -18,7 +18,7 @@ from ezpz_nb.recovery import gradients, hooks, registry, updates
 
 _BROKEN_CONNECTION = re.compile(
     r"gloo[\\/]transport|Connection (closed|reset) by peer|caused pair closure|Timed out waiting \d+ms"
-    r"|[NX]CCL (communicator was aborted|operation timed out|(Async )?[Ee]rror)"
+    r"|communicator was aborted|[NX]CCL (operation timed out|(Async )?[Ee]rror)"
 )
 _HOOK_FILES = {
     module.__file__

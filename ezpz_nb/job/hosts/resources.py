@@ -1,4 +1,4 @@
-"""This machine's cores, memory and accelerators, found without importing torch."""
+"""This machine's cores, memory and accelerators, found without importing torch in this process."""
 
 from __future__ import annotations
 
@@ -81,14 +81,18 @@ def _ask_torch(environ: tuple[tuple[str, str], ...]) -> dict[str, int]:
     code = "import torch; print(torch.accelerator.current_accelerator(), torch.accelerator.device_count())"
     answer = subprocess.run([sys.executable, "-c", code], env=dict(environ), capture_output=True, text=True)
     match = re.search(r"^(\w+) ([1-9][0-9]*)$", answer.stdout, re.MULTILINE)
-    return {match[1]: int(match[2])} if match else {}
+    return {match[1]: int(match[2])} if match and match[1] != "mps" else {}
 
 
 def count_devices(environ: Mapping[str, str]) -> int:
     """Count the accelerators here that torch could use."""
+    return _count_built_in(environ) or sum(plugin_devices(environ).values())
+
+
+def _count_built_in(environ: Mapping[str, str]) -> int:
     accelerator = torch_accelerator()
     if accelerator is None:
-        return sum(plugin_devices(environ).values())
+        return 0
     if accelerator == "xpu":
         present = _count_intel(environ)
     elif accelerator == "hip":
