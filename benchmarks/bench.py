@@ -104,7 +104,8 @@ def notebook_with(magic: str, start: list[str], stop: str) -> Iterator[Notebook]
 
 
 def ezpz_notebook(ranks: int = 2) -> contextlib.AbstractContextManager[Notebook]:
-    start = ["%load_ext ezpz_nb", f"%ezpz_cluster start -n {ranks}", f"%%distributed\n{FIRST_COLLECTIVE}"]
+    first_collective = "%%distributed\ndist.all_reduce(torch.ones(1, device=device))"
+    start = ["%load_ext ezpz_nb", f"%ezpz_cluster start -n {ranks}", first_collective]
     return notebook_with("%%distributed", start, "%ezpz_cluster stop")
 
 

@@ -116,7 +116,9 @@ class Trainer:
         if "scaler" in extras:
             self.scaler = torch.amp.GradScaler(own_device().type, 4.0, 1.01, growth_interval=2)
         if "average" in extras:
-            self.average = torch.optim.swa_utils.AveragedModel(self.net)
+            # On an accelerator, the default would mix DTensors and plain tensors in one call.
+            one_by_one = torch.optim.swa_utils.get_swa_avg_fn()
+            self.average = torch.optim.swa_utils.AveragedModel(self.net, avg_fn=one_by_one)
         if kind == "pipeline":
             self.schedule = self._make_schedule()
         if kind.startswith("deepspeed"):

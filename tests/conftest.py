@@ -11,8 +11,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
-if devices.DEVICE == "sim":
-    devices.install_simulated_device()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -64,8 +64,12 @@ def test_without_a_gpu_it_refuses_at_once(tmp_path):
 
 @pytest.mark.accelerator
 @needs_simulated
-def test_it_describes_the_machine_and_runs_a_step(tmp_path):
-    done = script("notebooks", "--output", tmp_path / "report.md")
+def test_it_describes_the_machine_and_runs_the_benchmark(tmp_path):
+    done = script("benchmark", "--output", tmp_path / "report.md")
     assert done.returncode == 0, done.stdout + done.stderr
     text = (tmp_path / "report.md").read_text()
-    assert "4 x Simulated accelerator" in text and "| notebooks | passed |" in text and "1 passed" in text
+    assert (
+        "4 x Simulated accelerator" in text
+        and "| benchmark | passed |" in text
+        and "logging the loss" in text
+    )

@@ -95,8 +95,10 @@ def _capture_mode_exchanger(device_type: str) -> Callable[[Any], object]:
     """Return the driver's function that swaps a thread's capture mode. torch does not expose it."""
     import torch
 
-    if device_type != "cuda":
-        return lambda mode: None
-    if torch.version.hip:  # through torch's own library, this finds the copy of HIP that torch has loaded
-        return ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
-    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    with contextlib.suppress(OSError, AttributeError):  # other vendors' builds call their devices cuda too
+        if device_type == "cuda" and torch.version.hip:
+            # Looking through torch's own library finds the copy of HIP that torch has loaded.
+            return ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
+        if device_type == "cuda":
+            return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    return lambda mode: None

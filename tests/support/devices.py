@@ -19,13 +19,17 @@ deepspeed_runs = pytest.mark.skipif(DEVICE == "sim", reason="DeepSpeed has a fix
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs CUDA, and EZPZ_NB_TEST_DEVICE=cuda")
 
 
-def install_simulated_device():
+def _install_simulated_device():
     """Make `import torch` load the simulated device, in this process and in those that it starts."""
     folder = str(simulated.build())
     if folder not in sys.path:
         assert "torch" not in sys.modules, "torch was imported before the simulated device was installed"
         sys.path.append(folder)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), folder]))
+
+
+if DEVICE == "sim":
+    _install_simulated_device()
 
 
 def variables():
