@@ -71,6 +71,23 @@ def test_the_rank_that_replaces_a_dead_one_trains_on_its_own_device(lab, backend
 
 
 @needs_simulated
+def test_an_update_waits_for_its_collectives_also_where_they_cannot_be_aborted(lab):
+    lab.run("%ezpz_cluster start -n 2 --env SIM_UNKNOWN_BACKEND=1")
+    code = """import os
+weight = torch.ones(2, device=device, requires_grad=True)
+optimizer = torch.optim.Adam([weight], 0.1)
+def step(): weight.grad = torch.ones_like(weight); dist.all_reduce(weight.grad); optimizer.step()
+step()"""
+    on_ranks(lab, code)
+    fails_on_ranks(lab, "if rank == 1: os.kill(os.getpid(), 9)\nstep()")
+    lab.run("%ezpz_cluster restart --keep-variables", timeout=100)
+    text = on_ranks(
+        lab, "print(int(optimizer.state[weight]['step']), round(weight[0].item(), 3))", "--ranks 0"
+    ).text
+    assert text.endswith("1 0.9\n")
+
+
+@needs_simulated
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_snapshot_moves_to_another_device(lab, sharded):
     lab.run("%ezpz_cluster start -n 1 --env TORCH_DEVICE=sim:3")
