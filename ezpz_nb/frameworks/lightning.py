@@ -17,7 +17,6 @@ from ezpz_nb.frameworks.lookup import register
 
 # A strategy with one of these words in its name runs in one process, or starts processes of its own.
 _OWN_PROCESSES = ("single", "spawn", "fork", "notebook", "xla")
-_DEVICE_CHOICES = ("_accelerator", "_parallel_devices", "_root_device")  # attributes of a strategy
 _PLACEHOLDER = "hp_metric"  # TensorBoardLogger logs -1 under this name
 
 # By the id of each trainer's first logger. Its other loggers get the same metrics.
@@ -50,8 +49,11 @@ def _make(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> Non
 
 def _with_cluster_device(options: dict[str, Any]) -> dict[str, Any]:
     """Lightning would take the node's GPUs, even if the ranks were started on the CPU."""
-    strategy = options.get("strategy")
-    strategy_has_chosen = any(getattr(strategy, name, None) for name in _DEVICE_CHOICES)
+    strategy = options.get("strategy", "auto")
+    # A strategy for a single device has no `parallel_devices`, and always names its device.
+    strategy_has_chosen = not isinstance(strategy, str) and (
+        getattr(strategy, "accelerator", None) or getattr(strategy, "parallel_devices", True)
+    )
     if get_placement().device != "cpu" or options.get("accelerator", "auto") != "auto" or strategy_has_chosen:
         return options
     return {**options, "accelerator": "cpu"}

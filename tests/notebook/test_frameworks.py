@@ -99,9 +99,10 @@ def test_lightning_takes_the_ranks_and_its_metrics_arrive(ranks, options):
 def test_lightning_stays_on_the_cpu_of_ranks_whose_node_has_a_gpu(ranks):
     code = """from unittest import mock
 with mock.patch.object(L.pytorch.accelerators.CUDAAccelerator, 'is_available', lambda *_: True):
-    chosen = type(lightning_trainer().accelerator).__name__"""
+    strategies = ['auto', 'ddp', L.pytorch.strategies.DDPStrategy()]
+    chosen = {type(lightning_trainer(strategy=each).accelerator).__name__ for each in strategies}"""
     on_ranks(ranks, code)
-    assert by_rank(ranks, "chosen") == ["CPUAccelerator"] * 2
+    assert by_rank(ranks, "chosen") == [{"CPUAccelerator"}] * 2
 
 
 def test_what_goes_straight_to_lightnings_logger_arrives_once(ranks):
