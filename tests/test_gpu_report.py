@@ -1,5 +1,6 @@
 """The script that spends a GPU's time on the most important tests first."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def test_it_goes_on_past_a_failure_and_a_hang(tmp_path):
     assert "ZeroDivisionError" in text and "1 so far" in text and "`scripts/gpu-report hangs`" in text
     assert len(text.splitlines()) < 400
     child = int(results[1].output.split()[0])
-    if psutil.pid_exists(child):
+    with contextlib.suppress(psutil.NoSuchProcess):
         assert_all_end([psutil.Process(child)])
 
 

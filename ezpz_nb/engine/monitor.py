@@ -53,13 +53,13 @@ class Monitor:
         if is_due and accelerator.is_accelerator(self._device.type):
             self._device_read_at = time.monotonic()
             with contextlib.suppress(RuntimeError):  # the GPU has had a fatal error
-                self._device_memory = accelerator.memory_function(self._device, "memory_allocated")(
-                    self._device
-                )
+                memory_allocated = accelerator.memory_function(self._device, "memory_allocated")
+                self._device_memory = memory_allocated(self._device)
 
     def probe(self) -> Whereabouts:
         frames = stacks.main_frames()
         received, at_rest = traffic.measure()
+        is_mid_update = any(part.mid_update for part in list(status.open))
         return {
             "counts": self._groups.counts(),
             "call": self._call(frames),
@@ -68,8 +68,7 @@ class Monitor:
             "at_rest": at_rest,
             "asynchronous": self._groups.any_asynchronous(),
             "unsettled": self._queue.is_unsettled(),
-            "updating": self._queue.delays_agreed_update
-            or any(part.mid_update for part in list(status.open)),
+            "updating": is_mid_update or self._queue.delays_agreed_update,
             "refusal": self._groups.refusal(),
         }
 

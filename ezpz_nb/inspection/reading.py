@@ -14,6 +14,7 @@ from ezpz_nb.protocol.inspection import joint_norm
 from ezpz_nb.state.tensors import PLAIN_CLASSES, bytes_of, chunks, digest_values, has_memory, is_awaited
 
 _DIGEST_LENGTH = 16
+_FLOAT4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by the three bits below the sign
 _LEAST_SQUARES = 1e-24  # below this sum, float32 may have rounded some of the squares to zero
 
 
@@ -30,9 +31,14 @@ def tensors_among(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_among(value)
 
 
-def is_packed(tensor: torch.Tensor) -> bool:
-    """Whether each element holds several numbers, as float4's does. torch cannot compute with those."""
-    return str(tensor.dtype).startswith(("torch.float4_", "torch.bits"))
+def is_float4(tensor: torch.Tensor) -> bool:
+    """Each of its bytes holds two numbers, none of which can be a NaN. torch cannot compute with it."""
+    return str(tensor.dtype) == "torch.float4_e2m1fn_x2"
+
+
+def _float4_magnitudes(chunk: torch.Tensor) -> torch.Tensor:
+    pairs = chunk.view(torch.uint8).cpu().long()
+    return torch.tensor(_FLOAT4_MAGNITUDES)[torch.cat([pairs, pairs >> 4]) & 7]
 
 
 def size_of(tensor: torch.Tensor) -> int:
@@ -103,7 +109,7 @@ def measure(tensor: torch.Tensor) -> tuple[str, float, int]:
         for chunk in chunks(part):
             summary.update(bytes_of(chunk))
             if index == 0:  # the other part has the indices of a sparse tensor
-                norm, count = _measure_chunk(chunk.view(torch.uint8) if is_packed(chunk) else chunk)
+                norm, count = _measure_chunk(_float4_magnitudes(chunk) if is_float4(chunk) else chunk)
                 norms.append(norm)
                 not_finite += count
     return summary.hexdigest()[:_DIGEST_LENGTH], joint_norm(norms), not_finite

@@ -156,25 +156,24 @@ def step(before_update=lambda: None):
     optimizer.zero_grad(); model(x).sum().backward(); before_update(); optimizer.step()
 step()
 """
-# The stream of rank 1 is busy for some seconds, with work that recovery knows nothing of.
+# The stream of rank 1 is busy, with work that recovery knows nothing of, until 3 s after rank 0 has stepped.
 SLOW_DEVICE = """import datetime, threading, types
 from ezpz_nb.dist import world
 private = torch.sim.Backend(
-    dist.PrefixStore(f'private {seconds}', world.default_store()), rank, 2,
+    dist.PrefixStore('private', world.default_store()), rank, 2,
     types.SimpleNamespace(_timeout=datetime.timedelta(minutes=1)))
 def keep_busy():
     if rank == 1: private.recv([torch.ones(1, device=device)], 0, 0).wait()
-    if rank == 0: threading.Timer(seconds, private.send, [[torch.ones(1, device=device)], 1, 0]).start()
+def free_later():
+    if rank == 0: threading.Timer(3, private.send, [[torch.ones(1, device=device)], 1, 0]).start()
 """
 
 
 @needs_simulated
 def test_shards_vote_while_the_device_works_and_stop_does_not_divide_them(nb):
-    on_ranks(nb, f"{SETUP}{SHARDED}seconds = 3\n{SLOW_DEVICE}")
-    cell = begin(
-        nb, "began = time.time(); step(keep_busy); print('stepped', time.time() - began < 2); time.sleep(60)"
-    )
-    nb.wait_for_text(cell, "[0] stepped True")
+    on_ranks(nb, f"{SETUP}{SHARDED}{SLOW_DEVICE}")
+    cell = begin(nb, "step(keep_busy); free_later(); print('stepped'); time.sleep(60)")
+    nb.wait_for_text(cell, "[0] stepped")
     assert "different steps" not in stop(nb, cell).error
     assert by_rank(nb, "{int(state['step']) for state in optimizer.state.values()}") == [{2}] * 2
     on_ranks(nb, "step()")

@@ -213,7 +213,7 @@ def test_a_scaler_excuses_neither_the_forward_pass_nor_what_no_scale_can_cure():
 
 @pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4")
 def test_float4_is_passed_by_since_it_has_no_nan_and_no_arithmetic():
-    packed = torch.arange(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    packed = torch.tensor([0x05, 0xE0], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     copy, alarm = watched(lambda: torch.empty_like(packed).copy_(packed))
-    assert alarm is None and copy.view(torch.uint8).tolist() == [0, 1, 2, 3]
-    assert reading.measure(packed)[0] == reading.digest(copy)
+    assert alarm is None and copy.view(torch.uint8).tolist() == [0x05, 0xE0]
+    assert reading.measure(packed) == (reading.digest(copy), 5.0, 0)  # the norm of 3 and -4

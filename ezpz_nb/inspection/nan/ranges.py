@@ -70,7 +70,7 @@ class Range(NamedTuple):
 
 def has_values(tensor: torch.Tensor) -> bool:
     special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
-    special = special or reading.is_packed(tensor)
+    special = special or reading.is_float4(tensor)
     return type(tensor) in _PLAIN_TYPES and not special and tensor.numel() > 0 and has_memory(tensor)
 
 

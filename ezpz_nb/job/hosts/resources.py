@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.metadata import distributions
@@ -14,6 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from ezpz_nb.system.programs import ask
+
+_IMPORT_SECONDS = 300.0  # for torch, from a busy shared disk
 VISIBILITY_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
@@ -79,8 +81,8 @@ def plugin_devices(environ: Mapping[str, str]) -> dict[str, int]:
 @functools.cache
 def _ask_torch(environ: tuple[tuple[str, str], ...]) -> dict[str, int]:
     code = "import torch; print(torch.accelerator.current_accelerator(), torch.accelerator.device_count())"
-    answer = subprocess.run([sys.executable, "-c", code], env=dict(environ), capture_output=True, text=True)
-    match = re.search(r"^(\w+) ([1-9][0-9]*)$", answer.stdout, re.MULTILINE)
+    answer = ask([sys.executable, "-c", code], dict(environ), _IMPORT_SECONDS)
+    match = re.search(r"^(\w+) ([1-9][0-9]*)$", answer.out if answer else "", re.MULTILINE)
     return {match[1]: int(match[2])} if match and match[1] != "mps" else {}
 
 
