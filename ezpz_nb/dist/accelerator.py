@@ -24,7 +24,10 @@ def types() -> tuple[str, ...]:
     """Return the device types that count as accelerators in this process, the preferred one first."""
     import torch
 
-    chosen = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
+    try:
+        chosen = torch.accelerator.current_accelerator()
+    except (AttributeError, RuntimeError):  # torch 2.6 raises if there is none, and earlier ones cannot say
+        return _BUILT_IN
     if chosen is None or chosen.type in (*_BUILT_IN, "cpu", "mps"):
         return _BUILT_IN
     return (chosen.type, *_BUILT_IN)
