@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ezpz_nb.system.processes import end_processes, process_tree
+
 _SECONDS_TO_END = 15  # for a step that is interrupted to say what it has found
 _SECONDS_WORTH_STARTING = 5
 _MAX_LINES = 300  # of each step's output
@@ -81,13 +83,11 @@ def _end(process: psutil.Popen) -> None:
     """Interrupt it, so that pytest prints the failures so far. Then free the GPU for the next step."""
     if not process.is_running():
         return
-    family = [process, *process.children(recursive=True)]
+    family = process_tree(process.pid)
     process.send_signal(signal.SIGINT)
     with contextlib.suppress(psutil.TimeoutExpired):
         process.wait(_SECONDS_TO_END)
-    for member in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            member.kill()
+    end_processes([], others=family, grace=0)
 
 
 def format_report(machine: str, results: Sequence[Result]) -> str:

@@ -55,6 +55,12 @@ def graph_class(device: torch.device) -> type | None:
     return getattr(module_of(device), f"{device.type.upper()}Graph", None)
 
 
+def wait_for_current_stream(device: torch.device) -> None:
+    """Return at once if the device is no accelerator."""
+    if is_accelerator(device.type):
+        module_of(device).current_stream(device).synchronize()
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether this thread's stream is being captured into a graph."""
     if not is_accelerator(device.type):

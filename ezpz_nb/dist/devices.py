@@ -44,6 +44,11 @@ def own_device() -> torch.device:
     return torch.device(get_placement().device)
 
 
+def uses_accelerator() -> bool:
+    """Whether this rank's device is an accelerator."""
+    return accelerator.is_accelerator(get_torch_device_type())
+
+
 def get_torch_backend() -> str:
     """`nccl`, `xccl` (`ccl` where torch lacks it), a vendor's own, or `gloo`. TORCH_BACKEND overrides."""
     return backend_for(get_torch_device_type())

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from ezpz_nb import dist
-from ezpz_nb.dist import accelerator, devices, mesh
+from ezpz_nb.dist import devices, mesh
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.dist.options import normalize_dtype, whole_number
 from ezpz_nb.examples import command, datasets, idx
@@ -184,7 +184,7 @@ def _splits(
     **options: Any,
 ) -> Splits:
     # This uses DistributedSampler and not ShardedLoader, because ezpz's scripts call sampler.set_epoch.
-    options["pin_memory"] = pin_memory and accelerator.is_accelerator(devices.get_torch_device_type())
+    options["pin_memory"] = pin_memory and devices.uses_accelerator()
     replicas, rank = share
     # A single replica needs a sampler too if it spans several ranks, since their batches must be the same.
     needs_sampler = replicas > 1 or dist.get_world_size() > 1

@@ -32,9 +32,7 @@ class CellProfiler:
 
         It waits for the current stream only. Another may hold a receive that a later cell will answer.
         """
-        device = own_device()
-        if accelerator.is_accelerator(device.type):
-            accelerator.module_of(device).current_stream(device).synchronize()
+        accelerator.wait_for_current_stream(own_device())
 
     def report(self) -> Report:
         return self._recorder.report()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ezpz_nb import dist
 from ezpz_nb.compat import profiler as private
-from ezpz_nb.dist import accelerator
+from ezpz_nb.dist.devices import uses_accelerator
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.profile import operators
 from ezpz_nb.profile.traces import noting_failure, write_trace
@@ -25,8 +25,7 @@ _SIGNAL = signal.SIGURG  # ignored by default, so a late one is harmless
 
 def make_report(events: list[private.ProfilerEvent], start: float, recorded: float, seconds: float) -> Report:
     compute, collectives = operators.timeline(events, start, recorded)
-    has_accelerator = accelerator.is_accelerator(dist.get_torch_device_type())
-    lacks_kernels = has_accelerator and not any(event.on_device for event in events)
+    lacks_kernels = uses_accelerator() and not any(event.on_device for event in events)
     return Report(
         kind="torch",
         rank=dist.get_rank(),

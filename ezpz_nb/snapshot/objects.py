@@ -11,7 +11,7 @@ import torch
 
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.dist import accelerator, placement, world
-from ezpz_nb.dist.devices import own_device
+from ezpz_nb.dist.devices import own_device, uses_accelerator
 from ezpz_nb.state import rebuilding
 
 
@@ -23,7 +23,7 @@ def reduce(value: Any) -> Any:
     if kind is torch.device and value.type not in ("cpu", "meta"):
         return own_device, ()
     # A sharded model holds its device's module, such as `torch.cuda`.
-    if kind is types.ModuleType and _is_on_accelerator() and value is own_device_module():
+    if kind is types.ModuleType and uses_accelerator() and value is own_device_module():
         return own_device_module, ()
     if kind.__name__ in ("Stream", "Event") and kind.__module__.startswith("torch"):
         if kind.__module__ == "torch.cpu":
@@ -44,10 +44,6 @@ def reduce(value: Any) -> Any:
     return NotImplemented
 
 
-def _is_on_accelerator() -> bool:
-    return accelerator.is_accelerator(own_device().type)
-
-
 def own_device_module() -> Any:
     return accelerator.module_of(own_device())
 
@@ -59,7 +55,7 @@ def new_stream(is_default: bool, priority: int) -> Any:
 
 def new_event() -> Any:
     """torch does not tell whether an event can be timed, so every restored one can."""
-    options = {"enable_timing": True} if _is_on_accelerator() else {}
+    options = {"enable_timing": True} if uses_accelerator() else {}
     return own_device_module().Event(**options)
 
 

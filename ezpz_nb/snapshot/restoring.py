@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ezpz_nb.dist import accelerator, placement, randomness, world
-from ezpz_nb.dist.devices import own_device
+from ezpz_nb.dist import placement, randomness, world
+from ezpz_nb.dist.devices import own_device, uses_accelerator
 from ezpz_nb.frameworks import ranks_of
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import parse_ranks
@@ -107,7 +107,7 @@ class _Source:
     @functools.cached_property
     def _pinned(self) -> set[int]:
         """The numbers of the storages to pin. Only a rank with an accelerator can pin memory."""
-        return set(self.index.get("pinned", ())) if accelerator.is_accelerator(own_device().type) else set()
+        return set(self.index.get("pinned", ())) if uses_accelerator() else set()
 
     def _storage(self, number: int) -> Any:
         if number not in self._storages:

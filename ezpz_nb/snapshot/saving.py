@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.abilities import RECOVER
-from ezpz_nb.dist import accelerator, placement, randomness
-from ezpz_nb.dist.devices import own_device
+from ezpz_nb.dist import placement, randomness
+from ezpz_nb.dist.devices import uses_accelerator
 from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
@@ -39,8 +39,7 @@ def known_groups() -> dict[str, Any]:
 
 
 def _is_pinned(storage: Any) -> bool:
-    is_possible = storage.device.type == "cpu" and accelerator.is_accelerator(own_device().type)
-    return is_possible and as_byte_tensor(storage).is_pinned()
+    return storage.device.type == "cpu" and uses_accelerator() and as_byte_tensor(storage).is_pinned()
 
 
 class Save:

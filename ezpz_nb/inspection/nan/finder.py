@@ -76,8 +76,7 @@ def _describe_inputs(
 def _wait_for_copy(arguments: tuple) -> None:
     """Until a non-blocking copy to the host has arrived, its destination may hold anything."""
     for device in {each.device for each in reading.tensors_among(arguments)}:
-        if accelerator.is_accelerator(device.type):
-            accelerator.module_of(device).current_stream(device).synchronize()
+        accelerator.wait_for_current_stream(device)
 
 
 class Finder:
