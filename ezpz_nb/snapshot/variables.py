@@ -75,6 +75,8 @@ class NamespacePickler:
         self.group_keys = {id(group): key for key, group in groups.items()}
         self.pickled: dict[str, Pickled] = {}  # in the order in which to load them
         self.failed: dict[str, str] = {}
+        # The attributes that got stand-ins, by labels such as `net.log`: the reason, and the object itself.
+        self.left_out: dict[str, tuple[str, Any]] = {}
         self.storages: dict[int, tuple[int, Any]] = {}  # each with its number
         self.references: dict[int, Reference] = {}  # by id
         self.not_begun: dict[int, str] = {}  # the first variable that has each value, by the value's id
