@@ -193,6 +193,16 @@ SAVE_COMPILED = Ability(
     "a model on which compile() was called must be compiled again after a restore",
     PrivateNames("nn.Module", "_compiled_call_impl"),
 )
+SAVE_PARAMETRIZED = Ability(
+    "a module with a parametrization cannot be saved, pushed or pulled: use its state_dict()",
+    PrivateNames("nn.utils.parametrize", "_inject_new_class _inject_property"),
+)
+SAVE_SCRIPTED = Ability(
+    "a scripted or traced module or function cannot be saved, pushed or pulled: use torch.jit.save",
+    PrivateNames("jit/_script.py", "_c _concrete_type _initializing"),
+    PrivateNames("_C", "_create_function_from_graph _jit_pass_inline _jit_script_compile _parse_source_def"),
+    PrivateNames("jit", "_serialization"),
+)
 SHARE_STORAGE = Ability(
     "push and pull make an extra copy of tensors, and views no longer share memory",
     PrivateNames("storage.py", "_untyped_storage _internal"),

@@ -18,6 +18,7 @@ from ezpz_nb.frameworks import (  # noqa: F401  # importing a module registers i
     fsdp2,
     lightning,
     pipeline,
+    progress_bars,
     transformers,
     zero,
 )
@@ -35,11 +36,13 @@ from ezpz_nb.frameworks.base import (
 from ezpz_nb.frameworks.bitsandbytes import is_in_managed_memory
 from ezpz_nb.frameworks.lookup import (
     adapter_of,
+    environment_prefixes,
     is_sharded,
     is_whole,
     model_of,
     optimizer_of,
     reduce,
+    reduce_for_transfer,
     register,
     shard_of,
     shard_ranks,
@@ -59,6 +62,7 @@ __all__ = [
     "TensorAdapter",
     "adapter_of",
     "all_ranks",
+    "environment_prefixes",
     "is_in_managed_memory",
     "is_sharded",
     "is_whole",
@@ -67,6 +71,7 @@ __all__ = [
     "optimizer_of",
     "ranks_of",
     "reduce",
+    "reduce_for_transfer",
     "register",
     "shard_of",
     "shard_ranks",

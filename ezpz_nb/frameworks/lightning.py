@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.dist import get_placement
 from ezpz_nb.frameworks import autolog, trainers
-from ezpz_nb.frameworks.base import Adapter
 from ezpz_nb.frameworks.hooking import Hook, wrap_method, wrap_when_imported
 from ezpz_nb.frameworks.lookup import register
+from ezpz_nb.frameworks.process_bound import ProcessBound
+from ezpz_nb.state import rebuilding
 
 # A strategy with one of these words in its name runs in one process, or starts processes of its own.
 _OWN_PROCESSES = ("single", "spawn", "fork", "notebook", "xla")
@@ -25,7 +27,11 @@ _is_recorded = False  # true while a trainer gives its loggers metrics that have
 
 
 @register
-class Lightning(Adapter):
+class Lightning(ProcessBound):
+    package = "lightning.pytorch"
+    class_name = "Trainer"
+    environment_prefixes = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")  # its samplers and workers read these
+
     @classmethod
     def install(cls, with_recovery: bool) -> None:
         for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -37,12 +43,42 @@ class Lightning(Adapter):
         for package in ("lightning.fabric", "lightning_fabric"):
             wrap_when_imported(f"{package}.fabric", "Fabric", __init__=_make, log_dict=_fabric_logs)
 
+    def reduce(self) -> Any:
+        """A LightningModule is pickled without its trainer, and would then give 0 as its `global_step`."""
+        trainer = self.item
+        module = trainer.lightning_module
+        is_attached = module is not None and vars(module).get("_trainer") is trainer
+        state = (vars(trainer), module if is_attached else None)
+        return rebuilding.allocate, (type(trainer),), state, None, None, fill_trainer
+
+
+@register
+class StandaloneLightning(Lightning):
+    package = "pytorch_lightning"
+
+    @classmethod
+    def install(cls, with_recovery: bool) -> None:
+        """The base class has done it for both packages."""
+
+
+def fill_trainer(trainer: Any, state: tuple[dict[str, Any], Any]) -> None:
+    attributes, module = state
+    vars(trainer).update(attributes)
+    if module is not None:
+        rebuilding.after_loading.append(functools.partial(setattr, module, "trainer", trainer))
+    rebuilding.after_loading.append(functools.partial(_watch_logger, trainer))
+
 
 def _make(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None:
     if not arguments:  # the first would be Fabric's accelerator
         options = _with_cluster_device(options)
     pass_on(method, trainer, *arguments, **_with_cluster_size(options))
-    if trainer.loggers:  # LearningRateMonitor, and users, call it directly
+    _watch_logger(trainer)
+
+
+def _watch_logger(trainer: Any) -> None:
+    """LearningRateMonitor, and users, call it directly."""
+    if trainer.loggers and hasattr(type(trainer.loggers[0]), "log_metrics"):  # a stand-in has no such method
         _trainers[id(trainer.loggers[0])] = trainer
         wrap_method(type(trainer.loggers[0]), "log_metrics", _logger_logs)
 

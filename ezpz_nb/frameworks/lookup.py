@@ -17,6 +17,7 @@ from ezpz_nb.frameworks.base import (
     RankSet,
     TensorAdapter,
 )
+from ezpz_nb.frameworks.process_bound import ProcessBound
 from ezpz_nb.state import rebuilding
 from ezpz_nb.state.shards import Shard
 from ezpz_nb.state.tensors import PLAIN_CLASSES
@@ -158,6 +159,20 @@ def reduce(value: Any) -> Any:
         if (reduced := reducer(value)) is not NotImplemented:
             return reduced
     return NotImplemented
+
+
+def reduce_for_transfer(value: Any) -> Any:
+    """Act as the `reducer_override` of a push or a pull, for objects that are no modules or tensors."""
+    adapter = adapter_for_class(type(value))
+    if adapter and issubclass(adapter, ProcessBound):
+        return adapter(value).reduce_for_transfer()
+    return NotImplemented
+
+
+def environment_prefixes() -> tuple[str, ...]:
+    """Return the beginnings of the names of the environment variables that hold frameworks' settings."""
+    bound = [adapter for adapter in _adapters if issubclass(adapter, ProcessBound)]
+    return tuple(prefix for adapter in bound for prefix in adapter.environment_prefixes)
 
 
 def reduce_to_state(item: Any, state: Any) -> Any:

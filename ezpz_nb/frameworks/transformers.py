@@ -9,6 +9,8 @@ from ezpz_nb.frameworks import autolog, trainers
 from ezpz_nb.frameworks.base import Adapter
 from ezpz_nb.frameworks.hooking import Hook, wrap_when_imported
 from ezpz_nb.frameworks.lookup import register
+from ezpz_nb.frameworks.process_bound import ProcessBound
+from ezpz_nb.state import rebuilding
 
 
 @register
@@ -19,6 +21,20 @@ class Trainer(Adapter):
     @classmethod
     def install(cls, with_recovery: bool) -> None:
         wrap_when_imported(cls.package, cls.class_name, log=_log, train=_train)
+
+
+@register
+class TensorBoardCallback(ProcessBound):
+    """In mid-run it holds a writer with a thread and a file. Without one, it opens another when it logs."""
+
+    package = "transformers.integrations"
+    class_name = "TensorBoardCallback"
+
+    def reduce(self) -> Any:
+        return rebuilding.allocate, (type(self.item),), {**vars(self.item), "tb_writer": None}
+
+    def reduce_for_transfer(self) -> Any:
+        return self.reduce()
 
 
 def _log(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ezpz_nb.frameworks.accelerate import unprepared
 from ezpz_nb.frameworks.lookup import attribute_prefixes, is_framework_hook, model_of
 from ezpz_nb.frameworks.parameters import Parameters
 from ezpz_nb.state import rebuilding
@@ -23,10 +24,10 @@ def reduce_module(module: nn.Module, parameters: Parameters) -> Any:
         kind = model.original_class()
 
     unflattened = parameters.unflatten(module, vars(module))
-    attributes = vars(module) if unflattened is None else unflattened
+    attributes = unprepared(module, vars(module) if unflattened is None else unflattened)
     hooks = users_hooks({name: each for name, each in attributes.items() if name.endswith("_hooks")})
     has_lost_hooks = any(each is not attributes[name] for name, each in hooks.items())
-    if kind is type(module) and unflattened is None and not has_lost_hooks:
+    if kind is type(module) and attributes is vars(module) and not has_lost_hooks:
         return NotImplemented
     prefixes = attribute_prefixes()
     state = {name: each for name, each in {**attributes, **hooks}.items() if not name.startswith(prefixes)}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import mmap
+import sys
 import types
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.dist import accelerator, placement, world
@@ -18,6 +20,10 @@ from ezpz_nb.state import rebuilding
 def reduce(value: Any) -> Any:
     """Act as a pickler's `reducer_override`."""
     kind = type(value)
+    if value is sys.stdout or value is sys.stderr:
+        return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
+    if issubclass(kind, dist.ProcessGroup):  # a group that exists does not come here
+        raise TypeError("its process group has been destroyed")
     if issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
         raise TypeError("it holds an open file")  # cloudpickle would read it into a string
     if kind is torch.device and value.type not in ("cpu", "meta"):

@@ -8,17 +8,20 @@ import linecache
 import os
 import re
 import sys
+import threading
 from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
 
+from ezpz_nb import frameworks
+from ezpz_nb.compat import switches
 from ezpz_nb.dist import mesh, world
-from ezpz_nb.state import hook_ids
+from ezpz_nb.dist.devices import own_device
+from ezpz_nb.state import hook_ids, rebuilding
 from ezpz_nb.system import imports
 
 _CELL_FILE = "<ipython-input-"
-_CUDNN_FLAGS = ("benchmark", "deterministic", "enabled", "allow_tf32")
 
 
 def get_settings() -> dict[str, Any]:
@@ -29,7 +32,8 @@ def get_settings() -> dict[str, Any]:
         if file.startswith(_CELL_FILE)
     }
     named = {name for source in sources.values() for name in re.findall(r"\w+(?:\.\w+)+", source)}
-    settings = {
+    prefixes = frameworks.environment_prefixes()
+    return {
         "sources": sources,
         "submodules": sorted(named & sys.modules.keys()),  # `import a.b` binds only `a`
         "path": sys.path,
@@ -42,11 +46,15 @@ def get_settings() -> dict[str, Any]:
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
         ],
+        "switches": switches.read_all(),
+        "default_device": _default_device_type(),
+        "environment": {name: value for name, value in os.environ.items() if name.startswith(prefixes)},
     }
-    with contextlib.suppress(RuntimeError):  # torch refuses these once its newer switches have been used
-        settings["cudnn"] = {name: getattr(torch.backends.cudnn, name) for name in _CUDNN_FLAGS}
-        settings["matmul"] = torch.get_float32_matmul_precision()
-    return settings
+
+
+def _default_device_type() -> str | None:
+    """Each thread has its own, so it is not known while a stuck rank is saved on a side thread."""
+    return torch.empty(0).device.type if threading.current_thread() is threading.main_thread() else None
 
 
 def _modules_off_the_path() -> dict[str, str | None]:
@@ -77,6 +85,13 @@ def prepare(settings: dict[str, Any]) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     hook_ids.reserve(settings["hooks"])
+    rebuilding.at_commit.clear()  # what a restore that was refused has left
+
+
+def set_shared_state() -> None:
+    """Give frameworks the state of the whole process that came with the objects loaded since `prepare`."""
+    while rebuilding.at_commit:
+        rebuilding.at_commit.pop(0)()
 
 
 def set_settings(settings: dict[str, Any]) -> None:
@@ -89,9 +104,20 @@ def set_settings(settings: dict[str, Any]) -> None:
     enabled, warn_only = settings["deterministic"]
     if enabled or torch.are_deterministic_algorithms_enabled():  # the call is slow: it loads the compiler
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-    with contextlib.suppress(RuntimeError, KeyError):
-        for name, value in settings["cudnn"].items():
-            if getattr(torch.backends.cudnn, name) != value:
-                setattr(torch.backends.cudnn, name, value)
-        if torch.get_float32_matmul_precision() != settings["matmul"]:
-            torch.set_float32_matmul_precision(settings["matmul"])
+    switches.write_all(settings.get("switches") or _switches_of_earlier_releases(settings))
+    os.environ.update(settings.get("environment", {}))
+    set_shared_state()
+    _set_default_device(settings.get("default_device"))
+
+
+def _switches_of_earlier_releases(settings: dict[str, Any]) -> dict[str, Any]:
+    values = {f"cudnn.{name}": value for name, value in settings.get("cudnn", {}).items()}
+    return {**values, "matmul_precision": settings["matmul"]} if "matmul" in settings else values
+
+
+def _set_default_device(kind: str | None) -> None:
+    if kind is None:
+        return
+    device = torch.device(kind) if kind in ("cpu", "meta") else own_device()
+    if torch.empty(0).device != device:
+        torch.set_default_device(None if device.type == "cpu" else device)  # any other slows each call

@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ezpz_nb import frameworks
 from ezpz_nb.compat.storage import storage_key, storage_of, typed
 from ezpz_nb.snapshot import objects
 from ezpz_nb.state import classes, code, torch_objects
-from ezpz_nb.state.pickling import Globals, Pickler, Unpickler, module_of_globals
+from ezpz_nb.state.leaving_out import LeavingPickler, Survey, explain
+from ezpz_nb.state.owners import LeftOut
+from ezpz_nb.state.pickling import Globals, Unpickler, module_of_globals
 from ezpz_nb.state.walking import attributes_of
 
 Reference = tuple[str, int]  # a variable, and a place in the memo of its pickle
@@ -47,13 +48,6 @@ def _has_identity(value: Any) -> bool:
     if issubclass(kind, (type, types.FunctionType)):
         return not code.is_importable(value)
     return id(value) not in classes.MARKERS
-
-
-def explain(error: BaseException) -> str:
-    text = str(error).strip().partition("\n")[0].rstrip(".")[:200]
-    if text and isinstance(error, (TypeError, pickle.PickleError)):  # these say "cannot pickle" themselves
-        return text
-    return f"{type(error).__name__}: {text}"
 
 
 @dataclass
@@ -89,36 +83,67 @@ class NamespacePickler:
             self._pickle(name, values)
 
     def _pickle(self, name: str, values: Mapping[str, Any]) -> None:
-        """If the value turns out to hold other variables, those are pickled first, and then it is again."""
+        if name in self.pickled or name in self.failed:
+            return
         value = values[name]
         self.not_begun.pop(id(value), None)
-        while name not in self.pickled and name not in self.failed:
-            pickler = _VariablePickler(self)
+        try:
+            try:
+                self._accept(name, value, self._dump(value, values, {}), {})
+            except (Exception, SystemExit):
+                survey = Survey()
+                self._dump(value, values, {}, survey)
+                if not (left_out := survey.choose(name, value, self.namespace)):
+                    raise
+                self._accept(name, value, self._dump(value, values, left_out), left_out)
+        except (Exception, SystemExit) as error:
+            self.failed[name] = explain(error)
+
+    def _dump(
+        self,
+        value: Any,
+        values: Mapping[str, Any],
+        left_out: Mapping[int, LeftOut],
+        survey: Survey | None = None,
+    ) -> _VariablePickler:
+        """If the value turns out to hold other variables, those are pickled first, and then it is again."""
+        while True:
+            if survey:
+                survey.clear()
+            pickler = _VariablePickler(self, left_out, survey)
             try:
                 pickler.dump(value)
+            except (Exception, SystemExit):
                 if not pickler.must_follow:
-                    self._accept(name, value, pickler)
-            except (Exception, SystemExit) as error:
-                if not pickler.must_follow:
-                    self.failed[name] = explain(error)
+                    raise
+            if not pickler.must_follow:
+                return pickler
             for other in pickler.must_follow:
                 self._pickle(other, values)
 
-    def _accept(self, name: str, value: Any, pickler: _VariablePickler) -> None:
+    def _accept(
+        self, name: str, value: Any, pickler: _VariablePickler, left_out: Mapping[int, LeftOut]
+    ) -> None:
         buffers = [buffer.raw() for buffer in pickler.buffers]
         pickled = Pickled(pickler.body.getbuffer(), buffers, pickler.storages, pickler.needs, pickler.groups)
         attribute_names = {id(each): attribute for attribute, each in attributes_of(value).items()}
         for key, (index, each) in pickler.memo.copy().items():
-            if _has_identity(each):
+            if _has_identity(each) and key not in left_out:
                 self.references[key] = (name, WHOLE if each is value else index)
                 if key in attribute_names:
                     pickled.attributes[index] = attribute_names[key]
                 pickled.objects.append(each)  # this also stops another object from getting its id
         self.pickled[name] = pickled
+        for label, reason, each in left_out.values():
+            while label in self.left_out:  # the items of a set have no names of their own
+                label += "'"
+            self.left_out[label] = (reason, each)
 
 
-class _VariablePickler(Pickler):
-    def __init__(self, shared: NamespacePickler) -> None:
+class _VariablePickler(LeavingPickler):
+    def __init__(
+        self, shared: NamespacePickler, left_out: Mapping[int, LeftOut], survey: Survey | None
+    ) -> None:
         self.body = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.storages: set[int] = set()
@@ -126,7 +151,7 @@ class _VariablePickler(Pickler):
         self.groups: set[str] = set()
         self.must_follow: dict[str, None] = {}  # the variables that have to be pickled before this one
         self._shared = shared
-        super().__init__(self.body, self.buffers.append)
+        super().__init__(self.body, self.buffers.append, left_out, survey)
 
     def persistent_id(self, value: Any) -> Any:
         kind, shared = type(value), self._shared
@@ -137,9 +162,7 @@ class _VariablePickler(Pickler):
         if reference := shared.references.get(id(value)):
             self.needs.add(reference[0])
             return ("shared", *reference)
-        if issubclass(kind, dist.ProcessGroup):
-            if id(value) not in shared.group_keys:
-                raise TypeError("its process group has been destroyed")
+        if id(value) in shared.group_keys:
             self.groups.add(shared.group_keys[id(value)])
             return ("group", shared.group_keys[id(value)])
         if kind is torch.UntypedStorage or kind is torch.storage.TypedStorage:
@@ -154,10 +177,10 @@ class _VariablePickler(Pickler):
             return ("later",)
         return None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reduce_kept(self, value: Any) -> Any:
         is_found_by_name = type(value) is types.FunctionType and code.is_importable(value)
         reduced = NotImplemented if is_found_by_name else frameworks.reduce(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
+        return super().reduce_kept(value) if reduced is NotImplemented else reduced
 
     def globals_of(self, function: types.FunctionType) -> Globals:
         """The new process gets the old one's variables and modules, so their globals need no copy."""

@@ -71,6 +71,8 @@ class Pickler(cloudpickle.Pickler):
         if kind is types.FunctionType:
             return NotImplemented if _goes_by_name(value) else self.reduce_function(value)
         if issubclass(kind, type):
+            if "torch" in sys.modules and (reduced := _torch_objects().reduce_class(value)):
+                return reduced
             reduced = super().reducer_override(value)
             parts = classes.take_apart(value, reduced, self.reuses_classes)
             return self.reduce_class(value, parts) if parts else reduced
@@ -123,6 +125,8 @@ class Pickler(cloudpickle.Pickler):
             return kind, (list(value.items()),)
         if kind is _LOCK or kind is _REENTRANT_LOCK:
             return rebuilding.lock, (kind is _REENTRANT_LOCK,)
+        if issubclass(kind, threading.Thread):  # its copy would pass for a thread that runs
+            raise TypeError("it holds a thread")
         if id(value) in classes.MARKERS:
             return classes.reduce_marker(value)
         return reduce_torch_object(value)

@@ -25,6 +25,8 @@ from ezpz_nb.state.stored_names import module_today, name_today
 
 # Work that has to wait until a whole pickle is loaded, since its objects may refer to each other.
 after_loading: list[Callable[[], None]] = []
+# Changes to the whole process that the objects of a snapshot need. They wait until the restore is certain.
+at_commit: list[Callable[[], None]] = []
 
 
 # Any object
@@ -129,6 +131,13 @@ def tensor_with_values(values: Any, is_parameter: bool, requires_grad: bool) -> 
     return values.requires_grad_(requires_grad)
 
 
+def parameter_subclass(kind: Any, values: Any, requires_grad: bool) -> Any:
+    """The class's own `__new__` is passed by, since it may take any arguments."""
+    import torch
+
+    return torch.nn.Parameter.__new__(kind, values, requires_grad)
+
+
 def tensor_subclass(kind: Any, flattened: tuple[Any, ...], requires_grad: bool) -> Any:
     return kind.__tensor_unflatten__(*flattened).requires_grad_(requires_grad)
 
@@ -146,6 +155,30 @@ def fill_tensor(tensor: Any, state: tuple[dict[str, Any], Any, dict[str, Any]]) 
     elif gradient is not None:
         tensor.grad = gradient
     fill_attributes(tensor, hooks)
+
+
+def parametrized_class(original: type, tensor_names: list[str]) -> type:
+    from ezpz_nb.compat import parametrizations
+
+    return parametrizations.make_class(original, tensor_names)
+
+
+def scripted_module(archive: bytes) -> Any:
+    from ezpz_nb.compat import torchscript
+
+    return torchscript.load(archive)
+
+
+def fill_scripted_module(module: Any, attributes_by_path: dict[str, dict[str, Any]]) -> None:
+    from ezpz_nb.compat import torchscript
+
+    torchscript.fill_module(module, attributes_by_path)
+
+
+def scripted_function(archive: bytes, signature: str) -> Any:
+    from ezpz_nb.compat import torchscript
+
+    return torchscript.make_function(archive, signature)
 
 
 def generator(device: Any, state: Any) -> Any:

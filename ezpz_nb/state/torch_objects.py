@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ezpz_nb.compat import pickling
+from ezpz_nb.compat import parametrizations, pickling, torchscript
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.state import rebuilding, tensors
 from ezpz_nb.state.walking import is_a
@@ -31,8 +31,34 @@ def reduce(value: Any) -> Any:
         return rebuilding.method, (value.__self__, value.__name__)
     if issubclass(kind, DataLoader):
         return pickling.reduce_loader(value)
+    if issubclass(kind, torch.nn.Module):
+        return _reduce_module(value)
+    if kind.__name__ == "ScriptFunction" and kind.__module__.startswith("torch."):
+        return rebuilding.scripted_function, torchscript.take_function_apart(value)
     if is_kind(value, "torch.", "GradScaler"):
         return rebuilding.new, (kind,), _between_iterations(value), None, None, rebuilding.fill_dict
+    return NotImplemented
+
+
+def reduce_class(cls: type) -> Any:
+    """Return None unless torch has made this class for one module."""
+    parts = parametrizations.take_class_apart(cls)
+    return parts and (rebuilding.parametrized_class, parts)
+
+
+def _reduce_module(module: torch.nn.Module) -> Any:
+    kind = type(module)
+    if is_kind(module, "torch.jit", "RecursiveScriptModule"):
+        archive, state = torchscript.take_module_apart(module)
+        return rebuilding.scripted_module, (archive,), state, None, None, rebuilding.fill_scripted_module
+    if is_kind(module, "torch.jit", "ScriptModule"):  # such as a traced one, which wraps one of the above
+        attributes = torchscript.without_compiled_methods(vars(module))
+        return rebuilding.new, (kind,), attributes, None, None, rebuilding.fill_dict
+    if parametrizations.is_parametrized(kind):
+        return rebuilding.new, (kind,), parametrizations.state_of(module)
+    if kind.__module__.startswith("torch.ao.") and kind.__setstate__ is not torch.nn.Module.__setstate__:
+        # A quantized convolution would come back without its hooks, and without all else that a module has.
+        return rebuilding.new, (kind,), vars(module), None, None, rebuilding.fill_dict
     return NotImplemented
 
 
@@ -57,27 +83,46 @@ def is_leaf(tensor: torch.Tensor) -> bool:
 
 
 def hooks_of(tensor: torch.Tensor) -> dict[str, Any]:
-    return pickling.hooks_of(tensor) if is_leaf(tensor) else {}
+    return pickling.hooks_of(tensor) if not is_lazy(tensor) and is_leaf(tensor) else {}
 
 
 def reduce_to_values(tensor: torch.Tensor, values: Any, attributes: Any, hooks: dict[str, Any]) -> Any:
     """Pickle a tensor as one that has these values, attributes and hooks, and no gradient."""
     is_parameter = isinstance(tensor, torch.nn.Parameter)  # which torch also makes true for a DTensor
-    arguments = (values, is_parameter, tensor.requires_grad)
+    reduced: Any = rebuilding.tensor_with_values, (values, is_parameter, tensor.requires_grad)
+    if is_parameter_subclass(tensor):
+        reduced = rebuilding.parameter_subclass, (type(tensor), values, tensor.requires_grad)
     if not attributes and not hooks:
-        return rebuilding.tensor_with_values, arguments
-    return (
-        rebuilding.tensor_with_values,
-        arguments,
-        (attributes, None, hooks),
-        None,
-        None,
-        rebuilding.fill_tensor,
-    )
+        return reduced
+    return *reduced, (attributes, None, hooks), None, None, rebuilding.fill_tensor
+
+
+def is_parameter_subclass(tensor: torch.Tensor) -> bool:
+    """Whether torch's own pickling would turn it into a plain Parameter."""
+    kind = type(tensor)
+    return kind is not torch.nn.Parameter and kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
+
+
+def plain_values(parameter: torch.Tensor) -> torch.Tensor:
+    """Return the values of an instance of a subclass of Parameter. They share its memory."""
+    return parameter.detach().as_subclass(torch.Tensor)
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to a lazy module that has not run. Nearly any question to it raises an error."""
+    return is_a(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
+
+
+def reduce_lazy(tensor: torch.Tensor, device: torch.device) -> Any:
+    """torch's own pickling forgets the device and the dtype that it is going to have."""
+    arguments = (tensor.requires_grad, device, tensor.dtype)
+    return type(tensor), arguments, vars(tensor), None, None, rebuilding.fill_dict
 
 
 def reduce_with_hooks(tensor: torch.Tensor, hooks: dict[str, Any]) -> Any:
-    """torch's own pickling is right for a tensor, except that it drops the hooks."""
+    """torch's own pickling is right for a tensor, except that it drops the hooks and a Parameter's class."""
+    if is_parameter_subclass(tensor):
+        return reduce_to_values(tensor, plain_values(tensor), pickling.attributes_of(tensor), hooks)
     if hooks and type(tensor) in tensors.PLAIN_CLASSES:
         return reduce_to_values(tensor, tensor.detach(), pickling.attributes_of(tensor), hooks)
     return NotImplemented
@@ -85,6 +130,8 @@ def reduce_with_hooks(tensor: torch.Tensor, hooks: dict[str, Any]) -> Any:
 
 def reduce_exactly(tensor: Any, stores_gradient: Callable[[torch.Tensor], bool]) -> Any:
     """Pickle a tensor with its device and its gradient. The pickler must treat storages as persistent."""
+    if is_lazy(tensor):
+        return reduce_lazy(tensor, tensor.device)
     if tensors.is_awaited(tensor):
         return rebuilding.same, (tensor.wait(),)
     # The graph behind a result is lost. Without requires_grad, a backward pass says so and is not silent.
@@ -100,6 +147,9 @@ def reduce_exactly(tensor: Any, stores_gradient: Callable[[torch.Tensor], bool])
         names, context = tensor.__tensor_flatten__()
         flattened = ({name: getattr(tensor, name) for name in names}, context, tensor.shape, tensor.stride())
         return with_state(rebuilding.tensor_subclass, (type(tensor), flattened, requires_grad), vars(tensor))
+    if is_parameter_subclass(tensor):
+        parts = (type(tensor), plain_values(tensor), requires_grad)
+        return with_state(rebuilding.parameter_subclass, parts, pickling.attributes_of(tensor))
     if not is_stored_as_view(tensor):
         reduced = (tensor if leaf else tensor.detach()).__reduce_ex__(5)
         return with_state(reduced[0], reduced[1], {}) if len(reduced) == 2 else reduced

@@ -14,8 +14,11 @@ from ezpz_nb.state import classes
 from ezpz_nb.state.classes import Content, Frame
 from ezpz_nb.state.code import look_up
 from ezpz_nb.state.digests import Fingerprint, fingerprint
+from ezpz_nb.state.stand_ins import StandIn
 from ezpz_nb.state.walking import is_a
 from ezpz_nb.transfer import functions, instances, optimizers
+
+_NAMED_ATTRIBUTES = 6
 
 
 class SentClass(NamedTuple):
@@ -46,6 +49,13 @@ class _ArrivedClass:
     content: Content | None = None
 
 
+def _left_out_notice(attributes: list[str]) -> str:
+    named = ", ".join(attributes[:_NAMED_ATTRIBUTES])
+    if len(attributes) > _NAMED_ATTRIBUTES:
+        named += f" and {len(attributes) - _NAMED_ATTRIBUTES} more"
+    return f"Not sent: {named}. A stand-in raises an error when it is used: assign a new value in its place."
+
+
 class Arrival:
     def __init__(
         self, namespace: dict[str, Any], assigned: Collection[str] = (), on_rank: bool = False
@@ -56,6 +66,7 @@ class Arrival:
         self.wholes: list[Any] = []  # the sharded tensors that the sender has left out
         self._classes: list[_ArrivedClass] = []
         self._notices: list[str] = []
+        self._left_out: dict[str, str] = {}  # what to say of each attribute, by its label
 
     def build(self, sent: SentClass, frame: Frame) -> type:
         """The pickle calls this for each class, and then `fill`."""
@@ -75,6 +86,11 @@ class Arrival:
         if entry.is_new:
             classes.fill(cls, content)
 
+    def stand_in(self, label: str, class_name: str, reason: str) -> StandIn:
+        """The pickle calls this for each attribute that has stayed behind."""
+        self._left_out[label] = f"`{label}` ({reason})"
+        return StandIn(label, class_name, reason)
+
     def commit(self, values: Mapping[str, Any]) -> list[str]:
         """Set the variables and the names of their classes. Return what the user should know."""
         before = dict(self._namespace)
@@ -93,6 +109,8 @@ class Arrival:
         current_classes = {entry.sent.qualname for entry in self._classes if entry.sent.is_current}
         self._notices += self.scope.notices(brought, mentioned=current_classes)
         self._notices += optimizers.notices({**brought, **values}, before)
+        if self._left_out:
+            self._notices.append(_left_out_notice(list(self._left_out.values())))
 
         replaced = [
             before[name]

@@ -5,6 +5,7 @@ The pickles of one transfer share a memo, so an object that several variables ho
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 import pickle
@@ -20,7 +21,9 @@ from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state import classes, code, hook_ids
 from ezpz_nb.state.digests import fingerprint
-from ezpz_nb.state.pickling import Call, Globals, Pickler, reduce_code
+from ezpz_nb.state.leaving_out import LeavingPickler, Survey
+from ezpz_nb.state.owners import LeftOut
+from ezpz_nb.state.pickling import Call, Globals, reduce_code
 from ezpz_nb.transfer import functions, sources
 from ezpz_nb.transfer.arrival import Arrival, SentClass
 from ezpz_nb.transfer.functions import Destination
@@ -47,13 +50,13 @@ class PackedVariable:
 
 
 @dataclass(frozen=True)
-class _LeftOut:
+class _ToAssemble:
     """Stands for a sharded tensor that the receiver puts together itself."""
 
     entry: int
 
 
-class _Packer(Pickler):
+class _Packer(LeavingPickler):
     reuses_classes = False  # the receiver's Arrival decides that
 
     def __init__(
@@ -63,11 +66,13 @@ class _Packer(Pickler):
         destination: Destination,
         make_whole: MakeWhole,
         without_outer_classes: Collection[str],
+        left_out: Mapping[int, LeftOut],
+        survey: Survey | None = None,
     ) -> None:
         """`cells` are the globals of the sender's cells."""
         self._body = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
-        super().__init__(self._body, self._buffers.append)
+        super().__init__(self._body, self._buffers.append, left_out, survey)
         # The variable that is being packed, and whether it has brought the outer class of a nested one.
         self.name, self._number = "", 0
         self.has_outer_class = False
@@ -78,7 +83,8 @@ class _Packer(Pickler):
 
             self._rules = TensorRules(cells.values(), make_whole)
             values = {name: self._rules.as_the_user_knows_it(value) for name, value in values.items()}
-        self._values = values
+        self._values, self._cells = values, cells
+        self._readers: dict[str, str] = {}  # for each global that comes along, the variable that reads it
         self._functions = functions.Sender(cells, values, destination)
         self._sources: dict[str, tuple[str, str]] = {}
         self._memory = TensorMemory(len(values))
@@ -91,15 +97,20 @@ class _Packer(Pickler):
             return ("scope",)
         if kind is View:
             return "view", self._memory.add_view(value, self._number)
-        if kind is _LeftOut:
+        if kind is _ToAssemble:
             return "whole", value.entry
         if kind is functions.Within:
             value.note(self._functions.trail)
+            if value.name and value.name not in self._values:
+                self._readers[value.name] = self.name
             return "within", value.name
         if self._rules and "Storage" in kind.__name__ and (found := storage_of(value)):
             storage, dtype = found
             return "storage", *self._memory.add_storage(storage, self._number), dtype
         return None
+
+    def reduce_stand_in(self, label: str, class_name: str, reason: str) -> Any:
+        return Arrival.stand_in, (_ARRIVAL, label, class_name, reason)
 
     def reduce_function(self, function: FunctionType) -> Any:
         if self._rules:
@@ -141,7 +152,19 @@ class _Packer(Pickler):
         state = (_ARRIVAL, (set_attributes, _without_hooks(cls, attributes), members), outer)
         return Arrival.build, (_ARRIVAL, sent, parts.frame), state, None, None, Arrival.fill
 
-    def pack(self) -> list[PackedVariable]:
+    def choose_left_out(self) -> dict[int, LeftOut]:
+        """Go through the variables with a survey, and return the attributes that must stay behind."""
+        assert self._survey
+        self._dump_all()
+        chosen: dict[int, LeftOut] = {}
+        for name in (*self._values, *self._readers):
+            value = self._cells[name] if name in self._readers else self._values[name]
+            with naming_errors(self._readers.get(name, name), "sent", [name]):
+                chosen = {**self._survey.choose(name, value, self._cells), **chosen}
+        return chosen
+
+    def _dump_all(self) -> tuple[list[int], list[int]]:
+        """Return where the pickle and the buffers of each variable end, after a first 0."""
         body_ends, buffer_ends = [0], [0]
         for number, (name, value) in enumerate(self._values.items()):
             self.name, self._number = name, number
@@ -153,7 +176,10 @@ class _Packer(Pickler):
             body_ends.append(self._body.tell())
             buffer_ends.append(len(self._buffers))
         self.has_outer_class = False
+        return body_ends, buffer_ends
 
+    def pack(self) -> list[PackedVariable]:
+        body_ends, buffer_ends = self._dump_all()
         packed = []
         for number, name in enumerate(self._values):
             body = self._body.getbuffer()[body_ends[number] : body_ends[number + 1]]
@@ -224,19 +250,31 @@ def _pack(
         if key not in wholes:
             wholes[key] = source, make_whole(name, source)
         whole = wholes[key][1]
-        return whole if type(whole) is _LeftOut else whole.detach()
+        return whole if type(whole) is _ToAssemble else whole.detach()
 
     # If a variable fails while it brings an outer class along, it is packed again without.
     without_outer_classes: set[str] = set()
-    while True:
-        values = {name: namespace[name] for name in names}
-        packer = _Packer(values, cells, destination, make_whole_once, without_outer_classes)
-        try:
-            return packer.pack()
-        except UsageError:
-            if not packer.has_outer_class:
-                raise
-        without_outer_classes.add(packer.name)
+    values = {name: namespace[name] for name in names}
+    new_packer = functools.partial(
+        _Packer, values, cells, destination, make_whole_once, without_outer_classes
+    )
+
+    def pack_without(left_out: Mapping[int, LeftOut]) -> list[PackedVariable]:
+        while True:
+            packer = new_packer(left_out)
+            try:
+                return packer.pack()
+            except UsageError:
+                if not packer.has_outer_class:
+                    raise
+            without_outer_classes.add(packer.name)
+
+    try:
+        return pack_without({})
+    except UsageError:
+        if not (left_out := new_packer({}, Survey()).choose_left_out()):
+            raise
+    return pack_without(left_out)
 
 
 def pack(
@@ -253,7 +291,7 @@ def pack(
         if shards == "gather":
             return shard.detach().full_tensor().cpu()
         if shards == "leave out":
-            return _LeftOut(next(entries))
+            return _ToAssemble(next(entries))
         raise Sharded
 
     return _pack(
@@ -269,7 +307,7 @@ def list_shards(
 
     def note(name: str, source: Any) -> Any:
         found.append((name, source))
-        return _LeftOut(len(found))
+        return _ToAssemble(len(found))
 
     _pack(namespace, names, destination, cells, note)
     return found

@@ -44,9 +44,13 @@ class TensorRules:
             return torch.nn.Parameter, (self._make_whole(self.name, value), value.trained.requires_grad)
         if is_a(value, torch.nn.Module):
             return unwrapping.reduce_module(value, self._parameters)
-        return NotImplemented
+        return frameworks.reduce_for_transfer(value)
 
     def reduce_tensor(self, tensor: Any) -> Any:
+        if torch_objects.is_lazy(tensor):
+            return torch_objects.reduce_lazy(
+                tensor, torch.device("meta" if tensor.device.type == "meta" else "cpu")
+            )
         shard = self._parameters.behind(tensor)
         if shard is not tensor and is_a(shard, torch.Tensor):
             return rebuilding.same, (shard,)  # the gathered copy may be rounded, or out of date
@@ -60,7 +64,9 @@ class TensorRules:
             values = self._make_whole(self.name, tensor) if adapter.is_sharded else View(tensor)
             return torch_objects.reduce_to_values(tensor, values, {}, hooks)
         if tensor.device.type not in ("cpu", "meta"):
-            values = View(tensor) if tensors.is_plain(tensor.detach()) else tensor.detach().cpu()
+            is_subclass = torch_objects.is_parameter_subclass(tensor)
+            detached = torch_objects.plain_values(tensor) if is_subclass else tensor.detach()
+            values = View(detached) if tensors.is_plain(detached) else detached.cpu()
         elif type(tensor) is torch.Tensor and tensors.is_plain(tensor) and is_small_view(tensor):
             values = View(tensor)
         else:

@@ -1,0 +1,17 @@
+"""The interface for a framework's objects that depend on the state of their process."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from ezpz_nb.frameworks.base import Adapter
+
+
+class ProcessBound(Adapter):
+    # The beginnings of the names of environment variables in which the framework keeps its own settings.
+    # A snapshot holds these, unlike the user's.
+    environment_prefixes: ClassVar[tuple[str, ...]] = ()
+
+    def reduce_for_transfer(self) -> Any:
+        """Like `reduce`, for a push or a pull. The receiver is not the same rank of the same job."""
+        return NotImplemented
