@@ -329,6 +329,16 @@ class Backend(ABC):
             "accumulating": bool(self._batches or self._has_gradients),
         }
 
+    def _counts(self) -> dict[str, Any]:
+        """What `restore --into` carries over, besides the model, the optimizer and the scaler."""
+        return {"steps": self.steps, "sizes": self._sizes(), "loaders": self._positions.state_dict()}
+
+    def _set_counts(self, counts: dict[str, Any]) -> None:
+        self.steps = counts["steps"]
+        self._positions.load_state_dict(counts["loaders"], counts["sizes"] == self._sizes())
+        if self.model is not None:
+            self.reset()
+
     def _resume(self, saved: checkpoint.Saved, progress: dict[str, Any] | None) -> list[str]:
         """Restore the random state and the loaders, and list what could not be restored."""
         if progress is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -50,7 +51,7 @@ class JobRules:
                 "A submitted notebook has ranks of its own: write %ezpz_cluster start, not attach."
             )
         if isinstance(operation, operations.RestoreSnapshot) and operation.path is None:
-            return proceed(operations.RestoreSnapshot(self._default_snapshot().path))
+            return proceed(dataclasses.replace(operation, path=self._default_snapshot().path))
         if isinstance(operation, operations.ListSnapshots):  # the job's own, and those in the usual folder
             return folders.listed(*(snapshot.path for snapshot in proceed(operation)))
         if isinstance(operation, operations.TakeBackgroundFailure):  # it fails the job instead

@@ -38,6 +38,7 @@ from ezpz_nb.engine.looking import Looks
 from ezpz_nb.engine.monitor import Monitor
 from ezpz_nb.engine.snapshots import Snapshots
 from ezpz_nb.engine.variables import Variables
+from ezpz_nb.engine.watcher import Watcher
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
@@ -87,9 +88,10 @@ class Agent:
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
-        updates.status.announce = self._pause.on_update
+        updates.status.announce = self._on_update
+        self._watcher = watcher = Watcher(shell, standard, self._pause, folder, place.rank)
         self._snapshots = snapshots = Snapshots(
-            shell, standard, surveyor, self._pause, self._runner.failed_cell
+            shell, standard, surveyor, self._pause, self._runner.failed_cell, watcher
         )
         looks = Looks(shell, standard, self._device, self._monitor.memory)
         variables = Variables(shell, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
@@ -127,7 +129,7 @@ class Agent:
             requests.Acknowledge.handled_by(self._acknowledge),
             requests.Hold.handled_by(lambda r: self._pause.hold_at(r.targets)),
             requests.Release.handled_by(lambda _: self._pause.release()),
-            requests.NoteCell.handled_by(lambda r: snapshots.note_cell(r.source, everywhere=False)),
+            requests.NoteCell.handled_by(self._note_others_cell),
             requests.SendProgress.handled_by(lambda _: snapshots.progress()),
             requests.EndSnapshot.handled_by(lambda r: snapshots.end(r.job)),
             requests.EndLook.handled_by(lambda r: looks.end(r.job)),
@@ -148,12 +150,14 @@ class Agent:
             requests.HelpGather.handled_by(variables.help_gather),
             requests.Expect.handled_by(variables.staging.expect),
             requests.Stage.handled_by(variables.staging.stage),
-            requests.Commit.handled_by(lambda _: variables.commit()),
+            requests.Commit.handled_by(lambda _: watcher.around_push(variables.commit)),
             requests.Discard.handled_by(lambda _: variables.discard()),
             requests.PrepareSave.handled_by(snapshots.prepare),
             requests.WriteSave.handled_by(snapshots.write),
             requests.OpenSnapshot.handled_by(snapshots.open),
             requests.LoadSnapshot.handled_by(snapshots.load),
+            requests.PlanInto.handled_by(snapshots.plan_into),
+            requests.ReadInto.handled_by(snapshots.read_into),
             requests.LeaveOut.handled_by(snapshots.leave_out),
             requests.CommitSnapshot.handled_by(snapshots.commit),
         ]
@@ -186,8 +190,16 @@ class Agent:
     def _on_step(self, step: int) -> None:
         if threading.current_thread() is threading.main_thread():
             self._monitor.read_device(at_most_every=1.0)
-        self._snapshots.step = step
+        self._watcher.on_step(step)
         self._pause.on_step(step)
+
+    def _on_update(self, ranks: frozenset[int]) -> None:
+        self._watcher.on_update()
+        self._pause.on_update(ranks)
+
+    def _note_others_cell(self, request: requests.NoteCell) -> None:
+        self._snapshots.note_cell(request.source, everywhere=False)
+        self._jobs.put(partial(self._watcher.note_idle, request.cell))
 
     def _permit_update(self, ranks: frozenset[int]) -> None:
         # The vote comes first, so that it takes place while the device still works on the backward pass.
@@ -259,7 +271,9 @@ class Agent:
         try:
             self._notebook_settings.follow(request)
             self._begin_metrics(request)
+            self._watcher.begin_cell(request)
             finished = self._runner.run(request)
+            self._watcher.end_cell(has_failed=finished.failure is not None)
         except BaseException as error:  # a fault of ours must not cost the rank's variables either
             hint = failures.hook_hint(error)
             failure = Failure("error", type(error).__name__, str(error), "", traceback.format_exc() + hint)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 import threading
 import types
 from pathlib import Path
@@ -13,16 +14,19 @@ import torch
 
 from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.devices import own_device
+from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.engine.watcher import Watcher
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.replies import LeftOut, Progress, Restored, SaveContents
+from ezpz_nb.protocol.replies import IntoPlan, LeftOut, Progress, Restored, SaveContents
 from ezpz_nb.recovery import repairing
 from ezpz_nb.recovery.survey import Surveyor
 from ezpz_nb.state.walking import is_ipythons
 
 if TYPE_CHECKING:
+    from ezpz_nb.snapshot.into import Into
     from ezpz_nb.snapshot.restoring import Restore
     from ezpz_nb.snapshot.saving import Save
 
@@ -42,15 +46,15 @@ class Snapshots:
         surveyor: Surveyor,
         pause: Pause,
         failed_cell: FailedCell,
+        watcher: Watcher,
     ) -> None:
-        self.step: int | None = None  # the latest that was logged
         self._shell, self._surveyor, self._pause = shell, surveyor, pause
-        self._failed_cell = failed_cell
-        self._given = {**shell.user_ns_hidden, **standard}
+        self._failed_cell, self._watcher = failed_cell, watcher
         self._cells: list[tuple[str, bool]] = []
         self._code = {name for name, value in standard.items() if isinstance(value, _CODE)}
         self._save: Save | None = None
         self._restore: Restore | None = None
+        self._into: Into | None = None
         self._bytes = 0  # that the latest save or restore has moved
         self._job = ""
         self._cancelled_job = ""
@@ -69,32 +73,29 @@ class Snapshots:
         self._cancelled_job = job
         self._save = None
         self._restore = None
+        self._into = None
         if was_refused:  # what it had loaded takes as much memory as the variables
             threading.Thread(target=gc.collect, daemon=True).start()
 
     def prepare(self, request: requests.PrepareSave) -> SaveContents:
-        from ezpz_nb.snapshot.saving import Save
+        from ezpz_nb.snapshot.saving import Context, Save
 
         self._begin(request.job)
         namespace = self._shell.user_ns
         if request.after_fault:
             repairing.reset(self._surveyor, requests.ResetModels([], True, []))
-        values = {
-            name: value
-            for name, value in {**namespace, **self._shell.variables()}.items()
-            if type(name) is str
-            and not is_ipythons(name)
-            and not (name in self._given and self._given[name] is value)
-        }
+        values = self._watcher.variables()
         code = {
             name
             for name in self._plain_names()
             if issubclass(type(values.get(name, namespace.get(name))), _CODE)
         }
         with _own_stream_if(request.aside):
-            save = Save(namespace, values, code, not request.after_fault, self._advance)
+            self._watcher.before_save(is_compared=not request.after_fault and not request.absent)
+            context = Context(self._watcher.watch, self._locals(), request.absent)
+            save = Save(namespace, values, code, not request.after_fault, self._advance, context)
         self._save = save
-        return save.contents(self.step, self._pause.position if self._pause.held else None)
+        return save.contents(self._watcher.step, self._pause.position if self._pause.held else None)
 
     def write(self, request: requests.WriteSave) -> dict[str, int]:
         self._advance(0)
@@ -113,7 +114,21 @@ class Snapshots:
 
     def load(self, request: requests.LoadSnapshot) -> Restored:
         assert self._restore
-        return self._restore.load(self._shell.user_ns, request.groups)
+        return self._restore.load(self._shell.user_ns, request.groups, request.only)
+
+    def plan_into(self, request: requests.PlanInto) -> IntoPlan:
+        from ezpz_nb.snapshot.into import Into
+        from ezpz_nb.snapshot.restoring import open_here
+
+        self._begin(request.job)
+        self._into = Into(
+            open_here(Path(request.path)), self._watcher.variables(), request.only, self._advance
+        )
+        return self._into.check()
+
+    def read_into(self, _: requests.ReadInto) -> None:
+        assert self._into
+        self._into.read()
 
     def leave_out(self, request: requests.LeaveOut) -> LeftOut:
         assert self._restore
@@ -121,14 +136,41 @@ class Snapshots:
 
     def commit(self, request: requests.CommitSnapshot) -> None:
         restore, self._restore = self._restore, None
+        into, self._into = self._into, None
+        watcher = self._watcher
+        watcher.catch_up()
+        if into:
+            with self._shell.setting_variables():
+                into.commit(self._shell.user_ns)
+            watcher.note_set(watcher.variables())
+            for name, places in into.trained.items():
+                watcher.watch.trained.setdefault(name, set()).update(places)
+            watcher.step = into.step
         if restore:
             with self._shell.setting_variables():
-                restore.commit(self._shell.user_ns, request.keeps_parallel_sizes)
-            self.step = restore.step
-            self._code = self._plain_names() | set(restore.code)
+                names = restore.commit(self._shell.user_ns, request.keeps_parallel_sizes)
+            watcher.note_set(names)
+            restore.pass_on_history(watcher.watch)
+            if restore.has_training_state:
+                watcher.step = restore.step
+            self._code = (self._plain_names() - set(names)) | set(restore.code).intersection(
+                [*names, *self._code]
+            )
             self._cells = []
             del restore
             self._free_old_models()
+
+    def _locals(self) -> dict[str, dict[str, Any]]:
+        """Return the locals of the functions that are running, and of those that the last failure cut off."""
+        found: dict[str, dict[str, Any]] = {}
+        for frame, _ in [*stacks.main_frames(), *self._failed_cell.frames()]:
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_code.co_name.isidentifier():
+                own = frame.f_locals
+                for name, value in dict(own).items():
+                    found.setdefault(frame.f_code.co_name, {}).setdefault(name, value)
+                if type(own) is dict:  # before Python 3.13 it is a copy, which would keep old batches alive
+                    own.clear()
+        return found
 
     def _free_old_models(self) -> None:
         """The last error's frames would keep them in memory, and so would `Out` and `_`."""

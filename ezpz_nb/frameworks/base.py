@@ -48,8 +48,15 @@ class Adapter:
         """Put the framework's own hooks in place. This is called once, as a rank starts."""
 
     def shard_ranks(self) -> RankSet:
-        """The ranks that hold a part of it which no other rank has. A snapshot needs every one of them."""
+        """The ranks that hold a part of it. A snapshot needs every one of them, or a replica of it."""
         return NO_RANKS
+
+    def replica_ranks(self) -> RankSet:
+        """Those of `shard_ranks` that hold the very same part as this rank, which can stand in for them."""
+        return NO_RANKS
+
+    def move_to_this_rank(self, saved_on: int) -> None:
+        """It was restored from the snapshot of another rank, and must forget that rank's number."""
 
     def reduce(self) -> Any:
         """Say how a snapshot pickles it, as a pickler's `reducer_override` does. See also `restore`."""
@@ -77,6 +84,8 @@ class ModelAdapter(Adapter):
     first_method: ClassVar[str] = "forward"  # an iteration begins with it; it is disabled if a reset fails
     update_method: ClassVar[str | None] = None  # if the model steps its own optimizer, the method that does
     takes_gradients_in_forward: ClassVar[bool] = False  # so old gradients must be dropped before that
+
+    counters: ClassVar[tuple[str, ...]] = ()  # the attributes in which it counts its progress
 
     # Its parts
 
@@ -116,6 +125,9 @@ class ModelAdapter(Adapter):
     def gathered_parameters(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
         """Whole copies that the module shows during an iteration, each with the shard that it stands for."""
         return ()
+
+    def after_loading_weights(self) -> None:
+        """This rank's part of the parameters has been overwritten. Any copies of them are out of date."""
 
     # Pull
 
@@ -214,6 +226,17 @@ class OptimizerAdapter(Adapter):
         """Name its tensors and shards, if it has replaced the user's parameters with flat ones of its own."""
         return None
 
+    def inner(self) -> Any:
+        """The optimizer that has this rank's state."""
+        return self.item
+
+    def slots(self) -> list[Slot] | None:
+        """Say where the state of each of the user's parameters is, unless `inner` has all of it as usual.
+
+        Raise NotImplementedError, with the reason, if that cannot be told.
+        """
+        return None
+
     def delegate(self) -> Any:
         """The optimizer to which it only passes calls on. A step then counts as that one's."""
         return None
@@ -255,3 +278,14 @@ class FlatParameter:
         if values is None or not values.dim() or values.numel() != self.shard.local.numel():
             return None
         return replace(self.shard, local=values.flatten())
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """Where an optimizer holds this rank's state for one of the user's parameters."""
+
+    parameter: Any  # a tensor or a FlatParameter
+    group: int  # its index in `param_groups`
+    trained: torch.Tensor | None  # the key of its state; None if other ranks have all of that
+    flat: FlatParameter | None = None  # set if `trained` is flat, to cut this parameter's slice out
+    is_master_copy: bool = False  # `trained` is the optimizer's own copy of the weights, in full precision

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist.devices import own_device
-from ezpz_nb.frameworks.base import Adapter, RankSet, TensorAdapter
+from ezpz_nb.frameworks.base import NO_RANKS, Adapter, RankSet, TensorAdapter
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.state.pickling import Call
 from ezpz_nb.state.shards import Shard
 
 _ranks_by_mesh: weakref.WeakKeyDictionary[Any, RankSet] = weakref.WeakKeyDictionary()
+_replicas_by_mesh: weakref.WeakKeyDictionary[Any, dict[Any, RankSet]] = weakref.WeakKeyDictionary()
 
 
 @register
@@ -33,6 +35,16 @@ class DTensor(TensorAdapter):
         if ranks is None:
             ranks = _ranks_by_mesh[mesh] = frozenset(mesh.mesh.flatten().tolist())
         return ranks
+
+    def replica_ranks(self) -> RankSet:
+        mesh, coordinate = self.item.device_mesh, self.item.device_mesh.get_coordinate()
+        if coordinate is None:
+            return NO_RANKS
+        is_replicated = tuple(each.is_replicate() for each in self.item.placements)
+        known = _replicas_by_mesh.setdefault(mesh, {})
+        if is_replicated not in known:
+            known[is_replicated] = _replicas(mesh.mesh, coordinate, is_replicated)
+        return known[is_replicated]
 
     def shard(self) -> Shard:
         with torch.no_grad():
@@ -51,6 +63,15 @@ class DTensor(TensorAdapter):
                 not each.is_replicate() and count > 1 for each, count in zip(placements, mesh.shape)
             ),
         )
+
+
+def _replicas(grid: torch.Tensor, coordinate: Sequence[int], is_replicated: Sequence[bool]) -> RankSet:
+    # A replica's process groups are found by adding a number to the members of this rank's. That takes
+    # ranks that are evenly spaced in each dimension, as they are in every mesh from `init_device_mesh`.
+    if any(len(grid.diff(dim=dim).unique()) > 1 for dim in range(grid.dim())):
+        return NO_RANKS
+    place = tuple(slice(None) if is_free else index for is_free, index in zip(is_replicated, coordinate))
+    return frozenset(grid[place].flatten().tolist())
 
 
 def _describe(placement: Any, dimension_name: str, count: int) -> str:
@@ -101,6 +122,22 @@ class DeviceMesh(Adapter):
             elif not name.endswith("hash"):  # each process hashes text differently
                 state[name] = _with_future_names(value) if "dim_group" in name else value
         return make, arguments, state
+
+    def move_to_this_rank(self, saved_on: int) -> None:
+        mesh, rank = self.item, dist.get_rank()
+        attributes = vars(mesh)
+        # Before torch 2.10, a slice of a mesh lists the ranks of the one row that its rank is in.
+        if "mesh" in attributes and rank not in mesh.mesh:
+            mesh.mesh = mesh.mesh + (rank - saved_on)
+        for name in attributes:
+            if name.lstrip("_") == "rank":
+                attributes[name] = rank
+            elif name.endswith("flatten_mesh_list"):
+                attributes[name] = tuple(mesh.mesh.flatten().tolist())
+            elif name.endswith("coordinate_on_dim") and attributes[name] is not None:
+                attributes[name] = type(attributes[name])((mesh.mesh == rank).nonzero()[0].tolist())
+            elif name.endswith("hash"):
+                attributes[name] = None
 
 
 def _with_future_names(value: Any) -> Any:

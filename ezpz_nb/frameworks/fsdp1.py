@@ -65,6 +65,9 @@ class FullyShardedDataParallel(ModelAdapter):
             found[id(tied.prim_module), tied.prim_param_name].places.append((tied.module, tied.param_name))
         return found.values()
 
+    def after_loading_weights(self) -> None:
+        self.reset()
+
     def is_mid_iteration(self) -> bool:
         return self.item.training_state.name != "IDLE"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.abilities import RESET_FSDP, UNWRAP, torch_version
-from ezpz_nb.frameworks.base import NO_RANKS, ModelAdapter, RankSet
+from ezpz_nb.frameworks.base import NO_RANKS, Adapter, ModelAdapter, RankSet
 from ezpz_nb.frameworks.lookup import adapter_for_class, model_of, reduce_to_state, register
 
 # What FSDP's objects hold only between the start of a forward pass and the end of its backward pass.
@@ -53,6 +53,9 @@ class FullyShard(ModelAdapter):
             return ()
         gathered = [each for each in _parameters_of(self.item) if hasattr(each, "_unsharded_param")]
         return [(each._unsharded_param, each.sharded_param) for each in gathered]
+
+    def after_loading_weights(self) -> None:
+        self.item.reshard()
 
     def original_class(self) -> type:
         return type(self.item).__bases__[-1]  # the new class derives from FSDPModule and the original
@@ -104,6 +107,15 @@ class FullyShard(ModelAdapter):
             if value is not None:
                 vars(self.item)[name] = value
         _states_by_module()[self.item] = fsdp_state
+
+
+@register
+class HybridMeshInfo(Adapter):
+    package = "torch.distributed"
+    class_name = "HSDPMeshInfo"
+
+    def move_to_this_rank(self, saved_on: int) -> None:
+        self.item.replicate_mesh_rank = self.item.replicate_process_group.rank()
 
 
 def _keyed_attributes() -> list[str]:

@@ -7,13 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from ezpz_nb.frameworks.base import FlatParameter
-from ezpz_nb.frameworks.lookup import model_of
+from ezpz_nb.frameworks.base import FlatParameter, Slot
+from ezpz_nb.frameworks.lookup import model_of, optimizer_of
 from ezpz_nb.state.walking import is_a
 
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def saved_buffers(module: nn.Module) -> set[str]:
+    """Return the names of a module's own buffers that belong into its `state_dict`."""
+    return set(vars(module)["_buffers"].keys()) - vars(module).get("_non_persistent_buffers_set", set())
 
 
 def named_modules(module: nn.Module, path: str = "", with_repeats: bool = False) -> Iterator[tuple[str, Any]]:
@@ -36,6 +41,7 @@ class Parameters:
     def __init__(self, values: Iterable[Any] = ()) -> None:
         self._flat: dict[int, dict[str, FlatParameter]] = {}  # by the id of a module, and the name in it
         self._joined: set[int] = set()
+        self._by_trained: dict[int, list[FlatParameter]] = {}
         # These are by id, and each entry holds its object, so that no other object gets that id.
         self._behind: dict[int, tuple[Any, Any]] = {}
         self._seen: dict[int, nn.Module] = {}
@@ -56,6 +62,7 @@ class Parameters:
             self.add(child)
 
     def _add_flat(self, parameter: FlatParameter) -> None:
+        self._by_trained.setdefault(id(parameter.trained), []).append(parameter)
         shown = [getattr(module, name, None) for module, name in parameter.places]
         if parameter.trained is not parameter.joined:
             shown.append(parameter.trained)
@@ -70,6 +77,20 @@ class Parameters:
     def behind(self, tensor: Any) -> Any:
         """Return the FlatParameter or the sharded tensor for which a tensor stands, or else the tensor."""
         return self._behind[id(tensor)][1] if id(tensor) in self._behind else tensor
+
+    def slots(self, optimizer: Any) -> list[Slot]:
+        """Say where an optimizer has the state of each of the user's parameters. See `OptimizerAdapter`."""
+        adapter = optimizer_of(optimizer)
+        if adapter and (slots := adapter.slots()) is not None:
+            return slots
+        found = []
+        for number, group in enumerate(optimizer.param_groups):
+            for trained in group["params"]:
+                if slices := self._by_trained.get(id(trained)):
+                    found += [Slot(each, number, trained, each) for each in slices]
+                else:
+                    found.append(Slot(trained, number, trained))
+        return found
 
     def of_module(self, module: nn.Module) -> dict[str, Any]:
         """Return a module's own parameters by name, without those of its children."""

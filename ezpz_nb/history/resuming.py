@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+import io
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ezpz_nb.history import run as default
 from ezpz_nb.history import sinks
-from ezpz_nb.history.pipeline.live_run import SavedRun
+from ezpz_nb.history.notices import warn
+from ezpz_nb.history.pipeline.live_run import RunOptions, SavedRun
 from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.run import History
 from ezpz_nb.history.sinks.tracker import Tracker
 from ezpz_nb.history.steps import Steps
-from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.state import pickling
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,38 @@ def continue_default(state: Any) -> None:
         default.set_next_default(history)
 
 
+def dump_run(history: History) -> bytes:
+    """Pickle only what another History needs to go on in the same run. None of it belongs to torch."""
+    _, _, (attributes, saved), *_ = reduce(history)
+    file = io.BytesIO()
+    pickling.Pickler(file).dump(({name: attributes[name] for name in ("_steps", "config")}, saved))
+    return file.getvalue()
+
+
+def load_run(data: bytes | bytearray) -> Any:
+    return pickling.load(io.BytesIO(data))
+
+
+def go_on(history: History, run: Any) -> None:
+    """Have a new History go on in the run that `load_run` gave, in place of its own."""
+    history.tracker.finish()
+    _restore(history, run)
+
+
+def _for_this_rank(saved: _SavedStream, config: Any) -> _SavedStream:
+    """There may be more ranks now, or this one may have got a dead rank's History from a peer."""
+    if saved.rank != service.rank:
+        run = None
+        if service.rank == 0:
+            warn("Only the rank that died knew this History's file, so it goes on in a new one.")
+            run = SavedRun(saved.name, 1, RunOptions(config=config), None, None)
+        key = saved.key if saved.shared else f"{saved.key.rpartition(':')[0]}:{service.rank}"
+        saved = _SavedStream(key, saved.name, service.rank, saved.shared, run, b"", [])
+    if saved.run and saved.shared:
+        return replace(saved, run=replace(saved.run, world_size=service.world_size))
+    return saved
+
+
 def _own_prefix() -> str:
     """A saved key names the cluster that made it, because cell numbers start again in each cluster."""
     return f"cluster-{service.cluster}/"
@@ -93,8 +127,7 @@ def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]
     if saved is None:
         return
     service.start()
-    if saved.rank != service.rank:
-        raise UsageError(f"This History is rank {saved.rank}'s, and cannot go on on rank {service.rank}.")
+    saved = _for_this_rank(saved, attributes.get("config"))
     key = saved.key.removeprefix(_own_prefix())
     run = service.gatherer.resume(key, saved.run) if saved.run else None
     stream = Stream(key, saved.name, saved.rank, saved.shared, run)

@@ -41,7 +41,7 @@ def serve(cluster: Cluster, flags: argparse.Namespace) -> None:
         "wait": cluster.wait,
         "interrupt": cluster.interrupt,
         "save": lambda: cluster.save(flags.name),
-        "restore": lambda: cluster.restore(flags.name),
+        "restore": lambda: cluster.restore(flags.name, only=flags.only, into=flags.into),
         "snapshots": lambda: print(_snapshot_table(cluster.snapshots())),
         "status": lambda: _show_status(cluster),
         "logs": lambda: print(cluster.logs()),
@@ -59,6 +59,8 @@ def _check(flags: argparse.Namespace, has_flags: bool) -> None:
         raise UsageError(f"%ezpz_cluster {action} takes no flags: remove them.")
     if flags.drills and action != "doctor":
         raise UsageError("--recovery belongs to %ezpz_cluster doctor. A cluster recovers by default.")
+    if (flags.only or flags.into) and action != "restore":
+        raise UsageError(f"{'--only' if flags.only else '--into'} belongs to %ezpz_cluster restore.")
     if (flags.keep_variables or flags.reset_flags) and action != "restart":
         flag = "--keep-variables" if flags.keep_variables else "--reset-flags"
         raise UsageError(f"{flag} belongs to %ezpz_cluster restart.")

@@ -104,6 +104,8 @@ class SaveContents(TypedDict):
     failed: dict[str, str]  # reasons, by variable
     lost_tensors: list[str]  # those of them that hold tensors or models which no saved variable has
     shards: str  # the ranks that hold shards of its variables
+    replica_of: list[int]  # the absent ranks whose shards are the same as its own
+    digests: dict[str, str]  # of its named weights, and of the values that training has changed
     step: int | None
     position: int | None  # of the logged step at which it is held
     versions: Sequence[str]  # of torch and Python
@@ -113,9 +115,23 @@ class Restored(TypedDict):
     unsaved: dict[str, str]  # reasons, by variable
     lost_tensors: list[str]  # as in `SaveContents`
     failed: dict[str, str]
-    # These two are for a rank that was dead.
+    # These two are for `--only`.
+    names: list[str]  # all that were loaded
+    stale: list[str]  # the other variables that hold a model or an optimizer which is replaced
+    # The rest is for a rank that was dead.
     older: list[str]  # taken from its own earlier snapshot
     lost: list[str]
+    changed: list[str]  # a peer's, which has changed since it was last seen to be equal
+    outdated: list[str]  # with values of its own from that time, where the peer's have changed since
+    sampled: list[str]  # a peer's, of which only samples were compared
+
+
+class IntoPlan(TypedDict):
+    loaded: list[str]
+    left: dict[str, str]  # reasons, by the name of what stays in the snapshot
+    stays: dict[str, str]  # the present values that differ from the snapshot's, which training did not change
+    fresh: list[str]  # training state of which the snapshot has nothing
+    refused: dict[str, str]  # reasons, by name
 
 
 class LeftOut(TypedDict):

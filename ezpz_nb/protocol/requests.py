@@ -18,6 +18,7 @@ from ezpz_nb.protocol.replies import (
     Endpoint,
     HelloReply,
     HoldPoint,
+    IntoPlan,
     LeftOut,
     Listening,
     Progress,
@@ -139,6 +140,7 @@ class TellWidget(Request[None]):
 class NoteCell(Request[None]):
     """For the ranks that do not run a cell: the names that it binds may differ between ranks from now on."""
 
+    cell: int
     source: str
 
 
@@ -401,6 +403,7 @@ class PrepareSave(Request[SaveContents]):
     job: str
     aside: bool
     after_fault: bool  # models are in mid-iteration, and gradients incomplete
+    absent: list[int]  # the ranks that cannot answer
 
 
 @dataclass
@@ -424,6 +427,20 @@ class OpenSnapshot(Request[list[Any]]):
 @dataclass
 class LoadSnapshot(Request[Restored]):
     groups: list[Any]  # to make first, on all ranks
+    only: list[str]  # if any: just these variables, and what is tied to them
+
+
+@dataclass
+class PlanInto(Request[IntoPlan]):
+    """Check that the rank's objects can take a snapshot's named state. Nothing is changed."""
+
+    job: str
+    path: str
+    only: list[str]
+
+
+class ReadInto(Request[None]):
+    """Read the rank's parts into memory. `CommitSnapshot` then writes them into its objects."""
 
 
 @dataclass

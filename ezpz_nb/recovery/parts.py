@@ -18,7 +18,7 @@ from ezpz_nb.recovery.copying import Copier, NotCopied
 from ezpz_nb.state.checksums import digest_state, sample
 
 # A rank that is given another's state also takes over these counts.
-_COUNTS = ("updates", "updates_before_cell", "optimizer_steps_at_last_update", "optimizer_steps_per_update")
+COUNTS = ("updates", "updates_before_cell", "optimizer_steps_at_last_update", "optimizer_steps_per_update")
 
 
 class Part:
@@ -78,14 +78,14 @@ class Part:
     def copy(self, copier: Copier, device: torch.device) -> None:
         """Collective: take over the state of the copier's source rank."""
         if dist.get_rank() == copier.source:
-            copier.send(lambda: [self.state(), *(getattr(self, name) for name in _COUNTS)])
+            copier.send(lambda: [self.state(), *(getattr(self, name) for name in COUNTS)])
             return
         state, *counts = copier.receive([self.state()], device)
         try:
             self.load(state)
         except Exception as error:
             raise NotCopied(f"The state of rank {copier.source} cannot be loaded: {error}") from error
-        vars(self).update(zip(_COUNTS, counts))
+        vars(self).update(zip(COUNTS, counts))
         self.mid_update = False
 
 

@@ -97,6 +97,18 @@ def restore(
                 part.adapter.set_gradient_order(order)
 
 
+def counts_of(item: Any) -> dict[str, int] | None:
+    """Return how often an object has been updated, for one that is going to take over its state."""
+    part = registry.find(item)
+    return {name: getattr(part, name) for name in parts.COUNTS} if part else None
+
+
+def set_counts(item: Any, counts: Mapping[str, int] | None) -> None:
+    if counts and (part := registry.find(item)):
+        vars(part).update(counts)
+        part.begin_cell()
+
+
 def _kind_of(record: Record, item: Any) -> type[parts.Part] | None:
     if record["kind"] in _KINDS:
         return _KINDS[record["kind"]]

@@ -85,6 +85,17 @@ def cluster_parser() -> MagicParser:
     add("--keep", type=float, metavar="MINUTES", help="outlive the kernel for so long")
     add("--autosave", type=float, metavar="MINUTES", help="save a snapshot so often")
     add("--keep-variables", action="store_true", help="for restart: move the variables to the new ranks")
+    add(
+        "--only",
+        nargs="+",
+        metavar="NAME",
+        help="for restore: just these variables, and what is tied to them",
+    )
+    add(
+        "--into",
+        action="store_true",
+        help="for restore: load into the present objects, on any number of ranks",
+    )
     add("--reset-flags", action="store_true", help="for restart: a flag that is not given takes its default")
     switch = functools.partial(add, action="store_const")  # None unless it is given
     switch("--no-final-save", dest="final_save", const=False, help="save none ahead of the job's end")

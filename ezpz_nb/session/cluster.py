@@ -178,9 +178,25 @@ class Cluster:
         """Write every rank's variables to a folder, by default a new one in `outputs/snapshots`."""
         return self.execute(operations.SaveSnapshot(path))
 
-    def restore(self, path: str | os.PathLike[str] | None = None) -> Snapshot:
-        """Set the ranks' variables from a snapshot, by default this notebook's latest."""
-        return self.execute(operations.RestoreSnapshot(path))
+    def restore(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        only: str | Iterable[str] | None = None,
+        into: bool = False,
+    ) -> Snapshot:
+        """Set the ranks' variables from a snapshot, by default this notebook's latest.
+
+        `only` names the variables to take, with what is tied to them. With `into`, the training state is
+        loaded into the objects that the ranks have now, on any number of ranks.
+        """
+        names = [only] if isinstance(only, str) else list(only or ())
+        if only is not None and not (names and all(str(name).isidentifier() for name in names)):
+            raise UsageError(
+                f"--only takes the names of variables, such as `model opt`, and not {names}. "
+                "A path goes before it."
+            )
+        return self.execute(operations.RestoreSnapshot(path, tuple(dict.fromkeys(names)), into))
 
     def snapshots(self) -> list[Snapshot]:
         """Return those in `outputs/snapshots`, and those saved or restored elsewhere; oldest first."""

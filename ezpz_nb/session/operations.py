@@ -250,6 +250,8 @@ class SaveSnapshot(Operation[Snapshot]):
 @dataclass(frozen=True)
 class RestoreSnapshot(Operation[Snapshot]):
     path: folders.Where | None = None
+    only: tuple[str, ...] = ()
+    into: bool = False
 
     def apply(self, session: Session) -> Snapshot:
         ranks = session.repaired_ranks()
@@ -257,7 +259,12 @@ class RestoreSnapshot(Operation[Snapshot]):
             snapshot = default_to_restore(session.snapshots.notebook, session.snapshots.listed())
         else:
             snapshot = folders.find(self.path)
-        session.snapshots.restore(ranks, snapshot, current_output())
+        if self.into:
+            session.snapshots.restore_into(ranks, snapshot, self.only, current_output())
+        elif self.only:
+            session.snapshots.restore_only(ranks, snapshot, self.only, current_output())
+        else:
+            session.snapshots.restore(ranks, snapshot, current_output())
         return snapshot
 
 

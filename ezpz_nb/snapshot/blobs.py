@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -14,7 +14,16 @@ from ezpz_nb.snapshot.folders import data_file
 from ezpz_nb.state.tensors import as_byte_tensor, memory_of, new_storage
 
 _CHUNK = 16 << 20  # a device's bytes pass through the host in pieces of this size
-Place = Sequence[Any]  # the rank whose file has it, the offset, the size, and the hash to expect
+_PIECE = 1 << 20  # a larger blob has a hash for each piece of this size, so that a part can be read alone
+_DIGITS = 16  # of the hash of a piece
+# The rank whose file has it, the offset, the size, and the hash to expect. From version 3, the hashes of the
+# pieces follow, if it has several.
+Place = Sequence[Any]
+
+
+class Hashes(NamedTuple):
+    whole: str
+    pieces: str  # end to end
 
 
 def size_of(blob: Any) -> int:
@@ -32,12 +41,30 @@ def _chunks(blob: Any) -> Iterator[memoryview]:
             yield memory_of(as_byte_tensor(blob)[start : start + _CHUNK].cpu().untyped_storage())
 
 
-def hash_of(blob: Any, on_chunk: Callable[[memoryview], object]) -> str:
-    summary = xxhash.xxh3_128()
+class _Hasher:
+    def __init__(self, by_piece: bool) -> None:
+        self._by_piece = by_piece
+        self._whole = xxhash.xxh3_128()
+        self._pieces: list[str] = []
+
+    def add(self, chunk: memoryview) -> None:
+        if not self._by_piece:
+            self._whole.update(chunk)
+            return
+        for start in range(0, len(chunk), _PIECE):
+            self._pieces.append(xxhash.xxh3_64_hexdigest(chunk[start : start + _PIECE]))
+            self._whole.update(self._pieces[-1].encode())
+
+    def result(self) -> Hashes:
+        return Hashes(self._whole.hexdigest(), "".join(self._pieces))
+
+
+def hash_of(blob: Any, on_chunk: Callable[[memoryview], object]) -> Hashes:
+    hasher = _Hasher(by_piece=size_of(blob) > _PIECE)
     for chunk in _chunks(blob):
-        summary.update(chunk)
+        hasher.add(chunk)
         on_chunk(chunk)
-    return summary.hexdigest()
+    return hasher.result()
 
 
 class Reader:
@@ -45,32 +72,46 @@ class Reader:
         self._folder, self._progress = folder, progress
 
     def data(self, place: Place) -> bytearray:
-        _, _, size, _ = place
-        data = bytearray(size)
+        data = bytearray(place[2])
         self._fill(place, memoryview(data))
         return data
 
     def storage(self, place: Place, device: torch.device, pinned: bool = False) -> Any:
-        _, _, size, _ = place
-        storage = new_storage(size, device, pinned)
+        storage = new_storage(place[2], device, pinned)
         self._fill(place, memory_of(storage) if device.type == "cpu" else as_byte_tensor(storage))
         return storage
 
+    def part(self, place: Place, start: int, end: int) -> tuple[Any, int]:
+        """Return a storage on the CPU that has at least these bytes of a blob, and where it begins."""
+        if pieces := _pieces_of(place):
+            first, last = start // _PIECE, (end - 1) // _PIECE
+            start, end = first * _PIECE, min((last + 1) * _PIECE, place[2])
+            expected = pieces[first * _DIGITS : (last + 1) * _DIGITS]
+            place = (place[0], place[1] + start, end - start, "", expected)
+        return self.storage(place, torch.device("cpu")), start if pieces else 0
+
     def _fill(self, place: Place, target: memoryview | torch.Tensor) -> None:
-        rank, offset, size, expected = place
-        path, summary = self._folder / data_file(int(rank)), xxhash.xxh3_128()
+        rank, offset, size, whole, *_ = place
+        path, pieces = self._folder / data_file(int(rank)), _pieces_of(place)
+        hasher = _Hasher(by_piece=bool(pieces))
         with open(path, "rb") as file:
             file.seek(offset)
             for start in range(0, size, _CHUNK):
                 piece = target[start : start + _CHUNK]
                 chunk = piece if isinstance(piece, memoryview) else memoryview(bytearray(len(piece)))
                 file.readinto(chunk)
-                summary.update(chunk)
+                hasher.add(chunk)
                 if isinstance(piece, torch.Tensor):
                     piece.copy_(torch.frombuffer(chunk, dtype=torch.uint8))
                 self._progress(len(chunk))
-        if summary.hexdigest() != expected:
+        found = hasher.result()
+        is_intact = found.pieces == pieces if pieces else found.whole == whole
+        if not is_intact:
             raise Damaged(f"{path} is damaged: copy the snapshot again, or choose an earlier one.")
+
+
+def _pieces_of(place: Place) -> str:
+    return place[4] if len(place) > 4 else ""
 
 
 class Damaged(EzpzError):

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -18,9 +19,10 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.folders import AtomicFolder, find_damage
 from ezpz_nb.system.files import open_text, replace_privately
 
-FORMAT, VERSION = "ezpz_nb.snapshot", 2
+FORMAT, VERSION = "ezpz_nb.snapshot", 3
 DEFAULT_PARENT = Path("outputs", "snapshots")
 MANIFEST = "snapshot.json"
+RANDOM = "random generators"  # stored among the variables, none of which can have this name
 _NAMED = ".named"  # a folder beside the default snapshots, with a file that gives the path of each other one
 Notebook = Mapping[str, Optional[str]]  # its path and its kernel, as `this_notebook` gives them
 Where = Union[str, "os.PathLike[str]"]
@@ -54,6 +56,8 @@ class Snapshot:
     earlier_files: str | None = None  # tells `earlier` from a later snapshot at its path
     lost_tensors: list[str] = field(default_factory=list)  # the variables with tensors that are not in it
     lacks_shards: bool = False  # those of a dead rank
+    # This came with version 3: the named weights and values that were not equal on all ranks.
+    differing: list[str] | None = None
 
     @property
     def size(self) -> int:
@@ -104,6 +108,11 @@ def index_file(rank: int) -> str:
 
 def data_file(rank: int) -> str:
     return f"rank-{rank}.data"
+
+
+def age_of_group(key: str) -> list[int]:
+    """Sorts the keys of process groups in the order in which the groups were made."""
+    return [int(number) for number in re.findall(r"\d+", key)]
 
 
 def shown(path: Path) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,25 +9,23 @@ import torch
 
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import check_rank
-from ezpz_nb.snapshot import folders
-from ezpz_nb.snapshot.blobs import Reader
-from ezpz_nb.state.shards import assemble
-from ezpz_nb.state.tensors import view
+from ezpz_nb.snapshot import folders, paths, plain
+from ezpz_nb.snapshot.named import SavedTensors
 from ezpz_nb.system.shell import this_notebook
-from ezpz_nb.views import regions
 
 
-def read_snapshot(path: folders.Where | None = None, rank: int = 0) -> Mapping[str, torch.Tensor]:
+def read_snapshot(path: folders.Where | None = None, rank: int = 0) -> Mapping[str, Any]:
     """Return a rank's tensors in a snapshot, by names such as `model.fc.weight`.
 
     Without a path it takes this notebook's latest, or else the folder's. Each tensor is read when it is asked
-    for, onto the CPU, and whole if it was sharded.
+    for, onto the CPU, and whole if it was sharded. Plain values are there too, as in `result["step"]`. A
+    loop over the result gives only the tensors, and `result.plain` is a dict of the other values.
     """
     snapshot = _latest() if path is None else folders.find(path)
     check_rank(rank, snapshot.ranks)
     if str(rank) in snapshot.stand_ins:
         raise UsageError(f"Rank {rank} was dead when {snapshot.path} was saved: choose another rank.")
-    return _Tensors(snapshot, rank)
+    return _Contents(SavedTensors(snapshot), rank)
 
 
 def _latest() -> folders.Snapshot:
@@ -37,49 +34,33 @@ def _latest() -> folders.Snapshot:
     return folders.latest_of(this_notebook(), found) or found[-1]
 
 
-class _Tensors(Mapping[str, torch.Tensor]):
-    def __init__(self, snapshot: folders.Snapshot, rank: int) -> None:
-        self._reader = Reader(snapshot.folder)
-        self._rank = rank
-        self._dead_ranks = {int(each) for each in snapshot.stand_ins}
-        self._index = functools.cache(
-            lambda rank: folders.read_json(snapshot.folder / folders.index_file(rank))
-        )
-        self._entries = self._index(rank)["tensors"]
+class _Contents(Mapping[str, Any]):
+    def __init__(self, saved: SavedTensors, rank: int) -> None:
+        self._saved, self._rank = saved, rank
+        index = saved.index(rank)
+        self._names = dict.fromkeys(name for name, each in index["tensors"].items() if "unlisted" not in each)
+        trained = {paths.dotted(paths.from_json(path)): each for path, each in index.get("trained", ())}
+        self._values = {**index.get("plain", {}), **trained}
+
+    @property
+    def plain(self) -> dict[str, Any]:
+        """The values that hold no tensor."""
+        return {name: self[name] for name, each in self._values.items() if not plain.tensors_in(each)}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries  # Mapping's own would read the tensor
+        return name in self._names or name in self._values  # Mapping's own would read the tensor
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._names)
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors of {', '.join(dict.fromkeys(name.partition('.')[0] for name in self))}>"
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        entry = self._entries[name]
-        if "whole" not in entry:
-            return self._piece(self._rank, entry)
-        holders = {}  # one for each block
-        for rank in set(entry["team"]) - self._dead_ranks:
-            if shard := self._index(rank)["tensors"].get(name):
-                block = regions.block({"start": shard["at"], "size": shard["shape"], "flat": "flat" in shard})
-                if regions.volume(block):
-                    holders[block] = (rank, shard)
-        whole = assemble(entry["whole"], entry["dtype"], "flat" in entry, holders)
-        if whole.missing:
-            raise UsageError(f"Some shards of {name} are not in this snapshot: read an earlier one.")
-        for block, (rank, shard) in holders.items():
-            whole.put(block, self._piece(rank, shard))
-        return whole.tensor
+    def __getitem__(self, name: str) -> Any:
+        return self._read(name) if name in self._names else plain.decode(self._values[name], self._read)
 
-    def _piece(self, rank: int, entry: dict[str, Any]) -> torch.Tensor:
-        index = self._index(rank)
-        blob, _ = index["storages"][str(entry["storage"])]
-        storage = self._reader.storage(index["places"][blob], torch.device("cpu"))
-        if not storage.nbytes() and all(entry["shape"]):
-            raise UsageError("This tensor's memory had been freed: read the model that it belongs to.")
-        return view(storage, getattr(torch, entry["dtype"]), entry["offset"], entry["shape"], entry["stride"])
+    def _read(self, name: str) -> torch.Tensor:
+        return self._saved.read(name, self._rank)

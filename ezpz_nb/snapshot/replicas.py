@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,22 +19,44 @@ from ezpz_nb.state.walking import is_a
 _CONTAINERS = (list, tuple, dict)
 
 
+class Spread(NamedTuple):
+    shards: RankSet  # the ranks that have shards of a variable
+    replicas: RankSet  # those whose part of its models and sharded tensors is the same as this rank's
+
+
 class Replicas:
     def __init__(self) -> None:
         self._equal_on: dict[int, RankSet] = {}  # by the id of a module or a parameter
         for part in registry.living(UnwrappedReplica):
             self._add_replica(part.adapter)
 
-    def add(self, objects: Iterable[Any]) -> RankSet:
-        """Take note of all that one variable holds, and return the ranks that have shards of it."""
+    def add(self, objects: Iterable[Any]) -> Spread:
+        """Take note of all that one variable holds."""
         shard_ranks: set[RankSet] = set()
+        replica_ranks = {frameworks.all_ranks()}
         for adapter in filter(None, map(frameworks.adapter_of, objects)):
             if isinstance(adapter, frameworks.ReplicaAdapter):
                 if not adapter.is_built():
                     continue
                 self._add_replica(adapter)
-            shard_ranks.add(adapter.shard_ranks())
-        return NO_RANKS.union(*shard_ranks)
+                replica_ranks.add(adapter.ranks())
+            elif isinstance(adapter, frameworks.ModelAdapter) and adapter.is_built():
+                self._add_sharded(adapter)
+            if ranks := adapter.shard_ranks():
+                shard_ranks.add(ranks)
+                replica_ranks.add(adapter.replica_ranks())
+                self._equal_on[id(adapter.item)] = adapter.replica_ranks()
+        return Spread(NO_RANKS.union(*shard_ranks), frozenset.intersection(*replica_ranks))
+
+    def _add_sharded(self, model: frameworks.ModelAdapter) -> None:
+        """Under hybrid sharding, other ranks hold the very same shards."""
+        if not is_a(model.item, torch.nn.Module) or not model.is_distributed:
+            return
+        parameters = list(model.item.parameters())
+        holders = [model] if model.shard_ranks() else filter(None, map(frameworks.tensor_of, parameters))
+        if replicas := {each.replica_ranks() for each in holders}:
+            parts = [*model.item.modules(), *parameters, model.optimizer() or model.item]
+            self._equal_on.update(dict.fromkeys(map(id, parts), frozenset.intersection(*replicas)))
 
     def _add_replica(self, model: frameworks.ReplicaAdapter) -> None:
         if not model.shard_ranks():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,16 @@ from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import LeftOut, Restored
 from ezpz_nb.recovery import records
-from ezpz_nb.snapshot import blobs, folders, process, variables
-from ezpz_nb.snapshot.saving import RANDOM, known_groups
+from ezpz_nb.snapshot import blobs, folders, paths, process, stand_in, variables
+from ezpz_nb.snapshot.folders import RANDOM
+from ezpz_nb.snapshot.inventory import Inventory
+from ezpz_nb.snapshot.saving import known_groups
+from ezpz_nb.snapshot.stand_in import GroupSpec
 from ezpz_nb.snapshot.variables import WHOLE
+from ezpz_nb.snapshot.watching import Watch
 from ezpz_nb.state.code import is_from_cells
-from ezpz_nb.state.walking import attributes_of, is_a
-
-GroupSpec = tuple[str, list[int], str]  # its key when it was saved, its members, and its backend
+from ezpz_nb.state.digests import digest
+from ezpz_nb.state.walking import attributes_of, is_a, is_ipythons
 
 
 class _Source:
@@ -104,6 +108,18 @@ class _Source:
                 found.add(name)
         return found
 
+    def tied_to(self, names: Iterable[str]) -> set[str]:
+        """Add the variables that share a parameter or an optimizer with any of these, at any remove."""
+        saved = self.index["variables"]
+        trained = self.with_holders(
+            name for name, each in saved.items() if each.get("is_trained", each.get("has_tensors"))
+        )
+        ties = [{name, other} for name, each in saved.items() for other in each["needs"] if other in trained]
+        found = set(names) & saved.keys()
+        while more := {name for tie in ties if tie & found for name in tie} - found:
+            found |= more
+        return found
+
     @functools.cached_property
     def _pinned(self) -> set[int]:
         """The numbers of the storages to pin. Only a rank with an accelerator can pin memory."""
@@ -118,12 +134,16 @@ class _Source:
         return self._storages[number]
 
 
+def open_here(path: Path) -> folders.Snapshot:
+    if not (path / folders.MANIFEST).is_file():
+        raise EzpzError(f"{path} is not on a file system that this host shares: copy it to one that is.")
+    return folders.read(path)
+
+
 class Restore:
     def __init__(self, path: Path, earlier: Path | None, progress: Callable[[int], object]) -> None:
         """`earlier` is the snapshot from which a rank that was dead takes what no peer can give it."""
-        if not (path / folders.MANIFEST).is_file():
-            raise EzpzError(f"{path} is not on a file system that this host shares: copy it to one that is.")
-        snapshot = folders.read(path)
+        snapshot = open_here(path)
         self._rank = placement.current().rank
         self.step, self._size = snapshot.step, snapshot.ranks
         # A rank that was dead has no files in the snapshot. It reads a peer's, and its own earlier ones.
@@ -138,18 +158,24 @@ class Restore:
         self.code: list[str] = self._main.index["code"]
         self._values: dict[str, Any] = {}
         self._class_changes: list[tuple[type, dict[str, Any]]] = []
+        self._only: list[str] = []
+        self._for_this_rank = self._main.index.get("for_absent", {}).get(str(self._rank), {})
+        self._groups = stand_in.groups_for(snapshot, self._main.index, self._rank)
         self._records_of = functools.cache(functools.partial(_read_records, snapshot))
 
     def missing_groups(self) -> list[GroupSpec]:
         present = known_groups()
         return [
             (key, members, backend)
-            for key, (members, backend) in self._main.index["groups"].items()
+            for key, members, backend in self._groups.values()
             if self._rank in members and (key not in present or ranks_of(present[key]) != set(members))
         ]
 
-    def load(self, namespace: dict[str, Any], new_groups: Iterable[GroupSpec]) -> Restored:
+    def load(
+        self, namespace: dict[str, Any], new_groups: Iterable[GroupSpec], only: Iterable[str] = ()
+    ) -> Restored:
         """Collective, if there are groups to make."""
+        self._only = list(only)
         # Loading overwrites the attributes of a class from a cell that this process has already. That is
         # undone here, and done again at the commit.
         classes = [each for each in list(namespace.values()) if is_a(each, type) and is_from_cells(each)]
@@ -165,29 +191,81 @@ class Restore:
         for key, members, backend in new_groups:
             # A group that used the old default group's backend, such as NCCL, uses the new default group's.
             groups[key] = dist.new_group(members, world.timeout(), backend if backend == "gloo" else None)
-        main, own = self._main, self._own
-        saved = main.index["variables"]
+        as_saved = {
+            key: groups[own_key] for key, (own_key, _, _) in self._groups.items() if own_key in groups
+        }
+        main = self._main
         process.prepare(main.index["process"])
-        names = [name for name in saved if self._peer is None or self._is_equal(saved[name]["equal_on"])]
-        self._values = main.load(names, namespace, groups)
-        failed = {name: why for name, why in main.failed.items() if name in names}
-        older: dict[str, Any] = {}
+        wanted = main.tied_to(self._only) if self._only else set(main.index["variables"])
+        names = [name for name in main.index["variables"] if name in wanted and self._takes_from_main(name)]
+        self._values = main.load(names, namespace, {**groups, **as_saved})
+        unsaved = {name: why for name, why in main.index["failed"].items() if self._is_wanted(name, wanted)}
+        result: Restored = {
+            "unsaved": unsaved,
+            "lost_tensors": [name for name in main.index.get("lost_tensors", []) if name in unsaved],
+            "failed": {name: why for name, why in main.failed.items() if name in names},
+            "names": [],
+            "stale": [],
+            "older": [],
+            "lost": [],
+            "changed": [],
+            "outdated": [],
+            "sampled": [],
+        }
+        if self._peer is not None:
+            self._complete_dead_rank(result, wanted, namespace, groups)
+        if self._only:
+            self._keep_mended_code(namespace)
+            result["names"] = list(self._values)
+            result["stale"] = _holders_of_replaced(namespace, self._values)
+        return result
+
+    def _is_wanted(self, name: str, wanted: Collection[str]) -> bool:
+        """The name may be that of an attribute, which begins with its variable's."""
+        return not self._only or name.partition(".")[0] in (*wanted, *self._only)
+
+    def _takes_from_main(self, name: str) -> bool:
+        if self._peer is None:
+            return True
+        saved = self._main.index["variables"][name]
+        if saved.get("has_history") and self._own and name in self._own.index["variables"]:
+            return False  # a History has the rank's own rows, and on rank 0 the run's file
+        return bool(saved["equal_on"]) and self._rank in parse_ranks(saved["equal_on"], self._size)
+
+    def _complete_dead_rank(
+        self, result: Restored, wanted: set[str], namespace: dict[str, Any], groups: Mapping[str, Any]
+    ) -> None:
+        """Fit the peer's variables to this rank, and add what only its own earlier snapshot has."""
+        main, own = self._main, self._own
+        assert self._peer is not None
+        loaded = [each for objects in main.objects.values() for each in objects.values()]
+        stand_in.adapt(self._values, loaded, self._for_this_rank, self._peer)
+        for kind in ("changed", "outdated", "sampled"):
+            result[kind] = [name for name in self._for_this_rank.get(kind, ()) if name in self._values]
         if own:
             own.substitute(self._values)
-            older = own.load(own.index["variables"].keys() - self._values, namespace, groups)
+            # Older shards would not fit those of the other ranks.
+            whole = [name for name, each in own.index["variables"].items() if not each.get("has_shards")]
+            names = [name for name in whole if name not in self._values and self._is_wanted(name, wanted)]
+            older = own.load(names, namespace, groups)
             self._values.update(older)
-        if self._peer is None:
-            lost_tensors = main.index.get("lost_tensors", [])
-            return {
-                "unsaved": main.index["failed"],
-                "lost_tensors": lost_tensors,
-                "failed": failed,
-                "older": [],
-                "lost": [],
-            }
-        known = dict.fromkeys((*saved, *main.index["failed"], *(own.failed if own else ())))
-        lost = [name for name in known if name not in self._values and name not in failed]
-        return {"unsaved": {}, "lost_tensors": [], "failed": failed, "older": list(older), "lost": lost}
+            result["older"] = list(older)
+        known = dict.fromkeys((*main.index["variables"], *main.index["failed"], *(own.failed if own else ())))
+        missing = [name for name in known if name not in self._values and self._is_wanted(name, wanted)]
+        result["failed"] = {name: why for name, why in result["failed"].items() if name in missing}
+        result["lost"] = [name for name in missing if name not in result["failed"] and "." not in name]
+        result["unsaved"] = {name: why for name, why in result["unsaved"].items() if "." in name}
+        result["lost_tensors"] = []
+
+    def _keep_mended_code(self, namespace: Mapping[str, Any]) -> None:
+        """A function that holds a restored model comes back with it, unless it has been changed since."""
+        for name, saved in list(self._values.items()):
+            present: Any = namespace.get(name)
+            if name in self._only or type(present) is not type(saved):
+                continue
+            is_function = type(saved) is types.FunctionType
+            if is_a(saved, type) or (is_function and digest(saved.__code__) != digest(present.__code__)):
+                del self._values[name]
 
     def leave_out(self, names: Collection[str], namespace: dict[str, Any]) -> LeftOut:
         """Drop variables that some rank cannot have back, and those that hold them."""
@@ -206,20 +284,49 @@ class Restore:
             or not found.isdisjoint(index.get("lost_tensors", ())),
         }
 
-    def commit(self, namespace: dict[str, Any], keeps_parallel_sizes: bool = False) -> None:
+    def commit(self, namespace: dict[str, Any], keeps_parallel_sizes: bool = False) -> list[str]:
+        """Return the names that have been set."""
         random = self._values.pop(RANDOM, None)
         namespace.update(self._values)  # first, so that an error below cannot leave one rank without them
-        _set_attributes(self._class_changes)
         for source in self._sources:
             is_older = source is self._own
             records.restore(source.index["parts"], source.objects, source.cluster, is_older, self._records_of)
+        if self._only:
+            process.set_shared_state()
+            return list(self._values)
+        _set_attributes(self._class_changes)
         settings = self._main.index["process"]
         process.set_settings({**settings, "layout": None} if keeps_parallel_sizes else settings)
         if random:
             randomness.set_state(random)
+        return list(self._values)
 
-    def _is_equal(self, ranks: str) -> bool:
-        return bool(ranks) and self._rank in parse_ranks(ranks, self._size)
+    @property
+    def has_training_state(self) -> bool:
+        """Whether the snapshot's step is now the ranks'."""
+        saved = self._main.index["variables"]
+        return not self._only or any(saved.get(name, {}).get("is_trained") for name in self._values)
+
+    def pass_on_history(self, watch: Watch) -> None:
+        """Tell what training had changed in the restored variables, and which cells had made them."""
+        index = self._main.index
+        for name in self._values:
+            watch.trained[name] = set(
+                map(paths.from_json, index.get("changed_by_training", {}).get(name, ()))
+            )
+        watch.made_in.update(
+            {name: cell for name, cell in index.get("made_in", {}).items() if name in self._values}
+        )
+
+
+def _holders_of_replaced(namespace: Mapping[str, Any], values: Collection[str]) -> list[str]:
+    replaced = Inventory({name: namespace[name] for name in values if name in namespace}).trained_objects()
+    others = [
+        name for name in namespace if type(name) is str and name not in values and not is_ipythons(name)
+    ]
+    if not replaced:
+        return []
+    return [name for name in others if replaced & Inventory({name: namespace[name]}).trained_objects()]
 
 
 def _read_records(snapshot: folders.Snapshot, rank: int) -> list[records.Record]:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import platform
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,22 @@ from ezpz_nb.compat.abilities import RECOVER
 from ezpz_nb.dist import placement, randomness
 from ezpz_nb.dist.devices import uses_accelerator
 from ezpz_nb.frameworks import all_ranks
+from ezpz_nb.history import resuming
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import SaveContents
 from ezpz_nb.recovery import gradients, records
-from ezpz_nb.snapshot import blobs, catalogue, folders, process
-from ezpz_nb.snapshot.replicas import Replicas
+from ezpz_nb.snapshot import blobs, folders, paths, process
+from ezpz_nb.snapshot.catalogue import Catalogue
+from ezpz_nb.snapshot.folders import RANDOM
+from ezpz_nb.snapshot.inventory import Inventory, Locals
+from ezpz_nb.snapshot.sharing import Sharing
 from ezpz_nb.snapshot.unsaved import holds_unsaved_tensors
 from ezpz_nb.snapshot.variables import NamespacePickler
+from ezpz_nb.snapshot.watching import Agreement, Watch
 from ezpz_nb.state.folders import flush
 from ezpz_nb.state.tensors import as_byte_tensor
 from ezpz_nb.system.files import create_private
-
-RANDOM = "random generators"  # no variable can have this name
 
 
 def known_groups() -> dict[str, Any]:
@@ -42,6 +46,15 @@ def _is_pinned(storage: Any) -> bool:
     return storage.device.type == "cpu" and uses_accelerator() and as_byte_tensor(storage).is_pinned()
 
 
+@dataclass
+class Context:
+    """What a rank knows besides its variables."""
+
+    watch: Watch | None = None
+    frames: Locals = field(default_factory=dict)
+    absent: Collection[int] = ()  # the ranks that cannot answer
+
+
 class Save:
     def __init__(
         self,
@@ -50,28 +63,40 @@ class Save:
         code: Collection[str],
         with_gradients: bool,
         progress: Callable[[int], object],
+        context: Context | None = None,
     ) -> None:
         """`code` names the values that are equal on all ranks. `progress` gets sizes, and may raise."""
         self._progress = progress
+        self._blobs: dict[str, tuple[Any, str]] = {}  # each with the hashes of its pieces
+        context = context or Context()
         groups = known_groups()
         pickler = NamespacePickler(
             namespace, groups, lambda each: with_gradients and not gradients.is_stale(each)
         )
         pickler.pickle_all({**values, RANDOM: randomness.get_state()})
-        self.failed, pickled = pickler.failed, pickler.pickled
-        objects = [each for variable in pickled.values() for each in variable.objects]
-        replicas = Replicas()
-        shards = {name: replicas.add(variable.objects) for name, variable in pickled.items()}
-        self._shards = frozenset[int]().union(*shards.values())
+        pickled = pickler.pickled
+        unsaved = {name: (reason, values.get(name)) for name, reason in pickler.failed.items()}
+        unsaved.update(pickler.left_out)
+        self.failed = {name: reason for name, (reason, _) in unsaved.items()}
 
-        def equal_on(name: str) -> str:
-            with contextlib.suppress(Exception):  # an object whose constructor never ran is equal to none
-                return format_ranks(all_ranks() if name in code else replicas.equal_on(values.get(name)))
-            return ""
-
-        self._blobs: dict[str, Any] = {}
         used = {number for variable in pickled.values() for number in variable.storages}
         storages = {key: entry for key, entry in pickler.storages.items() if entry[0] in used}
+        found = Inventory(values, context.frames)
+        catalogue = Catalogue(found, storages)
+        watch = context.watch
+        catalogue.add_plain(
+            {**values, **_locals_by_name(context.frames)}, watch.plain_places() if watch else {}
+        )
+        trained = watch.trained if watch else {}
+        catalogue.add_trained(
+            values, [(*paths.of_variable(name), *path) for name in trained for path in trained[name]]
+        )
+        hashes = {number: self._add(each) for number, each in storages.values()}
+
+        self._sharing = sharing = Sharing(pickled, values, dict.fromkeys(code, all_ranks()))
+        for rank in context.absent:
+            sharing.add_absent(rank, watch.agreement_with(rank, values) if watch else Agreement())
+        self._digests = catalogue.digests(hashes, sharing.is_replica)
         self._index: dict[str, Any] = {
             "variables": {
                 name: {
@@ -79,43 +104,55 @@ class Save:
                     "buffers": [*map(self._add, variable.buffers)],
                     "attributes": variable.attributes,
                     "needs": sorted(variable.needs),
-                    "equal_on": equal_on(name),
                     "has_tensors": bool(variable.storages),
-                    "has_shards": bool(shards[name]),
+                    **sharing.describe(name),
                 }
                 for name, variable in pickled.items()
             },
-            "storages": {number: [self._add(each), each.device.type] for number, each in storages.values()},
+            "for_absent": sharing.for_absent,
+            "storages": {number: [hashes[number], each.device.type] for number, each in storages.values()},
             "pinned": [number for number, each in storages.values() if _is_pinned(each)],
             "groups": {
                 key: [dist.get_process_group_ranks(groups[key]), dist.get_backend(groups[key])]
                 for variable in pickled.values()
                 for key in variable.groups
             },
-            "tensors": catalogue.list_tensors(
-                {name: value for name, value in values.items() if name in pickled}, storages, objects
-            ),
+            **catalogue.index,
+            "histories": self._add_histories(found),
+            "changed_by_training": {name: list(places) for name, places in trained.items()},
+            "made_in": watch.made_in if watch else {},
             "parts": records.describe(pickler.references),
             "code": sorted(code),
-            "failed": pickler.failed,
+            "failed": self.failed,
             "lost_tensors": [
                 name
-                for name in pickler.failed
-                if holds_unsaved_tensors(values.get(name), pickler.references, namespace)
+                for name, (_, value) in unsaved.items()
+                if holds_unsaved_tensors(value, pickler.references, namespace)
             ],
             "process": process.get_settings(),
         }
 
+    def _add_histories(self, found: Inventory) -> dict[str, Any]:
+        described = {}
+        for history in found.histories:
+            with contextlib.suppress(Exception):  # a loaded run has nothing to go on with
+                body = self._add(memoryview(resuming.dump_run(history.item)))
+                described[history.name] = {"names": history.names, "body": body}
+        return described
+
     def contents(self, step: int | None, position: int | None) -> SaveContents:
         if step is None:
-            step = max((part["updates"] for part in self._index["parts"]), default=0) or None
+            counts = [each["counts"] for each in self._index["optimizers"].values() if each["counts"]]
+            step = max((each["updates"] for each in (*self._index["parts"], *counts)), default=0) or None
         variables = self._index["variables"]
         return {
-            "blobs": {key: blobs.size_of(blob) for key, blob in self._blobs.items()},
+            "blobs": {key: blobs.size_of(blob) for key, (blob, _) in self._blobs.items()},
             "equal_on": {name: each["equal_on"] for name, each in variables.items() if name != RANDOM},
             "failed": self.failed,
             "lost_tensors": self._index["lost_tensors"],
-            "shards": format_ranks(self._shards),
+            "shards": format_ranks(self._sharing.shard_ranks),
+            "replica_of": self._sharing.replica_of,
+            "digests": self._digests,
             "step": step,
             "position": position,
             "versions": [torch.__version__, platform.python_version()],
@@ -128,10 +165,10 @@ class Save:
             raise EzpzError(
                 f"{folder.parent} is not on a file system that this host shares: give a path that is."
             )
-        index = {
-            key: [writer, offset, blobs.size_of(self._blobs[key]), key]
-            for key, (writer, offset, _) in places.items()
-        }
+        index = {}
+        for key, (writer, offset, _) in places.items():
+            blob, pieces = self._blobs[key]
+            index[key] = [writer, offset, blobs.size_of(blob), key, pieces]
         own = sorted(
             (offset, key, holders) for key, (writer, offset, holders) in places.items() if writer == rank
         )
@@ -139,13 +176,13 @@ class Save:
         try:
             with create_private(data_file) as file:
                 for offset, key, holders in own:
-                    blob = self._blobs[key]
-                    written_hash = blobs.hash_of(blob, lambda chunk: self._progress(file.write(chunk)))
-                    if written_hash != key and holders > 1:  # the other ranks expect the earlier bytes
+                    blob, _ = self._blobs[key]
+                    written = blobs.hash_of(blob, lambda chunk: self._progress(file.write(chunk)))
+                    if written.whole != key and holders > 1:  # the other ranks expect the earlier bytes
                         raise EzpzError(
                             "a tensor changed while it was written: end what changes it, and save again."
                         )
-                    index[key] = [rank, offset, blobs.size_of(blob), written_hash]
+                    index[key] = [rank, offset, blobs.size_of(blob), *written]
             with create_private(index_file) as file:
                 file.write(json.dumps({**self._index, "places": index}).encode())
             flush(data_file)
@@ -157,6 +194,10 @@ class Save:
         return {file.name: file.stat().st_size for file in (data_file, index_file)}
 
     def _add(self, blob: Any) -> str:
-        key = blobs.hash_of(blob, lambda _: self._progress(0))
-        self._blobs.setdefault(key, blob)
+        key, pieces = blobs.hash_of(blob, lambda _: self._progress(0))
+        self._blobs.setdefault(key, (blob, pieces))
         return key
+
+
+def _locals_by_name(frames: Locals) -> dict[str, Any]:
+    return {f"{function}.{name}": value for function, own in frames.items() for name, value in own.items()}

@@ -10,6 +10,7 @@ import threading
 import traceback
 from types import FrameType
 
+from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution import failures
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.execution.tracebacks import linked
@@ -67,6 +68,9 @@ class FailedCell:
             threading.Thread(target=_drop_locals, args=(replaced,), daemon=True).start()
         self._error = error
         self._why_freed = self._reason_to_free(error)
+
+    def frames(self) -> stacks.Frames:
+        return stacks.users_part(traceback.walk_tb(self._error.__traceback__)) if self._error else []
 
     def to_debug(self) -> BaseException | None:
         if self._error is None and self._why_freed:

@@ -7,9 +7,18 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.frameworks.base import ModelAdapter, OptimizerAdapter, RankSet, TensorAdapter, all_ranks
+from ezpz_nb.dist import placement
+from ezpz_nb.frameworks.base import (
+    NO_RANKS,
+    ModelAdapter,
+    OptimizerAdapter,
+    RankSet,
+    Slot,
+    TensorAdapter,
+    all_ranks,
+)
 from ezpz_nb.frameworks.deepspeed import resetting, saving, shards
-from ezpz_nb.frameworks.lookup import register
+from ezpz_nb.frameworks.lookup import optimizer_of, register
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.shards import Shard
 
@@ -24,12 +33,36 @@ class Engine(ModelAdapter):
     inner_name = "module"
     hook_packages = ("deepspeed",)
     update_method = "_take_model_step"  # step() calls it on the last batch of an accumulation
+    counters = ("global_steps", "global_samples", "skipped_steps")
 
     def is_built(self) -> bool:
         return "engine_timers" in vars(self.item)
 
     def optimizer(self) -> Any:
         return vars(self.item).get("optimizer")
+
+    def replica_ranks(self) -> RankSet:
+        engine = self.item
+        is_split = engine.zero_optimization_stage() or engine.mpu is not None or engine.has_moe_layers
+        optimizer = optimizer_of(self.optimizer())
+        if is_split or engine.dp_world_size != engine.world_size or (optimizer and optimizer.shards_state()):
+            return NO_RANKS
+        return all_ranks()
+
+    def move_to_this_rank(self, saved_on: int) -> None:
+        engine, place = self.item, placement.current()
+        engine.global_rank = engine._config.global_rank = place.rank
+        engine.local_rank = place.local_rank
+        writer = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
+        engine.save_non_zero_checkpoint = writer == 0
+        if sampler := getattr(engine.training_dataloader, "data_sampler", None):
+            sampler.rank = place.rank
+
+    def after_loading_weights(self) -> None:
+        if self.item.zero_optimization_stage() == 3:
+            self.item.empty_partition_cache()
+        if optimizer_of(self.optimizer()):
+            self.optimizer().refresh_fp32_params()
 
     def check_can_unwrap(self) -> None:
         if any(map(PartitionedParameter.recognizes, self.item.parameters())):
@@ -54,10 +87,23 @@ class Engine(ModelAdapter):
 
 
 @register
-class ZeroOptimizer(OptimizerAdapter):
-    """The wrappers of all of ZeRO's stages. They are no torch optimizers."""
+class OptimizerWrapper(OptimizerAdapter):
+    """It steps a torch optimizer on copies of the weights in full precision, and is none itself."""
 
     package = "deepspeed.runtime.base_optimizer"
+    class_name = "DeepSpeedOptimizer"
+
+    def inner(self) -> Any:
+        return self.item.optimizer
+
+    def slots(self) -> list[Slot]:
+        raise NotImplementedError("DeepSpeed trains in half precision without ZeRO")
+
+
+@register
+class ZeroOptimizer(OptimizerWrapper):
+    """The wrappers of all of ZeRO's stages."""
+
     class_name = "ZeROOptimizer"
 
     def shards_state(self) -> bool:
@@ -68,6 +114,9 @@ class ZeroOptimizer(OptimizerAdapter):
 
     def flat_state(self, inner: Any) -> Iterator[tuple[str, Any]]:
         return shards.optimizer_state(self.item, inner)
+
+    def slots(self) -> list[Slot]:
+        return shards.slots(self.item)
 
 
 @register

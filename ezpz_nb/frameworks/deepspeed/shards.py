@@ -6,11 +6,13 @@ The gradients are there only between the last backward pass of an accumulation a
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ezpz_nb.frameworks.base import FlatParameter, Slot
 from ezpz_nb.state.shards import Shard
 
 _PLACEMENT = "Flat shard (ZeRO)"
@@ -63,3 +65,49 @@ def optimizer_state(zero: Any, inner: Any) -> Iterator[tuple[str, Any]]:
             if values.shape == weights.shape:
                 values = Shard(values, shape, start, _PLACEMENT, True, ranks, len(ranks) > 1)
             yield f"group {number}.{key}", values
+
+
+@dataclass(frozen=True, eq=False)
+class _MasterSlice(FlatParameter):
+    offset: int = 0  # in this rank's flat copy of the weights
+
+    def cut(self, values: Any) -> Shard | None:
+        if values is None or values.shape != self.trained.shape:
+            return None
+        return replace(self.shard, local=values.narrow(0, self.offset, len(self.shard.local)))
+
+
+def slots(zero: Any) -> list[Slot]:
+    if getattr(zero, "swap_optimizer", False):
+        raise NotImplementedError("DeepSpeed has its state on NVMe")
+    if getattr(zero, "has_moe_layers", False):
+        raise NotImplementedError("DeepSpeed gives each rank other experts")
+    is_stage_3 = hasattr(zero, "fp32_partitioned_groups_flat")
+    return list(_slots_in_stage_3(zero) if is_stage_3 else _slots_in_stages_1_and_2(zero))
+
+
+def _slots_in_stage_3(zero: Any) -> Iterator[Slot]:
+    for number, (parameters, trained) in enumerate(zip(zero.fp16_groups, zero.fp32_partitioned_groups_flat)):
+        offset = 0
+        for parameter in parameters:
+            size = parameter.ds_tensor.ds_numel
+            shard = partition(parameter, trained.narrow(0, offset, size))
+            own = _MasterSlice(shard, [], trained, offset=offset)
+            yield Slot(parameter, zero.sub_group_to_group_id[number], trained, own, is_master_copy=True)
+            offset += size
+
+
+def _slots_in_stages_1_and_2(zero: Any) -> Iterator[Slot]:
+    ranks = tuple(range(dist.get_world_size()))
+    groups = zero.bit16_groups if hasattr(zero, "bit16_groups") else zero.bf16_groups
+    for number, parameters in enumerate(groups):
+        (trained,) = zero.optimizer.param_groups[number]["params"]
+        for parameter in parameters:
+            if (mapping := parameter._hp_mapping) is None:
+                yield Slot(parameter, number, None, is_master_copy=True)
+                continue
+            place, start = mapping.hp_fragment_address, mapping.lp_fragment_address.start
+            values = trained.detach().narrow(0, place.start, place.numel)
+            shard = Shard(values, tuple(parameter.shape), (start,), _PLACEMENT, True, ranks, len(ranks) > 1)
+            own = _MasterSlice(shard, [], trained, offset=place.start)
+            yield Slot(parameter, number, trained, own, is_master_copy=True)

@@ -93,7 +93,7 @@ class Coordinator:
             ranks.log.add("cell", f"began In[{run.number}]{where}", chosen)
             if 0 not in chosen:  # it gathers the metrics even of a cell that it does not run
                 ranks.tell([0], requests.BeginMetrics(number, listed))
-            ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(cell.source))
+            ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(number, cell.source))
             run.awaits_repair = ranks.state.pending_repair is not None or bool(ranks.state.dead)
             ranks.tell(chosen, run)
 

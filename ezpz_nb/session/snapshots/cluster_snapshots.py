@@ -6,7 +6,7 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.output.target import Notice, Output
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.snapshots import restoring, saving
+from ezpz_nb.session.snapshots import into, restoring, saving, work
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.system.files import read_if_present, write_private
@@ -145,6 +145,35 @@ class ClusterSnapshots:
         notice.show(f"Restored {extent}{snapshot.describe()}.")
         warn(output, *outcome.notes)
         return outcome
+
+    def restore_only(self, ranks: Ranks, snapshot: Snapshot, only: Sequence[str], output: Output) -> None:
+        notice = Notice(output)
+        with self._loading_a_part(ranks, snapshot):
+            outcome = restoring.restore(ranks, snapshot, notice, only=only)
+        tied = [name for name in outcome.names if name not in only]
+        also = f" Tied to that, and so restored too: {work.listed(tied)}." if tied else ""
+        notice.show(f"Restored {work.listed(only)} from {snapshot.describe()}.{also}")
+        warn(output, *outcome.notes)
+
+    def restore_into(self, ranks: Ranks, snapshot: Snapshot, only: Sequence[str], output: Output) -> None:
+        notice = Notice(output)
+        with self._loading_a_part(ranks, snapshot):
+            report = into.load(ranks, snapshot, only, notice)
+        notice.show(report.headline)
+        output.write("".join(f"{line}\n" for line in report.details))
+        warn(output, *report.warnings)
+
+    @contextlib.contextmanager
+    def _loading_a_part(self, ranks: Ranks, snapshot: Snapshot) -> Iterator[None]:
+        """Afterwards, the variables are those of no snapshot."""
+        with exchange.alone(ranks):
+            try:
+                yield
+            except KeyboardInterrupt:
+                raise exchange.stopped() from None
+            self.paths.add(snapshot.path)
+            self.saved_activity = None
+            self.publish(ranks, self.latest())
 
 
 def default_to_restore(notebook: folders.Notebook, snapshots: list[Snapshot]) -> Snapshot:

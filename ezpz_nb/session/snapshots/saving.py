@@ -53,7 +53,8 @@ def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Sna
         # After a failed repair a rank may be waiting in it, though it is in no cell.
         aside = present if state.lost_collectives or state.repairing else set(state.stuck)
         with exchange.at_one_step(ranks, sorted(present), options.patience):
-            asked = {rank: requests.PrepareSave(job, rank in aside, after_fault) for rank in present}
+            absent = [rank for rank in range(state.size) if rank not in present]
+            asked = {rank: requests.PrepareSave(job, rank in aside, after_fault, absent) for rank in present}
             contents = work.ask_each(ranks, asked, notice, "Reading the variables")
             if options.reason == RESTART:  # that has stopped the cell itself
                 _require_all_tensors(contents)
@@ -95,6 +96,7 @@ def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Sna
             earlier_files=earlier.files if earlier else None,
             lost_tensors=sorted({name for each in contents.values() for name in each["lost_tensors"]}),
             lacks_shards=bool(gone),
+            differing=_differing(contents),
         )
         try:
             snapshot.write()
@@ -148,22 +150,37 @@ def _has(ranks: str, rank: int, size: int) -> bool:
 
 
 def _lost_shards(contents: Mapping[int, SaveContents], size: int) -> list[int]:
-    """Return the absent ranks that held shards."""
+    """Return the absent ranks that held shards of which no other rank has a replica."""
     holders = {each["shards"] for each in contents.values()}
-    absent = (rank for rank in range(size) if rank not in contents)
+    replaceable = {rank for each in contents.values() for rank in each["replica_of"]}
+    absent = (rank for rank in range(size) if rank not in contents and rank not in replaceable)
     return [rank for rank in absent if any(_has(each, rank, size) for each in holders)]
 
 
 def _stand_ins(contents: Mapping[int, SaveContents], size: int) -> dict[str, int]:
     """For each absent rank, choose the one that can give it the most."""
-    return {
-        str(rank): max(
-            contents,
+
+    def choose(rank: int) -> int:
+        replicas = [peer for peer in sorted(contents) if rank in contents[peer]["replica_of"]]
+        return max(
+            replicas or contents,
             key=lambda peer: sum(_has(each, rank, size) for each in contents[peer]["equal_on"].values()),
         )
-        for rank in range(size)
-        if rank not in contents
-    }
+
+    return {str(rank): choose(rank) for rank in range(size) if rank not in contents}
+
+
+def _differing(contents: Mapping[int, SaveContents]) -> list[str]:
+    """A model may exist on some ranks only. A value that only some have changed differs."""
+    digests: dict[str, list[str]] = {}
+    for each in contents.values():
+        for name, digest in each["digests"].items():
+            digests.setdefault(name, []).append(digest)
+    return [
+        name
+        for name, found in digests.items()
+        if len(set(found)) > 1 or (len(found) < len(contents) and name.startswith("value "))
+    ]
 
 
 def _share_out(contents: Mapping[int, SaveContents]) -> tuple[dict[int, dict[str, list[int]]], int]:

@@ -10,6 +10,7 @@ from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.requests import Request, Value
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks, Replies
+from ezpz_nb.snapshot.folders import RANDOM
 from ezpz_nb.views.text import format_bytes
 
 _PROGRESS_SECONDS = 1.0
@@ -47,8 +48,14 @@ async def _show(ranks: Ranks, replies: Replies[Value], notice: Notice | None, do
             notice.show(f"{doing}{amount}, still on {name_ranks(replies.waiting)}.")
 
 
+def require_working_ranks(ranks: Ranks) -> None:
+    state = ranks.state
+    if state.dead or state.stuck or state.lost_collectives:
+        raise UsageError("A restore takes working ranks: run %ezpz_cluster restart first.")
+
+
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" if name.isidentifier() else f"its {name}" for name in names)
+    return ", ".join(f"its {name}" if name == RANDOM else f"`{name}`" for name in names)
 
 
 def name_failures(heading: str, by_rank: Mapping[int, Mapping[str, str]], size: int) -> list[str]:

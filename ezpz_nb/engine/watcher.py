@@ -1,0 +1,97 @@
+"""Tells the watch over a rank's variables when cells begin, train and end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ezpz_nb.engine.execution.pausing import Pause
+from ezpz_nb.engine.execution.shell import ZMQRankShell
+from ezpz_nb.protocol.requests import Run
+from ezpz_nb.recovery import parts
+from ezpz_nb.recovery.registry import registry
+from ezpz_nb.snapshot.watching import END_OF_CELL, Moment, Watch
+from ezpz_nb.state.walking import is_ipythons
+
+Result = TypeVar("Result")
+_LABEL_WIDTH = 70
+
+
+class Watcher:
+    def __init__(
+        self, shell: ZMQRankShell, standard: dict[str, Any], pause: Pause, folder: Path, rank: int
+    ) -> None:
+        self.watch = Watch(folder, rank)
+        self.step: int | None = (
+            None  # the latest that was logged, unless a cell has trained on without logging
+        )
+        self._shell, self._pause = shell, pause
+        self._given = {**shell.user_ns_hidden, **standard}
+        self._cell = 0
+        self._has_logged = False
+        self._is_behind = False  # the latest cell has failed, and its variables have not been looked at
+
+    def variables(self) -> dict[str, Any]:
+        """Return the user's variables, without those that every rank starts with."""
+        given = self._given
+        return {
+            name: value
+            for name, value in {**self._shell.user_ns, **self._shell.variables()}.items()
+            if type(name) is str and not (name in given and given[name] is value) and not is_ipythons(name)
+        }
+
+    def begin_cell(self, request: Run) -> None:
+        if not request.awaits_repair:
+            self.catch_up()
+        self._cell, self._has_logged = request.cell, False
+        first_line = next((line.strip() for line in request.source.splitlines() if line.strip()), "")
+        self.watch.begin_cell(request.source, f"In[{request.number}] {first_line}"[:_LABEL_WIDTH])
+
+    def on_step(self, step: int) -> None:
+        self.step, self._has_logged = step, True
+
+    def on_update(self) -> None:
+        if not self.watch.is_training:
+            self.watch.begin_training(self.variables(), self._cell, self._has_made_optimizer())
+            if not self._has_logged:
+                self.step = None
+
+    def end_cell(self, has_failed: bool) -> None:
+        # After a failure, the device may still wait for a collective. Reading a tensor would then wait too.
+        self._is_behind = True
+        if not has_failed:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            self._is_behind = False
+            self.watch.end_cell(self.variables(), self._cell, self._has_made_optimizer())
+
+    def note_idle(self, cell: int) -> None:
+        """Only other ranks run this cell."""
+        if not self._is_behind:
+            self._cell = cell
+            self.watch.note_idle(cell)
+
+    def before_save(self, is_compared: bool) -> None:
+        self.watch.look_at_all(self.variables(), self._moment() if is_compared else None)
+
+    def around_push(self, commit: Callable[[], Result]) -> Result:
+        self.catch_up()
+        before = self.variables()
+        result = commit()
+        names = [name for name, value in self.variables().items() if before.get(name, before) is not value]
+        self.note_set(names)
+        self.watch.made_in.update(dict.fromkeys(names, "%ezpz_push"))
+        return result
+
+    def note_set(self, names: Iterable[str]) -> None:
+        variables = self.variables()
+        self.watch.note_set({name: variables[name] for name in names if name in variables}, self._moment())
+
+    def _moment(self) -> Moment:
+        return self._cell, self._pause.position if self._pause.held else END_OF_CELL
+
+    def _has_made_optimizer(self) -> bool:
+        return any(part.cell == self._cell for part in registry.living(parts.Optimizer))

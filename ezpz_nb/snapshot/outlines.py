@@ -1,0 +1,236 @@
+"""Outlines a variable quickly, so that it can be compared with another rank's, or with its earlier self.
+
+An outline has an entry for each place in the value. A small plain value is there itself, and anything else
+as a digest. The work is bounded, and is the same on ranks whose values are alike.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import marshal
+import sys
+import types
+import uuid
+import weakref
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+import xxhash
+
+from ezpz_nb import frameworks
+from ezpz_nb.compat.kinds import is_kind
+from ezpz_nb.snapshot import paths
+from ezpz_nb.snapshot.paths import Path
+from ezpz_nb.state import code, tensors, torch_objects, walking
+from ezpz_nb.state.checksums import digest_state
+from ezpz_nb.state.digests import digest, digest_text
+from ezpz_nb.state.walking import are_atoms, is_a, is_atom
+
+# The cost of an outline is counted in objects. So many bytes take as long as one object does.
+_BYTES_PER_OBJECT = 1 << 14
+_MOST_OBJECTS = 20_000
+_LONGEST_LIST = 1000  # of plain values, to be in the outline itself
+_WIDEST = 256  # a container with more items is one entry
+_LONGEST_READ_WHOLE = 200_000  # items of a container
+_LARGEST_READ_WHOLE = 16 << 20  # bytes of a tensor, an array or a text
+_SAMPLED_ITEMS = 64
+_SAMPLED_ELEMENTS = 1 << 12  # in each of those samples of a tensor
+_SAMPLED_WEIGHTS = 64  # of each parameter
+
+Entry = tuple[bool, Any]  # whether the second item is the value itself, or else its digest
+
+
+@dataclass
+class Outline:
+    entries: dict[Path, Entry] = field(default_factory=dict)
+    cost: int = 0
+    is_complete: bool = True  # if not, the value was too large or could not be read, and is equal to no other
+    is_sampled: bool = False  # only samples of its largest parts were read
+
+
+def outline(value: Any) -> Outline:
+    return _Outliner(Outline()).run(value)
+
+
+class _Outliner:
+    def __init__(self, result: Outline) -> None:
+        self._result = result
+
+    def run(self, value: Any, entries: dict[Path, Entry] | None = None) -> Outline:
+        """Go breadth first, so that an outline which is cut short has the value's own attributes."""
+        result = self._result
+        entries = result.entries if entries is None else entries
+        waiting: collections.deque[tuple[Path, Any]] = collections.deque([((), value)])
+        seen: dict[int, Any] = {}
+        while waiting and result.cost < _MOST_OBJECTS:
+            path, item = waiting.popleft()
+            result.cost += 1
+            if _is_small_and_plain(item):
+                entries[path] = (True, list(item) if type(item) is list else item)
+            elif id(item) in seen:
+                entries[path] = (False, "seen")
+            else:
+                seen[id(item)] = item
+                try:
+                    summary, children = self._read(item)
+                except Exception:  # the code of its class may have run
+                    summary, children, result.is_complete = uuid.uuid4().hex, [], False
+                entries[path] = (False, f"{type(item).__name__} {summary}")
+                waiting += [((*path, step), child) for step, child in children]
+        result.is_complete &= not waiting
+        return result
+
+    def _read(self, value: Any) -> tuple[str, paths.Children]:
+        """Return a digest of all in a value that is not among its children, and those."""
+        kind, numpy = type(value), sys.modules.get("numpy")
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value), []
+        if issubclass(kind, torch.nn.Module):
+            return self._module(value), paths.children(value)
+        if issubclass(kind, torch.optim.Optimizer):
+            return self._weights([each for group in value.param_groups for each in group["params"]]), []
+        if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+            return "", [child for child in paths.children(value) if child[0][1] == "optimizer"]
+        if issubclass(kind, (dict, set, frozenset, *paths.SEQUENCES)):
+            return self._container(value)
+        if numpy and issubclass(kind, numpy.ndarray) and not value.dtype.hasobject:
+            return self._array(value), []
+        if kind in (str, bytes, bytearray):
+            return self._hash(value.encode(errors="backslashreplace") if kind is str else value), []
+        if kind is types.FunctionType and not code.is_importable(value):
+            return digest((value.__code__, value.__defaults__, value.__kwdefaults__)), paths.children(value)
+        if issubclass(kind, (type, types.FunctionType, types.ModuleType, code.CachedFunction, enum.Enum)):
+            return digest(value), []
+        if kind is torch.Generator:
+            return self._tensor(value.get_state()), []
+        if kind is torch.device:  # a restore gives each rank its own
+            return value.type, []
+        if paths.is_opaque(value) or is_kind(value, "torch.", "GradScaler") or issubclass(kind, weakref.ref):
+            return "", []
+        if _is_all_attributes(kind):
+            return "", paths.children(value)
+        return self._by_pickling(value)
+
+    def _by_pickling(self, value: Any) -> tuple[str, paths.Children]:
+        """For an object whose class is written in C. A handle, such as a lock, equals any of its class."""
+        try:
+            reduced = None if type(value).__module__ == "itertools" else value.__reduce_ex__(4)
+        except TypeError:
+            reduced = None
+        parts = reduced[1:3] if type(reduced) is tuple else reduced
+        return self._folded([parts]), paths.children(value)
+
+    def _container(self, value: Any) -> tuple[str, paths.Children]:
+        size = len(value)
+        if size <= _WIDEST and len(children := paths.children(value)) == size:
+            return "" if is_a(value, dict) else str(size), children
+        if is_a(value, (set, frozenset)) and size <= _LONGEST_READ_WHOLE:  # each process has its own order
+            self._result.cost += size // 10
+            return digest(sorted(map(repr, value))) if are_atoms(value) else digest(value), []
+        if size <= _LONGEST_READ_WHOLE and _is_built_in(value):
+            try:
+                self._result.cost += size // 50
+                return self._hash(marshal.dumps(value, 2)), []  # later versions depend on what is interned
+            except ValueError:
+                pass
+        items = dict.items(value) if is_a(value, dict) else value
+        stride = 1 if size <= _WIDEST else size // _SAMPLED_ITEMS
+        self._result.is_sampled |= stride > 1
+        return f"{size} {self._folded(list(islice(items, 0, None, stride)))}", []
+
+    def _folded(self, values: list[Any]) -> str:
+        entries: dict[Path, Entry] = {}
+        self.run(values, entries)
+        return digest_text(ascii(entries))
+
+    def _hash(self, data: Any) -> str:
+        self._result.cost += min(len(data) // _BYTES_PER_OBJECT, _MOST_OBJECTS // 20)
+        return xxhash.xxh3_128_hexdigest(data)
+
+    def _sample(self, values: Any, size: int, item_size: int) -> list[Any]:
+        """Return parts of a tensor or an array, which are all of it unless it is large."""
+        if size * item_size <= _LARGEST_READ_WHOLE:
+            self._result.cost += size * item_size // _BYTES_PER_OBJECT
+            return [values]
+        self._result.is_sampled = True
+        self._result.cost += 5 * _SAMPLED_ITEMS
+        while len(values) < _SAMPLED_ITEMS and values.ndim > 1:
+            values = values[len(values) // 2]
+        rows = max(1, _SAMPLED_ELEMENTS * len(values) // size)
+        starts = range(0, len(values), max(1, len(values) // _SAMPLED_ITEMS))
+        return [values[start : start + rows].reshape(-1)[: 16 * _SAMPLED_ELEMENTS] for start in starts]
+
+    def _array(self, array: Any) -> str:
+        parts = self._sample(array, array.size, array.itemsize)
+        return f"{array.dtype} {array.shape} {digest([part.tobytes() for part in parts])}"
+
+    def _tensor(self, tensor: Any) -> str:
+        if not torch_objects.is_leaf(tensor):  # the result of this rank's forward pass
+            self._result.is_complete = False
+            return ""
+        own = frameworks.shard_of(tensor).local.detach()
+        if own.is_meta or not tensors.has_memory(own):
+            return f"{tensor.dtype} {tensor.shape}"
+        self._result.cost += 5 if own.is_cpu else 20
+        own = own.dequantize() if own.is_quantized else own.resolve_conj().resolve_neg()
+        is_sparse = own.layout != torch.strided
+        if is_sparse:
+            own = own.to_sparse().coalesce()
+        parts = [own.indices(), own.values()] if is_sparse else [own]
+        samples = [each for part in parts for each in self._sample(part, part.numel(), part.element_size())]
+        return f"{tensor.dtype} {tensor.shape} {digest_state(samples)}"
+
+    def _module(self, model: torch.nn.Module) -> str:
+        kinds = [type(each).__name__ for each in model.modules()]
+        weights: list[torch.Tensor] = list(model.parameters())
+        if not any(each.requires_grad for each in weights):  # in training, each rank has its own buffers
+            weights += model.buffers()
+        self._result.cost += min(len(kinds), _MOST_OBJECTS // 20)
+        adapter = frameworks.model_of(model)
+        if adapter and adapter.is_distributed:  # its framework knows which ranks hold what
+            return digest(kinds)
+        return f"{digest(kinds)} {self._weights(weights)}"
+
+    def _weights(self, weights: list[torch.Tensor]) -> str:
+        """Read a few values of some. Weights that were drawn or trained apart differ all over."""
+        chosen = weights[:: max(1, len(weights) // _SAMPLED_ITEMS)]
+        whole = [each.detach() for each in chosen if frameworks.is_whole(each) and tensors.is_plain(each)]
+        self._result.cost += 5 * len(whole)
+        self._result.is_sampled |= any(each.numel() > _SAMPLED_WEIGHTS for each in whole)
+        return digest_state([len(weights), [each.flatten()[:_SAMPLED_WEIGHTS] for each in whole]])
+
+
+def _is_small_and_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return len(value) <= _LONGEST_LIST and are_atoms(value) and all(map(_is_short, value))
+    return is_atom(value) and _is_short(value)
+
+
+def _is_short(atom: Any) -> bool:
+    return type(atom) is not str or len(atom) <= _LONGEST_LIST
+
+
+def _is_built_in(container: Any) -> bool:
+    """Judge by its first item whether a container holds only small values of Python's own types."""
+    item: Any = next(iter(dict.values(container) if is_a(container, dict) else container), None)
+    if type(item) in (dict, list, tuple):
+        return len(item) * len(container) <= 10 * _LONGEST_READ_WHOLE and _is_built_in(item)
+    return is_atom(item)
+
+
+def _is_all_attributes(kind: type) -> bool:
+    """Whether its instances have no state but their attributes, as with most classes written in Python."""
+    if kind in (types.SimpleNamespace, types.MethodType) or kind.__module__ == "functools":
+        return True
+    return all(base is object or "__module__" in vars(base) and _is_python(base) for base in kind.__mro__)
+
+
+def _is_python(kind: type) -> bool:
+    # Such a class adds nothing to the size of an instance but pointers to its dict, slots and references.
+    slots = sum(type(each) is types.MemberDescriptorType for each in vars(kind).values())
+    added = kind.__basicsize__ - (kind.__base__ or object).__basicsize__
+    return added <= 8 * (slots + 2) and ("__slots__" in vars(kind) or walking.has_attributes(kind))
