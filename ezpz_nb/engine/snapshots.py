@@ -121,9 +121,9 @@ class Snapshots:
         from ezpz_nb.snapshot.restoring import open_here
 
         self._begin(request.job)
-        self._into = Into(
-            open_here(Path(request.path)), self._watcher.variables(), request.only, self._advance
-        )
+        snapshot, watcher = open_here(Path(request.path)), self._watcher
+        watcher.catch_up()
+        self._into = Into(snapshot, watcher.variables(), watcher.watch.trained, request.only, self._advance)
         return self._into.check()
 
     def read_into(self, _: requests.ReadInto) -> None:
@@ -143,8 +143,6 @@ class Snapshots:
             with self._shell.setting_variables():
                 into.commit(self._shell.user_ns)
             watcher.note_set(watcher.variables())
-            for name, places in into.trained.items():
-                watcher.watch.trained.setdefault(name, set()).update(places)
             watcher.step = into.step
         if restore:
             with self._shell.setting_variables():

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.protocol.requests import Run
-from ezpz_nb.recovery import parts
+from ezpz_nb.recovery import parts, updates
 from ezpz_nb.recovery.registry import registry
 from ezpz_nb.snapshot.watching import END_OF_CELL, Moment, Watch
 from ezpz_nb.state.walking import is_ipythons
 
 Result = TypeVar("Result")
 _LABEL_WIDTH = 70
+_MOST_BEGINNINGS = 4  # a loop that makes an optimizer in each iteration must not be slowed down
 
 
 class Watcher:
@@ -30,6 +31,7 @@ class Watcher:
         self._given = {**shell.user_ns_hidden, **standard}
         self._cell = 0
         self._has_logged = False
+        self._beginnings = 0  # of training, in this cell
         self._is_behind = False  # the latest cell has failed, and its variables have not been looked at
 
     def variables(self) -> dict[str, Any]:
@@ -44,15 +46,18 @@ class Watcher:
     def begin_cell(self, request: Run) -> None:
         if not request.awaits_repair:
             self.catch_up()
-        self._cell, self._has_logged = request.cell, False
-        first_line = next((line.strip() for line in request.source.splitlines() if line.strip()), "")
+        self._cell, self._has_logged, self._beginnings = request.cell, False, 0
+        lines = (line.strip() for line in request.source.splitlines())
+        first_line = next((line for line in lines if line and not line.startswith("#")), "")
         self.watch.begin_cell(request.source, f"In[{request.number}] {first_line}"[:_LABEL_WIDTH])
 
     def on_step(self, step: int) -> None:
         self.step, self._has_logged = step, True
 
     def on_update(self) -> None:
-        if not self.watch.is_training:
+        is_new_optimizer = not updates.status.open[-1].updates and self._beginnings < _MOST_BEGINNINGS
+        if is_new_optimizer or not self._beginnings:
+            self._beginnings += 1
             self.watch.begin_training(self.variables(), self._cell, self._has_made_optimizer())
             if not self._has_logged:
                 self.step = None

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP1
-from ezpz_nb.frameworks.base import FlatParameter, ModelAdapter, RankSet, ranks_of
+from ezpz_nb.frameworks.base import NO_RANKS, FlatParameter, ModelAdapter, RankSet, ranks_of
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.state import rebuilding
 from ezpz_nb.state.shards import Shard
@@ -36,6 +36,17 @@ class FullyShardedDataParallel(ModelAdapter):
     def ranks(self) -> RankSet:
         is_hybrid = "HYBRID" in self.item.sharding_strategy.name  # its process_group has only the shards
         return ranks_of(dist.group.WORLD if is_hybrid else self.item.process_group)
+
+    def replica_ranks(self) -> RankSet:
+        """Hybrid sharding is taken to have its usual layout only if this rank shards among its neighbours."""
+        size, rank = self.item.world_size, dist.get_rank()
+        neighbours = frozenset(range(rank - rank % size, rank - rank % size + size))
+        if (
+            "HYBRID" not in self.item.sharding_strategy.name
+            or ranks_of(self.item.process_group) != neighbours
+        ):
+            return NO_RANKS
+        return frozenset(range(rank % size, dist.get_world_size(), size))
 
     def check_can_unwrap(self) -> None:
         READ_FSDP1.require()
@@ -123,8 +134,8 @@ def _reset_flat_parameter(handle: Any) -> None:
     handle._prefetched = False
     handle._post_forward_index = None
     flat._post_backward_called = False
-    if not handle.is_sharded(flat):
+    if handle.uses_sharded_strategy and not handle.is_sharded(flat):
         flat.grad = None  # it is the gradient of the whole parameter
     vars(flat).pop("_saved_grad_shard", None)
-    handle.reshard(True)
+    handle.reshard(handle.uses_sharded_strategy)
     handle.post_reshard()

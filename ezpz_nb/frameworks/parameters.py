@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from ezpz_nb.frameworks.base import FlatParameter, Slot
 from ezpz_nb.frameworks.lookup import model_of, optimizer_of
@@ -16,9 +17,13 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def saved_buffers(module: nn.Module) -> set[str]:
-    """Return the names of a module's own buffers that belong into its `state_dict`."""
-    return set(vars(module)["_buffers"].keys()) - vars(module).get("_non_persistent_buffers_set", set())
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """Return the names of a module's own buffers that its `state_dict` leaves out."""
+    return vars(module).get("_non_persistent_buffers_set", set())
+
+
+def is_constructed(module: nn.Module) -> bool:
+    return "training" in vars(module) or is_a(module, ScriptModule)
 
 
 def named_modules(module: nn.Module, path: str = "", with_repeats: bool = False) -> Iterator[tuple[str, Any]]:
@@ -28,7 +33,7 @@ def named_modules(module: nn.Module, path: str = "", with_repeats: bool = False)
     """
     yield path, module
     model = model_of(module)
-    children = vars(module)["_modules"].items() if with_repeats else nn.Module.named_children(module)
+    children = module._modules.items() if with_repeats else nn.Module.named_children(module)
     for name, child in children:
         if child is not None:
             is_wrapped = model is not None and name == model.inner_name

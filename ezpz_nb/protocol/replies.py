@@ -128,6 +128,7 @@ class Restored(TypedDict):
 
 class IntoPlan(TypedDict):
     loaded: list[str]
+    lacks_model: bool  # the snapshot has a trained model, and the rank has nothing to load one into
     left: dict[str, str]  # reasons, by the name of what stays in the snapshot
     stays: dict[str, str]  # the present values that differ from the snapshot's, which training did not change
     fresh: list[str]  # training state of which the snapshot has nothing

@@ -57,7 +57,7 @@ class Catalogue:
             with contextlib.suppress(plain.NotPlain):
                 self.index["plain"][name] = plain.encode(value, most_items=_MOST_PLAIN_ITEMS)
 
-    def add_trained(self, variables: Mapping[str, Any], trained: Iterable[Path]) -> None:
+    def add_trained(self, variables: Mapping[str, Any], trained: Mapping[Path, bool]) -> None:
         """Add the values that training has changed. They can have any size, and hold tensors."""
         added: set[Path] = set()
         for path in sorted(trained, key=lambda path: (len(path), paths.dotted(path))):
@@ -68,7 +68,7 @@ class Catalogue:
             name = paths.dotted(path)
             with contextlib.suppress(plain.NotPlain):
                 encoded, tensors = self._encode(name, chain[-1])
-                self.index["trained"].append([path, encoded])
+                self.index["trained"].append([path, encoded, trained[path]])
                 self._compared[f"value {name}"] = (encoded, tensors)
                 added.add(path)
 
@@ -128,27 +128,24 @@ class Catalogue:
             return {"problem": optimizer.problem}
         slots, problems = [], []
         for index, slot in enumerate(optimizer.slots):
-            state: dict[str, Any] | None = None if slot.trained is None else {}
+            state: Any = {}
             for key, value in optimizer.inner.state.get(slot.trained, {}).items():
                 try:
-                    state = {
-                        **(state or {}),
-                        key: self._state(f"{optimizer.name}.state.{index}.{key}", slot, value),
-                    }
+                    state[key] = self._state(f"{optimizer.name}.state.{index}.{key}", slot, value)
                 except plain.NotPlain:
                     problems.append(f"its `{key}` cannot be stored by name")
             master = f"{optimizer.name}.master.{index}" if slot.is_master_copy else None
             if master and slot.flat:
                 self._add(master, slot.flat)
             parameter = self._first_names.get(id(slot.parameter))
+            if slot.flat and not slot.flat.shard.local.numel():
+                state = None  # an empty slice gets no gradient, so its count of steps may be behind
             slots.append({"parameter": parameter, "group": slot.group, "state": state, "master": master})
         groups = [_plain_items(group) for group in optimizer.item.param_groups]
         is_flat = any(slot.flat for slot in optimizer.slots)
         is_spread = (
-            is_flat
-            or any(slot.trained is None for slot in optimizer.slots)
-            or optimizer.item is not optimizer.inner
-        )
+            is_flat or optimizer.item is not optimizer.inner
+        )  # other ranks have other parameters' state
         record = {"slots": slots, "groups": groups, "is_flat": is_flat, "is_spread": is_spread}
         return {**record, "problem": problems[0]} if problems else record
 

@@ -6,7 +6,9 @@ memory, and only when all ranks have got that far is anything overwritten.
 
 from __future__ import annotations
 
+import contextlib
 import re
+import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +25,12 @@ from ezpz_nb.snapshot.inventory import Held, Inventory, variable_of
 from ezpz_nb.snapshot.loading import Loader, OptimizerLoad, Refusal, some_of
 from ezpz_nb.snapshot.named import SavedTensors
 from ezpz_nb.snapshot.paths import Path
+from ezpz_nb.state.torch_objects import is_lazy
 from ezpz_nb.state.walking import is_a
 
 Record = dict[str, Any]
+_NOT_MADE = "the set-up has made no such object"
+_MOST_ITEMS = 1000  # of a value that is compared, to say that it differs
 # The keys of a copy of a `state_dict` show the wrappers that the model had.
 _WRAPPERS_IN_KEY = re.compile(r"(?<![^.])(module|_orig_mod|_\w+_wrapped_module)\.")
 
@@ -43,12 +48,13 @@ class Into:
         self,
         snapshot: folders.Snapshot,
         variables: dict[str, Any],
+        trained: dict[str, dict[Path, bool]],
         only: Collection[str],
         progress: Callable[[int], object],
     ) -> None:
         place = placement.current()
         self.step = snapshot.step
-        self.trained: dict[str, set[Path]] = {}  # what has been loaded of the values that training changed
+        self._trained = trained  # what training has changed in the present variables
         self._saved = SavedTensors(snapshot, progress)
         self._is_same_size = snapshot.ranks == place.world_size and place.rank in self._saved.ranks
         # With another number of ranks, the first one's buffers count as the true ones, as they do in DDP.
@@ -61,11 +67,20 @@ class Into:
         self._optimizers: list[OptimizerLoad] = []
         self._actions: list[Callable[[dict[str, Any]], object]] = []  # each takes the namespace
         self._used: set[tuple[str, str]] = set()  # the saved records that have a counterpart here
-        self.plan: IntoPlan = {"loaded": [], "left": {}, "stays": {}, "fresh": [], "refused": {}}
+        self.plan: IntoPlan = {
+            "loaded": [],
+            "lacks_model": False,
+            "left": {},
+            "stays": {},
+            "fresh": [],
+            "refused": {},
+        }
 
     def check(self) -> IntoPlan:
         by_size = sorted(self._found.weights, key=lambda weights: -len(weights.tensors))
         self._each("weights", by_size, self._plan_weights)
+        has_model = any(record.get("is_trained") for record in self._index["weights"].values())
+        self.plan["lacks_model"] = has_model and not self.plan["loaded"] and not self._only
         self._each("optimizers", self._found.optimizers, self._plan_optimizer)
         self._each("stateful", self._found.stateful, self._plan_stateful)
         self._each("histories", self._found.histories, self._plan_history)
@@ -165,7 +180,7 @@ class Into:
         for part, tensor in own.items():
             if parts[part] is not None:
                 self._loader.plan_weight(tensor, parts[part], part)
-            elif not torch.nn.parameter.is_lazy(tensor):
+            elif not is_lazy(tensor):
                 self.plan["left"][f"{match.name}.{part}"] = "only its pickle has it"
         if is_a(match.held.item, torch.nn.Module):
             self._models.append(match.held.item)
@@ -207,32 +222,43 @@ class Into:
     # The values that training changed
 
     def _plan_values(self) -> None:
-        values = {paths.from_json(path): encoded for path, encoded in self._index["trained"]}
+        values = {paths.from_json(path): rest for path, *rest in self._index["trained"]}
         for name in self._only & self._index["plain"].keys():  # what the user names is loaded whole
             values = {path: each for path, each in values.items() if path[0][1] != name}
-            values[paths.of_variable(name)] = self._index["plain"][name]
-        for path, encoded in values.items():
-            name, variable = paths.dotted(path), path[0][1]
-            if not self._is_wanted([variable]):
-                continue
-            if f"value {name}" in self._differing and not (self._is_same_size and variable in self._only):
-                self.plan["left"][name] = "the ranks had different values"
-                continue
-            chain = paths.follow(self._variables, path[:-1])
-            step = _same_step(chain[-1], path[-1])
-            if len(chain) < len(path) or not paths.can_put(chain[-1], step):
-                self.plan["left"][variable] = "no such variable has been made"
-                continue
-            try:
-                self._plan_value(chain[-1] if path[:-1] else None, step, encoded)
-            except Refusal as refusal:
-                self.plan["left"][name] = str(refusal)
-                continue
-            self.trained.setdefault(variable, set()).add(path[1:])
-            if variable not in self.plan["loaded"]:
-                self.plan["loaded"].append(
-                    name if len(path) <= 2 and not plain.tensors_in(encoded) else variable
-                )
+            values[paths.of_variable(name)] = [self._index["plain"][name], True]
+        for path, (encoded, was_changed) in values.items():
+            if self._is_wanted([path[0][1]]):
+                try:
+                    self._plan_place(path, encoded, was_changed)
+                except Refusal as refusal:
+                    self.plan["left"][paths.dotted(path)] = str(refusal)
+
+    def _plan_place(self, path: Path, encoded: Any, was_changed: bool) -> None:
+        name, variable = paths.dotted(path), path[0][1]
+        is_named = variable in self._only
+        if f"value {name}" in self._differing and not (self._is_same_size and is_named):
+            raise Refusal("the ranks had different values")
+        chain = paths.follow(self._variables, path[:-1])
+        step = _same_step(chain[-1], path[-1])
+        if len(chain) < len(path) or not paths.can_put(chain[-1], step):
+            if variable in self._variables:
+                raise Refusal(_NOT_MADE)
+            self.plan["left"][variable] = _NOT_MADE
+            return
+        _, *present = paths.follow(chain[-1], (step,))
+        is_from_set_up = bool(present) and path[1:] not in self._trained.get(variable, ())
+        if is_from_set_up and not was_changed and not is_named:
+            self._note_if_it_differs(name, present[0], encoded)
+            return
+        self._plan_value(chain[-1] if path[:-1] else None, step, encoded)
+        self._actions.append(lambda _: self._trained.setdefault(variable, {}).update({path[1:]: was_changed}))
+        if variable not in self.plan["loaded"]:
+            self.plan["loaded"].append(variable if len(path) > 2 or plain.tensors_in(encoded) else name)
+
+    def _note_if_it_differs(self, name: str, present: Any, encoded: Any) -> None:
+        with contextlib.suppress(plain.NotPlain):
+            if repr(plain.encode(present, most_items=_MOST_ITEMS)) != repr(encoded):
+                self.plan["stays"][name] = reprlib.repr(present)
 
     def _plan_value(self, holder: Any, step: paths.Step, encoded: Any) -> None:
         """A holder of None stands for the namespace."""
@@ -240,10 +266,10 @@ class Into:
         names = plain.tensors_in(encoded)
         if names and present and (pairs := self._tensor_pairs(present[0], plain.decode(encoded, _Name))):
             for tensor, name in pairs:
-                self._loader.check_fits(tensor, name, "it")
+                self._loader.check_fits(tensor, name, "")
             for tensor, name in pairs:
                 if not self._loader.is_planned(tensor):
-                    self._loader.plan_weight(tensor, name, "it")
+                    self._loader.plan_weight(tensor, name, "")
             return
         get = self._loader.plan_value(encoded)
 
@@ -276,16 +302,11 @@ class Into:
                 is_loaded = kind == "weights" and loaded.issuperset(record.get("parts", {}).values())
                 is_known = (kind, name) in self._used or name in self.plan["loaded"]
                 if not is_known and not is_loaded and self._is_wanted(record["names"]):
-                    self.plan["left"][name] = "no such variable has been made"
+                    self.plan["left"][name] = _NOT_MADE
         handled = {*map(variable_of, [*self.plan["loaded"], *self.plan["left"]])}
         for name, encoded in self._index["plain"].items():
             if name in self._variables and name not in handled and not self._only:
-                try:
-                    now = plain.encode(self._variables[name], most_items=1000)
-                except plain.NotPlain:
-                    continue
-                if now != encoded:
-                    self.plan["stays"][name] = repr(self._variables[name])[:40]
+                self._note_if_it_differs(name, self._variables[name], encoded)
 
 
 class _Name(str):

@@ -6,6 +6,7 @@ A save and a `restore --into` search alike, so a name means the same object in b
 from __future__ import annotations
 
 import collections
+import contextlib
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from torch.optim import lr_scheduler
 from ezpz_nb import frameworks
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.frameworks.base import Slot
-from ezpz_nb.frameworks.parameters import join, saved_buffers
+from ezpz_nb.frameworks.parameters import is_constructed, join, unsaved_buffers
 from ezpz_nb.recovery.registry import registry
 from ezpz_nb.snapshot import paths
 from ezpz_nb.snapshot.paths import Path
@@ -78,11 +79,18 @@ class Inventory:
 
         items = [item for item, _ in self._paths.values()]
         modules = [item for item in items if is_a(item, torch.nn.Module)]
-        self.parameters = frameworks.Parameters(modules)
-        self.weights = [self._weights_of(module) for module in modules]
+        self.parameters = frameworks.Parameters()
+        for module in modules:
+            with contextlib.suppress(Exception):
+                self.parameters.add(module)
+        self.weights: list[Weights] = []
+        self.stateful: list[Stateful] = []
+        for item in items:
+            with contextlib.suppress(Exception):
+                self.weights += [self._weights_of(item)] if is_a(item, torch.nn.Module) else []
+                self.stateful += _stateful(item, self._names(item))
         self.optimizers = self._optimizers([item for item in items if _is_optimizer(item)])
         self.weights += self._parameters_of_no_model()
-        self.stateful = [each for item in items for each in _stateful(item, self._names(item))]
         self.histories = [Held(item, self._names(item)) for item in items if _is_history(item)]
 
     def trained_objects(self) -> set[int]:
@@ -100,12 +108,13 @@ class Inventory:
                 if with_tensors and paths.is_direct(path):
                     self.tensors[paths.dotted(path)] = item
                 continue
-            if _has_training_state(item):
-                self._paths.setdefault(id(item), (item, []))[1].append(path)
-            if id(item) not in seen and len(path) < _DEEPEST:
-                seen[id(item)] = item
-                children = self._children(item)
-                waiting += [((*path, step), child) for step, child in children if not is_atom(child)]
+            with contextlib.suppress(Exception):  # an object that is half built must not cost the others
+                if _has_training_state(item):
+                    self._paths.setdefault(id(item), (item, []))[1].append(path)
+                if id(item) not in seen and len(path) < _DEEPEST:
+                    seen[id(item)] = item
+                    children = self._children(item)
+                    waiting += [((*path, step), child) for step, child in children if not is_atom(child)]
 
     def _children(self, value: Any) -> paths.Children:
         kind = type(value)
@@ -141,11 +150,10 @@ class Inventory:
         for path, module in frameworks.named_modules(model, with_repeats=True):
             for name, parameter in self.parameters.of_module(module).items():
                 weights.tensors.update(_with_inner_tensors(join(path, name), parameter))
-            saved = saved_buffers(module)
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 parts = dict(_with_inner_tensors(join(path, name), buffer))
                 weights.tensors.update(parts)
-                if name not in saved:
+                if name in unsaved_buffers(module):
                     weights.caches.update(parts)
         return weights
 
@@ -242,7 +250,7 @@ def _has_training_state(value: Any) -> bool:
     if type(value) in (dict, *paths.SEQUENCES):
         return False
     if is_a(value, torch.nn.Module):
-        return "training" in vars(value)
+        return is_constructed(value)
     return _is_optimizer(value) or _has_state_dict(value) or _is_history(value) or _is_backend(value)
 
 

@@ -14,6 +14,7 @@ from ezpz_nb.frameworks.base import Slot
 from ezpz_nb.snapshot import inventory, plain
 from ezpz_nb.snapshot.named import SavedTensors, shape_of
 from ezpz_nb.state.shards import Shard
+from ezpz_nb.state.torch_objects import is_lazy
 from ezpz_nb.state.walking import is_a
 from ezpz_nb.views import regions
 
@@ -72,8 +73,8 @@ class Loader:
 
     def check_fits(self, tensor: Any, name: str, label: str) -> None:
         entry = self.entry(name)
-        label = label if label == "it" else f"`{label}`" if label else "it"
-        if torch.nn.parameter.is_lazy(tensor):
+        label = f"`{label}`" if label else "it"
+        if is_lazy(tensor):
             return
         shard = frameworks.shard_of(tensor)
         if shard.shape != shape_of(entry):
@@ -90,8 +91,7 @@ class Loader:
     def plan_weight(self, tensor: Any, name: str, label: str) -> None:
         self.check_fits(tensor, name, label)
         if not self.is_planned(tensor):
-            shard = None if torch.nn.parameter.is_lazy(tensor) else frameworks.shard_of(tensor)
-            self._weights[id(tensor)] = (tensor, self.plan_part(name, self.base, shard))
+            self._weights[id(tensor)] = (tensor, self.plan_part(name, self.base, _shard_unless_lazy(tensor)))
 
     def prefer(self, tensor: Any, name: str, rank: int) -> None:
         """If this weight is being loaded, take it from another saved tensor, which is more precise."""
@@ -129,7 +129,7 @@ class Loader:
 
     def write_weights(self) -> None:
         for tensor, part in self._weights.values():
-            if torch.nn.parameter.is_lazy(tensor):
+            if is_lazy(tensor):
                 tensor.materialize(part.values.shape)
             frameworks.shard_of(tensor).local.detach().copy_(part.values)
             part.values = None
@@ -192,8 +192,7 @@ class OptimizerLoad:
             loader.prefer(slot.parameter, saved["master"], rank)
         if slot.trained is None:
             return
-        is_lazy = torch.nn.parameter.is_lazy(slot.trained)
-        shard = None if is_lazy else slot.flat.shard if slot.flat else frameworks.shard_of(slot.trained)
+        shard = slot.flat.shard if slot.flat else _shard_unless_lazy(slot.trained)
         if slot.is_master_copy and loader.is_planned(slot.parameter):
             source = (saved["master"], rank) if has_master else (saved["parameter"], loader.base)
             self._masters.append((slot, loader.plan_part(*source, shard)))
@@ -245,6 +244,10 @@ class OptimizerLoad:
         saved = self._loader.entry(self._loader.saved_name_of(slot.parameter) or "")
         had_parameters_dtype = part.values.dtype in (getattr(torch, saved["dtype"]), torch.float32)
         return slot.trained.dtype if had_parameters_dtype and slot.trained is not None else part.values.dtype
+
+
+def _shard_unless_lazy(tensor: Any) -> Shard | None:
+    return None if is_lazy(tensor) else frameworks.shard_of(tensor)
 
 
 def _set_settings(group: dict[str, Any], settings: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import io
 import marshal
 import sys
 import types
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import cloudpickle
 import torch
 import xxhash
 
@@ -101,7 +103,7 @@ class _Outliner:
         if kind in (str, bytes, bytearray):
             return self._hash(value.encode(errors="backslashreplace") if kind is str else value), []
         if kind is types.FunctionType and not code.is_importable(value):
-            return digest((value.__code__, value.__defaults__, value.__kwdefaults__)), paths.children(value)
+            return digest(value.__code__), paths.children(value)
         if issubclass(kind, (type, types.FunctionType, types.ModuleType, code.CachedFunction, enum.Enum)):
             return digest(value), []
         if kind is torch.Generator:
@@ -116,11 +118,17 @@ class _Outliner:
 
     def _by_pickling(self, value: Any) -> tuple[str, paths.Children]:
         """For an object whose class is written in C. A handle, such as a lock, equals any of its class."""
+        if is_a(value, io.IOBase) and not is_a(value, (io.BytesIO, io.StringIO)):
+            return "", []
+        if type(value).__module__ == "itertools":  # Python 3.12 warns if these are pickled
+            self._result.is_complete = False
+            return "", []
+        reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
         try:
-            reduced = None if type(value).__module__ == "itertools" else value.__reduce_ex__(4)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except TypeError:
             reduced = None
-        parts = reduced[1:3] if type(reduced) is tuple else reduced
+        parts = reduced[:3] if type(reduced) is tuple else reduced
         return self._folded([parts]), paths.children(value)
 
     def _container(self, value: Any) -> tuple[str, paths.Children]:
@@ -168,6 +176,8 @@ class _Outliner:
         return f"{array.dtype} {array.shape} {digest([part.tobytes() for part in parts])}"
 
     def _tensor(self, tensor: Any) -> str:
+        if torch_objects.is_lazy(tensor):
+            return "lazy"
         if not torch_objects.is_leaf(tensor):  # the result of this rank's forward pass
             self._result.is_complete = False
             return ""

@@ -13,6 +13,7 @@ import torch
 
 from ezpz_nb import frameworks
 from ezpz_nb.frameworks.lookup import attribute_prefixes
+from ezpz_nb.frameworks.parameters import is_constructed
 from ezpz_nb.state import code, walking
 from ezpz_nb.state.walking import is_a
 from ezpz_nb.system.imports import is_users
@@ -91,7 +92,7 @@ def _slots(value: Any) -> Children:
 
 def _submodules_attributes(model: torch.nn.Module) -> Children:
     """Return the attributes of the user's own modules in a model, apart from its tensors and modules."""
-    if "_modules" not in vars(model):  # its constructor has not run
+    if not is_constructed(model):
         return []
     prefixes = attribute_prefixes()
     found = []
@@ -117,6 +118,7 @@ def _users_modules(model: torch.nn.Module) -> dict[str, Any]:
 def _read_by(function: types.FunctionType) -> Children:
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
     found = [((CLOSURE, name), each) for name, cell in cells for each in code.cell_contents(cell)]
+    found += [each for each in _attributes(function, ("__defaults__", "__kwdefaults__")) if each[1]]
     # The functions of a script read the script's globals, and not the cells' variables.
     scope = function.__globals__
     if "__file__" in scope and scope.get("__name__", "__main__") == "__main__":

@@ -39,7 +39,7 @@ class _Contents(Mapping[str, Any]):
         self._saved, self._rank = saved, rank
         index = saved.index(rank)
         self._names = dict.fromkeys(name for name, each in index["tensors"].items() if "unlisted" not in each)
-        trained = {paths.dotted(paths.from_json(path)): each for path, each in index.get("trained", ())}
+        trained = {paths.dotted(paths.from_json(path)): each for path, each, _ in index.get("trained", ())}
         self._values = {**index.get("plain", {}), **trained}
 
     @property

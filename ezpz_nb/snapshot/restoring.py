@@ -311,9 +311,8 @@ class Restore:
         """Tell what training had changed in the restored variables, and which cells had made them."""
         index = self._main.index
         for name in self._values:
-            watch.trained[name] = set(
-                map(paths.from_json, index.get("changed_by_training", {}).get(name, ()))
-            )
+            places = index.get("changed_by_training", {}).get(name, ())
+            watch.trained[name] = {paths.from_json(path): each for path, each in places}
         watch.made_in.update(
             {name: cell for name, cell in index.get("made_in", {}).items() if name in self._values}
         )

@@ -89,7 +89,12 @@ class Save:
         )
         trained = watch.trained if watch else {}
         catalogue.add_trained(
-            values, [(*paths.of_variable(name), *path) for name in trained for path in trained[name]]
+            values,
+            {
+                (*paths.of_variable(name), *path): each
+                for name in trained
+                for path, each in trained[name].items()
+            },
         )
         hashes = {number: self._add(each) for number, each in storages.values()}
 
@@ -119,7 +124,7 @@ class Save:
             },
             **catalogue.index,
             "histories": self._add_histories(found),
-            "changed_by_training": {name: list(places) for name, places in trained.items()},
+            "changed_by_training": {name: list(places.items()) for name, places in trained.items()},
             "made_in": watch.made_in if watch else {},
             "parts": records.describe(pickler.references),
             "code": sorted(code),

@@ -57,7 +57,9 @@ class Agreement:
 
 class Watch:
     def __init__(self, folder: File, rank: int) -> None:
-        self.trained: dict[str, set[Path]] = {}  # the places in each variable that training has changed
+        # The places in each variable that were set after an update. True if one had a value before that, and
+        # False if it is new, and so may just as well belong to a later set-up in the same cell.
+        self.trained: dict[str, dict[Path, bool]] = {}
         self.made_in: dict[str, str] = {}  # the cell that made each variable
         self._folder, self._rank = folder, rank
         self._seen: dict[str, _Seen] = {}
@@ -73,11 +75,13 @@ class Watch:
         self._was_training, self.is_training = self.is_training, False
 
     def begin_training(self, variables: Mapping[str, Any], cell: int, made_optimizer: bool) -> None:
-        """The cell is about to make its first update. What it changes from here on counts as trained."""
+        """An optimizer is about to make its first update in the cell. Changes from here on are training's."""
         # A cell that only goes on with training may count its step before that update.
         is_going_on = self._was_training and not made_optimizer
         self._trainings += is_going_on
-        self._look(variables, (cell, 0), around_training=True, is_set_up=made_optimizer)
+        self._look(
+            variables, (cell, 0), around_training=True, is_set_up=made_optimizer and not self.is_training
+        )
         self._trainings += 1
         self.is_training = True
 
@@ -130,11 +134,10 @@ class Watch:
                     continue
                 seen.may_have_changed |= name in self._mentioned
                 is_cheap = seen.outline.cost <= _CHEAP
-                is_due = (
-                    (is_cheap or seen.may_have_changed)
-                    if around_training
-                    else (is_cheap and seen.may_have_changed)
-                )
+                if around_training:
+                    is_due = is_cheap or seen.may_have_changed
+                else:
+                    is_due = is_cheap and seen.may_have_changed
                 if not (is_due or everything):
                     continue
             new = outline(value)
@@ -148,12 +151,14 @@ class Watch:
     def _note_change(
         self, name: str, seen: _Seen | None, new: Outline, is_rebound: bool, is_set_up: bool
     ) -> None:
-        changed = _differences(seen.outline if seen else Outline(), new)
+        old = seen.outline if seen else Outline()
+        changed = _differences(old, new)
         by_training = seen.trainings != self._trainings if seen else self.is_training
         if is_set_up and is_rebound:
             self.trained.pop(name, None)
         elif by_training and changed:
-            self.trained[name] = (self.trained.get(name, set()) | changed) & new.entries.keys()
+            places = {**self.trained.get(name, {}), **{path: path in old.entries for path in changed}}
+            self.trained[name] = {path: each for path, each in places.items() if path in new.entries}
         if seen is None or (is_rebound and not by_training):
             self.made_in.pop(name, None)  # so that the names stay in the order of their cells
             self.made_in[name] = self._cell

@@ -62,8 +62,8 @@ def _require_fit(
         raise UsageError("\n".join([*lines, remedy, *_cells_that_made(snapshot)]))
     variables = {name.removeprefix("vars(").partition(".")[0].removesuffix(")") for name in loaded}
     missing = [name for name in only if name not in variables]
-    if missing or not loaded:
-        what = work.listed(missing) if missing else "any variable that the ranks have"
+    if missing or not loaded or all(plan["lacks_model"] for plan in plans.values()):
+        what = work.listed(missing) if missing else "any model that the ranks have"
         problem = (
             f"Nothing was loaded: {snapshot.describe()} has no state for {what}. Build the model and its "
             "optimizer first, under the names that they had."
