@@ -4,6 +4,7 @@
 COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
 COMPILED_CALL_FILE = "_dynamo/eval_frame.py"
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+SUBMODULES = "_modules"  # the attribute of a module that has its children
 BACKWARD_FRAME = "_engine_run_backward"
 DDP_COLLECTIVES = ("_broadcast_coalesced", "_rebuild_buckets")
 ATTENTION_OPERATORS = (

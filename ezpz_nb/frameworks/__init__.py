@@ -36,7 +36,7 @@ from ezpz_nb.frameworks.base import (
 from ezpz_nb.frameworks.bitsandbytes import is_in_managed_memory
 from ezpz_nb.frameworks.lookup import (
     adapter_of,
-    environment_prefixes,
+    get_settings,
     is_sharded,
     is_whole,
     model_of,
@@ -44,6 +44,7 @@ from ezpz_nb.frameworks.lookup import (
     reduce,
     reduce_for_transfer,
     register,
+    set_settings,
     shard_of,
     shard_ranks,
     tensor_of,
@@ -62,7 +63,7 @@ __all__ = [
     "TensorAdapter",
     "adapter_of",
     "all_ranks",
-    "environment_prefixes",
+    "get_settings",
     "is_in_managed_memory",
     "is_sharded",
     "is_whole",
@@ -73,6 +74,7 @@ __all__ = [
     "reduce",
     "reduce_for_transfer",
     "register",
+    "set_settings",
     "shard_of",
     "shard_ranks",
     "tensor_of",

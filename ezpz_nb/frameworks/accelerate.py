@@ -6,12 +6,15 @@ import functools
 import os
 import sys
 import types
+import weakref
 from typing import Any
 
+from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.dist import devices, placement
 from ezpz_nb.frameworks.base import OptimizerAdapter
-from ezpz_nb.frameworks.lookup import register
+from ezpz_nb.frameworks.hooking import Hook, wrap_when_imported
+from ezpz_nb.frameworks.lookup import reduce_to_state, register
 from ezpz_nb.frameworks.process_bound import ProcessBound
 from ezpz_nb.state import rebuilding
 
@@ -54,6 +57,12 @@ class AcceleratedScheduler(ProcessBound):
 
 @register
 class Accelerator(ProcessBound):
+    """Its `step` counts the batches of an accumulation, and so decides when gradients are reduced.
+
+    A rank that was dead has its Accelerator from an older snapshot, and must take that count from its peer.
+    The two are matched by the order in which their ranks made them.
+    """
+
     package = "accelerate.accelerator"
     class_name = "Accelerator"
     environment_prefixes = (
@@ -64,9 +73,50 @@ class Accelerator(ProcessBound):
         "ACCELERATE_MIXED_PRECISION",
         "FSDP_CPU_RAM_EFFICIENT_LOADING",
     )
+    made = 0
+    numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    just_restored: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @classmethod
+    def install(cls, with_recovery: bool) -> None:
+        wrap_when_imported(cls.package, cls.class_name, __init__=_make_accelerator)
+
+    def reduce(self) -> Any:
+        return reduce_to_state(self.item, (vars(self.item), self.numbers.get(self.item)))
+
+    def restore(self, state: tuple[dict[str, Any], int | None]) -> None:
+        attributes, number = state
+        vars(self.item).update(attributes)
+        if number is not None:
+            rebuilding.at_commit.append(functools.partial(self._take_number, number))
+
+    def _take_number(self, number: int) -> None:
+        for replaced in [each for each, own in self.numbers.items() if own == number]:
+            del self.numbers[replaced]
+        self.numbers[self.item] = number
+        self.just_restored.add(self.item)
+
+    @classmethod
+    def get_settings(cls) -> dict[str, Any]:
+        steps = {str(number): each.step for each, number in list(cls.numbers.items())}
+        return {"accelerators": {"made": cls.made, "steps": steps}}
+
+    @classmethod
+    def set_settings(cls, settings: dict[str, Any]) -> None:
+        if saved := settings.get("accelerators"):
+            cls.made = max(cls.made, saved["made"])
+            for each in cls.just_restored:
+                each.step = saved["steps"].get(str(cls.numbers.get(each)), each.step)
+        cls.just_restored.clear()
 
     def reduce_for_transfer(self) -> Any:
         raise TypeError(_OTHER_PROCESS)
+
+
+def _make_accelerator(method: Hook, accelerator: Any, /, *arguments: Any, **options: Any) -> None:
+    pass_on(method, accelerator, *arguments, **options)
+    Accelerator.numbers[accelerator] = Accelerator.made
+    Accelerator.made += 1
 
 
 class _ByAttributes(ProcessBound):

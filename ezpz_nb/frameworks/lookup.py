@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -169,10 +170,24 @@ def reduce_for_transfer(value: Any) -> Any:
     return NotImplemented
 
 
-def environment_prefixes() -> tuple[str, ...]:
-    """Return the beginnings of the names of the environment variables that hold frameworks' settings."""
-    bound = [adapter for adapter in _adapters if issubclass(adapter, ProcessBound)]
-    return tuple(prefix for adapter in bound for prefix in adapter.environment_prefixes)
+def _bound_to_process() -> list[type[ProcessBound]]:
+    return [adapter for adapter in _adapters if issubclass(adapter, ProcessBound)]
+
+
+def get_settings() -> dict[str, Any]:
+    """Return what frameworks keep in the process, as plain values."""
+    adapters = _bound_to_process()
+    prefixes = tuple(prefix for adapter in adapters for prefix in adapter.environment_prefixes)
+    settings = {"environment": {name: each for name, each in os.environ.items() if name.startswith(prefixes)}}
+    for adapter in adapters:
+        settings.update(adapter.get_settings())
+    return settings
+
+
+def set_settings(settings: dict[str, Any]) -> None:
+    os.environ.update(settings.get("environment", {}))
+    for adapter in _bound_to_process():
+        adapter.set_settings(settings)
 
 
 def reduce_to_state(item: Any, state: Any) -> Any:

@@ -6,6 +6,7 @@ import io
 import mmap
 import sys
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def reduce(value: Any) -> Any:
         raise TypeError("its process group has been destroyed")
     if issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
         raise TypeError("it holds an open file")  # cloudpickle would read it into a string
+    if kind in weakref.ProxyTypes:  # it would come back as a copy of the object behind it
+        return weakref.proxy, (value.__reduce_ex__.__self__,)
     if kind is torch.device and value.type not in ("cpu", "meta"):
         return own_device, ()
     # A sharded model holds its device's module, such as `torch.cuda`.

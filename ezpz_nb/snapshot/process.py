@@ -32,7 +32,6 @@ def get_settings() -> dict[str, Any]:
         if file.startswith(_CELL_FILE)
     }
     named = {name for source in sources.values() for name in re.findall(r"\w+(?:\.\w+)+", source)}
-    prefixes = frameworks.environment_prefixes()
     return {
         "sources": sources,
         "submodules": sorted(named & sys.modules.keys()),  # `import a.b` binds only `a`
@@ -48,7 +47,7 @@ def get_settings() -> dict[str, Any]:
         ],
         "switches": switches.read_all(),
         "default_device": _default_device_type(),
-        "environment": {name: value for name, value in os.environ.items() if name.startswith(prefixes)},
+        "frameworks": frameworks.get_settings(),
     }
 
 
@@ -105,8 +104,8 @@ def set_settings(settings: dict[str, Any]) -> None:
     if enabled or torch.are_deterministic_algorithms_enabled():  # the call is slow: it loads the compiler
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
     switches.write_all(settings.get("switches") or _switches_of_earlier_releases(settings))
-    os.environ.update(settings.get("environment", {}))
     set_shared_state()
+    frameworks.set_settings(settings.get("frameworks", {}))
     _set_default_device(settings.get("default_device"))
 
 

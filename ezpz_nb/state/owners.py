@@ -16,6 +16,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ezpz_nb.compat.spellings import SUBMODULES
 from ezpz_nb.state import code, walking
 from ezpz_nb.state.walking import Path, is_a
 from ezpz_nb.system.imports import is_users
@@ -58,7 +59,7 @@ def choose(
     for path, item in graph.walk(name, value, reasons):
         if len(path) > 2 and str(path[-2]).endswith("_hooks"):  # its module could not run without it
             raise CannotLeaveOut(f"its hook {walking.dotted(path)} cannot be pickled: {reasons[id(item)]}")
-        label = walking.dotted(tuple(step for step in path if step != "_modules"))
+        label = walking.dotted(tuple(step for step in path if step != SUBMODULES))
         chosen.append(LeftOut(label, reasons[id(item)], item))
     return chosen
 

@@ -121,6 +121,8 @@ class Pickler(cloudpickle.Pickler):
             return rebuilding.cached, (value.__wrapped__, value.cache_parameters())
         if kind is weakref.ref:
             return rebuilding.weak_reference, (value(),)
+        if kind is weakref.WeakMethod and value() is not None:
+            return kind, (value(),)
         if kind is weakref.WeakKeyDictionary or kind is weakref.WeakValueDictionary:
             return kind, (list(value.items()),)
         if kind is _LOCK or kind is _REENTRANT_LOCK:

@@ -181,6 +181,12 @@ def scripted_function(archive: bytes, signature: str) -> Any:
     return torchscript.make_function(archive, signature)
 
 
+def torch_operator(name: str) -> Any:
+    import torch
+
+    return operator.attrgetter(name)(torch.ops)
+
+
 def generator(device: Any, state: Any) -> Any:
     import torch
 

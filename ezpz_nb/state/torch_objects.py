@@ -33,6 +33,8 @@ def reduce(value: Any) -> Any:
         return pickling.reduce_loader(value)
     if issubclass(kind, torch.nn.Module):
         return _reduce_module(value)
+    if kind.__module__ == "torch._ops" and kind.__name__ in ("OpOverload", "OpOverloadPacket"):
+        return rebuilding.torch_operator, (str(value),)
     if kind.__name__ == "ScriptFunction" and kind.__module__.startswith("torch."):
         return rebuilding.scripted_function, torchscript.take_function_apart(value)
     if is_kind(value, "torch.", "GradScaler"):
@@ -54,6 +56,10 @@ def _reduce_module(module: torch.nn.Module) -> Any:
     if is_kind(module, "torch.jit", "ScriptModule"):  # such as a traced one, which wraps one of the above
         attributes = torchscript.without_compiled_methods(vars(module))
         return rebuilding.new, (kind,), attributes, None, None, rebuilding.fill_dict
+    if is_kind(module, "torch.fx", "GraphModule") and len(reduced := module.__reduce_ex__(5)) == 2:
+        # It is traced again when it is loaded, which drops its hooks and all that its graph does not use.
+        state = {name: vars(module)[name] for name in vars(torch.nn.Module())}
+        return *reduced, state, None, None, rebuilding.fill_dict
     if parametrizations.is_parametrized(kind):
         return rebuilding.new, (kind,), parametrizations.state_of(module)
     if kind.__module__.startswith("torch.ao.") and kind.__setstate__ is not torch.nn.Module.__setstate__:
@@ -98,13 +104,25 @@ def reduce_to_values(tensor: torch.Tensor, values: Any, attributes: Any, hooks: 
 
 
 def is_parameter_subclass(tensor: torch.Tensor) -> bool:
-    """Whether torch's own pickling would turn it into a plain Parameter."""
-    kind = type(tensor)
-    return kind is not torch.nn.Parameter and kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__
+    """Whether it is a parameter of a class of its own, which torch's pickling would bring back changed.
+
+    A subclass of Parameter would become a plain Parameter. Another subclass of Tensor would be no leaf any
+    more, so that its optimizer would never see a gradient.
+    """
+    kind: Any = type(tensor)
+    if kind in tensors.PLAIN_CLASSES:
+        return False
+    if kind.__reduce_ex__ is torch.nn.Parameter.__reduce_ex__:
+        return True
+    has_own_rules = any(
+        getattr(kind, name, None) is not getattr(torch.Tensor, name, None)
+        for name in ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
+    )
+    return not has_own_rules and tensor.requires_grad
 
 
 def plain_values(parameter: torch.Tensor) -> torch.Tensor:
-    """Return the values of an instance of a subclass of Parameter. They share its memory."""
+    """Return the values of an instance of a subclass, as a plain tensor that shares its memory."""
     return parameter.detach().as_subclass(torch.Tensor)
 
 

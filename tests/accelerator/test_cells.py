@@ -89,6 +89,23 @@ whole = sharded.weight.full_tensor().tolist()"""
     assert not nb.value(f"__import__('torch').{DEVICE}.is_initialized()")
 
 
+def test_odd_parameters_keep_their_kind_when_they_are_restored_and_pulled(nb):
+    code = """class NoDecay(torch.nn.Parameter): pass
+odd = torch.nn.Sequential(torch.nn.Linear(2, 2, device=device), torch.nn.LazyLinear(1, device=device))
+odd[0].bias = NoDecay(torch.ones(2, device=device)); odd[0].bias.group = "biases"
+torch.set_default_device(device)"""
+    on_ranks(nb, code)
+    try:
+        nb.run("%ezpz_cluster save\n%distributed torch.set_default_device(None)\n%ezpz_cluster restore")
+        devices = "{odd[0].bias.device, odd[1].weight.device, torch.empty(1).device}"
+        assert by_rank(nb, f"type(odd[0].bias) is NoDecay and {devices} == {{device}}") == [True, True]
+    finally:
+        on_ranks(nb, "torch.set_default_device(None)")
+    nb.run("%ezpz_pull odd\nodd(__import__('torch').ones(2)); bias = odd[0].bias")
+    assert nb.value("(type(bias).__name__, bias.group, bias.tolist())") == ("NoDecay", "biases", [1, 1])
+    on_ranks(nb, "del odd, NoDecay")
+
+
 def test_a_pushed_model_trains_on_the_device(nb):
     nb.run(
         "import torch\npushed = torch.nn.Linear(2, 1, bias=False); pushed.weight.data.fill_(2)\n%ezpz_push pushed"

@@ -168,16 +168,6 @@ lightning_trainer(val_check_interval=7).fit(model, rows, rows, ckpt_path="reache
     assert by_rank(ranks, "modes") == [{(True, False)}] * 2
 
 
-def test_a_restart_does_not_end_ranks_whose_bf16_model_cannot_be_saved(ranks):
-    code = """from accelerate import Accelerator
-mixed = Accelerator(mixed_precision="bf16", cpu=True).prepare(torch.nn.Linear(2, 2))"""
-    on_ranks(ranks, f"import accelerate.state as state; state.AcceleratorState._reset_state()\n{code}")
-    try:
-        assert "`mixed`: Cannot pickle" in ranks.fail("%ezpz_cluster restart --keep-variables").error
-    finally:
-        on_ranks(ranks, "del mixed; state.AcceleratorState._reset_state()")
-
-
 def test_fabric_takes_the_ranks_and_stays_in_step(ranks):
     loop = """
 fabric = L.Fabric(); fabric.launch()

@@ -118,6 +118,16 @@ picky = Picky()""")
     assert (nb.value("fine"), by_rank(nb, "fine")) == ("local", ["remote", "remote"])
 
 
+def test_an_attribute_that_cannot_move_is_named_and_its_owner_arrives(nb):
+    nb.run("import torch; owner = torch.nn.Linear(2, 1); owner.lines = (n for n in ())")
+    assert "On ranks 0-1: Not sent: `owner.lines` (cannot pickle" in nb.run("%ezpz_push owner").text
+    assert "`owner.lines` is only a stand-in" in fails_on_ranks(nb, "next(owner.lines)").error
+    on_ranks(nb, "owner.group = dist.group.WORLD; torch.nn.init.ones_(owner.weight)")
+    assert "Not sent: `owner.group` (" in nb.run("%ezpz_pull owner").text
+    assert nb.value("owner.weight.tolist()") == [[1, 1]]
+    nb.run("del owner\n%distributed del owner")
+
+
 def test_what_would_not_fit_in_memory_is_refused(nb, tmp_path):
     # A mapping of a sparse file is as large as we like, and takes no memory.
     path = tmp_path / "sparse"

@@ -29,19 +29,23 @@ def test_an_odd_variable_costs_only_itself(lab, tmp_path):
 def test_a_restart_that_would_lose_tensors_is_refused(lab, tmp_path):
     code = """file = open(os.devnull); batches = iter(torch.utils.data.DataLoader(torch.ones(4)))
 each_weight = model.parameters(); best = (lambda kept, own: lambda: (kept, own))(torch.ones(2), file)
-head = nn.Linear(2, 2); head_optimizer = torch.optim.SGD(head.parameters(), 1); head.log = file if rank else None"""
+head = nn.Linear(2, 2); head_optimizer = torch.optim.SGD(head.parameters(), 1); head.log = file if rank else None
+head.rows = (row for row in [torch.ones(2)]) if rank else None"""
     on_ranks(lab, code)
     before = by_rank(lab, "os.getpid()")
     error = lab.fail("%ezpz_cluster restart --keep-variables").error
-    assert re.findall(r"(?m)^  (.*?):", error) == ["`best`", "`head` on rank 1"]
+    assert re.findall(r"(?m)^  (.*?):", error) == ["`best`", "`head.rows` on rank 1"]
     assert by_rank(lab, "os.getpid()") == before and not saved(tmp_path)
-    on_ranks(lab, "del best, head.log")
+    on_ranks(lab, "del best, head.rows")
     said = lab.run("%ezpz_cluster restart --keep-variables").text
-    assert "back, except" in said and re.findall(r"(?m)^  `(\w+)`", said) == [
+    assert "back, except" in said and re.findall(r"(?m)^  `([\w.]+)`", said) == [
         "file",
         "batches",
         "each_weight",
+        "head.log",
     ]
+    assert by_rank(lab, "head_optimizer.param_groups[0]['params'][0] is head.weight") == [True, True]
+    assert "`head.log` is only a stand-in" in fails_on_ranks(lab, "rank and head.log.read()").error
 
 
 def test_a_restore_happens_on_all_ranks_or_on_none(lab, tmp_path):

@@ -147,6 +147,14 @@ generator = torch.Generator().manual_seed(3); torch.rand(2, generator=generator)
     assert torch.rand(1, generator=new["generator"]) == torch.rand(1, generator=old["generator"])
 
 
+def test_weak_references_lead_to_the_restored_objects(tmp_path):
+    source = """import weakref
+net = torch.nn.Linear(1, 1); weak = weakref.ref(net), weakref.proxy(net), weakref.WeakMethod(net.eval)"""
+    new = carried(run(source), tmp_path)
+    reference, proxy, method = new["weak"]
+    assert reference() is method()() is new["net"] and not proxy.training
+
+
 def test_random_generators_go_on(tmp_path):
     save({}, tmp_path / "s")
     expected = random.random(), np.random.rand(), torch.rand(1)
@@ -225,7 +233,7 @@ def test_damage_is_refused_by_its_cause(tmp_path):
         snapshot.check_files()
     fields = json.loads((path / folders.MANIFEST).read_text())
     for text, cause in [
-        (json.dumps({**fields, "version": 3, "new": 1}), "has format 3.*upgrade"),
+        (json.dumps({**fields, "version": 99, "new": 1}), "has format 99.*upgrade"),
         (json.dumps(fields)[:50], "cut off"),
         (json.dumps({**fields, "files": "../x"}), "not a snapshot's"),
         ("[]", "not a snapshot's"),

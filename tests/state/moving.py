@@ -6,7 +6,7 @@ import pytest
 
 from ezpz_nb import transfer
 from ezpz_nb.snapshot import saving
-from tests.snapshot.test_variables import carried
+from tests.snapshot.test_variables import restore, save
 
 
 def pushed(namespace, names=None):
@@ -25,6 +25,11 @@ def moved_twice(request, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "all_ranks", lambda: frozenset({0}))
 
     def move(namespace):
-        return carried(namespace, tmp_path) if request.param == "snapshot" else pushed(namespace)[0]
+        if request.param == "push":
+            return pushed(namespace)[0]
+        assert not save(namespace, tmp_path / "s").keys() & namespace.keys()  # attributes may be left out
+        restored, failed = restore(tmp_path / "s")
+        assert failed == {}
+        return restored
 
     return lambda namespace: move(move(namespace))

@@ -28,6 +28,9 @@ class NoDecay(nn.Parameter):
     def __init__(self, size, group): self.group = group
 def with_bias(layer, bias):
     layer.bias = bias; return layer
+class Marked(torch.Tensor): pass
+def with_hook(layer, after=torch.sin):
+    layer.register_forward_hook(lambda *given: after(given[2])); return layer
 def layers(): return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 4)))
 class Recurrent(nn.GRU):
     def forward(self, x): return super().forward(x)[0]
@@ -48,9 +51,12 @@ MODELS = [
     "nn.utils.spectral_norm(nn.Linear(4, 4))",
     "prune.l1_unstructured(nn.Linear(4, 4), 'weight', 0.5)",
     "with_bias(nn.Linear(4, 4), NoDecay(4, 'biases'))",
-    "torch.fx.symbolic_trace(layers())",
+    "with_bias(nn.Linear(4, 4), nn.Parameter(torch.ones(4).as_subclass(Marked)))",
+    "with_hook(torch.fx.symbolic_trace(layers()))",
+    "with_hook(nn.Linear(4, 4), torch.ops.aten.tanh.default)",
+    "with_hook(nn.Linear(4, 4), torch.ops.aten.gelu)",
     pytest.param("torch.jit.script(layers())", marks=with_torchscript),
-    pytest.param("torch.jit.trace(layers().eval(), x)", marks=with_torchscript),
+    pytest.param("with_hook(torch.jit.trace(layers().eval(), x))", marks=with_torchscript),
     pytest.param("nn.Sequential(torch.jit.script(layers()), nn.Linear(4, 4))", marks=with_torchscript),
     pytest.param(
         "torch.jit.script(nn.Sequential(torch.jit.trace(nn.Linear(4, 4), x))).eval()", marks=with_torchscript
