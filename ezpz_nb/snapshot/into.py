@@ -77,7 +77,8 @@ class Into:
         }
 
     def check(self) -> IntoPlan:
-        by_size = sorted(self._found.weights, key=lambda weights: -len(weights.tensors))
+        # Of two that have the same weights, the later one is the wrapper, by which the user knows the model.
+        by_size = sorted(self._found.weights, key=lambda weights: len(weights.tensors))[::-1]
         self._each("weights", by_size, self._plan_weights)
         has_model = any(record.get("is_trained") for record in self._index["weights"].values())
         self.plan["lacks_model"] = has_model and not self.plan["loaded"] and not self._only
@@ -111,7 +112,8 @@ class Into:
         """`plan` returns whether the object is going to be loaded."""
         saved = {alias: name for name, record in self._index[kind].items() for alias in record["names"]}
         for held in found:
-            name = next((each for each in held.names if each in saved), None)
+            names = sorted(held.names, key=lambda each: variable_of(each) not in self._only)
+            name = next((each for each in names if each in saved), None)
             saved_name = saved[name] if name else self._by_parameters(held)
             is_wanted = self._is_wanted(held.names)
             if saved_name is None:
@@ -146,6 +148,9 @@ class Into:
             return not all(map(self._loader.saved_name_of, self._saved_parts(held).values()))
         return not is_a(held.item, torch.nn.Module)
 
+    def _is_loaded(self, variable: str) -> bool:
+        return variable in map(variable_of, self.plan["loaded"])
+
     def _later(self, function: Callable[..., object], *arguments: Any) -> None:
         self._actions.append(lambda _: function(*arguments))
 
@@ -159,8 +164,8 @@ class Into:
         own, record = self._saved_parts(match.held), match.record
         if all(
             map(self._loader.is_planned, own.values())
-        ):  # it is a part of a larger model, or has no weights
-            return False
+        ):  # a part of a larger model, or one with no weights
+            return variable_of(match.name) in self._only and not self._is_loaded(variable_of(match.name))
         _require_named(record)
         if f"weights {match.saved_name}" in self._differing and not self._is_same_size:
             if record["is_trained"]:

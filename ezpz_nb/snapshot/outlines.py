@@ -35,6 +35,17 @@ from ezpz_nb.state.walking import are_atoms, is_a, is_atom
 _BYTES_PER_OBJECT = 1 << 14
 _MOST_OBJECTS = 20_000
 _LONGEST_LIST = 1000  # of plain values, to be in the outline itself
+_LARGEST_SMALL_TENSOR = 16  # elements
+_WEAK = (weakref.ref, *weakref.ProxyTypes)
+_ORDINARY_DTYPES = (
+    torch.float64,
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.int64,
+    torch.int32,
+    torch.bool,
+)
 _WIDEST = 256  # a container with more items is one entry
 _LONGEST_READ_WHOLE = 200_000  # items of a container
 _LARGEST_READ_WHOLE = 16 << 20  # bytes of a tensor, an array or a text
@@ -43,6 +54,20 @@ _SAMPLED_ELEMENTS = 1 << 12  # in each of those samples of a tensor
 _SAMPLED_WEIGHTS = 64  # of each parameter
 
 Entry = tuple[bool, Any]  # whether the second item is the value itself, or else its digest
+_OF_A_LIBRARY = "library "  # begins the digest of such an object as a logger, a file or a progress bar
+
+
+@dataclass(frozen=True)
+class SmallTensor:
+    """Such as a running loss."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    values: list[Any]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> SmallTensor:
+        return cls(tensors.dtype_name(tensor), tuple(tensor.shape), tensor.detach().reshape(-1).tolist())
 
 
 @dataclass
@@ -55,6 +80,11 @@ class Outline:
 
 def outline(value: Any) -> Outline:
     return _Outliner(Outline()).run(value)
+
+
+def is_of_a_library(entry: Entry) -> bool:
+    is_plain, content = entry
+    return not is_plain and content.startswith(_OF_A_LIBRARY)
 
 
 class _Outliner:
@@ -72,6 +102,12 @@ class _Outliner:
             result.cost += 1
             if _is_small_and_plain(item):
                 entries[path] = (True, list(item) if type(item) is list else item)
+            elif _is_small_tensor(item):
+                result.cost += 2 if item.is_cpu else 20
+                entries[path] = (True, SmallTensor.of(item))
+            elif _is_handle(item):
+                entries[path] = (False, f"{_OF_A_LIBRARY}handle")
+                waiting += [((*path, step), child) for step, child in paths.children(item)]
             elif id(item) in seen:
                 entries[path] = (False, "seen")
             else:
@@ -80,7 +116,7 @@ class _Outliner:
                     summary, children = self._read(item)
                 except Exception:  # the code of its class may have run
                     summary, children, result.is_complete = uuid.uuid4().hex, [], False
-                entries[path] = (False, f"{type(item).__name__} {summary}")
+                entries[path] = (False, f"{summary} {type(item).__name__}")
                 waiting += [((*path, step), child) for step, child in children]
         result.is_complete &= not waiting
         return result
@@ -110,16 +146,14 @@ class _Outliner:
             return self._tensor(value.get_state()), []
         if kind is torch.device:  # a restore gives each rank its own
             return value.type, []
-        if paths.is_opaque(value) or is_kind(value, "torch.", "GradScaler") or issubclass(kind, weakref.ref):
-            return "", []
+        if paths.is_opaque(value) or is_kind(value, "torch.", "GradScaler") or issubclass(kind, _WEAK):
+            return _OF_A_LIBRARY, []
         if _is_all_attributes(kind):
-            return "", paths.children(value)
+            return "" if paths.is_users_object(value) else _OF_A_LIBRARY, paths.children(value)
         return self._by_pickling(value)
 
     def _by_pickling(self, value: Any) -> tuple[str, paths.Children]:
         """For an object whose class is written in C. A handle, such as a lock, equals any of its class."""
-        if is_a(value, io.IOBase) and not is_a(value, (io.BytesIO, io.StringIO)):
-            return "", []
         if type(value).__module__ == "itertools":  # Python 3.12 warns if these are pickled
             self._result.is_complete = False
             return "", []
@@ -209,7 +243,6 @@ class _Outliner:
         chosen = weights[:: max(1, len(weights) // _SAMPLED_ITEMS)]
         whole = [each.detach() for each in chosen if frameworks.is_whole(each) and tensors.is_plain(each)]
         self._result.cost += 5 * len(whole)
-        self._result.is_sampled |= any(each.numel() > _SAMPLED_WEIGHTS for each in whole)
         return digest_state([len(weights), [each.flatten()[:_SAMPLED_WEIGHTS] for each in whole]])
 
 
@@ -218,6 +251,18 @@ def _is_small_and_plain(value: Any) -> bool:
     if kind is list or kind is tuple:
         return len(value) <= _LONGEST_LIST and are_atoms(value) and all(map(_is_short, value))
     return is_atom(value) and _is_short(value)
+
+
+def _is_small_tensor(value: Any) -> bool:
+    if type(value) is not torch.Tensor or not tensors.is_plain(value) or not tensors.has_memory(value):
+        return False
+    is_trained = value.requires_grad and torch_objects.is_leaf(value)
+    return value.numel() <= _LARGEST_SMALL_TENSOR and not is_trained and value.dtype in _ORDINARY_DTYPES
+
+
+def _is_handle(value: Any) -> bool:
+    is_file = is_a(value, io.IOBase) and not is_a(value, (io.BytesIO, io.StringIO))
+    return is_file or is_kind(value, "tqdm", "tqdm")
 
 
 def _is_short(atom: Any) -> bool:

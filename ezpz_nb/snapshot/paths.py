@@ -6,12 +6,14 @@ import collections
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
 from ezpz_nb import frameworks
+from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.frameworks.lookup import attribute_prefixes
 from ezpz_nb.frameworks.parameters import is_constructed
 from ezpz_nb.state import code, walking
@@ -52,7 +54,9 @@ def children(value: Any) -> Children:
         return _attributes(value, ("__func__", "__self__"))
     if kind is functools.partial:
         return _attributes(value, ("func", "args", "keywords"))
-    if issubclass(kind, (type, types.ModuleType, torch.Tensor)) or is_opaque(value):
+    if is_kind(value, "tqdm", "tqdm"):  # all else in a bar differs between ranks
+        return [((ATTRIBUTE, "iterable"), vars(value).get("iterable"))]
+    if issubclass(kind, (type, types.ModuleType, torch.Tensor, *weakref.ProxyTypes)) or is_opaque(value):
         return []
     found = [((ATTRIBUTE, name), each) for name, each in walking.attributes_of(value).items()]
     return found + _slots(value)
@@ -121,7 +125,7 @@ def _read_by(function: types.FunctionType) -> Children:
     found += [each for each in _attributes(function, ("__defaults__", "__kwdefaults__")) if each[1]]
     # The functions of a script read the script's globals, and not the cells' variables.
     scope = function.__globals__
-    if "__file__" in scope and scope.get("__name__", "__main__") == "__main__":
+    if "__file__" in scope and "get_ipython" not in scope and scope.get("__name__", "__main__") == "__main__":
         names = {name for each in code.nested_code(function.__code__) for name in each.co_names}
         found += [((GLOBAL, name), scope[name]) for name in sorted(names & scope.keys())]
     return found

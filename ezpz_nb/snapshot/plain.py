@@ -167,6 +167,8 @@ def overwrite(target: Any, value: Any) -> bool:
         target.update(value)
     elif kind is torch.Generator and target.device.type == "cpu":
         target.set_state(value.get_state())
+    elif kind is torch.Tensor and (target.shape, target.dtype) == (value.shape, value.dtype):
+        target.detach().copy_(value)
     elif kind is random.Random:
         target.setstate(value.getstate())
     elif numpy and kind is numpy.random.Generator and type(target.bit_generator) is type(value.bit_generator):

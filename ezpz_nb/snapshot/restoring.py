@@ -228,8 +228,10 @@ class Restore:
         if self._peer is None:
             return True
         saved = self._main.index["variables"][name]
-        if saved.get("has_history") and self._own and name in self._own.index["variables"]:
-            return False  # a History has the rank's own rows, and on rank 0 the run's file
+        # A History has the rank's own rows, and on rank 0 the run's file.
+        lacks_parts = any(place.partition(".")[0] == name for place in self._for_this_rank.get("lacking", ()))
+        if (saved.get("has_history") or lacks_parts) and self._own and name in self._own.index["variables"]:
+            return False
         return bool(saved["equal_on"]) and self._rank in parse_ranks(saved["equal_on"], self._size)
 
     def _complete_dead_rank(
@@ -242,6 +244,8 @@ class Restore:
         stand_in.adapt(self._values, loaded, self._for_this_rank, self._peer)
         for kind in ("changed", "outdated", "sampled"):
             result[kind] = [name for name in self._for_this_rank.get(kind, ()) if name in self._values]
+        lacking = self._for_this_rank.get("lacking", ())
+        result["lost"] = [place for place in lacking if place.partition(".")[0] in self._values]
         if own:
             own.substitute(self._values)
             # Older shards would not fit those of the other ranks.
@@ -253,7 +257,7 @@ class Restore:
         known = dict.fromkeys((*main.index["variables"], *main.index["failed"], *(own.failed if own else ())))
         missing = [name for name in known if name not in self._values and self._is_wanted(name, wanted)]
         result["failed"] = {name: why for name, why in result["failed"].items() if name in missing}
-        result["lost"] = [name for name in missing if name not in result["failed"] and "." not in name]
+        result["lost"] += [name for name in missing if name not in result["failed"] and "." not in name]
         result["unsaved"] = {name: why for name, why in result["unsaved"].items() if "." in name}
         result["lost_tensors"] = []
 

@@ -14,6 +14,7 @@ from ezpz_nb.frameworks import RankSet
 from ezpz_nb.frameworks.base import NO_RANKS
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.snapshot import plain
+from ezpz_nb.snapshot.outlines import SmallTensor
 from ezpz_nb.snapshot.replicas import Replicas
 from ezpz_nb.snapshot.variables import Pickled
 from ezpz_nb.snapshot.watching import Agreement
@@ -60,12 +61,13 @@ class Sharing:
         self.for_absent[rank] = {
             "is_replica": rank in self.replica_of,
             "own_values": {
-                name: [[path, plain.encode(value)] for path, value in places]
+                name: [[path, _encode(value)] for path, value in places]
                 for name, places in agreement.own_values.items()
                 if name in given
             },
             "changed": [name for name in agreement.changed if name in compared],
             "outdated": [name for name in agreement.outdated if name in given],
+            "lacking": [place for place in agreement.lacking if place.partition(".")[0] in compared],
             "sampled": [name for name in agreement.sampled if name in compared],
         }
 
@@ -81,6 +83,10 @@ class Sharing:
         with contextlib.suppress(Exception):  # an object whose constructor never ran is equal to none
             return self._replicas.equal_on(value)
         return NO_RANKS
+
+
+def _encode(value: Any) -> Any:
+    return {"small tensor": vars(value)} if type(value) is SmallTensor else plain.encode(value)
 
 
 def _may_be_trained(value: Any) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from ezpz_nb import frameworks
 from ezpz_nb.snapshot import folders, paths, plain
 
@@ -45,8 +47,18 @@ def adapt(values: dict[str, Any], objects: Iterable[Any], notes: Mapping[str, An
         adapter.move_to_this_rank(peer)
     for name, places in notes.get("own_values", {}).items():
         for place, encoded in places if name in values else ():
-            path, value = (*paths.of_variable(name), *paths.from_json(place)), plain.decode(encoded)
+            path = (*paths.of_variable(name), *paths.from_json(place))
             chain = paths.follow(values, path)
-            has_place = len(chain) >= len(path)
-            if has_place and not (len(chain) > len(path) and plain.overwrite(chain[-1], value)):
-                paths.put(chain[len(path) - 1], path[-1], value)
+            if len(chain) > len(path):
+                *_, holder, present = chain
+                value = _decode(encoded, present)
+                if not plain.overwrite(present, value):
+                    paths.put(holder, path[-1], value)
+
+
+def _decode(encoded: Any, present: Any) -> Any:
+    if type(encoded) is not dict or "small tensor" not in encoded:
+        return plain.decode(encoded)
+    small = encoded["small tensor"]
+    dtype, device = getattr(torch, small["dtype"]), getattr(present, "device", "cpu")
+    return torch.tensor(small["values"], dtype=dtype, device=device).reshape(small["shape"])

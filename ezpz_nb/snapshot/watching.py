@@ -18,7 +18,7 @@ from pathlib import Path as File
 from typing import Any
 
 from ezpz_nb.snapshot import paths
-from ezpz_nb.snapshot.outlines import Outline, outline
+from ezpz_nb.snapshot.outlines import Outline, SmallTensor, is_of_a_library, outline
 from ezpz_nb.snapshot.paths import Path
 from ezpz_nb.state.walking import is_atom
 
@@ -52,6 +52,7 @@ class Agreement:
     own_values: dict[str, list[tuple[Path, Any]]] = field(default_factory=dict)  # such as `sampler.rank`
     changed: list[str] = field(default_factory=list)  # of `equal`: this rank's has changed since
     outdated: list[str] = field(default_factory=list)  # where it has changed in one of the `own_values`
+    lacking: list[str] = field(default_factory=list)  # places in `equal` where only that rank had an object
     sampled: list[str] = field(default_factory=list)  # of `equal`: too large to have been read whole
 
 
@@ -198,12 +199,16 @@ class Watch:
             own, other = ours.get(name), theirs.get(name)
             if not (own and other and own.is_complete and other.is_complete):
                 continue
-            differing = {path for path in {*own.entries, *other.entries} if not _is_same(own, other, path)}
-            if not all(_can_take_own_value(variables, name, path, own, other) for path in differing):
+            places = _differing_places(own, other)
+            if places is None:
+                continue
+            differing, lacking = places
+            if not all(_can_be_set(variables, name, path) for path in differing):
                 continue
             agreement.equal.append(name)
             if differing:
                 agreement.own_values[name] = [(path, other.entries[path][1]) for path in differing]
+            agreement.lacking += [paths.dotted((*paths.of_variable(name), *path)) for path in lacking]
             since = _differences(own, seen.outline)
             if since & differing:
                 agreement.outdated.append(name)
@@ -225,11 +230,34 @@ def _differences(old: Outline, new: Outline) -> set[Path]:
     return {path for path in changed if all(kind != paths.GLOBAL for kind, _ in path)}
 
 
-def _can_take_own_value(
-    variables: Mapping[str, Any], name: str, path: Path, own: Outline, other: Outline
-) -> bool:
-    if not (own.entries.get(path, (False,))[0] and other.entries.get(path, (False,))[0]):
-        return False
+def _differing_places(ours: Outline, theirs: Outline) -> tuple[set[Path], list[Path]] | None:
+    """Return two kinds of places, or None if the values differ in any other way.
+
+    In the first, the other rank had a plain value of its own. In the second, it had a library's object where
+    this rank has None, as the first rank has a logger.
+    """
+    differing: set[Path] = set()
+    lacking: list[Path] = []
+    settled: set[Path] = set()
+    for path in sorted({**ours.entries, **theirs.entries}, key=len):
+        if path and path[:-1] in settled:
+            settled.add(path)
+        elif not _is_same(ours, theirs, path):
+            if path not in ours.entries or path not in theirs.entries:
+                return None
+            (_, our_value), (is_plain, value) = ours.entries[path], theirs.entries[path]
+            if is_plain and (type(value) is not SmallTensor or type(our_value) is SmallTensor):
+                differing.add(path)
+            elif path and our_value is None and is_of_a_library(theirs.entries[path]):
+                lacking.append(path)
+            else:
+                return None
+            settled.add(path)
+    return differing, lacking
+
+
+def _can_be_set(variables: Mapping[str, Any], name: str, path: Path) -> bool:
+    """A place that has gone since needs no value."""
     whole = (*paths.of_variable(name), *path)
-    chain = paths.follow(variables, whole[:-1])
-    return len(chain) == len(whole) and paths.can_put(chain[-1], whole[-1])
+    chain = paths.follow(variables, whole)
+    return len(chain) <= len(whole) or paths.can_put(chain[-2], whole[-1])

@@ -146,9 +146,9 @@ def test_a_background_cell_is_saved_and_restored_at_one_step(lab):
 
 @pytest.mark.faults
 def test_a_dead_rank_gets_the_replica_and_its_own_older_variables(lab):
-    on_ranks(lab, "part = torch.tensor(rank); holder = [part, opt]; inner = [part, opt.param_groups[0]]")
+    on_ranks(lab, "part = torch.full((99,), rank); holder = [part, opt]; inner = [part, opt.param_groups[0]]")
     lab.run("%ezpz_cluster save")
-    on_ranks(lab, "mine += '!'; part += 2; newer = torch.tensor(rank)")
+    on_ranks(lab, "mine += '!'; part += 2; newer = torch.full((99,), rank)")
     error = fails_on_ranks(lab, f"train(2); train(1, lambda: rank or {KILL}); dist.barrier()").error
     assert "restart --keep-variables" in error
     said = lab.run("%ezpz_cluster restart --keep-variables").text
@@ -159,7 +159,7 @@ def test_a_dead_rank_gets_the_replica_and_its_own_older_variables(lab):
     assert "`newer`" in lost and "`inner`" in lost
     found = by_rank(
         lab,
-        "(schedule.last_epoch, mine, int(part), 'newer' in globals(), holder[0] is part, holder[1] is opt)",
+        "(schedule.last_epoch, mine, int(part[0]), 'newer' in globals(), holder[0] is part, holder[1] is opt)",
     )
     assert found == [(6, "part-0!", 0, False, True, True), (6, "part-1!", 3, True, True, True)]
     assert len(set(by_rank(lab, "(train(2), weights())[1]"))) == 1
@@ -188,7 +188,7 @@ one_pass();"""
 
 def test_replicas_inside_an_object_are_brought_up_to_date(lab):
     on_ranks(lab, "import types; box = types.SimpleNamespace(model=model, opt=opt); del model, opt, schedule")
-    on_ranks(lab, "box.own = torch.tensor(rank)")  # so the new rank takes its own, older box
+    on_ranks(lab, "box.own = torch.full((99,), rank)")  # so the new rank takes its own, older box
     lab.run("%ezpz_cluster save")
     step = "box.model(torch.ones(8, device=device)).sum().backward(); box.opt.step()"
     fails_on_ranks(lab, f"for _ in range(3): {step}\nrank and {KILL}; dist.barrier()")

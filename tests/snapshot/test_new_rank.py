@@ -60,9 +60,10 @@ def test_a_tutorials_loop_goes_on(own_kernel, tmp_path, dead, as_script):
 
 def test_what_differed_is_never_taken_from_a_peer(own_kernel, tmp_path):
     code = """
-part = torch.full((3,), float(rank)); same = torch.ones(3); grows = {'tensor': torch.zeros(1)}
+part = torch.full((99,), rank); same = torch.ones(3); grows = {'tensor': torch.zeros(99)}
 huge, huge_part = torch.ones(5_000_000), torch.ones(5_000_000) * rank
 torch.manual_seed(rank); apart = torch.nn.Linear(2, 2); apart_opt = torch.optim.SGD(apart.parameters(), 1)
+total = torch.tensor([rank + 0.5]); writer = torch.nn.Linear(1, 1) if rank == 0 else None
 only_there = 1; history = ezpz.History(); history.update({'x': 1});"""
     begin_with(own_kernel, 2, tmp_path, code)
     own_kernel.run("pushed = 7\n%ezpz_push pushed")
@@ -79,6 +80,7 @@ only_there = 1; history = ezpz.History(); history.update({'x': 1});"""
             (3, 5_000_000, 7, 2),
             (3, 5_000_000, 7, 1),
         ]
+        assert by_rank(own_kernel, "(total.item(), writer is None)") == [(0.5, False), (1.5, True)]
         on_ranks(own_kernel, "history.update({'x': 2});")
     assert by_rank(own_kernel, "len(history.to_dataframe())")[0] == 3
 
