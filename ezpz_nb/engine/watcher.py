@@ -37,11 +37,12 @@ class Watcher:
     def variables(self) -> dict[str, Any]:
         """Return the user's variables, without those that every rank starts with."""
         given = self._given
-        return {
-            name: value
-            for name, value in {**self._shell.user_ns, **self._shell.variables()}.items()
-            if type(name) is str and not (name in given and given[name] is value) and not is_ipythons(name)
-        }
+        found = {**self._shell.user_ns, **self._shell.variables()}
+        unusual = [name for name in found if type(name) is not str or name[:1] == "_" or name in given]
+        for name in unusual:
+            if type(name) is not str or is_ipythons(name) or given.get(name, given) is found[name]:
+                del found[name]
+        return found
 
     def begin_cell(self, request: Run) -> None:
         if not request.awaits_repair:

@@ -87,6 +87,8 @@ class Into:
         self._each("histories", self._found.histories, self._plan_history)
         self._plan_values()
         self._list_what_is_left()
+        order = {name: number for number, name in enumerate(self._variables)}
+        self.plan["loaded"].sort(key=lambda name: order.get(variable_of(name), len(order)))
         return self.plan
 
     def read(self) -> None:
@@ -111,14 +113,14 @@ class Into:
     def _each(self, kind: str, found: Iterable[Held], plan: Callable[[_Match], bool]) -> None:
         """`plan` returns whether the object is going to be loaded."""
         saved = {alias: name for name, record in self._index[kind].items() for alias in record["names"]}
+        unmatched: list[Held] = []
         for held in found:
             names = sorted(held.names, key=lambda each: variable_of(each) not in self._only)
             name = next((each for each in names if each in saved), None)
             saved_name = saved[name] if name else self._by_parameters(held)
             is_wanted = self._is_wanted(held.names)
             if saved_name is None:
-                if is_wanted and self._has_state(held):
-                    self.plan["fresh"].append(held.name)
+                unmatched += [held] if is_wanted else []
                 continue
             self._used.add((kind, saved_name))
             match = _Match(held, name or held.name, saved_name, self._index[kind][saved_name])
@@ -130,6 +132,7 @@ class Into:
                     self._later(records.set_counts, held.item, match.record.get("counts"))
             except Refusal as refusal:
                 self.plan["refused"][match.name] = str(refusal)
+        self.plan["fresh"] += [held.name for held in unmatched if self._has_unsaved_state(held)]
 
     def _by_parameters(self, held: Held) -> str | None:
         """An optimizer is also known by what it trains, since each framework keeps it in another place."""
@@ -143,7 +146,7 @@ class Into:
                 return name
         return None
 
-    def _has_state(self, held: Held) -> bool:
+    def _has_unsaved_state(self, held: Held) -> bool:
         if isinstance(held, inventory.Weights):
             return not all(map(self._loader.saved_name_of, self._saved_parts(held).values()))
         return not is_a(held.item, torch.nn.Module)

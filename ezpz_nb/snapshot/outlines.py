@@ -47,7 +47,7 @@ _ORDINARY_DTYPES = (
     torch.bool,
 )
 _WIDEST = 256  # a container with more items is one entry
-_LONGEST_READ_WHOLE = 200_000  # items of a container
+_LONGEST_READ_WHOLE = 20_000  # items of a container
 _LARGEST_READ_WHOLE = 16 << 20  # bytes of a tensor, an array or a text
 _SAMPLED_ITEMS = 64
 _SAMPLED_ELEMENTS = 1 << 12  # in each of those samples of a tensor
@@ -178,10 +178,16 @@ class _Outliner:
                 return self._hash(marshal.dumps(value, 2)), []  # later versions depend on what is interned
             except ValueError:
                 pass
-        items = dict.items(value) if is_a(value, dict) else value
         stride = 1 if size <= _WIDEST else size // _SAMPLED_ITEMS
         self._result.is_sampled |= stride > 1
-        return f"{size} {self._folded(list(islice(items, 0, None, stride)))}", []
+        if type(value) in (list, tuple):
+            chosen = list(value[::stride])
+        else:  # it can only be read from its beginning
+            items = dict.items(value) if is_a(value, dict) else value
+            chosen = list(
+                islice(items, 0, _LONGEST_READ_WHOLE, min(stride, _LONGEST_READ_WHOLE // _SAMPLED_ITEMS))
+            )
+        return f"{size} {self._folded(chosen)}", []
 
     def _folded(self, values: list[Any]) -> str:
         entries: dict[Path, Entry] = {}
@@ -273,7 +279,7 @@ def _is_built_in(container: Any) -> bool:
     """Judge by its first item whether a container holds only small values of Python's own types."""
     item: Any = next(iter(dict.values(container) if is_a(container, dict) else container), None)
     if type(item) in (dict, list, tuple):
-        return len(item) * len(container) <= 10 * _LONGEST_READ_WHOLE and _is_built_in(item)
+        return len(item) * len(container) <= 5 * _LONGEST_READ_WHOLE and _is_built_in(item)
     return is_atom(item)
 
 

@@ -1,13 +1,16 @@
 """`restore --into` and `restore --only`, with real ranks."""
 
+import os
 import random
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 import ezpz_nb
+from ezpz_nb.snapshot import folders
 from tests.notebook.helpers import by_rank, fails_on_ranks, on_ranks
 from tests.snapshot import resizing
 
@@ -227,3 +230,37 @@ def main():
     assert "step 3" in own_kernel.run("%ezpz_cluster save cut").text
     found = ezpz_nb.read_snapshot(tmp_path / "cut")
     assert found["main.model.weight"].tolist() == [[-3, -3]] and found["main.step"] == 2
+
+
+OLDER_ENVIRONMENT = os.environ.get("EZPZ_NB_OLDER_ENV", "")
+SAVING = f"""
+import ezpz_nb
+with ezpz_nb.Cluster(2) as cluster:
+    cluster.run({IMPORT + "runs = [Run(kind) for kind in ('ddp', 'zero', 'compiled', 'b_ddp')]"!r})
+    cluster.run("for run in runs: run.train(3)")
+    cluster.save("older")
+"""
+
+
+@pytest.mark.skipif(not OLDER_ENVIRONMENT, reason="needs EZPZ_NB_OLDER_ENV, an environment with torch 2.6")
+def test_a_run_goes_on_under_a_later_torch(own_kernel, tmp_path):
+    programs = Path(OLDER_ENVIRONMENT, "bin")
+    environment = {**os.environ, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(
+        [programs / "python", "-c", SAVING], cwd=tmp_path, env=environment, check=True, timeout=200
+    )
+    assert folders.read(tmp_path / "older").torch.startswith("2.6") and not torch.__version__.startswith(
+        "2.6"
+    )
+    begin_with(
+        own_kernel,
+        3,
+        tmp_path,
+        IMPORT + "runs = [Run(kind, 1) for kind in ('fsdp2', 'ddp', 'fsdp1', 'b_fsdp')]",
+    )
+    own_kernel.run("%ezpz_cluster restore older --into")
+    expected = by_rank(own_kernel, "Run('single').train(7).probe()")[0]
+    assert (
+        by_rank(own_kernel, "[run.train(4).probe() for run in runs]")[0]
+        == [pytest.approx(expected, abs=1e-5)] * 4
+    )
