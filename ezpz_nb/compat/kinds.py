@@ -7,7 +7,11 @@ from typing import Any
 
 def is_kind(value: Any, package: str, name: str) -> bool:
     """Whether its class, or a base of that, has this name and is defined in or below the package."""
-    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
+    # A pickler asks this of every object, and `any` would be slower.
+    for base in type(value).__mro__:  # noqa: SIM110
+        if base.__name__ == name and base.__module__.startswith(package):
+            return True
+    return False
 
 
 def is_dtensor(value: Any) -> bool:

@@ -24,9 +24,8 @@ class Watcher:
         self, shell: ZMQRankShell, standard: dict[str, Any], pause: Pause, folder: Path, rank: int
     ) -> None:
         self.watch = Watch(folder, rank)
-        self.step: int | None = (
-            None  # the latest that was logged, unless a cell has trained on without logging
-        )
+        # The latest step that was logged, unless a cell has trained on without logging.
+        self.step: int | None = None
         self._shell, self._pause = shell, pause
         self._given = {**shell.user_ns_hidden, **standard}
         self._cell = 0

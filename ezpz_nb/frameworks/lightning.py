@@ -36,6 +36,7 @@ class Lightning(ProcessBound):
     def install(cls, with_recovery: bool) -> None:
         for package in ("lightning.pytorch", "pytorch_lightning"):
             wrap_when_imported(f"{package}.trainer.trainer", "Trainer", __init__=_make, fit=_fit)
+            wrap_when_imported(f"{package}.strategies.strategy", "Strategy", connect=_connect)
             wrap_when_imported(f"{package}.strategies.ddp", "DDPStrategy", teardown=_teardown)
             wrap_when_imported(f"{package}.loops.evaluation_loop", "_EvaluationLoop", run=_evaluate)
             connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
@@ -150,6 +151,13 @@ def _counters(trainer: Any) -> list[tuple[Any, str]]:
     for loop in loops:
         counters += leaves(loop, [name for name in vars(loop) if name.endswith(("_progress", "_stepped"))])
     return counters
+
+
+def _connect(method: Hook, strategy: Any, /, model: Any) -> None:
+    """A module remembers its metrics by their ids, which a restore or a push has changed."""
+    pass_on(method, strategy, model)
+    if vars(model).get("_metric_attributes"):
+        model._metric_attributes = None
 
 
 def _teardown(method: Hook, strategy: Any, /) -> None:

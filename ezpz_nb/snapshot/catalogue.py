@@ -84,10 +84,8 @@ class Catalogue:
         compared = dict(self._compared)
         for weights in self._found.weights:
             if weights.name in self.index["weights"] and is_replica(weights.item):
-                compared[f"weights {weights.name}"] = (
-                    "replicas",
-                    [],
-                )  # a fault may have left them a step apart
+                # Their bytes are not compared, since a fault may have left them a step apart.
+                compared[f"weights {weights.name}"] = ("replicas", [])
         return {
             key: digest_text(json.dumps([description, *map(bytes_of, tensors)]))
             for key, (description, tensors) in compared.items()
@@ -143,9 +141,8 @@ class Catalogue:
             slots.append({"parameter": parameter, "group": slot.group, "state": state, "master": master})
         groups = [_plain_items(group) for group in optimizer.item.param_groups]
         is_flat = any(slot.flat for slot in optimizer.slots)
-        is_spread = (
-            is_flat or optimizer.item is not optimizer.inner
-        )  # other ranks have other parameters' state
+        # Other ranks then have the state of other parameters.
+        is_spread = is_flat or optimizer.item is not optimizer.inner
         record = {"slots": slots, "groups": groups, "is_flat": is_flat, "is_spread": is_spread}
         return {**record, "problem": problems[0]} if problems else record
 
@@ -168,7 +165,7 @@ class Catalogue:
 
     def _stateful(self, stateful: inventory.Stateful) -> dict[str, Any]:
         state = stateful.get()
-        if is_a(stateful.item, torch.optim.lr_scheduler.LRScheduler):
+        if stateful.is_scheduler:
             # What is not plain in it, such as a function, was given to its constructor.
             return {
                 "settings": {

@@ -78,8 +78,8 @@ class Into:
 
     def check(self) -> IntoPlan:
         # Of two that have the same weights, the later one is the wrapper, by which the user knows the model.
-        by_size = sorted(self._found.weights, key=lambda weights: len(weights.tensors))[::-1]
-        self._each("weights", by_size, self._plan_weights)
+        by_size = sorted(self._found.weights, key=lambda each: (len(each.tensors), -each.name.count(".")))
+        self._each("weights", reversed(by_size), self._plan_weights)
         has_model = any(record.get("is_trained") for record in self._index["weights"].values())
         self.plan["lacks_model"] = has_model and not self.plan["loaded"] and not self._only
         self._each("optimizers", self._found.optimizers, self._plan_optimizer)
@@ -165,9 +165,8 @@ class Into:
 
     def _plan_weights(self, match: _Match) -> bool:
         own, record = self._saved_parts(match.held), match.record
-        if all(
-            map(self._loader.is_planned, own.values())
-        ):  # a part of a larger model, or one with no weights
+        # It may be a part of a larger model, or have no weights.
+        if all(map(self._loader.is_planned, own.values())):
             return variable_of(match.name) in self._only and not self._is_loaded(variable_of(match.name))
         _require_named(record)
         if f"weights {match.saved_name}" in self._differing and not self._is_same_size:

@@ -23,7 +23,7 @@ from ezpz_nb.recovery.registry import registry
 from ezpz_nb.snapshot import paths
 from ezpz_nb.snapshot.paths import Path
 from ezpz_nb.state import code
-from ezpz_nb.state.walking import are_atoms, is_a, is_atom
+from ezpz_nb.state.walking import are_atoms, attributes_of, is_a, is_atom
 from ezpz_nb.system.imports import is_users
 
 _DEEPEST = 24
@@ -62,13 +62,13 @@ class Stateful(Held):
 
     get: Callable[[], Any] = dict
     put: Callable[[Any], object] = id
+    is_scheduler: bool = False
 
 
 class Inventory:
     def __init__(self, variables: Mapping[str, Any], frames: Locals | None = None) -> None:
-        self.tensors: dict[
-            str, torch.Tensor
-        ] = {}  # those outside models and optimizers that have public names
+        # The tensors outside models and optimizers that have public names.
+        self.tensors: dict[str, torch.Tensor] = {}
         self.stages: list[int] = []  # of pipelines
         self._paths: dict[int, tuple[Any, list[Path]]] = {}  # of each object with training state, by its id
         for name, value in variables.items():
@@ -97,7 +97,7 @@ class Inventory:
         """Return the ids of the parameters and optimizers that are held, directly or by a scheduler."""
         found = [tensor for weights in self.weights for tensor in weights.tensors.values()]
         found += [each.item for each in self.optimizers]
-        found += [vars(each.item).get("optimizer") for each in self.stateful if is_a(each.item, _SCHEDULERS)]
+        found += [vars(each.item).get("optimizer") for each in self.stateful if _is_scheduler(each.item)]
         return {id(each.trained if is_a(each, frameworks.FlatParameter) else each) for each in found}
 
     def _search(self, start: Path, value: Any, with_tensors: bool) -> None:
@@ -120,7 +120,7 @@ class Inventory:
         kind = type(value)
         if kind in paths.SEQUENCES or kind is dict:
             return [] if are_atoms(value.values() if kind is dict else value) else paths.children(value)
-        if _is_optimizer(value) or issubclass(kind, _SCHEDULERS):
+        if _is_optimizer(value) or _is_scheduler(value):
             return []
         if (model := frameworks.model_of(value)) and model.is_built():
             if stages := model.stages():
@@ -139,7 +139,6 @@ class Inventory:
 
     def _names(self, *items: Any) -> list[str]:
         """A name that leads through private attributes, a model or code is used only if there is no other."""
-
         found = [path for item in items if id(item) in self._paths for path in self._paths[id(item)][1]]
         found.sort(key=lambda path: (not paths.is_direct(path), not paths.is_public(path), len(path)))
         chosen = list(filter(paths.is_direct, found)) or found[:1]
@@ -240,8 +239,19 @@ def _is_backend(value: Any) -> bool:
     return is_kind(value, "ezpz_nb.backends.base", "Backend")
 
 
+def _is_scheduler(value: Any) -> bool:
+    """Those of timm and DeepSpeed do not derive from torch's."""
+    kind = type(value)
+    if issubclass(kind, _SCHEDULERS):
+        return True
+    if not hasattr(kind, "load_state_dict") or not hasattr(kind, "step"):
+        return False
+    has_name = any(word in kind.__name__ for word in ("LR", "Scheduler", "OneCycle"))
+    return has_name and "optimizer" in attributes_of(value)
+
+
 def _has_state_dict(value: Any) -> bool:
-    if is_a(value, _SCHEDULERS) or is_kind(value, "torch.", "GradScaler"):
+    if _is_scheduler(value) or is_kind(value, "torch.", "GradScaler"):
         return bool(vars(value))
     return registry.find(value, is_synced=True) is not None and not is_a(value, torch.nn.Module)
 
@@ -258,7 +268,7 @@ def _stateful(item: Any, names: list[str]) -> Iterator[Stateful]:
     if _is_backend(item):
         yield Stateful(item, names, item._counts, item._set_counts)
     elif _has_state_dict(item):
-        yield Stateful(item, names, item.state_dict, item.load_state_dict)
+        yield Stateful(item, names, item.state_dict, item.load_state_dict, _is_scheduler(item))
     elif is_a(item, torch.nn.Module):
         if (model := frameworks.model_of(item)) and model.counters and model.is_built():
             counters = model.counters

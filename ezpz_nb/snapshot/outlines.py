@@ -36,7 +36,7 @@ _BYTES_PER_OBJECT = 1 << 14
 _MOST_OBJECTS = 20_000
 _LONGEST_LIST = 1000  # of plain values, to be in the outline itself
 _LARGEST_SMALL_TENSOR = 16  # elements
-_WEAK = (weakref.ref, *weakref.ProxyTypes)
+_WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
 _ORDINARY_DTYPES = (
     torch.float64,
     torch.float32,

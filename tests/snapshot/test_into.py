@@ -42,9 +42,8 @@ def test_a_run_goes_from_each_wrapper_and_size_to_others_and_ends_like_an_unbrok
         begin_with(own_kernel, ranks, tmp_path, IMPORT + building)
         if steps:
             said = own_kernel.run("%ezpz_cluster restore runs --into").text
-            assert not re.search(r"(afresh|Left).*`run\d+\.(?!b`)", said), (
-                said
-            )  # only some kinds have a backend
+            # Only some kinds have a backend.
+            assert not re.search(r"(afresh|Left).*`run\d+\.(?!b`)", said), said
         on_ranks(own_kernel, f"for run in ({', '.join(names)}): run.train(2)\ndel run")
         steps += 2
         expected = by_rank(own_kernel, f"Run('single').train({steps}).probe()")[0]
@@ -264,3 +263,36 @@ def test_a_run_goes_on_under_a_later_torch(own_kernel, tmp_path):
         by_rank(own_kernel, "[run.train(4).probe() for run in runs]")[0]
         == [pytest.approx(expected, abs=1e-5)] * 4
     )
+
+
+HALF_PRECISION = """
+from ezpz_nb.dist.frameworks import start_deepspeed
+def build(stage):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
+    config = {'train_micro_batch_size_per_gpu': 1, 'bf16': {'enabled': True}, 'gradient_clipping': 0}
+    config['zero_optimization'] = {'stage': stage, 'reduce_bucket_size': 600}
+    config['scheduler'] = {'type': 'WarmupLR', 'params': {'warmup_num_steps': 10, 'warmup_max_lr': 0.003}}
+    return start_deepspeed().initialize(model=net, optimizer=torch.optim.Adam(net.parameters()), config=config)[0]
+def train(engine, steps=4):
+    for _ in range(steps):
+        engine.backward(engine(torch.ones(3).bfloat16()).sum()); engine.step()
+    masters = [sys.modules['deepspeed'].utils.safe_get_full_fp32_param(each) for each in engine.parameters()]
+    return [engine.global_steps, *engine.get_lr(), *(each.sum().item() for each in masters)]
+import sys
+torch.manual_seed(0)
+"""
+
+
+@pytest.mark.skipif("deepspeed2" not in resizing.KINDS, reason="needs DeepSpeed")
+def test_deepspeeds_master_weights_and_schedule_follow_and_what_has_no_names_is_refused(own_kernel, tmp_path):
+    begin_with(own_kernel, 2, tmp_path, HALF_PRECISION + "engine, unsharded = build(2), build(0)")
+    saved = by_rank(own_kernel, "train(engine)")[0]
+    own_kernel.run("%ezpz_cluster save half")
+    unbroken = by_rank(own_kernel, "train(engine)")[0]
+    assert "half precision without ZeRO" in own_kernel.fail("%ezpz_cluster restore half --into").error
+    # Once a process has a stage 3 engine, DeepSpeed rounds differently, also with no snapshot.
+    for stage, tolerance in ((2, 0), (3, 1e-3)):
+        on_ranks(own_kernel, f"engine = build({stage})")
+        own_kernel.run("%ezpz_cluster restore half --into --only engine")
+        assert by_rank(own_kernel, "train(engine, 0)")[0] == saved
+        assert by_rank(own_kernel, "train(engine)")[0] == pytest.approx(unbroken, abs=tolerance)

@@ -14,16 +14,17 @@ pytestmark = [
 ]
 
 LIGHTNING = """
-import lightning as L
+import lightning as L, torchmetrics
 def flat(module): return torch.cat([each.detach().flatten() for each in module.parameters()]).tolist()
 def loader(): return torch.utils.data.DataLoader(torch.linspace(0, 1, 256).view(32, 8), 2, shuffle=True)
 class Net(L.LightningModule):
     stops = True
     def __init__(self, width=8):
         super().__init__(); self.save_hyperparameters(); self.net = torch.nn.Sequential(torch.nn.Dropout(0.1), torch.nn.Linear(width, 1))
+        self.mean = torchmetrics.MeanMetric()
     def training_step(self, x):
         assert not (self.stops and self.global_step == 3), "in place of Stop"
-        loss = self.net(x).square().mean(); self.log("loss", loss); return loss
+        loss = self.net(x).square().mean(); self.mean(loss); self.log("loss", self.mean); return loss
     def validation_step(self, x): self.log("val", self.net(x).mean(), sync_dist=True)
     def configure_optimizers(self): return torch.optim.Adam(self.parameters(), 0.01)
 L.seed_everything(5)

@@ -105,7 +105,9 @@ class ClusterState:
         gone = {*self.dead, *self.failed_devices}
         if not gone:
             return ""
-        condition = f"If {name_ranks(gone)} held shards of a model, a" if len(gone) < self.size else "A"
+        condition = "A"
+        if len(gone) < self.size:
+            condition = f"If {name_ranks(gone)} held shards of a model that no other rank has, a"
         if not self.snapshot:
             return f"{condition} restart cannot keep the variables, since there is no snapshot."
         age = format_age(time.time() - self.snapshot.time)

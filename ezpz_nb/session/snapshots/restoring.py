@@ -105,12 +105,7 @@ def _require_all_of(
         raise UsageError(
             f"Nothing was restored: {snapshot.describe()} has no variable {work.listed(missing)}."
         )
-    if (
-        only
-        and any(name in failed for name in only)
-        or only
-        and any(each["failed"] for each in loaded.values())
-    ):
+    if only and (not failed.isdisjoint(only) or any(each["failed"] for each in loaded.values())):
         raise UsageError("\n".join(["Nothing was restored.", *failures, *into.advice(snapshot)]))
 
 
