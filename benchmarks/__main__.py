@@ -38,6 +38,7 @@ BENCHMARKS = {
         scale.faults,
         training_state.deep_model,
         snapshots.snapshot,
+        snapshots.into,
         snapshots.dead_rank,
         inspection.inspection,
         scale.scale,

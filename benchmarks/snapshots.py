@@ -1,4 +1,4 @@
-"""Snapshots against torch.save and torch.load, and the way back from a dead rank."""
+"""Snapshots against torch's own saving and loading, and the way back from a dead rank."""
 
 from __future__ import annotations
 
@@ -24,6 +24,19 @@ def step():
     optimizer.zero_grad(); model(torch.ones(1024)).sum().backward(); optimizer.step()
 step()"""
 
+SHARDED = """import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+model = torch.nn.Sequential(*(torch.nn.Linear({width}, {width}) for _ in range({layers})))
+fully_shard(model, mesh=init_device_mesh('cpu', (world_size,)))
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones({width})).sum().backward(); optimizer.step(); optimizer.zero_grad()
+def state(): return dict(zip(('model', 'optimizer'), get_state_dict(model, optimizer)))"""
+LOAD_CHECKPOINT = """loaded = state(); dcp.load(loaded, checkpoint_id='checkpoint')
+set_state_dict(model, optimizer, model_state_dict=loaded['model'], optim_state_dict=loaded['optimizer'])
+del loaded"""
+
 
 def _ours(notebook: Notebook) -> tuple[float, float]:
     notebook.timed("!rm -rf kept *.pt")  # neither side pays for deleting the last round's files
@@ -46,6 +59,23 @@ def snapshot() -> Iterator[Row]:
     ours, peaks, theirs = zip(*rounds)
     yield Row("Save and restore 512 MB a rank", median(ours), "s", "torch", median(theirs), "≤ 1.5")
     yield Row("Extra peak memory", max(peaks), "× state", target="≤ 0.2 × state")
+
+
+def into() -> Iterator[Row]:
+    """FSDP2 with Adam, from three ranks to two."""
+    for label, width, layers in (("800 MB in 16 layers", 2048, 16), ("1,000 small layers", 32, 1000)):
+        set_up = SHARDED.format(width=width, layers=layers)
+        with ezpz_notebook() as notebook:
+            notebook.timed("%ezpz_cluster restart -n 3")
+            notebook.on_ranks(f"{set_up}\ndcp.save(state(), checkpoint_id='checkpoint')")
+            notebook.timed("%ezpz_cluster save kept\n%ezpz_cluster restart -n 2")
+            notebook.on_ranks(set_up)
+            rounds = [
+                (notebook.timed("%ezpz_cluster restore kept --into"), notebook.on_ranks(LOAD_CHECKPOINT))
+                for _ in range(3)
+            ]
+        ours, theirs = map(median, zip(*rounds))
+        yield Row(f"`restore --into`, {label}", ours, "s", "torch.distributed.checkpoint", theirs, "≤ 1")
 
 
 def dead_rank() -> Iterator[Row]:
