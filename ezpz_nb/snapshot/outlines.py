@@ -100,26 +100,27 @@ class _Outliner:
         while waiting and result.cost < _MOST_OBJECTS:
             path, item = waiting.popleft()
             result.cost += 1
-            if _is_small_and_plain(item):
-                entries[path] = (True, list(item) if type(item) is list else item)
-            elif _is_small_tensor(item):
-                result.cost += 2 if item.is_cpu else 20
-                entries[path] = (True, SmallTensor.of(item))
-            elif _is_handle(item):
-                entries[path] = (False, f"{_OF_A_LIBRARY}handle")
-                waiting += [((*path, step), child) for step, child in paths.children(item)]
-            elif id(item) in seen:
-                entries[path] = (False, "seen")
-            else:
-                seen[id(item)] = item
-                try:
-                    summary, children = self._read(item)
-                except Exception:  # the code of its class may have run
-                    summary, children, result.is_complete = uuid.uuid4().hex, [], False
-                entries[path] = (False, f"{summary} {type(item).__name__}")
-                waiting += [((*path, step), child) for step, child in children]
+            try:
+                entries[path], children = self._entry(item, seen)
+            except (Exception, SystemExit):  # the code of its class may have run, and no cell must fail by it
+                entries[path], children, result.is_complete = (False, uuid.uuid4().hex), [], False
+            waiting += [((*path, step), child) for step, child in children]
         result.is_complete &= not waiting
         return result
+
+    def _entry(self, value: Any, seen: dict[int, Any]) -> tuple[Entry, paths.Children]:
+        if _is_small_and_plain(value):
+            return (True, list(value) if type(value) is list else value), []
+        if _is_small_tensor(value):
+            self._result.cost += 2 if value.is_cpu else 20
+            return (True, SmallTensor.of(value)), []
+        if _is_handle(value):
+            return (False, f"{_OF_A_LIBRARY}handle"), paths.children(value)
+        if id(value) in seen:
+            return (False, "seen"), []
+        seen[id(value)] = value
+        summary, children = self._read(value)
+        return (False, f"{summary} {type(value).__name__}"), children
 
     def _read(self, value: Any) -> tuple[str, paths.Children]:
         """Return a digest of all in a value that is not among its children, and those."""
@@ -138,6 +139,8 @@ class _Outliner:
             return self._array(value), []
         if kind in (str, bytes, bytearray):
             return self._hash(value.encode(errors="backslashreplace") if kind is str else value), []
+        if kind is int:
+            return self._hash(hex(value).encode()), []
         if kind is types.FunctionType and not code.is_importable(value):
             return digest(value.__code__), paths.children(value)
         if issubclass(kind, (type, types.FunctionType, types.ModuleType, code.CachedFunction, enum.Enum)):
@@ -272,6 +275,8 @@ def _is_handle(value: Any) -> bool:
 
 
 def _is_short(atom: Any) -> bool:
+    if type(atom) is int:  # Python refuses to write a very long one as text
+        return atom.bit_length() <= _LONGEST_LIST
     return type(atom) is not str or len(atom) <= _LONGEST_LIST
 
 

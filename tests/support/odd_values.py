@@ -29,6 +29,7 @@ scripted = torch.jit.trace(nn.Linear(2, 2), torch.ones(2))
 strided_buffer = pickle.PickleBuffer(np.ones((4, 4))[::2, ::2])
 hostile, exiting, dead_proxy = Hostile(), Exiting(), weakref.proxy(Exiting())
 Touchy = Meta("Touchy", (), {}); touchy = Touchy()
+huge = 10**5_000
 deep = []
 for _ in range(5_000): deep = [deep]
 globals()[7] = "a name that is no text"
