@@ -85,8 +85,6 @@ class ModelAdapter(Adapter):
     update_method: ClassVar[str | None] = None  # if the model steps its own optimizer, the method that does
     takes_gradients_in_forward: ClassVar[bool] = False  # so old gradients must be dropped before that
 
-    counters: ClassVar[tuple[str, ...]] = ()  # the attributes in which it counts its progress
-
     # Its parts
 
     def is_built(self) -> bool:
@@ -124,6 +122,10 @@ class ModelAdapter(Adapter):
 
     def gathered_parameters(self) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
         """Whole copies that the module shows during an iteration, each with the shard that it stands for."""
+        return ()
+
+    def counters(self) -> Iterable[tuple[str, Any, tuple[str, ...]]]:
+        """Where it keeps numbers that training changes: a label, an object, and that object's attributes."""
         return ()
 
     def after_loading_weights(self) -> None:

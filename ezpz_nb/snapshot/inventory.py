@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -264,15 +265,21 @@ def _has_training_state(value: Any) -> bool:
     return _is_optimizer(value) or _has_state_dict(value) or _is_history(value) or _is_backend(value)
 
 
+def _attributes(holder: Any, keys: Iterable[str]) -> dict[str, Any]:
+    return {key: vars(holder)[key] for key in keys}
+
+
 def _stateful(item: Any, names: list[str]) -> Iterator[Stateful]:
     if _is_backend(item):
         yield Stateful(item, names, item._counts, item._set_counts)
     elif _has_state_dict(item):
         yield Stateful(item, names, item.state_dict, item.load_state_dict, _is_scheduler(item))
     elif is_a(item, torch.nn.Module):
-        if (model := frameworks.model_of(item)) and model.counters and model.is_built():
-            counters = model.counters
-            yield Stateful(item, names, lambda: {key: vars(item)[key] for key in counters}, vars(item).update)
+        if (model := frameworks.model_of(item)) and model.is_built():
+            for label, holder, keys in model.counters():
+                get = functools.partial(_attributes, holder, keys)
+                own_names = [join(name, label) for name in names] if label else names
+                yield Stateful(holder, own_names, get, vars(holder).update)
         for path, module in frameworks.named_modules(item):
             if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
                 inner_names = [join(join(name, path), "extra_state") for name in names]

@@ -296,3 +296,23 @@ def test_deepspeeds_master_weights_and_schedule_follow_and_what_has_no_names_is_
         own_kernel.run("%ezpz_cluster restore half --into --only engine")
         assert by_rank(own_kernel, "train(engine, 0)")[0] == saved
         assert by_rank(own_kernel, "train(engine)")[0] == pytest.approx(unbroken, abs=tolerance)
+
+
+# DeepSpeed allows fp16 only on the processors that are fast at it.
+WITH_LOSS_SCALE = HALF_PRECISION.replace("'bf16'", "'fp16'").replace("bfloat16", "half") + (
+    "type(start_deepspeed().get_accelerator()).is_fp16_supported = lambda self: True\n"
+    "engine = build(2)"
+)
+
+
+@pytest.mark.skipif("deepspeed2" not in resizing.KINDS, reason="needs DeepSpeed")
+def test_deepspeeds_loss_scale_follows_so_that_no_update_is_skipped_again(own_kernel, tmp_path):
+    begin_with(own_kernel, 2, tmp_path, WITH_LOSS_SCALE)
+    on_ranks(own_kernel, "train(engine, 8);")
+    own_kernel.run("%ezpz_cluster save scaled")
+    asking = "train(engine), engine.skipped_steps, engine.optimizer.loss_scale"
+    weights, skipped, scale = by_rank(own_kernel, asking)[0]
+    assert skipped and scale < 2**16
+    on_ranks(own_kernel, "engine = build(2)")
+    assert "`engine`" in own_kernel.run("%ezpz_cluster restore scaled --into").text
+    assert by_rank(own_kernel, asking)[0] == (weights, skipped, scale)

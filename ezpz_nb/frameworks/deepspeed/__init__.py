@@ -33,7 +33,6 @@ class Engine(ModelAdapter):
     inner_name = "module"
     hook_packages = ("deepspeed",)
     update_method = "_take_model_step"  # step() calls it on the last batch of an accumulation
-    counters = ("global_steps", "global_samples", "skipped_steps")
 
     def is_built(self) -> bool:
         return "engine_timers" in vars(self.item)
@@ -57,6 +56,12 @@ class Engine(ModelAdapter):
         engine.save_non_zero_checkpoint = writer == 0
         if sampler := getattr(engine.training_dataloader, "data_sampler", None):
             sampler.rank = place.rank
+
+    def counters(self) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+        yield "", self.item, ("global_steps", "global_samples", "skipped_steps")
+        scaler = getattr(self.optimizer(), "loss_scaler", None)
+        if scaler is not None and scaler.dynamic:
+            yield "loss_scaler", scaler, ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
     def after_loading_weights(self) -> None:
         if self.item.zero_optimization_stage() == 3:
