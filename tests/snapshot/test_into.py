@@ -300,8 +300,7 @@ def test_deepspeeds_master_weights_and_schedule_follow_and_what_has_no_names_is_
 
 # DeepSpeed allows fp16 only on the processors that are fast at it.
 WITH_LOSS_SCALE = HALF_PRECISION.replace("'bf16'", "'fp16'").replace("bfloat16", "half") + (
-    "type(start_deepspeed().get_accelerator()).is_fp16_supported = lambda self: True\n"
-    "engine = build(2)"
+    "type(start_deepspeed().get_accelerator()).is_fp16_supported = lambda self: True\nengine = build(2)"
 )
 
 
