@@ -88,8 +88,9 @@ class Agent:
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
-        updates.status.announce = self._on_update
+        updates.status.announce = self._pause.on_update
         self._watcher = watcher = Watcher(shell, standard, self._pause, folder, place.rank)
+        updates.status.observe = watcher.on_update
         self._snapshots = snapshots = Snapshots(
             shell, standard, surveyor, self._pause, self._runner.failed_cell, watcher
         )
@@ -192,10 +193,6 @@ class Agent:
             self._monitor.read_device(at_most_every=1.0)
         self._watcher.on_step(step)
         self._pause.on_step(step)
-
-    def _on_update(self, ranks: frozenset[int]) -> None:
-        self._watcher.on_update()
-        self._pause.on_update(ranks)
 
     def _note_others_cell(self, request: requests.NoteCell) -> None:
         self._snapshots.note_cell(request.source, everywhere=False)

@@ -51,6 +51,8 @@ class _Status:
         self.announce: Callable[[RankSet], None] = lambda ranks: None
         # Called next, with the ranks that must agree on the step. It raises to refuse.
         self.permit: Callable[[RankSet], None] = lambda ranks: None
+        # Called last. Reading a tensor here delays no vote, and cannot wait for a rank that has failed.
+        self.observe: Callable[[], None] = lambda: None
         self.guard = Guard()
 
 
@@ -240,6 +242,7 @@ def _prepare_optimizer(part: parts.Optimizer, is_outermost: bool) -> None:
         status.announce(part.ranks)
         # Replicas need not agree on a step, since one that is behind can be given a copy.
         status.permit(part.ranks if part.is_sharded else frozenset())
+        status.observe()
     registry.note_update(part)
     if len(part.ranks) > 1 and not part.is_sharded:
         take_baseline(part)

@@ -189,7 +189,8 @@ def waits(graph):
     before = torch.sim.waits(); graph.replay(); optimizer.step()
     return torch.sim.waits() - before"""
     on_ranks(nb, SETUP + code)
-    assert by_rank(nb, "(waits(without), waits(with_collective))") == [(0, 1)] * 2
+    # A cell's first update also reads the variables, so that they can be compared between ranks.
+    assert by_rank(nb, "(waits(without), waits(without), waits(with_collective))[1:]") == [(0, 1)] * 2
     fails_on_ranks(nb, "1 / rank; with_collective.replay()")
     assert "capture it again" in fails_on_ranks(nb, "without.replay(); with_collective.replay()").error
     assert_collectives_work(nb)
