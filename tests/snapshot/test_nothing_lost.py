@@ -12,6 +12,8 @@ from tests.support import odd_values
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.restarts
+
 
 def test_an_odd_variable_costs_only_itself(lab, tmp_path):
     on_ranks(lab, odd_values.SOURCE)
