@@ -35,13 +35,14 @@ def compare(reports: Mapping[int, Report]) -> Comparison:
     times = _split_time(reports)
     if len(times) == 1:
         return Comparison(times, None, "")
+    if any(NO_KERNELS in report["notes"] for report in reports.values()):
+        # A host that waits for its own slow device looks the same as one that waits for a peer.
+        return Comparison(times, None, "This profile cannot tell whether a rank holds the others up.")
     slowest = min(times, key=lambda time: time.waiting)
     others = [time for time in times if time is not slowest]
     typical_wait = float(np.median([time.waiting for time in others]))
     extra_wait = typical_wait - slowest.waiting
     if extra_wait < max(_NOTABLE_SHARE * slowest.seconds, _NOTABLE_SECONDS):
-        if any(NO_KERNELS in report["notes"] for report in reports.values()):  # the waits were not seen
-            return Comparison(times, None, "This profile cannot tell whether a rank holds the others up.")
         return Comparison(times, None, _verdict_without_slowest(times))
 
     waiter = f"rank {others[0].rank}" if len(others) == 1 else "a typical other rank"

@@ -18,6 +18,7 @@ from ezpz_nb.compat.profiler import ProfilerEvent
 from ezpz_nb.profile import operators, python_recorder
 from ezpz_nb.profile.cell import CellProfiler
 from ezpz_nb.profile.result import Profile
+from ezpz_nb.protocol.profile import NO_KERNELS
 from tests.metrics.helpers import eventually, picture_in
 
 
@@ -114,6 +115,11 @@ def test_nobody_is_blamed_for_jitter_or_for_a_slow_network():
         assert profile.slowest is None and "No single rank" in repr(profile)
     one_waits = profile_of(report(0, 1, 0), report(1, 1, 0), report(2, 1, 0), report(3, 1, 8))
     assert one_waits.slowest is None and "Waiting for the rest: rank 3" in repr(one_waits)
+
+
+def test_no_rank_is_blamed_when_the_devices_kernels_were_not_recorded():
+    profile = profile_of(report(0, 3, 7, notes=[NO_KERNELS]), report(1, 3, 1, notes=[NO_KERNELS]))
+    assert profile.slowest is None and "cannot tell whether a rank" in repr(profile)
 
 
 def test_pythons_profile_finds_the_waiting_in_backward_only_if_the_ranks_met_there():
