@@ -24,6 +24,7 @@ from ezpz_nb.protocol.collective_counts import NEW_GROUP
 _RANKS_A_HOST = 8
 _FIRST_PID = 1 << 23  # above any real one
 _STALLED_SECONDS, _LINE_SECONDS = 3.0, 0.5
+_IN_NO_LOOP: Any = dict.fromkeys(("is_in_loop", "is_held_elsewhere", "is_in_other_loop"), False)
 _WHERE = "In[1], line 1"
 _compiled = functools.lru_cache(maxsize=1)(functools.partial(compile, filename="<cell>", mode="exec"))
 _NOTHING_TO_DO = (
@@ -72,6 +73,7 @@ class Rank:
                 requests.Survey.handled_by(
                     lambda r: replies.survey(self._cell, size, self._raised, r.compare)
                 ),
+                requests.HoldAtTop.handled_by(lambda _: _IN_NO_LOOP),
                 requests.ResetModels.handled_by(lambda _: []),
                 requests.SendProgress.handled_by(lambda _: {"position": 0, "bytes": 0}),
                 requests.ListVariables.handled_by(lambda _: replies.variables(rank)),
@@ -202,6 +204,7 @@ class Rank:
                 "limits": [],
                 "cell": self._cell,
                 "ran": self._cell,
+                "run": "",
                 "busy": bool(self._call),
             },
             **{"failed": False, "unrepaired": False, "unseen": False, "timeout": None, "elapsed": 0.0},

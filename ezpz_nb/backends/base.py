@@ -42,6 +42,8 @@ class Backend(ABC):
     _mends_replicas = False  # it holds replicas that are not DDP's
     _shows_gradients = True  # they are in the parameters' `.grad`
 
+    _before_fault: tuple[int, bool] | None = None  # `_batches` and `_has_gradients`
+
     def __init__(self, options: Options) -> None:
         self.options = options
         if self.distributed:
@@ -181,6 +183,7 @@ class Backend(ABC):
 
     def after_fault(self) -> None:
         """The notebook's engine calls this on every rank after a cell has failed on any."""
+        self._before_fault = (self._batches, self._has_gradients)
         if self._stepping and registry.updates_of(self.optimizer) > self._stepping[1]:
             self.steps = self._stepping[0] + 1
         shown = {each: each.grad for each in self._parameters.values() if self._shows_gradients}
@@ -189,6 +192,15 @@ class Backend(ABC):
             parameter.grad = gradient
         gradients.mark_stale(shown)
         self._faulted, self._stepping = self.world_size > 1, None
+
+    def undo_fault(self, keeps_accumulation: bool) -> None:
+        before, self._before_fault = self._before_fault, None
+        if not keeps_accumulation:
+            self.reset()
+        elif before and self.model is not None:
+            self._batches, self._has_gradients = before
+            self._prepare_batch()
+        self._faulted = False  # each rank goes on from a point at which its count of steps was right
 
     def mean(self, value: Any) -> Any:
         """Average a tensor or number over the replicas, detached and in float32.

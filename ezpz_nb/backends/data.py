@@ -70,6 +70,7 @@ class ShardedLoader(DataLoader):
     _rest: tuple[int, int] | None = None  # (epoch, samples yielded) of a saved pass, which the next resumes
     _trained: list[int] | None = None  # the value of `_open` at the backend's last step
     _began = False  # whether any pass has begun
+    _before_fault: tuple[int, tuple[int, int] | None] | None = None  # `_epoch` and `_rest` before a jump
 
     def __init__(
         self,
@@ -112,6 +113,7 @@ class ShardedLoader(DataLoader):
     def _skip_to_unused_epoch(self) -> None:
         """Jump to an epoch that no rank has used, because a fault left the ranks at different positions."""
         # A loader that was restored from an older snapshot may have missed several faults.
+        self._before_fault = self._before_fault or (self._epoch, self._rest)
         self._faults += max(1, world.count_faults() - self._noted)
         self._noted = world.count_faults()
         self._epoch = self._faults * _EPOCHS_PER_FAULT
@@ -127,6 +129,7 @@ class ShardedLoader(DataLoader):
         """Start a pass. Return torch's iterator, and [epoch, samples yielded]."""
         # torch draws a seed when it creates an iterator. An uninterrupted run would not draw one here if it
         # were in mid-pass, or if it reused persistent workers. In those cases the draw must be undone.
+        self._before_fault = None
         undo_draw = self._rest is not None or (self._began and self.persistent_workers)
         if self._rest is None:
             place = [self._epoch, 0]
@@ -188,6 +191,8 @@ class _Pass:
             loader._go_to(position)
             self._batches, self._place = loader._begin_pass()
         assert self._place is not None
+        if loader._rest == tuple(self._place):  # a snapshot has brought back both the loader and this pass
+            loader._rest = None
         loader._open = self._place
         self._unused = False
         try:
@@ -261,6 +266,12 @@ class Positions:
         for loader in list(self._loaders.values()):
             if repr(self._name(loader)) not in agreed:
                 loader._skip_to_unused_epoch()
+
+    def undo_fault(self) -> None:
+        for loader in list(self._loaders.values()):
+            if loader._before_fault:
+                loader._epoch, loader._rest = loader._before_fault
+                loader._before_fault = None
 
     def pop_loaded(self, loader: ShardedLoader) -> dict[str, Any] | None:
         return self._loaded.pop(self._name(loader), None) if self._loaded else None

@@ -24,6 +24,7 @@ _POINTS_TO_RETAIN = 2  # so that one unreadable snapshot does not cost everythin
 # Every operation is in one of these two, or else `call_for` refuses it. The names are stored.
 RECORDED = {
     operations.RunCell: "%%distributed",
+    operations.ResumeCell: "%ezpz_resume",
     operations.WaitForCell: "%ezpz_cluster wait",
     operations.InterruptCell: "%ezpz_cluster interrupt",
     operations.StopRanks: "%ezpz_cluster stop",

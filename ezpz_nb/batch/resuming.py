@@ -19,7 +19,7 @@ from ezpz_nb.batch.job_rules import JobRules, note_how_to_restore
 from ezpz_nb.batch.journal import Journal, JournalEntry, ResumePoint, call_for
 from ezpz_nb.batch.notes import RESTORED, note
 from ezpz_nb.batch.submission import Submission
-from ezpz_nb.protocol.errors import CellError, EzpzError, UsageError
+from ezpz_nb.protocol.errors import EzpzError, UsageError
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.session import operations
 from ezpz_nb.session.cluster import Cluster, Proceed
@@ -27,16 +27,15 @@ from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.execution.cell import CellResult
 from ezpz_nb.session.operations import Operation
 from ezpz_nb.session.output.target import current_output
-from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.snapshots.autosave import AUTOSAVE, JOB_END
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 
 _WORTH_SAVING_SECONDS = 60.0
-_BOOKMARK = "__import__('importlib').import_module('ezpz_nb.batch.bookmark').install(globals(), {})"
+_RUN_CELLS = (operations.RunCell, operations.ResumeCell)
 _REPLACE_RANKS = (operations.StopRanks, operations.RestartRanks)
 # Autosave must be able to run during these. During any other it waits until the call is in the journal.
-_MAY_WAIT_FOR_CELL = (operations.RunCell, operations.WaitForCell, operations.InterruptCell, *_REPLACE_RANKS)
+_MAY_WAIT_FOR_CELL = (*_RUN_CELLS, operations.WaitForCell, operations.InterruptCell, *_REPLACE_RANKS)
 
 
 class Resumer:
@@ -57,7 +56,6 @@ class Resumer:
         self._is_replacing_ranks = False
         self._last_cell_call = 0  # the index of the latest cell's call
         self._last_cell_number = 0  # the number that the ranks know that cell by
-        self._bookmarked: Ranks | None = None  # the ranks on which the bookmark is installed
         self._noted_runs: list[RunFile] = []
         self._saved_at = time.monotonic()
         self._save_seconds = 0.0
@@ -83,7 +81,6 @@ class Resumer:
 
     def require_exact(self) -> None:
         """Raise if this job has departed from an unbroken run, even if the notebook caught that error."""
-        self._refusal = self._departure()  # so that it is raised again, whatever cell comes next
         if self._refusal:
             raise self._refusal
 
@@ -98,7 +95,7 @@ class Resumer:
         self._rules.finish()
 
     def leave_snapshot(self, has_failed: bool) -> None:
-        if self._point and (self._departure() or not self._is_restored):
+        if self._point and (self._refusal or not self._is_restored):
             note_how_to_restore(folders.read(Path(self._point.snapshot)))
             return
         self._session.snapshots.on_saved = None
@@ -110,16 +107,6 @@ class Resumer:
         if final and not final.lost_tensors:
             with contextlib.suppress(OSError):
                 self._remove_autosaves(needed={final.path})
-
-    def _departure(self) -> EzpzError | None:
-        """Return the error if the restore was partial, or the cell that was cut off started over."""
-        if self._refusal:
-            return self._refusal
-        latest = self._session.coordinator.latest
-        outcome = latest.cell.outcome if latest else None
-        if isinstance(outcome, CellError) and outcome.ename == "StartedOver":
-            return outcome
-        return None
 
     # Calls that the snapshot holds
 
@@ -185,13 +172,13 @@ class Resumer:
         if self._point.cut is None:
             note(f"The notebook goes on with cell {self.cell}, from a snapshot taken before it.", RESTORED)
         else:
-            note(f"Cell {self.cell} runs again, on its snapshot of step {snapshot.step}.", RESTORED)
+            note(f"Cell {self.cell} goes on from its snapshot of step {snapshot.step}.", RESTORED)
 
     # Calls that have work to do
 
     def _do(self, proceed: Proceed, operation: Operation[Any], call: JournalEntry) -> Any:
         work: Callable[[], Any] = partial(proceed, operation)
-        if isinstance(operation, operations.RunCell):
+        if isinstance(operation, _RUN_CELLS):
             work = partial(self._run_cell, proceed, operation)
         elif isinstance(operation, operations.PullVariables) and operation.into is not None:
             work = partial(_pull_and_return_changes, proceed, operation, operation.into)
@@ -206,17 +193,22 @@ class Resumer:
             self._is_replacing_ranks = False
         return result
 
-    def _run_cell(self, proceed: Proceed, operation: operations.RunCell) -> CellResult | None:
+    def _run_cell(
+        self, proceed: Proceed, operation: operations.RunCell | operations.ResumeCell
+    ) -> CellResult | None:
         ranks = self._rules.require_ranks()
         if not ranks.state.in_cell:  # or else the cell is about to be refused
-            goes_on = self._is_cut_off_call_next()
-            are_all_free = len(ranks.state.free) == ranks.state.size
-            if are_all_free and (goes_on or self._bookmarked is not ranks):
-                proceed(operations.RunCell(_BOOKMARK.format(goes_on)))
-                self._bookmarked = ranks
             self._last_cell_call = len(self._journal.calls)
             self._last_cell_number = ranks.state.last_cell + 1
-        result = proceed(operation)
+        if not self._is_cut_off_call_next():
+            result = proceed(operation)
+        else:
+            flags = (operation.timeout, operation.profile, operation.background, operation.find_nan)
+            try:
+                result = proceed(operations.ResumeCell(None, *flags))
+            except UsageError as error:
+                self._refusal = error
+                raise
         return replace(result, text="") if result else None  # the output notebook has the text
 
     def _record(self, call: JournalEntry, work: Callable[[], Any]) -> Any:
@@ -252,14 +244,14 @@ class Resumer:
     # Snapshots for the next job
 
     def _save_if_worth_it(self) -> None:
-        """A cell that logs nothing can be saved only at its end, and autosave would miss that moment."""
+        """A cell with no loop can be saved only at its end, and autosave would miss that moment."""
         session = self._session
         state = session.ranks.state
         if state.phase != "running" or state.in_cell or state.activity == session.snapshots.saved_activity:
             return
         least_seconds = min(_WORTH_SAVING_SECONDS, 60 * session.settings.autosave / 4)
         began = time.monotonic()
-        if began - self._saved_at < max(least_seconds, 10 * self._save_seconds) or self._departure():
+        if began - self._saved_at < max(least_seconds, 10 * self._save_seconds) or self._refusal:
             return
         try:
             session.snapshots.take(session.repaired_ranks(), AUTOSAVE)
@@ -274,7 +266,7 @@ class Resumer:
         if snapshot.reason not in (AUTOSAVE, JOB_END):
             snapshots.saved_activity = None  # the user may move or replace it, so an autosave is still due
             return
-        if self._departure():  # it must not push out a good snapshot, nor be taken for one
+        if self._refusal:  # it must not push out a good snapshot, nor be taken for one
             snapshot.remove()
             return
         if point := self._point_at(snapshot):

@@ -171,6 +171,18 @@ RESET_LOADERS = Ability(
     PrivateNames("utils.data.dataloader", "_BaseDataLoaderIter"),
     PrivateNames("utils/data/dataloader.py", "_iterator _reset _next_data _shutdown_workers"),
 )
+TRACK_LOOPS = Ability(
+    "a loop that calls a model in each of its own iterations may be taken for a good place to go on from",
+    PrivateNames("autograd", "_get_sequence_nr"),
+    PrivateNames("_C", "_DisableTorchDispatch"),
+    PrivateNames("_utils", "is_compiling", before=(2, 3)),
+)
+RESUME_LOADERS = Ability(
+    "a half-done pass over a DataLoader cannot be saved",
+    PrivateNames("utils.data.DataLoader", "_get_iterator _index_sampler"),
+    PrivateNames("utils/data/dataloader.py", "_num_yielded _process_data"),
+    PrivateNames("utils.data.dataloader", "_MultiProcessingDataLoaderIter _SingleProcessDataLoaderIter"),
+)
 SAVE_HOOKS = Ability(
     "snapshots leave out the hooks on tensors: register them again after a restore",
     PrivateNames("Tensor", "_backward_hooks _post_accumulate_grad_hooks"),

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 import random
 from typing import Any
 
 from ezpz_nb.dist import devices
 
 
-def get_state() -> dict[str, Any]:
-    """Return the state of Python's, NumPy's and torch's generators, and that of this rank's accelerator."""
+def get_state(portable: bool = True, with_device: bool = True) -> dict[str, Any]:
+    """Return the state of Python's, NumPy's and torch's generators, and that of this rank's accelerator.
+
+    A pickle of a `portable` state opens on any version of NumPy. The other kind is quicker to get.
+    """
     import numpy
     import torch
 
-    # Plain lists, so that a pickle from one version of NumPy opens on another.
-    from_numpy = _arrays_to_lists(numpy.random.get_state(legacy=False))
+    from_numpy = numpy.random.get_state(legacy=False)
+    if portable:
+        from_numpy = _arrays_to_lists(from_numpy)
     state = {"python": random.getstate(), "numpy": from_numpy, "cpu": torch.get_rng_state()}
-    device = devices.own_device()
-    if device.type != "cpu":
+    if with_device and (device := devices.own_device()).type != "cpu":
         state[device.type] = getattr(torch, device.type).get_rng_state(*_device_arguments(device))
     return state
 
 
-def set_state(state: dict[str, Any]) -> None:
+def set_state(state: dict[str, Any], with_device: bool = True) -> None:
     """Restore what `get_state` returned. An accelerator of another type than the saved one is left alone."""
     import numpy
     import torch
@@ -33,9 +38,50 @@ def set_state(state: dict[str, Any]) -> None:
         numpy.random.set_bit_generator(getattr(numpy.random, kind)())  # type: ignore[attr-defined]
     numpy.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())
-    device = devices.own_device()
-    if device.type != "cpu" and device.type in state:
+    if with_device and (device := devices.own_device()).type != "cpu" and device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type].cpu(), *_device_arguments(device))
+
+
+def is_generator(value: Any) -> bool:
+    """Whether it is a random generator of Python, NumPy or torch that has a state of its own."""
+    import numpy
+    import torch
+
+    kinds = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
+    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state()
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def to_bytes(states: Any) -> bytes:
+    """Pickle random states so that equal ones give equal bytes, which torch's own pickles do not."""
+    file = io.BytesIO()
+    pickler = _StatePickler(file)
+    pickler.fast = True  # with a memo, the bytes would depend on which objects are the same
+    pickler.dump(states)
+    return file.getvalue()
+
+
+class _StatePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        import torch
+
+        if isinstance(value, torch.Tensor):
+            return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
 
 
 def _device_arguments(device: Any) -> tuple[Any, ...]:

@@ -178,6 +178,14 @@ def note_fault(agreed: Collection[str] = ()) -> None:
         positions.after_fault(agreed)
 
 
+def undo_fault(keeps_accumulation: bool) -> None:
+    """The failed cell goes on, so loaders return to where it left them. So may a half-done accumulation."""
+    for watcher in list(_state.watchers):
+        watcher.undo_fault(keeps_accumulation)
+    for positions in list(_state.loaders):
+        positions.undo_fault()
+
+
 def count_faults(restored: int | None = None) -> int:
     """Return the number of faults so far, which is the same on all ranks. `restored` sets it first."""
     if restored is not None:

@@ -40,6 +40,8 @@ from ezpz_nb.engine.snapshots import Snapshots
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.engine.watcher import Watcher
 from ezpz_nb.history import cell as metrics
+from ezpz_nb.loops import compiling
+from ezpz_nb.loops import tracker as loop_tracker
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
@@ -88,14 +90,22 @@ class Agent:
         self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
+        if watched:
+            compiling.install()
+            loop_tracker.install()
+            loop_tracker.tracker.surroundings = self._pause
+            shell.tracks_loops = True
+        cut_off, resumer = self._runner.cut_off, self._runner.resumer
         updates.status.announce = self._pause.on_update
         self._watcher = watcher = Watcher(shell, standard, self._pause, folder, place.rank)
         updates.status.observe = watcher.on_update
         self._snapshots = snapshots = Snapshots(
-            shell, standard, surveyor, self._pause, self._runner.failed_cell, watcher
+            shell, standard, surveyor, self._pause, self._runner.failed_cell, cut_off, watcher
         )
-        looks = Looks(shell, standard, self._device, self._monitor.memory)
-        variables = Variables(shell, lambda: looks.evaluated, os.environ.get("EZPZ_NB_INTERFACE"))
+        looks = Looks(shell, standard, self._device, self._monitor.memory, self._function_locals)
+        variables = Variables(
+            shell, lambda: looks.evaluated, self._function_locals, os.environ.get("EZPZ_NB_INTERFACE")
+        )
         shell.post_mortem = lambda: self._prompts.post_mortem(self._runner.failed_cell.to_debug())  # type: ignore[attr-defined]
         patches.install(shell, touch_torch=settings["recovery"], with_recovery=self._recovers)
         self._widgets = RankWidgets(place.rank, outbox.send_ahead)
@@ -104,6 +114,7 @@ class Agent:
         metrics.set_step_hook(self._on_step)
 
         self._cell = self._ran = 0  # the latest that this rank has heard of, and was asked to run
+        self._run = ""
         self._finished = Finished(0)
         self._unrepaired = False
         self._timeout: float | None = None
@@ -128,7 +139,9 @@ class Agent:
             requests.Probe.handled_by(lambda _: self._monitor.probe()),
             requests.CloseGroups.handled_by(self._close_groups),
             requests.Acknowledge.handled_by(self._acknowledge),
-            requests.Hold.handled_by(lambda r: self._pause.hold_at(r.targets)),
+            requests.Hold.handled_by(lambda r: self._pause.hold_at(r.targets, r.hold)),
+            requests.HoldAtTop.handled_by(self._pause.hold_at_top),
+            requests.ListCutOff.handled_by(lambda _: resumer.list_cells()),
             requests.Release.handled_by(lambda _: self._pause.release()),
             requests.NoteCell.handled_by(self._note_others_cell),
             requests.SendProgress.handled_by(lambda _: snapshots.progress()),
@@ -145,6 +158,10 @@ class Agent:
             requests.NoteFault.handled_by(lambda r: world.note_fault(r.agreed)),
             requests.Resync.handled_by(lambda r: repairing.resync(surveyor, r)),
             requests.Reopen.handled_by(self._reopen),
+            requests.ListPoints.handled_by(cut_off.list_points),
+            requests.ChoosePoint.handled_by(cut_off.choose),
+            requests.PrepareToResume.handled_by(resumer.prepare),
+            requests.RewindMetrics.handled_by(resumer.rewind_metrics),
             requests.Offer.handled_by(variables.offer),
             requests.ListShards.handled_by(variables.list_shards),
             requests.OfferShards.handled_by(variables.offer_shards),
@@ -187,6 +204,13 @@ class Agent:
         while True:
             self._jobs.get()()
             self._monitor.read_device()
+
+    def _function_locals(self) -> dict[str, dict[str, Any]]:
+        """Return the locals of the functions that are being held, or else of those that were cut off."""
+        held = (
+            stacks.locals_by_function(stacks.main_frames(), skip_libraries=True) if self._pause.held else {}
+        )
+        return held or self._runner.cut_off.locals_by_function()
 
     def _on_step(self, step: int) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -237,6 +261,7 @@ class Agent:
             "limits": self._limits,
             "cell": self._cell,
             "ran": self._ran,
+            "run": self._run,
             "busy": self._monitor.busy.is_set(),  # read before the two below, which the cell's end sets first
             "failed": bool(self._finished.failure),
             "unrepaired": self._unrepaired,
@@ -247,10 +272,13 @@ class Agent:
 
     def _begin_metrics(self, request: requests.BeginMetrics) -> None:
         self._cell = request.cell
-        metrics.begin(request.cell, parse_ranks(request.ranks, get_placement().world_size))
+        metrics.begin(
+            request.cell, parse_ranks(request.ranks, get_placement().world_size), request.runs_prefix
+        )
 
     def _accept_cell(self, request: requests.Run) -> None:
         self._cell = self._ran = request.cell
+        self._run = request.run
         self._timeout, self._began = request.timeout, time.monotonic()
         self._outbox.backlog = Backlog(request.cell, request.is_kept)
         self._interrupts.begin(request.cell)
@@ -292,8 +320,9 @@ class Agent:
         return [self._finished]
 
     def _interrupt(self, request: requests.Interrupt) -> None:
+        self._interrupts.request(request.cell, request.force)  # first, so that a held rank stops where it is
         self._pause.release()
-        self._interrupts.request(request.cell, request.force)
+        loop_tracker.tracker.wake()
 
     def _close_groups(self, request: requests.CloseGroups) -> None:
         self._unrepaired = True

@@ -137,7 +137,8 @@ class Interrupts:
                 continue
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(0.01)
-            if signal.getsignal(signal.SIGINT) != self._on_signal and self.armed:
+            # The handler is set before `armed`, so they must be read in the opposite order.
+            if self.armed and signal.getsignal(signal.SIGINT) != self._on_signal:
                 # The cell has installed its own handler, which should get the signal only once.
                 self._requested_at = None
             if not children_interrupted and time.monotonic() - requested_at > _PATIENCE_SECONDS:

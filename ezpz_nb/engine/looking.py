@@ -11,6 +11,7 @@ import torch
 
 from ezpz_nb.dist import accelerator
 from ezpz_nb.inspection import expressions, variables
+from ezpz_nb.inspection.function_locals import Locals, resolve, with_locals
 from ezpz_nb.inspection.holdings import Holdings
 from ezpz_nb.inspection.models import Describer
 from ezpz_nb.inspection.watchdog import Watchdog
@@ -28,14 +29,18 @@ class Looks:
         standard: Mapping[str, Any],
         device: torch.device,
         memory: Callable[[], tuple[int, int]],
+        function_locals: Callable[[], Locals],
     ) -> None:
         self.evaluated: dict[str, Any] = {}  # for a pull, by the name that it is to get
         self._shell, self._standard, self._device, self._memory = shell, standard, device, memory
+        self._function_locals = function_locals
         self._ended = collections.deque[str](maxlen=64)
         self._details: dict[str, Details] = {}  # by job
 
     def list_variables(self, request: requests.ListVariables) -> dict[str, VariableView]:
         watchdog, namespace = self._watchdog(request), self._shell.variables()
+        named = with_locals({}, self._function_locals()) if request.patterns else {}
+        namespace = {**{name: named[name] for name in request.patterns if name in named}, **namespace}
         found = variables.chosen(
             namespace, {**self._shell.user_ns_hidden, **self._standard}, request.patterns
         )
@@ -45,7 +50,8 @@ class Looks:
         }
 
     def describe(self, request: requests.Describe) -> tuple[Brief, str]:
-        watchdog, namespace, expression = self._watchdog(request), self._shell.variables(), request.expression
+        watchdog = self._watchdog(request)
+        expression, namespace = resolve(request.expression, self._shell.variables(), self._function_locals())
         try:
             value = expressions.evaluate(
                 expression, namespace, watchdog, _SECONDS, still=request.still, alone=True
@@ -66,10 +72,11 @@ class Looks:
         return self._details[request.job]
 
     def evaluate(self, request: requests.Evaluate) -> bool:
-        namespace, alone = self._shell.variables(), not request.may_communicate
+        expression, namespace = resolve(request.expression, self._shell.variables(), self._function_locals())
+        alone = not request.may_communicate
         try:
             value = expressions.evaluate(
-                request.expression, namespace, self._watchdog(request), math.inf, still=True, alone=alone
+                expression, namespace, self._watchdog(request), math.inf, still=True, alone=alone
             )
         except expressions.Communicates:
             return False

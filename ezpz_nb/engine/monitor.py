@@ -16,6 +16,7 @@ from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups
+from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol.events import IDLE_INTERVALS, Vitals, vitals_interval
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
 from ezpz_nb.recovery.updates import status
@@ -87,6 +88,7 @@ class Monitor:
             if time.monotonic() >= due:
                 due = time.monotonic() + self._interval
                 self.send_vitals()
+                tracker.wake()  # a loop that was quick may have become slow
 
     def _is_stalled(self) -> bool:
         """Whether the cell has been waiting in one communication call for several seconds."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import inspect
 import threading
 import types
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,20 +15,24 @@ import torch
 from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.engine import stacks
+from ezpz_nb.engine.execution.cut_off import CutOff, CutOffCells
 from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.watcher import Watcher
+from ezpz_nb.loops import files
+from ezpz_nb.loops.going_on import why_gradients_fail
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.replies import IntoPlan, LeftOut, Progress, Restored, SaveContents
 from ezpz_nb.recovery import repairing
 from ezpz_nb.recovery.survey import Surveyor
+from ezpz_nb.recovery.updates import status
 from ezpz_nb.state.walking import is_ipythons
 
 if TYPE_CHECKING:
     from ezpz_nb.snapshot.into import Into
     from ezpz_nb.snapshot.restoring import Restore
-    from ezpz_nb.snapshot.saving import Save
+    from ezpz_nb.snapshot.saving import Save, SavedPlace
 
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 _TRAINED = (torch.nn.Module, torch.optim.Optimizer)
@@ -46,10 +50,11 @@ class Snapshots:
         surveyor: Surveyor,
         pause: Pause,
         failed_cell: FailedCell,
+        cut_off: CutOffCells,
         watcher: Watcher,
     ) -> None:
         self._shell, self._surveyor, self._pause = shell, surveyor, pause
-        self._failed_cell, self._watcher = failed_cell, watcher
+        self._failed_cell, self._cut_off, self._watcher = failed_cell, cut_off, watcher
         self._cells: list[tuple[str, bool]] = []
         self._code = {name for name, value in standard.items() if isinstance(value, _CODE)}
         self._save: Save | None = None
@@ -65,7 +70,7 @@ class Snapshots:
             self._cells.append((source, everywhere))
 
     def progress(self) -> Progress:
-        return {"position": self._pause.position, "bytes": self._bytes}
+        return {"position": self._pause.places_passed, "bytes": self._bytes}
 
     def end(self, job: str) -> None:
         """Called on a side thread."""
@@ -93,9 +98,37 @@ class Snapshots:
         with _own_stream_if(request.aside):
             self._watcher.before_save(is_compared=not request.after_fault and not request.absent)
             context = Context(self._watcher.watch, self._locals(), request.absent)
-            save = Save(namespace, values, code, not request.after_fault, self._advance, context)
+            cut_off, offer = self._cut_off.to_save(request.running, self._pause.held)
+            if cut_off and not request.absent:
+                context.place = self._place_to_save(cut_off, values, is_running=offer is not None)
+            # Inside a step, the gradients are those of a batch that the next loop would take once more.
+            with_gradients = not request.after_fault and not status.open
+            save = Save(namespace, values, code, with_gradients, self._advance, context)
         self._save = save
-        return save.contents(self._watcher.step, self._pause.position if self._pause.held else None)
+        return save.contents(self._watcher.step, self._pause.moment, offer)
+
+    def _place_to_save(self, cut_off: CutOff, values: dict[str, Any], is_running: bool) -> SavedPlace:
+        """This adds to `values` those of a script that the cells' variables have not caught up with."""
+        from ezpz_nb.snapshot.saving import SavedPlace
+
+        described = cut_off.describe()
+        point = cut_off.point
+        if point is None:
+            return SavedPlace(described, cut_off.has_trained)
+        cut_off.repair_iterators()
+        handed_over = self._shell.handed_over
+        scopes = [frame.scope for frame in point.frames if type(frame.scope) is dict]
+        for scope in scopes:
+            if scope is self._shell.user_ns or is_running and self._shell.is_running_script(scope):
+                continue
+            if replaced := handed_over.replaced_by_another_script(scope):
+                described["problem"] = f"Another script has replaced its variable `{replaced[0]}`."
+                continue
+            own = {name: value for name, value in scope.items() if name in values}
+            values.update({**own, **handed_over.set_since(scope)})
+        described["problem"] = described["problem"] or why_gradients_fail(point, are_lost=not is_running)
+        point = replace(point, open_files=[*point.open_files, *files.list_open(point, values)])
+        return SavedPlace(described, cut_off.has_trained, point, scopes)
 
     def write(self, request: requests.WriteSave) -> dict[str, int]:
         self._advance(0)
@@ -149,6 +182,8 @@ class Snapshots:
                 names = restore.commit(self._shell.user_ns, request.keeps_parallel_sizes)
             watcher.note_set(names)
             restore.pass_on_history(watcher.watch)
+            if restore.is_whole:
+                self._cut_off.set_restored(*restore.cut_off())
             if restore.has_training_state:
                 watcher.step = restore.step
             self._code = (self._plain_names() - set(names)) | set(restore.code).intersection(
@@ -160,15 +195,9 @@ class Snapshots:
 
     def _locals(self) -> dict[str, dict[str, Any]]:
         """Return the locals of the functions that are running, and of those that the last failure cut off."""
-        found: dict[str, dict[str, Any]] = {}
-        for frame, _ in [*stacks.main_frames(), *self._failed_cell.frames()]:
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_code.co_name.isidentifier():
-                own = frame.f_locals
-                for name, value in dict(own).items():
-                    found.setdefault(frame.f_code.co_name, {}).setdefault(name, value)
-                if type(own) is dict:  # before Python 3.13 it is a copy, which would keep old batches alive
-                    own.clear()
-        return found
+        running = stacks.locals_by_function([*stacks.main_frames(), *self._failed_cell.frames()])
+        cut_off = self._cut_off.locals_by_function()
+        return {name: {**cut_off.get(name, {}), **running.get(name, {})} for name in {**cut_off, **running}}
 
     def _free_old_models(self) -> None:
         """The last error's frames would keep them in memory, and so would `Out` and `_`."""

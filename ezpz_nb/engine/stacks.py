@@ -10,14 +10,16 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
+from typing import Any
 
-from ezpz_nb import compat, frameworks, inspection, recovery, state
+from ezpz_nb import compat, frameworks, inspection, loops, recovery, state
 from ezpz_nb.compat.spellings import BACKWARD_FRAME
+from ezpz_nb.loops.frames import is_function, is_users, variables_of
 
 _CELL_FILE = re.compile(r"<ipython-input-(\d+)-")
 _ENGINE = (
     os.path.dirname(__file__),
-    *(package.__path__[0] for package in (compat, frameworks, inspection, recovery, state)),
+    *(package.__path__[0] for package in (compat, frameworks, inspection, loops, recovery, state)),
 )
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
 _MPI_CALL = re.compile(
@@ -71,6 +73,19 @@ def main_frames() -> Frames:
             if collecting:
                 gc.enable()
     return users_part(reversed(frames))
+
+
+def locals_by_function(frames: Frames, skip_libraries: bool = False) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for frame, _ in frames:
+        if (
+            is_function(frame)
+            and frame.f_code.co_name.isidentifier()
+            and (is_users(frame) or not skip_libraries)
+        ):
+            for name, value in variables_of(frame).items():
+                found.setdefault(frame.f_code.co_name, {}).setdefault(name, value)
+    return found
 
 
 def _source(code: CodeType, line: int) -> str:

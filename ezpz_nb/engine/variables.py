@@ -12,6 +12,7 @@ from ezpz_nb import transfer
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.frameworks import shard_of
 from ezpz_nb.inspection import reading
+from ezpz_nb.inspection.function_locals import Locals, with_locals
 from ezpz_nb.inspection.holdings import Holdings
 from ezpz_nb.job.hosts.network import reachable_address
 from ezpz_nb.job.schedulers import job_hosts
@@ -28,10 +29,15 @@ def _destination(wanted: requests.Wanted) -> transfer.Destination:
 
 class Variables:
     def __init__(
-        self, shell: ZMQRankShell, evaluated: Callable[[], dict[str, Any]], interface: str | None
+        self,
+        shell: ZMQRankShell,
+        evaluated: Callable[[], dict[str, Any]],
+        function_locals: Callable[[], Locals],
+        interface: str | None,
     ) -> None:
         """`evaluated` gives the result of a pull's expression, which no variable holds."""
         self._shell, self._namespace, self._evaluated = shell, shell.user_ns, evaluated
+        self._function_locals = function_locals
         self._interface = interface
         self._offer: transfer.Server | None = None
         self.staging = transfer.Staging(shell.user_ns, self._address_for_kernel, self._address_for_ranks)
@@ -93,7 +99,11 @@ class Variables:
         return self._serve(transfer.pack({"shards": own}, ["shards"]), request.local)
 
     def _values(self, wanted: requests.Wanted) -> dict[str, Any]:
-        return self._evaluated() if wanted.is_expression else self._shell.variables()
+        if wanted.is_expression:
+            return self._evaluated()
+        variables = self._shell.variables()
+        has_all = all(name in variables for name in wanted.names)
+        return variables if has_all else with_locals(variables, self._function_locals())
 
     def _shards(self, wanted: requests.Wanted) -> list[tuple[str, Any]]:
         return transfer.list_shards(self._values(wanted), wanted.names, _destination(wanted), self._namespace)

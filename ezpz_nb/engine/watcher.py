@@ -96,7 +96,8 @@ class Watcher:
         self.watch.note_set({name: variables[name] for name in names if name in variables}, self._moment())
 
     def _moment(self) -> Moment:
-        return self._cell, self._pause.position if self._pause.held else END_OF_CELL
+        held_at = self._pause.moment
+        return self._cell, END_OF_CELL if held_at is None else held_at
 
     def _has_made_optimizer(self) -> bool:
         return any(part.cell == self._cell for part in registry.living(parts.Optimizer))

@@ -90,6 +90,11 @@ class Accelerator(ProcessBound):
         if number is not None:
             rebuilding.at_commit.append(functools.partial(self._take_number, number))
 
+    def with_loop_state(self) -> list[Any]:
+        gradient_state = self.item.gradient_state
+        loader = gradient_state.active_dataloader  # its last batch ends an accumulation
+        return [self.item, gradient_state, *([] if loader is None else [loader])]
+
     def _take_number(self, number: int) -> None:
         for replaced in [each for each, own in self.numbers.items() if own == number]:
             del self.numbers[replaced]

@@ -37,8 +37,8 @@ def record(trainer: Any, framework: str, metrics: Mapping[str, Any], step: int |
         return
     # The run is made even if there are no metrics. Ranks match their runs by the order in which they made
     # them, and some trainers log on rank 0 alone.
-    if trainer not in _runs or _runs[trainer].cell != service.cell:
-        _runs[trainer] = _Run(framework, service.cell)
+    if trainer not in _runs or _runs[trainer].cell != service.prefix:
+        _runs[trainer] = _Run(framework, service.prefix)
     run = _runs[trainer]
     row = {str(key): value for key, value in metrics.items() if _is_number(value)}
     if "epoch" in row and step is not None:

@@ -24,3 +24,7 @@ class ProcessBound(Adapter):
     def reduce_for_transfer(self) -> Any:
         """Like `reduce`, for a push or a pull. The receiver is not the same rank of the same job."""
         return NotImplemented
+
+    def with_loop_state(self) -> list[Any]:
+        """Return the objects whose attributes go back when an iteration of a loop is taken again."""
+        return []

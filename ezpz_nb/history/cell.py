@@ -25,13 +25,16 @@ def connect(publish: Callable[[dict[str, Any]], None]) -> None:
     service.start()
 
 
-def begin(cell_id: int, ranks: Sequence[int]) -> None:
-    """Call before a cell, on the ranks that run it, and always on rank 0."""
+def begin(cell_id: int, ranks: Sequence[int], prefix: str = "") -> None:
+    """Call before a cell, on the ranks that run it, and always on rank 0.
+
+    `prefix` is that of an earlier cell's runs, if this cell goes on with that one.
+    """
     global _pack_counter_at_begin, _ranks
     _pack_counter_at_begin = service.pack_counter
     _ranks = ranks
-    service.begin(cell_id, ranks)
-    run.forget_default()
+    service.begin(cell_id, ranks, prefix)
+    run.set_default(None)
 
 
 def ranks_in_cell() -> Sequence[int]:

@@ -45,23 +45,6 @@ def reduce(history: History) -> tuple[Any, ...]:
     return _blank, (type(history),), (attributes, saved), None, None, _restore
 
 
-def save_default() -> Any:
-    """The state of the cell's default run, if it has one. Unpickling it opens nothing."""
-    history = default.current_default()
-    if history is None:
-        return None
-    _, _, state, *_ = reduce(history)
-    return state
-
-
-def continue_default(state: Any) -> None:
-    """Have the next cell's `log` go on in the run that `save_default` gave."""
-    if state:
-        history = _blank(History)
-        _restore(history, state)
-        default.set_next_default(history)
-
-
 def dump_run(history: History) -> bytes:
     """Pickle only what another History needs to go on in the same run. None of it belongs to torch."""
     _, _, (attributes, saved), *_ = reduce(history)
@@ -94,14 +77,9 @@ def _for_this_rank(saved: _SavedStream, config: Any) -> _SavedStream:
     return saved
 
 
-def _own_prefix() -> str:
-    """A saved key names the cluster that made it, because cell numbers start again in each cluster."""
-    return f"cluster-{service.cluster}/"
-
-
 def _save(stream: Stream, tracker: Tracker | None) -> _SavedStream:
     service.flush()
-    key = stream.key if stream.key.startswith("cluster-") else _own_prefix() + stream.key
+    key = service.with_cluster(stream.key)
     if stream.resuming:
         in_use = stream.own_sinks
     elif tracker is not None:
@@ -128,7 +106,7 @@ def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]
         return
     service.start()
     saved = _for_this_rank(saved, attributes.get("config"))
-    key = saved.key.removeprefix(_own_prefix())
+    key = service.without_cluster(saved.key)
     run = service.gatherer.resume(key, saved.run) if saved.run else None
     stream = Stream(key, saved.name, saved.rank, saved.shared, run)
     stream.resuming = True
@@ -139,6 +117,7 @@ def _restore(history: History, state: tuple[dict[str, Any], _SavedStream | None]
         service.gatherer.attach(run, Tracker(saved.sinks, run.world_size))
         service.hook_exit()
     history._stream = service.serve(stream)
+    default.living[id(history)] = history
     if run is not None and run.tracker is not None:
         history.tracker = run.tracker
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from time import time
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
     from ezpz_nb.history.storage.picture import Picture
     from ezpz_nb.history.storage.table import Table
+
+living: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()  # that can be logged to
 
 
 class History:
@@ -77,6 +80,7 @@ class History:
             raise UsageError(
                 f"Cannot write the run to {path}: {error.strerror}. Choose another place."
             ) from None
+        living[id(self)] = self
         run = self._stream.run
         opened = []
         if run is not None and rank == 0:
@@ -296,6 +300,7 @@ class History:
             run_key = self._stream.key.rpartition(":")[0]  # without the part that may differ between ranks
             value.share(service.cell, run_key, step)
         if row:
+            self._steps.rows += 1
             service.pending.append((self._stream, step, time(), row))
             if not service.packer_is_awake or len(service.pending) > PENDING_LIMIT:
                 service.wake_packer()
@@ -345,8 +350,8 @@ def _site(name: str | None) -> str:
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}:{frame.f_lineno}"
 
 
-# "run" is the default run, and "next" the one for the next cell. A dict, because `setdefault` is atomic:
-# threads that call `log` at once get the same run.
+# "run" is the default run. This is a dict, because `setdefault` is atomic: threads that call `log` at once get
+# the same run.
 _default: dict[str, History] = {}
 
 
@@ -377,17 +382,12 @@ def _read_arguments(positional: tuple[Any, ...], named: dict[str, Any]) -> tuple
     return step, named
 
 
-def forget_default() -> None:
-    """Make the next `log` start a new run, or go on in the one given to `set_next_default`."""
-    next_default = _default.pop("next", None)
-    _default.clear()
-    if next_default:
-        _default["run"] = next_default
-
-
 def current_default() -> History | None:
     return _default.get("run")
 
 
-def set_next_default(history: History) -> None:
-    _default["next"] = history
+def set_default(history: History | None) -> None:
+    """With None, the next `log` starts a new run."""
+    _default.clear()
+    if history is not None:
+        _default["run"] = history

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 _TRAINING_LOSS = re.compile(r"(train(ing)?[/_.])?loss", re.IGNORECASE)
 
@@ -14,6 +15,8 @@ class Steps:
     that is logged less often, such as a validation loss, is put at the main one's latest step.
     """
 
+    rows = 0  # that have been logged
+
     def __init__(self, first: int = 0) -> None:
         # Snapshots store these attributes by name.
         self._before_first = first - 1
@@ -24,6 +27,12 @@ class Steps:
         # they are copied into `_latest` only when a call does not.
         self._names: tuple[str, ...] = ()
         self._step = 0
+
+    def state(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": dict(self._latest), "rows": self.rows}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _latest=dict(state["_latest"]))
 
     def take(self, names: tuple[str, ...], given: int | None) -> int:
         """Return the step of a call that logs these metrics."""

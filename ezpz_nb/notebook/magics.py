@@ -18,6 +18,7 @@ from ezpz_nb.session.cluster import Cluster
 
 _CLUSTER = arguments.cluster_parser()
 _CELL = arguments.cell_parser()
+_RESUME = arguments.resume_parser()
 _PULL = arguments.pull_parser()
 
 
@@ -59,6 +60,12 @@ class EzpzMagics(Magics):
         if not source:
             raise UsageError("Give a statement, as in %distributed print(rank).")
         self.cluster.run(source, **vars(flags))
+
+    @line_magic
+    @_with_flags(_RESUME)
+    def ezpz_resume(self, line: str) -> None:
+        """Go on with the cell that was cut off by Stop, an error, a dead rank or the end of a job."""
+        self.cluster.resume(**vars(_RESUME.read(line)))
 
     @line_magic
     def ezpz_push(self, line: str) -> None:

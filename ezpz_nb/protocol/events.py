@@ -160,6 +160,7 @@ class Finished(CellEvent):
     lost_device: bool = False  # the rank's GPU has had a fatal error, and cannot be used again
     receipt: int = 0  # for the metrics that this rank logged
     profile: Report | None = None
+    has_looped: bool = False  # so the cell may be able to go on after a fault
 
 
 _SENT_BY_RANKS = (

@@ -9,6 +9,9 @@ from ezpz_nb.protocol.collective_counts import Counts
 
 VOTE = "the vote on an update"  # a `call`
 LOGS, UPDATES, COLLECTIVES = "logs", "updates", "collectives"  # the points at which a cell can pause
+# The grades of the top of an iteration, as a place to hold a cell. The lowest is the best.
+OF_TRAINING_LOOP, BETWEEN_STEPS, ANY_TOP = range(3)
+STEPS = "steps"  # with LOGS and the counts of collectives, this says how far a rank has come
 
 
 class HelloReply(TypedDict):
@@ -25,6 +28,7 @@ class HelloReply(TypedDict):
     limits: list[str]
     cell: int  # the latest that it has heard of
     ran: int  # the latest that it was asked to run
+    run: str  # the name of that cell's run
     busy: bool
     failed: bool  # in that cell
     unrepaired: bool  # no kernel has finished with its latest fault
@@ -52,6 +56,52 @@ class HoldPoint(TypedDict):
     counts: Counts
     lines: list[int]  # at which the user's code stands
     communicating: bool  # it may be waiting for other ranks
+
+
+class TopReply(TypedDict):
+    """Where a rank is, while the kernel tries to hold all ranks at the top of an iteration."""
+
+    held_at: str  # the loop, if it is held there
+    is_held_elsewhere: bool
+    progress: dict[str, int]  # its counts of collectives, of STEPS and of LOGS
+    is_in_loop: bool
+    has_trained: bool
+    is_in_other_loop: bool  # it trains or logs, and passes no top: the loop is a library's
+
+
+class PointOffer(TypedDict):
+    """A point from which a rank can go on."""
+
+    counts: Counts | None  # of collectives there. None if it waits in one that some rank has not begun.
+    must_not_have_advanced: bool  # it is exact only if the ranks have finished no collective since
+    place: str
+    iterations: list[int | None]  # of each loop around it
+
+
+class PointOffers(TypedDict):
+    offers: list[PointOffer]  # the best first
+    counts: Counts  # when it was cut off
+    has_looped: bool
+    has_trained: bool
+    where: str  # it was cut off
+    problem: str  # why it has no better offer
+
+
+class CutOffCell(TypedDict):
+    """A cell that a rank can go on with, or cannot."""
+
+    run: str  # names the cell's run, through all its resumptions
+    number: int  # in the notebook's prompt
+    source: str
+    ranks: str
+    problem: str
+
+
+class Readiness(TypedDict):
+    problem: str
+    notes: list[str]
+    runs_prefix: str
+    rows: dict[str, Any]  # the rows of metrics that will be logged again, by run
 
 
 class Completions(TypedDict):
@@ -109,6 +159,8 @@ class SaveContents(TypedDict):
     step: int | None
     position: int | None  # of the logged step at which it is held
     versions: Sequence[str]  # of torch and Python
+    cut_off: CutOffCell | None  # the cell that can go on from the snapshot
+    offer: PointOffer | None  # its point, if that cell is running
 
 
 class Restored(TypedDict):
@@ -142,7 +194,7 @@ class LeftOut(TypedDict):
 
 
 class Progress(TypedDict):
-    position: int  # how many steps the cell has logged
+    position: int  # it grows when the cell passes a place at which it can be held
     bytes: int  # of the latest save or restore
 
 

@@ -14,6 +14,7 @@ from ezpz_nb.protocol.inspection import Brief, Details, ShardView, VariableView
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.protocol.replies import (
     Completions,
+    CutOffCell,
     Download,
     Endpoint,
     HelloReply,
@@ -21,9 +22,12 @@ from ezpz_nb.protocol.replies import (
     IntoPlan,
     LeftOut,
     Listening,
+    PointOffers,
     Progress,
+    Readiness,
     Restored,
     SaveContents,
+    TopReply,
     TrainingSurvey,
     Whereabouts,
 )
@@ -96,6 +100,7 @@ class BeginMetrics(Request[None]):
 
     cell: int
     ranks: str
+    runs_prefix: str  # if not empty, the cell logs to the runs of the earlier one that it goes on with
 
 
 @dataclass
@@ -112,6 +117,8 @@ class Run(BeginMetrics):
     is_kept: bool = False  # another kernel may follow the cell to its end
     timeout: float | None = None  # for that one
     find_nan: bool = False
+    run: str = ""  # names this run of the cell
+    goes_on: bool = False  # from where that run was cut off
 
 
 @dataclass
@@ -269,7 +276,55 @@ class Reopen(Request[None]):
     generation: int
 
 
+# Going on with a cell that was cut off
+
+
+@dataclass
+class ListPoints(Request[PointOffers]):
+    """This has to come before the repair, which changes what the points are made of."""
+
+    cell: int
+    aside: bool
+
+
+@dataclass
+class ChoosePoint(Request[None]):
+    """Keep one of the points that were offered, or the reason why none serves. With neither, keep nothing."""
+
+    cell: int
+    index: int | None
+    problem: str
+    has_trained: bool  # on any rank
+    aside: bool
+
+
+class ListCutOff(Request[tuple[list[CutOffCell], bool]]):
+    """The reply has the latest last, and then whether any optimizer has stepped on this rank."""
+
+
+@dataclass
+class PrepareToResume(Request[Readiness]):
+    run: str
+
+
+@dataclass
+class RewindMetrics(Request[None]):
+    """Take out of each run the rows that will be logged again."""
+
+    run: str
+    rows: dict[str, dict[str, Any]]  # by rank. Only rank 0 is given the other ranks'.
+
+
 # Push and pull
+
+
+@dataclass
+class HoldAtTop(Request[TopReply]):
+    """Wait at the first top of this grade or a better one, once the progress has reached the targets."""
+
+    grade: int | None  # None only asks
+    targets: dict[str, int]
+    hold: int  # as in `Hold`
 
 
 @dataclass
@@ -277,6 +332,7 @@ class Hold(Request[HoldPoint]):
     """Wait at the first of these pause points, or at the next if it has passed. With none, run on."""
 
     targets: dict[str, int]
+    hold: int  # the same in all requests of one hold, and greater in a later one
 
 
 class Release(Request[None]):
@@ -404,6 +460,7 @@ class PrepareSave(Request[SaveContents]):
     aside: bool
     after_fault: bool  # models are in mid-iteration, and gradients incomplete
     absent: list[int]  # the ranks that cannot answer
+    running: str  # the run of the cell that is held, if any is
 
 
 @dataclass

@@ -55,6 +55,14 @@ def mark_stale(parameters: Iterable[torch.Tensor]) -> None:
         _intercept_backward()
 
 
+def settle(keep: bool) -> None:
+    """The failed cell goes on. It either needs its gradients after all, or computes them again."""
+    if not keep:
+        _drop(list(_stale), zeros=True)
+    _stale.clear()
+    _unreported.clear()
+
+
 def is_stale(parameter: torch.Tensor) -> bool:
     return id(parameter) in _stale and _stale[id(parameter)][1]() is parameter.grad
 

@@ -31,6 +31,11 @@ class Part:
         self.origin = origin  # equal on all ranks for the objects that the same code has made
         self.cell = cell  # in which it was made
         self.updates = 0  # finished ones, over all cells
+        # A repair may give it the state of a rank that is some updates ahead. If the cell then goes on from
+        # where this rank was, it must skip those updates.
+        self.updates_given = 0
+        self.updates_to_skip = 0
+        self.was_copied = False
         self.first_update_time = math.inf
         self.optimizer: Part | None = None  # to which a scheduler, scaler or average belongs
         self.outer: Part | None = None  # another part, whose update includes this one's
@@ -85,7 +90,10 @@ class Part:
             self.load(state)
         except Exception as error:
             raise NotCopied(f"The state of rank {copier.source} cannot be loaded: {error}") from error
+        updates_before = self.updates
         vars(self).update(zip(COUNTS, counts))
+        self.updates_given += self.updates - updates_before
+        self.was_copied = True
         self.mid_update = False
 
 
@@ -167,7 +175,10 @@ class Scaler(Part):
         return bool(vars(self.item)) and self.item.is_enabled()
 
     def reset(self) -> bool:
-        return scaling.end_iteration(self.item, [self.optimizer.item] if self.optimizer else [])
+        updates_before = self.updates
+        is_reset = scaling.end_iteration(self.item, [self.optimizer.item] if self.optimizer else [])
+        self.updates_given += self.updates - updates_before
+        return is_reset
 
 
 class Average(Part):

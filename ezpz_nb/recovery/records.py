@@ -22,6 +22,7 @@ _VALUES = {
     "born": "cell",
     "steps_with_all": "steps_with_all_ranks",
 }
+_SINCE_VERSION_3 = ("updates_given", "was_copied")
 _LINKS = {"leader": "optimizer", "inside": "outer", "timed_by": "paced_by"}
 # The part of a model follows from the model's framework, whatever its record says.
 _KINDS: dict[str, type[parts.Part]] = {
@@ -50,6 +51,7 @@ def describe(references: Mapping[int, Sequence[Any]]) -> list[Record]:
         }
         for key, attribute in _VALUES.items():
             record[key] = getattr(part, attribute, None)
+        record.update({name: getattr(part, name) for name in _SINCE_VERSION_3})
         for key, attribute in _LINKS.items():
             other = getattr(part, attribute)
             record[key] = references.get(id(other.item)) if other else None
@@ -85,6 +87,7 @@ def restore(
         vars(part).update(
             {attribute: registry.find(item_at(record[key])) for key, attribute in _LINKS.items()}
         )
+        vars(part).update({name: record[name] for name in _SINCE_VERSION_3 if name in record})
         vars(part).update(origin=origin_of(record), sample=record["sample"])
         if is_older:
             part.begin_cell()

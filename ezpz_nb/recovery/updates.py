@@ -53,6 +53,8 @@ class _Status:
         self.permit: Callable[[RankSet], None] = lambda ranks: None
         # Called last. Reading a tensor here delays no vote, and cannot wait for a rank that has failed.
         self.observe: Callable[[], None] = lambda: None
+        # Called after each update that is not inside another.
+        self.conclude: Callable[[Part], None] = lambda part: None
         self.guard = Guard()
 
 
@@ -134,7 +136,7 @@ def average(method: Hook, averaged: Any, /, model: Any, *rest: Any, **options: A
 @functools.cache
 def hide_from_compiler() -> None:
     """This is not done at import, since loading the compiler takes seconds. The first optimizer loads it."""
-    for name in ("begin", "check", "end"):
+    for name in ("is_skipped", "begin", "check", "end"):
         setattr(_Update, name, torch.compiler.disable(getattr(_Update, name)))
 
 
@@ -145,8 +147,20 @@ class _Update:
         self._guard = _NO_GUARD
 
     def run(self, method: Hook, /, *arguments: Any, **options: Any) -> Any:
+        if self.is_skipped():
+            return None
         self.begin()
         return self.call(method, *arguments, **options)
+
+    def is_skipped(self) -> bool:
+        """Whether a repair has given this rank the result of the update already."""
+        part = self.part
+        if part is None or part.updates_to_skip <= 0:
+            return False
+        part.updates_to_skip -= 1
+        if isinstance(part, parts.Scaler):
+            part.reset()
+        return True
 
     def call(self, method: Hook, /, *arguments: Any, **options: Any) -> Any:
         """As `run`, for a method during which somebody else calls `begin`."""
@@ -195,6 +209,8 @@ class _Update:
             _note_pace(part)
         status.ended_at = time.monotonic()
         status.open.remove(part)
+        if finished and not status.open:
+            status.conclude(part)
 
 
 def pacing_optimizer(part: Part) -> Part | None:

@@ -139,8 +139,20 @@ def _field_names(dataclass: type) -> list[str]:
 
 def cell_parser() -> MagicParser:
     parser = MagicParser("%%distributed")
+    parser.add_argument("--ranks", metavar="LIST", help="run on these ranks only, such as 0,2-3")
+    return _with_flags_of_a_run(parser)
+
+
+def resume_parser() -> MagicParser:
+    parser = MagicParser("%ezpz_resume")
+    parser.add_argument(
+        "number", nargs="?", type=int, metavar="N", help="go on with In[N], and not the latest"
+    )
+    return _with_flags_of_a_run(parser)
+
+
+def _with_flags_of_a_run(parser: MagicParser) -> MagicParser:
     add = parser.add_argument
-    add("--ranks", metavar="LIST", help="run on these ranks only, such as 0,2-3")
     add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
     add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, or Python calls")
     add("--background", action="store_true", help="return at once, and go on updating this cell's output")

@@ -133,6 +133,21 @@ class Cluster:
         """Run IPython code on the ranks. Raise CellError if it fails. `background` returns None at once."""
         return self.execute(operations.RunCell(source, ranks, timeout, profile, background, find_nan))
 
+    def resume(
+        self,
+        number: int | None = None,
+        *,
+        timeout: float | None = None,
+        profile: str | None = None,
+        background: bool = False,
+        find_nan: bool = False,
+    ) -> CellResult | None:
+        """Go on with the cell that was cut off, from where it was. `number` chooses an earlier cell.
+
+        This replaces dead or stuck ranks, and on new ranks first restores this notebook's latest snapshot.
+        """
+        return self.execute(operations.ResumeCell(number, timeout, profile, background, find_nan))
+
     def wait(self) -> CellResult | None:
         """Wait for the latest background cell, and raise its error even if it failed earlier."""
         return self.execute(operations.WaitForCell())

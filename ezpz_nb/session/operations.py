@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Generic, Optional, TypeVar
 import ezpz_nb
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted
-from ezpz_nb.session import arguments, life_cycle, stopping
+from ezpz_nb.session import arguments, life_cycle, resuming, stopping
 from ezpz_nb.session.execution import exchange, pulling, waiting
-from ezpz_nb.session.execution.cell import CellResult
+from ezpz_nb.session.execution.cell import Cell, CellResult
 from ezpz_nb.session.execution.coordinator import choose_ranks
 from ezpz_nb.session.faults import hangs
 from ezpz_nb.session.inspection import asking
@@ -130,14 +130,38 @@ class RunCell(Operation[Optional[CellResult]]):
 
     def apply(self, session: Session) -> CellResult | None:
         session.require_ranks()
-        coordinator = session.coordinator
-        cell = session.new_cell(**vars(self))
-        cell.dashboard.finds_nan = self.find_nan
-        try:
-            return waiting.submit(coordinator, cell)
-        finally:
-            if coordinator.accepted(cell) and not cell.reported:  # also when a second Stop left it running
-                session.background = cell
+        return _run(session, session.new_cell(**vars(self)))
+
+
+@dataclass(frozen=True)
+class ResumeCell(Operation[Optional[CellResult]]):
+    number: int | None = None  # of the cell to go on with, or None for the latest that was cut off
+    timeout: float | None = None
+    profile: str | None = None
+    background: bool = False
+    find_nan: bool = False
+
+    def apply(self, session: Session) -> CellResult | None:
+        flags = {name: value for name, value in vars(self).items() if name != "number"}
+        session.new_cell(**flags)  # this refuses a bad flag before anything has changed
+        ready = resuming.prepare(session, self.number)
+        cell = session.new_cell(source=ready.source, ranks=ready.ranks, **flags)
+        if ready.run:
+            cell.run, cell.goes_on, cell.runs_prefix = ready.run, True, ready.runs_prefix
+        return _run(session, cell)
+
+
+def _run(session: Session, cell: Cell) -> CellResult | None:
+    coordinator = session.coordinator
+    cell.dashboard.finds_nan = cell.find_nan
+    state = session.ranks.state
+    if state.snapshot and not cell.goes_on and session.snapshots.saved_activity == state.activity:
+        cell.snapshot_before = state.snapshot.files
+    try:
+        return waiting.submit(coordinator, cell)
+    finally:
+        if coordinator.accepted(cell) and not cell.reported:  # also when a second Stop left it running
+            session.background = cell
 
 
 @dataclass(frozen=True)

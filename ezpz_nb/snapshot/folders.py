@@ -50,14 +50,16 @@ class Snapshot:
     # For each rank that was dead: the one whose replicas and code it gets, and its own earlier snapshot.
     stand_ins: dict[str, int] = field(default_factory=dict)
     earlier: str | None = None
-    in_cell: bool = False  # the ranks were held at a logged step
+    in_cell: bool = False  # the ranks were held in a running cell
     # These came with version 2.
     notebook: Notebook | None = None
     earlier_files: str | None = None  # tells `earlier` from a later snapshot at its path
     lost_tensors: list[str] = field(default_factory=list)  # the variables with tensors that are not in it
     lacks_shards: bool = False  # those of a dead rank
-    # This came with version 3: the named weights and values that were not equal on all ranks.
-    differing: list[str] | None = None
+    # These came with version 3.
+    differing: list[str] | None = None  # the named weights and values that were not equal on all ranks
+    # The cell that was running or had been cut off: its `run` and `number`, and any `problem` with going on.
+    cut_off: dict[str, Any] | None = None
 
     @property
     def size(self) -> int:
@@ -71,6 +73,10 @@ class Snapshot:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.time))
         step = "" if self.step is None else f", step {self.step}"
         return f"{shown(self.path)} ({when}{step})"
+
+    def can_go_on_with(self, run: str | None) -> bool:
+        """Whether `%ezpz_resume` can go on from it with this run of a cell, or with any."""
+        return self.cut_off is not None and not self.cut_off["problem"] and run in (None, self.cut_off["run"])
 
     def is_of(self, notebook: Notebook) -> bool:
         return any(value and value == (self.notebook or {}).get(key) for key, value in notebook.items())
@@ -144,7 +150,8 @@ def read(path: Path) -> Snapshot:
         snapshot = Snapshot(path, **fields)
         has_numbers = snapshot.ranks > 0 and snapshot.size >= 0 and snapshot.time >= 0
         has_owner = all(isinstance(each or "", str) for each in (snapshot.notebook or {}).values())
-        if kind == FORMAT and snapshot.folder.parent == path and has_numbers and has_owner:
+        has_cell = snapshot.cut_off is None or {"run", "number", "problem"} <= snapshot.cut_off.keys()
+        if kind == FORMAT and snapshot.folder.parent == path and has_numbers and has_owner and has_cell:
             return snapshot
     except (AttributeError, KeyError, TypeError):
         pass

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.dist import accelerator, placement, world
 from ezpz_nb.dist.devices import own_device, uses_accelerator
+from ezpz_nb.loops import iterators
 from ezpz_nb.state import rebuilding
 
 
@@ -50,7 +51,7 @@ def reduce(value: Any) -> Any:
         # The file is opened again, in a mode that does not empty it.
         mode, order = value.mode.replace("w", "r"), "C" if value.flags.c_contiguous else "F"
         return kind, (value.filename, value.dtype, mode, value.offset, value.shape, order)
-    return NotImplemented
+    return iterators.reduce(value)
 
 
 def own_device_module() -> Any:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ezpz_nb.dist import placement, randomness, world
 from ezpz_nb.dist.devices import own_device, uses_accelerator
 from ezpz_nb.frameworks import ranks_of
+from ezpz_nb.loops.points import POINT, Point
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import LeftOut, Restored
@@ -29,6 +30,10 @@ from ezpz_nb.snapshot.watching import Watch
 from ezpz_nb.state.code import is_from_cells
 from ezpz_nb.state.digests import digest
 from ezpz_nb.state.walking import attributes_of, is_a, is_ipythons
+
+_OF_EARLIER_JOBS = (
+    "_ezpz_bookmark"  # a variable that `submit --requeue` put into snapshots of version 1 and 2
+)
 
 
 class _Source:
@@ -159,6 +164,14 @@ class Restore:
         self._values: dict[str, Any] = {}
         self._class_changes: list[tuple[type, dict[str, Any]]] = []
         self._only: list[str] = []
+        self._cut_off = self._main.index.get("cut_off") if self._peer is None else None
+        self._problem = (snapshot.cut_off or {}).get("problem", "")  # it may be another rank's
+        self._labels = [
+            label
+            for source in self._sources
+            for label in (source.index.get("cut_off") or {}).get("parts", ())
+        ]
+        self._parts: dict[str, Any] = {}  # of its resume point
         self._for_this_rank = self._main.index.get("for_absent", {}).get(str(self._rank), {})
         self._groups = stand_in.groups_for(snapshot, self._main.index, self._rank)
         self._records_of = functools.cache(functools.partial(_read_records, snapshot))
@@ -196,7 +209,10 @@ class Restore:
         }
         main = self._main
         process.prepare(main.index["process"])
-        wanted = main.tied_to(self._only) if self._only else set(main.index["variables"])
+        wanted = (
+            main.tied_to(self._only).difference(self._labels) if self._only else set(main.index["variables"])
+        )
+        wanted.discard(_OF_EARLIER_JOBS)
         names = [name for name in main.index["variables"] if name in wanted and self._takes_from_main(name)]
         self._values = main.load(names, namespace, {**groups, **as_saved})
         unsaved = {name: why for name, why in main.index["failed"].items() if self._is_wanted(name, wanted)}
@@ -250,6 +266,7 @@ class Restore:
             own.substitute(self._values)
             # Older shards would not fit those of the other ranks.
             whole = [name for name, each in own.index["variables"].items() if not each.get("has_shards")]
+            whole = [name for name in whole if name not in self._labels]
             names = [name for name in whole if name not in self._values and self._is_wanted(name, wanted)]
             older = own.load(names, namespace, groups)
             self._values.update(older)
@@ -291,6 +308,7 @@ class Restore:
     def commit(self, namespace: dict[str, Any], keeps_parallel_sizes: bool = False) -> list[str]:
         """Return the names that have been set."""
         random = self._values.pop(RANDOM, None)
+        self._parts = {label: self._values.pop(label) for label in self._labels if label in self._values}
         namespace.update(self._values)  # first, so that an error below cannot leave one rank without them
         for source in self._sources:
             is_older = source is self._own
@@ -304,6 +322,19 @@ class Restore:
         if random:
             randomness.set_state(random)
         return list(self._values)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._only
+
+    def cut_off(self) -> tuple[dict[str, Any] | None, Point | None]:
+        """Return the cell that can go on from this snapshot, and its point. Call it after the commit."""
+        described = self._cut_off
+        if not described:
+            return None, None
+        failures = {**described["failed"], **self._main.failed}
+        point = Point.from_parts(self._parts, failures) if POINT in self._parts else None
+        return {**described, "problem": described["problem"] or self._problem}, point
 
     @property
     def has_training_state(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import platform
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from ezpz_nb.dist import placement, randomness
 from ezpz_nb.dist.devices import uses_accelerator
 from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.history import resuming
+from ezpz_nb.loops.points import Point
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
-from ezpz_nb.protocol.replies import SaveContents
+from ezpz_nb.protocol.replies import CutOffCell, PointOffer, SaveContents
 from ezpz_nb.recovery import gradients, records
 from ezpz_nb.snapshot import blobs, folders, paths, process
 from ezpz_nb.snapshot.catalogue import Catalogue
@@ -47,12 +48,25 @@ def _is_pinned(storage: Any) -> bool:
 
 
 @dataclass
+class SavedPlace:
+    """A cell that was cut off or is running, for `%ezpz_resume` to go on with after a restore."""
+
+    cell: CutOffCell
+    has_trained: bool
+    point: Point | None = None
+    scopes: Sequence[
+        dict[str, Any]
+    ] = ()  # the globals of its script, which come back as the cells' variables
+
+
+@dataclass
 class Context:
     """What a rank knows besides its variables."""
 
     watch: Watch | None = None
     frames: Locals = field(default_factory=dict)
     absent: Collection[int] = ()  # the ranks that cannot answer
+    place: SavedPlace | None = None
 
 
 class Save:
@@ -73,7 +87,11 @@ class Save:
         pickler = NamespacePickler(
             namespace, groups, lambda each: with_gradients and not gradients.is_stale(each)
         )
+        place = context.place
+        pickler.scopes += place.scopes if place else ()
         pickler.pickle_all({**values, RANDOM: randomness.get_state()})
+        place_index = _pickle_place(place, pickler) if place else None
+        self._cut_off = place.cell if place else None
         pickled = pickler.pickled
         unsaved = {name: (reason, values.get(name)) for name, reason in pickler.failed.items()}
         unsaved.update(pickler.left_out)
@@ -128,6 +146,7 @@ class Save:
             "made_in": watch.made_in if watch else {},
             "parts": records.describe(pickler.references),
             "code": sorted(code),
+            "cut_off": place_index,
             "failed": self.failed,
             "lost_tensors": [
                 name
@@ -145,7 +164,9 @@ class Save:
                 described[history.name] = {"names": history.names, "body": body}
         return described
 
-    def contents(self, step: int | None, position: int | None) -> SaveContents:
+    def contents(
+        self, step: int | None, position: int | None, offer: PointOffer | None = None
+    ) -> SaveContents:
         if step is None:
             counts = [each["counts"] for each in self._index["optimizers"].values() if each["counts"]]
             step = max((each["updates"] for each in (*self._index["parts"], *counts)), default=0) or None
@@ -161,6 +182,8 @@ class Save:
             "step": step,
             "position": position,
             "versions": [torch.__version__, platform.python_version()],
+            "cut_off": self._cut_off,
+            "offer": offer,
         }
 
     def write(self, folder: Path, places: Mapping[str, list[int]]) -> dict[str, int]:
@@ -202,6 +225,21 @@ class Save:
         key, pieces = blobs.hash_of(blob, lambda _: self._progress(0))
         self._blobs.setdefault(key, (blob, pieces))
         return key
+
+
+def _pickle_place(place: SavedPlace, pickler: NamespacePickler) -> dict[str, Any]:
+    """Pickle the point's parts after the variables. Return what the index says of it."""
+    parts = place.point.parts() if place.point else {}
+    pickler.pickle_all(parts)
+    failed = {label: pickler.failed.pop(label) for label in parts if label in pickler.failed}
+    if place.point:
+        reopened = {
+            f"{each.name} in {each.function[0]}()" for each in place.point.open_files if each.function
+        }
+        labels = place.point.labels_of_variables()
+        pickler.failed.update({label: why for label, why in failed.items() if label in labels - reopened})
+        place.cell["problem"] = place.cell["problem"] or place.point.why_incomplete(pickler.pickled, failed)
+    return {**place.cell, "has_trained": place.has_trained, "parts": list(parts), "failed": failed}
 
 
 def _locals_by_name(frames: Locals) -> dict[str, Any]:

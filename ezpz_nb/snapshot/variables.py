@@ -66,6 +66,7 @@ class NamespacePickler:
         self, namespace: dict[str, Any], groups: Mapping[str, Any], stores_gradient: Callable[[Any], bool]
     ) -> None:
         self.namespace, self.stores_gradient = namespace, stores_gradient
+        self.scopes = [namespace]  # all of these come back as the new process's variables
         self.group_keys = {id(group): key for key, group in groups.items()}
         self.pickled: dict[str, Pickled] = {}  # in the order in which to load them
         self.failed: dict[str, str] = {}
@@ -157,7 +158,7 @@ class _VariablePickler(LeavingPickler):
         kind, shared = type(value), self._shared
         if id(kind) in _IMMUTABLE:
             return None
-        if value is shared.namespace:
+        if kind is dict and any(value is each for each in shared.scopes):
             return ("namespace",)
         if reference := shared.references.get(id(value)):
             self.needs.add(reference[0])
@@ -184,7 +185,7 @@ class _VariablePickler(LeavingPickler):
 
     def globals_of(self, function: types.FunctionType) -> Globals:
         """The new process gets the old one's variables and modules, so their globals need no copy."""
-        if function.__globals__ is self._shared.namespace:
+        if any(function.__globals__ is each for each in self._shared.scopes):
             return Globals(self._shared.namespace)
         module = module_of_globals(function)
         return Globals(module.__name__) if module else super().globals_of(function)

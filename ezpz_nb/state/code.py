@@ -7,7 +7,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ezpz_nb.state.walking import is_a
@@ -18,6 +18,17 @@ _CODE_FIELDS = "code consts names varnames freevars argcount posonlyargcount kwo
 _AUTOMATIC_ATTRIBUTES = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__"}
 )
+
+
+class Forms:
+    """A rank compiles the user's loops with hooks in them. Pickles and digests are of the plain code."""
+
+    def __init__(self) -> None:
+        self.plain: Callable[[types.CodeType], types.CodeType] = lambda code: code
+        self.tracked: Callable[[types.CodeType], types.CodeType] = lambda code: code
+
+
+forms = Forms()
 
 
 def look_up(namespace: Mapping[str, Any], qualname: str) -> Any:
@@ -65,7 +76,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def global_names(code: types.CodeType) -> Iterator[str]:
     """Yield the globals that it reads. The body of a class reads them with LOAD_NAME."""
-    for each in nested_code(code):
+    for each in nested_code(forms.plain(code)):
         for instruction in dis.get_instructions(each):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 yield instruction.argval
@@ -105,7 +116,8 @@ def parts_of_code(value: Any) -> Any:
     if kind is types.FunctionType:
         return value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__
     if kind is types.CodeType:
-        return [getattr(value, f"co_{field}", None) for field in _CODE_FIELDS.split()]
+        plain = forms.plain(value)
+        return [getattr(plain, f"co_{field}", None) for field in _CODE_FIELDS.split()]
     if kind is types.CellType:
         return cell_contents(value)
     if kind is CachedFunction:

@@ -145,6 +145,7 @@ def _torch_objects() -> Any:
 
 
 def reduce_code(value: types.CodeType) -> Any:
+    value = code.forms.plain(value)
     place = (value.co_filename, value.co_name, value.co_firstlineno, value.co_freevars)
     return rebuilding.code, (importlib.util.MAGIC_NUMBER, marshal.dumps(value), place)
 

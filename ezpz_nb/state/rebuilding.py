@@ -20,7 +20,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from ezpz_nb.state.code import nested_code
+from ezpz_nb.state.code import forms, nested_code
 from ezpz_nb.state.stored_names import module_today, name_today
 
 # Work that has to wait until a whole pickle is loaded, since its objects may refer to each other.
@@ -70,7 +70,7 @@ def function(code: CodeType, scope: Any, name: str, closure: Any) -> FunctionTyp
     if isinstance(scope, str):
         scope = vars(importlib.import_module(module_today(scope)))
     scope.setdefault("__builtins__", builtins)  # Python 3.9 would give the function none
-    return FunctionType(code, scope, name, None, closure)
+    return FunctionType(forms.tracked(code), scope, name, None, closure)
 
 
 def fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:

@@ -21,6 +21,7 @@ from ezpz_nb.protocol.errors import EzpzError
 
 GROUP = "0@0"
 STALLED_SECONDS = 3.5
+IN_NO_LOOP = dict.fromkeys(("is_in_loop", "is_held_elsewhere", "is_in_other_loop"), False)
 
 
 def part_view(**fields):
@@ -115,6 +116,9 @@ class Rank:
             requests.CollectMetrics.handled_by(lambda _: None),
             requests.Probe.handled_by(self.probe),
             requests.CloseGroups.handled_by(self.close_groups),
+            requests.HoldAtTop.handled_by(lambda _: IN_NO_LOOP),
+            requests.ListPoints.handled_by(lambda _: {"has_looped": False, "has_trained": False}),
+            requests.ChoosePoint.handled_by(lambda _: None),
             requests.Release.handled_by(lambda _: None),
             requests.NoteCell.handled_by(lambda _: None),
             requests.Abandon.handled_by(lambda _: None),
@@ -171,6 +175,7 @@ class Rank:
             "limits": [],
             "cell": self.cell,
             "ran": self.ran,
+            "run": "",
             "busy": self.busy,
             "failed": bool(self.finished.failure),
             "unrepaired": self.unrepaired,

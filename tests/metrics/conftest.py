@@ -7,4 +7,4 @@ from ezpz_nb.history import run
 def own_folder(tmp_path, monkeypatch):
     """Runs and traces go under the working directory."""
     monkeypatch.chdir(tmp_path)
-    run.forget_default()
+    run.set_default(None)

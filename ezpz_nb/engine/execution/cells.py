@@ -10,8 +10,10 @@ from pathlib import Path
 import torch
 
 from ezpz_nb.engine.execution import failures
+from ezpz_nb.engine.execution.cut_off import CutOffCells
 from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.outbox import Outbox
+from ezpz_nb.engine.execution.resuming import Resumer
 from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups
@@ -32,6 +34,8 @@ class CellRunner:
         is_held: Callable[[], bool],
     ) -> None:
         self.failed_cell = FailedCell(shell, groups)
+        self.cut_off = CutOffCells(shell, self.failed_cell.reason_to_free)
+        self.resumer = Resumer(shell, self.cut_off)
         self._shell = shell
         self._outbox = outbox
         self._groups = groups
@@ -41,6 +45,8 @@ class CellRunner:
 
     def run(self, request: Run) -> Finished:
         cell = request.cell
+        self.cut_off.begin_cell(request)
+        self.resumer.begin_cell(request)
         self.failed_cell.before_cell(request.source)
         counts_before = self._groups.counts()
         grad_enabled = torch.is_grad_enabled()
@@ -69,6 +75,7 @@ class CellRunner:
             torch.set_grad_enabled(grad_enabled)
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
         self.failed_cell.after_cell(error)
+        self.cut_off.end_cell(error)
         return Finished(
             cell,
             failure=failures.describe_failure(error, self._shell) if error is not None else None,
@@ -77,6 +84,7 @@ class CellRunner:
             has_group=torch.distributed.is_initialized(),
             receipt=metrics.end(),
             profile=profiler.report() if profiler else None,
+            has_looped=self.cut_off.has_looped,
         )
 
     def _execute(self, request: Run) -> BaseException | None:

@@ -67,7 +67,7 @@ class FailedCell:
             # This gets a thread, because a finalizer of one of the locals may block.
             threading.Thread(target=_drop_locals, args=(replaced,), daemon=True).start()
         self._error = error
-        self._why_freed = self._reason_to_free(error)
+        self._why_freed = self.reason_to_free(error)
 
     def frames(self) -> stacks.Frames:
         return stacks.users_part(traceback.walk_tb(self._error.__traceback__)) if self._error else []
@@ -90,7 +90,7 @@ class FailedCell:
                 link.__traceback__ = None
             self._shell.forget_error()
 
-    def _reason_to_free(self, error: BaseException) -> str:
+    def reason_to_free(self, error: BaseException) -> str:
         """Say why the frames must be freed before the next cell, or return "" if they can stay."""
         if any(map(_is_out_of_memory, linked(error))):
             return "ran out of memory"

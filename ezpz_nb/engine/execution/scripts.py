@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import linecache
 import multiprocessing
+import os
 import re
 import symtable
 import sys
@@ -18,6 +19,7 @@ from typing import Any
 from IPython.utils.contexts import preserve_keys
 
 from ezpz_nb.dist import world
+from ezpz_nb.loops import compiling
 
 _MODULE_AND_FLAGS = re.compile(r"^(\s*(?:-\w+\s+)*?-m\s*[\w.]+)\s+(?!--(?:\s|$))")
 # If these stayed in the namespace, a spawned worker would mistake the cells for the script.
@@ -72,6 +74,72 @@ class Script:
         return {
             each.get_name() for each in table.get_symbols() if each.is_assigned() or each.is_declared_global()
         }
+
+
+class HandedOver:
+    """Remembers which of the cells' variables a script has left there, to tell which the user has set since."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables = variables
+        self._by_name: dict[str, tuple[int, int]] = {}  # the ids of the value, and of the script's globals
+
+    def note(self, script: Script) -> None:
+        scope = id(vars(script.module))
+        self._by_name.update({name: (id(value), scope) for name, value in script.variables().items()})
+
+    def set_since(self, scope: dict[str, Any]) -> dict[str, Any]:
+        """Return the script's variables to which a cell, a push or a restore has given another value."""
+        left = {
+            name: value for name, value in self._variables.items() if name in self._by_name and name in scope
+        }
+        return {name: value for name, value in left.items() if id(value) != self._by_name[name][0]}
+
+    def replaced_by_another_script(self, scope: dict[str, Any]) -> list[str]:
+        others = [name for name, (_, owner) in self._by_name.items() if owner != id(scope) and name in scope]
+        return [name for name in others if self._variables.get(name) is not scope[name]]
+
+
+@contextlib.contextmanager
+def on_path(folder: str) -> Iterator[None]:
+    is_added = folder not in sys.path
+    if is_added:
+        sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        if is_added and folder in sys.path:
+            sys.path.remove(folder)
+
+
+def run_file(file: str, scope: dict[str, Any], tracks_loops: bool) -> None:
+    with open(file, "rb") as script:
+        content = script.read()
+    code = compile(content, file, "exec", dont_inherit=True)
+    if tracks_loops:
+        code = compiling.with_tracking(code, importlib.util.decode_source(content))
+    with on_path(os.path.dirname(file)):
+        exec(code, scope)
+
+
+@contextlib.contextmanager
+def as_main(
+    script: Script | None, file: str, arguments: list[str], variables: dict[str, Any]
+) -> Iterator[None]:
+    """Give the rest of a script what `%run` gave its beginning. A restored one runs in the cells' variables."""
+    scope = vars(script.module) if script else variables
+    kept = (preserve_keys(vars(sys), "argv"), preserve_keys(sys.modules, "__main__"))
+    with (
+        fresh_start(variables),
+        preserve_keys(variables, "__file__"),
+        on_path(os.path.dirname(file)),
+        kept[0],
+        kept[1],
+    ):
+        scope.update(__name__="__main__", __file__=file)
+        sys.argv = list(arguments)
+        if script:
+            sys.modules["__main__"] = script.module
+        yield
 
 
 def run_module(name: str, namespace: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import re
 import sys
 import warnings
 from collections import Counter
@@ -26,7 +27,12 @@ from ezpz_nb.engine.execution import script_modules, scripts, tracebacks
 from ezpz_nb.engine.execution.display import Publisher, ResultHook
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.interrupts import Interrupts
+from ezpz_nb.loops import compiling, hooks
+from ezpz_nb.loops.points import SavedFrame
+from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.system.processes import end_processes
+
+_TIME_MAGIC = re.compile(r"\A(\s*)%%time[ \t]*(?=\n)")
 
 
 def _is_success(error: BaseException | None) -> bool:
@@ -48,6 +54,13 @@ class ZMQRankShell(InteractiveShell):
     error: BaseException | None = None
     _formatted: list[str]
     _script: scripts.Script | None = None
+    tracks_loops = False
+    # If set, this gives the statements that the next cell runs in place of its own, and their file.
+    rest_of_cell: Callable[[], tuple[list[Any], str]] | None = None
+    latest_script: scripts.Script | None = None  # of this cell, even if it has ended
+    script_arguments: list[str] | None = None
+    handed_over: scripts.HandedOver
+    _is_new_cell = False
 
     @classmethod
     def create(cls, folder: Path, interrupts: Interrupts) -> ZMQRankShell:
@@ -60,6 +73,7 @@ class ZMQRankShell(InteractiveShell):
             displayhook_class=ResultHook,
         )
         shell.interrupts = interrupts
+        shell.handed_over = scripts.HandedOver(shell.user_ns)
         shell.loop_runner = shell.run_awaiting
         shell.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
         warnings.filterwarnings("ignore", "To exit: use")  # sys.exit() ends only the cell
@@ -72,16 +86,67 @@ class ZMQRankShell(InteractiveShell):
         self._formatted = []
         self.execution_count = number
         self.displayhook.source = source
+        self.latest_script = None
+        self._is_new_cell = True
+        tracker.forget()
         try:
             self.interrupts.arm()
             try:
-                result = self.run_cell(source)
+                result = self._run_timed_or_not(source)
             finally:
                 self.interrupts.armed = False
+                tracker.end()
         except KeyboardInterrupt as interrupt:
             return self.error or interrupt
         error = self.error or result.error_before_exec or result.error_in_exec
         return None if _is_success(error) else error
+
+    def _run_timed_or_not(self, source: str) -> Any:
+        """`%%time` would run its cell under a name whose text nobody keeps, and so no loop in it could go on."""
+        body, is_timed = _TIME_MAGIC.subn(r"\1", source, count=1)
+        if not is_timed or not self.tracks_loops:
+            return self.run_cell(source)
+        results: list[Any] = []
+        scope = {"run": lambda: results.append(self.run_cell(body))}
+        self.find_cell_magic("time")("", "run()", local_ns=scope)
+        return results[0]
+
+    def run_ast_nodes(self, nodelist: list[Any], cell_name: str, *arguments: Any, **options: Any) -> Any:
+        is_outermost, self._is_new_cell = self._is_new_cell, False
+        if self.tracks_loops and is_outermost:
+            hooks.provide(self.user_ns)
+            tracker.begin(cell_name)
+            if rest_of_cell := self.rest_of_cell:
+                self.rest_of_cell = None
+                nodelist, cell_name = rest_of_cell()
+                tracker.cell_file = cell_name
+            else:
+                nodelist = compiling.cell_with_tracking(nodelist, cell_name)
+        return super().run_ast_nodes(nodelist, cell_name, *arguments, **options)
+
+    def go_on_with_script(
+        self, script: scripts.Script | None, frame: SavedFrame, run: Callable[[], None]
+    ) -> None:
+        """`script` is the one that was cut off, unless it has come from a snapshot."""
+        script = script if script and vars(script.module) is frame.globals else None
+        file = frame.place.source.file
+        self.script_arguments = frame.arguments or [file]
+        outer_script = self._script
+        self._script = self.latest_script = script
+        try:
+            with scripts.as_main(script, file, self.script_arguments, self.user_ns):
+                run()
+        except SystemExit as error:
+            if not _is_success(error):
+                raise
+        finally:
+            self._script = outer_script
+            if script:
+                self.user_ns.update(script.variables())
+                self.handed_over.note(script)
+
+    def is_running_script(self, scope: dict[str, Any]) -> bool:
+        return self._script is not None and vars(self._script.module) is scope
 
     def variables(self) -> dict[str, Any]:
         """Return the variables as they are now, also while `%run` runs a script. Any thread may ask."""
@@ -151,6 +216,8 @@ class ZMQRankShell(InteractiveShell):
         finally:
             error = self.error
             self.error = earlier_error
+            if self._script and self._script is not outer_script:
+                self.handed_over.note(self._script)
             self._script = outer_script
         if error is not None:  # raised only now, after IPython has copied the script's variables
             raise error
@@ -158,15 +225,18 @@ class ZMQRankShell(InteractiveShell):
 
     def new_main_mod(self, filename: str, modname: str) -> ModuleType:
         self._script = scripts.Script(os.path.abspath(filename), modname)
+        self.latest_script = self._script
         return self._script.module
 
     def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **options: Any) -> None:
         modules = script_modules.of_folder(os.path.realpath(os.path.dirname(os.path.expanduser(fname))))
         with self._storing_error(exit_ignore, options.pop("raise_exceptions", False)), modules:
-            super().safe_execfile(fname, *where, raise_exceptions=True, **options)
+            self.script_arguments = list(sys.argv)
+            scripts.run_file(os.path.abspath(os.path.expanduser(fname)), where[0], self.tracks_loops)
 
     def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
         with self._storing_error(), script_modules.of_folder(os.path.realpath("")):
+            self.script_arguments = list(sys.argv)
             scripts.run_module(mod_name, where)
 
     @contextlib.contextmanager

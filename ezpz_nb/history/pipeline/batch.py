@@ -35,6 +35,12 @@ class Axes:
     run: Timeline = field(default_factory=Timeline)
     by_key: dict[str, Axis] = field(default_factory=dict)
 
+    def go_back_before(self, step: int) -> None:
+        """The steps from this one on are logged again, which must not begin a new pass."""
+        self.run.go_back_before(step)
+        for axis in self.by_key.values():
+            axis.go_back_before(step)
+
 
 # The fields of a record in `make_batch`. The values of the call's metrics follow them.
 _ORDER, _TIME, _STEP, _SHIFT, _FIRST_VALUE = range(5)

@@ -7,11 +7,12 @@ import threading
 import time
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn
 from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions, SavedRun
+from ezpz_nb.history.storage.repeats import Repeated
 from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_dashboard_data
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.metrics import RunFile
@@ -61,6 +62,11 @@ class Gatherer:
             run.resume(saved)
             self._write(run)
             return run
+
+    def remove_rows(self, key: str, by_rank: Mapping[int, Repeated]) -> None:
+        with self.lock:
+            if run := self._runs.get(key):
+                run.remove_rows(by_rank)
 
     def take(self, batches: Sequence[Batch], world_size: int) -> None:
         with self.lock:

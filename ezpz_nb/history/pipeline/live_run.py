@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.history.notices import warn, warn_once
-from ezpz_nb.history.storage import runfile
+from ezpz_nb.history.storage import repeats, runfile
 from ezpz_nb.history.storage.run_curves import RunCurves
 from ezpz_nb.protocol.errors import UsageError
 
@@ -179,6 +179,14 @@ class LiveRun(RunCurves):
         self.path = saved.path
         self.started = saved.started
         self._may_end_mid_row = True
+
+    def remove_rows(self, by_rank: Mapping[int, repeats.Repeated]) -> None:
+        self.write()
+        try:
+            if self.path is not None and repeats.remove_from_file(self.path, by_rank):
+                self._rebuild_curves()
+        except OSError as error:
+            warn(f"The steps that are taken again will be in {self.path} twice: {error.strerror}.")
 
     def _rebuild_curves(self) -> None:
         from ezpz_nb.history.storage.table import Table

@@ -53,6 +53,7 @@ class Service:
         self.step_hook: Callable[[int], None] | None = None
         self.publish: Callable[[dict[str, Any]], None] | None = None  # to the kernel; None in a script
         self.cell = 0
+        self.prefix = "0"  # of the keys of the runs that this cell makes
         self.cluster = new_cluster_id()  # a notebook's ranks agree on another as they start
         self.busy = True  # always in a script; on a notebook's rank, only during a cell
         self._channel_is_idle = False
@@ -62,7 +63,7 @@ class Service:
         self.has_device_values = False
         self._pid = 0  # of the process that runs the threads: 0 before `start`, and -1 after `close`
         self._last_opened = 0.0
-        self._count_by_site: Counter[str] = Counter()  # how many Histories each site has made in this cell
+        self.count_by_site: Counter[str] = Counter()  # how many Histories each site has made in this cell
         self._save_if_not_gathered: list[Stream] = []
         self._stuck_at = -1  # the `pack_counter` at which the packer was found to hang
         self._shipper: sender.Shipper | None = None
@@ -91,17 +92,25 @@ class Service:
         atexit.unregister(self.close)
         atexit.register(self.close)
 
-    def begin(self, cell: int, ranks: Sequence[int]) -> None:
+    def begin(self, cell: int, ranks: Sequence[int], prefix: str = "") -> None:
         self.cell = cell
+        self.prefix = self.without_cluster(prefix) or str(cell)
         self.busy = True
         if self._channel_is_idle:
             self._channel_is_idle = False
             self._channel.wake()
-        self._count_by_site.clear()
+        self.count_by_site.clear()
         if self._pid and self.rank == 0:
             self._collector.cell = cell
             self._collector.ranks = ranks
-            self.gatherer.begin(f"{cell}:")
+            self.gatherer.begin(f"{self.prefix}:")
+
+    def with_cluster(self, key: str) -> str:
+        """A saved key names the cluster that made it, because cell numbers start again in each cluster."""
+        return key if key.startswith("cluster-") else f"cluster-{self.cluster}/{key}"
+
+    def without_cluster(self, key: str) -> str:
+        return key.removeprefix(f"cluster-{self.cluster}/")
 
     def end(self) -> None:
         if self._shipper is not None:
@@ -113,9 +122,9 @@ class Service:
         self.start()
         if self._pid != os.getpid():
             raise UsageError("Metrics cannot be logged from a forked process, such as a DataLoader's worker.")
-        self._count_by_site[site] += 1
+        self.count_by_site[site] += 1
         owner = "shared" if shared else self.rank
-        key = f"{self.cell}:{site}:{self._count_by_site[site]}:{owner}"
+        key = f"{self.prefix}:{site}:{self.count_by_site[site]}:{owner}"
         run = None
         writes_own_file = not shared and options.path is not None
         if self.rank == 0 or writes_own_file:
@@ -141,7 +150,8 @@ class Service:
     def _is_over(self, key: str) -> bool:
         """Whether this is the default run of an earlier cell, whose rows a frozen rank may bring late."""
         cell, _, site = key.partition(":")
-        return site.startswith(f"{DEFAULT_SITE}:") and cell.isdecimal() and int(cell) < self.cell
+        is_earlier = cell.isdecimal() and int(cell) < self.cell and cell != self.prefix
+        return site.startswith(f"{DEFAULT_SITE}:") and is_earlier
 
     def wake_packer(self) -> None:
         """Called after a row was added while the packer slept, or when too many rows wait."""
@@ -257,11 +267,14 @@ class Service:
                 return
         is_first = stream.axes is None
         stream.axes = stream.axes or Axes()
+        is_rewound, stream.is_rewound = stream.is_rewound, False
+        if is_rewound:
+            stream.axes.go_back_before(rows[0][0])
         batch = make_batch(stream.key, stream.name, self.rank, rows, stream.axes)
         if is_first:
             batch = replace(batch, config=stream.config)
         if stream.resuming:
-            batch = self._resume(stream, batch, rows[0])
+            batch = self._resume(stream, batch, None if is_rewound else rows[0])
         if stream.run is not None:
             self.gatherer.take([batch], self.world_size)
             return
@@ -270,11 +283,16 @@ class Service:
         if stream.stores_rows:
             stream.store_rows(batch.text)
 
-    def _resume(self, stream: Stream, batch: Batch, first: Row) -> Batch:
-        """Mark the restore in the file. This waits for the first row, as a restored History may go unused."""
+    def _resume(self, stream: Stream, batch: Batch, first: Row | None) -> Batch:
+        """Mark the restore in the file. This waits for the first row, as a restored History may go unused.
+
+        There is no `first` if the run has been taken back to the snapshot, and so goes on without a break.
+        """
         stream.resuming = False
         if stream.run is not None and stream.run.tracker is not None:
             stream.run.tracker.use(stream.own_sinks)
+        if first is None:
+            return batch
         step, when, _ = first
         mark = runfile.format_resumed(step, self.rank, when, self.cluster)
         return replace(batch, text=mark + batch.text)

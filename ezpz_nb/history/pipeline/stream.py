@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.history.storage import runfile
+from ezpz_nb.history.storage import repeats, runfile
 from ezpz_nb.history.storage.spill import Spill
 
 if TYPE_CHECKING:
@@ -28,12 +28,18 @@ class Stream:
         self.stores_rows = True
         self.config: Any = None
         self.resuming = False  # true from a snapshot's restore until the first row is packed
+        self.is_rewound = False  # true from when rows are taken out until the next row is packed
         self.own_sinks: list[Any] = []  # the snapshot's sinks, which replace the run's at that first row
         self.axes: Axes | None = None  # made with the first batch, which is when NumPy loads
         self._rows = Spill(1 << 18)
 
     def store_rows(self, text: bytes) -> None:
         self._rows.append(text)
+
+    def remove_stored_rows(self, repeated: repeats.Repeated) -> None:
+        kept, _ = repeats.split(self.stored_rows().splitlines(keepends=True), {self.rank: repeated})
+        self._rows.clear()
+        self._rows.append(b"".join(kept))
 
     def stored_rows(self) -> bytes:
         return b"".join(line for chunk in self._chunks() for line in chunk)

@@ -47,6 +47,10 @@ class Axis:
         self._offset = 0.0  # x less the step, in the present pass
         self._step_has_changed = False
 
+    def go_back_before(self, step: int) -> None:
+        if step:  # step 0 may well begin a new pass
+            self._last_step = min(self._last_step, step - 1)
+
     def place(self, steps: np.ndarray) -> np.ndarray:
         previous_steps = np.concatenate(([self._last_step], steps[:-1]))
         drops = previous_steps - steps

@@ -61,6 +61,10 @@ class Timeline:
         self._last = position
         return position
 
+    def go_back_before(self, step: int) -> None:
+        for position in self._by_key.values() if step else ():
+            position.step = min(position.step, step - 1)
+
     def _place_anew(self, step: int, keys: tuple[str, ...]) -> CallPosition:
         last = self._last
         previous = {key: self._by_key[key] for key in keys if key in self._by_key}

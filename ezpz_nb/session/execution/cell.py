@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import queue
+import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,10 @@ class Cell:
     profile: str | None = None
     background: bool = False
     find_nan: bool = False
+    run: str = field(default_factory=lambda: f"{time.time_ns():020}")  # names this run of the cell
+    goes_on: bool = False  # from where that run was cut off
+    runs_prefix: str = ""  # of that run's metrics
+    snapshot_before: str | None = None  # the `files` of a snapshot that has the variables as they are now
     is_kept: bool = False  # the cluster was started with --keep, so the cell can outlive this kernel
     number: int | None = field(default_factory=cell_number)
     cwd: str = field(default_factory=working_dir)

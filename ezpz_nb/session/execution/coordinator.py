@@ -20,7 +20,7 @@ from ezpz_nb.session.execution.running import RunningCell
 from ezpz_nb.session.faults import error_report, repair
 from ezpz_nb.session.output.target import Output
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
-from ezpz_nb.session.ranks.state import PendingRepair
+from ezpz_nb.session.ranks.state import CellRun, PendingRepair
 
 
 def choose_ranks(ranks: Ranks, wanted: str | Iterable[int] | None) -> tuple[int, ...]:
@@ -78,10 +78,21 @@ class Coordinator:
         listed = format_ranks(chosen)
         traces = f"outputs/profiles/{time.strftime('%Y-%m-%d-%H%M%S')}-{number}"
         run = requests.Run(
-            number, listed, cell.source, cell.number or number, cell.cwd, cell.path, cell.profile, traces
+            number,
+            listed,
+            cell.runs_prefix,
+            cell.source,
+            cell.number or number,
+            cell.cwd,
+            cell.path,
+            cell.profile,
+            traces,
         )
         if note := self._environment.update(cell.environment):
             cell.output.write(f"{note}\n", "stderr")
+        ranks.change.cell_named(CellRun(cell.run, cell.source, listed, cell.snapshot_before), cell.goes_on)
+        run.run = cell.run
+        run.goes_on = cell.goes_on
         run.is_kept = cell.is_kept
         run.timeout = cell.timeout
         run.find_nan = cell.find_nan
@@ -92,7 +103,7 @@ class Coordinator:
             where = " in the background" if cell.background else ""
             ranks.log.add("cell", f"began In[{run.number}]{where}", chosen)
             if 0 not in chosen:  # it gathers the metrics even of a cell that it does not run
-                ranks.tell([0], requests.BeginMetrics(number, listed))
+                ranks.tell([0], requests.BeginMetrics(number, listed, cell.runs_prefix))
             ranks.tell(set(ranks.state.alive) - set(chosen), requests.NoteCell(number, cell.source))
             run.awaits_repair = ranks.state.pending_repair is not None or bool(ranks.state.dead)
             ranks.tell(chosen, run)
@@ -133,6 +144,7 @@ class Coordinator:
         first = replies[min(chosen)]
         ranks.change.cell_accepted(is_new=False, background=True)
         ranks.log.add("cell", "following the earlier kernel's last cell", chosen)
+        ranks.change.cell_named(CellRun(first["run"], "", format_ranks(chosen), None), goes_on=False)
         cell.is_kept = True
         cell.timeout = first["timeout"]
         running = self._begin(cell, chosen, lambda: ranks.tell(chosen, requests.Resume()), repair_first=False)

@@ -19,9 +19,9 @@ from ezpz_nb import transfer
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError, UsageError
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
-from ezpz_nb.protocol.replies import LOGS
 from ezpz_nb.protocol.requests import Request, Value
-from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT, Holding
+from ezpz_nb.session.execution import tops
+from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT, BETWEEN_UPDATES, Holding
 from ezpz_nb.session.output.target import Output, current_output
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED, Ranks
 from ezpz_nb.transfer.packing import PackedVariable
@@ -92,16 +92,22 @@ def commit(ranks: Ranks, request: Request[None], if_stopped: str) -> None:
 
 @contextlib.contextmanager
 def at_one_step(
-    ranks: Ranks, chosen: Sequence[int], patience: float = STEP_SECONDS, points: Sequence[str] = (LOGS,)
+    ranks: Ranks,
+    chosen: Sequence[int],
+    patience: float = STEP_SECONDS,
+    points: Sequence[str] = BETWEEN_UPDATES,
 ) -> Iterator[None]:
     """Hold those of `chosen` that are running a cell, all at the same step.
 
-    `points` says where they may wait. LOGS is between two steps, and each of the others is inside a step.
+    They wait at the top of an iteration. `points` says where else they may, if their loop is a library's.
     """
     with alone(ranks):
         busy = ranks.state.running.intersection(chosen)
+        at_top = tops.for_snapshot(patience) if points is BETWEEN_UPDATES else tops.for_transfer(patience)
         try:
-            Holding(ranks, busy, points, patience).hold()
+            if busy and not (ranks.state.recovers and ranks.owner.run(tops.hold(ranks, busy, at_top))):
+                tell(ranks, busy, requests.Release())
+                Holding(ranks, busy, points, patience).hold()
             yield
         finally:
             tell(ranks, busy, requests.Release())

@@ -19,6 +19,7 @@ from ezpz_nb.protocol.replies import COLLECTIVES, LOGS, UPDATES, HoldPoint
 from ezpz_nb.session.ranks.client import Ranks
 
 ANY_PAUSE_POINT = (LOGS, UPDATES, COLLECTIVES)  # every kind of pause point, the preferred one first
+BETWEEN_UPDATES = (LOGS, UPDATES)  # those at which the weights, the optimizer and its scheduler agree
 _ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.01
 # How long to wait before a kind is tried. A log call comes first: only that is known to lie between steps.
@@ -40,6 +41,7 @@ class Holding:
         self._points = points
         self._patience = patience
         self._began = time.monotonic()
+        self._number = time.time_ns()
         self._is_last_try = False
         self._failed: set[str] = set()  # the kinds at which the ranks could not be paused together
 
@@ -71,7 +73,9 @@ class Holding:
     def _ask(self, targets: dict[str, int]) -> Places:
         """Set the positions at which the ranks pause. Return where those are that still run the cell."""
         if busy := self._busy & self._ranks.state.running:
-            return self._ranks.owner.run(self._ranks.call(busy, requests.Hold(targets), _ANSWER_SECONDS))
+            return self._ranks.owner.run(
+                self._ranks.call(busy, requests.Hold(targets, self._number), _ANSWER_SECONDS)
+            )
         return {}
 
     def _usable(self, places: Places) -> list[str]:

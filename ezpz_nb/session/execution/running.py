@@ -9,10 +9,11 @@ from typing import Any
 from ezpz_nb.protocol import events, requests
 from ezpz_nb.protocol.errors import CellInterrupted
 from ezpz_nb.protocol.ranks import name_ranks
+from ezpz_nb.session.execution import tops
 from ezpz_nb.session.execution.cell import Cell, CellResult
 from ezpz_nb.session.execution.prompting import Prompter
 from ezpz_nb.session.execution.receipts import Receipts
-from ezpz_nb.session.faults import error_report, hangs, repair
+from ezpz_nb.session.faults import error_report, hangs, points, repair
 from ezpz_nb.session.faults.probing import Prober, Probes
 from ezpz_nb.session.faults.unblock import Unblocker, updating
 from ezpz_nb.session.output.cell_view import CellView
@@ -111,10 +112,21 @@ class RunningCell:
             self._unblocker.waits_for_updates = False
         else:
             self._faults.stopped_by = reason
-            self._fault_at = now
         if unattended:  # nobody is there to press Stop again
             self._give_up_at = min(self._give_up_at, now + _UNATTENDED_STOP_SECONDS)
-        self._ranks.tell(self._working, requests.Interrupt(self._number, force=again))
+        if again or self._fault_at < math.inf or not self.sent or not self._ranks.state.recovers:
+            self._interrupt(force=again)
+        else:
+            self._ranks.owner.start(self._interrupt_at_a_top())
+
+    async def _interrupt_at_a_top(self) -> None:
+        await tops.hold(self._ranks, self._chosen, tops.FOR_STOP, lambda: self._fault_at < math.inf)
+        if not self._concluded:
+            self._interrupt(force=False)
+
+    def _interrupt(self, force: bool) -> None:
+        self._fault_at = min(self._fault_at, self._ranks.now())
+        self._ranks.tell(self._working, requests.Interrupt(self._number, force))
 
     def resume(self, elapsed: float) -> None:
         """Follow a cell that has already run for `elapsed` seconds under an earlier kernel."""
@@ -231,7 +243,7 @@ class RunningCell:
         stalled = [self._ranks.state.members[rank].vitals.stalled for rank in self._running]
         if self._fault_at < math.inf:
             self._tick_after_fault(now, all(stalled))
-        elif not self.prompter.busy:
+        elif not self.prompter.busy and not faults.stopped_by:
             self._watch_for_hang(now, any(stalled), all(stalled))
 
     def _tick_after_fault(self, now: float, all_stalled: bool) -> None:
@@ -326,6 +338,8 @@ class RunningCell:
             self._receipts.close(self._chosen)
         if self._waited_for_update and self._unblocker.waits_for_updates:
             faults.notes.append("Stop waited for the update that had begun.")
+        if faults.failed:
+            await self._choose_points()
         faults.notes += await self._recover()
         if faults.failed:
             if not ranks.state.pending_repair:
@@ -335,6 +349,20 @@ class RunningCell:
         for note in faults.notes:
             self.cell.output.write(f"{note}\n", "stderr")
         return CellResult(self._chosen, self._view.text, ranks.now() - self._began, self.profile)
+
+    async def _choose_points(self) -> None:
+        """Find out whether %ezpz_resume can go on with the cell. A repair would change what that depends on."""
+        ranks, faults = self._ranks, self._faults
+        has_lost_devices = any(end.lost_device for end in self._finished.values())
+        if faults.died or faults.stuck or has_lost_devices:
+            ranks.change.cell_lost_ranks(self.cell.dashboard.last_step)
+        has_looped = any(end.has_looped for end in self._finished.values())
+        if ranks.state.recovers and (has_looped or faults.stuck) and not self.cell.loses_variables:
+            faults.resume_problem = await points.choose(ranks, self._number, self._chosen)
+        if faults.died or has_lost_devices or (faults.stuck and faults.resume_problem != ""):
+            faults.resumes_from = ranks.state.snapshot_to_resume_from()
+        if faults.resume_problem is not None or faults.resumes_from:
+            ranks.change.resumability_found(faults.resume_problem == "" or faults.resumes_from is not None)
 
     async def _recover(self) -> list[str]:
         """Repair what can be repaired now. Return what the user should know."""

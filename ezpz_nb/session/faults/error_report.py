@@ -12,6 +12,7 @@ from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.session.faults.hangs import list_by_ranks
 from ezpz_nb.session.faults.repair import SAVE_AND_RESTART
 from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.snapshot.folders import Snapshot
 
 _MAX_CAUSES = 4
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
@@ -28,6 +29,8 @@ class Faults:
     ran_on: set[int] = field(default_factory=set)  # the ranks whose devices ran past an aborted collective
     notes: list[str] = field(default_factory=list)
     loses_variables: bool = False
+    resume_problem: str | None = None  # "" if the cell can go on in place, and None if it was in no loop
+    resumes_from: Snapshot | None = None  # otherwise
 
     @property
     def failed(self) -> bool:
@@ -115,6 +118,20 @@ def _fate_of_variables(faults: Faults) -> str:
     return "" if faults.stuck else " Variables are intact."
 
 
+def _how_to_resume(faults: Faults, ranks: Ranks) -> list[str]:
+    if ranks.transport.job_ending(len(ranks.state.dead)) if faults.died else False:
+        return ["In a new job, %ezpz_resume goes on from the latest snapshot."] if faults.resumes_from else []
+    if faults.resumes_from:
+        return [f"%ezpz_resume replaces the ranks, and goes on from {faults.resumes_from.describe()}."]
+    if faults.resume_problem != "":
+        return []
+    if faults.stuck or ranks.state.lost_collectives:
+        return ["%ezpz_resume replaces the ranks, and goes on from there."]
+    if faults.stopped_by:
+        return ["%ezpz_resume goes on from there."]
+    return ["Mend the cause in another cell, and %ezpz_resume goes on from there."]
+
+
 def make_error(faults: Faults, ranks: Ranks, local_names: Container[str]) -> CellError:
     failures, state = faults.failures, ranks.state
     causes = {rank: failure for rank, failure in failures.items() if failure.kind == "error"}
@@ -141,7 +158,7 @@ def make_error(faults: Faults, ranks: Ranks, local_names: Container[str]) -> Cel
         lines.append(advise_after_death(ranks))
     elif state.dead and any(failure.kind == "communication" for failure in failures.values()):
         lines += [*describe_deaths(ranks, list(state.dead), with_output=False), advise_after_death(ranks)]
-    report = "\n".join([*lines, *faults.notes])
+    report = "\n".join([*lines, *faults.notes, *_how_to_resume(faults, ranks)])
     message = _ANSI.sub("", report)
     if faults.died:
         return RankDied(message, tuple(faults.died), report=report)

@@ -71,7 +71,7 @@ def _paused_if_possible(ranks: Ranks) -> Iterator[bool]:
     still = all(state.members[rank].vitals.stalled for rank in busy)
     with contextlib.ExitStack() as stack:
         if not still:
-            places = ranks.owner.run(ranks.poll(busy, requests.Hold({}), _ANSWER_SECONDS))
+            places = ranks.owner.run(ranks.poll(busy, requests.Hold({}, 0), _ANSWER_SECONDS))
             if len(places) == len(busy):
                 patience = _STEP_SECONDS if any(map(_has_stepped, places.values())) else _FIRST_STEP_SECONDS
                 with contextlib.suppress(UsageError):

@@ -183,6 +183,10 @@ class CellDashboard:
         self._seen.note(self._runs)
         self._mark_stale()
 
+    @property
+    def last_step(self) -> int | None:
+        return self._runs[-1]["step"] if self._runs else None
+
     def _mark_stale(self) -> None:
         self._live_is_stale = True
         self._picture_is_stale = True

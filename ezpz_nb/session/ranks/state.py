@@ -53,6 +53,20 @@ class PendingRepair:
 
 
 @dataclass(frozen=True)
+class CellRun:
+    """One run of a cell, through all its resumptions."""
+
+    run: str
+    source: str
+    ranks: str
+    snapshot_before: (
+        str | None
+    )  # the `files` of a snapshot that has the variables just as the cell found them
+    activity: tuple[int, int] = (0, 0)  # the ranks', when it ended
+    step: int | None = None  # the last that it logged
+
+
+@dataclass(frozen=True)
 class ClusterState:
     """The state at one moment. It is immutable, so any thread may read it."""
 
@@ -75,6 +89,9 @@ class ClusterState:
     failed_devices: frozenset[int] = frozenset()  # the ranks whose GPUs have had a fatal error
     lost_collectives: str | None = None  # why collectives no longer work, after a failed repair
     snapshot: Snapshot | None = None  # the latest snapshot of these variables
+    cell_run: CellRun | None = None  # of the latest cell
+    lost_cell: CellRun | None = None  # the first in which a rank died or got stuck, while that lasts
+    can_resume: bool = False  # the latest fault has left a cell that %ezpz_resume can go on with
 
     @property
     def alive(self) -> list[int]:
@@ -99,6 +116,13 @@ class ClusterState:
             self.background or (self.repairing and not self.in_cell),
             going_back=self.describe_going_back(),
         )
+
+    def snapshot_to_resume_from(self) -> Snapshot | None:
+        """Return the snapshot that %ezpz_resume would take the ranks back to, after losing some."""
+        snapshot, lost = self.snapshot, self.lost_cell
+        if snapshot is None or snapshot.can_go_on_with(lost.run if lost else None):
+            return snapshot
+        return snapshot if lost and lost.snapshot_before == snapshot.files else None
 
     def describe_going_back(self) -> str:
         """Say what `restart --keep-variables` may lose. Only a save can show whether shards are gone."""
@@ -190,6 +214,18 @@ class Transitions:
     def cell_accepted(self, is_new: bool, background: bool) -> None:
         last_cell = self.state.last_cell + 1 if is_new else self.state.last_cell
         self._set(in_cell=True, last_cell=last_cell, background=background)
+
+    def cell_named(self, cell_run: CellRun, goes_on: bool) -> None:
+        is_broken = self.state.dead or self.state.stuck or self.state.failed_devices
+        lost_cell = self.state.lost_cell if is_broken else None
+        self._set(cell_run=cell_run, lost_cell=lost_cell, can_resume=self.state.can_resume and not goes_on)
+
+    def cell_lost_ranks(self, step: int | None) -> None:
+        if self.state.cell_run and not self.state.lost_cell:
+            self._set(lost_cell=replace(self.state.cell_run, activity=self.state.activity, step=step))
+
+    def resumability_found(self, can_resume: bool) -> None:
+        self._set(can_resume=can_resume)
 
     def cell_sent(self, ranks: Collection[int]) -> None:
         self._set(running=frozenset(ranks).difference(self.state.dead))

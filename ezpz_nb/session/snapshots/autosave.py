@@ -110,11 +110,11 @@ class Autosaver:
             return False
         if not state.in_cell and state.activity == self._snapshots.saved_activity:
             return False
-        if state.in_cell and not self._wait_until_all_log():
+        if state.in_cell and not self._wait_for_a_place_to_hold():
             return False
-        seconds_between_logs = time.time() - began
+        seconds_per_step = time.time() - began
         with exchange.alone(self._ranks):
-            self._save(reason, patience=exchange.STEP_SECONDS + 3 * seconds_between_logs)
+            self._save(reason, patience=exchange.STEP_SECONDS + 3 * seconds_per_step)
         return True
 
     def _save(self, reason: str, patience: float) -> None:
@@ -136,24 +136,21 @@ class Autosaver:
             if old is not latest_whole:
                 old.remove()
 
-    def _wait_until_all_log(self) -> bool:
-        """Return True once each of the cell's ranks has logged, and False if the cell ends first.
+    def _wait_for_a_place_to_hold(self) -> bool:
+        """Return True once each of the cell's ranks is in a loop, or trains or logs in a library's.
 
-        A save pauses the ranks where they log. To pause only some would stall the others in a collective.
+        Return False if the cell ends first. To hold only some ranks would stall the others in a collective.
         """
         ranks = self._ranks
-        began = time.time()
         cell = ranks.state.last_cell
-        first_positions: dict[int, int] = {}
+        first_progress: dict[int, int] = {}
         while (state := ranks.state).in_cell and state.last_cell == cell and state.phase == "running":
             answers = ranks.owner.run(ranks.poll(state.running, requests.SendProgress(), _TICK_SECONDS))
-            positions = {rank: answer["position"] for rank, answer in answers.items()}
-            first_positions = first_positions or positions
-            logged = {rank for rank in positions if positions[rank] > first_positions.get(rank, math.inf)}
-            if logged and logged.issuperset(state.running) and state.faulted_in != cell:
+            progress = {rank: answer["position"] for rank, answer in answers.items()}
+            first_progress = first_progress or progress
+            moving = {rank for rank in progress if progress[rank] > first_progress.get(rank, math.inf)}
+            if moving and moving.issuperset(state.running) and state.faulted_in != cell:
                 return True
-            if time.time() - began > 2 * exchange.STEP_SECONDS:
-                self._warn("A snapshot is due, and waits until every rank calls ezpz.log or this cell ends.")
             time.sleep(min(0.2, self._interval))
         return False
 

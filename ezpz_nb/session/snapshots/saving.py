@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks, parse_ranks
 from ezpz_nb.protocol.replies import SaveContents
 from ezpz_nb.session.execution import exchange
+from ezpz_nb.session.faults import points
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.snapshots import work
@@ -54,7 +56,11 @@ def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Sna
         aside = present if state.lost_collectives or state.repairing else set(state.stuck)
         with exchange.at_one_step(ranks, sorted(present), options.patience):
             absent = [rank for rank in range(state.size) if rank not in present]
-            asked = {rank: requests.PrepareSave(job, rank in aside, after_fault, absent) for rank in present}
+            running = state.cell_run.run if state.cell_run and ranks.state.running else ""
+            asked = {
+                rank: requests.PrepareSave(job, rank in aside, after_fault, absent, running)
+                for rank in present
+            }
             contents = work.ask_each(ranks, asked, notice, "Reading the variables")
             if options.reason == RESTART:  # that has stopped the cell itself
                 _require_all_tensors(contents)
@@ -97,6 +103,7 @@ def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Sna
             lost_tensors=sorted({name for each in contents.values() for name in each["lost_tensors"]}),
             lacks_shards=bool(gone),
             differing=_differing(contents),
+            cut_off=_cut_off_cell(contents),
         )
         try:
             snapshot.write()
@@ -168,6 +175,17 @@ def _stand_ins(contents: Mapping[int, SaveContents], size: int) -> dict[str, int
         )
 
     return {str(rank): choose(rank) for rank in range(size) if rank not in contents}
+
+
+def _cut_off_cell(contents: Mapping[int, SaveContents]) -> dict[str, Any] | None:
+    cells = [cell for each in contents.values() if (cell := each["cut_off"])]
+    if not cells:
+        return None
+    latest = max(cells, key=lambda cell: (cell["run"], bool(cell["problem"])))
+    problem = latest["problem"]
+    if not points.agree({rank: offer for rank, each in contents.items() if (offer := each["offer"])}):
+        problem = problem or "The ranks had no point in common when it was taken."
+    return {"run": latest["run"], "number": latest["number"], "problem": problem}
 
 
 def _differing(contents: Mapping[int, SaveContents]) -> list[str]:
