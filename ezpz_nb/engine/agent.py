@@ -119,7 +119,8 @@ class Agent:
         self._unrepaired = False
         self._timeout: float | None = None
         self._began = 0.0
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # No SimpleQueue: if a signal comes just as its wait times out, it waits for ever.
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
         # These answer at once, even during a cell, and so must be quick.
         quick = [
             requests.Hello.handled_by(lambda _: self._hello()),

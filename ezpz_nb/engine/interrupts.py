@@ -18,6 +18,7 @@ import psutil
 from ezpz_nb.compat import loaders
 from ezpz_nb.compat.spellings import COMPILED_CALL_FILE, COMPILER_FILES
 from ezpz_nb.engine import stacks
+from ezpz_nb.loops.tracker import Tracker
 from ezpz_nb.recovery.updates import status
 from ezpz_nb.system import imports
 
@@ -26,6 +27,8 @@ _PATIENCE_SECONDS = 0.5
 # A package whose import is cut short can stay broken until a restart. The first optimizer imports sympy.
 _IMPORT_PATIENCE_SECONDS = 30.0
 _GC_PATIENCE_SECONDS = 3.0
+# Stop is raised at the end of these, where the cell can go on.
+_NOTING_A_PLACE = {each.__code__ for each in (Tracker.top, Tracker.iterate_again, Tracker.fetched)}
 _WORKER_COMMAND = re.compile(r"from multiprocessing\.\w+ import |torch_shm_manager")
 
 
@@ -37,6 +40,8 @@ def _is_unsafe_to_interrupt(frame: FrameType) -> bool:
     # A `with` that is cut short on its way in or out never undoes its change, as in no_sync(). And in a
     # compiled call, Python is also called from C++ that expects no exception.
     code = frame.f_code
+    if code in _NOTING_A_PLACE:
+        return True
     return code.co_name in ("__enter__", "__exit__") or code.co_filename.endswith(COMPILED_CALL_FILE)
 
 

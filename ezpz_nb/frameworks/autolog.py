@@ -23,6 +23,19 @@ class _Run:
 _runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()  # each trainer's latest
 
 
+def run_of(trainer: Any) -> Any:
+    return _runs.get(trainer)
+
+
+def go_on_in(trainer: Any, run: Any) -> None:
+    """A snapshot has brought back the trainer, and its run apart from it."""
+    from ezpz_nb.history.pipeline.service import service
+
+    if run is not None:
+        run.cell = service.prefix
+        _runs[trainer] = run
+
+
 def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.is_complex()

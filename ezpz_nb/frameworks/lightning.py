@@ -1,17 +1,20 @@
-"""Lightning's Trainer and Fabric: their size, their metrics, and their replicas after a fault."""
+"""Lightning's Trainer and Fabric: their size, their metrics, their replicas after a fault, and going on."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import inspect
+import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ezpz_nb.compat.c10d import pass_on
-from ezpz_nb.dist import get_placement
-from ezpz_nb.frameworks import autolog, trainers
+from ezpz_nb.dist import get_placement, randomness
+from ezpz_nb.frameworks import autolog, data_loaders, trainers
 from ezpz_nb.frameworks.hooking import Hook, wrap_method, wrap_when_imported
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.frameworks.process_bound import ProcessBound
@@ -39,6 +42,9 @@ class Lightning(ProcessBound):
             wrap_when_imported(f"{package}.strategies.strategy", "Strategy", connect=_connect)
             wrap_when_imported(f"{package}.strategies.ddp", "DDPStrategy", teardown=_teardown)
             wrap_when_imported(f"{package}.loops.evaluation_loop", "_EvaluationLoop", run=_evaluate)
+            if with_recovery:
+                batches = f"{package}.loops.training_epoch_loop"
+                wrap_when_imported(batches, "_TrainingEpochLoop", advance=_advance)
             connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
             wrap_when_imported(connector, "_LoggerConnector", log_metrics=_trainer_logs)
         for package in ("lightning.fabric", "lightning_fabric"):
@@ -122,7 +128,83 @@ def _with_cluster_size(options: dict[str, Any]) -> dict[str, Any]:
 def _fit(method: Hook, trainer: Any, /, *arguments: Any, **options: Any) -> Any:
     if trainer.world_size > 1:
         trainers.sync_step_count(trainer, _counters)
-    return pass_on(method, trainer, *arguments, **options)
+    with trainers.in_loop(trainer, method, arguments, options):
+        return pass_on(method, trainer, *arguments, **options)
+
+
+class AtBatch(trainers.TrainerPlace):
+    """Just before a batch, or after one and before the validation that may follow it.
+
+    Lightning resumes from a checkpoint of the state that it has in memory. It would then read the epoch's
+    batches from the first again, and skip some hooks, so all of that is put right before its first batch.
+    """
+
+    def __init__(self, trainer: Any, fetcher: Any, before: AtBatch | None) -> None:
+        super().__init__(trainer, "fit")
+        self.counts = trainers.StepCount(trainer, _counters).state_dict()
+        self.is_after_batch = before is not None
+        # From these counts, Lightning surely comes to a batch of this epoch.
+        self.counts_to_save: list[Any] = before.counts_to_save if before else self.counts
+        self.fetched = fetcher.fetched, fetcher.done
+        self.step = trainer.global_step
+        self.positions = [*map(data_loaders.position_of, _iterators_of(fetcher))]
+        if not all(self.positions) or getattr(fetcher, "batches", None):
+            self.problem = "Lightning's batches do not come from a DataLoader with a length."
+
+    def describe(self, is_left: bool) -> str:
+        if self.is_after_batch:
+            return f"What follows step {self.step} of `fit`, such as its validation, runs again."
+        return f"Step {self.step + 1} of `fit` is taken again." if is_left else ""
+
+    def go_on(self, random: Any) -> Any:
+        trainer = self.trainer
+        if not self.checkpoint:
+            self.random = random
+            folder = os.path.join(trainer.default_root_dir, f"resuming-{self.step}")
+            trainers.StepCount(trainer, _counters).load_state_dict(self.counts_to_save)
+            trainer.save_checkpoint(os.path.join(folder, "last.ckpt"))
+            self.checkpoint = folder
+        # The checkpoint has the first rank's buffers, and each rank validates with its own.
+        self.buffers = [each.clone() for each in trainer.lightning_module.buffers()]
+        arguments = {**self.arguments, "ckpt_path": os.path.join(self.checkpoint, "last.ckpt")}
+        if "weights_only" in inspect.signature(trainer.fit).parameters:
+            arguments["weights_only"] = False  # these ranks have written the file just now
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+            return self._call(arguments)
+
+    def arrive(self, fetcher: Any) -> None:
+        trainer = self.trainer
+        epoch = trainer.fit_loop.epoch_loop
+        trainer.fit_loop.restarting = False
+        for loop in (trainer.fit_loop, epoch, epoch.val_loop):
+            loop.reset_restart_stage()
+        trainers.StepCount(trainer, _counters).load_state_dict(self.counts)
+        fetcher.fetched, fetcher.done = self.fetched
+        for iterator, position in zip(_iterators_of(fetcher), self.positions):
+            assert position
+            data_loaders.pause(iterator, position)
+        for buffer, own in zip(trainer.lightning_module.buffers(), self.buffers):
+            buffer.data.copy_(own)
+        randomness.set_state(self.random)
+
+
+def _iterators_of(fetcher: Any) -> list[Any]:
+    return fetcher.iterator._iterator.iterators
+
+
+def _advance(method: Hook, loop: Any, /, fetcher: Any) -> None:
+    trainer, loops = loop.trainer, trainers.loops
+    if loops is None or trainer not in trainers.calls:
+        return pass_on(method, loop, fetcher)
+    before = trainers.note_arrival(trainer)
+    if isinstance(before, AtBatch):
+        before.arrive(fetcher)
+    if not (isinstance(before, AtBatch) and before.is_after_batch):
+        before = AtBatch(trainer, fetcher, None)
+        loops.trainer_top(before, can_hold=True, keeps_previous=True)
+        pass_on(method, loop, fetcher)
+    loops.trainer_top(AtBatch(trainer, fetcher, before), can_hold=False)
 
 
 def _evaluate(method: Hook, loop: Any, /, *arguments: Any, **options: Any) -> Any:

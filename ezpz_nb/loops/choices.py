@@ -26,6 +26,7 @@ from ezpz_nb.loops.frames import Entry
 from ezpz_nb.loops.iterators import Fetched, Position
 from ezpz_nb.loops.marks import Fetch, Loop, Mark
 from ezpz_nb.loops.points import Point, SavedFrame, SavedLoop
+from ezpz_nb.loops.sites import TrainerSite
 from ezpz_nb.loops.sources import Place
 from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.loops.undoing import Irreversible, Record, StateChange
@@ -84,8 +85,16 @@ def after_error(error: BaseException, stack: Sequence[Entry], is_stop: bool) -> 
         again = _from_statement(stack, is_stop)
     except Irreversible as why:
         return found, problem or str(why)
+    if again.point.loops and any(map(_has_cleaned_up, again.point.frames)):
+        return [*found, again], problem  # a mark also undoes what a `finally` or the end of a `with` has done
     # A mark in a loop that has ended would repeat more than the statement does.
     return sorted([*found, again], key=lambda each: each.is_in_ended_loop), problem
+
+
+def _has_cleaned_up(frame: SavedFrame) -> bool:
+    return any(
+        isinstance(node, ast.With) or getattr(node, "finalbody", None) for node in frame.place.nodes[:-1]
+    )
 
 
 # Going back to a mark
@@ -131,7 +140,7 @@ def _from_mark(mark: Mark, open_loops: list[Loop], error: BaseException | None, 
         metrics=RunsPosition.at(mark.runs),
         needs_gradients=mark.has_gradients,
         drops_gradients=mark.backward_passes != tracker.backward_passes,
-        repeated=_describe_iteration(mark) if mark.is_left else "",
+        repeated=_describe_iteration(mark, loop in open_loops) if mark.is_left and not mark.trainer else "",
         kept_in_sync=[] if is_held else _own_copies(),
     )
     choice = Choice(point, mark.counts, live_frames=live)
@@ -143,6 +152,12 @@ def _from_mark(mark: Mark, open_loops: list[Loop], error: BaseException | None, 
         if each.fetch and each in open_loops:
             _plan_to_fetch_again(choice, each.fetch, saved_loop, is_running=error is None)
     point.loops[-1].iterations = mark.iterations
+    if mark.trainer:  # its own loop begins anew, and it logs no step twice
+        point.trainer = mark.trainer
+        point.repeated = mark.trainer.describe(mark.is_left)
+        point.is_at_top = False
+        point.loops.pop()
+        point.metrics = RunsPosition.at(None)
     by_iterator: dict[int, tuple[Any, list[Fetched]]] = {}
     for fetch in (each for each in mark.fetches if each.loop is None):
         _, items = by_iterator.setdefault(id(fetch.iterator), (fetch.iterator, []))
@@ -190,10 +205,12 @@ def _plan_to_fetch_again(choice: Choice, fetch: Fetch, loop: SavedLoop | None, i
     choice.repairs.append(repair)
 
 
-def _describe_iteration(mark: Mark) -> str:
+def _describe_iteration(mark: Mark, is_open: bool) -> str:
     loop = mark.loops[-1]
     statement = loop.site.place.statement
     own = [fetch for fetch in mark.fetches if fetch.loop is loop]
+    if not own and not is_open:
+        return f"The statements after the last iteration of {loop.site.place.describe()} run again."
     shown = _numbers_in(statement.target, own[0].item) if own else []
     for outer in reversed(mark.loops[:-1]):
         if isinstance(target := getattr(outer.site.place.statement, "target", None), ast.Name):
@@ -225,7 +242,12 @@ def _from_statement(stack: Sequence[Entry], is_stop: bool) -> Choice:
         raise Irreversible("it was in a backward pass that cannot be taken again")
     chain, below = _descend(stack)
     last, place = chain[-1]
+    place = _with_its_condition(place)
+    if _has_trained_in(last.frame, place):
+        raise Irreversible("that line had already run a backward pass or an update")
     loops = _loops_of(chain)
+    if any(type(each.site) is TrainerSite for each in tracker.unwound):
+        raise Irreversible("the trainer was not between two steps, and has no means to go on from there")
     at_loop = [each for each in tracker.unwound if each.frame is last.frame and each.site.place == place]
     is_at_top = bool(at_loop) and (isinstance(place.statement, ast.While) or at_loop[0].iterator is not None)
     if is_at_top:
@@ -249,7 +271,6 @@ def _from_statement(stack: Sequence[Entry], is_stop: bool) -> Choice:
 
     counts = tracker.surroundings.counts()
     has_history = _has_trained_in(last.frame) or id(last.frame.f_code) in frames.continuations
-    place = _with_its_condition(place)
     saved = _saved_frames([*((entry.frame, each) for entry, each in chain[:-1]), (last.frame, place)])
     point = Point(
         saved,
@@ -315,10 +336,6 @@ def _loops_of(chain: Sequence[tuple[Entry, Place]]) -> list[Loop]:
 
 def _require_no_effect(chain: Sequence[tuple[Entry, Place]], below: Sequence[Entry], is_stop: bool) -> None:
     last, place = chain[-1]
-    if _has_trained_in(last.frame, place):
-        raise Irreversible(
-            "that line had already run a backward pass or an update, in a loop that is not yours"
-        )
     for entry in below:
         is_forward = entry.frame.f_code.co_name == "forward"
         if not is_forward and any(each.loops_around() for each in entry.places()):
@@ -339,14 +356,14 @@ def _has_trained_in(frame: FrameType, place: Place | None = None) -> bool:
     assert tracker.note
     for identity, code, instruction, line in tracker.note.stack:
         if identity == id(frame) and code is frame.f_code:
-            return place is None or place in sources.places_at(code, sources.span_of(code, instruction, line))
+            found = sources.places_at(code, sources.span_of(code, instruction, line))
+            return place is None or any(each.path[: len(place.path)] == place.path for each in found)
     return False
 
 
 def _with_its_condition(place: Place) -> Place:
     """To run a `raise` again would only raise again, so the `if` that chose it is tested again."""
-    is_first_in_block = len(place.path) > 1 and place.path[-1][1] == 0
-    if isinstance(place.statement, ast.Raise) and is_first_in_block and isinstance(place.nodes[-2], ast.If):
+    if isinstance(place.statement, ast.Raise) and len(place.path) > 1 and isinstance(place.nodes[-2], ast.If):
         return Place(place.source, place.function, place.path[:-1])
     return place
 

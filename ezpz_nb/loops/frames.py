@@ -8,7 +8,7 @@ import functools
 import gc
 import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -81,12 +81,21 @@ def _find_call(caller: Entry, is_indirect: bool, callee: CodeType) -> Place | No
     source, function = sources.source_of(callee), sources.function_of(callee)
     if source is None or callee.co_flags & _SUSPENDS or (function and function not in source.functions):
         return None
+    return _only_call(caller, lambda call: _leads_to(call, callee, source, is_indirect, caller.frame))
+
+
+def call_named(caller: Entry, name: str) -> Place | None:
+    """Return the call of a method such as `train` that the frame is in, if something can take its place."""
+    return _only_call(caller, lambda call: names.name_of(call) == name)
+
+
+def _only_call(caller: Entry, matches: Callable[[ast.Call], bool]) -> Place | None:
     span = caller.span()
     found = [
         replace(place, call=index)
         for place in caller.places()
         for index, call in enumerate(sources.calls_in(place.statement))
-        if span.may_be(call) and _leads_to(call, callee, source, is_indirect, caller.frame)
+        if span.may_be(call) and matches(call)
     ]
     return found[0] if len(found) == 1 and can_go_on_in(found[0]) and _can_be_replaced(found[0]) else None
 
@@ -100,10 +109,12 @@ def _leads_to(
     has_its_name = names.name_of(call) == callee.co_name
     if id(callee) in continuations:
         return has_its_name or bool(names.with_effects([call]))
-    if (
-        is_indirect
-    ):  # a library may call a function many times, unless it only decorates it or starts a program
-        return (has_its_name and bool(source.scope(function).decorator_list)) or callee.co_name == "main"
+    if is_indirect:
+        # A library may call a function many times, unless it only decorates it, or starts a program with it.
+        called = _look_up(call.func, frame)
+        is_wrapper = type(called) is FunctionType and _code_of(inspect.unwrap(called)) is callee
+        is_decorated = (has_its_name or is_wrapper) and bool(source.scope(function).decorator_list)
+        return is_decorated or callee.co_name == "main"
     return has_its_name or _code_of(_look_up(call.func, frame)) is callee
 
 

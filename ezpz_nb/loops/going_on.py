@@ -48,6 +48,8 @@ class Continuation:
         self._next = 0
         self._variables: dict[str, Any] = {}
         self._before_contexts: Record | None = None
+        if point.trainer and point.trainer.problem:
+            raise UsageError(point.trainer.problem)
         if problem := why_gradients_fail(point, has_lost_gradients):
             raise UsageError(problem)
 

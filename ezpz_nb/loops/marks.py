@@ -67,6 +67,7 @@ class Mark:
     backward_passes: int
     has_gradients: bool  # that the next update needs
     has_graph: bool  # a forward pass may be waiting for its backward pass
+    trainer: Any = None  # the place in a trainer's own loop, if the last loop is one
     fetches: list[Fetch] = field(default_factory=list)  # since then
     is_left: bool = False  # the program has gone on from the top
     fetched_bytes: int = 0

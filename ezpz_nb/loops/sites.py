@@ -48,6 +48,16 @@ class Site:
         return names.temporaries_of(self.place.statement)
 
 
+class TrainerSite(Site):
+    """A call of a trainer that has a loop of its own, and its own means of going on."""
+
+    def __init__(self, call: Place) -> None:
+        super().__init__(-1, call.source, call.statement.lineno, call.statement.col_offset)
+        self.place = call
+        self.temporaries = set()
+        self.has_training = True
+
+
 by_number: list[Site] = []
 _by_place: dict[tuple[Source, int, int], Site] = {}
 

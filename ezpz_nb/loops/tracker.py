@@ -7,6 +7,7 @@ the test of a flag.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -14,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -26,13 +27,13 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
 from ezpz_nb.dist import accelerator, randomness
 from ezpz_nb.dist.devices import own_device
-from ezpz_nb.frameworks import data_loaders
+from ezpz_nb.frameworks import data_loaders, trainers
 from ezpz_nb.history import rewinding
 from ezpz_nb.loops import frames, marks, sites
 from ezpz_nb.loops.hooks import hooks
 from ezpz_nb.loops.iterators import Fetched, Position
 from ezpz_nb.loops.marks import Fetch, Loop, Mark
-from ezpz_nb.loops.sites import Site
+from ezpz_nb.loops.sites import Site, TrainerSite
 from ezpz_nb.loops.sources import Place
 from ezpz_nb.loops.undoing import Record, Search
 from ezpz_nb.protocol.replies import ANY_TOP, BETWEEN_STEPS, OF_TRAINING_LOOP
@@ -263,10 +264,11 @@ class Tracker:
     def _top(self, loop: Loop) -> None:
         began = time.perf_counter()
         site = loop.site
-        is_quick = began - loop.left_top_at < _QUICK_SECONDS and not site.has_training
-        site.quick_iterations = site.quick_iterations + 1 if is_quick else 0
-        if not loop.is_at_first_top and loop.iterations is not None:
-            loop.iterations += 1
+        if not loop.is_at_first_top:
+            is_quick = began - loop.left_top_at < _QUICK_SECONDS and not site.has_training
+            site.quick_iterations = site.quick_iterations + 1 if is_quick else 0
+            if loop.iterations is not None:
+                loop.iterations += 1
         loop.is_at_first_top = False
         self.unwound = []
         self.tops += 1
@@ -311,7 +313,7 @@ class Tracker:
             BETWEEN_STEPS if is_between_steps and all(each.can_be_saved() for each in positions) else ANY_TOP
         )
 
-    def _mark(self, loop: Loop) -> bool:
+    def _mark(self, loop: Loop, trainer: Any = None) -> bool:
         """Take a mark, unless an earlier one is better. Return whether the top lies between two steps."""
         trains = self.has_backward or any(mark.has_optimizer for mark in self.marks)
         has_graph = trains and autograd.nodes_made() != self._graph_nodes
@@ -323,7 +325,7 @@ class Tracker:
             return False
         loops = tuple(self.stack[: self.stack.index(loop) + 1])
         with autograd.unwatched():
-            found = marks.look_around(loop, self.has_updated)
+            found = marks.look_around(loop, self.has_updated or trainer is not None)
             record = Record(found.watched)
         self.had_optimizer = found.has_optimizer
         mark = Mark(
@@ -339,6 +341,7 @@ class Tracker:
             self.backward_passes,
             has_gradients,
             has_graph,
+            trainer,
         )
         self._set_marks([*(each for each in self.marks if each.loops[-1] in loops[:-1]), mark])
         for each in loops:  # their items may have to be given again
@@ -358,6 +361,41 @@ class Tracker:
         random = randomness.get_state(portable=False)
         self.note = Note(random, self.surroundings.counts(), autograd.nodes_made(), tuple(stack))
         return self.note
+
+    # A trainer's loop
+
+    @contextlib.contextmanager
+    def in_trainer(self, method: str) -> Iterator[None]:
+        caller: FrameType | None = sys._getframe()
+        while caller is not None and not frames.is_users(caller):
+            caller = caller.f_back
+        call = frames.call_named(frames.Entry.of(caller), method) if caller and self.is_on else None
+        self._entering = None
+        if caller and call and len(call.loops_around()) == sum(each.frame is caller for each in self.stack):
+            self._entering = self._new_loop(TrainerSite(call), caller)
+        with self if self._entering else contextlib.nullcontext():
+            yield
+            self.drop_marks()
+
+    def trainer_top(self, place: Any, can_hold: bool, keeps_previous: bool = False) -> None:
+        """The trainer can go on from `place`. If a peer is behind, it may need the place before that too."""
+        loop = self.stack[-1] if self.is_on and self.stack else None
+        if loop is None or type(loop.site) is not TrainerSite:
+            return
+        previous = [mark for mark in self.marks if mark.loops[-1] is loop][-1:] if keeps_previous else []
+        self._graph_nodes = autograd.nodes_made()
+        self.unwound = []
+        self.tops += 1
+        self.updates_since_top = 0
+        is_wanted = self.surroundings.is_top_wanted()
+        if not self.has_gradients and self._mark(loop, place):
+            self.marks[-1:-1] = previous
+            if can_hold:
+                self.steps += 1
+            if can_hold and is_wanted:
+                self.surroundings.at_top(OF_TRAINING_LOOP, loop.site.place.describe())
+        for mark in self.marks:
+            mark.is_left = True
 
     # Fetching
 
@@ -524,6 +562,7 @@ def install() -> None:
     ]:
         setattr(hooks, name, getattr(tracker, name))
     updates.status.conclude = tracker.after_update
+    trainers.loops = tracker
     data_loaders.install()
     data_loaders.on_reuse.append(tracker.drop_marks)
     os.register_at_fork(after_in_child=tracker.end)

@@ -25,7 +25,10 @@ STABLE = (
     "ezpz_nb.dist.frameworks:start_deepspeed",
     "ezpz_nb.history.resuming",
     # The place in a cell.
+    "ezpz_nb.frameworks.autolog",
     "ezpz_nb.frameworks.data_loaders",
+    "ezpz_nb.frameworks.trainers:TrainerPlace",
+    "ezpz_nb.frameworks.transformers",
     "ezpz_nb.history.pipeline.batch:Axes",
     "ezpz_nb.history.rewinding:RunsPosition",
     "ezpz_nb.history.storage.curve:Axis",

@@ -46,7 +46,7 @@ class Prompts:
         self.open: Prompt | None = None  # the prompt that awaits its answer
         self._outbox = outbox
         self._interrupts = interrupts
-        self._answers: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
+        self._answers: queue.Queue[tuple[str, str | None]] = queue.Queue()
         self._visits: Counter[str] = Counter()
         self._pid = os.getpid()
         builtins.input = self._input  # type: ignore[assignment]
@@ -55,7 +55,7 @@ class Prompts:
 
     def begin(self) -> None:
         self._visits.clear()
-        self._answers = queue.SimpleQueue()
+        self._answers = queue.Queue()
 
     def answer(self, key: str, text: str | None) -> None:
         self._answers.put((key, text))
