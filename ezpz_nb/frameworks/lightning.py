@@ -176,9 +176,8 @@ class AtBatch(trainers.TrainerPlace):
     def arrive(self, fetcher: Any) -> None:
         trainer = self.trainer
         epoch = trainer.fit_loop.epoch_loop
-        trainer.fit_loop.restarting = False
         for loop in (trainer.fit_loop, epoch, epoch.val_loop):
-            loop.reset_restart_stage()
+            loop.on_iteration_done()  # it no longer counts as restarting
         trainers.StepCount(trainer, _counters).load_state_dict(self.counts)
         fetcher.fetched, fetcher.done = self.fetched
         for iterator, position in zip(_iterators_of(fetcher), self.positions):

@@ -29,7 +29,8 @@ def take_edits(script_frames: list[SavedFrame]) -> list[str]:
     scopes = [(frame.globals, frame.place.source.file) for frame in script_frames]
     modules = [each for name, each in list(sys.modules.items()) if is_users(each) and name != "__main__"]
     scopes += [(vars(each), str(vars(each).get("__file__"))) for each in modules]
-    edited = [file for scope, file in scopes if file.endswith(".py") and _take_edits_of(scope, file)]
+    scopes = [(scope, file) for scope, file in scopes if file.endswith(".py") and compiling.is_users(file)]
+    edited = [file for scope, file in scopes if _take_edits_of(scope, file)]
     return list(dict.fromkeys(map(os.path.basename, edited)))
 
 
