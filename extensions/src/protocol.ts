@@ -110,6 +110,8 @@ export interface Report {
   job: string;
   /** After a death: how far back a restart that keeps the variables may have to go. */
   going_back: string;
+  /** Whether %ezpz_resume has a cell to go on with. An older kernel does not say. */
+  can_resume?: boolean;
   /** Null without ranks. */
   variables: { pending: boolean; error: string | null; taken: Taken | null; list?: VariableList } | null;
 }

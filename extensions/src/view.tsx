@@ -9,6 +9,7 @@ import { insertAtTop, missingSetUp } from './notebook';
 import { NoticeBox } from './notice';
 import { Action, Report } from './protocol';
 import { Ranks, Totals } from './ranks';
+import { resume } from './resume';
 import { Variables } from './variables';
 
 interface Props {
@@ -98,6 +99,15 @@ function Controls(props: Props): React.ReactElement {
   if (report && (report.state !== 'stopped' || report.pending)) {
     return (
       <div className="ezpz-controls">
+        {report.can_resume && !report.pending && (
+          <button
+            type="button"
+            title="Go on with the cell that was cut off, in a new cell with %ezpz_resume"
+            onClick={() => void resume(link)}
+          >
+            Resume
+          </button>
+        )}
         {(['interrupt', 'restart', 'stop'] as const).map(action => (
           <ActionButton key={action} action={action} {...props} />
         ))}

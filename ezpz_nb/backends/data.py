@@ -110,6 +110,15 @@ class ShardedLoader(DataLoader):
             self._epoch = epoch
             self._rest = None
 
+    def go_on_after(self, epoch: int, samples: int) -> Iterator[Any] | None:
+        """Return the rest of a pass of which other ranks have taken so many samples, if those divide evenly."""
+        if samples % self._share.size:
+            return None
+        self._apply_loaded_position()
+        self._epoch = epoch + 1
+        self._rest = (epoch, samples // self._share.size)
+        return iter(self)
+
     def _skip_to_unused_epoch(self) -> None:
         """Jump to an epoch that no rank has used, because a fault left the ranks at different positions."""
         # A loader that was restored from an older snapshot may have missed several faults.
@@ -209,6 +218,14 @@ class _Pass:
     def __del__(self) -> None:
         if self._loader._open is self._place:  # the loop was left early
             self._loader._open = None
+
+
+def progress_of(iterator: Any) -> tuple[ShardedLoader, int, int] | None:
+    """Return the loader, the epoch and the samples that all ranks have taken, if this is a loader's pass."""
+    if type(iterator) is not _Pass or iterator._place is None:
+        return None
+    epoch, samples = iterator._place
+    return iterator._loader, epoch, samples * iterator._loader._share.size
 
 
 class Positions:

@@ -47,7 +47,7 @@ def reason_to_stop(
     if cause == TIME_LIMIT and has_progressed is False:
         return "failed", (
             f"{last.job} used all its time and left no new snapshot, so another would get no further. "
-            "JournalEntry ezpz.log on every rank in the long cell, split the cell, or ask for more --time. "
+            "Split the long cell, or ask for more --time. "
             "A snapshot does not count if a variable with tensors could not be saved in it."
         )
     last_outcomes = [record.outcome for record in records[-2:]]

@@ -288,6 +288,9 @@ class Resumer:
         has_sent_cell = self._last_cell_call == len(calls) and state.last_cell == self._last_cell_number
         open_cell = self._open_call if has_sent_cell else None  # the ranks have it, and the journal has not
         if snapshot.in_cell:
+            has_better = any(each.cut == self._last_cell_call for each in self._journal.points)
+            if has_better and not snapshot.can_go_on_with(None):
+                return None
             if open_cell:
                 calls.append(open_cell)
             # The next job must know of every run, even if the cell logs nothing more there.

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.batch import chain, listing, notebook_file, parameters
+from ezpz_nb.batch import chain, checking, listing, notebook_file, parameters, script_runner
 from ezpz_nb.batch.submission import NUMBER_KEY, Submission, number_of
 from ezpz_nb.history.storage.job_runs import PARENT
 from ezpz_nb.history.storage.runfile import new_run_folder
@@ -52,12 +52,16 @@ class Draft:
         if source and is_notebook(program[0]):
             self.notebook = notebook_file.read_to_run(source)
             values = parameters.inject(self.notebook, settings)
+            if requeue:
+                checking.require_resumable(self.notebook)
         elif settings:
             raise UsageError(
                 "--set is for notebooks. Give a script its own arguments, as in train.py -- --lr 3e-4."
             )
-        elif requeue:
-            self.notes.append("Each job runs the script from its top: it must load its own checkpoint.")
+        elif requeue and (why := script_runner.why_not_resumable(str(source or ""))):
+            self.notes.append(
+                f"Each job runs the script from its top, since {why}: it must load its own checkpoint."
+            )
         self.title = Path(program[0] if is_file else program[1]).name
         self._request = request
         self.submission = Submission(

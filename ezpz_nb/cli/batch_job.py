@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from ezpz_nb.batch import script_runner
 from ezpz_nb.batch.chain import ThisJob
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.cli.launch import launch
@@ -34,6 +35,9 @@ def _run_script(this_job: ThisJob) -> None:
     with open(submission.output, "ab") as output:
         for descriptor in (1, 2):  # stdout and stderr
             os.dup2(output.fileno(), descriptor)
+    if submission.requeue and not script_runner.why_not_resumable(submission.source and str(submission.copy)):
+        script_runner.run(this_job)
+        return
     if not this_job.begin():
         return
     if submission.source:

@@ -175,6 +175,9 @@ class Snapshots:
         if into:
             with self._shell.setting_variables():
                 into.commit(self._shell.user_ns)
+                described, point = into.cut_off(self._shell.user_ns)
+            if described:
+                self._cut_off.set_restored(described, point)
             watcher.note_set(watcher.variables())
             watcher.step = into.step
         if restore:

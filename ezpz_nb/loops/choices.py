@@ -218,9 +218,8 @@ def _describe_iteration(mark: Mark, is_open: bool) -> str:
             shown[:0] = _numbers_in(target, value)
     number = "An iteration" if mark.iterations is None else f"Iteration {mark.iterations + 1}"
     values = f", with {' and '.join(shown)}," if shown else ""
-    more = (
-        f", and so are the {len(own) - 1} after it, whose gradients were being accumulated" if own[1:] else ""
-    )
+    later = {0: "", 1: "", 2: ", and so is the next"}.get(len(own), f", and so are the next {len(own) - 1}")
+    more = f"{later}, whose gradients were being accumulated" if later else ""
     return f"{number} of {loop.site.place.describe()}{values} is taken again{more}."
 
 

@@ -32,6 +32,9 @@ from ezpz_nb.protocol.replies import (
     Whereabouts,
 )
 
+# For a rank, this environment variable has the `copy`, the `file` and the `arguments` of a submitted script.
+SUBMITTED_SCRIPT = "EZPZ_NB_SUBMITTED_SCRIPT"
+
 Value = TypeVar("Value")
 Kind = TypeVar("Kind")
 Handler = Callable[[dict[str, Any]], Any]
@@ -288,8 +291,11 @@ class ListPoints(Request[PointOffers]):
 
 
 @dataclass
-class ChoosePoint(Request[None]):
-    """Keep one of the points that were offered, or the reason why none serves. With neither, keep nothing."""
+class ChoosePoint(Request[Optional[int]]):
+    """Keep one of the points that were offered, or the reason why none serves. With neither, keep nothing.
+
+    The reply is the number of an earlier cell that can go on too.
+    """
 
     cell: int
     index: int | None

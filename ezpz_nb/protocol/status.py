@@ -24,3 +24,4 @@ class ClusterStatus:
     background: bool = False  # whether the running cell is a background one
     job: str = ""  # the state of the job that was submitted for the ranks
     going_back: str = ""  # after a death: how far back `restart --keep-variables` may have to go
+    can_resume: bool = False  # whether %ezpz_resume has a cell to go on with

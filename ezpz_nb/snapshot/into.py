@@ -18,6 +18,8 @@ import torch
 from ezpz_nb import frameworks
 from ezpz_nb.dist import placement
 from ezpz_nb.history import resuming
+from ezpz_nb.loops import resizing
+from ezpz_nb.loops.points import Point
 from ezpz_nb.protocol.replies import IntoPlan
 from ezpz_nb.recovery import records
 from ezpz_nb.snapshot import folders, inventory, paths, plain
@@ -60,6 +62,9 @@ class Into:
         # With another number of ranks, the first one's buffers count as the true ones, as they do in DDP.
         self._base = place.rank if self._is_same_size else self._saved.ranks[0]
         self._index = self._saved.index(self._base)
+        self._first_index = self._saved.index(self._saved.ranks[0])
+        self._cut_off = self._first_index.get("cut_off") if not only else None
+        self._place: bytes | bytearray | None = None
         self._loader = Loader(self._saved, self._base, place.rank * snapshot.ranks // place.world_size)
         self._differing, self._variables, self._only = set(snapshot.differing or ()), variables, set(only)
         self._found = Inventory(variables)
@@ -93,6 +98,8 @@ class Into:
 
     def read(self) -> None:
         self._loader.read()
+        if self._cut_off and (blob := self._cut_off.get("for_any_size")):
+            self._place = self._saved.reader.data(self._first_index["places"][blob])
 
     def commit(self, namespace: dict[str, Any]) -> None:
         with torch.no_grad():
@@ -104,6 +111,20 @@ class Into:
                 optimizer.write()
             for action in self._actions:
                 action(namespace)
+
+    def cut_off(self, namespace: dict[str, Any]) -> tuple[dict[str, Any] | None, Point | None]:
+        """Return the cell that can go on with the new objects, and its point. Call it after the commit."""
+        if not self._cut_off:
+            return None, None
+        described = {**self._cut_off, "ranks": f"0-{placement.current().world_size - 1}"}
+        why = self._cut_off.get("not_for_any_size", "")
+        if self._place is not None:
+            try:
+                return {**described, "problem": ""}, resizing.load(self._place, namespace)
+            except Exception as error:
+                why = str(error)
+        problem = f"It cannot go on after --into, because {why}." if why else described["problem"]
+        return {**described, "problem": problem}, None
 
     # Matching
 

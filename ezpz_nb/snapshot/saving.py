@@ -19,6 +19,7 @@ from ezpz_nb.dist import placement, randomness
 from ezpz_nb.dist.devices import uses_accelerator
 from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.history import resuming
+from ezpz_nb.loops import resizing
 from ezpz_nb.loops.points import Point
 from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
@@ -91,6 +92,8 @@ class Save:
         pickler.scopes += place.scopes if place else ()
         pickler.pickle_all({**values, RANDOM: randomness.get_state()})
         place_index = _pickle_place(place, pickler) if place else None
+        if place and place.point and place_index:
+            place_index.update(self._add_for_any_size(place.point, values))
         self._cut_off = place.cell if place else None
         pickled = pickler.pickled
         unsaved = {name: (reason, values.get(name)) for name, reason in pickler.failed.items()}
@@ -155,6 +158,12 @@ class Save:
             ],
             "process": process.get_settings(),
         }
+
+    def _add_for_any_size(self, point: Point, values: Mapping[str, Any]) -> dict[str, str]:
+        try:
+            return {"for_any_size": self._add(memoryview(resizing.dump(point, values)))}
+        except Exception as error:
+            return {"not_for_any_size": str(error)}
 
     def _add_histories(self, found: Inventory) -> dict[str, Any]:
         described = {}

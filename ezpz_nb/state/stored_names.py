@@ -36,6 +36,7 @@ STABLE = (
     "ezpz_nb.loops.files:OpenFile",
     "ezpz_nb.loops.iterators",
     "ezpz_nb.loops.points",
+    "ezpz_nb.loops.resizing",
     "ezpz_nb.loops.sources",
     "ezpz_nb.loops.undoing",
     "ezpz_nb.snapshot.objects:fill_backend",

@@ -172,6 +172,18 @@ def test_a_busy_cell_is_shown_live_and_can_be_interrupted_after_a_reload(ranks):
     expect(ranks.run("%distributed --ranks 1 print('kept', kept)")).to_contain_text("kept 42")
 
 
+def test_resume_goes_on_with_an_interrupted_cell_in_a_new_one(ranks):
+    loop = "import time\nfor i in range(40):\n    ezpz.log(x=i); time.sleep(0.1)\nprint('ended at', i)"
+    expect(ranks.run(f"%%distributed\n{loop}", wait=False)).to_contain_text("step")
+    ranks.button("Interrupt").click()
+    expect(ranks.button("Resume")).to_be_visible()
+    ranks.button("Resume").click()
+    expect(ranks.find(".jp-Cell-outputArea").nth(1)).to_contain_text("ended at 39")
+    assert ranks.source(1) == "%ezpz_resume"
+    expect(ranks.button("Resume")).to_have_count(0)
+    ranks.notebook.command("notebook:delete-cell")
+
+
 def test_stop_at_a_debugger_prompt_leaves_no_input_box(ranks):
     box = ranks.find(".jp-Stdin-input")
     for stop in (

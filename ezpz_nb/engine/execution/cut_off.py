@@ -173,10 +173,10 @@ class CutOffCells:
             entry = entry.tb_next
         return found
 
-    def choose(self, request: requests.ChoosePoint) -> None:
+    def choose(self, request: requests.ChoosePoint) -> int | None:
         offered, self._choices = self._choices, []
         if request.cell != self._cell:
-            return
+            return None
         if request.index is not None or request.problem:
             choice = None if request.index is None else offered[request.index]
             cut_off = self._cut_off_at(choice, request.problem)
@@ -186,6 +186,7 @@ class CutOffCells:
         if not self._is_busy:
             self._error = self._not_reached = None
             tracker.release()
+        return self.cells[0].number if self.cells[1:] and self.cells[0].point else None
 
     def _cut_off_at(self, choice: Choice | None, problem: str) -> CutOff:
         if choice and self._not_reached:

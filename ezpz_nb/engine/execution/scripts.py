@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import functools
 import importlib.util
+import json
 import linecache
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ from IPython.utils.contexts import preserve_keys
 
 from ezpz_nb.dist import world
 from ezpz_nb.loops import compiling
+from ezpz_nb.protocol.requests import SUBMITTED_SCRIPT
 
 _MODULE_AND_FLAGS = re.compile(r"^(\s*(?:-\w+\s+)*?-m\s*[\w.]+)\s+(?!--(?:\s|$))")
 # If these stayed in the namespace, a spawned worker would mistake the cells for the script.
@@ -117,8 +119,27 @@ def run_file(file: str, scope: dict[str, Any], tracks_loops: bool) -> None:
     code = compile(content, file, "exec", dont_inherit=True)
     if tracks_loops:
         code = compiling.with_tracking(code, importlib.util.decode_source(content))
-    with on_path(os.path.dirname(file)):
+    if _submitted_as(file):
+        scope["__file__"] = original_of(file)
+        sys.argv = arguments_of(file)
+    with on_path(os.path.dirname(original_of(file))):
         exec(code, scope)
+
+
+def _submitted_as(file: str) -> dict[str, Any] | None:
+    submitted = json.loads(os.environ.get(SUBMITTED_SCRIPT, "null"))
+    return submitted if submitted and submitted["copy"] == file else None
+
+
+def arguments_of(file: str) -> list[str]:
+    submitted = _submitted_as(file)
+    return list(submitted["arguments"] if submitted else sys.argv)
+
+
+def original_of(file: str) -> str:
+    """A job runs a copy of its script, under the name of the original."""
+    submitted = _submitted_as(file)
+    return str(submitted["file"]) if submitted else file
 
 
 @contextlib.contextmanager
@@ -127,6 +148,7 @@ def as_main(
 ) -> Iterator[None]:
     """Give the rest of a script what `%run` gave its beginning. A restored one runs in the cells' variables."""
     scope = vars(script.module) if script else variables
+    file = original_of(file)
     kept = (preserve_keys(vars(sys), "argv"), preserve_keys(sys.modules, "__main__"))
     with (
         fresh_start(variables),

@@ -229,10 +229,11 @@ class ZMQRankShell(InteractiveShell):
         return self._script.module
 
     def safe_execfile(self, fname: Any, *where: Any, exit_ignore: bool = False, **options: Any) -> None:
-        modules = script_modules.of_folder(os.path.realpath(os.path.dirname(os.path.expanduser(fname))))
+        file = os.path.abspath(os.path.expanduser(fname))
+        modules = script_modules.of_folder(os.path.realpath(os.path.dirname(scripts.original_of(file))))
         with self._storing_error(exit_ignore, options.pop("raise_exceptions", False)), modules:
-            self.script_arguments = list(sys.argv)
-            scripts.run_file(os.path.abspath(os.path.expanduser(fname)), where[0], self.tracks_loops)
+            self.script_arguments = scripts.arguments_of(file)
+            scripts.run_file(file, where[0], self.tracks_loops)
 
     def safe_run_module(self, mod_name: str, where: dict[str, Any]) -> None:
         with self._storing_error(), script_modules.of_folder(os.path.realpath("")):

@@ -38,6 +38,7 @@ def describe_ranks(status: ClusterStatus, wanted: str = "", page: int = 0) -> di
         "time_left": status.time_left,
         "job": status.job,
         "going_back": status.going_back,
+        "can_resume": status.can_resume,
         "size": len(status.ranks),
         "hosts": len({rank.host for rank in status.ranks}),
         "counts": dict(Counter(rank.state for rank in status.ranks)),

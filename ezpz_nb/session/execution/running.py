@@ -358,11 +358,16 @@ class RunningCell:
             ranks.change.cell_lost_ranks(self.cell.dashboard.last_step)
         has_looped = any(end.has_looped for end in self._finished.values())
         if ranks.state.recovers and (has_looped or faults.stuck) and not self.cell.loses_variables:
-            faults.resume_problem = await points.choose(ranks, self._number, self._chosen)
+            faults.resume_problem, earlier = await points.choose(ranks, self._number, self._chosen)
+            if earlier is not None:
+                faults.earlier_cell = [
+                    f"%ezpz_resume {earlier} still goes on with the training in In[{earlier}]."
+                ]
         if faults.died or has_lost_devices or (faults.stuck and faults.resume_problem != ""):
             faults.resumes_from = ranks.state.snapshot_to_resume_from()
         if faults.resume_problem is not None or faults.resumes_from:
-            ranks.change.resumability_found(faults.resume_problem == "" or faults.resumes_from is not None)
+            can_resume = faults.resume_problem == "" or faults.resumes_from is not None
+            ranks.change.resumability_found(can_resume, self.cell.source)
 
     async def _recover(self) -> list[str]:
         """Repair what can be repaired now. Return what the user should know."""

@@ -31,6 +31,7 @@ class Faults:
     loses_variables: bool = False
     resume_problem: str | None = None  # "" if the cell can go on in place, and None if it was in no loop
     resumes_from: Snapshot | None = None  # otherwise
+    earlier_cell: list[str] = field(default_factory=list)  # how to go on with one that this would hide
 
     @property
     def failed(self) -> bool:
@@ -128,8 +129,8 @@ def _how_to_resume(faults: Faults, ranks: Ranks) -> list[str]:
     if faults.stuck or ranks.state.lost_collectives:
         return ["%ezpz_resume replaces the ranks, and goes on from there."]
     if faults.stopped_by:
-        return ["%ezpz_resume goes on from there."]
-    return ["Mend the cause in another cell, and %ezpz_resume goes on from there."]
+        return [*faults.earlier_cell, "%ezpz_resume goes on from there."]
+    return [*faults.earlier_cell, "Mend the cause in another cell, and %ezpz_resume goes on from there."]
 
 
 def make_error(faults: Faults, ranks: Ranks, local_names: Container[str]) -> CellError:

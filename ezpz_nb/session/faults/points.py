@@ -15,8 +15,11 @@ _STUCK_SECONDS = 3.0
 Offers = Mapping[int, PointOffers]
 
 
-async def choose(ranks: Ranks, cell: int, chosen: Collection[int]) -> str | None:
-    """Return "" if the cell can go on, the reason if it cannot, and None if it was in no loop."""
+async def choose(ranks: Ranks, cell: int, chosen: Collection[int]) -> tuple[str | None, int | None]:
+    """Return "" if the cell can go on, the reason if it cannot, and None if it was in no loop.
+
+    The second value is the number of an earlier cell that can go on too.
+    """
     state = ranks.state
     alive = [rank for rank in chosen if rank not in state.dead]
     listing = {aside: requests.ListPoints(cell, aside) for aside in (False, True)}
@@ -38,8 +41,8 @@ async def choose(ranks: Ranks, cell: int, chosen: Collection[int]) -> str | None
         for aside in (False, True)
     }
     taken = ranks.ask_each({rank: choices[indices.get(rank), rank in state.stuck] for rank in offers})
-    await taken.within(_STUCK_SECONDS if state.stuck else _ANSWER_SECONDS)
-    return problem
+    earlier = await taken.within(_STUCK_SECONDS if state.stuck else _ANSWER_SECONDS)
+    return problem, next(iter(earlier.values()), None)
 
 
 def _agreeing(offers: Offers, must_be_alike: bool) -> dict[int, int]:

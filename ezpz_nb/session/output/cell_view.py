@@ -78,8 +78,8 @@ class CellView:
         self._flood_notice = Notice(output)
         self._splitters: dict[tuple[int, str], LineSplitter] = defaultdict(LineSplitter)
         self._partial_since: dict[tuple[int, str], float] = {}
-        self._allowances: dict[int, Allowance] = defaultdict(Allowance)
-        self._cell_allowance = Allowance()
+        self._allowances: dict[int, Allowance] = defaultdict(lambda: Allowance(output.has_limit))
+        self._cell_allowance = Allowance(output.has_limit)
         self._by_display_id: dict[str, _DisplayItem] = {}
         self._changed: dict[_DisplayItem, None] = {}  # an ordered set of those with an update to send
         self._open_bars: dict[tuple[int, str], _DisplayItem] = {}  # by rank and stream
@@ -260,7 +260,7 @@ class CellView:
         self._transcript = []
         self._displays = []
         self._open_line = None
-        self._cell_allowance = Allowance()
+        self._cell_allowance = Allowance(self._output.has_limit)
         self._output.clear(wait)
 
     def _overflow(self, ranks: list[int], stream: str, text: str) -> None:

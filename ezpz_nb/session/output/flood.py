@@ -16,13 +16,16 @@ _TAIL_WIDTH = 500
 class Allowance:
     """How much more text a rank, or the whole cell, may show."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_limit: bool = True) -> None:
+        self._has_limit = has_limit
         self.spent = False
         self._lines = 0
         self._characters = 0
 
     def split(self, text: str) -> tuple[str, str]:
         """Return the part of `text` that fits, and the rest."""
+        if not self._has_limit:
+            return text, ""
         end = 0 if self.spent else min(len(text), MAX_CHARACTERS - self._characters)
         lines_left = MAX_LINES - self._lines
         if end and text.count("\n", 0, end) >= lines_left:

@@ -18,6 +18,7 @@ class Output:
     """Plain text, for terminal IPython and scripts."""
 
     rich = False
+    has_limit = True  # to how much of a cell's text it shows
 
     def write(self, text: str, stream: str = "stdout") -> None:
         file = getattr(sys, stream)

@@ -92,6 +92,7 @@ class ClusterState:
     cell_run: CellRun | None = None  # of the latest cell
     lost_cell: CellRun | None = None  # the first in which a rank died or got stuck, while that lasts
     can_resume: bool = False  # the latest fault has left a cell that %ezpz_resume can go on with
+    resumable_source: str | None = None  # that cell's. It is dropped when the same text is run again.
 
     @property
     def alive(self) -> list[int]:
@@ -115,6 +116,7 @@ class ClusterState:
             self.job_end - time.time() if self.job_end else None,
             self.background or (self.repairing and not self.in_cell),
             going_back=self.describe_going_back(),
+            can_resume=self.can_resume and not self.in_cell,
         )
 
     def snapshot_to_resume_from(self) -> Snapshot | None:
@@ -218,14 +220,15 @@ class Transitions:
     def cell_named(self, cell_run: CellRun, goes_on: bool) -> None:
         is_broken = self.state.dead or self.state.stuck or self.state.failed_devices
         lost_cell = self.state.lost_cell if is_broken else None
-        self._set(cell_run=cell_run, lost_cell=lost_cell, can_resume=self.state.can_resume and not goes_on)
+        is_dropped = goes_on or cell_run.source == self.state.resumable_source
+        self._set(cell_run=cell_run, lost_cell=lost_cell, can_resume=self.state.can_resume and not is_dropped)
 
     def cell_lost_ranks(self, step: int | None) -> None:
         if self.state.cell_run and not self.state.lost_cell:
             self._set(lost_cell=replace(self.state.cell_run, activity=self.state.activity, step=step))
 
-    def resumability_found(self, can_resume: bool) -> None:
-        self._set(can_resume=can_resume)
+    def resumability_found(self, can_resume: bool, source: str | None = None) -> None:
+        self._set(can_resume=can_resume, resumable_source=source)
 
     def cell_sent(self, ranks: Collection[int]) -> None:
         self._set(running=frozenset(ranks).difference(self.state.dead))

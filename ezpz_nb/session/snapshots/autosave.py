@@ -40,9 +40,10 @@ def mention_earlier_snapshot(output: Output) -> None:
     found = folders.latest_of(this_notebook(), folders.listed())
     if found and found.reason != "save":
         why = "ahead of its job's end" if found.reason == JOB_END else "automatically"
-        output.write(
-            f"An earlier cluster saved {found.describe()} {why}: {restore_command(found)} brings it back.\n"
-        )
+        how = f"{restore_command(found)} brings it back"
+        if found.can_go_on_with(None):
+            how += ", and %ezpz_resume also goes on with its cell"
+        output.write(f"An earlier cluster saved {found.describe()} {why}: {how}.\n")
 
 
 class Autosaver:

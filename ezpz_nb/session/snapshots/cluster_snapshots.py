@@ -54,6 +54,8 @@ class ClusterSnapshots:
             self.times = {"start": time.time()}
             self.saved_activity = NO_ACTIVITY
         self.publish(ranks, self.latest() if record else None)
+        if not record:
+            _note_if_resumable(ranks, folders.latest_of(self.notebook, self.listed()))
 
     def publish(self, ranks: Ranks, latest: Snapshot | None) -> None:
         """Put the latest snapshot into the cluster's state, and write the record for a later kernel."""
@@ -120,6 +122,7 @@ class ClusterSnapshots:
             launch_name = self.name.partition("+")[0]
             self.name = f"{launch_name}+{os.urandom(4).hex()}"
             self.publish(ranks, snapshot)
+            _note_if_resumable(ranks, snapshot)
         return outcome
 
     def save(self, ranks: Ranks, path: folders.Where | None, output: Output) -> Snapshot:
@@ -159,6 +162,7 @@ class ClusterSnapshots:
         notice = Notice(output)
         with self._loading_a_part(ranks, snapshot):
             report = into.load(ranks, snapshot, only, notice)
+        _note_if_resumable(ranks, snapshot)
         notice.show(report.headline)
         output.write("".join(f"{line}\n" for line in report.details))
         warn(output, *report.warnings)
@@ -174,6 +178,11 @@ class ClusterSnapshots:
             self.paths.add(snapshot.path)
             self.saved_activity = None
             self.publish(ranks, self.latest())
+
+
+def _note_if_resumable(ranks: Ranks, snapshot: Snapshot | None) -> None:
+    can_resume = snapshot is not None and snapshot.can_go_on_with(None)
+    ranks.owner.call(partial(ranks.change.resumability_found, can_resume))
 
 
 def default_to_restore(notebook: folders.Notebook, snapshots: list[Snapshot]) -> Snapshot:

@@ -82,6 +82,10 @@ def _report(snapshot: Snapshot, plans: Mapping[int, IntoPlan], loaded: list[str]
     details.append(
         "Random generators are not restored, so dropout and shuffling differ from an unbroken run's."
     )
+    if snapshot.cut_off and snapshot.can_go_on_with(None):
+        details.append(
+            f"%ezpz_resume goes on with In[{snapshot.cut_off['number']}], if its loops are its own."
+        )
     fresh = list(dict.fromkeys(name for plan in plans.values() for name in plan["fresh"]))
     warnings = [f"The snapshot has nothing for these, so they start afresh: {_some(fresh)}."] if fresh else []
     return Report(f"Loaded {snapshot.describe()}{sizes}: {work.listed(loaded)}.", details, warnings)
