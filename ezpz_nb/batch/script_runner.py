@@ -21,7 +21,7 @@ from ezpz_nb.session.cluster import Cluster
 from ezpz_nb.session.output.target import Output, divert_output
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
-from ezpz_nb.system.files import read_text
+from ezpz_nb.system.state_dir import read_text
 
 # Such a script sees to the end of its job itself, or has state in a library that no snapshot holds.
 _ON_ITS_OWN = re.compile(r"\bsignal\.signal\(|\bimport (horovod|mpi4py)|\bfrom (horovod|mpi4py)\b")

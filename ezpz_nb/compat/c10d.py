@@ -17,6 +17,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -50,6 +51,7 @@ class _Replaced:
 
 # These groups are never freed: that would wait for the threads of their old backends, which may be stuck.
 _replaced: dict[Any, _Replaced] = {}
+added_by_closing: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # operations, by group
 
 
 def groups() -> dict[str, Any]:
@@ -156,23 +158,36 @@ def close(chosen: list[Any]) -> None:
     for group in chosen:
         for kind, (backend, _) in _backends(group).items():
             if kind == "gloo":
-                _close_gloo(backend)
+                _close_gloo(backend, None if _checkers(group) else group)
             else:
                 accelerated.append(backend)
         for checker in _checkers(group):
-            _close_gloo(checker)
+            _close_gloo(checker, group)
     if accelerated:
         _abort_together(accelerated)
 
 
-def _close_gloo(backend: Any) -> None:
+def _close_gloo(backend: Any, counting_group: Any) -> None:
     # gloo ignores abort(), but closes all of a group's connections when a receive times out.
     # Each network interface has its own connections, and the tag selects the interface.
     interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
     for peer, offset in itertools.product(range(backend.size()), range(len(interfaces))):
         if peer != backend.rank():
             with contextlib.suppress(RuntimeError):
-                backend.recv([torch.empty(1)], peer, _UNUSED_TAG + offset).wait(timedelta(milliseconds=1))
+                with _counted_as_closing(backend, counting_group):
+                    receiving = backend.recv([torch.empty(1)], peer, _UNUSED_TAG + offset)
+                receiving.wait(timedelta(milliseconds=1))
+
+
+@contextlib.contextmanager
+def _counted_as_closing(backend: Any, group: Any) -> Iterator[None]:
+    """Later versions of torch count a receive among the group's operations."""
+    before = backend._get_sequence_number_for_group()
+    try:
+        yield
+    finally:
+        if group is not None and backend._get_sequence_number_for_group() > before:
+            added_by_closing[group] = added_by_closing.get(group, 0) + 1
 
 
 def _abort_together(backends: list[Any]) -> None:

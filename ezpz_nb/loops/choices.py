@@ -29,7 +29,7 @@ from ezpz_nb.loops.points import Point, SavedFrame, SavedLoop
 from ezpz_nb.loops.sites import TrainerSite
 from ezpz_nb.loops.sources import Place
 from ezpz_nb.loops.tracker import tracker
-from ezpz_nb.loops.undoing import Irreversible, Record, StateChange
+from ezpz_nb.loops.undoing import Irreversible, Record, StateChange, ValuesChange
 from ezpz_nb.protocol.replies import PointOffer
 from ezpz_nb.recovery import parts
 from ezpz_nb.recovery.registry import registry
@@ -182,6 +182,8 @@ def _has_led_to(cause: BaseException, error: BaseException | None) -> bool:
 def _fetched(fetch: Fetch) -> Fetched:
     to_item = fetch.item_record.changes_since() if fetch.item_record else []
     changes = fetch.before.changes_until(fetch.after) if fetch.before and fetch.after else []
+    # To write a buffer's own values into it again would spoil a graph that waits for its backward pass.
+    changes = [each for each in changes if not (type(each) is ValuesChange and each.before.equal(each.after))]
     error = None
     if fetch.error is not None:  # a copy has no traceback, which would keep frames alive
         error = StopIteration() if isinstance(fetch.error, StopIteration) else copy.copy(fetch.error)

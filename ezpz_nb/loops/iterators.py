@@ -29,8 +29,9 @@ def is_iterator(value: Any) -> bool:
 # Progress bars. tqdm's iterator is a generator, which can be neither pickled nor used after an error.
 
 
-def with_bar(bar: Any, items: Iterator[Any]) -> Iterator[Any]:
+def with_bar(bar: Any, items: Iterable[Any]) -> Iterator[Any]:
     """Iterate as the bar itself would, from wherever `items` is."""
+    items = iter(items)  # a DataLoader draws its seed here, so this must wait for the first fetch
     try:
         for item in items:
             yield item
@@ -62,10 +63,6 @@ def _bar_and_items(generator: Any) -> tuple[Any, Any] | None:
     return nested if nested and nested[0] is bar else (bar, inner)
 
 
-def bar_again(bar: Any, items: Iterable[Any]) -> Iterator[Any]:
-    return with_bar(bar, iter(items))
-
-
 def stateful_again(owner: Any, state: Any) -> Iterator[Any]:
     owner.load_state_dict(state)
     return iter(owner)
@@ -78,7 +75,7 @@ def reduce(value: Any) -> Any:
     if value.gi_frame is None:
         return iter, ((),)
     if parts := _bar_and_items(value):
-        return bar_again, parts
+        return with_bar, parts
     owner = value.gi_frame.f_locals.get("self") if value.gi_code.co_name == "__iter__" else None
     if all(hasattr(type(owner), name) for name in ("state_dict", "load_state_dict")):
         return stateful_again, (owner, owner.state_dict())  # type: ignore[union-attr]
@@ -148,7 +145,7 @@ class Position:
             self.iterator.iterator = again[id(self.iterator.iterator)]
         if self._bar:
             bar, items = self._bar
-            return bar_again(_reopened(bar), again.get(id(items), items))
+            return with_bar(_reopened(bar), again.get(id(items), items))
         is_unharmed = type(self.iterator) is enumerate and all(key == id(each) for key, each in again.items())
         if self._reduced is None or (is_unharmed and self.iterator.__reduce__()[1][1] == self._reduced[1][1]):
             return self.iterator

@@ -14,7 +14,7 @@ PLACES = ("fetch", "start", "forward", "before backward", "before step", "after 
 def fail_and_resume(nb, build, fault, loop=EPOCHS):
     on_ranks(nb, f"{build}\ntorch.fault = {list(fault)}")
     error = fails_on_ranks(nb, loop).error
-    assert error.endswith("%ezpz_resume goes on from there."), nb.fail("%ezpz_resume").error
+    assert error.strip().endswith("%ezpz_resume goes on from there."), error + nb.fail("%ezpz_resume").error
     on_ranks(nb, "model.eval(); _ = torch.rand(3), random.random()")  # as a user may, to look around
     return nb.run("%ezpz_resume").text
 
@@ -40,13 +40,12 @@ def test_a_line_says_which_iteration_is_taken_again(nb):
 
 def test_stop_lands_at_the_top_of_an_iteration_again_and_again(nb):
     check = unbroken(nb, "build()")
-    cell = begin(nb, f"build(); torch.pace = 0.005\n{EPOCHS}")
+    cell = begin(nb, f"build(); torch.pace = 0.01\n{EPOCHS}")
     for _ in range(3):
-        time.sleep(0.15)
+        time.sleep(0.3)
         error = stop(nb, cell).error
-        assert "ranks 0-1: at In" in error and ": for " in error and error.endswith("goes on from there.")
+        assert "ranks 0-1: at In" in error and ": for " in error and error.strip().endswith("goes on from there.")
         cell = nb.send("%ezpz_resume")
-        nb.wait_until(lambda: "%|" in cell.text or cell.reply)  # noqa: B023
     nb.finish(cell)
     assert cell.ok and "again" not in cell.text
     check()
@@ -151,7 +150,7 @@ def test_an_edited_script_goes_on_and_its_locals_can_be_read_meanwhile(nb):
     nb.run(f"%%writefile mended.py\n{SCRIPT.format(report='1 // (2 - i)')}")
     fails_on_ranks(nb, "%run mended.py word\nprint('after the script')")
     nb.run("%ezpz_pull main.net as first\n%ezpz_pull main.i as reached --rank 1")
-    assert nb.value("tuple(first.weight.shape), reached") == ((1, 2), 2)
+    assert nb.value("(tuple(first.weight.shape), reached)") == ((1, 2), 2)
     assert "weight" in nb.run("%ezpz_inspect main.net").text
     nb.run(f"%%writefile mended.py\n# A comment moves every line.\n{SCRIPT.format(report='i')}")
     said = nb.run("%ezpz_resume").text
@@ -172,7 +171,7 @@ def test_a_quick_look_that_fails_does_not_cost_the_training_cell(nb):
 
 def test_a_timed_cell_and_a_time_out_go_on(nb):
     code = "%%time\nimport time\nseen = []\nfor i in range(12):\n    seen.append(i); time.sleep(0.05)"
-    assert fails_on_ranks(nb, code, "--timeout 0.2").error.endswith("%ezpz_resume goes on from there.")
+    assert fails_on_ranks(nb, code, "--timeout 0.2").error.strip().endswith("%ezpz_resume goes on from there.")
     assert "Wall time" in nb.run("%ezpz_resume").text
     assert by_rank(nb, "seen") == [list(range(12))] * 2
 

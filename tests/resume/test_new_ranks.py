@@ -89,7 +89,7 @@ def test_a_stuck_rank_is_replaced_and_no_step_is_lost(nb):
     nb.wait_for_text(cell, "asleep")
     nb.interrupt()
     nb.wait_for_text(cell, "Not stopped yet")
-    assert stop(nb, cell).error.endswith("%ezpz_resume replaces the ranks, and goes on from there.")
+    assert stop(nb, cell).error.strip().endswith("%ezpz_resume replaces the ranks, and goes on from there.")
     nb.run("%ezpz_resume")
     check()
 

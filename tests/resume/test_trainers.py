@@ -1,12 +1,18 @@
 """Hugging Face's Trainer and Lightning go on by their own means, and end with an unbroken run's weights."""
 
+import importlib.util
 import time
 
 import pytest
 
 from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, stop
 
-pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(400)]
+MISSING = [name for name in ("transformers", "lightning") if not importlib.util.find_spec(name)]
+pytestmark = [
+    pytest.mark.frameworks,
+    pytest.mark.skipif(bool(MISSING), reason="needs the extra `frameworks`"),
+    pytest.mark.timeout(400),
+]
 
 COMMON = """
 import os, time

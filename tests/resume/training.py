@@ -1,5 +1,7 @@
 """An ordinary training set-up for the ranks, with places at which it can be made to fail."""
 
+import itertools
+
 from tests.notebook.helpers import by_rank, on_ranks
 
 SET_UP = """
@@ -12,10 +14,12 @@ from tqdm import tqdm
 def trip(place):
     '''It keeps its count in `torch`, which is neither saved nor undone.'''
     time.sleep(torch.pace)
-    if torch.fault[:2] == [place, rank]:
-        torch.fault[2] -= 1
-        if torch.fault[2] == -1:
-            raise ValueError("on purpose")
+    if torch.fault[:2] == [place, rank] and count_down() == -1:
+        raise ValueError("on purpose")
+
+def count_down():
+    torch.fault[2] -= 1
+    return torch.fault[2]
 
 class Noisy(torch.utils.data.Dataset):
     def __init__(self): self.rng = np.random.default_rng(0)
@@ -98,7 +102,8 @@ def unbroken(nb, build, loop=EPOCHS):
     expected = by_rank(nb, "outcome()")
 
     def check(story=""):
-        assert rows is None or nb.value(LOGGED) == rows, story
+        found = nb.value(LOGGED) if rows else None
+        assert found == rows, (story, [pair for pair in itertools.zip_longest(found, rows) if pair[0] != pair[1]])
         assert by_rank(nb, "outcome()") == expected, story
 
     return check

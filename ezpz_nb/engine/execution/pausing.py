@@ -59,7 +59,7 @@ class Pause(Surroundings):
     # At the top of an iteration
 
     def counts(self) -> dict[str, int]:
-        return self._groups.counts()
+        return self._groups.programs_counts()
 
     def may_have_garbage(self) -> bool:
         return self._groups.any_aborted()

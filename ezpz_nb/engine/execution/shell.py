@@ -107,8 +107,8 @@ class ZMQRankShell(InteractiveShell):
         if not is_timed or not self.tracks_loops:
             return self.run_cell(source)
         results: list[Any] = []
-        scope = {"run": lambda: results.append(self.run_cell(body))}
-        self.find_cell_magic("time")("", "run()", local_ns=scope)
+        scope = {"run_the_cell": lambda: results.append(self.run_cell(body))}
+        self.find_cell_magic("time")("", "run_the_cell()", local_ns=scope)
         return results[0]
 
     def run_ast_nodes(self, nodelist: list[Any], cell_name: str, *arguments: Any, **options: Any) -> Any:

@@ -54,6 +54,14 @@ class Groups:
     def counts(self) -> dict[str, int]:
         return {}
 
+    def programs_counts(self) -> dict[str, int]:
+        """As `counts`, without the operations that closing a group has added."""
+        counts = self.counts()
+        for name, group in c10d.groups().items() if c10d.added_by_closing else ():
+            if name in counts:
+                counts[name] -= c10d.added_by_closing.get(group, 0)
+        return counts
+
     def refusal(self) -> str:
         """Say why the ranks that wait for others cannot be freed, or return "" if they can."""
         return "recovery is off"
@@ -178,6 +186,7 @@ class WatchedGroups(Groups):
         prefix = f"ezpz_nb/renewed/{self._gate.generation}/{name}"
         c10d.renew(group, dist.PrefixStore(prefix, self._store), self._checked)
         self._corrections.pop(group, None)
+        c10d.added_by_closing.pop(group, None)
 
     def _create(self, create: Callable[[], Any], new: c10d.NewGroup) -> Any:
         if self._rank not in new.members and not new.splits:
