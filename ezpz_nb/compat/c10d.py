@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -51,6 +52,8 @@ class _Replaced:
 
 # These groups are never freed: that would wait for the threads of their old backends, which may be stuck.
 _replaced: dict[Any, _Replaced] = {}
+_COLLECTIVES = ("allreduce", "allgather", "_allgather_base", "barrier", "broadcast", "gather", "reduce")
+_MODULES_OF_COLLECTIVES = (internals.__name__, "torch.distributed.c10d_logger")
 added_by_closing: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # operations, by group
 
 
@@ -358,6 +361,26 @@ def split_with_new_group() -> None:
     for module in (internals, dist, sys.modules.get("torch.distributed.device_mesh")):
         if getattr(module, "split_group", None) is original:
             module.split_group = split_group  # type: ignore[union-attr]
+
+
+def after_collectives(hook: Callable[[FrameType], None]) -> None:
+    """Call `hook` with the frame that has called a function such as `dist.all_reduce`, once that has begun."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def collective(*arguments: Any, **options: Any) -> Any:
+            work = pass_on(original, *arguments, **options)
+            caller = sys._getframe(1)
+            while caller.f_back and caller.f_globals.get("__name__") in _MODULES_OF_COLLECTIVES:
+                caller = caller.f_back
+            hook(caller)
+            return work
+
+        return collective
+
+    for name in _COLLECTIVES:
+        if hasattr(dist.ProcessGroup, name):
+            setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))
 
 
 def pass_on(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

@@ -28,7 +28,7 @@ from ezpz_nb.loops.marks import Fetch, Loop, Mark
 from ezpz_nb.loops.points import Point, SavedFrame, SavedLoop
 from ezpz_nb.loops.sites import TrainerSite
 from ezpz_nb.loops.sources import Place
-from ezpz_nb.loops.tracker import tracker
+from ezpz_nb.loops.tracker import Note, tracker
 from ezpz_nb.loops.undoing import Irreversible, Record, StateChange, ValuesChange
 from ezpz_nb.protocol.replies import PointOffer
 from ezpz_nb.recovery import parts
@@ -244,7 +244,7 @@ def _from_statement(stack: Sequence[Entry], is_stop: bool) -> Choice:
     chain, below = _descend(stack)
     last, place = chain[-1]
     place = _with_its_condition(place)
-    if _has_trained_in(last.frame, place):
+    if _was_taken_in(note, last.frame, place):
         raise Irreversible("that line had already run a backward pass or an update")
     loops = _loops_of(chain)
     if any(type(each.site) is TrainerSite for each in tracker.unwound):
@@ -271,7 +271,7 @@ def _from_statement(stack: Sequence[Entry], is_stop: bool) -> Choice:
     _require_gradients_to_survive(tracker.has_gradients)
 
     counts = tracker.surroundings.counts()
-    has_history = _has_trained_in(last.frame) or id(last.frame.f_code) in frames.continuations
+    has_history = _was_taken_in(note, last.frame) or id(last.frame.f_code) in frames.continuations
     saved = _saved_frames([*((entry.frame, each) for entry, each in chain[:-1]), (last.frame, place)])
     point = Point(
         saved,
@@ -289,6 +289,8 @@ def _from_statement(stack: Sequence[Entry], is_stop: bool) -> Choice:
     live = [entry.frame for entry, _ in chain]
     if is_simple:
         return Choice(point, None if is_waiting else counts, live_frames=live)
+    if tracker.collective and not _was_taken_in(tracker.collective, last.frame, place):
+        note = tracker.collective
     return Choice(point, note.counts, must_not_have_advanced=True, live_frames=live)
 
 
@@ -352,10 +354,9 @@ def _require_no_effect(chain: Sequence[tuple[Entry, Place]], below: Sequence[Ent
         raise Irreversible("it is not known whether that line had ended")
 
 
-def _has_trained_in(frame: FrameType, place: Place | None = None) -> bool:
-    """Whether the latest backward pass or update came in this frame, and if given, in this statement."""
-    assert tracker.note
-    for identity, code, instruction, line in tracker.note.stack:
+def _was_taken_in(note: Note, frame: FrameType, place: Place | None = None) -> bool:
+    """Whether a backward pass, update or collective came in this frame, and if given, in this statement."""
+    for identity, code, instruction, line in note.stack:
         if identity == id(frame) and code is frame.f_code:
             found = sources.places_at(code, sources.span_of(code, instruction, line))
             return place is None or any(each.path[: len(place.path)] == place.path for each in found)

@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 import wrapt
 
-from ezpz_nb.compat import autograd
+from ezpz_nb.compat import autograd, c10d
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
 from ezpz_nb.dist import accelerator, randomness
@@ -53,6 +54,12 @@ class Note(NamedTuple):
     counts: dict[str, int]
     graph_nodes: int
     stack: tuple[tuple[int, Any, int, int], ...]  # for each frame: its id, code, instruction and line
+
+
+def _stack_from(innermost: FrameType) -> tuple[tuple[int, Any, int, int], ...]:
+    return tuple(
+        (id(each), each.f_code, each.f_lasti, line) for each, line in traceback.walk_stack(innermost)
+    )
 
 
 class Surroundings:
@@ -94,6 +101,9 @@ class Tracker:
         self.marks: list[Mark] = []  # those that can still be gone back to, oldest first
         self.fetches: list[Fetch] = []  # that are under way, or have raised
         self.note: Note | None = None
+        self.collective: Note | None = (
+            None  # as of the user's latest own collective, if that came after `note`
+        )
         self.has_looped = False
         self.has_updated = False
         self.has_backward = False
@@ -212,7 +222,7 @@ class Tracker:
         self._entering = None
         self.has_looped = True
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, _: TracebackType | None) -> None:
         if not self.stack:  # this is a forked child
             return
         loop = self.stack.pop()
@@ -353,14 +363,16 @@ class Tracker:
         hooks.has_marks = bool(kept or self.to_repeat)
 
     def take_note(self, with_stack: bool = False) -> Note:
-        stack = []
-        frame = sys._getframe(1) if with_stack else None
-        while frame is not None:
-            stack.append((id(frame), frame.f_code, frame.f_lasti, frame.f_lineno))
-            frame = frame.f_back
+        stack = _stack_from(sys._getframe(1)) if with_stack else ()
         random = randomness.get_state(portable=False)
-        self.note = Note(random, self.surroundings.counts(), autograd.nodes_made(), tuple(stack))
+        self.note = Note(random, self.surroundings.counts(), autograd.nodes_made(), stack)
+        self.collective = None
         return self.note
+
+    def note_collective(self, caller: FrameType) -> None:
+        """This lets a later statement that fails tell the collective from one of its own."""
+        if self.note and self.stack and self.is_on and frames.is_users(caller):
+            self.collective = self.note._replace(counts=self.surroundings.counts(), stack=_stack_from(caller))
 
     # A trainer's loop
 
@@ -567,6 +579,7 @@ def install() -> None:
     data_loaders.on_reuse.append(tracker.drop_marks)
     os.register_at_fork(after_in_child=tracker.end)
     _watch_backward()
+    c10d.after_collectives(tracker.note_collective)
 
 
 def _watch_backward() -> None:

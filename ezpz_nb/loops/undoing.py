@@ -7,6 +7,7 @@ buffers and modes, and random generators. Parameters and optimizers are never co
 from __future__ import annotations
 
 import argparse
+import builtins
 import collections
 import dis
 import functools
@@ -324,7 +325,7 @@ class Search:
         elif issubclass(kind, tuple):
             return _few(item)
         elif issubclass(kind, dict):
-            if len(item) <= _MOST_ITEMS:
+            if len(item) <= _MOST_ITEMS and item is not vars(builtins):
                 self._watch(_Entries, item)
                 return _few(item.values())
         elif kind is types.CellType:

@@ -44,7 +44,11 @@ def test_stop_lands_at_the_top_of_an_iteration_again_and_again(nb):
     for _ in range(3):
         time.sleep(0.3)
         error = stop(nb, cell).error
-        assert "ranks 0-1: at In" in error and ": for " in error and error.strip().endswith("goes on from there.")
+        assert (
+            "ranks 0-1: at In" in error
+            and ": for " in error
+            and error.strip().endswith("goes on from there.")
+        )
         cell = nb.send("%ezpz_resume")
     nb.finish(cell)
     assert cell.ok and "again" not in cell.text
@@ -171,7 +175,9 @@ def test_a_quick_look_that_fails_does_not_cost_the_training_cell(nb):
 
 def test_a_timed_cell_and_a_time_out_go_on(nb):
     code = "%%time\nimport time\nseen = []\nfor i in range(12):\n    seen.append(i); time.sleep(0.05)"
-    assert fails_on_ranks(nb, code, "--timeout 0.2").error.strip().endswith("%ezpz_resume goes on from there.")
+    assert (
+        fails_on_ranks(nb, code, "--timeout 0.2").error.strip().endswith("%ezpz_resume goes on from there.")
+    )
     assert "Wall time" in nb.run("%ezpz_resume").text
     assert by_rank(nb, "seen") == [list(range(12))] * 2
 

@@ -28,7 +28,7 @@ def nb(own_kernel, tmp_path):
 )
 def test_a_snapshot_from_mid_epoch_goes_on_in_new_processes(nb, build):
     check = unbroken(nb, build)
-    waiting = EPOCHS.replace('trip("start")', "time.sleep(0.1 * (epoch == 1 and not os.path.exists('go')))")
+    waiting = EPOCHS.replace('trip("start")', "time.sleep(0.5 * (epoch >= 1 and not os.path.exists('go')))")
     cell = on_ranks(
         nb,
         f"{build}\n{waiting}".replace("    total = ", "    print('epoch', epoch)\n    total = ", 1),

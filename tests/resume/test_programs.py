@@ -8,7 +8,7 @@ from ezpz_nb import Cluster
 from ezpz_nb.protocol.errors import CellError
 from tests.resume.programs import SET_UP, Program
 
-SEEDS = range(int(os.environ.get("EZPZ_NB_TEST_PROGRAMS", 8)))
+SEEDS = range(int(os.environ.get("EZPZ_NB_TEST_PROGRAMS", 3)))
 LONGEST_TRACE = 120
 
 

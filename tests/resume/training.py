@@ -103,7 +103,10 @@ def unbroken(nb, build, loop=EPOCHS):
 
     def check(story=""):
         found = nb.value(LOGGED) if rows else None
-        assert found == rows, (story, [pair for pair in itertools.zip_longest(found, rows) if pair[0] != pair[1]])
+        assert found == rows, (
+            story,
+            [pair for pair in itertools.zip_longest(found, rows) if pair[0] != pair[1]],
+        )
         assert by_rank(nb, "outcome()") == expected, story
 
     return check
