@@ -2,8 +2,9 @@
 
     python -m benchmarks.soak --trials 1000
 
-After each one the cell must have ended with all ranks at one step. The soak then does what the error asks
-for, trains on, and compares all state with that of a run that was never broken.
+After each one the cell must have ended with all ranks at one step. %ezpz_resume must then finish the cell
+with the very state of a run that was never broken, or refuse and name the line. After a refusal, the soak
+does what the error asks for and trains on, and all state must be within 1e-5 of that run's.
 """
 
 from __future__ import annotations
@@ -44,8 +45,10 @@ KINDS = {
     "pipeline": _ALWAYS,
     **{f"deepspeed{stage}": _ALWAYS for stage in range(4)},
 }
-_TRAIN = "soak.train((main, second), tally)"
+_TURNS = 10
+_TRAIN = f"soak.train((main, second), tally, {_TURNS})"
 _BEHIND = re.compile(r"`(main|second)\.(\w+)` has not followed")
+_REFUSAL = re.compile(r"cannot go on exactly.* line \d+.*, and (.*)\.")
 _UNMENDED = re.compile(
     r"half updated|different steps|left alone|cannot make|without agreement|repair failed|"
     "Not saved|Not restored|Lost there"
@@ -57,12 +60,11 @@ def _place(rng: random.Random, ranks: int) -> tuple[str, int, int]:
 
 
 def _kill(kernel: Kernel, rng: random.Random, ranks: int) -> Cell:
-    kernel.run("%ezpz_cluster save soak")
-    cell = kernel.fail(
-        f"%%distributed\nsoak.plan.fault, soak.plan.kills = {_place(rng, ranks)}, True\n{_TRAIN}"
-    )
+    kernel.run(f"%%distributed\nsoak.plan.fault, soak.plan.kills = {_place(rng, ranks)}, True")
+    kernel.run("%ezpz_cluster save")
+    cell = kernel.fail(f"%%distributed\n{_TRAIN}")
     assert cell.reply["ename"] == "RankDied", cell.text
-    return kernel.run("%ezpz_cluster restart --keep-variables", timeout=300)
+    return cell
 
 
 def _fault(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
@@ -77,7 +79,11 @@ def _fault(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]
 
 
 def _stop(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
-    cell = kernel.send(f"%%distributed\nprint('begun')\n{_TRAIN}")
+    # The cell cannot end before Stop has come, since only `check_steps` ends its last loop.
+    loops = f"for turn in range({_TURNS}):\n    print('begun'); soak.train((main, second), tally, 1)"
+    cell = kernel.send(
+        f"%%distributed\nsoak.plan.pause = 0.01\n{loops}\nwhile soak.plan.pause: time.sleep(0.01)"
+    )
     kernel.wait_for_text(cell, "begun")
     time.sleep(rng.uniform(0, 0.1))
     began = time.time()
@@ -87,16 +93,40 @@ def _stop(kernel: Kernel, rng: random.Random, ranks: int) -> tuple[Cell, float]:
     return cell, time.time() - began
 
 
+def _go_on(kernel: Kernel, cell: Cell, updates: int, story: str) -> str:
+    """Finish a cell that should end at so many updates, and return the refusal of %ezpz_resume, if any."""
+
+    def check(code: str) -> None:
+        checked = kernel.run(f"%%distributed --timeout 100\n{code}", check=False, timeout=120)
+        assert checked.ok, f"{story}\n{checked.text}"
+
+    if cell.reply["ename"] != "RankDied":
+        check("soak.check_steps(main, tally)")
+    resumed = kernel.run("%ezpz_resume", check=False, timeout=300)
+    story += resumed.text
+    if resumed.ok:
+        check(f"assert main.updates() == tally.count == {updates}, (main.updates(), tally.count)")
+        check("soak.compare((main, second), unbroken, 0.0)")
+        return ""
+    refusal = _REFUSAL.search(resumed.error)
+    assert refusal and "%ezpz_resume" not in cell.error, story
+    check(f"soak.train_on(main, second, tally, {_BEHIND.findall(cell.text)})")
+    check("soak.compare((main, second), unbroken, 1e-5)")
+    return refusal[1]
+
+
 def _soak(kernel: Kernel, rng: random.Random, ranks: int, kind: str, trials: int, kills: int) -> str:
-    tally: Counter[str] = Counter()
+    refusals: Counter[str] = Counter()
     seconds = []
+    refusal = ""
     for trial in range(trials + kills):
-        if not trial or rng.random() < 0.3:  # the first iterations of a model have faults of their own
+        if not trial or refusal or rng.random() < 0.3:  # a model's first iterations have faults of their own
             extras = sorted(extra for extra in KINDS[kind] if rng.random() < 0.6)
             build = f"soak.build({kind!r}, set({extras}))"
             fresh = "torch.compiler.reset(); main = second = unbroken = None; gc.collect()"
             kernel.run(f"%%distributed\n{fresh}\nunbroken = {build}", timeout=300)
             kernel.run(f"%%distributed\nmain, second = {build}; tally = soak.make_tally()")
+            updates = 0
         if trial < trials:
             cell, took = rng.choice((_fault, _stop))(kernel, rng, ranks)
             seconds.append(took)
@@ -104,15 +134,14 @@ def _soak(kernel: Kernel, rng: random.Random, ranks: int, kind: str, trials: int
             cell = _kill(kernel, rng, ranks)
         story = f"{kind} with {extras}, trial {trial}:\n{cell.text}"
         assert not _UNMENDED.search(cell.text), story
-        behind = _BEHIND.findall(cell.text)
-        for code in (f"soak.resume(main, second, tally, {behind})", "soak.compare((main, second), unbroken)"):
-            checked = kernel.run(f"%%distributed --timeout 100\n{code}", check=False, timeout=120)
-            assert checked.ok, f"{story}\n{checked.text}"
-        tally.update(copied=bool(re.search("[Cc]opied from", cell.text)), behind=bool(behind))
+        updates += _TURNS
+        if refusal := _go_on(kernel, cell, updates, story):
+            refusals[refusal] += 1
         kernel.cells.clear()
+    reasons = "; ".join(f"{count}: {reason}" for reason, count in refusals.most_common())
     return (
-        f"| {kind} | {ranks} | {trials} | {kills} | {tally['copied']} | {tally['behind']} "
-        f"| {median(seconds):.2f} s | {max(seconds):.2f} s |"
+        f"| {kind} | {ranks} | {trials} | {kills} | {trials + kills - sum(refusals.values())} "
+        f"| {median(seconds):.2f} s | {max(seconds):.2f} s | {reasons} |"
     )
 
 
@@ -129,9 +158,9 @@ def main() -> None:
     os.environ.update(devices.variables())
     runs = [(n, kind) for n in arguments.ranks for kind in arguments.kinds if kind != "hybrid" or n % 4 == 0]
     trials = -(-arguments.trials // len(runs))
-    print("| Model | Ranks | Errors and Stops | Kills | State copied | Named as behind | Median | Slowest |")
+    print("| Model | Ranks | Errors and Stops | Kills | Bit-equal | Median | Slowest | Refused |")
     print("|---|---|---|---|---|---|---|---|")
-    path = f"import gc, sys; sys.path.append({str(Path(__file__).parent)!r})"
+    path = f"import gc, sys, time; sys.path.append({str(Path(__file__).parent)!r})"
     for ranks, kind in runs:
         with ezpz_notebook(ranks) as notebook:  # a new cluster, since torch allows a group only 249 repairs
             notebook.kernel.run(f"%%distributed\n{path}\nimport soak_ranks as soak", timeout=120)

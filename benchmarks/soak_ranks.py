@@ -25,19 +25,25 @@ class Plan:
     fault: tuple[str, int, int] | None = None  # the place, the rank, and how often it passes there first
     kills: bool = False
     raised_at: float = 0.0
+    pause: float = 0.0  # in each turn
 
 
 plan = Plan()
 
 
+def _is_due(place: str) -> bool:
+    if not plan.fault or plan.fault[:2] != (place, dist.get_rank()):
+        return False
+    plan.fault = (place, dist.get_rank(), plan.fault[2] - 1)
+    if plan.fault[2] < 0 and plan.kills:
+        os.kill(os.getpid(), signal.SIGKILL)
+    plan.raised_at = time.time()
+    return plan.fault[2] < 0
+
+
 def trip(place: str) -> None:
-    if plan.fault and plan.fault[:2] == (place, dist.get_rank()):
-        plan.fault = (place, dist.get_rank(), plan.fault[2] - 1)
-        if plan.fault[2] < 0:
-            if plan.kills:
-                os.kill(os.getpid(), signal.SIGKILL)
-            plan.raised_at = time.time()
-            raise ValueError("on purpose")
+    if _is_due(place):
+        raise ValueError("on purpose")
 
 
 class Trip(nn.Module):
@@ -228,28 +234,34 @@ def make_tally() -> Tally:
     return ezpz_nb.keep_in_sync(Tally())
 
 
-def train(trainers: tuple[Trainer | None, ...], tally: Tally, turns: int = 10**9) -> None:
+def train(trainers: tuple[Trainer | None, ...], tally: Tally, turns: int) -> None:
     for _ in range(turns):
+        time.sleep(plan.pause)
         for trainer in filter(None, trainers):
             trainer.iterate()
         tally.count += 1
 
 
-def resume(main: Trainer, second: Trainer | None, tally: Tally, behind: list[tuple[str, str]]) -> None:
-    """Do what the error asked for, and nothing more, and then train on."""
-    plan.fault, seen = None, [None] * dist.get_world_size()
+def check_steps(main: Trainer, tally: Tally) -> None:
+    plan.fault, plan.pause, seen = None, 0.0, [None] * dist.get_world_size()
     dist.all_gather_object(seen, (main.updates(), tally.count))
     assert len(set(seen)) == 1, f"ranks are at different steps: {seen}"
+
+
+def train_on(main: Trainer, second: Trainer | None, tally: Tally, behind: list[tuple[str, str]]) -> None:
+    """Where %ezpz_resume has refused, do what the error asked for, and nothing more, and then train on."""
     for owner, name in sorted(behind, key=lambda entry: entry[1] == "optimizer"):
         if trainer := main if owner == "main" else second:
             trainer.follow(name)
     train((main, second), tally, 2)
 
 
-def compare(trainers: tuple[Trainer | None, ...], unbroken: tuple[Trainer | None, ...]) -> None:
+def compare(
+    trainers: tuple[Trainer | None, ...], unbroken: tuple[Trainer | None, ...], tolerance: float
+) -> None:
     assert trainers[0] and unbroken[0]
     train(unbroken, Tally(), trainers[0].updates() - unbroken[0].updates())
     for trainer, reference in zip(trainers, unbroken):
         if trainer and reference:
             distance = (trainer.state() - reference.state()).abs().max()
-            assert distance < 1e-5, f"silently off by {distance}"
+            assert distance <= tolerance, f"silently off by {distance}"

@@ -111,7 +111,7 @@ class ShardedLoader(DataLoader):
             self._rest = None
 
     def go_on_after(self, epoch: int, samples: int) -> Iterator[Any] | None:
-        """Return the rest of a pass of which other ranks have taken so many samples, if those divide evenly."""
+        """Return the rest of a pass of which so many samples are taken, if those divide evenly."""
         if samples % self._share.size:
             return None
         self._apply_loaded_position()

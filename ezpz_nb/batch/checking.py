@@ -45,7 +45,8 @@ def require_resumable(notebook: Any) -> None:
                     raise UsageError(
                         f"The next job could not go on with the loop in line {loop.lineno} of cell {number}: "
                         f"its batches come from the generator {generator}, which no snapshot can hold. Loop "
-                        "over the DataLoader itself, or over an object with __next__, or submit without --requeue."
+                        "over the DataLoader itself, or over an object with __next__, or submit "
+                        "without --requeue."
                     )
 
 
@@ -80,7 +81,7 @@ def _trains(node: ast.AST, functions: dict[str, ast.FunctionDef]) -> bool:
 
 
 def _generator_in(value: ast.AST, generators: set[str], made_by: dict[str, str]) -> str | None:
-    """Name the generator that an expression gives, or that a wrapper such as `enumerate` takes its items from."""
+    """Name the generator that an expression gives, even inside a wrapper such as `enumerate`."""
     if isinstance(value, ast.GeneratorExp):
         return f"`{ast.unparse(value)[:60]}`"
     if not isinstance(value, ast.Call):

@@ -1,4 +1,4 @@
-"""Runs a script that was submitted with --requeue. It runs under `%run`, so that the next job can go on with it."""
+"""Runs a script that was submitted with --requeue under `%run`, so that the next job can go on with it."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _run_to_end(this_job: ThisJob, cluster: Cluster, snapshot: Snapshot | None) 
 
 
 def _go_on(cluster: Cluster, snapshot: Snapshot) -> bool:
-    """Return False if the script could not go on, as when it needs a library's state that no snapshot holds."""
+    """Return False if the script could not go on, as when it needs state that no snapshot holds."""
     try:
         cluster.restore(snapshot.path)
         cluster.resume()

@@ -364,7 +364,7 @@ def split_with_new_group() -> None:
 
 
 def after_collectives(hook: Callable[[FrameType], None]) -> None:
-    """Call `hook` with the frame that has called a function such as `dist.all_reduce`, once that has begun."""
+    """Once a function such as `dist.all_reduce` has begun its work, call `hook` with its caller's frame."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

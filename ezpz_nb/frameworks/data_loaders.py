@@ -349,7 +349,7 @@ def pause(iterator: Any, position: Position) -> None:
 
 
 def reduce(value: Any) -> Any:
-    """Act as a snapshot's `reducer_override`. Unlike a copy of a loader, a restored one has to go on exactly."""
+    """Act as a snapshot's `reducer_override`. Unlike a copy, a restored loader has to go on exactly."""
     if is_a(value, DataLoader) and position_of(vars(value).get("_iterator")):
         return value.__reduce_ex__(5)
     position = position_of(value)

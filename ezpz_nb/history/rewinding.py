@@ -1,4 +1,4 @@
-"""Takes the runs of metrics back to the point from which a cell goes on, so that each step is in them once."""
+"""Takes runs of metrics back to the point from which a cell goes on, so that they have each step once."""
 
 from __future__ import annotations
 

@@ -350,8 +350,8 @@ def _site(name: str | None) -> str:
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}:{frame.f_lineno}"
 
 
-# "run" is the default run. This is a dict, because `setdefault` is atomic: threads that call `log` at once get
-# the same run.
+# "run" is the default run. This is a dict, because `setdefault` is atomic: threads that call `log` at once
+# get the same run.
 _default: dict[str, History] = {}
 
 

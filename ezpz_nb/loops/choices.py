@@ -1,8 +1,8 @@
 """Lists the points from which this rank could go on, once its cell has been cut off or is being held.
 
 There are two kinds. The program can go back to a mark, as long as no update has come since. Or it can run the
-statement that failed again, if that has had no effect yet. The kernel chooses one point for each rank, so that
-all have begun the same collectives.
+statement that failed again, if that has had no effect yet. The kernel chooses one point for each rank, so
+that all have begun the same collectives.
 """
 
 from __future__ import annotations
@@ -401,6 +401,6 @@ def _require_gradients_to_survive(are_needed: bool) -> None:
 
 
 def _own_copies() -> list[undoing.Change]:
-    """A repair may replace the state of what was given to `keep_in_sync` with that of a rank that is ahead."""
+    """A repair may overwrite what was given to `keep_in_sync` with the state of a rank that is ahead."""
     synced = [part.item for part in registry.living(parts.Synced) if not hasattr(part.item, "described_as")]
     return [StateChange(item, copy.deepcopy(item.state_dict()), None) for item in synced]

@@ -145,7 +145,7 @@ def _compiled(source: Source, flags: int, tracks_loops: bool) -> list[CodeType]:
 
 
 def _namesakes(code: CodeType, candidates: list[CodeType]) -> Iterator[CodeType]:
-    """Yield the candidates that can take the place of `code`. Two lambdas on one line cannot be told apart."""
+    """Yield the candidates that can replace `code`. Two lambdas on one line cannot be told apart."""
     fields = ("co_name", "co_firstlineno", "co_freevars")
     found = [
         each for each in candidates if all(getattr(each, name) == getattr(code, name) for name in fields)

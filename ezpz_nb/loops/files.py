@@ -1,4 +1,4 @@
-"""The files that a cut-off program has open for writing. A snapshot cannot hold them, so they are opened again."""
+"""Opens again the files that a cut-off program was writing, since a snapshot cannot hold them."""
 
 from __future__ import annotations
 

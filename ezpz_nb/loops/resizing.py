@@ -34,7 +34,7 @@ class CannotResize(Exception):
 
 
 class RemainingSamples(Sampler):
-    """One rank's share of what was left of an epoch, after ranks of another number had taken its beginning."""
+    """One rank's share of the rest of an epoch that another number of ranks had begun."""
 
     def __init__(self, loader: Any, taken: int) -> None:
         self.loader = loader

@@ -1,8 +1,8 @@
 """Follows the loops of the running cell. Rewritten code calls this: see `rewriting.py`.
 
 At the top of an iteration it takes a mark, unless gradients are still being accumulated. An update ends all
-marks, because it cannot be undone. A loop whose iterations are very short stops reporting, and then costs only
-the test of a flag.
+marks, because it cannot be undone. A loop whose iterations are very short stops reporting, and then costs
+only the test of a flag.
 """
 
 from __future__ import annotations

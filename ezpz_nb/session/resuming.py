@@ -161,8 +161,9 @@ def _after_losing_ranks(session: Session, output: Output) -> Resumption:
             _require_place_in(latest)
         gone = {*state.dead, *state.failed_devices, *state.stuck} or range(state.size)
         raise UsageError(
-            f"The cell cannot go on exactly: the place and the random state of {name_ranks(gone)} are lost, and "
-            "no snapshot was taken during the cell. Nothing was changed. %ezpz_cluster restart --keep-variables "
+            f"The cell cannot go on exactly: the place and the random state of {name_ranks(gone)} are "
+            "lost, and no snapshot was taken during the cell. Nothing was changed. "
+            "%ezpz_cluster restart --keep-variables "
             "keeps what the other ranks have, and start --autosave MINUTES takes such snapshots."
         )
     snapshot.check_files()

@@ -68,8 +68,7 @@ def test_local_cells_run_again_without_changing_the_ranks_or_seeing_their_future
     after = Output(submission.output)
     assert after[8] == "True 30 True\n"
     taken, steps = ast.literal_eval(after[9])
-    # The first job logs on between its snapshot and its death, and those rows stay.
-    assert steps == [*range(max(len(steps), taken) - 3), *range(taken - 3, taken)]
+    assert steps == list(range(taken))
     assert after[3] == before[3] and "once" in after[3] and "allowed" in after[3] and after.charts(4)
     assert "late words" in after[5] and len(after.charts(5)) == 1
     assert folders.read(Path("early")) == saved
@@ -141,56 +140,77 @@ SET_UP = """%%distributed
 import os, time
 class Needy:
     def __setstate__(self, state): assert not os.path.exists("broken")
-needy, step, data = Needy(), 0, [torch.ones(1)] * 10_000
+needy, data = Needy(), torch.utils.data.DataLoader(torch.ones(50, 1), shuffle=True)
 needy.x = 1
-def build():
+def main():
     model = torch.nn.Linear(1, 1)
-    return model, torch.optim.SGD(model.parameters(), 0.01)
-def learn(model, optimizer, x):
-    global step
-    model(x).sum().backward(); optimizer.step(); optimizer.zero_grad()
-    step += 1
-    ezpz.log(step=step, x=1.0)
-    time.sleep(0.05)
-def goes_on(): return step < last or not os.path.exists("go")
-model, optimizer = build()
-last = 10**6"""
-ASTRAY = {
-    "partial restore": ("while goes_on(): learn(model, optimizer, data[0])", "without `needy`"),
-    "model in a function": (
-        "def main():\n    own = build()\n    while goes_on(): learn(*own, data[0])\nmain()",
-        "it made the SGD anew",
-    ),
-    "model and no more steps": (
-        "model = build()[0]\nwhile not os.path.exists('go'): learn(model, optimizer, data[0])",
-        "it made `model` anew",
-    ),
-    "batches, with the error caught": (
-        "try:\n    for x in list(data): learn(model, optimizer, x)\nexcept Exception: pass",
-        "begins its pass again",
-    ),
-}
+    optimizer = torch.optim.Adam(model.parameters())
+    for epoch in range(4):
+        for x in data:
+            model(x).sum().backward(); optimizer.step(); optimizer.zero_grad()
+            time.sleep(0 if os.path.exists("go") else 0.2)
+    print("updates:", int(optimizer.state[model.bias]["step"]))"""
 
 
-@pytest.mark.parametrize("way", ASTRAY)
-@pytest.mark.restarts
-def test_a_job_that_cannot_go_on_exactly_fails_and_keeps_the_snapshots(queue, way):
-    code, cause = ASTRAY[way]
-    cells = ["%ezpz_cluster start --autosave 0.005", SET_UP, (f"%%distributed\n{code}", "raises-exception")]
-    submission = queue.submit(
-        notebooks.write(Path("a.ipynb"), [*cells, "__import__('time').sleep(1)"]), *FLAGS
-    )
-    first, second, third = submission.jobs()
+def cut_off_in_main(queue):
+    cells = ["%ezpz_cluster start --autosave 0.005", SET_UP, "%%distributed\nmain()"]
+    submission = queue.submit(notebooks.write(Path("a.ipynb"), cells), *FLAGS)
+    first = submission.jobs()[0]
     assert queue.run(first, until=lambda: any(point.cut for point in resume_points(submission))) < 0
-    good = resume_points(submission)
     Path("go").touch()
-    if way == "partial restore":
-        Path("broken").touch()
+    return submission
+
+
+@pytest.mark.restarts
+def test_the_next_job_goes_on_inside_a_function_that_never_logs(queue):
+    submission = cut_off_in_main(queue)
+    second = submission.jobs()[1]
+    assert queue.run(second) == 0, second.log.read_text()
+    assert "updates: 200" in Output(submission.output)[2]
+
+
+@pytest.mark.restarts
+def test_a_job_that_cannot_go_on_exactly_fails_and_keeps_the_snapshots(queue):
+    submission = cut_off_in_main(queue)
+    _, second, third = submission.jobs()
+    good = resume_points(submission)
+    Path("broken").touch()
     assert queue.run(second) == 1, second.log.read_text()
     heading = Output(submission.output).heading
-    assert submission.job_records()[-1].outcome == "failed" and cause in heading
+    assert submission.job_records()[-1].outcome == "failed" and "without `needy`" in heading
     assert resume_points(submission) == good and Path(good[-1].snapshot).name in heading
     assert queue.cancelled() == [third.job_id]
+
+
+@pytest.mark.restarts
+def test_the_next_job_goes_on_inside_a_script(queue):
+    body = SET_UP.replace("%%distributed", "import sys, torch; print('from the top', sys.argv[1:])")
+    Path("train.py").write_text(f"{body}\nif __name__ == '__main__':\n    main()\n")
+    submission = queue.submit("--time", 1, *FLAGS[2:], "train.py", "--lr", "1")
+    first, second, third = submission.jobs()
+    assert queue.run(first, until=lambda: folders.listed(parent=submission.snapshots)) < 0, (
+        first.log.read_text()
+    )
+    assert "from the top ['--lr', '1']" in first.log.read_text()
+    Path("go").touch()
+    assert queue.run(second) == 0, second.log.read_text()
+    assert "updates: 200" in second.log.read_text() and "from the top" not in second.log.read_text()
+    assert queue.cancelled() == [third.job_id] and not folders.listed(parent=submission.snapshots)
+
+
+STREAM = "%%distributed\ndef stream():\n    yield 1\nfor x in enumerate(stream()):\n    loss.backward(); opt.step()"
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (["%ezpz_cluster start", STREAM], "line 4 of cell 2"),
+        (["%ezpz_cluster start --no-recovery"], "--no-recovery"),
+    ],
+)
+def test_submit_refuses_a_notebook_that_could_not_go_on(queue, cells, cause):
+    code, said = queue.ezpz("submit", notebooks.write(Path("a.ipynb"), cells), *FLAGS)
+    assert code == 2 and cause in said and not list((queue.folder / "queue").iterdir())
 
 
 def test_only_a_saves_own_files_are_removed(tmp_path):

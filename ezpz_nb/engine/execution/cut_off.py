@@ -80,7 +80,7 @@ class CutOffCells:
         self._running = CutOff(request.run, request.number, request.source, request.ranks)
         if earlier := self._not_reached:
             self._running.number, self._running.has_trained = earlier.number, earlier.has_trained
-        # A cell that is run again starts over, and its earlier model must not stay in memory beside the new one.
+        # A cell that is run again starts over, so its earlier model must not stay in memory.
         self.cells = [each for each in self.cells if each.source != request.source or each is earlier]
         if "post_mortem()" not in request.source:
             for each in self.cells:
@@ -120,7 +120,7 @@ class CutOffCells:
                 del own[name]
 
     def _drop_functions_models(self) -> None:
-        """A new optimizer has stepped, so the model of a function that was cut off would only take up memory."""
+        """A new optimizer has stepped, so a cut-off function's model would only take up memory."""
         for each in self.cells:
             if each.locals_by_function():
                 each.point, each.locals, each.script = None, {}, None
@@ -211,7 +211,7 @@ class CutOffCells:
     # Snapshots
 
     def to_save(self, running: str, is_held: bool) -> tuple[CutOff | None, Any]:
-        """Return the cell that a snapshot taken now can go on with, and its offer if that cell is `running`."""
+        """Return the cell that a new snapshot can go on with, and its offer if that cell is `running`."""
         if not running or running != self._running.run or (self._is_busy and not is_held):
             return (self.cells[-1] if self.cells else None), None
         found, problem, frames = self._list(is_held=True)

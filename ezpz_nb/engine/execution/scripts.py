@@ -79,7 +79,7 @@ class Script:
 
 
 class HandedOver:
-    """Remembers which of the cells' variables a script has left there, to tell which the user has set since."""
+    """Remembers the variables that a script has left in the cells, to tell which the user has set since."""
 
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
@@ -146,7 +146,7 @@ def original_of(file: str) -> str:
 def as_main(
     script: Script | None, file: str, arguments: list[str], variables: dict[str, Any]
 ) -> Iterator[None]:
-    """Give the rest of a script what `%run` gave its beginning. A restored one runs in the cells' variables."""
+    """Set up the rest of a script as `%run` did its start. A restored one runs in the cells' variables."""
     scope = vars(script.module) if script else variables
     file = original_of(file)
     kept = (preserve_keys(vars(sys), "argv"), preserve_keys(sys.modules, "__main__"))

@@ -102,7 +102,7 @@ class ZMQRankShell(InteractiveShell):
         return None if _is_success(error) else error
 
     def _run_timed_or_not(self, source: str) -> Any:
-        """`%%time` would run its cell under a name whose text nobody keeps, and so no loop in it could go on."""
+        """`%%time` itself does not keep the text of its cell, so no loop in it could go on."""
         body, is_timed = _TIME_MAGIC.subn(r"\1", source, count=1)
         if not is_timed or not self.tracks_loops:
             return self.run_cell(source)

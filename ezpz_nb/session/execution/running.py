@@ -351,7 +351,7 @@ class RunningCell:
         return CellResult(self._chosen, self._view.text, ranks.now() - self._began, self.profile)
 
     async def _choose_points(self) -> None:
-        """Find out whether %ezpz_resume can go on with the cell. A repair would change what that depends on."""
+        """Find out whether %ezpz_resume can go on with the cell, before a repair changes the ranks."""
         ranks, faults = self._ranks, self._faults
         has_lost_devices = any(end.lost_device for end in self._finished.values())
         if faults.died or faults.stuck or has_lost_devices:

@@ -1,4 +1,4 @@
-"""Chooses, after a fault, the point from which each rank can go on with the cell. It runs on the owner's thread."""
+"""Chooses the point from which each rank can go on after a fault. It runs on the owner's thread."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ async def choose(ranks: Ranks, cell: int, chosen: Collection[int]) -> tuple[str 
 def _agreeing(offers: Offers, must_be_alike: bool) -> dict[int, int]:
     """Return the index of an offer for each rank, or nothing if no set of them fits together.
 
-    A stuck rank may wait in a call that is not counted, such as MPI's. The ranks must then be in one iteration.
+    A stuck rank may wait in an uncounted call, such as MPI's. The ranks must then be in one iteration.
     """
     finished: dict[str, int] = {}  # the collectives that all their ranks have begun
     for each in offers.values():

@@ -1,0 +1,85 @@
+"""Code whose loops are tracked is, to every other tool, the code that the user wrote."""
+
+import re
+
+import pytest
+
+from tests.notebook.helpers import by_rank, fails_on_ranks, on_ranks
+
+pytestmark = pytest.mark.faults
+
+FUNCTION = """def power(x: torch.Tensor, count: int) -> torch.Tensor:
+    for i in range(count):
+        x = x * 2
+    while count > 0:
+        count -= 1
+    return x
+"""
+
+
+def test_source_locals_and_pickles_are_as_written(nb):
+    on_ranks(nb, f"{FUNCTION}\ndef own():\n    for i in [1]:\n        return locals()")
+    on_ranks(nb, "import inspect, cloudpickle")
+    assert by_rank(nb, "inspect.getsource(power), own()") == [(FUNCTION, {"i": 1})] * 2
+    on_ranks(nb, "pickled = cloudpickle.dumps(power)")
+    nb.run("%ezpz_pull pickled\n%ezpz_pull power as pulled\nimport pickle, torch")
+    assert nb.value("[each(torch.ones(()), 3).item() for each in (pickle.loads(pickled), pulled)]") == [8, 8]
+
+
+def test_a_traceback_shows_only_the_users_lines(nb):
+    on_ranks(nb, FUNCTION)
+    error = fails_on_ranks(nb, "for each in [None]:\n    power(each, 1)").error
+    assert "----> 2     power(each, 1)" in error and re.search(r"----> 3 +x = x \* 2", error)
+    assert "ezpz_nb" not in error and "__ezpz" not in error
+
+
+def test_torchscript_compiles_a_function_with_loops(nb):
+    if not by_rank(nb, "hasattr(torch.jit, 'script')")[0]:
+        pytest.skip("this torch has no TorchScript")
+    on_ranks(
+        nb, f"{FUNCTION}\nfor _ in range(2):\n    found = torch.jit.script(power)(torch.ones(()), 3).item()"
+    )
+    assert by_rank(nb, "found") == [8, 8]
+
+
+COMPILED = """
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return graph
+class Blocks(torch.nn.ModuleList):
+    def forward(self, x):
+        for block in self:
+            x = block(x)
+        return power(x, next(iter([2])))
+net = Blocks(torch.nn.Linear(2, 2) for _ in range(3))
+compiled, opt = torch.compile(net, backend=backend, fullgraph=True), torch.optim.SGD(net.parameters(), 0.1)
+"""
+
+
+@pytest.mark.timeout(180)
+def test_the_compiler_makes_one_graph_however_the_loops_around_it_run(nb):
+    on_ranks(nb, FUNCTION + COMPILED)
+    step = "compiled(torch.ones(2)).sum().backward(); opt.step(); opt.zero_grad()"
+    on_ranks(nb, step)
+    fails_on_ranks(
+        nb, f"limit = 80\nfor i in range(100):\n    {step}\n    net(torch.ones(2)); assert i < limit"
+    )
+    on_ranks(nb, "limit = 100")
+    nb.run("%ezpz_resume")
+    assert by_rank(nb, "len(graphs), i") == [(1, 99)] * 2
+
+
+def test_a_tracer_sees_the_users_lines_in_their_order(nb):
+    tracing = """import bdb
+class Stepper(bdb.Bdb):
+    def user_line(self, frame):
+        lines.append((frame.f_code.co_name, frame.f_lineno))
+        self.set_next(frame)
+lines = []
+for _ in range(1):
+    Stepper().runcall(power, torch.ones(()), 2)"""
+    on_ranks(nb, f"{FUNCTION}{tracing}")
+    plain = f"exec(compile({FUNCTION + tracing!r}, 'plain', 'exec'), scope := {{'torch': torch}}) or scope['lines']"
+    for tracked, untracked in by_rank(nb, f"lines, ({plain})"):
+        assert tracked == untracked != []
