@@ -59,6 +59,7 @@ STEPS = [
     _tests("models", 300, "tests/notebook"),
     _tests("backends", 600, "tests/library"),
     _tests("saving", 300, "tests/snapshot"),
+    _tests("resuming", 120, "tests/resume"),
     _tests("notebooks", 600, "tests/test_notebooks.py"),
 ]
 

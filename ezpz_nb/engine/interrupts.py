@@ -130,6 +130,11 @@ class Interrupts:
         if self.pending and threading.current_thread() is threading.main_thread():
             self._raise()
 
+    def check_between_iterations(self) -> None:
+        """As `check`, unless the cell has a handler of its own, which has to get the signal."""
+        if signal.getsignal(signal.SIGINT) == self._on_signal:
+            self.check()
+
     def _signal_until_raised(self, cell: int) -> None:
         """Send SIGINT to the main thread again and again, until the handler finds a safe place to raise."""
         while self._cell == cell and self._requested_at is not None and self._waits_for_update:

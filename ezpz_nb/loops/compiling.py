@@ -119,6 +119,14 @@ def tracked(code: CodeType) -> CodeType:
     return code
 
 
+def is_compiled_from(code: CodeType, source: Source) -> bool:
+    if known := sources.source_of(code):
+        return known.text == source.text
+    with contextlib.suppress(SyntaxError):  # it was imported before the rank was set up, or was in a pickle
+        return code in _compiled(source, code.co_flags & _ANNOTATIONS, False)
+    return False
+
+
 def on_disk(file: str) -> Source:
     linecache.checkcache(file)
     return _source(file, "".join(linecache.getlines(file)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -32,8 +31,7 @@ class Loop:
         self.iterations: int | None = 0  # that have ended; None once some have not been counted
         self.is_at_first_top = True
         self.fetch: Fetch | None = None  # while its next item is being fetched
-        self.began = self.left_top_at = time.perf_counter()
-        self.seconds_of_ours = 0.0
+        self.began = self.left_top_at = 0.0  # not counting the time that tracking takes
 
 
 @dataclass(eq=False)

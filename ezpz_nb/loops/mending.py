@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from ezpz_nb.loops import compiling, names, sources
@@ -39,7 +39,7 @@ def _take_edits_of(scope: dict[str, Any], file: str) -> bool:
     if not functions or not os.path.exists(file):
         return False
     source = compiling.on_disk(file)
-    outdated = [each for each in functions if _text_of(each.__code__) != source.text]
+    outdated = [each for each in functions if not compiling.is_compiled_from(each.__code__, source)]
     if not outdated:
         return False
     try:
@@ -57,11 +57,6 @@ def _take_edits_of(scope: dict[str, Any], file: str) -> bool:
             function.__code__ = code
     _define_new_names(scope, source)
     return True
-
-
-def _text_of(code: CodeType) -> str | None:
-    source = sources.source_of(code)
-    return source.text if source else None
 
 
 def _functions_in(scope: dict[str, Any]) -> Iterator[FunctionType]:

@@ -45,6 +45,11 @@ from ezpz_nb.state.walking import is_atom
 _QUICK_SECONDS = 2e-4  # for an iteration, or for a whole inner loop. A mark takes a tenth of this or more.
 _QUICK_ITERATIONS = 16  # after so many in a row, a loop stops reporting them
 _QUICK_RUNS = 64  # after so many in a row, a loop is no longer tracked in this cell
+# While tracking has taken this long and this share of a cell, loops that do not train get no marks, and one
+# short iteration or run is enough to give up on one. That happens in plain Python with many loops.
+_COSTLY_SECONDS = 0.25
+_COSTLY_SHARE = 0.2
+_SHORT_SECONDS = 0.05
 
 
 class Note(NamedTuple):
@@ -113,6 +118,8 @@ class Tracker:
         self.tops = 0
         self.steps = 0  # the tops of training loops, between steps
         self.updates_since_top = 0
+        self._began = time.perf_counter()
+        self._seconds_of_ours = 0.0
         self._backward_depth = 0
         self._graph_nodes = 0  # when there was last no graph
         self._last_gradient: tuple[Any, Any, int] | None = None
@@ -167,7 +174,9 @@ class Tracker:
         """Return whether the program can go on from inside this loop. If not, its plain form runs."""
         if not self.is_on or updates.status.open or self.fetches or sys.exc_info()[1] is not None:
             return False
+        began = time.perf_counter()
         self._entering = self._new_loop(sites.by_number[number], sys._getframe(1))
+        self._seconds_of_ours += time.perf_counter() - began
         return self._entering is not None
 
     def _new_loop(self, site: Site, frame: FrameType) -> Loop | None:
@@ -219,6 +228,7 @@ class Tracker:
         if not self.stack:
             self._graph_nodes = autograd.nodes_made()  # building a model adds to the graph too
         self.stack.append(self._entering)
+        self._entering.began = self._entering.left_top_at = self._programs_time()
         self._entering = None
         self.has_looped = True
 
@@ -234,11 +244,19 @@ class Tracker:
         marks.forget_batches(loop.site)
         if self.marks and loop not in self.marks[0].loops:  # an older mark serves for what comes next
             self._set_marks([mark for mark in self.marks if loop not in mark.loops])
-        self._count_run(loop.site, time.perf_counter() - loop.began - loop.seconds_of_ours)
+        self._count_run(loop.site, self._programs_time() - loop.began)
+
+    def _programs_time(self) -> float:
+        """A clock that stands still while the tracker works."""
+        return time.perf_counter() - self._seconds_of_ours
+
+    def _is_too_costly(self, site: Site, seconds: float) -> bool:
+        allowed = max(_COSTLY_SECONDS, _COSTLY_SHARE * (time.perf_counter() - self._began))
+        return self._seconds_of_ours > allowed and seconds < _SHORT_SECONDS and not site.has_training
 
     def _count_run(self, site: Site, seconds: float) -> None:
         site.quick_runs = site.quick_runs + 1 if seconds < _QUICK_SECONDS and not site.has_training else 0
-        if site.quick_runs >= _QUICK_RUNS:
+        if site.quick_runs >= _QUICK_RUNS or self._is_too_costly(site, seconds):
             setattr(hooks, site.tracked_flag, False)
 
     def iterate(self, iterable: Any) -> Any:
@@ -274,8 +292,11 @@ class Tracker:
     def _top(self, loop: Loop) -> None:
         began = time.perf_counter()
         site = loop.site
+        is_too_quick = False
         if not loop.is_at_first_top:
-            is_quick = began - loop.left_top_at < _QUICK_SECONDS and not site.has_training
+            seconds = self._programs_time() - loop.left_top_at
+            is_too_quick = self._is_too_costly(site, seconds)
+            is_quick = seconds < _QUICK_SECONDS and not site.has_training
             site.quick_iterations = site.quick_iterations + 1 if is_quick else 0
             if loop.iterations is not None:
                 loop.iterations += 1
@@ -283,23 +304,29 @@ class Tracker:
         self.unwound = []
         self.tops += 1
         is_wanted = self.surroundings.is_top_wanted()
-        if not is_wanted and (site.quick_iterations > _QUICK_ITERATIONS or self._is_disturbing()):
+        is_too_quick |= site.quick_iterations > _QUICK_ITERATIONS
+        if not is_wanted and (is_too_quick or self._is_disturbing()):
             self._stop_reporting(loop)
             return
         if self.note and self.note.stack:  # a step has just ended, whatever its logging has computed
             self._graph_nodes = autograd.nodes_made()
         self.updates_since_top = 0
-        is_between_steps = self._mark(loop)
+        if not is_wanted and self._is_too_costly(site, 0.0):
+            self.take_note()
+            is_between_steps = False
+        else:
+            is_between_steps = self._mark(loop)
         if is_between_steps and site.has_updates:
             self.steps += 1
         if is_wanted and self.surroundings.at_top(self._grade(loop, is_between_steps), site.place.describe()):
+            began = time.perf_counter()
             self._mark(loop)  # a push may have changed the variables
         for mark in self.marks:
             mark.is_left = True
         if loop.iterator is not None:
             loop.fetch = self._begin_fetch(loop.iterator, loop)
-        loop.left_top_at = time.perf_counter()
-        loop.seconds_of_ours += loop.left_top_at - began
+        self._seconds_of_ours += time.perf_counter() - began
+        loop.left_top_at = self._programs_time()
 
     def _is_disturbing(self) -> bool:
         """A debugger would step into the tracker, and a captured graph would replay its copies."""
@@ -356,7 +383,7 @@ class Tracker:
         self._set_marks([*(each for each in self.marks if each.loops[-1] in loops[:-1]), mark])
         for each in loops:  # their items may have to be given again
             each.site.set_reporting(True)
-        return is_between_steps
+        return not self.has_gradients and not has_graph  # gradients that are never cleared are no obstacle
 
     def _set_marks(self, kept: list[Mark]) -> None:
         self.marks = kept
@@ -436,9 +463,7 @@ class Tracker:
         else:
             self._set_marks([mark for mark in self.marks if loop not in mark.loops])
         self._end_fetch(loop)
-        seconds = time.perf_counter() - began
-        loop.left_top_at += seconds
-        loop.seconds_of_ours += seconds
+        self._seconds_of_ours += time.perf_counter() - began
 
     def _keep(self, fetch: Fetch, item: Any) -> None:
         if not any(mark.needs(fetch) for mark in self.marks):

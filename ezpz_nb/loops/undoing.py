@@ -396,7 +396,7 @@ class Search:
         return [*attributes.values(), kind] if is_own else attributes.values()
 
     def _visit_model(self, model: torch.nn.Module) -> Iterable[Any]:
-        if "_modules" not in vars(model):  # its constructor has not run
+        if "training" not in vars(model):  # its constructor has not run
             return ()
         self.has_optimizer |= is_a(vars(model).get("optimizer"), torch.optim.Optimizer)
         modules = list(model.modules())

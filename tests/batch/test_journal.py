@@ -31,6 +31,7 @@ ARGUMENTS = {
 MAGIC_LINES = {
     "ezpz_cluster": [action for action in arguments.ACTIONS if action not in ("status", "doctor")],
     "distributed": ["x"],
+    "ezpz_resume": [""],
     "ezpz_push": ["x"],
     "ezpz_pull": ["x"],
     "ezpz_whos": [""],

@@ -81,8 +81,9 @@ def test_no_private_name_is_used_unlisted_or_outside_compat_and_frameworks():
 def test_a_missing_name_turns_off_its_ability_alone(key, name, tmp_path):
     source = re.sub(rf"\b{name}\b", f"{name}_gone", Path(abilities.__file__).read_text())
     (tmp_path / "changed.py").write_text(source)
-    (line,) = runpy.run_path(str(tmp_path / "changed.py"))["problems"]()
-    assert f"{name}_gone" in line and line.endswith(f"so {ABILITIES[key].loss}.")
+    lines = runpy.run_path(str(tmp_path / "changed.py"))["problems"]()
+    assert len(lines) == len({each for each, needed in NEEDED if needed == name})
+    assert any(f"{name}_gone" in line and line.endswith(f"so {ABILITIES[key].loss}.") for line in lines)
 
 
 TRAINING = """

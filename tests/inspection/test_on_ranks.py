@@ -195,7 +195,7 @@ def test_a_running_cell_is_seen_at_one_step_or_not_compared(lab):
         assert across(lab, "model opt i") == dict.fromkeys(["i", "model", "opt"], "same")
     finally:
         lab.run("%ezpz_cluster interrupt")
-    on_ranks(lab, "import time; mine = rank\nwhile True: time.sleep(0.01)", "--background")
+    on_ranks(lab, "import time; mine = rank\ntime.sleep(999)", "--background")
     try:
         assert across(lab, "model mine step") == {
             "mine": "not compared",

@@ -29,23 +29,25 @@ BODIES = {
 
 @pytest.fixture
 def loop(lab):
-    def begin(body):
-        lab.wait_for_text(on_ranks(lab, LOOP.format(body), "--background"), "begun")
+    def begin(body, is_tracked=True):
+        code = LOOP.format(body) if is_tracked else f"exec({LOOP.format(body)!r})"  # as a package's loop
+        lab.wait_for_text(on_ranks(lab, code, "--background"), "begun")
 
     yield begin
     lab.run("%ezpz_cluster interrupt", check=False)
 
 
+@pytest.mark.parametrize("is_tracked", [True, False])
 @pytest.mark.parametrize("kind", BODIES)
-def test_a_push_lands_at_one_step(lab, loop, kind):
-    loop(BODIES[kind])
+def test_a_push_lands_at_one_step(lab, loop, kind, is_tracked):
+    loop(BODIES[kind], is_tracked)
     lab.run("rate = 0\n%ezpz_push rate\n%ezpz_cluster wait", timeout=30)
     first, second = by_rank(lab, "len(used)")
     assert first == second >= 5
 
 
 def test_a_snapshot_is_never_taken_inside_a_step(lab, loop):
-    loop("train(); ezpz.log(step=2 * i + rank, loss=1.0)")
+    loop("train(); ezpz.log(step=2 * i + rank, loss=1.0)", is_tracked=False)
     assert "The ranks have no ezpz.log call in common" in lab.fail("%ezpz_cluster save", timeout=30).error
     lab.run("%ezpz_pull i\nfirst = i\n%ezpz_pull i\n%ezpz_pull i")
     assert lab.value("i > first")

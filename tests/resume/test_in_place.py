@@ -216,3 +216,15 @@ for i in range(4):
     fails_on_ranks(nb, code)
     nb.run("%ezpz_resume")
     assert by_rank(nb, "net.weight.item()") == [-4, -4]
+
+
+def test_a_cells_own_signal_handler_still_gets_stop(nb):
+    code = """import signal, time
+asked = []
+signal.signal(signal.SIGINT, lambda *_: asked.append(1)); dist.barrier(); print('ready')
+while not asked: time.sleep(0.01)
+print('ended by itself')"""
+    cell = begin(nb, code)
+    nb.wait_for_text(cell, "ready")
+    nb.interrupt()
+    assert "ended by itself" in nb.finish(cell).text and by_rank(nb, "asked") == [[1]] * 2

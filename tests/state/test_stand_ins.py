@@ -84,7 +84,9 @@ def test_a_stand_in_says_what_it_was_however_it_is_used(moved_twice):
         "with x: pass",
         "hasattr(x, 'send')",
     ):
-        with pytest.raises(RuntimeError, match="`net.lines`.*cannot pickle 'generator'"):
+        with pytest.raises(
+            RuntimeError, match="`net.lines`.*(cannot pickle 'generator'|the generator lines)"
+        ):
             exec(use, {"x": new["net"].lines})
     run("net.lines = lines(); assert next(net.lines) == 'a'", new)
 

@@ -74,13 +74,13 @@ class Pause(Surroundings):
             while (wanted := self._wanted_top) and self._serves(wanted, grade):
                 self._top = grade, where, wanted.hold
                 was_held = True
-                self._interrupts.check()
+                self._interrupts.check_between_iterations()
                 self._serve_one(0.005)
             if was_held:  # after Stop, the release can arrive ahead of a request that others have answered
                 self._serve_one(0)
         finally:
             self._top = None
-        self._interrupts.check()
+        self._interrupts.check_between_iterations()
         return was_held
 
     def _serves(self, wanted: HoldAtTop, grade: int) -> bool:
