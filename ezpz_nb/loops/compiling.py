@@ -121,7 +121,7 @@ def tracked(code: CodeType) -> CodeType:
 
 def is_compiled_from(code: CodeType, source: Source) -> bool:
     if known := sources.source_of(code):
-        return known.text == source.text
+        return known.has_text_of(source)
     with contextlib.suppress(SyntaxError):  # it was imported before the rank was set up, or was in a pickle
         return code in _compiled(source, code.co_flags & _ANNOTATIONS, False)
     return False

@@ -114,7 +114,7 @@ def newest_source(frame: SavedFrame) -> tuple[Source, Function] | None:
         source = sources.source_of(function.__code__) if function else None
     if source is None and not old.source.is_cell and os.path.exists(old.source.file):
         source = compiling.on_disk(old.source.file)
-    if source is None or source.text == old.source.text or (name and not _named(source, name)):
+    if source is None or source.has_text_of(old.source) or (name and not _named(source, name)):
         return None
     return source, _named(source, name) if name else None
 

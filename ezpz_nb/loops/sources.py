@@ -39,6 +39,9 @@ class Source:
     def is_cell(self) -> bool:
         return bool(_CELL_FILE.match(self.file))
 
+    def has_text_of(self, other: Source) -> bool:
+        return self.text.rstrip("\n") == other.text.rstrip("\n")  # linecache adds a last newline
+
     def parse(self) -> ast.Module:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user has seen them when the code was first compiled

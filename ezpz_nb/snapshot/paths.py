@@ -126,7 +126,7 @@ def _read_by(function: types.FunctionType) -> Children:
     # The functions of a script read the script's globals, and not the cells' variables.
     scope = function.__globals__
     if "__file__" in scope and "get_ipython" not in scope and scope.get("__name__", "__main__") == "__main__":
-        names = {name for each in code.nested_code(function.__code__) for name in each.co_names}
+        names = code.names_in(function)
         found += [((GLOBAL, name), scope[name]) for name in sorted(names & scope.keys())]
     return found
 

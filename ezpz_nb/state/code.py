@@ -82,6 +82,11 @@ def global_names(code: types.CodeType) -> Iterator[str]:
                 yield instruction.argval
 
 
+def names_in(function: types.FunctionType) -> set[str]:
+    """Return the names of all globals and attributes that it uses."""
+    return {name for code in nested_code(forms.plain(function.__code__)) for name in code.co_names}
+
+
 def globals_read_by(function: types.FunctionType) -> dict[str, Any]:
     present = function.__globals__
     return {name: present[name] for name in global_names(function.__code__) if name in present}
@@ -89,7 +94,7 @@ def globals_read_by(function: types.FunctionType) -> dict[str, Any]:
 
 def submodules_read_by(function: types.FunctionType) -> list[types.ModuleType]:
     """`import a.b` binds only `a`, so another process has to be told to import `a.b` too."""
-    names = {name for code in nested_code(function.__code__) for name in code.co_names}
+    names = names_in(function)
     values: list[Any] = [function.__globals__.get(name) for name in sorted(names)]
     values += [value for cell in function.__closure__ or () for value in cell_contents(cell)]
     packages = [value.__name__ for value in values if is_a(value, types.ModuleType)]

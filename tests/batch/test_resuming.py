@@ -191,10 +191,10 @@ def test_the_next_job_goes_on_inside_a_script(queue):
     assert queue.run(first, until=lambda: folders.listed(parent=submission.snapshots)) < 0, (
         first.log.read_text()
     )
-    assert "from the top ['--lr', '1']" in first.log.read_text()
+    assert "from the top ['--lr', '1']" in submission.output.read_text()
     Path("go").touch()
-    assert queue.run(second) == 0, second.log.read_text()
-    assert "updates: 200" in second.log.read_text() and "from the top" not in second.log.read_text()
+    code, output = queue.run(second), submission.output.read_text()
+    assert code == 0 and "updates: 200" in output and output.count("from the top") == 1, output
     assert queue.cancelled() == [third.job_id] and not folders.listed(parent=submission.snapshots)
 
 

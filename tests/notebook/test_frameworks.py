@@ -248,9 +248,13 @@ def test_transformers_saves_after_a_fault_just_after_a_report(ranks):
 def test_the_manuals_cells(ranks):
     ranks.run(cells_under("From Hugging Face")[0])
     assert len(table(ranks, "loss")) == 10
-    ranks.run(cells_under("From Lightning")[0].replace("max_steps=100", "max_steps=30"))
+    on_ranks(ranks, "limit = 35")
+    ranks.fail(
+        cells_under("From Lightning")[0].replace("loss = (", "assert self.global_step < limit; loss = (")
+    )
+    on_ranks(ranks, "limit = 100")
     go_on(ranks, "From Lightning")
-    assert [step for step, _ in table(ranks, "step", "loss")] == [*range(39, 100, 10)]
+    assert [step for step, _ in table(ranks, "step", "loss")] == [*range(9, 100, 10)]
 
 
 def test_a_dead_rank_gets_lightnings_model_from_its_peer(ranks):

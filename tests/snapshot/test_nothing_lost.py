@@ -42,7 +42,6 @@ head.rows = (row for row in [torch.ones(2)]) if rank else None"""
     said = lab.run("%ezpz_cluster restart --keep-variables").text
     assert "back, except" in said and re.findall(r"(?m)^  `([\w.]+)`", said) == [
         "file",
-        "batches",
         "each_weight",
         "head.log",
     ]

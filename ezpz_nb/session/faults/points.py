@@ -11,7 +11,7 @@ from ezpz_nb.protocol.replies import PointOffer, PointOffers
 from ezpz_nb.session.ranks.client import Ranks
 
 _ANSWER_SECONDS = 30.0
-_STUCK_SECONDS = 3.0
+_STUCK_SECONDS = 1.5  # the user has pressed Stop twice, and is waiting for the prompt
 Offers = Mapping[int, PointOffers]
 
 
