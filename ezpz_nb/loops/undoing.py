@@ -402,7 +402,10 @@ class Search:
         modules = list(model.modules())
         self.watched[_Modes, id(modules[-1]), len(modules)] = _Modes(modules)
         groups: dict[Any, list[torch.Tensor]] = {}
-        for buffer in model.buffers():
+        # Recovery keeps an average's buffers in step, with its count of updates.
+        averages = [each for each in modules if is_a(each, torch.optim.swa_utils.AveragedModel)]
+        of_averages = {id(buffer) for each in averages for buffer in each.buffers()}
+        for buffer in (each for each in model.buffers() if id(each) not in of_averages):
             is_small = is_plain(buffer) and 0 < buffer.numel() <= _MOST_ELEMENTS
             if is_small and buffer.is_contiguous() and has_memory(buffer) and not buffer.requires_grad:
                 groups.setdefault((buffer.dtype, buffer.device), []).append(buffer)
