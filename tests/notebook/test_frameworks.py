@@ -234,7 +234,14 @@ def test_transformers_goes_on_from_a_fault_as_if_unbroken(ranks, fault):
     else:
         assert ranks.finish(cell).error.count("had come apart") == 1 and len(cell.error.splitlines()) < 45
     assert "has not followed" not in cell.error
-    go_on(ranks, "From Hugging Face")
+    if fault == "slow":
+        go_on(ranks, "From Hugging Face")
+    else:  # only rank 1 has made the update, and the Trainer has no means to go on from inside a step
+        assert "cannot go on exactly" in ranks.fail("%ezpz_resume").error
+        on_ranks(
+            ranks, "Fault.at = None; trainer._save_checkpoint(trainer.model, trial=None); dist.barrier()"
+        )
+        on_ranks(ranks, "trainer.train(resume_from_checkpoint=True)")
     assert by_rank(ranks, "flat(trainer.model) == unbroken") == [True, True]
 
 
