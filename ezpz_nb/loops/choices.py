@@ -19,6 +19,7 @@ from typing import Any
 from ezpz_nb import frameworks
 from ezpz_nb.compat import autograd
 from ezpz_nb.dist import randomness
+from ezpz_nb.dist.devices import own_device
 from ezpz_nb.frameworks.lookup import untracked_models
 from ezpz_nb.history.rewinding import RunsPosition
 from ezpz_nb.loops import frames, marks, names, sources, undoing
@@ -287,9 +288,12 @@ def _from_statement(stack: Sequence[Entry], is_stop: bool) -> Choice:
         for_next=[(iterator, list(waiting)) for iterator, waiting in tracker.to_repeat.values()],
     )
     live = [entry.frame for entry, _ in chain]
+    has_begun_collective = bool(tracker.collective and _was_taken_in(tracker.collective, last.frame, place))
     if is_simple:
-        return Choice(point, None if is_waiting else counts, live_frames=live)
-    if tracker.collective and not _was_taken_in(tracker.collective, last.frame, place):
+        # On a device, a collective does not block, so one that raises may not have been counted.
+        is_counted = is_waiting and (has_begun_collective or own_device().type == "cpu")
+        return Choice(point, None if is_counted else counts, live_frames=live)
+    if tracker.collective and not has_begun_collective:
         note = tracker.collective
     return Choice(point, note.counts, must_not_have_advanced=True, live_frames=live)
 

@@ -12,9 +12,12 @@ pytestmark = [pytest.mark.faults, pytest.mark.accelerator]
 PLACES = ("fetch", "start", "forward", "before backward", "before step", "after step", "end", "evaluation")
 
 
-def fail_and_resume(nb, build, fault, loop=EPOCHS):
+def fail_and_resume(nb, build, fault, loop=EPOCHS, may_refuse=False):
     on_ranks(nb, f"{build}\ntorch.fault = {list(fault)}")
     error = fails_on_ranks(nb, loop).error
+    if may_refuse and "%ezpz_resume" not in error:
+        assert "cannot go on exactly" in nb.fail("%ezpz_resume").error
+        return None
     assert error.strip().endswith("%ezpz_resume goes on from there."), error + nb.fail("%ezpz_resume").error
     on_ranks(nb, "model.eval(); _ = torch.rand(3), random.random()")  # as a user may, to look around
     return nb.run("%ezpz_resume").text
@@ -28,10 +31,11 @@ def test_after_an_error_at_any_place_the_weights_and_metrics_are_an_unbroken_run
         pytest.skip("needs FSDP2 over gloo")
     check = unbroken(nb, f"build({shard})")
     for number, place in enumerate(PLACES):
-        if place.endswith("step") and devices.DEVICE != "cpu":
-            continue  # the peer's host runs past the `all_reduce` that follows, and so the cell is refused
         fault = (place, number % 2, (25, 7, 0, 3, 4, 2, 3, 4)[number])
-        check((fault, fail_and_resume(nb, f"build({shard})", fault)))
+        # On a device, the peer may run past the `all_reduce` that follows, and then cannot go back to it.
+        may_refuse = devices.DEVICE != "cpu" and place in ("before step", "after step", "evaluation")
+        if (said := fail_and_resume(nb, f"build({shard})", fault, may_refuse=may_refuse)) is not None:
+            check((fault, said))
 
 
 def test_a_line_says_which_iteration_is_taken_again(nb):

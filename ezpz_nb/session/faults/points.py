@@ -78,6 +78,8 @@ def _usable(own: PointOffers, finished: Counts) -> list[tuple[int, Counts, Point
     floor = {channel: finished[channel] for channel in own["counts"]}
     found: list[tuple[int, Counts, PointOffer]] = []
     for index, offer in enumerate(own["offers"]):
+        if offer["counts"] is None and sum(own["counts"].values()) > sum(floor.values()) + 1:
+            continue  # an earlier collective is unfinished too, since the host does not wait for a device
         counts = floor if offer["counts"] is None else offer["counts"]
         if counts == floor or not offer["must_not_have_advanced"]:
             found.append((index, counts, offer))
