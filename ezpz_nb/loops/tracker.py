@@ -318,6 +318,7 @@ class Tracker:
             is_between_steps = self._mark(loop)
         if is_between_steps and site.has_updates:
             self.steps += 1
+        is_wanted = is_wanted or self.surroundings.is_top_wanted()  # Stop may have come during the mark
         if is_wanted and self.surroundings.at_top(self._grade(loop, is_between_steps), site.place.describe()):
             began = time.perf_counter()
             self._mark(loop)  # a push may have changed the variables

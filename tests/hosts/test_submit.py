@@ -110,10 +110,12 @@ def test_a_failed_cell_fails_the_job_and_leaves_a_snapshot(login, long_job):
     assert ezpz_nb.read_snapshot(login.folder / path)["seen"].tolist() == [0, 1, 2]
 
 
-def test_a_preempted_cell_that_starts_over_ends_the_requeueing(login, long_job):
+def test_a_preempted_cell_goes_on_in_the_next_job(login, long_job):
     cells = [
         "%ezpz_cluster start --autosave 0.03",
-        "%%distributed\nimport time\nfor i in range(10_000):\n    time.sleep(0.1)\n    ezpz.log(loss=1 / (i + 1))",
+        "%%distributed\nimport os, time\nseen = []\nfor i in range(1000):\n    seen.append(i)\n"
+        "    time.sleep(0 if os.path.exists('hurry') else 0.1)\n    ezpz.log(loss=1 / (i + 1))\n"
+        "print('each once:', seen == list(range(1000)))",
     ]
     flags = ("--time", 5, "--requeue", 2, "--queue", "spare", "--gpus-per-node", 3)
     job, _ = login.submit("again", cells, *flags, "--scheduler-args", "--nodelist=n1")
@@ -122,9 +124,11 @@ def test_a_preempted_cell_that_starts_over_ends_the_requeueing(login, long_job):
         login.run("sbatch", "--nodelist=n1", "--gres=gpu:3", "--output=/dev/null", "--wrap=true").returncode
         == 0
     )
-    output = login.wait_for_heading("again", r"failed in cell 2 .*started over")
+    login.wait_for_heading("again", "preempted")
+    (login.folder / "hurry").touch()
+    output = login.wait_for_heading("again", r"^\*\*Slurm job \d+ (finished\.\*\*|failed)")
     assert f"job {job}: It was cut off: it was preempted" in output.heading
-    assert re.search(r"started over instead of going on: `i` is 0, and was [1-9]", output[1])
+    assert "Cell 2 goes on from its snapshot" in output.heading and "each once: True" in output[1]
     wait_for(lambda: str(int(job) + 2) not in login.queue(), "the last job's cancelling")
 
 
@@ -174,7 +178,7 @@ def test_a_run_goes_on_past_the_time_limit_to_the_same_weights(login, long_job):
     assert done.returncode == 0, done.stderr
     output = login.wait_for_heading("long", r"^\*\*Slurm job \d+ (finished\.\*\*|failed)", 200)
     assert f"job {long_job}: It was cut off: it reached its time limit" in output.heading, output.heading
-    assert re.search(r"Cell 6 runs again, on its snapshot of step [1-9]", output[5]), output[5]
+    assert re.search(r"Cell 6 goes on from its snapshot of step [1-9]", output[5]), output[5]
     assert f"in job {long_job}" in output[3] and len(output.charts(5)) == 1
     first_step, steps, weights = ast.literal_eval(output[6])
     assert (first_step, steps) == (0, list(range(1, 301)))
