@@ -41,7 +41,7 @@ def test_after_an_error_at_any_place_the_weights_and_metrics_are_an_unbroken_run
 def test_a_line_says_which_iteration_is_taken_again(nb):
     on_ranks(nb, SET_UP)
     said = fail_and_resume(nb, "build()", ("start", 1, 9))
-    assert "Iteration 3 of `for i, x in enumerate(" in said and "epoch = 1 and i = 2" in said
+    assert "Iteration 3 of `for " in said and " in enumerate(tqdm(" in said and "epoch = 1 and i = 2" in said
     assert "and so is the next, whose gradients were being accumulated" in said
 
 
@@ -193,10 +193,10 @@ REFUSED = {
         "def stream():\n    yield torch.ones(2, 8)\n    raise ValueError\nfor x in stream(): learn(x)",
         "generator",
     ),
-    "a line that had updated": ("for i in range(3): learn(torch.ones(2, 8)) / (1 - i)", "already run"),
+    "a line that had updated": ("for i in range(3):\n    learn(torch.ones(2, 8)) / (1 - i)", "already run"),
     "a loop in a comprehension's call": (
         "def epoch(fails):\n    for i in range(2):\n        learn(torch.ones(2, 8))\n        assert not fails\n"
-        "for _ in range(2): [epoch(each) for each in (0, 1)]",
+        "for _ in range(2):\n    [epoch(each) for each in (0, 1)]",
         "already run",
     ),
 }
