@@ -182,7 +182,7 @@ class Continuation:
             for change in point.changes:
                 change.undo()
         for part in registry.living(parts.Part):
-            part.updates_to_skip = 0 if point.is_at_mark else part.updates_given
+            part.updates_to_skip = part.updates_given
             part.updates_given = 0
             part.was_copied = False
         if point.random:

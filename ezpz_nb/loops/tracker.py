@@ -118,6 +118,7 @@ class Tracker:
         self.tops = 0
         self.steps = 0  # the tops of training loops, between steps
         self.updates_since_top = 0
+        self._has_gone_on = False
         self._began = time.perf_counter()
         self._seconds_of_ours = 0.0
         self._backward_depth = 0
@@ -140,6 +141,10 @@ class Tracker:
         """What is known stays, in case the cell has failed here or on another rank."""
         self._is_running = False
         hooks.has_marks = False
+        if self._has_gone_on:
+            for part in registry.living(parts.Part):  # another cell must skip none of its updates
+                part.updates_given += part.updates_to_skip
+                part.updates_to_skip = 0
 
     def release(self) -> None:
         """Let go of the frames and batches of a cell that has ended."""
@@ -149,7 +154,7 @@ class Tracker:
 
     def arrive(self, has_gradients: bool, for_next: list[tuple[Any, list[Fetched]]]) -> None:
         """The cell has reached the point from which it goes on."""
-        self.has_looped = True
+        self.has_looped = self._has_gone_on = True
         self.has_gradients = has_gradients
         self.to_repeat = {id(iterator): (iterator, deque(items)) for iterator, items in for_next}
         self._set_marks([])

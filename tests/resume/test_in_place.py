@@ -234,3 +234,15 @@ print('ended by itself')"""
     nb.wait_for_text(cell, "ready")
     nb.interrupt()
     assert "ended by itself" in nb.finish(cell).text and by_rank(nb, "asked") == [[1]] * 2
+
+
+def test_a_scheduler_that_a_repair_has_copied_does_not_step_again(nb):
+    loop = """for x in loader:
+    loss_of(x).backward(); opt.step(); opt.zero_grad()
+    for each in [schedule]:
+        trip("after step")
+        each.step()
+totals.append(schedule.last_epoch)"""
+    check = unbroken(nb, "build()", loop)
+    assert "is taken again" in fail_and_resume(nb, "build()", ("after step", 1, 2), loop)
+    check()
