@@ -1,6 +1,5 @@
 """%ezpz_resume after an error or Stop, on the same ranks."""
 
-import time
 
 import pytest
 
