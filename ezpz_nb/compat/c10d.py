@@ -52,7 +52,7 @@ class _Replaced:
 
 # These groups are never freed: that would wait for the threads of their old backends, which may be stuck.
 _replaced: dict[Any, _Replaced] = {}
-_COLLECTIVES = ("allreduce", "allgather", "_allgather_base", "barrier", "broadcast", "gather", "reduce")
+_COLLECTIVES = ("allreduce", "allgather", "barrier", "broadcast", "gather", "reduce")
 _MODULES_OF_COLLECTIVES = (internals.__name__, "torch.distributed.c10d_logger")
 added_by_closing: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # operations, by group
 

@@ -13,3 +13,5 @@ ATTENTION_OPERATORS = (
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
 )
+# torch.compile adds names that begin like this to the globals of a function that it compiles.
+COMPILERS_GLOBALS = ("__compiled_fn_", "__builtins_dict__", "__import_", "__resume_at_", "___unnamed_scope")

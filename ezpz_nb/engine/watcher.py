@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ezpz_nb.compat.spellings import COMPILERS_GLOBALS
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.protocol.requests import Run
@@ -39,7 +40,8 @@ class Watcher:
         found = {**self._shell.user_ns, **self._shell.variables()}
         unusual = [name for name in found if type(name) is not str or name[:1] == "_" or name in given]
         for name in unusual:
-            if type(name) is not str or is_ipythons(name) or given.get(name, given) is found[name]:
+            is_users = type(name) is str and not is_ipythons(name) and not name.startswith(COMPILERS_GLOBALS)
+            if not is_users or given.get(name, given) is found[name]:
                 del found[name]
         return found
 

@@ -30,7 +30,7 @@ def resolve(expression: str, variables: dict[str, Any], by_function: Locals) -> 
             function = node.value.id if isinstance(node.value, ast.Name) else ""
             if node.attr not in by_function.get(function, ()):
                 return self.generic_visit(node)
-            name = f"{node.attr}_in_{function}"
+            name = f"{function}__{node.attr}"
             namespace[name] = by_function[function][node.attr]
             return ast.Name(name, ast.Load())
 

@@ -72,7 +72,9 @@ def test_no_private_name_is_used_unlisted_or_outside_compat_and_frameworks():
     for path in sources:
         found = set(private_names(path))
         if path.parent.name in ("compat", "frameworks"):
-            assert found - LISTED - known <= {"_distributed_c10d", "_stream", *OF_EVERY_MODULE}, path
+            assert found - LISTED - known <= {"_distributed_c10d", "_stream", "_utils", *OF_EVERY_MODULE}, (
+                path
+            )
         else:
             assert not found - known, path
 

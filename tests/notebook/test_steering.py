@@ -46,8 +46,11 @@ def test_a_push_lands_at_one_step(lab, loop, kind, is_tracked):
     assert first == second >= 5
 
 
-def test_a_snapshot_is_never_taken_inside_a_step(lab, loop):
+def test_a_packages_loop_is_saved_though_the_ranks_log_no_step_in_common(lab, loop):
     loop("train(); ezpz.log(step=2 * i + rank, loss=1.0)", is_tracked=False)
-    assert "The ranks have no ezpz.log call in common" in lab.fail("%ezpz_cluster save", timeout=30).error
+    assert "Saved" in lab.run("%ezpz_cluster save", timeout=30).text
     lab.run("%ezpz_pull i\nfirst = i\n%ezpz_pull i\n%ezpz_pull i")
     assert lab.value("i > first")
+    lab.run("%ezpz_cluster interrupt\n%ezpz_cluster restore")
+    first, second = by_rank(lab, "i, net.module.weight.tolist()")
+    assert first == second

@@ -1,6 +1,5 @@
 """%ezpz_resume after an error or Stop, on the same ranks."""
 
-
 import pytest
 
 from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, stop

@@ -69,6 +69,7 @@ def test_the_compiler_makes_one_graph_however_the_loops_around_it_run(nb):
     on_ranks(nb, "limit = 100")
     nb.run("%ezpz_resume")
     assert by_rank(nb, "len(graphs), i") == [(1, 99)] * 2
+    assert "__compiled_fn" not in nb.run("%ezpz_cluster save").text
 
 
 def test_a_tracer_sees_the_users_lines_in_their_order(nb):
