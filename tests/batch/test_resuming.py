@@ -191,9 +191,9 @@ def test_the_next_job_goes_on_inside_a_script(queue):
     assert queue.run(first, until=lambda: folders.listed(parent=submission.snapshots)) < 0, (
         first.log.read_text()
     )
-    assert "from the top ['--lr', '1']" in submission.output.read_text()
+    assert "from the top ['--lr', '1']" in Path(submission.output).read_text()
     Path("go").touch()
-    code, output = queue.run(second), submission.output.read_text()
+    code, output = queue.run(second), Path(submission.output).read_text()
     assert code == 0 and "updates: 200" in output and output.count("from the top") == 1, output
     assert queue.cancelled() == [third.job_id] and not folders.listed(parent=submission.snapshots)
 
