@@ -11,6 +11,7 @@ from typing import Any
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+from ezpz_nb.loops.names import name_of
 from ezpz_nb.protocol.errors import UsageError
 
 _CELL_MAGICS = re.compile(r"(?m)^[^\S\n]*%%(distributed|time)\b.*")
@@ -39,7 +40,7 @@ def require_resumable(notebook: Any) -> None:
         for loop in ast.walk(tree):
             if not isinstance(loop, (ast.For, ast.While)) or not _trains(loop, functions):
                 continue
-            fetched = [call.args[0] for call in _calls_in(loop) if _name_of(call) == "next" and call.args]
+            fetched = [call.args[0] for call in _calls_in(loop) if name_of(call) == "next" and call.args]
             for iterable in [loop.iter, *fetched] if isinstance(loop, ast.For) else fetched:
                 if generator := _generator_in(iterable, generators, made_by):
                     raise UsageError(
@@ -68,12 +69,8 @@ def _calls_in(node: ast.AST) -> list[ast.Call]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Call)]
 
 
-def _name_of(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
-
-
 def _trains(node: ast.AST, functions: dict[str, ast.FunctionDef]) -> bool:
-    called = {*map(_name_of, _calls_in(node))}
+    called = {*map(name_of, _calls_in(node))}
     others = {name: each for name, each in functions.items() if name not in called}
     return not called.isdisjoint(_TRAINING_CALLS) or any(
         _trains(functions[name], others) for name in called & functions.keys()
@@ -86,8 +83,8 @@ def _generator_in(value: ast.AST, generators: set[str], made_by: dict[str, str])
         return f"`{ast.unparse(value)[:60]}`"
     if not isinstance(value, ast.Call):
         return made_by.get(ast.unparse(value))
-    if _name_of(value) in generators:
-        return f"{_name_of(value)}()"
-    if _name_of(value) in ("enumerate", "zip", "islice", "tqdm", "iter"):
+    if name_of(value) in generators:
+        return f"{name_of(value)}()"
+    if name_of(value) in ("enumerate", "zip", "islice", "tqdm", "iter"):
         return next(filter(None, (_generator_in(each, generators, made_by) for each in value.args)), None)
     return None

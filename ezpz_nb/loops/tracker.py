@@ -106,9 +106,7 @@ class Tracker:
         self.marks: list[Mark] = []  # those that can still be gone back to, oldest first
         self.fetches: list[Fetch] = []  # that are under way, or have raised
         self.note: Note | None = None
-        self.collective: Note | None = (
-            None  # as of the user's latest own collective, if that came after `note`
-        )
+        self.collective: Note | None = None  # as of the user's latest collective since `note`
         self.has_looped = False
         self.has_updated = False
         self.has_backward = False

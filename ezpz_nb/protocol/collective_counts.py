@@ -52,3 +52,8 @@ def blocked_groups(by_rank: Mapping[int, Counts], gone: Collection[int]) -> set[
 def ranks_ahead(by_rank: Mapping[int, Counts], peers: Collection[int] | None = None) -> set[int]:
     """Find the ranks that have begun an operation which one of `peers`, or any peer, has not."""
     return {rank for _, rank in _ahead_of(by_rank, by_rank if peers is None else peers)}
+
+
+def has_reached(progress: Counts, targets: Counts) -> bool:
+    """Whether a rank has come as far as `targets`, on every channel that it has."""
+    return all(progress.get(channel, count) >= count for channel, count in targets.items())

@@ -16,6 +16,7 @@ from ezpz_nb.engine.groups.collective_hook import CollectiveHook
 from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.loops.tracker import Surroundings, tracker
+from ezpz_nb.protocol.collective_counts import has_reached
 from ezpz_nb.protocol.replies import COLLECTIVES, LOGS, STEPS, UPDATES, HoldPoint, TopReply
 from ezpz_nb.protocol.requests import HoldAtTop
 from ezpz_nb.recovery.updates import status
@@ -84,9 +85,8 @@ class Pause(Surroundings):
         return was_held
 
     def _serves(self, wanted: HoldAtTop, grade: int) -> bool:
-        progress = self._progress()
-        has_reached = all(progress.get(channel, count) >= count for channel, count in wanted.targets.items())
-        return wanted.grade is not None and grade <= wanted.grade and has_reached
+        is_good_enough = wanted.grade is not None and grade <= wanted.grade
+        return is_good_enough and has_reached(self._progress(), wanted.targets)
 
     def _progress(self) -> dict[str, int]:
         return {**self._groups.counts(), STEPS: tracker.steps, LOGS: self.position}

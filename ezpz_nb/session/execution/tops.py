@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.collective_counts import group_of
+from ezpz_nb.protocol.collective_counts import group_of, has_reached
 from ezpz_nb.protocol.replies import ANY_TOP, BETWEEN_STEPS, LOGS, OF_TRAINING_LOOP, STEPS, TopReply
 from ezpz_nb.session.ranks.client import Ranks
 
@@ -70,7 +70,8 @@ async def hold(
         if not wants_same_step and patience.needs_same_step:
             return False
         targets = _furthest(replies, wants_same_step)
-        if len(held) == len(replies) and all(_has_reached(each, targets) for each in replies.values()):
+        have_caught_up = all(has_reached(each["progress"], targets) for each in replies.values())
+        if len(held) == len(replies) and have_caught_up:
             return len(set(held)) <= 1 or not patience.needs_same_step
         if request.grade is not None:
             await asyncio.sleep(_POLL_SECONDS)
@@ -100,7 +101,3 @@ def _furthest(replies: Replies, with_steps: bool) -> dict[str, int]:
 def _is_on_all(kind: str, replies: Replies) -> bool:
     counts = [each["progress"][kind] for each in replies.values()]
     return bool(counts) and max(counts) > 0 and (min(counts) > 0 or max(counts) == 1)
-
-
-def _has_reached(reply: TopReply, targets: Mapping[str, int]) -> bool:
-    return all(reply["progress"].get(channel, count) >= count for channel, count in targets.items())
