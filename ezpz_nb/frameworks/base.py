@@ -207,8 +207,16 @@ class ReplicaAdapter(ModelAdapter):
         """The order in which it sums gradients, if it has learnt one. The sum's last bits depend on it."""
         return None
 
-    def set_gradient_order(self, order: list[int] | None) -> None:
-        """All replicas are given the same order."""
+    def set_gradient_order(self, order: list[int] | None) -> bool:
+        """Return whether that was possible. All replicas must be given the same order."""
+        return False
+
+    def learn_order(self) -> bool:
+        """Called after each backward pass. Return whether this pass has settled the order."""
+        return False
+
+    def forget_order(self) -> None:
+        """Called for a new wrapper, which does not know what an earlier one has learnt."""
 
 
 class OptimizerAdapter(Adapter):

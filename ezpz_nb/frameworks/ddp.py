@@ -10,11 +10,10 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ezpz_nb.compat.abilities import ORDER_DDP, RESET_DDP, torch_version
+from ezpz_nb.dist.wire import gather_objects
 from ezpz_nb.frameworks.base import ReplicaAdapter
 from ezpz_nb.frameworks.lookup import reduce_to_state, register
 from ezpz_nb.state import rebuilding
@@ -22,6 +21,8 @@ from ezpz_nb.state import rebuilding
 _LOCK_SECONDS = 1.0
 # For each reducer that was given its parameters in another order than the model's: that order.
 _given_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+# For each wrapped module: the order of its first backward pass. After a fault, the reducer no longer tells.
+_learned_orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 @register
@@ -79,34 +80,27 @@ class DDP(ReplicaAdapter):
         if not RESET_DDP.on:
             return False
         ddp = self.item
-        may_change_buckets = not ddp._has_rebuilt_buckets
         has_begun_static_graph = getattr(ddp, "_static_graph_delay_allreduce_enqueued", False)
-        on_any_rank = torch.tensor(
-            [may_change_buckets, has_begun_static_graph, has_updated], device=ddp.device
-        ).int()
-        dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, ddp.process_group)
-        may_change_buckets, has_begun_static_graph, has_updated = on_any_rank.tolist()
+        order = self.gradient_order() if has_updated else self.learned_order(ddp.module)
+        own = (not ddp._has_rebuilt_buckets, has_begun_static_graph, has_updated, order)
+        *flags, orders = zip(*gather_objects(own, ddp.process_group))
+        may_change_buckets, has_begun_static_graph, has_updated = map(any, flags)
         if may_change_buckets and has_begun_static_graph and not has_updated:
             return False  # the fault came while it recorded its static graph, which it does only once
-        if torch_version() < (2, 2):
-            return self._replace_reducer(may_change_buckets)
-        self.forget_backward()
-        if may_change_buckets:
-            # DDP's second forward pass broadcasts a new layout of buckets, which some ranks may have missed.
-            ddp.reducer._push_all_rebuilt_params()
-            ddp.reducer._rebuild_buckets()
-            self.forget_backward()  # so that it still learns the order of a real backward pass
-        return True
-
-    def _replace_reducer(self, may_change_buckets: bool) -> bool:
-        ddp = self.item
-        if not ORDER_DDP.on or ddp.static_graph:
-            return False
-        if ddp._get_ddp_logging_data().get("comm_hook"):  # a new reducer would lose the hook
+        can_reset_reducer = torch_version() >= (2, 2)
+        if can_reset_reducer and not (may_change_buckets and self._learns_order()):
+            self.forget_backward()
+            return True
+        # DDP's second forward pass broadcasts a new layout of buckets, which some ranks may have missed.
+        has_order = has_updated or all(orders)
+        if self.set_gradient_order(next(filter(None, orders), None) if has_order else None):
+            return True
+        if not can_reset_reducer:
             return not may_change_buckets and not self.is_mid_iteration()
-        ddp.reducer._remove_autograd_hooks()
-        ddp._ddp_init_helper(*ddp._build_params_for_reducer(), {}, False)
-        ddp._has_rebuilt_buckets = False
+        self.forget_backward()
+        ddp.reducer._push_all_rebuilt_params()
+        ddp.reducer._rebuild_buckets()
+        self.forget_backward()  # so that it still learns the order of a real backward pass
         return True
 
     def retire(self) -> None:
@@ -119,8 +113,25 @@ class DDP(ReplicaAdapter):
     def _learns_order(self) -> bool:
         return self.item.static_graph or not self.item.find_unused_parameters
 
+    @staticmethod
+    def learned_order(module: Any) -> list[int] | None:
+        return _learned_orders.get(module)
+
+    def forget_order(self) -> None:
+        _learned_orders.pop(self.item.module, None)
+
+    def learn_order(self) -> bool:
+        ddp = self.item
+        if ddp.module in _learned_orders or not ORDER_DDP.on or "reducer" not in vars(ddp):
+            return False
+        if self._learns_order() and any(ddp.reducer.get_backward_stats()) and (order := self.gradient_order()):
+            _learned_orders[ddp.module] = order
+        return ddp.module in _learned_orders
+
     def gradient_order(self) -> list[int] | None:
         ddp = self.item
+        if learned := self.learned_order(ddp.module):
+            return learned
         if not ORDER_DDP.on or "reducer" not in vars(ddp) or not self._learns_order():
             return None
         log, ready_times = _read_log(ddp), ddp.reducer.get_backward_stats()
@@ -133,20 +144,19 @@ class DDP(ReplicaAdapter):
             order = sorted(range(len(ready_times)), key=lambda index: ready_times[index])
         return [given[index] for index in order] if given else order
 
-    def set_gradient_order(self, order: list[int] | None) -> None:
+    def set_gradient_order(self, order: list[int] | None) -> bool:
         ddp = self.item
         if not (ORDER_DDP.on and RESET_DDP.on) or "reducer" not in vars(ddp) or not self._can_make_reducer():
-            return
+            return False
         count = len(ddp.reducer.get_backward_stats())
         if len(ddp._build_params_for_reducer()[0]) != count:  # some parameters have been frozen since
-            return
+            return False
         fits = order is not None and sorted(order) == list(range(count)) and self._learns_order()
         ddp.reducer._remove_autograd_hooks()
-        del (
-            ddp.reducer,
-            ddp.logger,
-        )  # before the new ones are made, since their buckets are as large as the model
+        # They are deleted before the new ones are made, since their buckets are as large as the model.
+        del ddp.reducer, ddp.logger
         self._make_reducer(order if fits else None)
+        return True
 
     # Snapshots
 
@@ -205,8 +215,9 @@ class DDP(ReplicaAdapter):
             set_state(ddp, state)
         finally:
             attributes.pop("_build_params_for_reducer", None)
+        self.forget_order()
         if order:
-            _given_orders[ddp.reducer] = order
+            _given_orders[ddp.reducer] = _learned_orders[ddp.module] = order
             ddp.reducer._push_all_rebuilt_params()  # the next forward pass fixes the buckets in this order
         _communication_hooks(ddp).clear()
         for hook, hook_state in hooks:

@@ -136,7 +136,7 @@ def _from_mark(mark: Mark, open_loops: list[Loop], error: BaseException | None, 
         [_saved_loop(each) for each in mark.loops],
         is_at_top=True,
         is_at_mark=True,
-        changes=mark.record.changes_since(),
+        changes=[*mark.record.changes_since(), *_orders_learned_since(mark)],
         random=mark.random,
         metrics=RunsPosition.at(mark.runs),
         needs_gradients=mark.has_gradients,
@@ -170,6 +170,12 @@ def _from_mark(mark: Mark, open_loops: list[Loop], error: BaseException | None, 
         by_iterator.setdefault(key, (iterator, []))[1].extend(waiting)
     point.for_next = [entry for entry in by_iterator.values() if entry[1]]
     return choice
+
+
+def _orders_learned_since(mark: Mark) -> list[undoing.Change]:
+    replicas = [] if mark.trainer else registry.living(parts.Replica)
+    learners = (each for each in replicas if each.order_learned_in > mark.backward_passes)
+    return [undoing.OrderChange(each.item, None, None) for each in learners]
 
 
 def _has_led_to(cause: BaseException, error: BaseException | None) -> bool:

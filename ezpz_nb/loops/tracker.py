@@ -544,6 +544,9 @@ class Tracker:
         self._backward_depth -= 1
         if has_finished and not self._backward_depth and not accelerator.is_capturing(own_device()):
             self.is_in_backward = False
+            for replica in registry.living(parts.Replica):
+                if replica.adapter.learn_order():
+                    replica.order_learned_in = self.backward_passes
             self.take_note(with_stack=True)
 
     def after_update(self, part: parts.Part) -> None:

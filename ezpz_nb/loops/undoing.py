@@ -139,6 +139,15 @@ class StateChange(Change):
         self.owner.load_state_dict(value)
 
 
+class OrderChange(Change):
+    """A replica has learnt the order of its gradients. Its first backward pass sums them in another."""
+
+    def put(self, value: Any, replaced: Any) -> None:
+        adapter = frameworks.model_of(self.owner)
+        assert isinstance(adapter, frameworks.ReplicaAdapter)
+        adapter.set_gradient_order(value)
+
+
 # What is watched
 
 

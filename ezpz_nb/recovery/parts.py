@@ -217,6 +217,8 @@ class Model(Part):
 class Replica(Model):
     """This rank's copy of a replicated model."""
 
+    order_learned_in = 0  # the number of the backward pass that settled the order of its gradients
+
     def state(self) -> Any:
         return self.parameters()
 

@@ -20,7 +20,8 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
 from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.devices import own_device
-from ezpz_nb.frameworks import RankSet
+from ezpz_nb.dist.wire import gather_objects
+from ezpz_nb.frameworks import RankSet, trainers
 from ezpz_nb.frameworks.hooking import Hook
 from ezpz_nb.recovery import gradients, parts, pending
 from ezpz_nb.recovery.parts import Part
@@ -70,6 +71,10 @@ def note_replica(method: Hook, model: Any, /, *arguments: Any, **options: Any) -
     group = next((name for name, each in c10d.groups().items() if each is adapter.process_group()), "")
     registry.add(model, parts.Replica, registry.numbered(f"{group}:{method.__name__}"))
     pending.note_new_wrapper(model)
+    adapter.forget_order()
+    for place in list(trainers.going_on.values()):  # a trainer wraps its model again when it goes on
+        if order := gather_objects(place.gradient_order, adapter.process_group())[0]:
+            adapter.set_gradient_order(order)
 
 
 def plain(method: Hook, item: Any, /, *arguments: Any, **options: Any) -> Any:

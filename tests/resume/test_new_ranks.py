@@ -188,3 +188,18 @@ for epoch in range(epochs):
     assert sorted(taken) == sorted(f"{epoch}:{index}" for epoch in range(2) for index in range(60))
     assert nb.value("get_ipython().run_line_magic('ezpz_metrics', '')['step'].tolist()") == list(range(20))
     assert by_rank(nb, "epoch, i") == [(1, 9)]
+
+
+def test_on_four_ranks_ddp_sums_in_an_unbroken_runs_order_after_errors_in_its_first_steps(nb):
+    nb.run("%ezpz_cluster restart -n 4")
+    loop = """for x in loader:
+    opt.zero_grad(); loss = loss_of(x); trip("before backward"); loss.backward(); trip("before step"); opt.step()"""
+    build = "build(); model = nn.parallel.DistributedDataParallel(model.module, bucket_cap_mb=0.0003)"
+    check = unbroken(nb, build, loop)
+    for faults in ([("forward", 0)], [("before step", 0)], [("before backward", 1), ("before backward", 0)]):
+        on_ranks(nb, build)
+        for number, (place, passes) in enumerate(faults):
+            on_ranks(nb, f"torch.fault = [{place!r}, 2, {passes}]")
+            nb.fail("%ezpz_resume" if number else f"%%distributed\n{loop}")
+        nb.run("%ezpz_resume")
+        check(faults)
