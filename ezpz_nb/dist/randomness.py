@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import pickle
 import random
@@ -9,21 +10,39 @@ from typing import Any
 
 from ezpz_nb.dist import devices
 
+_MT19937_BYTES = 625 * 4  # its 624 words, and its position among them
+_latest_of_numpy: tuple[bytes, dict[str, Any]] = (b"", {})
+
 
 def get_state(portable: bool = True, with_device: bool = True) -> dict[str, Any]:
     """Return the state of Python's, NumPy's and torch's generators, and that of this rank's accelerator.
 
     A pickle of a `portable` state opens on any version of NumPy. The other kind is quicker to get.
     """
-    import numpy
     import torch
 
-    from_numpy = numpy.random.get_state(legacy=False)
+    from_numpy = _numpy_state()
     if portable:
         from_numpy = _arrays_to_lists(from_numpy)
     state = {"python": random.getstate(), "numpy": from_numpy, "cpu": torch.get_rng_state()}
     if with_device and (device := devices.own_device()).type != "cpu":
         state[device.type] = getattr(torch, device.type).get_rng_state(*_device_arguments(device))
+    return state
+
+
+def _numpy_state() -> dict[str, Any]:
+    """NumPy is slow to copy its state, so the latest copy is reused while the generator's memory is equal."""
+    global _latest_of_numpy
+    import numpy
+
+    generator = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not numpy.random.MT19937:
+        return numpy.random.get_state(legacy=False)
+    memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    earlier, state = _latest_of_numpy
+    if memory != earlier or state["has_gauss"]:  # a spare normal number is kept outside that memory
+        state = numpy.random.get_state(legacy=False)
+        _latest_of_numpy = memory, state
     return state
 
 

@@ -41,7 +41,8 @@ from ezpz_nb.engine.variables import Variables
 from ezpz_nb.engine.watcher import Watcher
 from ezpz_nb.history import cell as metrics
 from ezpz_nb.loops import compiling
-from ezpz_nb.loops import tracker as loop_tracker
+from ezpz_nb.loops.installing import install as install_loop_tracker
+from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
 from ezpz_nb.protocol.ranks import parse_ranks
@@ -92,8 +93,8 @@ class Agent:
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
         if watched:
             compiling.install()
-            loop_tracker.install()
-            loop_tracker.tracker.surroundings = self._pause
+            install_loop_tracker()
+            tracker.surroundings = self._pause
             shell.tracks_loops = True
         cut_off, resumer = self._runner.cut_off, self._runner.resumer
         updates.status.announce = self._pause.on_update
@@ -323,7 +324,7 @@ class Agent:
     def _interrupt(self, request: requests.Interrupt) -> None:
         self._interrupts.request(request.cell, request.force)  # first, so that a held rank stops where it is
         self._pause.release()
-        loop_tracker.tracker.wake()
+        tracker.wake()
 
     def _close_groups(self, request: requests.CloseGroups) -> None:
         self._unrepaired = True

@@ -124,7 +124,11 @@ class DDP(ReplicaAdapter):
         ddp = self.item
         if ddp.module in _learned_orders or not ORDER_DDP.on or "reducer" not in vars(ddp):
             return False
-        if self._learns_order() and any(ddp.reducer.get_backward_stats()) and (order := self.gradient_order()):
+        if (
+            self._learns_order()
+            and any(ddp.reducer.get_backward_stats())
+            and (order := self.gradient_order())
+        ):
             _learned_orders[ddp.module] = order
         return ddp.module in _learned_orders
 

@@ -26,11 +26,13 @@ from ezpz_nb.loops import frames, marks, names, sources, undoing
 from ezpz_nb.loops.frames import Entry
 from ezpz_nb.loops.iterators import Fetched, Position
 from ezpz_nb.loops.marks import Fetch, Loop, Mark
+from ezpz_nb.loops.notes import Note
 from ezpz_nb.loops.points import Point, SavedFrame, SavedLoop
 from ezpz_nb.loops.sites import TrainerSite
 from ezpz_nb.loops.sources import Place
-from ezpz_nb.loops.tracker import Note, tracker
-from ezpz_nb.loops.undoing import Irreversible, Record, StateChange, ValuesChange
+from ezpz_nb.loops.tracker import tracker
+from ezpz_nb.loops.undoing import StateChange, ValuesChange
+from ezpz_nb.loops.watching import Irreversible, Record, owner_of
 from ezpz_nb.protocol.replies import PointOffer
 from ezpz_nb.recovery import parts
 from ezpz_nb.recovery.registry import registry
@@ -394,8 +396,7 @@ def _present_state(loops: list[Loop]) -> list[undoing.Change]:
 
 def _saved_frames(chain: Iterable[tuple[FrameType, Place]]) -> list[SavedFrame]:
     return [
-        SavedFrame(place, undoing.owner_of(frame.f_globals), frames.variables_of(frame))
-        for frame, place in chain
+        SavedFrame(place, owner_of(frame.f_globals), frames.variables_of(frame)) for frame, place in chain
     ]
 
 

@@ -17,9 +17,10 @@ from ezpz_nb.frameworks.process_bound import ProcessBound
 from ezpz_nb.loops import continuing, files, iterators, mending, names, sources
 from ezpz_nb.loops.hooks import hooks
 from ezpz_nb.loops.points import Point, SavedFrame
+from ezpz_nb.loops.searching import Search
 from ezpz_nb.loops.sources import Place
 from ezpz_nb.loops.tracker import tracker
-from ezpz_nb.loops.undoing import Record, Search
+from ezpz_nb.loops.watching import Record
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.recovery import gradients, parts
 from ezpz_nb.recovery.registry import registry

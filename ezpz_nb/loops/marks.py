@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.loops import frames, undoing
+from ezpz_nb.loops import frames
 from ezpz_nb.loops.iterators import Position
+from ezpz_nb.loops.searching import Search, globals_of
 from ezpz_nb.loops.sites import Site
 from ezpz_nb.loops.sources import Place
-from ezpz_nb.loops.undoing import Record, Search, Watched
+from ezpz_nb.loops.watching import Record, Variables, Watched
 from ezpz_nb.state.walking import is_a, is_atom
 
 _MOST_FETCHES = 512
@@ -111,7 +112,7 @@ def look_around(loop: Loop, has_trained: bool) -> Found:
     searches = []
     for depth, frame in enumerate((*(each for each, _ in loop.callers), loop.frame)):
         scope = frame.f_globals
-        read, assigned = undoing.globals_of(frame.f_code)
+        read, assigned = globals_of(frame.f_code)
         # Keeping a temporary, such as the last batch's logits, would only raise the peak of memory.
         temporaries = site.temporaries if frame is loop.frame else ()
         own = {
@@ -124,7 +125,7 @@ def look_around(loop: Loop, has_trained: bool) -> Found:
             carried = [
                 name for name in assigned if name not in temporaries or is_atom(scope.get(name, scope))
             ]
-            watched[depth] = undoing.Variables(scope, carried)
+            watched[depth] = Variables(scope, carried)
         reached = {name: scope[name] for name in read if name in scope and name not in temporaries}
         for name, value in {**reached, **own}.items():
             if not is_atom(value):

@@ -131,7 +131,8 @@ class Rewriter:
 
     def _tracked(self, loop: Any, going_on: GoingOn | None, outer_top: Any) -> Any:
         site = sites.site_of(self._source, loop)
-        scope = written(f"with hooks.{'reenter' if going_on else 'innermost'}({site.number}): pass", loop)
+        entering = f"reenter({site.number})" if going_on else "innermost()"
+        scope = written(f"with hooks.{entering}: pass", loop)
         orelse = self._block(loop.orelse, outer_top, tracks_loops=True)
         if isinstance(loop, ast.While):
             test = written(f"hooks.{site.reporting_flag} and hooks.top({site.number}) or ...", loop).value

@@ -8,35 +8,32 @@ only the test of a flag.
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import wrapt
 
-from ezpz_nb.compat import autograd, c10d
+from ezpz_nb.compat import autograd
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.versions import changes
 from ezpz_nb.dist import accelerator, randomness
 from ezpz_nb.dist.devices import own_device
-from ezpz_nb.frameworks import data_loaders, trainers
 from ezpz_nb.history import rewinding
 from ezpz_nb.loops import frames, marks, sites
 from ezpz_nb.loops.hooks import hooks
 from ezpz_nb.loops.iterators import Fetched, Position
 from ezpz_nb.loops.marks import Fetch, Loop, Mark
+from ezpz_nb.loops.notes import Note, Surroundings, stack_from
+from ezpz_nb.loops.searching import Search
 from ezpz_nb.loops.sites import Site, TrainerSite
 from ezpz_nb.loops.sources import Place
-from ezpz_nb.loops.undoing import Record, Search
+from ezpz_nb.loops.watching import Record
 from ezpz_nb.protocol.replies import ANY_TOP, BETWEEN_STEPS, OF_TRAINING_LOOP
 from ezpz_nb.recovery import parts, updates
 from ezpz_nb.recovery.registry import registry
@@ -52,40 +49,6 @@ _COSTLY_SHARE = 0.2
 _SHORT_SECONDS = 0.05
 
 
-class Note(NamedTuple):
-    """How things stood at the latest top, or after the latest backward pass or update."""
-
-    random: Any
-    counts: dict[str, int]
-    graph_nodes: int
-    stack: tuple[tuple[int, Any, int, int], ...]  # for each frame: its id, code, instruction and line
-
-
-def _stack_from(innermost: FrameType) -> tuple[tuple[int, Any, int, int], ...]:
-    return tuple(
-        (id(each), each.f_code, each.f_lasti, line) for each, line in traceback.walk_stack(innermost)
-    )
-
-
-class Surroundings:
-    """What the tracker asks of the engine."""
-
-    def counts(self) -> dict[str, int]:
-        """Return how many collectives this rank has begun."""
-        return {}
-
-    def may_have_garbage(self) -> bool:
-        """Whether the device may have run past a collective that was aborted."""
-        return False
-
-    def is_top_wanted(self) -> bool:
-        return False
-
-    def at_top(self, grade: int, where: str) -> bool:
-        """Hold or stop the cell here, if that is wanted. Return whether it has been held."""
-        return False
-
-
 class Tracker:
     def __init__(self) -> None:
         self.surroundings = Surroundings()
@@ -95,6 +58,7 @@ class Tracker:
         self.to_repeat: dict[int, tuple[Any, deque[Fetched]]] = {}  # for `next`, by the iterator's id
         self.had_optimizer = False  # whether the latest loop that took a mark could reach one
         self.cell_file = ""
+        self._device = torch.device("cpu")
         self._is_running = False
         self._thread = threading.main_thread().ident
         self._used: set[Site] = set()
@@ -132,6 +96,7 @@ class Tracker:
     def begin(self, cell_file: str) -> None:
         self.forget()
         self.cell_file = cell_file
+        self._device = own_device()
         self._is_running = True
         self.take_note()
 
@@ -214,7 +179,7 @@ class Tracker:
     def is_cells(self, frame: FrameType) -> bool:
         return frame.f_code.co_filename == self.cell_file and frame.f_code.co_name == "<module>"
 
-    def innermost(self, number: int) -> Tracker:
+    def innermost(self) -> Tracker:
         return self
 
     def reenter(self, number: int) -> Tracker:
@@ -335,7 +300,7 @@ class Tracker:
     def _is_disturbing(self) -> bool:
         """A debugger would step into the tracker, and a captured graph would replay its copies."""
         is_debugged = "bdb" in getattr(sys.gettrace(), "__module__", "")
-        return is_debugged or accelerator.is_capturing(own_device())
+        return is_debugged or accelerator.is_capturing(self._device)
 
     def _stop_reporting(self, loop: Loop) -> None:
         site = loop.site
@@ -394,16 +359,19 @@ class Tracker:
         hooks.has_marks = bool(kept or self.to_repeat)
 
     def take_note(self, with_stack: bool = False) -> Note:
-        stack = _stack_from(sys._getframe(1)) if with_stack else ()
-        random = randomness.get_state(portable=False)
+        stack = stack_from(sys._getframe(1)) if with_stack else ()
+        random = self._random_state()
         self.note = Note(random, self.surroundings.counts(), autograd.nodes_made(), stack)
         self.collective = None
         return self.note
 
+    def _random_state(self) -> dict[str, Any]:
+        return randomness.get_state(portable=False, with_device=self._device.type != "cpu")
+
     def note_collective(self, caller: FrameType) -> None:
         """This lets a later statement that fails tell the collective from one of its own."""
         if self.note and self.stack and self.is_on and frames.is_users(caller):
-            self.collective = self.note._replace(counts=self.surroundings.counts(), stack=_stack_from(caller))
+            self.collective = self.note._replace(counts=self.surroundings.counts(), stack=stack_from(caller))
 
     # A trainer's loop
 
@@ -476,7 +444,7 @@ class Tracker:
         with autograd.unwatched():
             if fetch.before:
                 fetch.after = Record(fetch.before.watched)
-                fetch.random = randomness.get_state(portable=False)
+                fetch.random = self._random_state()
             if not is_atom(item):
                 search = Search(item, is_batch=True)
                 fetch.item_record = Record(list(search.watched.values()))
@@ -542,7 +510,7 @@ class Tracker:
         if not self.is_on:
             return
         self._backward_depth -= 1
-        if has_finished and not self._backward_depth and not accelerator.is_capturing(own_device()):
+        if has_finished and not self._backward_depth and not accelerator.is_capturing(self._device):
             self.is_in_backward = False
             for replica in registry.living(parts.Replica):
                 if replica.adapter.learn_order():
@@ -550,7 +518,7 @@ class Tracker:
             self.take_note(with_stack=True)
 
     def after_update(self, part: parts.Part) -> None:
-        if not self.is_on or accelerator.is_capturing(own_device()):
+        if not self.is_on or accelerator.is_capturing(self._device):
             return
         self._set_marks([])
         self._note_training()
@@ -590,47 +558,3 @@ class Tracker:
 
 
 tracker = Tracker()
-
-
-def install() -> None:
-    for name in [
-        "enter",
-        "innermost",
-        "reenter",
-        "iterate",
-        "iterate_again",
-        "exhausted",
-        "top",
-        "fetched",
-        "recording",
-    ]:
-        setattr(hooks, name, getattr(tracker, name))
-    updates.status.conclude = tracker.after_update
-    trainers.loops = tracker
-    data_loaders.install()
-    data_loaders.on_reuse.append(tracker.drop_marks)
-    os.register_at_fork(after_in_child=tracker.end)
-    _watch_backward()
-    c10d.after_collectives(tracker.note_collective)
-
-
-def _watch_backward() -> None:
-    original = torch.autograd.backward
-
-    @functools.wraps(original)
-    def backward(*arguments: Any, **options: Any) -> Any:
-        tracker.begin_backward()
-        has_finished = False
-        try:
-            result = pass_on(original, *arguments, **options)
-            has_finished = True
-            return result
-        finally:
-            tracker.end_backward(has_finished)
-
-    def hide_from_compiler(_: Any) -> None:
-        for name in ("begin_backward", "end_backward"):
-            setattr(Tracker, name, torch.compiler.disable(getattr(Tracker, name)))
-
-    torch.autograd.backward = backward
-    wrapt.register_post_import_hook(hide_from_compiler, "torch._dynamo")

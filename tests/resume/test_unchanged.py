@@ -86,3 +86,26 @@ for _ in range(1):
     for tracked, untracked in by_rank(nb, f"lines, ({plain})"):
         # Before Python 3.10, a loop's first line can come twice in a row.
         assert [line for line, _ in groupby(tracked)] == [line for line, _ in groupby(untracked)] != []
+
+
+def test_autoreload_replaces_a_tracked_function_of_a_module(nb):
+    write = "__import__('pathlib').Path(f'reloaded{{rank}}.py').write_text({!r})"
+    summing = "def total():\n    found = 0\n    for i in range(4):\n        found += {}\n    return found\n"
+    on_ranks(nb, f"_ = {write.format(summing.format('i'))}\n__import__('importlib').invalidate_caches()")
+    on_ranks(nb, "%load_ext autoreload\n%autoreload 2\ntotal = __import__(f'reloaded{rank}').total")
+    try:
+        assert by_rank(nb, "total()") == [6, 6]
+        on_ranks(nb, f"_ = {write.format(summing.format('10 * i'))}")
+        on_ranks(nb, "__import__('os').utime(f'reloaded{rank}.py', (2**31, 2**31))")
+        assert by_rank(nb, "total()") == [60, 60]
+    finally:
+        on_ranks(nb, "%autoreload 0")
+
+
+@pytest.mark.restarts
+def test_without_recovery_a_loop_is_left_as_written_and_there_is_nothing_to_resume(own_kernel):
+    own_kernel.run("%ezpz_cluster restart --reset-flags -n 2 --no-recovery")
+    loop = "def count():\n    for i in range(3):\n        1 / (2 - i)\ncount()"
+    assert "%ezpz_resume" not in fails_on_ranks(own_kernel, loop).error
+    assert by_rank(own_kernel, "count.__code__.co_names") == [("range",)] * 2
+    assert "nothing to resume" in own_kernel.fail("%ezpz_resume").error

@@ -15,7 +15,8 @@ from ezpz_nb.engine import stacks
 from ezpz_nb.engine.groups.collective_hook import CollectiveHook
 from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.engine.interrupts import Interrupts
-from ezpz_nb.loops.tracker import Surroundings, tracker
+from ezpz_nb.loops.notes import Surroundings
+from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol.collective_counts import has_reached
 from ezpz_nb.protocol.replies import COLLECTIVES, LOGS, STEPS, UPDATES, HoldPoint, TopReply
 from ezpz_nb.protocol.requests import HoldAtTop
