@@ -69,6 +69,8 @@ class DDP(ReplicaAdapter):
     def before_first_forward(self) -> None:
         # A rank that still expects the old backward pass would reduce gradients inside no_sync(), alone.
         if not self.item.require_backward_grad_sync:
+            if RESET_DDP.on and not self.is_mid_iteration():
+                self.item.reducer._rebuild_buckets()  # as this pass would, before their order is forgotten
             self.forget_backward()
 
     def forget_backward(self) -> None:
