@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 def private_state(tmp_path_factory):
     """Keep clusters, logs and saved jobs out of the user's home folder, and choose the ranks' device."""
     os.environ["EZPZ_NB_HOME"] = str(tmp_path_factory.mktemp("state"))
+    # Saves at unforeseen moments would disturb the tests of other features. tests/safety turns them on.
+    os.environ.setdefault("EZPZ_NB_AUTOSAVE", "0")
     os.environ.update(devices.variables())
 
 

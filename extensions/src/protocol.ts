@@ -112,6 +112,10 @@ export interface Report {
   going_back: string;
   /** Whether %ezpz_resume has a cell to go on with. An older kernel does not say. */
   can_resume?: boolean;
+  /** The step and age of the latest snapshot, in a sentence. */
+  snapshot?: string;
+  /** A sentence, if the job has been idle for long. */
+  idle?: string;
   /** Null without ranks. */
   variables: { pending: boolean; error: string | null; taken: Taken | null; list?: VariableList } | null;
 }

@@ -161,6 +161,8 @@ function Cluster(props: Props): React.ReactElement {
       </div>
       <Controls {...props} />
       {report?.job && report.job !== notice?.text && <p className="ezpz-job">{report.job}</p>}
+      {report?.idle && <p className="ezpz-job ezpz-urgent">{report.idle}</p>}
+      {report?.snapshot && <p className="ezpz-hint ezpz-snapshot">{report.snapshot}</p>}
       {hint && <p className="ezpz-hint">{hint}</p>}
       {report?.automatic && (
         <p className="ezpz-mode">

@@ -16,13 +16,13 @@ from ezpz_nb.session.cluster import Cluster, Proceed
 from ezpz_nb.session.operations import Operation
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.ranks.settings import Settings
-from ezpz_nb.session.snapshots.autosave import JOB_END
 from ezpz_nb.session.snapshots.cluster_snapshots import NO_ACTIVITY, default_to_restore, restore_command
 from ezpz_nb.snapshot import folders
-from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.snapshot.folders import JOB_END, Snapshot
 
 _SIZE_FLAGS = {"n": "-n", "ppn": "--ppn", "hosts": "--hosts", "hostfile": "--hostfile"}
 _REQUEUE_AUTOSAVE_MINUTES = 15.0
+_RESTARTS = 3
 _DEFAULT_SETTINGS = Settings(LaunchOptions())
 
 
@@ -124,10 +124,21 @@ class JobRules:
         options = LaunchOptions(**launch)
         self._note_overrides(settings)
         autosave = settings.autosave
-        if self._submission.requeue and not autosave:  # a node fails, or a job is preempted, without warning
+        if self._submission.requeue and autosave == 0:  # the next job has nothing else to go on from
             job_minutes = self._submission.seconds / 60
             autosave = min(_REQUEUE_AUTOSAVE_MINUTES, job_minutes / 4)
-        return replace(settings, launch=options, job=None, keep=0.0, autosave=autosave)
+        restarts = settings.max_restarts
+        if restarts is None and settings.autosave != 0 and settings.recovery:
+            restarts = _RESTARTS
+        return replace(
+            settings,
+            launch=options,
+            job=None,
+            keep=0.0,
+            autosave=autosave,
+            max_restarts=restarts,
+            idle_timeout=0.0,
+        )
 
     def _note_overrides(self, settings: Settings) -> None:
         own = settings.launch

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
+import threading
 from pathlib import Path
 
 from ezpz_nb.batch.job_rules import JobRules
@@ -10,8 +13,9 @@ from ezpz_nb.batch.resuming import Resumer
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.notebook import magics
 from ezpz_nb.protocol.errors import CellError, EzpzError
-from ezpz_nb.session import stopping
+from ezpz_nb.session import ending, stopping
 from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.system.lifetime import WARNINGS
 from ezpz_nb.system.shell import current_shell
 
 cluster: Cluster
@@ -30,6 +34,17 @@ def set_up(folder: str) -> None:
         job = Resumer(cluster, rules, submission, shell.user_ns)
         cluster.wrappers.insert(0, job)
     magics.register(shell, cluster)
+    for number in WARNINGS:
+        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=_save_and_exit).start())
+
+
+def _save_and_exit() -> None:
+    """The job is ending. A caretaker could take the last save too, but not enter it in the journal."""
+    try:
+        ending.end_soon(cluster.session)
+    finally:
+        os._exit(1)
 
 
 def begin_cell(number: int) -> None:

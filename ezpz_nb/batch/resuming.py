@@ -27,9 +27,9 @@ from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.execution.cell import CellResult
 from ezpz_nb.session.operations import Operation
 from ezpz_nb.session.output.target import current_output
-from ezpz_nb.session.snapshots.autosave import AUTOSAVE, JOB_END
+from ezpz_nb.session.snapshots.cluster_snapshots import OnSaved
 from ezpz_nb.snapshot import folders
-from ezpz_nb.snapshot.folders import Snapshot
+from ezpz_nb.snapshot.folders import AUTOMATIC, AUTOSAVE, Snapshot
 
 _WORTH_SAVING_SECONDS = 60.0
 _RUN_CELLS = (operations.RunCell, operations.ResumeCell)
@@ -56,10 +56,11 @@ class Resumer:
         self._is_replacing_ranks = False
         self._last_cell_call = 0  # the index of the latest cell's call
         self._last_cell_number = 0  # the number that the ranks know that cell by
+        self._ranks_of_last_cell = self._session.ranks
         self._noted_runs: list[RunFile] = []
         self._saved_at = time.monotonic()
         self._save_seconds = 0.0
-        self._session.snapshots.on_saved = self._on_saved
+        self._session.snapshots.on_captured = self._on_captured
 
     def __call__(self, proceed: Proceed, operation: Operation[Any]) -> Any:
         call = call_for(operation, self.cell)
@@ -98,7 +99,7 @@ class Resumer:
         if self._point and (self._refusal or not self._is_restored):
             note_how_to_restore(folders.read(Path(self._point.snapshot)))
             return
-        self._session.snapshots.on_saved = None
+        self._session.snapshots.on_captured = lambda _: lambda _: None
         self._rules.leave_snapshot(has_failed)
         if has_failed:
             return
@@ -200,6 +201,7 @@ class Resumer:
         if not ranks.state.in_cell:  # or else the cell is about to be refused
             self._last_cell_call = len(self._journal.calls)
             self._last_cell_number = ranks.state.last_cell + 1
+            self._ranks_of_last_cell = ranks
         if not self._is_cut_off_call_next():
             result = proceed(operation)
         else:
@@ -249,7 +251,8 @@ class Resumer:
         state = session.ranks.state
         if state.phase != "running" or state.in_cell or state.activity == session.snapshots.saved_activity:
             return
-        least_seconds = min(_WORTH_SAVING_SECONDS, 60 * session.settings.autosave / 4)
+        minutes = session.settings.autosave or self._submission.seconds / 60 / 4
+        least_seconds = min(_WORTH_SAVING_SECONDS, 60 * minutes / 4)
         began = time.monotonic()
         if began - self._saved_at < max(least_seconds, 10 * self._save_seconds) or self._refusal:
             return
@@ -260,16 +263,19 @@ class Resumer:
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - began
 
-    def _on_saved(self, snapshot: Snapshot) -> None:
-        """Called on any thread, while nothing else can be asked of the ranks."""
+    def _on_captured(self, snapshot: Snapshot) -> OnSaved:
+        """This and `_on_saved` are called on any thread, while nothing else can be asked of the ranks."""
+        return partial(self._on_saved, self._point_at(snapshot))
+
+    def _on_saved(self, point: ResumePoint | None, snapshot: Snapshot) -> None:
         snapshots = self._session.snapshots
-        if snapshot.reason not in (AUTOSAVE, JOB_END):
+        if snapshot.reason not in AUTOMATIC:
             snapshots.saved_activity = None  # the user may move or replace it, so an autosave is still due
             return
         if self._refusal:  # it must not push out a good snapshot, nor be taken for one
             snapshot.remove()
             return
-        if point := self._point_at(snapshot):
+        if point:
             self._journal.add_point(point)
             self._saved_at = time.monotonic()
         else:
@@ -285,7 +291,10 @@ class Resumer:
             return None
         state = self._session.ranks.state
         calls = list(self._journal.calls)
-        has_sent_cell = self._last_cell_call == len(calls) and state.last_cell == self._last_cell_number
+        is_restarted = self._session.ranks is not self._ranks_of_last_cell  # so they number their cells anew
+        has_sent_cell = self._last_cell_call == len(calls) and (
+            is_restarted or state.last_cell == self._last_cell_number
+        )
         open_cell = self._open_call if has_sent_cell else None  # the ranks have it, and the journal has not
         if snapshot.in_cell:
             has_better = any(each.cut == self._last_cell_call for each in self._journal.points)
@@ -304,7 +313,7 @@ class Resumer:
 
     def _remove_autosaves(self, needed: set[Path]) -> None:
         for old in self._session.snapshots.listed():
-            is_ours = old.path.parent == self._submission.snapshots and old.reason in (AUTOSAVE, JOB_END)
+            is_ours = old.path.parent == self._submission.snapshots and old.reason in AUTOMATIC
             if is_ours and old.path not in needed:
                 old.remove()
 

@@ -22,6 +22,7 @@ from ezpz_nb.batch.parameters import tags_of
 from ezpz_nb.batch.submission import JobOutcome
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.snapshot import folders
+from ezpz_nb.system.lifetime import LAST_SAVE_SECONDS
 from ezpz_nb.views.text import plain
 
 _KERNEL = "__import__('importlib').import_module('ezpz_nb.batch.kernel')"
@@ -97,7 +98,16 @@ class _Runner:
         manager = self._client.km
         if manager and manager.has_kernel:
             work.cancel()
+            if signalled.is_set() and not self._outcome:
+                await self._wait_for_last_save(manager)
             await manager.shutdown_kernel(now=not work.done())  # type: ignore[func-returns-value, misc]
+
+    async def _wait_for_last_save(self, manager: Any) -> None:
+        """The kernel takes it on this signal, and then exits."""
+        await manager.signal_kernel(signal.SIGTERM)
+        deadline = time.monotonic() + LAST_SAVE_SECONDS
+        while await manager.is_alive() and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
 
     async def _execute(self) -> None:
         client = self._client

@@ -16,7 +16,7 @@ from ezpz_nb.batch.job_rules import JobRules
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.protocol.errors import CellError, EzpzError, RankDied
 from ezpz_nb.protocol.requests import SUBMITTED_SCRIPT
-from ezpz_nb.session import stopping
+from ezpz_nb.session import ending, stopping
 from ezpz_nb.session.cluster import Cluster
 from ezpz_nb.session.output.target import Output, divert_output
 from ezpz_nb.snapshot import folders
@@ -65,11 +65,11 @@ def run(this_job: ThisJob) -> None:
     os.environ[SUBMITTED_SCRIPT] = json.dumps(described)
     cluster = Cluster()
     cluster.wrappers.append(JobRules(cluster, submission))
-    cluster.session.snapshots.on_saved = lambda _: _remove_old_snapshots(submission)
+    cluster.session.snapshots.on_captured = lambda _: lambda _: _remove_old_snapshots(submission)
     try:
         _run_to_end(this_job, cluster, earlier[-1] if earlier else None)
     except _CutOff:
-        pass
+        ending.end_soon(cluster.session)
     finally:
         stopping.stop(cluster.session)
 

@@ -1,13 +1,15 @@
-"""The head's child processes for one launch: the launcher, the controller and at times a caretaker."""
+"""The head's child processes: a launch's launcher and controller, and at times a caretaker."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import BinaryIO, NamedTuple
 
 import psutil
 
@@ -16,12 +18,14 @@ from ezpz_nb.daemons.cluster_dir import LOG_BYTES, ClusterDir
 from ezpz_nb.protocol.errors import StartError
 from ezpz_nb.protocol.reports import write_report
 from ezpz_nb.system.files import reserve
-from ezpz_nb.system.lifetime import die_with_parent, reap_children
-from ezpz_nb.system.processes import end_processes
+from ezpz_nb.system.lifetime import WARNINGS, die_with_parent, reap_children
+from ezpz_nb.system.processes import end_processes, is_running
 from ezpz_nb.system.state_dir import writing_in
 
 _LAUNCHER_GRACE_SECONDS = 4.0
 _CARETAKER_RETRY_SECONDS = 60.0
+# A scheduler signals every process of a job, and the last save needs these processes after that.
+_IGNORED_BY_HELPERS = (signal.SIGTERM, *WARNINGS)
 
 
 class Orders(NamedTuple):
@@ -31,60 +35,50 @@ class Orders(NamedTuple):
     controller: Sequence[str]
     caretaker: Sequence[str]
     keep_seconds: float
+    saves_last: bool = False
 
 
 class Children:
     def __init__(self, folder: ClusterDir, orders: Orders) -> None:
         self.folder = folder
-        self._orders = orders
+        self.orders = orders
         with writing_in(folder.path):
-            self._log = folder.log.open("ab")
+            self.log = folder.log.open("ab")
         self._running: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}  # role and process, by pid
-        self._next_caretaker_at = 0.0
 
     def start(self) -> None:
-        reserve(self._log.fileno(), LOG_BYTES)  # a launcher that cannot report one rank's death ends them all
+        reserve(self.log.fileno(), LOG_BYTES)  # a launcher that cannot report one rank's death ends them all
         try:
-            for argv, env in self._orders.launchers:
-                self._spawn("launcher", argv, env)
-            self._spawn("controller", self._orders.controller, programs.environment())
+            for argv, env in self.orders.launchers:
+                launcher = _spawn(argv, env, self.log, ignored=WARNINGS)
+                self._running[launcher.pid] = ("launcher", launcher)
+            controller = _spawn(self.orders.controller, programs.environment(), self.log, _IGNORED_BY_HELPERS)
+            self._running[controller.pid] = ("controller", controller)
         except OSError as error:
             raise StartError(f"The ranks did not start: a program could not be run ({error}).") from None
 
     def note_exits(self, exit_codes: Mapping[int, int]) -> None:
-        for pid, code in exit_codes.items():
-            if pid not in self._running:  # an orphan that the head adopted
-                continue
+        for pid in exit_codes.keys() & self._running.keys():  # the others are orphans that the head adopted
             role, process = self._running.pop(pid)
-            process.returncode = code
-            if role != "caretaker":
-                with contextlib.suppress(OSError):  # a full disk must not end the job
-                    write_report(self._log.fileno(), "exited", pid, role=role, code=code)
-            elif code != 0:
-                self._next_caretaker_at = time.monotonic() + _CARETAKER_RETRY_SECONDS
+            process.returncode = exit_codes[pid]
+            self.report("exited", pid, role=role, code=process.returncode)
+
+    def report(self, kind: str, pid: int, **fields: object) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not end the job
+            write_report(self.log.fileno(), kind, pid, "", **fields)
 
     def flush_log(self) -> None:
         """NFS shows another host what was written to the log only once that has been flushed."""
         with contextlib.suppress(OSError):
-            os.fsync(self._log.fileno())
+            os.fsync(self.log.fileno())
 
     def begin_grace_period(self) -> float:
         """Return for how many seconds the launch goes on, now that its kernel has gone."""
-        seconds = self._orders.keep_seconds
-        if not seconds or not os.path.exists(self.folder.record):  # without a record, no kernel could attach
+        seconds = self.orders.keep_seconds
+        if not seconds or not self.folder.has_record():  # without a record, no kernel could attach
             return 0
         self.folder.note_lease_end(time.time() + seconds)
         return seconds
-
-    def provide_caretaker(self) -> None:
-        has_caretaker = any(role == "caretaker" for role, _ in self._running.values())
-        if has_caretaker or time.monotonic() < self._next_caretaker_at:
-            return
-        try:
-            self.folder.unmark_wanted()
-            self._spawn("caretaker", self._orders.caretaker, programs.environment())
-        except OSError:  # too many processes, say, which must not cost the ranks
-            self._next_caretaker_at = time.monotonic() + _CARETAKER_RETRY_SECONDS
 
     def end(self, spared: Collection[psutil.Process]) -> None:
         """End every descendant of the head, except for the `spared` children and their descendants."""
@@ -92,9 +86,10 @@ class Children:
         def find_children() -> list[psutil.Process]:
             return [child for child in psutil.Process().children() if child not in spared]
 
+        self.folder.drop_record()
         # The launcher gets SIGTERM and some time first, so that it can end its ranks on other hosts.
         children = find_children()
-        pids = {pid for pid, (role, _) in self._running.items() if role != "caretaker"}
+        pids = {pid for pid, (role, _) in self._running.items() if role == "launcher"}
         end_processes(
             [child for child in children if child.pid in pids], children, _LAUNCHER_GRACE_SECONDS, spared
         )
@@ -102,16 +97,55 @@ class Children:
         for _, process in self._running.values():
             process.poll()
         reap_children()
-        self._log.close()
+        self.log.close()
         self.folder.retire()
 
-    def _spawn(self, role: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        process = subprocess.Popen(
-            argv,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=self._log,
-            preexec_fn=die_with_parent,
-        )
-        self._running[process.pid] = (role, process)
+
+class Caretaker:
+    """The process that stands in for an absent kernel. It outlives a launch that it replaces itself."""
+
+    def __init__(self) -> None:
+        self._started: subprocess.Popen[bytes] | None = None
+        self._process: psutil.Process | None = None
+        self._next_start_at = 0.0
+
+    @property
+    def process(self) -> psutil.Process | None:
+        return self._process if is_running(self._process) else None
+
+    @property
+    def has_failed(self) -> bool:
+        return time.monotonic() < self._next_start_at
+
+    def provide(self, children: Children) -> None:
+        if self._started or self.has_failed:
+            return
+        try:
+            children.folder.unmark_wanted()
+            argv = children.orders.caretaker
+            self._started = _spawn(argv, programs.environment(), children.log, _IGNORED_BY_HELPERS)
+            self._process = psutil.Process(self._started.pid)
+        except OSError:  # too many processes, say, which must not cost the ranks
+            self._next_start_at = time.monotonic() + _CARETAKER_RETRY_SECONDS
+
+    def note_exits(self, exit_codes: Mapping[int, int]) -> None:
+        if self._started and (self._started.pid in exit_codes or not psutil.pid_exists(self._started.pid)):
+            self._started.returncode = exit_codes.get(self._started.pid, 0)
+            if self._started.returncode:
+                self._next_start_at = time.monotonic() + _CARETAKER_RETRY_SECONDS
+            self._started = self._process = None
+
+
+def _spawn(
+    argv: Sequence[str], env: Mapping[str, str], log: BinaryIO, ignored: Sequence[signal.Signals]
+) -> subprocess.Popen[bytes]:
+    prepare = partial(_prepare_child, ignored)
+    return subprocess.Popen(
+        argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=prepare
+    )
+
+
+def _prepare_child(ignored: Sequence[signal.Signals]) -> None:
+    die_with_parent()
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)

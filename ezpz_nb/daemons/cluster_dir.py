@@ -16,17 +16,26 @@ from typing import Any, Literal, NamedTuple
 import psutil
 
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.system.files import CLIENT_CONNECTION, ENGINE_CONNECTION, read_if_present, write_private
+from ezpz_nb.system.files import (
+    CLIENT_CONNECTION,
+    ENGINE_CONNECTION,
+    RECORD,
+    has_record,
+    read_if_present,
+    write_private,
+)
 from ezpz_nb.system.processes import is_running
 from ezpz_nb.system.state_dir import state_home, writing_in
 
-RECORD_VERSION = 3
+RECORD_VERSION = 4
 KIND = "cluster"
 LOG_BYTES = 1 << 18  # reserved on disk for the launcher's output
 IDLE_MINUTES = 10  # how long a head waits with no ranks, as after a failed start
 _LOG_LIFETIME_SECONDS = 7 * 24 * 3600
 _HEAD_ADDRESS = "head.json"
 _WANTED = "wanted"
+_PROGRESS = "progress.json"
+_CELL = "cell.json"
 
 # The kernel that holds the lease of a head on its own host, the kernel that waits for a queued job, and the
 # process that stands in for an absent kernel.
@@ -59,7 +68,7 @@ class ClusterDir(NamedTuple):  # not a dataclass, since the head must be quick t
 
     @property
     def record(self) -> Path:
-        return self.path / "cluster.json"
+        return self.path / RECORD
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         with writing_in(self.path):
@@ -71,7 +80,27 @@ class ClusterDir(NamedTuple):  # not a dataclass, since the head must be quick t
     def read_record(self) -> dict[str, Any] | None:
         return read_if_present(self.record)
 
+    def has_record(self) -> bool:
+        return has_record(self.path)
+
+    def note_progress(self, text: str, deadline: float) -> None:
+        """Say how far the last save is, and how long it may take."""
+        with contextlib.suppress(OSError, EzpzError):
+            self.write(_PROGRESS, {"text": text, "deadline": deadline})
+
+    def progress(self) -> dict[str, Any]:
+        return read_if_present(self.path / _PROGRESS) or {}
+
+    def note_cell(self, details: dict[str, Any]) -> None:
+        """Store what a caretaker needs to go on with the running cell on new ranks."""
+        with contextlib.suppress(OSError, EzpzError):
+            self.write(_CELL, details)
+
+    def cell_details(self) -> dict[str, Any]:
+        return read_if_present(self.path / _CELL) or {}
+
     def drop_record(self) -> None:
+        """From now on nothing can attach to the launch, and nothing waits for its last save."""
         self.record.unlink(missing_ok=True)
 
     def note_notebook(self, notebook: dict[str, str | None]) -> None:
@@ -120,7 +149,7 @@ class ClusterDir(NamedTuple):  # not a dataclass, since the head must be quick t
 
     def retire(self) -> None:
         """Remove the keys and leave the logs."""
-        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, _HEAD_ADDRESS, self.record.name):
+        for name in (CLIENT_CONNECTION, ENGINE_CONNECTION, _HEAD_ADDRESS, RECORD, _CELL):
             (self.path / name).unlink(missing_ok=True)
         self.drop_role("kernel")
         with contextlib.suppress(OSError):

@@ -151,15 +151,16 @@ class ForkServer:
 
         keeper = Keeper(client)
         if keeper.fork_engine(self._import_output) != 0:
-            _watch_and_exit(keeper, "forked from the last launch's server" if self._is_reused else "forked")
+            how = "forked from the last launch's server" if self._is_reused else "forked"
+            _watch_and_exit(keeper, request["folder"], how)
         _seed_afresh()
         importlib.invalidate_caches()  # the user may have written modules since the server looked
         return request["folder"], keeper.log
 
 
-def _watch_and_exit(keeper: Keeper, how: str) -> NoReturn:
+def _watch_and_exit(keeper: Keeper, folder: str, how: str) -> NoReturn:
     try:
-        keeper.watch(how)
+        keeper.watch(folder, how)
     finally:
         os._exit(0)  # the exit handlers are the engine's
 

@@ -1,7 +1,8 @@
 """The parent of a cluster's processes: `python -m ezpz_nb.daemons.head FOLDER [--job]`.
 
 It runs beside the kernel, or as the program of a job that a cell submitted. It starts and ends launches when
-the kernel asks. When its lease runs out it ends them and exits, which also ends the job.
+the kernel asks. When its lease runs out, or a signal comes, it closes: it waits for the ranks' last save,
+ends them, and exits, which also ends the job.
 
 A start beside the kernel waits for this module's imports, so what only a job needs is imported late.
 """
@@ -22,12 +23,13 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from ezpz_nb.daemons.children import Children, Orders
+from ezpz_nb.daemons import unfinished
+from ezpz_nb.daemons.children import Caretaker, Children, Orders
 from ezpz_nb.daemons.cluster_dir import IDLE_MINUTES, ClusterDir, identify, remove_old_logs
 from ezpz_nb.daemons.wire import Server
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import CLIENT_CONNECTION, read_if_present
-from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, reap_children
+from ezpz_nb.system.lifetime import LAST_SAVE_SECONDS, WARNINGS, SignalWaiter, adopt_orphans, reap_children
 from ezpz_nb.system.processes import end_descendants, is_running
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from ezpz_nb.job.launch.plan import LaunchPlan
 
 _POLL_SECONDS = 1.0
+_CLOSING_POLL_SECONDS = 0.1
 _FIRST_CALL_SECONDS = 55.0  # how long a job that has just begun waits for its kernel
 
 
@@ -53,6 +56,10 @@ class Lease:
     @property
     def has_expired(self) -> bool:
         return not self.is_held and time.monotonic() >= self._expires_at
+
+    @property
+    def seconds_left(self) -> float:
+        return self._expires_at - time.monotonic()
 
     def grant(self, holder_is_present: Callable[[], bool]) -> None:
         self._holder_is_present = holder_is_present
@@ -72,10 +79,17 @@ class HeadProcess:
         self._folder = folder
         self._job = job
         time_limit_signals = job.scheduler.time_limit_signals if job else ()
+        self._is_warned = False
+        for number in WARNINGS:
+            signal.signal(number, lambda *_: setattr(self, "_is_warned", True))
         self._signals = SignalWaiter(signal.SIGTERM, signal.SIGHUP, signal.SIGINT, *time_limit_signals)
         self._server = Server(for_other_hosts=job is not None)
         self._first_environ = dict(os.environ)
         self._children: Children | None = None  # of the current launch
+        self._caretaker = Caretaker()
+        self._closing: tuple[str, float] | None = None  # the reason, and since when
+        self._note = unfinished.Note()
+        self._latest_launch: tuple[ClusterDir, dict[str, Any]] | None = None  # with its record
         self._idle_since = time.monotonic()
         self._attaching: bytes | None = None  # the client whose turn it is to attach
         self._spared: list[psutil.Process] = []  # the children that outlive a launch
@@ -95,10 +109,11 @@ class HeadProcess:
             self._publish_address()
             return self._serve()
         finally:
-            self.end_launch()
-            if self._job:
-                end_descendants(os.getpid())
+            self._end_children(self._spared)
+            if self._job or self._caretaker.process:
+                end_descendants(os.getpid(), grace=0 if self._caretaker.process else 3)
             self._folder.retire()
+            self._note.remove()
 
     # The requests that a kernel can send.
 
@@ -131,6 +146,12 @@ class HeadProcess:
         self.end_launch()
         self._children = Children(folder, orders)
         self._children.start()
+        if not self._job and folder != self._folder:
+            self._folder = folder
+            self._publish_address()
+        if caretaker := self._caretaker.process:  # it is replacing the ranks
+            folder.take_role("caretaker", caretaker)
+            folder.note_lease_end(time.time() + self._lease.seconds_left)
         threading.Thread(target=remove_old_logs, daemon=True).start()  # a shared disk can be slow
         return socket.gethostname(), identify(psutil.Process())
 
@@ -140,10 +161,10 @@ class HeadProcess:
             self._spared.append(psutil.Process(pid))
 
     def end_launch(self) -> None:
-        if self._children:
-            self._children.end(self._spared)
-            self._children = None
-            self._idle_since = time.monotonic()
+        caretaker = self._caretaker.process
+        if caretaker and self._children and not self._lease.is_held:
+            self._note_unfinished("replacing its ranks")
+        self._end_children([*self._spared, *filter(None, [caretaker])])
 
     def read_connection_file(self, folder: ClusterDir) -> dict[str, Any] | None:
         """The controller writes it on this host. Over NFS, the kernel's host would see it only later."""
@@ -155,12 +176,15 @@ class HeadProcess:
 
     def is_waiting(self, folder: ClusterDir) -> bool:
         """Return whether this launch is running with no kernel."""
-        return self._children is not None and self._children.folder == folder and not self._lease.is_held
+        is_running = self._children is not None and self._children.folder == folder
+        return is_running and not self._lease.is_held and not self._closing
 
     def ask_to_attach(self, folder: ClusterDir) -> str:
         """Return what the caller must still wait for, if anything. Its turn lasts until it disconnects."""
         if self._lease.is_held:
             raise UsageError(f"Another kernel has just taken {folder.path.name}: go on in that kernel.")
+        if self._closing:
+            raise UsageError(f"{folder.path.name} is ending: start a new cluster, and run %ezpz_resume.")
         if self._attaching != self._server.caller and self._is_kernel_attaching():
             return "another kernel, which is attaching too"
         self._attaching = self._server.caller
@@ -182,6 +206,12 @@ class HeadProcess:
         self._idle_since = time.monotonic()
         if self._children:
             self._children.folder.note_lease_end(None)
+
+    def _end_children(self, spared: list[psutil.Process]) -> None:
+        if self._children:
+            self._children.end(spared)
+            self._children = None
+            self._idle_since = time.monotonic()
 
     def _publish_address(self) -> None:
         addresses = []
@@ -209,19 +239,55 @@ class HeadProcess:
         ]
         handlers = {method.__name__: method for method in requests}
         while True:
-            has_request = self._server.wait(self._signals.descriptor, _POLL_SECONDS)
+            seconds = _CLOSING_POLL_SECONDS if self._closing else _POLL_SECONDS
+            has_request = self._server.wait(self._signals.descriptor, seconds)
             self._signals.wait(0)
             if self._lease.holder_has_gone():
                 self._lease.release(self._children.begin_grace_period() if self._children else 0)
-            if reason := self._reason_to_end():
-                return reason
             exit_codes = reap_children()
+            self._caretaker.note_exits(exit_codes)
+            reason = self._closing[0] if self._closing else self._reason_to_end()
+            if reason and not self._awaits_last_save(reason):
+                return reason
             if self._children:
-                self._children.note_exits(exit_codes)
+                self._look_after(self._children, exit_codes)
+            elif self._caretaker.process:
+                self._note_unfinished("replacing its ranks")
             if has_request:
                 self._server.answer(handlers)
-            if self._children and not self._lease.is_held and not self._is_kernel_attaching():
-                self._children.provide_caretaker()
+
+    def _look_after(self, children: Children, exit_codes: Mapping[int, int]) -> None:
+        children.note_exits(exit_codes)
+        if self._is_warned:
+            self._is_warned = False
+            children.report("warned", os.getpid())
+        if self._lease.is_held or (self._is_kernel_attaching() and not self._closing):
+            return
+        self._caretaker.provide(children)
+        if self._closing:
+            self._note_unfinished("taking its last save")
+        elif children.folder.has_record():
+            self._note.remove()
+        else:
+            self._note_unfinished("replacing its ranks")
+
+    def _awaits_last_save(self, reason: str) -> bool:
+        """Whoever takes that save, a kernel or a caretaker, drops the launch's record afterwards."""
+        children = self._children
+        if not children or not children.orders.saves_last or (self._job and self._job.withdrawn):
+            return False
+        if not self._closing:
+            self._closing = reason, time.time()
+            children.report("closing", os.getpid(), cause=reason)
+        deadline = max(self._closing[1] + LAST_SAVE_SECONDS, children.folder.progress().get("deadline", 0))
+        has_saver = self._lease.is_held or not self._caretaker.has_failed
+        return children.folder.has_record() and has_saver and time.time() < deadline
+
+    def _note_unfinished(self, doing: str) -> None:
+        if self._children and (record := self._children.folder.read_record()):
+            self._latest_launch = self._children.folder, record
+        if self._latest_launch:
+            self._note.renew(doing, *self._latest_launch)
 
     def _reason_to_end(self) -> str:
         if self._signals.told_to_stop or (self._job and self._job.withdrawn):
@@ -231,6 +297,8 @@ class HeadProcess:
         is_idle = self._lease.is_held and not self._children
         if is_idle and time.monotonic() - self._idle_since > 60 * IDLE_MINUTES:
             return f"it had no ranks for {IDLE_MINUTES} minutes"
+        if self._latest_launch and not (self._lease.is_held or self._children or self._caretaker.process):
+            return "its ranks could not be replaced"
         return ""
 
     def _is_kernel_attaching(self) -> bool:

@@ -14,14 +14,24 @@ import os
 import signal
 import socket
 import sys
+import time
 
 from ezpz_nb.daemons import fork_client
 from ezpz_nb.job.launch.environment import launcher_rank
 from ezpz_nb.protocol.reports import write_report
-from ezpz_nb.system.files import END_OF_CELL, read_settings
-from ezpz_nb.system.lifetime import SignalWaiter, adopt_orphans, die_with_parent, reap_children
+from ezpz_nb.system.files import END_OF_CELL, has_record, read_settings
+from ezpz_nb.system.lifetime import (
+    LAST_SAVE_SECONDS,
+    WARNINGS,
+    SignalWaiter,
+    adopt_orphans,
+    die_with_parent,
+    reap_children,
+)
 
 _POLL_SECONDS = 1.0
+_ENDING_POLL_SECONDS = 0.1
+_SIGNALLED = b"T"  # all that a forked keeper's client ever sends
 _READ_BYTES = 1 << 16
 _TAIL_LINES = 8
 _LINE_CHARACTERS = 300
@@ -67,6 +77,13 @@ def _new_output_file() -> int:
     return descriptor
 
 
+def _receive(connection: socket.socket) -> bytes:
+    try:
+        return connection.recv(1)
+    except OSError:
+        return b""
+
+
 class Keeper:
     def __init__(self, client: socket.socket | None = None) -> None:
         """A forked keeper has a connection to the process that the launcher started, and ends with that."""
@@ -76,7 +93,8 @@ class Keeper:
         adopt_orphans()
         self._out, self._err = _new_output_file(), _new_output_file()
         self.log = os.dup(1)
-        self._engine = 0
+        self._engine = 0  # while it runs
+        self._has_launcher = True
 
     def fork_engine(self, first_output: bytes = b"") -> int:
         """Return the engine's pid, or 0 in the engine, whose output goes to the keeper's files."""
@@ -93,21 +111,35 @@ class Keeper:
                 os.close(descriptor)
         return self._engine
 
-    def watch(self, how: str) -> None:
+    def watch(self, folder: str, how: str) -> None:
         """Return when the launch ends, with the engine and all its descendants gone. `how` is for the log."""
         write_report(self.log, "started", self._engine, rank=launcher_rank(os.environ), how=how)
-        clients = [self._client] if self._client else []
-        while not self._signals.told_to_stop and (self._client or os.getppid() == self._parent):
-            code = reap_children().get(self._engine)
-            if code is not None:
-                output = "\n".join([*_last_lines(self._out), *_last_lines(self._err)])
-                write_report(self.log, "ended", self._engine, output, code=code)
-            if self._signals.wait(_POLL_SECONDS, clients):  # the client sends nothing, so it has gone
-                break
+        saves_last = read_settings(folder)["saves_last"]
+        while not self._signals.told_to_stop and self._has_launcher:
+            self._wait(_POLL_SECONDS)
+        if saves_last and self._engine and self._has_launcher and has_record(folder):
+            # The signal is not the head's, so the engine ends by itself once it has been saved.
+            os.kill(self._engine, signal.SIGTERM)
+            deadline = time.monotonic() + LAST_SAVE_SECONDS
+            while self._engine and self._has_launcher and has_record(folder) and time.monotonic() < deadline:
+                self._wait(_ENDING_POLL_SECONDS)
 
         from ezpz_nb.system.processes import end_descendants  # late, since psutil is slow to import
 
         end_descendants(os.getpid(), grace=0.5)
+
+    def _wait(self, seconds: float) -> None:
+        if not self._signals.wait(seconds, [self._client] if self._client else []):
+            self._has_launcher = bool(self._client) or os.getppid() == self._parent
+        elif self._client and _receive(self._client) == _SIGNALLED:
+            self._signals.told_to_stop = True
+        else:
+            self._has_launcher = False
+        code = reap_children().get(self._engine)
+        if code is not None:
+            output = "\n".join([*_last_lines(self._out), *_last_lines(self._err)])
+            write_report(self.log, "ended", self._engine, output, code=code)
+            self._engine = 0
 
 
 def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
@@ -117,14 +149,17 @@ def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
             sys.exit("The keeper of a rank was killed.")
         reap_children()  # this process may have started the server
     with contextlib.suppress(OSError):
+        connection.send(_SIGNALLED)
+        while os.getppid() == launcher and not signals.wait(_ENDING_POLL_SECONDS, [connection]):
+            pass
         connection.shutdown(socket.SHUT_WR)
         connection.recv(1)  # this returns when the keeper has ended its rank
 
 
 def main(folder: str) -> None:
     launcher = os.getppid()
-    # MPICH's launcher sends SIGUSR1 when a rank has failed. The engine inherits this setting.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    for number in WARNINGS:  # MPICH's launcher also sends SIGUSR1, when a rank has failed
+        signal.signal(number, signal.SIG_IGN)
     if "SLURM_PROCID" in os.environ:  # Slurm gives this default only to the first task on each host
         os.environ.setdefault("TMPDIR", "/tmp")
     settings = read_settings(folder)
@@ -141,7 +176,7 @@ def main(folder: str) -> None:
     if keeper.fork_engine() == 0:
         os.set_inheritable(keeper.log, True)
         os.execv(sys.executable, [sys.executable, "-m", "ezpz_nb.engine", folder, str(keeper.log)])
-    keeper.watch(f"not forked, since {why_not_forked}")
+    keeper.watch(folder, f"not forked, since {why_not_forked}")
 
 
 if __name__ == "__main__":

@@ -19,4 +19,6 @@ def plan_ranks(options: LaunchOptions, folder: Path, head_address: str | None = 
     if python_path is not None:  # the user's own path must not hide this package
         options = replace(options, env=(*options.env, *programs.variables(python_path).items()))
     keeper = programs.command("daemons.keeper", folder)
-    return plan_launch(options, keeper, folder, keep_survivors=True, environ=environ)
+    return plan_launch(
+        options, keeper, folder, keep_survivors=True, environ=environ, tries_hosts=folder.is_dir()
+    )

@@ -99,9 +99,16 @@ class Agent:
         cut_off, resumer = self._runner.cut_off, self._runner.resumer
         updates.status.announce = self._pause.on_update
         self._watcher = watcher = Watcher(shell, standard, self._pause, folder, place.rank)
-        updates.status.observe = watcher.on_update
+        updates.status.observe = self._on_update
         self._snapshots = snapshots = Snapshots(
-            shell, standard, surveyor, self._pause, self._runner.failed_cell, cut_off, watcher
+            shell,
+            standard,
+            surveyor,
+            self._pause,
+            self._runner.failed_cell,
+            cut_off,
+            watcher,
+            lambda: self._monitor.work,
         )
         looks = Looks(shell, standard, self._device, self._monitor.memory, self._function_locals)
         variables = Variables(
@@ -138,6 +145,7 @@ class Agent:
             requests.HasVariable.handled_by(lambda r: r.name in shell.user_ns),
             requests.ListNames.handled_by(lambda _: variables.names()),
             requests.CancelPush.handled_by(lambda _: variables.staging.cancel()),
+            requests.Terminate.handled_by(lambda _: self._terminate()),
             requests.Probe.handled_by(lambda _: self._monitor.probe()),
             requests.CloseGroups.handled_by(self._close_groups),
             requests.Acknowledge.handled_by(self._acknowledge),
@@ -173,6 +181,7 @@ class Agent:
             requests.Commit.handled_by(lambda _: watcher.around_push(variables.commit)),
             requests.Discard.handled_by(lambda _: variables.discard()),
             requests.PrepareSave.handled_by(snapshots.prepare),
+            requests.PlaceBlobs.handled_by(snapshots.place),
             requests.WriteSave.handled_by(snapshots.write),
             requests.OpenSnapshot.handled_by(snapshots.open),
             requests.LoadSnapshot.handled_by(snapshots.load),
@@ -200,6 +209,8 @@ class Agent:
         ]
         self._handlers = dict([*quick, *on_main_thread, *aside])
         self._on_main_thread, self._aside = dict(on_main_thread), dict(aside)
+        if settings["saves_last"]:
+            self._monitor.termination.install(self._monitor.send_vitals)
         connection.listen(self._dispatch)
 
     def serve(self) -> None:
@@ -219,6 +230,10 @@ class Agent:
             self._monitor.read_device(at_most_every=1.0)
         self._watcher.on_step(step)
         self._pause.on_step(step)
+
+    def _on_update(self) -> None:
+        self._monitor.note_update()
+        self._watcher.on_update()
 
     def _note_others_cell(self, request: requests.NoteCell) -> None:
         self._snapshots.note_cell(request.source, everywhere=False)
@@ -289,12 +304,13 @@ class Agent:
         self._snapshots.note_cell(request.source, everywhere=len(chosen) == size)
         if self._agreement:
             self._agreement.begin(request.cell, chosen)
-        self._monitor.busy.set()
+        self._monitor.begin_cell()
         self._jobs.put(partial(self._run_cell, request))
 
     def _run_cell(self, request: requests.Run) -> None:
         self._outbox.cell = request.cell
         self._prompts.begin()
+        work_before = self._monitor.work
         try:
             self._notebook_settings.follow(request)
             self._begin_metrics(request)
@@ -310,6 +326,8 @@ class Agent:
         self._monitor.read_device()
         self._finished, self._unrepaired = finished, self._unrepaired or bool(finished.failure)
         self._monitor.busy.clear()
+        if self._monitor.work != work_before:
+            self._monitor.send_vitals()
         self._outbox.finish(finished)
 
     def _repeat_end(self) -> None:
@@ -336,6 +354,10 @@ class Agent:
     def _reopen(self, request: requests.Reopen) -> None:
         world.reopen(request.generation)
         self._groups.adopt_all()
+
+    def _terminate(self) -> None:
+        self._monitor.termination.proceed()
+        self._monitor.send_vitals()
 
     def _exit(self) -> None:
         # Exit handlers close the user's files and runs. The interpreter's own shutdown takes a second,

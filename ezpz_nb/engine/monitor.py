@@ -16,6 +16,7 @@ from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups
+from ezpz_nb.engine.termination import Termination
 from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol.events import IDLE_INTERVALS, Vitals, vitals_interval
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
@@ -23,6 +24,7 @@ from ezpz_nb.recovery.updates import status
 
 _PUMP_SECONDS = 0.05
 _STALLED_SECONDS = 3.0
+_LONG_CELL_SECONDS = 30.0  # from then on, a cell is worth saving even if it does not train
 
 
 class Monitor:
@@ -30,6 +32,9 @@ class Monitor:
         self, outbox: Outbox, groups: Groups, queue: DeviceQueue, device: torch.device, world_size: int
     ) -> None:
         self.busy = threading.Event()
+        self.termination = Termination()
+        self.work = 0  # see `Vitals`
+        self._cell_began = 0.0
         self._outbox = outbox
         self._groups = groups
         self._queue = queue
@@ -41,6 +46,13 @@ class Monitor:
         self._device_read_at = 0.0
         self._device_memory = 0
         threading.Thread(target=self._watch, name="monitor", daemon=True).start()
+
+    def begin_cell(self) -> None:
+        self._cell_began = time.monotonic()
+        self.busy.set()
+
+    def note_update(self) -> None:
+        self.work += 1
 
     def memory(self) -> tuple[int, int]:
         return self._process.memory_info().rss, self._device_memory
@@ -74,7 +86,12 @@ class Monitor:
         }
 
     def send_vitals(self) -> None:
-        self._outbox.send_ahead(Vitals(*self.memory(), stalled=self._is_stalled()))
+        termination = self.termination
+        self._outbox.send_ahead(
+            Vitals(
+                *self.memory(), self._is_stalled(), self.work, termination.warnings, termination.is_pending
+            )
+        )
 
     def _call(self, frames: stacks.Frames) -> str:
         return VOTE if self._groups.is_voting() else stacks.communication_call(frames)
@@ -87,6 +104,8 @@ class Monitor:
                 self._outbox.pump()
             if time.monotonic() >= due:
                 due = time.monotonic() + self._interval
+                if self.busy.is_set() and time.monotonic() > self._cell_began + _LONG_CELL_SECONDS:
+                    self.work += 1
                 self.send_vitals()
                 tracker.wake()  # a loop that was quick may have become slow
 

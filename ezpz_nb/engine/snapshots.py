@@ -6,7 +6,10 @@ import contextlib
 import gc
 import threading
 import types
+from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +23,11 @@ from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.pausing import Pause
 from ezpz_nb.engine.execution.shell import ZMQRankShell
 from ezpz_nb.engine.watcher import Watcher
+from ezpz_nb.job.hosts.resources import available_memory
 from ezpz_nb.loops import files
 from ezpz_nb.loops.going_on import why_gradients_fail
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.replies import IntoPlan, LeftOut, Progress, Restored, SaveContents
+from ezpz_nb.protocol.replies import IntoPlan, LeftOut, Progress, Restored, SaveContents, Written
 from ezpz_nb.recovery import repairing
 from ezpz_nb.recovery.survey import Surveyor
 from ezpz_nb.recovery.updates import status
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
     from ezpz_nb.snapshot.into import Into
     from ezpz_nb.snapshot.restoring import Restore
     from ezpz_nb.snapshot.saving import Save, SavedPlace
+    from ezpz_nb.snapshot.writing import Writing
 
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 _TRAINED = (torch.nn.Module, torch.optim.Optimizer)
@@ -52,7 +57,10 @@ class Snapshots:
         failed_cell: FailedCell,
         cut_off: CutOffCells,
         watcher: Watcher,
+        work: Callable[[], int],
     ) -> None:
+        self._work = work
+        self._writings: dict[str, Writing] = {}  # by job. One may go on while another job is served.
         self._shell, self._surveyor, self._pause = shell, surveyor, pause
         self._failed_cell, self._cut_off, self._watcher = failed_cell, cut_off, watcher
         self._cells: list[tuple[str, bool]] = []
@@ -62,7 +70,8 @@ class Snapshots:
         self._into: Into | None = None
         self._bytes = 0  # that the latest save or restore has moved
         self._job = ""
-        self._cancelled_job = ""
+        self._ended_jobs: deque[str] = deque(maxlen=16)
+        self._progress = partial(self._advance, "")
 
     def note_cell(self, source: str, everywhere: bool) -> None:
         """Also for a cell that only other ranks run."""
@@ -74,8 +83,11 @@ class Snapshots:
 
     def end(self, job: str) -> None:
         """Called on a side thread."""
+        self._ended_jobs.append(job)
+        self._writings.pop(job, None)
+        if job != self._job:
+            return
         was_refused = self._restore is not None
-        self._cancelled_job = job
         self._save = None
         self._restore = None
         self._into = None
@@ -103,9 +115,12 @@ class Snapshots:
                 context.place = self._place_to_save(cut_off, values, is_running=offer is not None)
             # Inside a step, the gradients are those of a batch that the next loop would take once more.
             with_gradients = not request.after_fault and not status.open
-            save = Save(namespace, values, code, with_gradients, self._advance, context)
+            save = Save(namespace, values, code, with_gradients, self._progress, context)
         self._save = save
-        return save.contents(self._watcher.step, self._pause.moment, offer)
+        contents = save.contents(self._watcher.step, self._pause.moment, offer)
+        contents["work"] = self._work()
+        contents["free_memory"] = available_memory() if request.may_copy else 0
+        return contents
 
     def _place_to_save(self, cut_off: CutOff, values: dict[str, Any], is_running: bool) -> SavedPlace:
         """This adds to `values` those of a script that the cells' variables have not caught up with."""
@@ -130,18 +145,26 @@ class Snapshots:
         point = replace(point, open_files=[*point.open_files, *files.list_open(point, values)])
         return SavedPlace(described, cut_off.has_trained, point, scopes)
 
-    def write(self, request: requests.WriteSave) -> dict[str, int]:
-        self._advance(0)
-        assert self._save
-        with _own_stream_if(request.aside):
-            return self._save.write(Path(request.folder), request.places)
+    def place(self, request: requests.PlaceBlobs) -> None:
+        job, save, self._save = self._job, self._save, None
+        self._progress(0)
+        assert save
+        writing = self._writings[job] = save.place(request.places)
+        if request.copy:
+            with _own_stream_if(request.aside):
+                writing.copy_to_host()
+
+    def write(self, request: requests.WriteSave) -> Written:
+        self._advance(request.job, 0)
+        with _own_stream_if(request.aside and not self._writings[request.job].is_copied):
+            return self._writings.pop(request.job).write(Path(request.folder))
 
     def open(self, request: requests.OpenSnapshot) -> list[Any]:
         from ezpz_nb.snapshot.restoring import Restore
 
         self._begin(request.job)
         self._restore = Restore(
-            Path(request.path), Path(request.earlier) if request.earlier else None, self._advance
+            Path(request.path), Path(request.earlier) if request.earlier else None, self._progress
         )
         return self._restore.missing_groups()
 
@@ -156,7 +179,7 @@ class Snapshots:
         self._begin(request.job)
         snapshot, watcher = open_here(Path(request.path)), self._watcher
         watcher.catch_up()
-        self._into = Into(snapshot, watcher.variables(), watcher.watch.trained, request.only, self._advance)
+        self._into = Into(snapshot, watcher.variables(), watcher.watch.trained, request.only, self._progress)
         return self._into.check()
 
     def read_into(self, _: requests.ReadInto) -> None:
@@ -227,12 +250,15 @@ class Snapshots:
 
     def _begin(self, job: str) -> None:
         self._job, self._bytes = job, 0
-        self._advance(0)
+        self._save = self._restore = self._into = None
+        self._progress = partial(self._advance, job)
+        self._progress(0)
 
-    def _advance(self, count: int) -> None:
-        if self._cancelled_job == self._job:
+    def _advance(self, job: str, count: int) -> None:
+        if job in self._ended_jobs:
             raise _Cancelled
-        self._bytes += count
+        if job == self._job:
+            self._bytes += count
 
 
 def _own_stream_if(aside: bool) -> contextlib.AbstractContextManager[Any]:

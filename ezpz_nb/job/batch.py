@@ -115,6 +115,7 @@ class BatchJob:
             output=str(folder / "scheduler.log"),
             tasks_per_node=ranks_per_node,
             after_job_id=after.job_id if after else None,
+            outlives_nodes=bool(launch and launch.spare_nodes),
         )
         specs = fit_to_site(asked, site, scheduler, jobs)
         if launch and not after:

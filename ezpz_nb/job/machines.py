@@ -27,6 +27,7 @@ _FIELD_TYPES = {
     "cpu_bind": (dict, "an object of ranks per node and bindings"),
     "interface": (str, "text"),
     "env": (dict, "an object of variables and text values"),
+    "scratch": (str, "text"),
     "queue": (str, "text"),
     "account": (str, "text"),
     "gpus_per_node": (int, "a whole number"),
@@ -61,6 +62,7 @@ class Machine:
     cpu_bind: Mapping[str, str] = field(default_factory=dict)  # --cpu-bind of PALS or srun, by ranks per node
     interface: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)  # defaults for the ranks
+    scratch: str | None = None  # the folder for automatic snapshots. It may name variables.
     # For the jobs that are submitted from such a host:
     queue: str | None = None
     account: str | None = None

@@ -11,7 +11,7 @@ from typing import Any
 from ezpz_nb.protocol.profile import Report
 
 # The kernel that attaches to a kept cluster must speak the same version.
-VERSION = 8
+VERSION = 9
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -45,6 +45,21 @@ class Vitals(Event):
     memory: int
     device_memory: int
     stalled: bool  # the rank has been in one communication call for several seconds
+    work: int = 0  # grows with each update of an optimizer, and as a long cell goes on
+    warnings: int = 0  # how many signals have said that the job ends soon
+    is_terminating: bool = False  # it has got SIGTERM, and waits for a last save
+
+
+@dataclass(frozen=True)
+class Closing(Event):
+    """Made in the kernel, when the head reports that it is going to end the launch."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class Warned(Event):
+    """Made in the kernel, when the head reports a scheduler's warning."""
 
 
 @dataclass(frozen=True)

@@ -161,6 +161,13 @@ class SaveContents(TypedDict):
     versions: Sequence[str]  # of torch and Python
     cut_off: CutOffCell | None  # the cell that can go on from the snapshot
     offer: PointOffer | None  # its point, if that cell is running
+    work: int  # as in `Vitals`
+    free_memory: int  # on its host, or 0 if that was not asked for
+
+
+class Written(TypedDict):
+    sizes: dict[str, int]  # of the rank's files
+    changed: list[str]  # the blobs that another thread has changed since they were hashed
 
 
 class Restored(TypedDict):

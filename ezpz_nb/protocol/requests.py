@@ -30,6 +30,7 @@ from ezpz_nb.protocol.replies import (
     TopReply,
     TrainingSurvey,
     Whereabouts,
+    Written,
 )
 
 # For a rank, this environment variable has the `copy`, the `file` and the `arguments` of a submitted script.
@@ -92,6 +93,10 @@ class Stack(Request[list[str]]):
 
 class Exit(Request[None]):
     """The rank's death is its answer."""
+
+
+class Terminate(Request[None]):
+    """The last save is over, so a SIGTERM that was put off may end the rank."""
 
 
 # Cells
@@ -467,15 +472,25 @@ class PrepareSave(Request[SaveContents]):
     after_fault: bool  # models are in mid-iteration, and gradients incomplete
     absent: list[int]  # the ranks that cannot answer
     running: str  # the run of the cell that is held, if any is
+    may_copy: bool  # the write may go on behind the cell
+
+
+# A blob's file and offset, the rank that writes it unless it is there already, and how many ranks hold it.
+BlobPlace = tuple[str, int, Optional[int], int]
 
 
 @dataclass
-class WriteSave(Request[dict[str, int]]):
-    """The reply has the sizes of the rank's files."""
+class PlaceBlobs(Request[None]):
+    aside: bool
+    places: dict[str, BlobPlace]
+    copy: bool  # to host memory, so that the cell can go on
 
+
+@dataclass
+class WriteSave(Request[Written]):
+    job: str
     folder: str
     aside: bool
-    places: dict[str, list[int]]  # for each blob: who writes it, at which offset, and how many ranks hold it
 
 
 @dataclass

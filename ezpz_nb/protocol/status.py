@@ -17,6 +17,13 @@ class RankStatus:
 
 
 @dataclass(frozen=True)
+class SnapshotStatus:
+    time: float
+    step: int | None
+    problem: str  # why its cell cannot go on from it
+
+
+@dataclass(frozen=True)
 class ClusterStatus:
     state: str  # stopped, starting, idle, busy or broken
     ranks: tuple[RankStatus, ...] = ()
@@ -25,3 +32,6 @@ class ClusterStatus:
     job: str = ""  # the state of the job that was submitted for the ranks
     going_back: str = ""  # after a death: how far back `restart --keep-variables` may have to go
     can_resume: bool = False  # whether %ezpz_resume has a cell to go on with
+    snapshot: SnapshotStatus | None = None  # the latest of these variables
+    autosave_problem: str = ""  # why the latest autosave was not taken
+    idle_seconds: float = 0.0

@@ -83,7 +83,14 @@ def cluster_parser() -> MagicParser:
         add(flag, type=int, metavar="N", help=f"ranks in each {kind}-parallel group")
     add("--seed", type=int, metavar="S", help="seed every rank")
     add("--keep", type=float, metavar="MINUTES", help="outlive the kernel for so long")
-    add("--autosave", type=float, metavar="MINUTES", help="save a snapshot so often")
+    add("--autosave", type=float, metavar="MINUTES", help="save a snapshot so often (default: by its cost)")
+    add(
+        "--max-restarts", type=int, metavar="N", help="go on with a cell after a death, so many times at most"
+    )
+    add(
+        "--spare-nodes", type=int, metavar="K", help="start no ranks on K nodes, which stand in for lost ones"
+    )
+    add("--idle-timeout", type=float, metavar="MINUTES", help="save and stop after so long without work")
     add("--keep-variables", action="store_true", help="for restart: move the variables to the new ranks")
     add(
         "--only",
@@ -98,6 +105,7 @@ def cluster_parser() -> MagicParser:
     )
     add("--reset-flags", action="store_true", help="for restart: a flag that is not given takes its default")
     switch = functools.partial(add, action="store_const")  # None unless it is given
+    switch("--no-autosave", const=True, help="take no snapshot unless asked")
     switch("--no-final-save", dest="final_save", const=False, help="save none ahead of the job's end")
     switch("--check-collectives", const=True, help="raise when ranks disagree on a collective; slower")
     switch("--no-fork", dest="fork", const=False, help="have each rank import torch by itself")
@@ -115,6 +123,10 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the flags of the line that describe a cluster, by name."""
     names = [*_field_names(Settings), *_field_names(LaunchOptions), *JOB_FLAGS]
     values = {name: getattr(arguments, name, None) for name in names}
+    if getattr(arguments, "no_autosave", None):
+        if values["autosave"]:
+            raise UsageError("Give either --autosave or --no-autosave, not both.")
+        values.update(autosave=0.0, final_save=False)
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -1,6 +1,7 @@
-"""Stands in for a kept cluster's kernel while it has none: `python -m ezpz_nb.session.caretaker FOLDER`.
+"""Stands in for a cluster's kernel while it has none: `python -m ezpz_nb.session.caretaker FOLDER`.
 
-It follows the running cell, repairs its faults and takes the snapshots that fall due.
+It follows the running cell, repairs its faults, replaces dead ranks under --max-restarts, and takes the
+snapshots that fall due. Without --keep, that is only the last save.
 """
 
 from __future__ import annotations
@@ -10,17 +11,20 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import NoReturn
 
 from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.protocol.errors import CellError, EzpzError
-from ezpz_nb.session import kept, taking_over
+from ezpz_nb.session import kept, restarting, taking_over
 from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.session.execution.cell import Cell
 from ezpz_nb.session.output.target import divert_output
 from ezpz_nb.session.output.unattended import Unattended
 from ezpz_nb.session.ranks import attaching
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED
-from ezpz_nb.session.ranks.head import Head
+from ezpz_nb.session.ranks.head import CaretakersHead
 from ezpz_nb.session.session import Session
+from ezpz_nb.system.files import read_settings
 
 _POLL_SECONDS = 0.2
 
@@ -34,18 +38,36 @@ def _serve(session: Session, folder: ClusterDir) -> None:
     cell.dashboard.TEXT_EVERY = math.inf  # a night's lines of metrics would bury what the cell prints
     session.log.inherit(folder.path)
     session.log.add("cluster", "a caretaker took over, since the kernel is gone")
-    settings, replies = attaching.connect(ranks, folder, Head())
+    settings, replies = attaching.connect(ranks, folder, head := CaretakersHead())
+    session.is_caretaker = True
+    session.nodes.own_head = head
+    sys.path[:] = read_settings(folder.path)["path"]  # new ranks get this process's
     taking_over.follow_last_cell(session, cell, settings, replies)
     while not folder.is_wanted():
+        running = session.background
+        if running and running.outcome and running.awaits_restart:
+            folder = _restart(session, running, folder, output)
         _report_cell_end(session, output)
         time.sleep(_POLL_SECONDS)
-    with ranks.exchanging:  # wait for a save that is in progress
-        ranks.owner.run(_leave(session, output))
+    with session.snapshots.writing_lock, session.ranks.exchanging:  # wait for a save that is in progress
+        session.ranks.owner.run(_leave(session, output))
+
+
+def _restart(session: Session, cell: Cell, folder: ClusterDir, output: Unattended) -> ClusterDir:
+    """Return the folder of the ranks that are running afterwards."""
+    record = folder.read_record()
+    if record and record["job"] and not session.nodes.held:
+        session.nodes.take_over(kept.KeptCluster(folder, record))
+    restarting.go_on_after_death(session, cell, background=True)
+    if not session.is_running:
+        _fail("The ranks could not be replaced.")
+    output.move_to(session.ranks.transport.directory)
+    return ClusterDir(session.ranks.transport.directory)
 
 
 def _report_cell_end(session: Session, output: Unattended) -> None:
     cell = session.background
-    if cell and cell.outcome:
+    if cell and cell.outcome and not cell.awaits_restart:
         session.background = None
         output.write(f"The cell {kept.fate_of(cell.outcome)}, at {time.strftime('%Y-%m-%d %H:%M:%S')}.\n")
         if isinstance(cell.outcome, CellError):
@@ -61,6 +83,11 @@ async def _leave(session: Session, output: Unattended) -> None:
     os._exit(0)  # from the owner's thread, so that nothing more is begun
 
 
+def _fail(text: str) -> NoReturn:
+    print(text, file=sys.stderr, flush=True)
+    os._exit(1)  # an exit handler would stop the ranks
+
+
 def main(folder: ClusterDir) -> None:
     # A kernel records that it is attaching, and then looks for a caretaker. This does the same the other
     # way round, so at least one of the two sees the other.
@@ -69,7 +96,7 @@ def main(folder: ClusterDir) -> None:
         if not folder.is_wanted():
             _serve(Cluster().session, folder)
     except EzpzError as error:
-        sys.exit(f"Nothing looks after these ranks until a kernel attaches. {error}")
+        _fail(f"Nothing looks after these ranks until a kernel attaches. {error}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -11,11 +12,11 @@ from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers.request import JOB_FLAGS, JobRequest
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.status import ClusterStatus
-from ezpz_nb.session import operations
+from ezpz_nb.session import operations, restarting
 from ezpz_nb.session.execution.cell import CellResult
 from ezpz_nb.session.metrics.dashboard import SeenRuns
 from ezpz_nb.session.operations import Operation, Result
-from ezpz_nb.session.ranks.settings import Settings
+from ezpz_nb.session.ranks.settings import Settings, default_autosave
 from ezpz_nb.session.session import Session
 from ezpz_nb.snapshot.folders import Snapshot
 
@@ -36,8 +37,9 @@ class Cluster:
             cluster.pull("x", rank=1)
 
     The arguments are the flags of `%ezpz_cluster start`. `launch` takes `ppn`, `hostfile`, `hosts`,
-    `launcher`, `launcher_args`, `interface`, `device`, `env`, `wrapper` and `start_timeout`; and for a
-    job, `nodes`, `time`, `account`, `queue`, `gpus_per_node` and `scheduler_args`.
+    `launcher`, `launcher_args`, `interface`, `device`, `env`, `wrapper`, `start_timeout` and
+    `spare_nodes`; and for a job, `nodes`, `time`, `account`, `queue`, `gpus_per_node` and `scheduler_args`.
+    `autosave=False` is `--no-autosave`.
     """
 
     def __init__(
@@ -52,9 +54,11 @@ class Cluster:
         keep: float = 0.0,
         check_collectives: bool = False,
         recovery: bool = True,
-        autosave: float = 0.0,
+        autosave: float | None = None,
         final_save: bool = True,
         fork: bool = True,
+        max_restarts: int | None = None,
+        idle_timeout: float = 0.0,
         **launch: Any,
     ) -> None:
         job = JobRequest.from_flags(**{name: launch.pop(name, None) for name in JOB_FLAGS})
@@ -70,10 +74,12 @@ class Cluster:
                 keep,
                 check_collectives,
                 recovery,
-                autosave,
-                final_save,
+                default_autosave() if autosave is None or autosave is True else autosave,
+                final_save and autosave is not False,
                 job,
                 fork,
+                max_restarts,
+                idle_timeout,
             )
         )
         # Each is called as wrapper(proceed, operation), where `proceed` calls the next in the list.
@@ -87,7 +93,11 @@ class Cluster:
         return proceed(operation)
 
     def _apply(self, operation: Operation[Result]) -> Result:
-        return operation.apply(self.session)
+        try:
+            with self.session.in_use() if operation.needs_ranks else contextlib.nullcontext():
+                return operation.apply(self.session)
+        finally:
+            restarting.watch_background_cell(self.session)
 
     def __enter__(self) -> Cluster:
         try:

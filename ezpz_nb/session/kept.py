@@ -85,7 +85,7 @@ class KeptCluster:
             return False
         if not self.is_in_job:
             is_running = self._is_on_this_host and find_process(self.record["supervisor"]) is not None
-            return is_running and not self.folder.holder("kernel")
+            return is_running and not self.folder.holder("kernel") and self.seconds_left > 0
         try:
             if self.is_queued:
                 return self._is_left_in_queue()

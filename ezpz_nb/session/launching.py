@@ -10,11 +10,10 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
-from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.job.launch.plan import LaunchPlan
 from ezpz_nb.protocol.errors import EzpzError, StartError
 from ezpz_nb.protocol.replies import HelloReply
-from ezpz_nb.session import kept, stopping
+from ezpz_nb.session import ending, stopping
 from ezpz_nb.session.execution.waiting import kernel_is_restarting
 from ezpz_nb.session.output.target import Notice, current_output
 from ezpz_nb.session.ranks import starting
@@ -36,6 +35,7 @@ def adopt(session: Session, settings: Settings) -> None:
     session.log.copy_to(ranks.transport.directory if settings.keep else None)
     session.snapshots.begin(ranks)
     Autosaver(session.coordinator, session.snapshots, settings, current_output()).start()
+    ending.watch(session)
     session.exit_handler = partial(stopping.at_exit, session, os.getpid())
     atexit.register(session.exit_handler)
 
@@ -62,14 +62,15 @@ class _Launching:
             ranks.owner.call(ranks.change.start_began)
             head = self._session.nodes.head_for(self._settings, self._show_wait)
             began = time.monotonic()
-            plan, replies = starting.start(ranks, self._settings, self._show_count, head, fork_server)
+            notebook = self._session.snapshots.notebook
+            plan, replies = starting.start(
+                ranks, self._settings, self._show_count, head, notebook, fork_server
+            )
         except BaseException as error:
             ranks.owner.call(ranks.change.stopped)
             if fuller_error := self._handle_failure(error):
                 raise fuller_error from None
             raise
-        if self._settings.keep:
-            ClusterDir(ranks.transport.directory).note_notebook(kept.this_notebook())
         adopt(self._session, self._settings)
         self._report(plan, replies, head, time.monotonic() - began)
 

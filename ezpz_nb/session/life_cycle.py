@@ -7,6 +7,7 @@ from functools import partial
 
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.session import kept, launching, stopping, taking_over
+from ezpz_nb.session.earlier import wait_for_earlier_cluster
 from ezpz_nb.session.faults import error_report
 from ezpz_nb.session.output.target import current_output
 from ezpz_nb.session.ranks.client import Ranks
@@ -19,11 +20,13 @@ from ezpz_nb.session.snapshots.handing_over import hand_over
 def start(session: Session) -> None:
     _forget_ended_job(session)
     if not session.is_running:
+        _wait_if_stopped(session)
         launching.launch(session, session.settings)
-        mention_earlier_snapshot(current_output())
+        mention_earlier_snapshot(session.snapshots, current_output())
 
 
 def start_with(session: Session, settings: Settings, take_back: bool) -> None:
+    _wait_if_stopped(session)
     was_taken_back = take_back and taking_over.take_back(session)
     _forget_ended_job(session)
     settings = session.nodes.complete(settings)
@@ -33,7 +36,7 @@ def start_with(session: Session, settings: Settings, take_back: bool) -> None:
         if settings.keep and (waiting := kept.mention()):
             output.write(f"{waiting}\n")
         launching.launch(session, settings)
-        mention_earlier_snapshot(output)
+        mention_earlier_snapshot(session.snapshots, output)
     elif settings != session.settings:
         raise UsageError(
             "The cluster is running with other flags: %ezpz_cluster restart --reset-flags with the new "
@@ -53,6 +56,7 @@ def start_with(session: Session, settings: Settings, take_back: bool) -> None:
 
 def restart(session: Session, settings: Settings | None, keep_variables: bool, take_back: bool) -> None:
     if take_back:
+        _wait_if_stopped(session)
         taking_over.take_back(session)
     _require_connection(session)
     has_new_flags = settings is not None
@@ -82,6 +86,7 @@ def attach(session: Session, name: str | None) -> None:
     taking_over.disconnect_if_cut_off(session)
     if session.is_running:
         raise UsageError("This notebook has a cluster already: run %ezpz_cluster stop first.")
+    _wait_if_stopped(session)
     taking_over.take_over(session, name)
 
 
@@ -97,6 +102,11 @@ def stop_and_report(session: Session) -> None:
         report = f"No cluster was running.\n{kept.mention()}".strip()
     stopping.stop(session)
     current_output().write(f"{report}\n")
+
+
+def _wait_if_stopped(session: Session) -> None:
+    if not session.is_running:
+        wait_for_earlier_cluster(current_output())
 
 
 def _present_settings(session: Session) -> Settings:

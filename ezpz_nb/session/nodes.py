@@ -24,6 +24,7 @@ class Nodes:
 
     def __init__(self) -> None:
         self.held: HeldJob | None = None
+        self.own_head: Head | None = None  # in a caretaker: its parent, which starts its later launches too
 
     def uses_job(self, settings: Settings) -> bool:
         """Whether the ranks go in a job of their own. A kernel that is in a job submits none."""
@@ -54,7 +55,7 @@ class Nodes:
         """Raise on a mistake in the flags. Return None if the count depends on a job that has not begun."""
         if head := self._head_for_planning(settings):
             return starting.plan_for(settings, head).world_size
-        nodes = allocating.prepare(settings).request.nodes
+        nodes = allocating.prepare(settings).request.nodes - (settings.launch.spare_nodes or 0)
         size = settings.launch.n
         if not size and settings.launch.ppn:
             size = settings.launch.ppn * nodes
@@ -100,7 +101,7 @@ class Nodes:
     def head_for(self, settings: Settings, show: Callable[[str], None]) -> Head:
         """Return the head for a new launch. If that needs a job, submit one and wait for it."""
         if not self.uses_job(settings):
-            return Head()
+            return self.own_head or Head()
         assert settings.job
         if not self.held:
             show(f"Submitting a job of {settings.job}.")

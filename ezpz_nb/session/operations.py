@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Generic, Optional, TypeVar
 
 import ezpz_nb
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.errors import CellInterrupted
-from ezpz_nb.session import arguments, life_cycle, resuming, stopping
+from ezpz_nb.protocol.errors import CellError, CellInterrupted
+from ezpz_nb.session import arguments, life_cycle, restarting, resuming, stopping
 from ezpz_nb.session.execution import exchange, pulling, waiting
 from ezpz_nb.session.execution.cell import Cell, CellResult
 from ezpz_nb.session.execution.coordinator import choose_ranks
@@ -25,7 +25,6 @@ from ezpz_nb.session.metrics.dashboard import SeenRuns
 from ezpz_nb.session.output.target import current_output
 from ezpz_nb.session.ranks.settings import Settings
 from ezpz_nb.session.session import Session
-from ezpz_nb.session.snapshots.cluster_snapshots import default_to_restore
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 
@@ -145,9 +144,8 @@ class ResumeCell(Operation[Optional[CellResult]]):
         flags = {name: value for name, value in vars(self).items() if name != "number"}
         session.new_cell(**flags)  # this refuses a bad flag before anything has changed
         ready = resuming.prepare(session, self.number)
-        cell = session.new_cell(source=ready.source, ranks=ready.ranks, **flags)
-        if ready.run:
-            cell.run, cell.goes_on, cell.runs_prefix = ready.run, True, ready.runs_prefix
+        cell = session.new_cell(**flags)
+        ready.apply_to(cell)
         return _run(session, cell)
 
 
@@ -159,9 +157,26 @@ def _run(session: Session, cell: Cell) -> CellResult | None:
         cell.snapshot_before = state.snapshot.files
     try:
         return waiting.submit(coordinator, cell)
+    except CellError:
+        if not (successor := restarting.go_on_after_death(session, cell, background=False)):
+            raise
     finally:
         if coordinator.accepted(cell) and not cell.reported:  # also when a second Stop left it running
             session.background = cell
+    return _attend(session, successor)
+
+
+def _attend(session: Session, cell: Cell) -> CellResult:
+    """Wait for a cell, through all its restarts."""
+    while True:
+        try:
+            return waiting.attend(session.coordinator, cell)
+        except CellError:
+            if not (successor := restarting.go_on_after_death(session, cell, background=False)):
+                raise
+            cell = successor
+        finally:
+            session.background = None if cell.outcome else cell
 
 
 @dataclass(frozen=True)
@@ -171,10 +186,7 @@ class WaitForCell(Operation[Optional[CellResult]]):
         if cell is None:
             session.require_ranks()
             return None
-        try:
-            return waiting.attend(session.coordinator, cell)
-        finally:
-            session.background = None if cell.outcome else cell
+        return _attend(session, cell)
 
 
 @dataclass(frozen=True)
@@ -199,7 +211,7 @@ class TakeBackgroundFailure(Operation[Optional[Exception]]):
 
     def apply(self, session: Session) -> Exception | None:
         cell = session.background
-        if cell and isinstance(cell.outcome, Exception) and not cell.reported:
+        if cell and isinstance(cell.outcome, Exception) and not cell.reported and not cell.awaits_restart:
             cell.reported = True
             return cell.outcome
         return None
@@ -280,7 +292,7 @@ class RestoreSnapshot(Operation[Snapshot]):
     def apply(self, session: Session) -> Snapshot:
         ranks = session.repaired_ranks()
         if self.path is None:
-            snapshot = default_to_restore(session.snapshots.notebook, session.snapshots.listed())
+            snapshot = session.snapshots.default_to_restore(bool(session.settings.autosave), self.into)
         else:
             snapshot = folders.find(self.path)
         if self.into:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import EzpzError, UsageError
@@ -13,10 +13,11 @@ from ezpz_nb.protocol.ranks import group_ranks, name_ranks, parse_ranks
 from ezpz_nb.protocol.replies import CutOffCell, Readiness
 from ezpz_nb.session import life_cycle
 from ezpz_nb.session.execution import exchange
+from ezpz_nb.session.execution.cell import Cell
 from ezpz_nb.session.output.target import Output, current_output
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.session import Session
-from ezpz_nb.session.snapshots.cluster_snapshots import default_to_restore, restore_command, warn
+from ezpz_nb.session.snapshots.cluster_snapshots import restore_command, warn
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.views.status import format_age
@@ -32,6 +33,11 @@ class Resumption:
     ranks: str
     run: str = ""  # empty if the cell has to start from its beginning
     runs_prefix: str = ""
+
+    def apply_to(self, cell: Cell) -> None:
+        cell.source, cell.ranks = self.source, self.ranks
+        if self.run:
+            cell.run, cell.goes_on, cell.runs_prefix = self.run, True, self.runs_prefix
 
 
 def prepare(session: Session, number: int | None) -> Resumption:
@@ -117,7 +123,7 @@ def _notes(ready: Mapping[int, Readiness]) -> list[str]:
 
 def way_on(ranks: Ranks, run: str) -> str:
     """Name the nearest way on for a cell that cannot go on in place."""
-    snapshot = ranks.state.snapshot
+    snapshot = ranks.state.resumable_snapshot
     if snapshot and snapshot.can_go_on_with(run):
         return f"To go on from {snapshot.describe()}, run {restore_command(snapshot)} and then %ezpz_resume."
     return "Its variables are intact, so a loop that starts from their values can train on."
@@ -131,15 +137,27 @@ def _restore_latest(session: Session, has_trained: bool, output: Output) -> None
     nothing = "There is nothing to resume: no cell was cut off in a loop"
     if has_trained or snapshots.restored_files or not snapshots.listed():
         raise UsageError(f"{nothing}.")
-    snapshot = default_to_restore(snapshots.notebook, snapshots.listed())
+    snapshot = snapshots.default_to_restore(is_asked_for=False, into=True)
     if snapshot.cluster == snapshots.name:
         raise UsageError(f"{nothing}.")
+    if earlier := _earlier_resumable(snapshot, snapshots.listed()):
+        warn(output, f"The cell cannot go on from {snapshot.describe()}, so it goes back to the one before.")
+        snapshot = earlier
     if not snapshot.cut_off:
         raise UsageError(
             f"{nothing} when {snapshot.describe()} was taken. {restore_command(snapshot)} loads it."
         )
     _require_place_in(snapshot)
     snapshots.restore(session.ranks, snapshot, output)
+
+
+def _earlier_resumable(latest: Snapshot, listed: list[Snapshot]) -> Snapshot | None:
+    """A last save may have come in the middle of an update, or after a death."""
+    if latest.can_go_on_with(None) or not (latest.cut_off or latest.stand_ins):
+        return None
+    run = latest.cut_off["run"] if latest.cut_off else None
+    same = [each for each in listed if each.cluster == latest.cluster and each.can_go_on_with(run)]
+    return same[-1] if same else None
 
 
 def _require_place_in(snapshot: Snapshot) -> None:
@@ -164,9 +182,10 @@ def _after_losing_ranks(session: Session, output: Output) -> Resumption:
             f"The cell cannot go on exactly: the place and the random state of {name_ranks(gone)} are "
             "lost, and no snapshot was taken during the cell. Nothing was changed. "
             "%ezpz_cluster restart --keep-variables "
-            "keeps what the other ranks have, and start --autosave MINUTES takes such snapshots."
+            "keeps what the other ranks have."
         )
     snapshot.check_files()
+    session.snapshots.restarts = replace(session.snapshots.restarts, died_at=time.time())
     if not lost or lost.activity != state.activity:
         _save_survivors(session, output)
     step = f" from step {lost.step}" if lost and lost.step is not None else ""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ezpz_nb.protocol import requests
@@ -39,6 +42,26 @@ class Session:
         self.exit_handler: Callable[[], None] = lambda: None  # registered with atexit while ranks run
         # Held while ranks start or stop. The side panel does that on its own thread, and a cell waits for it.
         self.life_cycle_lock = threading.RLock()
+        self.last_save_lock = threading.Lock()
+        self.why_stopped = ""  # if the ranks were stopped though the user did not ask for it just then
+        self.is_caretaker = False
+        self._users = 0  # the operations that are under way
+        self._used_at = 0.0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._used_at = time.time()
+            self._users -= 1
+
+    @property
+    def idle_seconds(self) -> float:
+        state = self.ranks.state
+        is_busy = self._users or state.in_cell or state.phase != "running"
+        return 0.0 if is_busy else time.time() - max(state.idle_since, self._used_at)
 
     @property
     def ranks(self) -> Ranks:
@@ -57,7 +80,8 @@ class Session:
             if own := kept.all_ours():
                 raise UsageError(own[-1].attach_hint(own))
             how = "%ezpz_cluster start" if current_shell() else "Cluster.start()"
-            raise UsageError(f"No cluster is running: start one with {how}.\n{kept.mention()}".strip())
+            more = self.why_stopped or kept.mention()
+            raise UsageError(f"No cluster is running: start one with {how}.\n{more}".strip())
 
     def repaired_ranks(self) -> Ranks:
         """Like `require_ranks`, but first finish any repair that had to wait for a stuck rank."""
@@ -67,6 +91,7 @@ class Session:
         return ranks
 
     def new_ranks(self) -> Ranks:
+        self.why_stopped = ""
         self.coordinator = Coordinator(Ranks(shared_owner(), self.log), self.coordinator.profile)
         return self.ranks
 
@@ -75,13 +100,21 @@ class Session:
         shell = current_shell()
         local_names = shell.user_ns if shell else ()
         dashboard = CellDashboard(self.runs, output, self.status)
-        return Cell(output, dashboard, local_names, is_kept=bool(self.settings.keep), **details)
+        return Cell(
+            output,
+            dashboard,
+            local_names,
+            is_kept=bool(self.settings.keep),
+            may_restart=bool(self.settings.max_restarts),
+            **details,
+        )
 
     def status(self, refresh: bool = False) -> ClusterStatus:
         ranks = self.ranks
         if refresh and ranks.state.phase == "running":
             ranks.owner.run(ranks.poll(ranks.state.free, requests.SendVitals(), _STATUS_SECONDS))
-        return self.nodes.add_job(ranks.state.status())
+        status = replace(ranks.state.status(), idle_seconds=self.idle_seconds, job=self.why_stopped)
+        return self.nodes.add_job(status)
 
     def stop_pressed_at(self) -> float | None:
         """Return the time at which Stop was pressed in the latest cell, if it was."""

@@ -68,12 +68,19 @@ def end_cell(session: Session) -> None:
         ranks.owner.run(ranks.until(lambda: not ranks.state.in_cell, _INTERRUPT_SECONDS))
 
 
+def _may_have_unsaved_work(session: Session) -> bool:
+    state = session.ranks.state
+    return state.phase == "running" and (state.in_cell or session.snapshots.has_unsaved_work(state))
+
+
 def at_exit(session: Session, kernel_pid: int) -> None:
     if os.getpid() != kernel_pid:  # a forked child inherits the exit handlers
         return
     session.log.write()
     latest = session.coordinator.latest
     if not session.settings.keep:
+        if session.settings.saves_last and _may_have_unsaved_work(session):
+            return  # the head has a caretaker save it, which may take longer than a shutdown waits
         with session.life_cycle_lock:
             stop(session)
     elif latest and time.time() - (latest.cell.stopped_at or 0) < _INTERRUPT_SECONDS:

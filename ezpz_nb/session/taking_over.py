@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 from collections.abc import Mapping
 
+from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import HelloReply
 from ezpz_nb.session import kept, launching
@@ -60,6 +61,8 @@ def follow_last_cell(
     session: Session, cell: Cell, settings: Settings, replies: Mapping[int, HelloReply]
 ) -> bool:
     """Adopt ranks that are connected. If their last cell is unfinished, `cell` follows it: return whether."""
+    cell.may_restart = bool(settings.max_restarts)
+    vars(cell).update(ClusterDir(session.ranks.transport.directory).cell_details())
     is_unfinished = session.ranks.owner.call(lambda: session.coordinator.take_over(cell, replies))
     if is_unfinished:
         session.background = cell

@@ -16,8 +16,8 @@ from ezpz_nb.state.tensors import as_byte_tensor, memory_of, new_storage
 _CHUNK = 16 << 20  # a device's bytes pass through the host in pieces of this size
 _PIECE = 1 << 20  # a larger blob has a hash for each piece of this size, so that a part can be read alone
 _DIGITS = 16  # of the hash of a piece
-# The rank whose file has it, the offset, the size, and the hash to expect. From version 3, the hashes of the
-# pieces follow, if it has several.
+# The file's name, the offset, the size, and the hash to expect. From version 3, the hashes of the pieces
+# follow, if it has several. Before version 4, the rank that wrote the file stands for its name.
 Place = Sequence[Any]
 
 
@@ -91,8 +91,9 @@ class Reader:
         return self.storage(place, torch.device("cpu")), start if pieces else 0
 
     def _fill(self, place: Place, target: memoryview | torch.Tensor) -> None:
-        rank, offset, size, whole, *_ = place
-        path, pieces = self._folder / data_file(int(rank)), _pieces_of(place)
+        name, offset, size, whole, *_ = place
+        path = self._folder / (Path(name).name if isinstance(name, str) else data_file(name))
+        pieces = _pieces_of(place)
         hasher = _Hasher(by_piece=bool(pieces))
         with open(path, "rb") as file:
             file.seek(offset)

@@ -8,24 +8,36 @@ import json
 import os
 import re
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Optional, Union
+from weakref import WeakKeyDictionary
+
+import psutil
 
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.folders import AtomicFolder, find_damage
-from ezpz_nb.system.files import open_text, replace_privately
+from ezpz_nb.system.files import open_text, read_if_present, replace_privately, write_private
 
-FORMAT, VERSION = "ezpz_nb.snapshot", 3
+FORMAT, VERSION = "ezpz_nb.snapshot", 4
 DEFAULT_PARENT = Path("outputs", "snapshots")
 MANIFEST = "snapshot.json"
 RANDOM = "random generators"  # stored among the variables, none of which can have this name
 _NAMED = ".named"  # a folder beside the default snapshots, with a file that gives the path of each other one
+_SAVER = f"{MANIFEST}.saver"  # in the subfolder of a save that is under way: its host and process
+_LONGEST_SAVE_SECONDS = 24 * 3600
+AUTOSAVE = "autosave"
+JOB_END = "job end"
+LAST_SAVE = "last save"
+AUTOMATIC = (AUTOSAVE, JOB_END, LAST_SAVE)  # the reasons of the snapshots that nobody has asked for
 Notebook = Mapping[str, Optional[str]]  # its path and its kernel, as `this_notebook` gives them
 Where = Union[str, "os.PathLike[str]"]
+# The folders of the snapshots that `read_snapshot` has open in this process, by their readers.
+being_read: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
 def _folder(path: Path) -> AtomicFolder:
@@ -40,7 +52,7 @@ class Snapshot:
     time: float
     ranks: int
     step: int | None  # the last that was logged, or else the most updates of an optimizer
-    reason: str  # save, autosave, job end, stop, restart, survivors or failure
+    reason: str  # one of AUTOMATIC, or save, stop, restart, survivors or failure
     cluster: str  # the same for all processes that have handed these variables on
     torch: str
     python: str
@@ -64,6 +76,10 @@ class Snapshot:
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
+
+    @property
+    def launch(self) -> str:
+        return launch_of(self.cluster)
 
     @property
     def folder(self) -> Path:
@@ -99,6 +115,7 @@ class Snapshot:
         fields = {"format": FORMAT, "version": VERSION, **asdict(self)}
         del fields["path"]
         _folder(self.path).commit(self.folder, fields)
+        (self.folder / _SAVER).unlink(missing_ok=True)
         _folder(self.path).remove_subfolders(but=self.files)
 
     def remove(self) -> None:
@@ -106,6 +123,11 @@ class Snapshot:
         shutil.rmtree(self.folder, ignore_errors=True)
         with contextlib.suppress(OSError):  # the user may have put something there
             self.path.rmdir()
+
+
+def launch_of(cluster: str) -> str:
+    """A cluster's name is that of its launch, with a suffix after each restore."""
+    return cluster.partition("+")[0]
 
 
 def index_file(rank: int) -> str:
@@ -162,7 +184,19 @@ def note_named(path: Path, parent: Path) -> None:
     """Have `listed` find a snapshot that is somewhere else, in any later process too."""
     with contextlib.suppress(OSError):  # the snapshot itself is whole
         (parent / _NAMED).mkdir(parents=True, exist_ok=True)
-        replace_privately(parent / _NAMED / hashlib.sha256(bytes(path)).hexdigest()[:16], shown(path))
+        replace_privately(_note_of(path, parent), shown(path))
+
+
+def drop_note(path: Path, parent: Path) -> None:
+    _note_of(path, parent).unlink(missing_ok=True)
+
+
+def _note_of(path: Path, parent: Path) -> Path:
+    return parent / _NAMED / short_name(path)
+
+
+def short_name(path: Path) -> str:
+    return hashlib.sha256(bytes(path)).hexdigest()[:16]
 
 
 def listed(*others: Path, parent: Path = DEFAULT_PARENT) -> list[Snapshot]:
@@ -180,12 +214,16 @@ def listed(*others: Path, parent: Path = DEFAULT_PARENT) -> list[Snapshot]:
 def latest_of(notebook: Notebook, snapshots: Sequence[Snapshot]) -> Snapshot | None:
     """Return the latest that this notebook saved. Where that is not known, one that it may have saved."""
     whole = [each for each in snapshots if not each.lacks_shards]
-    own = [each for each in whole if each.is_of(notebook)]
-    nameless = []
-    if not notebook["path"]:  # scripts and consoles have no path, so all those in one folder count as one
-        nameless = [each for each in whole if each.notebook and not each.notebook.get("path")]
     unknown = [each for each in whole if each.notebook is None]
-    return next(reversed(own or nameless or unknown), None)
+    return next(reversed(all_of(notebook, whole) or unknown), None)
+
+
+def all_of(notebook: Notebook, snapshots: Sequence[Snapshot]) -> list[Snapshot]:
+    own = [each for each in snapshots if each.is_of(notebook)]
+    if own or notebook["path"]:
+        return own
+    # Scripts and consoles have no path, so all those in one folder count as one.
+    return [each for each in snapshots if each.notebook and not each.notebook.get("path")]
 
 
 def find(where: Where) -> Snapshot:
@@ -211,6 +249,7 @@ def draft(where: Where | None, parent: Path = DEFAULT_PARENT) -> Iterator[Path]:
             raise UsageError(f"{path} exists and is no snapshot: choose another path.")
         is_new = where is None or not path.exists()
         folder = _folder(path).new_subfolder()
+        write_private(folder / _SAVER, {"host": socket.gethostname(), "pid": os.getpid()})
     except OSError as error:
         raise UsageError(f"Cannot write to {path or parent}: {error.strerror}. Give another path.") from None
     try:
@@ -220,13 +259,23 @@ def draft(where: Where | None, parent: Path = DEFAULT_PARENT) -> Iterator[Path]:
             shutil.rmtree(path if is_new else folder, ignore_errors=True)
 
 
-def remove_unfinished(parent: Path) -> None:
-    """Remove what killed saves have left in a folder where none is in progress."""
+def remove_unfinished(parent: Path, may_be_saving: bool = False) -> None:
+    """Remove what killed saves have left. `may_be_saving` says that other processes use the folder too."""
     for path in parent.glob("*/"):
         with contextlib.suppress(OSError):  # the user may have put something there
-            if MANIFEST not in os.listdir(path):
+            subfolders = _folder(path).subfolders()
+            if MANIFEST in os.listdir(path):
+                continue
+            if not may_be_saving or (subfolders and all(map(_is_abandoned, subfolders))):
                 _folder(path).remove_subfolders()
                 path.rmdir()
+
+
+def _is_abandoned(subfolder: Path) -> bool:
+    saver = read_if_present(subfolder / _SAVER)
+    if saver and saver["host"] == socket.gethostname() and not psutil.pid_exists(saver["pid"]):
+        return True
+    return time.time() - subfolder.stat().st_mtime > _LONGEST_SAVE_SECONDS
 
 
 def _is_ours(path: Path) -> bool:

@@ -25,7 +25,9 @@ def read_snapshot(path: folders.Where | None = None, rank: int = 0) -> Mapping[s
     check_rank(rank, snapshot.ranks)
     if str(rank) in snapshot.stand_ins:
         raise UsageError(f"Rank {rank} was dead when {snapshot.path} was saved: choose another rank.")
-    return _Contents(SavedTensors(snapshot), rank)
+    saved = SavedTensors(snapshot)
+    folders.being_read[saved] = snapshot.path
+    return _Contents(saved, rank)
 
 
 def _latest() -> folders.Snapshot:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import platform
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +13,17 @@ import torch.distributed as dist
 
 from ezpz_nb.compat import c10d
 from ezpz_nb.compat.abilities import RECOVER
-from ezpz_nb.dist import placement, randomness
+from ezpz_nb.dist import randomness
 from ezpz_nb.dist.devices import uses_accelerator
 from ezpz_nb.frameworks import all_ranks
 from ezpz_nb.history import resuming
 from ezpz_nb.loops import resizing
 from ezpz_nb.loops.points import Point
-from ezpz_nb.protocol.errors import EzpzError
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.protocol.replies import CutOffCell, PointOffer, SaveContents
+from ezpz_nb.protocol.requests import BlobPlace
 from ezpz_nb.recovery import gradients, records
-from ezpz_nb.snapshot import blobs, folders, paths, process
+from ezpz_nb.snapshot import blobs, paths, process
 from ezpz_nb.snapshot.catalogue import Catalogue
 from ezpz_nb.snapshot.folders import RANDOM
 from ezpz_nb.snapshot.inventory import Inventory, Locals
@@ -33,9 +31,8 @@ from ezpz_nb.snapshot.sharing import Sharing
 from ezpz_nb.snapshot.unsaved import holds_unsaved_tensors
 from ezpz_nb.snapshot.variables import NamespacePickler
 from ezpz_nb.snapshot.watching import Agreement, Watch
-from ezpz_nb.state.folders import flush
+from ezpz_nb.snapshot.writing import Writing
 from ezpz_nb.state.tensors import as_byte_tensor
-from ezpz_nb.system.files import create_private
 
 
 def known_groups() -> dict[str, Any]:
@@ -146,7 +143,7 @@ class Save:
             **catalogue.index,
             "histories": self._add_histories(found),
             "changed_by_training": {name: list(places.items()) for name, places in trained.items()},
-            "made_in": watch.made_in if watch else {},
+            "made_in": dict(watch.made_in) if watch else {},
             "parts": records.describe(pickler.references),
             "code": sorted(code),
             "cut_off": place_index,
@@ -193,42 +190,12 @@ class Save:
             "versions": [torch.__version__, platform.python_version()],
             "cut_off": self._cut_off,
             "offer": offer,
+            "work": 0,
+            "free_memory": 0,
         }
 
-    def write(self, folder: Path, places: Mapping[str, list[int]]) -> dict[str, int]:
-        """`places` has each blob's writer, offset and number of holders. Return the sizes of the files."""
-        rank = placement.current().rank
-        if not folder.is_dir():
-            raise EzpzError(
-                f"{folder.parent} is not on a file system that this host shares: give a path that is."
-            )
-        index = {}
-        for key, (writer, offset, _) in places.items():
-            blob, pieces = self._blobs[key]
-            index[key] = [writer, offset, blobs.size_of(blob), key, pieces]
-        own = sorted(
-            (offset, key, holders) for key, (writer, offset, holders) in places.items() if writer == rank
-        )
-        data_file, index_file = folder / folders.data_file(rank), folder / folders.index_file(rank)
-        try:
-            with create_private(data_file) as file:
-                for offset, key, holders in own:
-                    blob, _ = self._blobs[key]
-                    written = blobs.hash_of(blob, lambda chunk: self._progress(file.write(chunk)))
-                    if written.whole != key and holders > 1:  # the other ranks expect the earlier bytes
-                        raise EzpzError(
-                            "a tensor changed while it was written: end what changes it, and save again."
-                        )
-                    index[key] = [rank, offset, blobs.size_of(blob), *written]
-            with create_private(index_file) as file:
-                file.write(json.dumps({**self._index, "places": index}).encode())
-            flush(data_file)
-            flush(index_file)
-        except OSError as error:
-            raise EzpzError(
-                f"cannot write to {folder.parent}: {error.strerror}. Give another path."
-            ) from None
-        return {file.name: file.stat().st_size for file in (data_file, index_file)}
+    def place(self, places: Mapping[str, BlobPlace]) -> Writing:
+        return Writing(self._index, self._blobs, places, self._progress)
 
     def _add(self, blob: Any) -> str:
         key, pieces = blobs.hash_of(blob, lambda _: self._progress(0))

@@ -12,6 +12,7 @@ from typing import Any
 from ezpz_nb.protocol.errors import UsageError
 
 SETTINGS = "settings.json"
+RECORD = "cluster.json"
 ENGINE_CONNECTION = "ipcontroller-engine.json"
 CLIENT_CONNECTION = "ipcontroller-client.json"
 # This byte follows each cell's text in a rank's standard output and error. It never occurs in UTF-8.
@@ -70,6 +71,14 @@ def write_private(path: Path, content: dict[str, Any]) -> None:
 def read_settings(folder: str | Path) -> dict[str, Any]:
     """Return the settings that the kernel wrote into a launch's folder."""
     return json.loads(Path(folder, SETTINGS).read_text())
+
+
+def has_record(folder: str | Path) -> bool:
+    """Whether a launch is up, and nobody has decided to end it. NFS answers a listing from its server."""
+    try:
+        return RECORD in os.listdir(folder)
+    except OSError:
+        return False
 
 
 def read_if_present(path: Path) -> dict[str, Any] | None:

@@ -10,6 +10,9 @@ import signal
 from collections.abc import Sequence
 from socket import socket
 
+LAST_SAVE_SECONDS = 600.0  # for which the end of ranks is put off, unless their saves have taken longer
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # with these, a scheduler says that a job ends soon
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)  # only Linux has it

@@ -117,6 +117,7 @@ def as_html(
     earlier: Sequence[RunView] = (),
     not_live: bool = False,
     finds_nan: bool = False,
+    saved: str = "",
 ) -> str:
     """Where dashboard.js has been loaded, it takes over the element and hides what is in it.
 
@@ -138,7 +139,7 @@ def as_html(
     drawn = {key: curves for key, curves in panels.items() if key not in single}
     lines.append("".join(_panel_image(key, curves, len(drawn), style) for key, curves in drawn.items()))
     lines.append(" · ".join(_single_value(key, panels[key]) for key in single))
-    footnotes = [*notes(runs, earlier, finds_nan), _strip_text(strip)]
+    footnotes = [*notes(runs, earlier, finds_nan), saved, _strip_text(strip)]
     if not_live:
         footnotes.append(_NOT_LIVE)
     lines += [f"<small>{escape_html(note)}</small>" for note in footnotes if note]
@@ -164,7 +165,9 @@ def _coloured(colour: str, markup: str) -> str:
     return f'<span style="color:{colour}">{markup}</span>'
 
 
-def as_text(runs: Sequence[RunView], strip: Sequence[StripCell], finds_nan: bool = False) -> str:
+def as_text(
+    runs: Sequence[RunView], strip: Sequence[StripCell], finds_nan: bool = False, saved: str = ""
+) -> str:
     lines = []
     for name, run in zip(labels(runs), runs):
         rows = [
@@ -178,7 +181,7 @@ def as_text(runs: Sequence[RunView], strip: Sequence[StripCell], finds_nan: bool
             for curve in run["curves"]
         ]
         lines += [f"{name} · {progress(run)}", text_table(rows, left=5)]
-    return join_nonempty("\n", [*lines, *notes(runs, (), finds_nan), _strip_text(strip)])
+    return join_nonempty("\n", [*lines, *notes(runs, (), finds_nan), saved, _strip_text(strip)])
 
 
 def as_line(runs: Sequence[RunView]) -> str:

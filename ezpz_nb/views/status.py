@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from html import escape
 
@@ -10,6 +11,7 @@ from ezpz_nb.views.text import join_nonempty, text_table
 
 _HEADINGS = ("rank", "host", "device", "pid", "state", "memory")
 _MAX_ROWS = 64
+_NOTABLY_IDLE_SECONDS = 600
 _ORDINARY = ("idle", "busy")
 
 
@@ -27,6 +29,28 @@ def format_age(seconds: float) -> str:
     if seconds < 120:
         return f"{max(0, seconds):.0f} s"
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
+
+
+def describe_snapshot(status: ClusterStatus, by_age: bool = True) -> str:
+    """A text that is not going to be updated gives the time of day, and not the age."""
+    sentences = []
+    if snapshot := status.snapshot:
+        step = "" if snapshot.step is None else f"step {snapshot.step:,}, "
+        age = f"{format_age(time.time() - snapshot.time)} ago"
+        when = age if by_age else time.strftime("at %H:%M:%S", time.localtime(snapshot.time))
+        sentences.append(f"Latest snapshot: {step}{when}.")
+        if snapshot.problem:
+            sentences.append(f"%ezpz_resume cannot go on from it. {snapshot.problem}")
+    if status.autosave_problem:
+        sentences.append(f"The latest autosave was not taken. {status.autosave_problem}")
+    return " ".join(sentences)
+
+
+def describe_idle_job(status: ClusterStatus) -> str:
+    is_in_job = status.job or status.time_left is not None
+    if not is_in_job or status.idle_seconds < _NOTABLY_IDLE_SECONDS:
+        return ""
+    return f"The job has been idle for {format_age(status.idle_seconds)}, and its nodes are still held."
 
 
 def _cells(rank: RankStatus) -> tuple[str, ...]:
@@ -51,8 +75,7 @@ def _summary(status: ClusterStatus) -> str:
         parts.append(f"The table shows {_MAX_ROWS}.")
     if status.background:
         parts.append("A background cell is running.")
-    if status.going_back:
-        parts.append(status.going_back)
+    parts += filter(None, [status.going_back or describe_snapshot(status), describe_idle_job(status)])
     if status.job:
         parts.append(status.job)
     if status.time_left is not None:

@@ -22,15 +22,17 @@ def ranks(tmp_path):
 
 @pytest.fixture
 def snapshots(ranks, tmp_path, monkeypatch):
-    def save(ranks, order, notice):
-        with folders.draft(None, order.parent) as folder:
+    class Saving:
+        notes, work, stall_seconds = (), 0, 0.0
+
+        def __init__(self, ranks, order, notice, clean_up):
+            folder = clean_up.enter_context(folders.draft(None, order.parent))
             (folder / "rank-0.data").write_text("x")
             facts = (time.time(), 1, None, order.reason, order.cluster, "2", "3", folder.name)
-            snapshot = folders.Snapshot(folder.parent, *facts, {"rank-0.data": 1})
-            snapshot.write()
-        return snapshot, []
+            self.snapshot = folders.Snapshot(folder.parent, *facts, {"rank-0.data": 1})
+            self.capture, self.finish = Mock(), self.snapshot.write
 
-    monkeypatch.setattr(saving, "save", save)
+    monkeypatch.setattr(saving, "Saving", Saving)
     snapshots = ClusterSnapshots()
     snapshots.parent = tmp_path / "snapshots"
     snapshots.begin(ranks)
@@ -45,6 +47,6 @@ def test_a_whole_save_is_the_latest_without_a_listing(ranks, snapshots, monkeypa
 
 def test_a_save_that_is_removed_at_once_leaves_the_one_before_it(ranks, snapshots):
     first, _ = snapshots.take(ranks, "autosave")
-    snapshots.on_saved = folders.Snapshot.remove
+    snapshots.on_captured = lambda _: folders.Snapshot.remove
     snapshots.take(ranks, "autosave")
     ranks.change.snapshot_found.assert_called_with(first)

@@ -42,9 +42,9 @@ def save(namespace, path):
     values = {name: value for name, value in namespace.items() if not name.startswith("__")}
     work, places, offset = saving.Save(namespace, values, [], True, int), {}, 0
     for key, size in work.contents(None, None)["blobs"].items():
-        places[key], offset = [0, offset, 1], offset + size
+        places[key], offset = (folders.data_file(0), offset, 0, 1), offset + size
     with folders.draft(path) as folder:
-        sizes = work.write(folder, places)
+        sizes = work.place(places).write(folder)["sizes"]
         folders.Snapshot(path, time.time(), 1, None, "save", "c", "2", "3", folder.name, sizes).write()
     return work.failed
 

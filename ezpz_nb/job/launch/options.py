@@ -37,6 +37,7 @@ class LaunchOptions:
     env: tuple[tuple[str, str], ...] = ()
     wrapper: tuple[str, ...] = ()
     start_timeout: float | None = None
+    spare_nodes: int | None = None
 
     def __post_init__(self) -> None:
         if self.hosts is not None and self.hostfile is not None:
@@ -52,6 +53,7 @@ class LaunchOptions:
             "env": _read_variables(self.env),
             "wrapper": _read_words(self.wrapper, "--wrapper"),
             "start_timeout": _read_seconds(self.start_timeout),
+            "spare_nodes": _read_count("--spare-nodes", self.spare_nodes or None),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -7,12 +7,14 @@ import shlex
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from ezpz_nb.job.discovery import find_allocation
 from ezpz_nb.job.hosts import network
 from ezpz_nb.job.hosts.allocation import Allocation
 from ezpz_nb.job.hosts.hostlist import format_counts, name_hosts
+from ezpz_nb.job.launch import spares
 from ezpz_nb.job.launch.choice import choose_launcher
 from ezpz_nb.job.launch.distribution import RankDistribution, check_memory, distribute_ranks, with_devices
 from ezpz_nb.job.launch.environment import without_stale
@@ -123,9 +125,11 @@ def plan_launch(
     *,
     keep_survivors: bool = False,
     environ: Mapping[str, str] | None = None,
+    tries_hosts: bool = False,
 ) -> LaunchPlan:
-    """Plan to run `command` as every rank. Nothing is written or started.
+    """Plan to run `command` as every rank.
 
+    Nothing is written or started, unless there are spare nodes and `tries_hosts` allows a trial of each host.
     `keep_survivors` asks the launcher to leave the other ranks running when one dies, and to read no input.
     """
     inherited = dict(os.environ if environ is None else environ)
@@ -141,6 +145,10 @@ def plan_launch(
         allocation = with_devices(allocation, machine, variables)
     if allocation.in_step and not allocation.job_hosts:  # a step's variables hide the job's own task counts
         allocation = replace(allocation, slots=scheduler.tasks_per_node(allocation, variables))
+    spare_note = ""
+    if options.spare_nodes:
+        answers = partial(_can_start_on, options, run_dir, inherited) if tries_hosts else bool
+        allocation, spare_note = spares.without_spares(allocation, options.spare_nodes, answers)
     distribution = distribute_ranks(options, allocation, device)
     is_local = all(map(network.is_this_host, distribution.hosts))
     if is_local:
@@ -214,12 +222,19 @@ def plan_launch(
         launcher=choice.launcher,
         library=choice.library,
         machine=machine,
-        notes=(*distribution.notes, *choice.notes),
+        notes=(*distribution.notes, *choice.notes, *filter(None, [spare_note])),
         commands=commands,
         files=files,
         inherited=inherited,
         chosen_timeout=options.start_timeout,
     )
+
+
+def _can_start_on(options: LaunchOptions, run_dir: Path, environ: Mapping[str, str], host: str) -> bool:
+    alone = replace(options, n=1, ppn=None, hosts=host, hostfile=None, wrapper=(), spare_nodes=None)
+    plan = plan_launch(alone, ["true"], run_dir / f"trial-{host}", keep_survivors=True, environ=environ)
+    plan.write_files()
+    return spares.succeeds(plan.commands[0].argv, dict(plan.commands[0].env))
 
 
 def _choose_interface(

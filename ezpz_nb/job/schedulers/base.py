@@ -34,6 +34,7 @@ class JobSpec:
     queue_flag: str | None = None  # if the site's queues are not chosen with the scheduler's usual flag
     whole_nodes: bool = False  # the site gives out only whole nodes, so a job names no CPUs or GPUs
     counts_gpus: bool = False  # the queue reads the job's size as a number of GPUs on one node
+    outlives_nodes: bool = False  # the job goes on when a node other than its first fails
 
     @property
     def cpus_per_node(self) -> int:

@@ -231,6 +231,8 @@ class Slurm(BatchScheduler):
         flags = []
         if spec.after_job_id:
             flags.append([f"--dependency=afterany:{spec.after_job_id}"])
+        if spec.outlives_nodes:
+            flags.append(["--no-kill"])
         output = spec.output.replace("%", "%%")  # sbatch expands patterns such as %j
         return [
             *flags,

@@ -9,6 +9,7 @@ from typing import Any
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.views.status import describe_idle_job, describe_snapshot
 
 _PAGE_SIZE = 16
 _SORT_ORDER = {"dead": 0, "stuck": 1}  # with several pages, these come first
@@ -39,6 +40,8 @@ def describe_ranks(status: ClusterStatus, wanted: str = "", page: int = 0) -> di
         "job": status.job,
         "going_back": status.going_back,
         "can_resume": status.can_resume,
+        "snapshot": describe_snapshot(status),
+        "idle": describe_idle_job(status),
         "size": len(status.ranks),
         "hosts": len({rank.host for rank in status.ranks}),
         "counts": dict(Counter(rank.state for rank in status.ranks)),

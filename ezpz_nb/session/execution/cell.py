@@ -46,6 +46,7 @@ class Cell:
     runs_prefix: str = ""  # of that run's metrics
     snapshot_before: str | None = None  # the `files` of a snapshot that has the variables as they are now
     is_kept: bool = False  # the cluster was started with --keep, so the cell can outlive this kernel
+    may_restart: bool = False  # the cluster has --max-restarts, and it is not yet known that none follows
     number: int | None = field(default_factory=cell_number)
     cwd: str = field(default_factory=working_dir)
     path: list[str] = field(default_factory=import_path)
@@ -55,11 +56,23 @@ class Cell:
     # The owner puts requests for input here, and None once it has set the outcome.
     prompts: queue.SimpleQueue[Prompt | None] = field(default_factory=queue.SimpleQueue)
     outcome: CellResult | Exception | None = None
+    has_lost_ranks: bool = False  # ranks or their devices have died in it, and nobody has pressed Stop
 
     # These are for the threads that wait.
     reported: bool = False  # whether the user has been given the outcome
     stopped_at: float | None = None
     loses_variables: bool = False  # it is stopped because its ranks are about to be ended
+    is_watched: bool = False  # a thread waits to restart it
+    successor: Cell | None = None  # which goes on with it after a restart
+
+    @property
+    def awaits_restart(self) -> bool:
+        return self.may_restart and self.has_lost_ranks
+
+    def details(self) -> dict[str, Any]:
+        """Return how it is run, as JSON."""
+        names = ("timeout", "profile", "find_nan", "number", "cwd", "path", "environment", "autoreload")
+        return {name: getattr(self, name) for name in names}
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not 0 < self.timeout < math.inf:

@@ -146,6 +146,7 @@ class Coordinator:
         ranks.log.add("cell", "following the earlier kernel's last cell", chosen)
         ranks.change.cell_named(CellRun(first["run"], "", format_ranks(chosen), None), goes_on=False)
         cell.is_kept = True
+        cell.run = first["run"]
         cell.timeout = first["timeout"]
         running = self._begin(cell, chosen, lambda: ranks.tell(chosen, requests.Resume()), repair_first=False)
         running.resume(first["elapsed"])
@@ -219,7 +220,7 @@ class Coordinator:
         if isinstance(outcome, CellError) and outcome.ename and outcome.ranks:
             self.failed_rank = outcome.ranks[0]
         try:
-            if isinstance(outcome, Exception) and ranks.state.background:
+            if isinstance(outcome, Exception) and ranks.state.background and not cell.awaits_restart:
                 cell.output.write(f"{getattr(outcome, 'report', None) or outcome}\n", "stderr")
         finally:
             ranks.change.cell_ended()

@@ -183,12 +183,20 @@ class RunningCell:
             self._abandon_at = now + len(self._working) / _ABANDON_REQUESTS_PER_SECOND
             self._ranks.tell(self._working, requests.Abandon(self._number, sorted(failed)))
 
+    def _hurry_if_going_back(self, now: float) -> None:
+        """A restart drops what the other ranks compute from now on, so it need not wait for them."""
+        snapshot = self._ranks.state.resumable_snapshot
+        if self.cell.may_restart and snapshot and snapshot.can_go_on_with(self.cell.run):
+            self._give_up_at = min(self._give_up_at, now + SECOND_STOP_SECONDS)
+            self._interrupt(force=False)
+
     def _take(self, rank: int, event: events.Event, now: float) -> None:
         if isinstance(event, events.Died):
             self._faults.died.append(rank)
             self._resuming.discard(rank)
             self._view.finish(rank, now)
             self._fault_at = min(self._fault_at, now)
+            self._hurry_if_going_back(now)
         elif isinstance(event, events.Reply):
             self._view.add(rank, events.Text(self._number, "stderr", f"ezpz_nb: {event.error}\n"), now)
         elif not isinstance(event, events.CellEvent) or event.cell != self._number:
@@ -356,6 +364,7 @@ class RunningCell:
         has_lost_devices = any(end.lost_device for end in self._finished.values())
         if faults.died or faults.stuck or has_lost_devices:
             ranks.change.cell_lost_ranks(self.cell.dashboard.last_step)
+        self.cell.has_lost_ranks = bool(faults.died or has_lost_devices) and not faults.stopped_by
         has_looped = any(end.has_looped for end in self._finished.values())
         if ranks.state.recovers and (has_looped or faults.stuck) and not self.cell.loses_variables:
             faults.resume_problem, earlier = await points.choose(ranks, self._number, self._chosen)

@@ -8,6 +8,7 @@ import queue
 import time
 from functools import partial
 
+from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.protocol.errors import CellInterrupted, EzpzError
 from ezpz_nb.protocol.events import Prompt
 from ezpz_nb.session.execution.cell import Cell, CellResult
@@ -20,12 +21,19 @@ from ezpz_nb.system.shell import current_shell
 _SHUTDOWN_SECONDS = 0.5
 
 
+def send(coordinator: Coordinator, cell: Cell) -> None:
+    ranks = coordinator.ranks
+    with alone(ranks):
+        ranks.owner.run(coordinator.submit(cell))
+    if cell.is_kept and cell.may_restart:
+        ClusterDir(ranks.transport.directory).note_cell(cell.details())
+
+
 def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:
     """Run a cell, and wait for it unless it is a background one."""
     owner = coordinator.ranks.owner
     try:
-        with alone(coordinator.ranks):
-            owner.run(coordinator.submit(cell))
+        send(coordinator, cell)
         return None if cell.background else _wait(coordinator, cell)
     except KeyboardInterrupt:  # Stop came before the wait began, or while it was passing on an earlier one
         _leave_cell_if_restarting(coordinator, cell)

@@ -16,6 +16,7 @@ from ezpz_nb.protocol.status import ClusterStatus
 from ezpz_nb.session.metrics import dashboard_widget
 from ezpz_nb.session.metrics.origin import current_origin
 from ezpz_nb.session.output.target import Output
+from ezpz_nb.views.status import describe_snapshot
 
 if TYPE_CHECKING:
     from ezpz_nb.views.dashboard import StripCell, Style
@@ -160,6 +161,7 @@ class CellDashboard:
         self._id = ""
         self._runs: list[RunView] = []
         self._strip: list[StripCell] = []  # the ranks' states and memory
+        self._cluster = ClusterStatus("stopped")  # as of the strip
         self._traffic = Traffic(clock)
         self._first_data_at = _NEVER
         self._live_at = _NEVER
@@ -170,6 +172,13 @@ class CellDashboard:
         self._closed = False
         self._live_size = 0  # in bytes, of the latest update of the live chart
         self._picture_size = 0  # 0 until a picture has been shown
+
+    def continue_from(self, earlier: CellDashboard) -> None:
+        """Draw in the place of the chart that the same cell had before its ranks were replaced."""
+        self.TEXT_EVERY, self.finds_nan = earlier.TEXT_EVERY, earlier.finds_nan
+        self.feed_page, self._origin = earlier.feed_page, earlier._origin
+        self._id, self._picture_size = earlier._id, earlier._picture_size
+        earlier._picture_size = 0
 
     def feed(self, payload: dict[str, Any]) -> None:
         """Take rank 0's latest `DashboardData`. `tick` draws it."""
@@ -296,7 +305,10 @@ class CellDashboard:
     def _read_strip(self) -> None:
         from ezpz_nb.views.dashboard import rank_strip
 
-        strip = rank_strip(self._status().ranks)
+        earlier, self._cluster = self._cluster, self._status()
+        strip = rank_strip(self._cluster.ranks)
+        self._picture_is_stale |= self._cluster.snapshot != earlier.snapshot
+        self._live_is_stale |= self._cluster.snapshot is not None  # its age has changed
         self._strip_at = self._clock()
         if [cell["state"] for cell in strip] != [cell["state"] for cell in self._strip]:
             self._mark_stale()
@@ -311,11 +323,19 @@ class CellDashboard:
 
         not_live = self.feed_page is not None and dashboard_widget.is_waiting_for_page(self.redraw)
         style = self.style or view.Style()
+        saved = describe_snapshot(self._cluster, by_age=False)
         return {
             "text/html": view.as_html(
-                self._display_id(), self._runs, self._strip, style, self._overlaid(), not_live, self.finds_nan
+                self._display_id(),
+                self._runs,
+                self._strip,
+                style,
+                self._overlaid(),
+                not_live,
+                self.finds_nan,
+                saved,
             ),
-            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan),
+            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan, saved),
         }
 
     def _live_state(self) -> str:
@@ -324,12 +344,13 @@ class CellDashboard:
 
         style = self.style or view.Style()
         earlier = self._overlaid()
+        saved = describe_snapshot(self._cluster, by_age=not self._closed)
         state = {
             "id": self._display_id(),
             "sent": time.time(),
             "runs": [_live_run(run) for run in self._runs],
             "strip": self._strip,
-            "notes": view.notes(self._runs, earlier, self.finds_nan),
+            "notes": [*view.notes(self._runs, earlier, self.finds_nan), *filter(None, [saved])],
             "logScale": style.log_scale,
             "smoothing": style.smoothing,
             "earlier": [dashboard_widget.run_id(run["path"]) for run in earlier],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 import uuid
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -98,6 +100,15 @@ def cell_number() -> int | None:
 def divert_output(output: Output) -> None:
     """Make `output` the current one for the rest of this thread's life."""
     _diverted.set(output)
+
+
+@contextlib.contextmanager
+def diverted_output(output: Output) -> Iterator[None]:
+    token = _diverted.set(output)
+    try:
+        yield
+    finally:
+        _diverted.reset(token)
 
 
 def current_output() -> Output:

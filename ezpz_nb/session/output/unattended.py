@@ -21,6 +21,13 @@ class Unattended(Output):
         self._text = folder / "unattended.log"
         self._error = folder / "unattended-error.json"
 
+    def move_to(self, folder: Path) -> None:
+        """The ranks have been replaced, and the next kernel looks in the folder of the new ones."""
+        text, self._text = self._text, folder / self._text.name
+        self._error = folder / self._error.name
+        with contextlib.suppress(OSError):
+            text.rename(self._text)
+
     def write(self, text: str, stream: str = "stdout") -> None:
         with contextlib.suppress(OSError), self._text.open("a", encoding="utf-8", errors="replace") as file:
             file.write(text)

@@ -35,11 +35,17 @@ _Notebook = Mapping[str, Any]
 
 def prepare(settings: Settings, title: str = "") -> BatchJob:
     assert settings.job
-    launch, nodes = settings.launch, settings.job.nodes
+    launch = settings.launch
+    nodes = settings.job.nodes - (launch.spare_nodes or 0)
+    if nodes < 1:
+        raise UsageError(
+            f"--nodes counts the spare ones too, so --spare-nodes {launch.spare_nodes} needs more than "
+            f"--nodes {settings.job.nodes}."
+        )
     if launch.hosts or launch.hostfile:
         raise UsageError("The scheduler chooses a new job's hosts: drop --hosts and --hostfile, or --time.")
     if launch.n and launch.ppn and launch.n > launch.ppn * nodes:
-        raise UsageError(f"-n {launch.n} at --ppn {launch.ppn} needs more than --nodes {nodes}.")
+        raise UsageError(f"-n {launch.n} at --ppn {launch.ppn} needs more than --nodes {settings.job.nodes}.")
     ranks_per_node = launch.ppn
     if launch.n and not launch.ppn:
         ranks_per_node = math.ceil(launch.n / nodes)

@@ -14,16 +14,36 @@ from typing import Any, Generic, Protocol
 from weakref import WeakValueDictionary
 
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.protocol.events import Died, Event, Finished, Reply, Vitals, WidgetMessage, WidgetText
+from ezpz_nb.protocol.events import (
+    Closing,
+    Died,
+    Event,
+    Finished,
+    Reply,
+    Vitals,
+    Warned,
+    WidgetMessage,
+    WidgetText,
+)
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import HelloReply
-from ezpz_nb.protocol.requests import CloseGroups, Hello, Interrupt, Message, RepeatEnd, Request, Value
+from ezpz_nb.protocol.requests import (
+    CloseGroups,
+    Hello,
+    Interrupt,
+    Message,
+    RepeatEnd,
+    Request,
+    Terminate,
+    Value,
+)
 from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.session.ranks.fork_servers import HeldServer
 from ezpz_nb.session.ranks.owner import Owner
 from ezpz_nb.session.ranks.state import Beating, ClusterState, Member, Silent, Transitions
 
 Deliver = Callable[[int, Sequence[Event]], object]
+_ENDING_SECONDS = 10.0
 UNTIL_STOPPED = math.inf  # for a wait that the user can end
 
 
@@ -112,6 +132,7 @@ class Ranks:
         self.inbox: deque[tuple[int, Event]] = deque()  # for the cell that is running
         self.widgets: Listener | None = None  # gets widget messages and deaths, between cells too
         self.exchanging = threading.RLock()  # other threads hold it during work of several requests
+        self.alarm = threading.Event()  # set when the ranks are about to end, and when they have
         self._pending: WeakValueDictionary[str, Replies[Any]] = WeakValueDictionary()
         self._waiters: list[asyncio.Event] = []
         self._arrivals: deque[tuple[int, Sequence[Event]]] = deque()
@@ -132,6 +153,14 @@ class Ranks:
         for rank in self.state.alive:
             self._receive(rank, [Died("was stopped with the cluster")])
         self.transport.close()
+        self.alarm.set()
+
+    async def terminate(self) -> None:
+        """The last save is over. Let the ranks end that have got SIGTERM, and wait until they have."""
+        signalled = self.state.terminating
+        self.change.last_save_ended()
+        self.tell(signalled, Terminate())
+        await self.until(lambda: not set(signalled).intersection(self.state.terminating), _ENDING_SECONDS)
 
     def tell(self, ranks: Iterable[int], request: Request[None]) -> None:
         self.transport.send(ranks, request.message())
@@ -220,6 +249,13 @@ class Ranks:
         for event in events:
             if isinstance(event, Vitals):
                 self.change.vitals_came(rank, event)
+                if event.is_terminating:
+                    self.alarm.set()
+            elif isinstance(event, Closing):
+                self.change.closing_began(event.cause)
+                self.alarm.set()
+            elif isinstance(event, Warned):
+                self.change.head_warned()
             elif isinstance(event, Reply) and event.request:
                 if replies := self._pending.get(event.request):
                     replies.settle(rank, event.value, event.error)

@@ -94,6 +94,21 @@ class Head:
         raise ContactLost(f"The cluster's head process has ended: see {self._folder.log}.")
 
 
+class CaretakersHead(Head):
+    """The head of a launch beside a kernel that has gone. The caretaker has it serve later launches too."""
+
+    def start(self, folder: ClusterDir) -> None:
+        """Do nothing, since the process is running."""
+
+    def end_launch(self, spared: Sequence[psutil.Process] = ()) -> None:
+        for process in spared:
+            self.call("spare", process.pid)
+        self.call("end_launch")
+
+    def close(self) -> None:
+        """Stay connected for the next launch."""
+
+
 class JobHead(Head):
     """The head process that is the program of a submitted job. It serves one launch after another."""
 

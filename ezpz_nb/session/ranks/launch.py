@@ -13,7 +13,7 @@ from ezpz_nb.job.hosts.allocation import Allocation, JobStatus
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers import job_end_time, job_status
 from ezpz_nb.protocol.errors import EzpzError
-from ezpz_nb.protocol.events import Died
+from ezpz_nb.protocol.events import Closing, Died, Warned
 from ezpz_nb.protocol.requests import Exit, Message
 from ezpz_nb.session.ranks import fork_servers
 from ezpz_nb.session.ranks.client import Deliver
@@ -105,6 +105,7 @@ class Launch:
 
     def end(self) -> None:
         self._watched = {}
+        self.folder.drop_record()
         if self._held_server and self._held_server.is_held:
             self.head.end_launch(spared=[self._held_server.process])
             end_descendants(self._held_server.process.pid)
@@ -135,6 +136,10 @@ class Launch:
         for report in self.log.new_reports():
             if report["kind"] == "exited":
                 self._lose_all(f"was lost when the {report['role']} {describe_exit(report['code'])}")
+            elif report["kind"] == "closing":
+                self._deliver(0, [Closing(report["cause"])])
+            elif report["kind"] == "warned":
+                self._deliver(0, [Warned()])
             elif report["kind"] == "ended":
                 rank = self._watched.get((report["host"], report["pid"]))
                 if rank is not None:

@@ -10,7 +10,7 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -60,6 +60,7 @@ def start(
     settings: Settings,
     show_progress: Callable[[LaunchPlan, int], None],
     head: Head,
+    notebook: Mapping[str, str | None],
     fork_server: str | None = None,
 ) -> tuple[LaunchPlan, dict[int, HelloReply]]:
     """Launch the processes of `ranks`, and return once all have answered; or raise, and leave no process."""
@@ -97,6 +98,7 @@ def start(
                 "host": host,
                 "job": str(head.job.folder) if head.job else None,
                 "cwd": working_dir(),
+                "notebook": notebook,
                 "supervisor": head_identity,  # every release looks for the process under this key
                 "settings": asdict(settings),
                 "address": launch.address,
@@ -123,6 +125,7 @@ def _write_files(folder: ClusterDir, plan: LaunchPlan, settings: Settings, fork_
         "setup": settings.for_ranks(plan.world_size),
         "check_collectives": settings.check_collectives,
         "recovery": settings.recovery,
+        "saves_last": settings.saves_last,
         "key": secrets.token_hex(),
         "fork_server": fork_server,
         "why_not_forked": _why_not_forked(settings),
@@ -145,6 +148,7 @@ def _orders(folder: ClusterDir, plan: LaunchPlan, settings: Settings, head: Head
         controller=programs.command("daemons.controller", folder.path, *addresses),
         caretaker=programs.command("session.caretaker", folder.path),
         keep_seconds=60 * settings.keep,
+        saves_last=settings.saves_last,
     )
 
 
@@ -193,6 +197,8 @@ class _StartWatcher:
                 self._loaded.append(self._ranks_by_process.get(process))
             elif report["kind"] == "serving":
                 self._serving += 1
+            elif report["kind"] in ("warned", "closing"):
+                continue
             elif report["kind"] == "failed":
                 raise self._set_up_error(self._name_process(report), report["output"])
             else:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ezpz_nb.protocol.events import Died, Event, Vitals
 from ezpz_nb.protocol.ranks import name_ranks
 from ezpz_nb.protocol.replies import HelloReply
-from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.protocol.status import ClusterStatus, RankStatus, SnapshotStatus
 from ezpz_nb.session.ranks.event_log import EventLog
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.views.status import format_age
@@ -93,6 +93,39 @@ class ClusterState:
     lost_cell: CellRun | None = None  # the first in which a rank died or got stuck, while that lasts
     can_resume: bool = False  # the latest fault has left a cell that %ezpz_resume can go on with
     resumable_source: str | None = None  # that cell's. It is dropped when the same text is run again.
+    resumable_snapshot: Snapshot | None = None  # the latest from which the cell of `snapshot` can go on
+    autosave_problem: str = ""  # why the latest autosave was not taken
+    closing: str = ""  # why the head is going to end the launch
+    is_saved_for_end: bool = False  # the head is closing, and the last save is over
+    head_warnings: int = 0
+    idle_since: float = field(default_factory=time.time)  # when the latest cell ended
+
+    @property
+    def work(self) -> int:
+        return sum(member.vitals.work for member in self.members.values())
+
+    @property
+    def warnings(self) -> int:
+        """A number that grows with each of a scheduler's warnings."""
+        return self.head_warnings + max((each.vitals.warnings for each in self.members.values()), default=0)
+
+    @property
+    def terminating(self) -> list[int]:
+        return [
+            rank
+            for rank, each in self.members.items()
+            if each.vitals.is_terminating and rank not in self.dead
+        ]
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.closing or self.terminating)
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(
+            self.dead or self.stuck or self.failed_devices or self.pending_repair or self.lost_collectives
+        )
 
     @property
     def alive(self) -> list[int]:
@@ -117,11 +150,23 @@ class ClusterState:
             self.background or (self.repairing and not self.in_cell),
             going_back=self.describe_going_back(),
             can_resume=self.can_resume and not self.in_cell,
+            snapshot=self._status_of_snapshot(),
+            autosave_problem=self.autosave_problem,
+        )
+
+    def _status_of_snapshot(self) -> SnapshotStatus | None:
+        if self.snapshot is None:
+            return None
+        problem = (self.snapshot.cut_off or {}).get("problem", "")
+        return SnapshotStatus(
+            self.snapshot.time, self.snapshot.step, "" if self.resumable_snapshot else problem
         )
 
     def snapshot_to_resume_from(self) -> Snapshot | None:
         """Return the snapshot that %ezpz_resume would take the ranks back to, after losing some."""
         snapshot, lost = self.snapshot, self.lost_cell
+        if self.resumable_snapshot and self.resumable_snapshot.can_go_on_with(lost.run if lost else None):
+            return self.resumable_snapshot
         if snapshot is None or snapshot.can_go_on_with(lost.run if lost else None):
             return snapshot
         return snapshot if lost and lost.snapshot_before == snapshot.files else None
@@ -202,7 +247,23 @@ class Transitions:
         self._set(job_end=job_end)
 
     def snapshot_found(self, snapshot: Snapshot | None) -> None:
-        self._set(snapshot=snapshot)
+        candidates = (snapshot, self.state.resumable_snapshot) if snapshot and snapshot.cut_off else ()
+        run = (snapshot and snapshot.cut_off or {}).get("run")
+        resumable = next((each for each in candidates if each and each.can_go_on_with(run)), None)
+        self._set(snapshot=snapshot, resumable_snapshot=resumable)
+
+    def autosave_failed(self, cause: str) -> None:
+        self._set(autosave_problem=cause)
+
+    def closing_began(self, cause: str) -> None:
+        self._log.add("cluster", f"the head is closing, because {cause}")
+        self._set(closing=cause)
+
+    def last_save_ended(self) -> None:
+        self._set(is_saved_for_end=bool(self.state.closing))
+
+    def head_warned(self) -> None:
+        self._set(head_warnings=self.state.head_warnings + 1)
 
     def stopped(self) -> None:
         if self.state.phase == "running":
@@ -243,7 +304,7 @@ class Transitions:
         self._set(background=background and self.state.in_cell)
 
     def cell_ended(self) -> None:
-        self._set(in_cell=False, background=False)
+        self._set(in_cell=False, background=False, idle_since=time.time())
 
     def rank_finished(self, rank: int, cell: int) -> None:
         if rank in self.state.running and cell == self.state.last_cell:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +16,8 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.output.target import Notice, Output
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.snapshots import into, restoring, saving, work
+from ezpz_nb.session.ranks.state import ClusterState
+from ezpz_nb.session.snapshots import into, restoring, retention, saving, schedule, work
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.system.files import read_if_present, write_private
@@ -23,6 +26,17 @@ from ezpz_nb.views.text import format_bytes
 
 NO_ACTIVITY = (0, 0)  # the `activity` of ranks that have run no cell and been given no variable
 _RECORD = "lineage.json"  # in the cluster's folder, for a later kernel
+OnSaved = Callable[[Snapshot], None]
+
+
+@dataclass(frozen=True)
+class Restarts:
+    """The deaths that a cluster has gone on from."""
+
+    run: str = ""  # of the latest cell that was restarted
+    count: int = 0  # of its restarts
+    resumed_from: str = ""  # the `files` of the snapshot from which it last went on
+    died_at: float | None = None
 
 
 class ClusterSnapshots:
@@ -34,17 +48,31 @@ class ClusterSnapshots:
         self.times: dict[str, float] = {}  # when the ranks started, and their latest save for each reason
         self.parent = folders.DEFAULT_PARENT  # the folder of snapshots that are given no path
         self.notebook: folders.Notebook = this_notebook()  # the notebook that the snapshots belong to
-        self.on_saved: Callable[[Snapshot], None] | None = None  # called before the ranks take other work
+        self.saved_work = 0  # the ranks' `work` at their latest snapshot, or -1 if that is gone
+        self.cost: schedule.Cost | None = None  # of the latest automatic save
+        self.restarts = Restarts()
+        # This is called before the ranks take other work. What it returns is called once the files are whole.
+        self.on_captured: Callable[[Snapshot], OnSaved] = lambda _: self._remove_superseded
+        self.writing_lock = threading.Lock()  # held during a save in the background
+        self._latest_change = object()  # stands for the latest capture, restore or launch
+
+    def has_unsaved_work(self, state: ClusterState) -> bool:
+        return state.work > self.saved_work
 
     def begin(self, ranks: Ranks) -> None:
         """Begin with new ranks, or go on from the record that an earlier kernel of these ranks has left."""
         folder = ranks.transport.directory
         record = read_if_present(folder / _RECORD)
+        self._latest_change = object()
         if record:
             self.name = record["name"]
             self.restored_files = record["restored"]
             self.times = record["times"]
             self.saved_activity = None
+            self.saved_work = record["work"]
+            self.cost = schedule.Cost(*record["cost"]) if record["cost"] else None
+            self.restarts = Restarts(*record["restarts"])
+            self.parent = Path(record["parent"])
             self.paths.update(map(Path, record["paths"]))
             if not any(self.notebook.values()):  # a caretaker has no notebook of its own
                 self.notebook = record["notebook"]
@@ -53,6 +81,7 @@ class ClusterSnapshots:
             self.restored_files = None
             self.times = {"start": time.time()}
             self.saved_activity = NO_ACTIVITY
+            self.saved_work = 0
         self.publish(ranks, self.latest() if record else None)
         if not record:
             _note_if_resumable(ranks, folders.latest_of(self.notebook, self.listed()))
@@ -66,6 +95,10 @@ class ClusterSnapshots:
             "restored": self.restored_files,
             "notebook": self.notebook,
             "paths": [str(path) for path in self.paths],
+            "parent": str(self.parent),
+            "work": self.saved_work,
+            "cost": astuple(self.cost) if self.cost else None,
+            "restarts": astuple(self.restarts),
         }
         with contextlib.suppress(OSError):  # this kernel does not need it
             write_private(ranks.transport.directory / _RECORD, record)
@@ -90,22 +123,76 @@ class ClusterSnapshots:
         path: folders.Where | None = None,
         notice: Notice | None = None,
         patience: float = exchange.STEP_SECONDS,
+        in_background: bool = False,
     ) -> tuple[Snapshot, list[str]]:
-        """Return a new snapshot, and the lines that name what is not in it."""
-        with exchange.alone(ranks):
-            state = ranks.state
-            may_lack_ranks = state.dead or state.stuck or state.failed_devices
-            earlier = self.latest() if may_lack_ranks else None
-            order = saving.SaveOptions(reason, self.name, self.notebook, path, earlier, patience, self.parent)
-            snapshot, notes = saving.save(ranks, order, notice)
-            self.paths.add(snapshot.path)
-            self.saved_activity = None if state.in_cell else state.activity
-            self.times[reason] = time.time()
-            if self.on_saved:
-                self.on_saved(snapshot)  # which may remove it
-            has_all_ranks = not snapshot.lacks_shards and not snapshot.stand_ins
-            self.publish(ranks, snapshot if has_all_ranks and _has_all_files(snapshot) else self.latest())
-        return snapshot, notes
+        """Return a new snapshot, and the lines that name what is not in it.
+
+        `in_background` lets the ranks go on, and take other work, while they write.
+        """
+        is_automatic = reason in folders.AUTOMATIC
+        with contextlib.ExitStack() as clean_up:
+            clean_up.enter_context(self.writing_lock if in_background else exchange.alone(ranks))
+            parent = self._prepare_automatic_folder() if is_automatic else self.parent
+            with exchange.alone(ranks):
+                state = ranks.state
+                may_lack_ranks = state.dead or state.stuck or state.failed_devices
+                earlier = self.latest() if may_lack_ranks or is_automatic else None
+                options = saving.SaveOptions(
+                    reason, self.name, self.notebook, path, earlier, patience, parent, in_background
+                )
+                save = saving.Saving(ranks, options, notice, clean_up)
+                save.capture()
+                this_change = self._latest_change = object()
+                on_saved = self.on_captured(save.snapshot)
+            save.finish()
+            snapshot = save.snapshot
+            if snapshot.path.parent != self.parent.absolute():
+                folders.note_named(snapshot.path, self.parent)
+            with exchange.alone(ranks):
+                self.paths.add(snapshot.path)
+                is_latest = this_change is self._latest_change
+                if is_latest:
+                    self.saved_activity = None if state.in_cell else state.activity
+                    self.saved_work = save.work
+                    self.times[reason] = time.time()
+                if is_automatic or self.cost is None:
+                    duration = time.time() - snapshot.time + save.stall_seconds
+                    self.cost = schedule.Cost(save.stall_seconds, duration)
+                on_saved(snapshot)  # which may remove it
+                is_whole = not snapshot.lacks_shards and not snapshot.stand_ins and _has_all_files(snapshot)
+                if ranks.state.phase == "running":
+                    self.publish(ranks, snapshot if is_latest and is_whole else self.latest())
+        return snapshot, save.notes
+
+    def _prepare_automatic_folder(self) -> Path:
+        is_submitted_job = self.parent != folders.DEFAULT_PARENT  # which has a folder of its own
+        parent = (None if is_submitted_job else retention.scratch_folder()) or self.parent
+        folders.remove_unfinished(parent, may_be_saving=True)
+        return parent
+
+    def _remove_superseded(self, saved: Snapshot) -> None:
+        if saved.reason not in folders.AUTOMATIC:
+            return
+        parents = (self.parent.absolute(), saved.path.parent)
+        for old in retention.superseded(self.listed(), self.notebook, self.name, parents):
+            old.remove()
+            folders.drop_note(old.path, self.parent)
+            self.paths.discard(old.path)
+
+    def default_to_restore(self, is_asked_for: bool, into: bool) -> Snapshot:
+        """Return what a restore without a path takes.
+
+        Unless autosave `is_asked_for`, these ranks' own autosaves hide neither a snapshot that the user has
+        taken, nor an earlier cluster's while these ranks are only being set up.
+        """
+        listed = self.listed()
+        launch = folders.launch_of(self.name)
+        own = [each for each in listed if each.reason == folders.AUTOSAVE and each.launch == launch]
+        other = folders.latest_of(self.notebook, [each for each in listed if each not in own])
+        has_trained = any(each.step is not None for each in own)
+        if other and not is_asked_for and (into or not has_trained or other.reason not in folders.AUTOMATIC):
+            return other
+        return default_to_restore(self.notebook, listed)
 
     def load(
         self, ranks: Ranks, snapshot: Snapshot, notice: Notice, has_new_parallel_sizes: bool = False
@@ -118,9 +205,10 @@ class ClusterSnapshots:
             self.paths.add(snapshot.path)
             self.saved_activity = ranks.state.activity
             self.restored_files = snapshot.files
+            self.saved_work = ranks.state.work
+            self._latest_change = object()
             # The snapshots that these ranks took before are of other variables, so the name changes.
-            launch_name = self.name.partition("+")[0]
-            self.name = f"{launch_name}+{os.urandom(4).hex()}"
+            self.name = f"{folders.launch_of(self.name)}+{os.urandom(4).hex()}"
             self.publish(ranks, snapshot)
             _note_if_resumable(ranks, snapshot)
         return outcome
@@ -177,6 +265,7 @@ class ClusterSnapshots:
                 raise exchange.stopped() from None
             self.paths.add(snapshot.path)
             self.saved_activity = None
+            self._latest_change = object()
             self.publish(ranks, self.latest())
 
 

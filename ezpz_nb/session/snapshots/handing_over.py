@@ -25,6 +25,7 @@ def hand_over(
 ) -> None:
     """Save, have `replace_ranks` start new ranks, and restore."""
     earlier = snapshots.latest()
+    has_unsaved_work = snapshots.has_unsaved_work(ranks.state)
     saved = _save(snapshots, ranks, earlier, output)
     snapshot = saved if saved and not saved.lacks_shards else earlier
     assert snapshot
@@ -46,6 +47,7 @@ def hand_over(
     elif snapshot is saved:
         snapshot.remove()
         snapshots.saved_activity = None
+        snapshots.saved_work = -1 if has_unsaved_work else 0
     # The new ranks hold the same variables, so the old ranks' snapshots count as theirs.
     snapshots.name = name
     snapshots.restored_files = restored_files
@@ -73,8 +75,7 @@ def _save(
     if not earlier:
         rescue = "Pull what you need from the survivors, then run" if ranks.state.free else "Run"
         raise UsageError(
-            f"{problem} With no snapshot to go back to, nothing was changed. {rescue} "
-            "%ezpz_cluster restart. Next time, start with --autosave MINUTES."
+            f"{problem} With no snapshot to go back to, nothing was changed. {rescue} %ezpz_cluster restart."
         )
     step = f" from step {saved.step}" if saved and saved.step is not None else ""
     age = format_age(time.time() - earlier.time)

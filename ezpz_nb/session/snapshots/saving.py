@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.ranks import name_ranks, parse_ranks
-from ezpz_nb.protocol.replies import SaveContents
+from ezpz_nb.protocol.replies import SaveContents, Written
 from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.faults import points
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.ranks.client import Ranks
-from ezpz_nb.session.snapshots import work
+from ezpz_nb.session.snapshots import layout, work
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
 from ezpz_nb.views.text import format_bytes
@@ -31,6 +34,10 @@ class ShardsGone(UsageError):
     """A rank that cannot answer held what no other has."""
 
 
+class TooLarge(UsageError):
+    """An autosave would take too much of the disk."""
+
+
 @dataclass(frozen=True)
 class SaveOptions:
     reason: str
@@ -40,60 +47,94 @@ class SaveOptions:
     earlier: Snapshot | None = None  # this cluster's latest with every rank in it
     patience: float = exchange.STEP_SECONDS  # for a logged step
     parent: Path = folders.DEFAULT_PARENT  # of a new folder, if there is no path
+    in_background: bool = False  # the ranks go on while they write, if they have the memory for that
 
 
-def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Snapshot, list[str]]:
-    """Return the snapshot, and the lines that name what is not in it."""
-    with (
-        exchange.alone(ranks),
-        exchange.job(ranks, requests.EndSnapshot) as job,
-        folders.draft(options.path, options.parent) as folder,
-    ):
+class Saving:
+    """One save: `capture`, and then `finish`. Whatever is unfinished when `clean_up` closes is removed."""
+
+    snapshot: Snapshot  # it has no sizes until the save has finished
+
+    def __init__(
+        self, ranks: Ranks, options: SaveOptions, notice: Notice | None, clean_up: ExitStack
+    ) -> None:
+        self.notes: list[str] = []  # the lines that name what is not in the snapshot
+        self.work = 0  # of all ranks, as their `Vitals` count it
+        self.stall_seconds = 0.0  # for which the ranks could do nothing else
+        self._ranks = ranks
+        self._options = options
+        self._notice = notice
+        self._job = clean_up.enter_context(exchange.job(ranks, requests.EndSnapshot))
+        self._folder = clean_up.enter_context(folders.draft(options.path, options.parent))
+        self._written: dict[int, Written] = {}
+
+    def capture(self) -> None:
+        """Hold the ranks until their variables are on the disk, or copied to host memory."""
+        ranks, options = self._ranks, self._options
         state = ranks.state
         after_fault = bool(state.pending_repair or state.dead or state.stuck or state.lost_collectives)
-        present = _answering(ranks)
+        self._present = present = _answering(ranks)
         # After a failed repair a rank may be waiting in it, though it is in no cell.
         aside = present if state.lost_collectives or state.repairing else set(state.stuck)
         with exchange.at_one_step(ranks, sorted(present), options.patience):
+            began = time.monotonic()
             absent = [rank for rank in range(state.size) if rank not in present]
             running = state.cell_run.run if state.cell_run and ranks.state.running else ""
-            asked = {
-                rank: requests.PrepareSave(job, rank in aside, after_fault, absent, running)
-                for rank in present
-            }
-            contents = work.ask_each(ranks, asked, notice, "Reading the variables")
+            prepare = partial(
+                requests.PrepareSave, self._job, after_fault=after_fault, absent=absent, running=running
+            )
+            asked = {rank: prepare(aside=rank in aside, may_copy=options.in_background) for rank in present}
+            contents = work.ask_each(ranks, asked, self._notice, "Reading the variables")
             if options.reason == RESTART:  # that has stopped the cell itself
                 _require_all_tensors(contents)
             else:
                 _require_one_moment(ranks, contents, state.last_cell)
-            stand_ins, gone = _stand_ins(contents, state.size), _lost_shards(contents, state.size)
-            if gone and not (options.reason == RESTART and options.earlier):
-                raise ShardsGone(describe_lost_shards(gone))
-            earlier = options.earlier if stand_ins and not gone else None
-            if earlier and earlier.path.resolve() == folder.parent.resolve():
-                raise UsageError(
-                    f"{folders.shown(earlier.path)} has the only copy of the variables of "
-                    f"{name_ranks(map(int, stand_ins))}, which cannot answer: give another path."
-                )
-            places, total = _share_out(contents)
-            _require_room(
-                folder, total + _INDEX_BYTES * sum(len(each["blobs"]) for each in contents.values())
+            self._describe(contents, after_fault)
+            if not self._place_blobs(contents, aside):
+                self._write(aside)
+            self.stall_seconds = time.monotonic() - began
+
+    def finish(self) -> None:
+        """Wait for a write that goes on in the background, and make the folder a snapshot."""
+        if not self._written:
+            self._write(aside=self._present)
+        written = self._written.values()
+        sizes = {name: size for each in written for name, size in each["sizes"].items()}
+        self.snapshot = snapshot = replace(self.snapshot, sizes={**self._layout.linked, **sizes})
+        if self._options.reason in folders.AUTOMATIC:
+            self._layout.write_list(self._folder, {key for each in written for key in each["changed"]})
+        try:
+            snapshot.write()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {snapshot.path}: {error.strerror}. Give another path."
+            ) from None
+        self._ranks.log.add("cluster", f"saved {snapshot.describe()}, for {self._options.reason}")
+
+    def _describe(self, contents: Mapping[int, SaveContents], after_fault: bool) -> None:
+        options, size = self._options, self._ranks.state.size
+        stand_ins, gone = _stand_ins(contents, size), _lost_shards(contents, size)
+        if gone and not (options.reason == RESTART and options.earlier):
+            raise ShardsGone(describe_lost_shards(gone))
+        earlier = options.earlier if stand_ins and not gone else None
+        if earlier and earlier.path.resolve() == self._folder.parent.resolve():
+            raise UsageError(
+                f"{folders.shown(earlier.path)} has the only copy of the variables of "
+                f"{name_ranks(map(int, stand_ins))}, which cannot answer: give another path."
             )
-            writes = {rank: requests.WriteSave(str(folder), rank in aside, places[rank]) for rank in present}
-            written = work.ask_each(ranks, writes, notice, "Saving", total)
         steps = [each["step"] for each in contents.values() if each["step"] is not None]
         torch_version, python_version = contents[min(contents)]["versions"]
-        snapshot = Snapshot(
-            path=folder.parent,
+        self.snapshot = Snapshot(
+            path=self._folder.parent,
             time=time.time(),
-            ranks=state.size,
+            ranks=size,
             step=max(steps, default=None),
             reason="survivors" if gone else options.reason,
             cluster=options.cluster,
             torch=torch_version,
             python=python_version,
-            files=folder.name,
-            sizes={name: size for sizes in written.values() for name, size in sizes.items()},
+            files=self._folder.name,
+            sizes={},
             after_fault=after_fault,
             stand_ins=stand_ins,
             earlier=str(earlier.path) if earlier else None,
@@ -105,18 +146,43 @@ def save(ranks: Ranks, options: SaveOptions, notice: Notice | None) -> tuple[Sna
             differing=_differing(contents),
             cut_off=_cut_off_cell(contents),
         )
-        try:
-            snapshot.write()
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to {snapshot.path}: {error.strerror}. Give another path."
-            ) from None
-    if options.path is not None:
-        folders.note_named(snapshot.path, options.parent)
-    ranks.log.add("cluster", f"saved {snapshot.describe()}, for {options.reason}")
-    return snapshot, work.name_failures(
-        "Not saved:", {r: each["failed"] for r, each in contents.items()}, len(contents)
-    )
+        failures = {rank: each["failed"] for rank, each in contents.items()}
+        self.notes = work.name_failures("Not saved:", failures, len(contents))
+        self.work = sum(each["work"] for each in contents.values())
+
+    def _place_blobs(self, contents: Mapping[int, SaveContents], aside: Collection[int]) -> bool:
+        """Return whether the ranks have copied what they are going to write."""
+        options = self._options
+        is_automatic = options.reason in folders.AUTOMATIC
+        held = {rank: each["blobs"] for rank, each in contents.items()}
+        self._layout = layout.plan(
+            held, self._folder, is_automatic, options.earlier if is_automatic else None
+        )
+        needed = sum(self._layout.loads.values()) + _INDEX_BYTES * sum(map(len, held.values()))
+        _require_room(self._folder, needed, options.reason)
+        copy = options.in_background and self._has_memory_for_copies(contents)
+        places = self._layout.places
+        asked = {
+            rank: requests.PlaceBlobs(rank in aside, {key: places[key] for key in own}, copy)
+            for rank, own in held.items()
+        }
+        work.ask_each(self._ranks, asked, self._notice, "Copying the variables")
+        return copy
+
+    def _has_memory_for_copies(self, contents: Mapping[int, SaveContents]) -> bool:
+        """Half of each host's free memory is left to the training, whose next step may need it."""
+        members = self._ranks.state.members
+        needed = Counter[str]()
+        for rank, load in self._layout.loads.items():
+            needed[members[rank].host] += load
+        return all(2 * needed[members[rank].host] <= each["free_memory"] for rank, each in contents.items())
+
+    def _write(self, aside: Collection[int]) -> None:
+        asked = {
+            rank: requests.WriteSave(self._job, str(self._folder), rank in aside) for rank in self._present
+        }
+        total = sum(self._layout.loads.values())
+        self._written = work.ask_each(self._ranks, asked, self._notice, "Saving", total)
 
 
 def _answering(ranks: Ranks) -> set[int]:
@@ -201,23 +267,14 @@ def _differing(contents: Mapping[int, SaveContents]) -> list[str]:
     ]
 
 
-def _share_out(contents: Mapping[int, SaveContents]) -> tuple[dict[int, dict[str, list[int]]], int]:
-    """Give each blob to the least busy of its holders. Return each rank's places, and the bytes in all."""
-    holders: dict[str, list[int]] = {}
-    for rank, each in contents.items():
-        for key in each["blobs"]:
-            holders.setdefault(key, []).append(rank)
-    loads, places = dict.fromkeys(contents, 0), {}
-    for key in sorted(holders, key=lambda key: len(holders[key])):
-        writer = min(holders[key], key=loads.__getitem__)
-        places[key] = [writer, loads[writer], len(holders[key])]
-        loads[writer] += contents[writer]["blobs"][key]
-    by_rank = {rank: {key: places[key] for key in each["blobs"]} for rank, each in contents.items()}
-    return by_rank, sum(loads.values())
-
-
-def _require_room(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
+def _require_room(folder: Path, needed: int, reason: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if reason == folders.AUTOSAVE and 2 * needed > free:
+        raise TooLarge(
+            f"It would take {format_bytes(needed)}, which is over half of the {format_bytes(free)} that are "
+            f"free in {folder.parents[1]}."
+        )
+    if needed > free:
         raise UsageError(
             f"The snapshot needs {format_bytes(needed)}, and {folder.parent} has {format_bytes(free)} free: "
             "make room, or give another path. Nothing was written."

@@ -1,0 +1,54 @@
+"""A head's note that it is busy with a launch which has no kernel, and that no kernel could attach to.
+
+That is during a last save, and while a caretaker replaces the ranks. A start of the same notebook waits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ezpz_nb.daemons.cluster_dir import ClusterDir
+from ezpz_nb.system.files import read_if_present, write_private
+from ezpz_nb.system.state_dir import state_home
+
+RENEWAL_SECONDS = 0.5
+_STALE_SECONDS = 15.0  # a head that was killed leaves its note behind
+_FORGOTTEN_SECONDS = 3600.0
+
+
+class Note:
+    def __init__(self) -> None:
+        self._path = state_home() / "unfinished" / f"{os.urandom(8).hex()}.json"
+        self._written_at = 0.0
+
+    def renew(self, doing: str, folder: ClusterDir, record: Mapping[str, Any]) -> None:
+        if time.time() < self._written_at + RENEWAL_SECONDS:
+            return
+        self._written_at = time.time()
+        owner = {key: record.get(key) for key in ("notebook", "cwd", "host", "supervisor")}
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(0o700, exist_ok=True)
+            write_private(
+                self._path, {"doing": doing, "folder": str(folder.path), "time": time.time(), **owner}
+            )
+
+    def remove(self) -> None:
+        if self._written_at:
+            self._written_at = 0.0
+            self._path.unlink(missing_ok=True)
+
+
+def all_notes() -> list[dict[str, Any]]:
+    found = []
+    for path in (state_home() / "unfinished").glob("[!.]*.json"):
+        if note := read_if_present(path):
+            age = time.time() - note["time"]
+            if age < _STALE_SECONDS:
+                found.append(note)
+            elif age > _FORGOTTEN_SECONDS:
+                path.unlink(missing_ok=True)
+    return found
