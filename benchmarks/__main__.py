@@ -7,6 +7,7 @@ import compileall
 
 import ezpz_nb
 from benchmarks import (
+    autosave,
     gpu,
     inspection,
     logging_cost,
@@ -42,10 +43,12 @@ BENCHMARKS = {
         snapshots.snapshot,
         snapshots.into,
         snapshots.dead_rank,
+        autosave.autosave,
         inspection.inspection,
         scale.scale,
         stand_ins,
         metrics_replay.gathering,
+        autosave.restarts,
         gpu.gpu,
     )
 }
@@ -54,9 +57,12 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all but gpu)"
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"any of {', '.join(BENCHMARKS)} (default: all but the last two)",
     )
-    names = parser.parse_args().names or [name for name in BENCHMARKS if name != "gpu"]
+    names = parser.parse_args().names or [name for name in BENCHMARKS if name not in ("restarts", "gpu")]
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {min(unknown)!r}: choose from {', '.join(BENCHMARKS)}")
     compileall.compile_dir(ezpz_nb.__path__[0], quiet=1)  # as pip does for the peers, but not for a checkout

@@ -38,7 +38,9 @@ SelectTypeParameters=CR_CPU
 MpiDefault=none
 MailProg=/bin/true
 TmpFS=/run
-KillWait=2
+KillWait=15
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 SchedulerParameters=bf_interval=1
 ReturnToService=2
 GresTypes=gpu

@@ -94,7 +94,8 @@ def test_a_warning_saves_and_trains_on_and_sigterm_saves_and_ends_the_rank(new_k
     plan_signals(tmp_path, 0, 2, signal.SIGUSR1)
     cell = begin(kernel, LOOP)
     kernel.wait_for_text(cell, "The job ends soon")
-    keeper = next(each for each in descendants(kernel) if each.cmdline()[2:3] == ["ezpz_nb.daemons.keeper"])
+    processes = kernel.offspring(kernel.manager.provisioner.pid)
+    keeper = next(each for each in processes if each.cmdline()[2:3] == ["ezpz_nb.daemons.keeper"])
     keeper.terminate()
     error = kernel.finish(cell).error
     assert "killed by SIGTERM" in error and "%ezpz_resume replaces the ranks" in error, cell.text

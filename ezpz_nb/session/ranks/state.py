@@ -98,7 +98,7 @@ class ClusterState:
     closing: str = ""  # why the head is going to end the launch
     is_saved_for_end: bool = False  # the head is closing, and the last save is over
     head_warnings: int = 0
-    idle_since: float = field(default_factory=time.time)  # when the latest cell ended
+    idle_since: float = 0.0  # when the ranks started, or their latest cell ended
 
     @property
     def work(self) -> int:
@@ -241,7 +241,9 @@ class Transitions:
             self._log.add("cluster", "\n".join([facts, *each["limits"]]), [rank])
         recovers = all(each["recovers"] for each in hellos.values())
         last_cell = max((each["cell"] for each in hellos.values()), default=0)
-        self._set(phase="running", members=members, recovers=recovers, last_cell=last_cell)
+        self._set(
+            phase="running", members=members, recovers=recovers, last_cell=last_cell, idle_since=time.time()
+        )
 
     def job_end_found(self, job_end: float | None) -> None:
         self._set(job_end=job_end)
