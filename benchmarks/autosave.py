@@ -26,7 +26,7 @@ LORA = """torch.manual_seed(rank)
 base = [torch.rand(2048, 2048) for _ in range(48)]
 adapters = [torch.rand(2, 8, 2048) for _ in range(3 * 48)]  # with Adam's two moments"""
 
-TRAINING = """import time
+TRAINING = """import hashlib, time
 from torch import nn
 def build():
     global model, optimizer, loader
@@ -45,7 +45,7 @@ def train(epochs, step_seconds):
             time.sleep(max(0, step_seconds - (time.perf_counter() - began)))  # as if a device were at work
 def weights():
     whole = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
-    return __import__("hashlib").sha256(b"".join(each.detach().cpu().numpy().tobytes() for each in whole)).hexdigest()
+    return hashlib.sha256(b"".join(each.detach().cpu().numpy().tobytes() for each in whole)).hexdigest()
 """
 STEP_SECONDS = 0.1  # and an epoch has 100 steps
 EPOCHS = 55

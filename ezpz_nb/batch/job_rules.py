@@ -127,7 +127,9 @@ class JobRules:
         if self._submission.requeue and autosave == 0:  # the next job has nothing else to go on from
             job_minutes = self._submission.seconds / 60
             autosave = min(_REQUEUE_AUTOSAVE_MINUTES, job_minutes / 4)
-        restarts = settings.max_restarts
+        restarts = self._submission.max_restarts
+        if restarts is None:
+            restarts = settings.max_restarts
         if restarts is None and settings.autosave != 0 and settings.recovery:
             restarts = _RESTARTS
         return replace(

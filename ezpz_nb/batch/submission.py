@@ -57,6 +57,7 @@ class Submission:
     seconds: int
     requeue: int
     parameters: dict[str, str]  # from --set, as Python
+    max_restarts: int | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Submission:

@@ -19,6 +19,7 @@ from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.job.launch.options import LaunchOptions
 from ezpz_nb.job.schedulers.request import JobRequest
 from ezpz_nb.protocol.errors import UsageError
+from ezpz_nb.session.ranks.settings import Settings
 from ezpz_nb.snapshot.folders import shown
 from ezpz_nb.system.files import absolute
 
@@ -36,13 +37,16 @@ class Draft:
         output: str | None = None,
         settings: Sequence[str] = (),
         requeue: int = 0,
+        max_restarts: int | None = None,
     ) -> None:
         """`program` is a notebook, or what `ezpz-nb launch` takes."""
         if not 0 <= requeue <= MOST_REQUEUES:
             raise UsageError(f"--requeue takes a number of jobs from 0 to {MOST_REQUEUES}, not {requeue}.")
         if launch.hosts is not None or launch.hostfile is not None:
             raise UsageError("The scheduler chooses a job's hosts: remove --hosts or --hostfile.")
-        if launch.n and launch.ppn and launch.n > launch.ppn * request.nodes:
+        Settings(launch, autosave=None, max_restarts=max_restarts)  # this refuses a bad count
+        nodes = launch.nodes_for_ranks(request.nodes)
+        if launch.n and launch.ppn and launch.n > launch.ppn * nodes:
             raise UsageError(f"-n {launch.n} at --ppn {launch.ppn} needs more than --nodes {request.nodes}.")
         is_file = program[0] not in ("-m", "--")
         source = absolute(program[0]) if is_file else None
@@ -62,6 +66,11 @@ class Draft:
             self.notes.append(
                 f"Each job runs the script from its top, since {why}: it must load its own checkpoint."
             )
+        if (max_restarts or launch.spare_nodes) and not self.notebook and (self.notes or not requeue):
+            raise UsageError(
+                "Ranks are restarted from snapshots, which a script has only if it can go on with --requeue: "
+                "add that, or drop --max-restarts and --spare-nodes."
+            )
         self.title = Path(program[0] if is_file else program[1]).name
         self._request = request
         self.submission = Submission(
@@ -74,6 +83,7 @@ class Draft:
             seconds=request.seconds,
             requeue=requeue,
             parameters=values,
+            max_restarts=max_restarts,
         )
 
     def _checked_output(self, output: str, source: Path | None) -> str:

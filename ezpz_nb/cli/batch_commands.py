@@ -26,7 +26,7 @@ def submit(args: argparse.Namespace, program: Sequence[str]) -> int:
     if request is None:
         raise UsageError("A job needs a time limit: add --time, as in --nodes 2 --time 1h.")
     launch = LaunchOptions.from_args(args)
-    draft = Draft(program, request, launch, args.output, args.set or (), args.requeue)
+    draft = Draft(program, request, launch, args.output, args.set or (), args.requeue, args.max_restarts)
     values = [f"{name} = {plain(value, 80)}" for name, value in draft.submission.parameters.items()]
     if args.dry_run:
         print(draft.prepare().script, end="")

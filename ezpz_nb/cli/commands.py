@@ -100,6 +100,10 @@ def _add_batch_commands(commands: Any) -> None:
     add("--output", metavar="FILE", help="the output notebook, or a script's log (default: in outputs/jobs)")
     add("--set", action="append", metavar="NAME=VALUE", help="replace a value of the cell tagged parameters")
     add("--requeue", type=int, default=0, metavar="N", help="if it is cut off, go on in up to N more jobs")
+    add("--max-restarts", type=int, metavar="N", help="restarts of a cell within a job (default: 3)")
+    add(
+        "--spare-nodes", type=int, metavar="K", help="start no ranks on K nodes, which stand in for lost ones"
+    )
     add("--wait", action="store_true", help="return when the job has ended, and fail if it failed")
     add_job_arguments(submit)
     add_launch_arguments(submit)

@@ -55,7 +55,7 @@ class Nodes:
         """Raise on a mistake in the flags. Return None if the count depends on a job that has not begun."""
         if head := self._head_for_planning(settings):
             return starting.plan_for(settings, head).world_size
-        nodes = allocating.prepare(settings).request.nodes - (settings.launch.spare_nodes or 0)
+        nodes = settings.launch.nodes_for_ranks(allocating.prepare(settings).request.nodes)
         size = settings.launch.n
         if not size and settings.launch.ppn:
             size = settings.launch.ppn * nodes

@@ -58,6 +58,15 @@ class LaunchOptions:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
+    def nodes_for_ranks(self, nodes: int) -> int:
+        """Return how many of a new job's nodes are no spares."""
+        if nodes <= (self.spare_nodes or 0):
+            raise UsageError(
+                f"--nodes counts the spare ones too, so --spare-nodes {self.spare_nodes} needs more than "
+                f"--nodes {nodes}."
+            )
+        return nodes - (self.spare_nodes or 0)
+
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> LaunchOptions:
         given: dict[str, Any] = {field.name: getattr(args, field.name, None) for field in fields(cls)}

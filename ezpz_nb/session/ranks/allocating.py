@@ -36,12 +36,7 @@ _Notebook = Mapping[str, Any]
 def prepare(settings: Settings, title: str = "") -> BatchJob:
     assert settings.job
     launch = settings.launch
-    nodes = settings.job.nodes - (launch.spare_nodes or 0)
-    if nodes < 1:
-        raise UsageError(
-            f"--nodes counts the spare ones too, so --spare-nodes {launch.spare_nodes} needs more than "
-            f"--nodes {settings.job.nodes}."
-        )
+    nodes = launch.nodes_for_ranks(settings.job.nodes)
     if launch.hosts or launch.hostfile:
         raise UsageError("The scheduler chooses a new job's hosts: drop --hosts and --hostfile, or --time.")
     if launch.n and launch.ppn and launch.n > launch.ppn * nodes:

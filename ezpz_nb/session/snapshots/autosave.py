@@ -22,6 +22,7 @@ from ezpz_nb.snapshot.folders import AUTOSAVE, JOB_END, LAST_SAVE
 _TICK_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 15.0
+_DEVICE_LIBRARY_BYTES = 2 << 30  # of host memory, which a device's libraries take as they are first used
 _OCCASIONS = {JOB_END: "ahead of its job's end", LAST_SAVE: "just before it ended"}
 
 
@@ -73,8 +74,10 @@ class Autosaver:
 
     def _cost(self, state: ClusterState) -> schedule.Cost:
         vitals = [each.vitals for each in state.members.values()]
-        size = max(each.device_memory or each.memory - self._memory_at_start for each in vitals)
-        return self._snapshots.cost or schedule.Cost.guess(max(0, size))
+        on_device = max(each.device_memory for each in vitals)
+        on_host = max(each.memory for each in vitals) - self._memory_at_start
+        on_host -= _DEVICE_LIBRARY_BYTES if on_device else 0
+        return self._snapshots.cost or schedule.Cost.guess(on_device + max(0, on_host))
 
     def _job_end_save_at(self, state: ClusterState) -> float:
         if not self._settings.final_save:
@@ -99,14 +102,17 @@ class Autosaver:
         elif self._unsaved_since is None:
             self._unsaved_since = time.time()
         cost, latest = self._cost(state), state.snapshot
+        cell = self._coordinator.active
+        is_profiled = bool(cell and cell.profile)  # an early save would distort the profile
         if latest is None or snapshots.cost is None:
-            return self._unsaved_since + schedule.first_delay(cost) if self._unsaved_since else math.inf
+            delay = schedule.interval(cost, None) if is_profiled else schedule.first_delay(cost)
+            return self._unsaved_since + delay if self._unsaved_since else math.inf
         if not state.work and not self._unsaved_since and latest.step is None:
             return math.inf
         usual = latest.time + schedule.interval(cost, self._time_without_death())
         # After a death, a cell can go on only from a snapshot that was taken in it.
         is_of_this_cell = state.cell_run and (latest.cut_off or {}).get("run") == state.cell_run.run
-        if not self._unsaved_since or (state.in_cell and is_of_this_cell):
+        if not self._unsaved_since or is_profiled or (state.in_cell and is_of_this_cell):
             return usual
         early = self._unsaved_since + schedule.first_delay(schedule.Cost(0, 0))
         return min(usual, max(early, latest.time + schedule.shortest_interval(cost)))
