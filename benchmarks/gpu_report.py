@@ -60,6 +60,7 @@ STEPS = [
     _tests("backends", 600, "tests/library"),
     _tests("saving", 300, "tests/snapshot"),
     _tests("resuming", 120, "tests/resume"),
+    _tests("autosave", 180, "tests/safety"),
     _tests("notebooks", 600, "tests/test_notebooks.py"),
 ]
 
