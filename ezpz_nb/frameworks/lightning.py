@@ -15,6 +15,7 @@ from typing import Any
 from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.dist import get_placement, randomness
 from ezpz_nb.frameworks import autolog, data_loaders, trainers
+from ezpz_nb.frameworks.ddp import DDP
 from ezpz_nb.frameworks.hooking import Hook, wrap_method, wrap_when_imported
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.frameworks.process_bound import ProcessBound
@@ -141,6 +142,7 @@ class AtBatch(trainers.TrainerPlace):
 
     def __init__(self, trainer: Any, fetcher: Any, before: AtBatch | None) -> None:
         super().__init__(trainer, "fit")
+        self.gradient_order = DDP.learned_order(trainer.lightning_module)
         self.counts = trainers.StepCount(trainer, _counters).state_dict()
         self.is_after_batch = before is not None
         # From these counts, Lightning surely comes to a batch of this epoch.

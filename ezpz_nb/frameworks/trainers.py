@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 from ezpz_nb.dist import get_rank
 from ezpz_nb.frameworks import autolog
-from ezpz_nb.frameworks.ddp import DDP
 
 # Lists a trainer's counters, each as an object and the name of one of its attributes.
 Counters = Callable[[Any], list[tuple[Any, str]]]
@@ -51,7 +50,7 @@ class TrainerPlace:
         self.method = method
         self.arguments = calls[trainer]
         self.run = autolog.run_of(trainer)
-        self.gradient_order = DDP.learned_order(getattr(trainer, "lightning_module", trainer.model))
+        self.gradient_order: list[int] | None = None  # that the trainer's DDP had learnt by then
 
     def describe(self, is_left: bool) -> str:
         """Say what is done a second time. `is_left` tells whether the trainer had gone past this place."""

@@ -13,6 +13,7 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.dist import randomness
 from ezpz_nb.frameworks import autolog, trainers
 from ezpz_nb.frameworks.base import Adapter
+from ezpz_nb.frameworks.ddp import DDP
 from ezpz_nb.frameworks.hooking import Hook, wrap_when_imported
 from ezpz_nb.frameworks.lookup import register
 from ezpz_nb.frameworks.process_bound import ProcessBound
@@ -87,6 +88,7 @@ _running: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary(
 class AfterStep(trainers.TrainerPlace):
     def __init__(self, trainer: Any, progress: _Progress) -> None:
         super().__init__(trainer, "train")
+        self.gradient_order = DDP.learned_order(trainer.model)
         self.events = list(progress.events)
         self.event_arguments = progress.arguments
         self.control = dict(vars(trainer.control))
