@@ -276,12 +276,14 @@ class HeadProcess:
         children = self._children
         if not children or not children.orders.saves_last or (self._job and self._job.withdrawn):
             return False
+        if not children.folder.has_record():
+            return False
         if not self._closing:
             self._closing = reason, time.time()
             children.report("closing", os.getpid(), cause=reason)
         deadline = max(self._closing[1] + LAST_SAVE_SECONDS, children.folder.progress().get("deadline", 0))
         has_saver = self._lease.is_held or not self._caretaker.has_failed
-        return children.folder.has_record() and has_saver and time.time() < deadline
+        return has_saver and time.time() < deadline
 
     def _note_unfinished(self, doing: str) -> None:
         if self._children and (record := self._children.folder.read_record()):

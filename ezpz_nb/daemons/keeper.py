@@ -67,6 +67,12 @@ def _watch_signals() -> SignalWaiter:
     return SignalWaiter(signal.SIGTERM, signal.SIGHUP)
 
 
+def _report_warnings(log: int) -> None:
+    """The engine and its workers go on ignoring these signals."""
+    for number in WARNINGS:
+        signal.signal(number, lambda *_: write_report(log, "warned", os.getpid()))
+
+
 def _new_output_file() -> int:
     """Files, not pipes: a writer that holds the GIL can never block on them, and they survive a crash."""
     import tempfile  # late, since a process that only waits for a forked keeper does not need it
@@ -114,6 +120,7 @@ class Keeper:
     def watch(self, folder: str, how: str) -> None:
         """Return when the launch ends, with the engine and all its descendants gone. `how` is for the log."""
         write_report(self.log, "started", self._engine, rank=launcher_rank(os.environ), how=how)
+        _report_warnings(self.log)
         saves_last = read_settings(folder)["saves_last"]
         while not self._signals.told_to_stop and self._has_launcher:
             self._wait(_POLL_SECONDS)
@@ -144,6 +151,7 @@ class Keeper:
 
 def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
     signals = _watch_signals()
+    _report_warnings(1)
     while not signals.told_to_stop and os.getppid() == launcher:
         if signals.wait(_POLL_SECONDS, [connection]):
             sys.exit("The keeper of a rank was killed.")
@@ -158,7 +166,7 @@ def _wait_for_forked_keeper(connection: socket.socket, launcher: int) -> None:
 
 def main(folder: str) -> None:
     launcher = os.getppid()
-    for number in WARNINGS:  # MPICH's launcher also sends SIGUSR1, when a rank has failed
+    for number in WARNINGS:  # the fork server and the engine inherit this
         signal.signal(number, signal.SIG_IGN)
     if "SLURM_PROCID" in os.environ:  # Slurm gives this default only to the first task on each host
         os.environ.setdefault("TMPDIR", "/tmp")

@@ -7,6 +7,7 @@ import contextlib
 import os
 import platform
 import queue
+import signal
 import socket
 import threading
 import time
@@ -37,6 +38,7 @@ from ezpz_nb.engine.interrupts import Interrupts
 from ezpz_nb.engine.looking import Looks
 from ezpz_nb.engine.monitor import Monitor
 from ezpz_nb.engine.snapshots import Snapshots
+from ezpz_nb.engine.termination import mute_dead_workers
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.engine.watcher import Watcher
 from ezpz_nb.history import cell as metrics
@@ -127,6 +129,7 @@ class Agent:
         self._unrepaired = False
         self._timeout: float | None = None
         self._began = 0.0
+        self._on_dead_worker: Any = None
         # No SimpleQueue: if a signal comes just as its wait times out, it waits for ever.
         self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
         # These answer at once, even during a cell, and so must be quick.
@@ -312,6 +315,8 @@ class Agent:
         self._prompts.begin()
         work_before = self._monitor.work
         try:
+            if self._on_dead_worker:
+                signal.signal(signal.SIGCHLD, self._on_dead_worker)
             self._notebook_settings.follow(request)
             self._begin_metrics(request)
             self._watcher.begin_cell(request)
@@ -321,6 +326,7 @@ class Agent:
             hint = failures.hook_hint(error)
             failure = Failure("error", type(error).__name__, str(error), "", traceback.format_exc() + hint)
             finished = Finished(request.cell, failure, active=True)
+        self._on_dead_worker = mute_dead_workers()  # outside a cell, its error would end the rank
         self._interrupts.end()
         self._widgets.flush()
         self._monitor.read_device()

@@ -86,12 +86,8 @@ class Monitor:
         }
 
     def send_vitals(self) -> None:
-        termination = self.termination
-        self._outbox.send_ahead(
-            Vitals(
-                *self.memory(), self._is_stalled(), self.work, termination.warnings, termination.is_pending
-            )
-        )
+        is_terminating = self.termination.is_pending
+        self._outbox.send_ahead(Vitals(*self.memory(), self._is_stalled(), self.work, is_terminating))
 
     def _call(self, frames: stacks.Frames) -> str:
         return VOTE if self._groups.is_voting() else stacks.communication_call(frames)

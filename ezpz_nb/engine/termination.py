@@ -1,4 +1,4 @@
-"""Puts off SIGTERM until a last save has been taken, and counts a scheduler's warnings."""
+"""Puts off SIGTERM until a last save has been taken."""
 
 from __future__ import annotations
 
@@ -7,21 +7,28 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
-from ezpz_nb.system.lifetime import LAST_SAVE_SECONDS, WARNINGS, wake_on_signals
+from ezpz_nb.system.lifetime import LAST_SAVE_SECONDS, wake_on_signals
+
+
+def mute_dead_workers() -> Any:
+    """A DataLoader's handler raises wherever the main thread is when a worker dies. Remove and return it."""
+    handler = signal.getsignal(signal.SIGCHLD)
+    return signal.signal(signal.SIGCHLD, signal.SIG_DFL) if callable(handler) else None
 
 
 class Termination:
     def __init__(self) -> None:
         self.is_pending = False
-        self.warnings = 0
-        self._handler: object = None
+        # The workers have got the signal too, and their deaths must not raise in the middle of the save.
+        self._handler = lambda *_: mute_dead_workers()
         self._mask: set[int | signal.Signals] = set()
 
     def install(self, tell_kernel: Callable[[], None]) -> None:
         # A thread reads the signals, since a handler would not run while the main thread is in a collective.
-        descriptor = wake_on_signals((signal.SIGTERM, *WARNINGS))
-        self._handler = signal.getsignal(signal.SIGTERM)
+        descriptor = wake_on_signals((signal.SIGTERM,))
+        signal.signal(signal.SIGTERM, self._handler)
         threading.Thread(
             target=self._watch, args=(descriptor, tell_kernel), name="signals", daemon=True
         ).start()
@@ -37,15 +44,11 @@ class Termination:
 
     def _watch(self, descriptor: int, tell_kernel: Callable[[], None]) -> None:
         while numbers := os.read(descriptor, 4096):
-            warnings = sum(number in WARNINGS for number in numbers)
-            is_new = signal.SIGTERM in numbers and not self.is_pending
-            self.warnings += warnings
-            if is_new:
+            if signal.SIGTERM in numbers and not self.is_pending:
                 self.is_pending = True
                 deadline = threading.Timer(LAST_SAVE_SECONDS, self.proceed)
                 deadline.daemon = True
                 deadline.start()
-            if is_new or warnings:
                 tell_kernel()
 
     # A forked worker is ended with SIGTERM, perhaps at once. That must not be taken for the rank's own.

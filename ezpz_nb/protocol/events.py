@@ -46,7 +46,6 @@ class Vitals(Event):
     device_memory: int
     stalled: bool  # the rank has been in one communication call for several seconds
     work: int = 0  # grows with each update of an optimizer, and as a long cell goes on
-    warnings: int = 0  # how many signals have said that the job ends soon
     is_terminating: bool = False  # it has got SIGTERM, and waits for a last save
 
 
@@ -59,7 +58,7 @@ class Closing(Event):
 
 @dataclass(frozen=True)
 class Warned(Event):
-    """Made in the kernel, when the head reports a scheduler's warning."""
+    """Made in the kernel, when the head or a keeper reports a scheduler's warning."""
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,11 @@ from ezpz_nb.session.output.target import divert_output
 from ezpz_nb.session.output.unattended import Unattended
 from ezpz_nb.session.ranks import attaching
 from ezpz_nb.session.ranks.client import UNTIL_STOPPED
-from ezpz_nb.session.ranks.head import CaretakersHead
+from ezpz_nb.session.ranks.head import CaretakersHead, JobHead
 from ezpz_nb.session.session import Session
-from ezpz_nb.system.files import read_settings
+from ezpz_nb.session.snapshots.cluster_snapshots import LINEAGE
+from ezpz_nb.snapshot.folders import DEFAULT_PARENT
+from ezpz_nb.system.files import read_if_present, read_settings
 
 _POLL_SECONDS = 0.2
 
@@ -42,6 +44,10 @@ def _serve(session: Session, folder: ClusterDir) -> None:
     session.is_caretaker = True
     session.nodes.own_head = head
     sys.path[:] = read_settings(folder.path)["path"]  # new ranks get this process's
+    if (read_if_present(folder.path / LINEAGE) or {}).get("parent") != str(DEFAULT_PARENT):
+        session.snapshots.on_captured = lambda _: (
+            lambda _: None
+        )  # a submitted job's journal needs its snapshots
     taking_over.follow_last_cell(session, cell, settings, replies)
     while not folder.is_wanted():
         running = session.background
@@ -57,7 +63,9 @@ def _restart(session: Session, cell: Cell, folder: ClusterDir, output: Unattende
     """Return the folder of the ranks that are running afterwards."""
     record = folder.read_record()
     if record and record["job"] and not session.nodes.held:
-        session.nodes.take_over(kept.KeptCluster(folder, record))
+        head = session.nodes.take_over(kept.KeptCluster(folder, record))
+        assert isinstance(head, JobHead)
+        head.known_environ = {}  # this process has the kernel's variables, which the head would drop
     restarting.go_on_after_death(session, cell, background=True)
     if not session.is_running:
         _fail("The ranks could not be replaced.")

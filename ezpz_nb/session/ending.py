@@ -19,6 +19,7 @@ from ezpz_nb.session.output.target import Notice, Output, current_output, divert
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.session.session import Session
 from ezpz_nb.session.snapshots.cluster_snapshots import NO_ACTIVITY, restore_command
+from ezpz_nb.session.snapshots.saving import ShardsGone
 from ezpz_nb.snapshot.folders import LAST_SAVE, Snapshot
 from ezpz_nb.system.lifetime import LAST_SAVE_SECONDS
 from ezpz_nb.views.status import format_age
@@ -150,7 +151,12 @@ class _Watch:
             return None
         snapshot = state.snapshot
         if snapshot is None or snapshots.saved_activity != state.activity or snapshot.lost_tensors:
-            snapshot, notes = snapshots.take(self._session.repaired_ranks(), LAST_SAVE)
+            try:
+                snapshot, notes = snapshots.take(self._session.repaired_ranks(), LAST_SAVE)
+            except ShardsGone:  # the survivors could only go back to the latest snapshot anyway
+                if snapshot or not state.alive:
+                    return snapshot
+                raise
             if snapshot.lost_tensors:
                 raise EzpzError("\n".join(notes))
         return snapshot

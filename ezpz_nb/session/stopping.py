@@ -69,6 +69,7 @@ def end_cell(session: Session) -> None:
 
 
 def _may_have_unsaved_work(session: Session) -> bool:
+    session.status(refresh=not session.ranks.state.in_cell)
     state = session.ranks.state
     return state.phase == "running" and (state.in_cell or session.snapshots.has_unsaved_work(state))
 

@@ -62,7 +62,11 @@ def follow_last_cell(
 ) -> bool:
     """Adopt ranks that are connected. If their last cell is unfinished, `cell` follows it: return whether."""
     cell.may_restart = bool(settings.max_restarts)
-    vars(cell).update(ClusterDir(session.ranks.transport.directory).cell_details())
+    details = ClusterDir(session.ranks.transport.directory).cell_details()
+    variables = {**cell.environment, **details.pop("environment", {})}
+    vars(cell).update(
+        details, environment={name: text for name, text in variables.items() if text is not None}
+    )
     is_unfinished = session.ranks.owner.call(lambda: session.coordinator.take_over(cell, replies))
     if is_unfinished:
         session.background = cell

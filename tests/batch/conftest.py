@@ -12,7 +12,9 @@ import pytest
 
 from ezpz_nb.batch.submission import Submission
 from ezpz_nb.cli import main
+from ezpz_nb.daemons.cluster_dir import find_process
 from ezpz_nb.job.batch import all_jobs
+from ezpz_nb.session import kept
 from tests.job.conftest import SCHEDULER_PREFIXES, Site
 
 # A job is a file with its name, which holds its id and its state.
@@ -67,6 +69,9 @@ class Queue:
                 time.sleep(0.05)
         finally:
             own = [process, *process.children(recursive=True)] if process.poll() is None else []
+            for head in filter(None, (find_process(each.record["supervisor"]) for each in kept.recorded())):
+                if own and head.cwd() == os.getcwd():
+                    own += [head, *head.children(recursive=True)]  # or it would take a last save
             for number in (signal.SIGSTOP, signal.SIGKILL):
                 for each in own:
                     with contextlib.suppress(psutil.NoSuchProcess):

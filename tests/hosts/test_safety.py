@@ -1,7 +1,9 @@
 """Slurm pre-empts a job, or a node is lost, and the training goes on all the same."""
 
 import contextlib
+import re
 import sys
+import time
 
 import nbformat
 import pytest
@@ -10,7 +12,7 @@ from ezpz_nb.snapshot import folders
 from tests.hosts.lab import SALLOC, wait_for
 from tests.hosts.notebook import kernel_on
 from tests.notebook.helpers import begin, by_rank
-from tests.safety.training import LOOP, SET_UP, outcome, prepare, saved
+from tests.safety.training import LOOP, SET_UP, outcome, plan_signals, prepare, saved
 
 pytestmark = [pytest.mark.hosts, pytest.mark.timeout(300)]
 # With this, a save takes so long that it cannot simply outrun the end of a launcher.
@@ -85,11 +87,33 @@ def test_a_preempted_notebook_goes_on_in_its_next_job_from_the_last_save(lab, tm
     assert not (tmp_path / "begun").exists()
 
 
-@pytest.mark.parametrize("way", ["salloc", "ssh"])
-def test_a_spare_node_stands_in_for_one_that_is_lost(lab, tmp_path, way):
-    job, hosts = ([*SALLOC, "--no-kill", "--exclusive"], "") if way == "salloc" else ([], "--hosts n1,n2")
-    with kernel_on(lab, "login", tmp_path, *job, env=DEFAULTS) as kernel:
-        flags = f"{hosts} -n 2 --device cpu --spare-nodes 1 --max-restarts 1 --autosave 0.02"
+def test_a_kept_jobs_ranks_are_restarted_while_it_has_no_kernel(lab, tmp_path):
+    start = (
+        "%ezpz_cluster start --nodes 2 --time 10 -n 2 --device cpu --keep 5 --max-restarts 1 --autosave 0.01"
+    )
+    with kernel_on(lab, "login", tmp_path, env=DEFAULTS) as kernel:
+        kernel.run(f"{start}\n%env SET_LATER=ended", timeout=150)
+        expected = prepare(kernel, shard=True)
+        waiting = "while not os.path.exists('alone'): time.sleep(0.05)"
+        plan_signals(tmp_path, 1, 30, 9)
+        ending = "open(os.environ['SET_LATER'], 'w').close()"
+        kernel.run(
+            f"%%distributed --background\n{waiting}\n{LOOP}        if done == 30: open('go', 'w').close()\n{ending}"
+        )
+    gone = time.time()
+    wait_for(lambda: any(each.time > gone + 1 for each in saved(tmp_path)), "the caretaker's snapshot")
+    (tmp_path / "alone").touch()
+    wait_for((tmp_path / "ended").exists, "the cell's end", 90)
+    with kernel_on(lab, "login", tmp_path, env=DEFAULTS) as kernel:
+        name = re.search(r"attach (cluster-\S+) takes", kernel.run("%ezpz_cluster status").text)[1]
+        assert "This is restart 1 of 1" in kernel.run(f"%ezpz_cluster attach {name}\n%ezpz_cluster wait").text
+        assert outcome(kernel) == expected
+        kernel.run("%ezpz_cluster stop")
+
+
+def test_a_spare_node_stands_in_for_one_that_is_lost(lab, tmp_path):
+    with kernel_on(lab, "login", tmp_path, *SALLOC, "--no-kill", "--exclusive", env=DEFAULTS) as kernel:
+        flags = "-n 2 --device cpu --spare-nodes 1 --max-restarts 1 --autosave 0.02"
         assert "Spare: n2." in kernel.run(f"%ezpz_cluster start {flags}", timeout=150).text
         expected = prepare(kernel, shard=True, pace=0.3)
         cell = begin(kernel, LOOP)

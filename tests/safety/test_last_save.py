@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.notebook.helpers import assert_all_end, begin, by_rank, descendants, on_ranks
-from tests.safety.training import LOOP, outcome, plan_signals, prepare, saved
+from tests.safety.training import LOOP, outcome, prepare, saved
 
 pytestmark = [pytest.mark.restarts, pytest.mark.timeout(180)]
 START = "%ezpz_cluster start -n 2"
@@ -91,11 +91,11 @@ def test_a_warning_saves_and_trains_on_and_sigterm_saves_and_ends_the_rank(new_k
         "import multiprocessing\nfor _ in range(5): multiprocessing.get_context('fork').Pool(2).terminate()"
     )
     expected = prepare(kernel, set_up=pool)  # those signals are not the rank's
-    plan_signals(tmp_path, 0, 2, signal.SIGUSR1)
     cell = begin(kernel, LOOP)
-    kernel.wait_for_text(cell, "The job ends soon")
     processes = kernel.offspring(kernel.manager.provisioner.pid)
     keeper = next(each for each in processes if each.cmdline()[2:3] == ["ezpz_nb.daemons.keeper"])
+    keeper.send_signal(signal.SIGUSR1)
+    kernel.wait_for_text(cell, "The job ends soon")
     keeper.terminate()
     error = kernel.finish(cell).error
     assert "killed by SIGTERM" in error and "%ezpz_resume replaces the ranks" in error, cell.text
@@ -135,3 +135,15 @@ def test_idle_ranks_are_saved_and_stopped_unless_that_would_lose_tensors(new_ker
     assert "%ezpz_cluster restore" in kernel.fail("%distributed x").error
     kernel.run(f"{START}\n%ezpz_cluster restore")
     assert by_rank(kernel, "x.tolist()") == [[0, 0], [1, 1]]
+
+
+def test_a_loaders_worker_that_dies_between_cells_does_not_end_its_rank(new_kernel):
+    kernel = new_kernel()
+    kernel.run(START)
+    on_ranks(kernel, "batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))")
+    workers = [psutil.Process(pid) for pid in by_rank(kernel, "batches._workers[0].pid")]
+    for worker in workers:
+        worker.kill()
+    assert_all_end(workers)
+    time.sleep(0.5)  # the rank is signalled only when their last threads have gone
+    assert by_rank(kernel, "rank") == [0, 1]

@@ -147,10 +147,10 @@ def test_a_restart_changes_only_the_flags_that_it_is_given(lab):
 def test_a_failed_save_ahead_of_the_jobs_end_is_tried_again(lab, tmp_path):
     lab.run("%ezpz_cluster restart --keep-variables")  # so that its one such save is still to come
     code = f"""snapshots, errors = {CLUSTER}.session.snapshots, [OSError("the disk is full"), KeyError("unexpected")]
-def take(*arguments):
+def take(*arguments, **options):
     if errors: raise errors.pop()
     del snapshots.take
-    return snapshots.take(*arguments)
+    return snapshots.take(*arguments, **options)
 snapshots.take, ranks = take, {CLUSTER}.session.ranks
 ranks.owner.call(lambda: ranks.change.job_end_found({time.time()}))"""
     lab.run(code)

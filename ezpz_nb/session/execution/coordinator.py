@@ -65,6 +65,11 @@ class Coordinator:
         latest = self.latest
         return latest.cell if latest and latest.cell.outcome is None else None
 
+    @property
+    def changed_variables(self) -> Mapping[str, str | None]:
+        """The environment variables that the notebook has set or removed since the ranks started."""
+        return self._environment.changes
+
     async def submit(self, cell: Cell) -> None:
         """Begin a cell, or refuse it. This returns once the cell is sent, so that a push finds it running."""
         ranks = self.ranks

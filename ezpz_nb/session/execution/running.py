@@ -231,6 +231,7 @@ class RunningCell:
             self._view.finish(rank, now)
             if event.failure:
                 self._raised.setdefault(rank, event.failure.ename)
+                self._ranks.change.cell_faulted()
                 self._fault_at = min(self._fault_at, now)
 
     def _tick(self, now: float) -> None:

@@ -26,7 +26,9 @@ def send(coordinator: Coordinator, cell: Cell) -> None:
     with alone(ranks):
         ranks.owner.run(coordinator.submit(cell))
     if cell.is_kept and cell.may_restart:
-        ClusterDir(ranks.transport.directory).note_cell(cell.details())
+        ClusterDir(ranks.transport.directory).note_cell(
+            {**cell.details(), "environment": coordinator.changed_variables}
+        )
 
 
 def submit(coordinator: Coordinator, cell: Cell) -> CellResult | None:

@@ -255,7 +255,7 @@ class Ranks:
                 self.change.closing_began(event.cause)
                 self.alarm.set()
             elif isinstance(event, Warned):
-                self.change.head_warned()
+                self.change.warned()
             elif isinstance(event, Reply) and event.request:
                 if replies := self._pending.get(event.request):
                     replies.settle(rank, event.value, event.error)

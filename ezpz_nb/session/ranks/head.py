@@ -120,7 +120,7 @@ class JobHead(Head):
         self.job = job
         self.address = address
         self._client = client
-        self._known_environ = environ
+        self.known_environ = environ
 
     @classmethod
     def reach(cls, job: BatchJob, seconds: float, environ: Mapping[str, str] = os.environ) -> JobHead:
@@ -151,8 +151,8 @@ class JobHead(Head):
 
     def plan(self, options: LaunchOptions, folder: Path) -> LaunchPlan:
         """Plan on the job's first node, which alone knows the job's hosts and devices."""
-        names = {*os.environ, *self._known_environ}
-        changed = [name for name in names if os.environ.get(name) != self._known_environ.get(name)]
+        names = {*os.environ, *self.known_environ}
+        changed = [name for name in names if os.environ.get(name) != self.known_environ.get(name)]
         changes = {name: os.environ.get(name) for name in changed}
         return self.call("plan", options, folder, self.address, working_dir(), changes)
 

@@ -97,17 +97,12 @@ class ClusterState:
     autosave_problem: str = ""  # why the latest autosave was not taken
     closing: str = ""  # why the head is going to end the launch
     is_saved_for_end: bool = False  # the head is closing, and the last save is over
-    head_warnings: int = 0
+    warnings: int = 0  # reports that a scheduler has announced the job's end
     idle_since: float = 0.0  # when the ranks started, or their latest cell ended
 
     @property
     def work(self) -> int:
         return sum(member.vitals.work for member in self.members.values())
-
-    @property
-    def warnings(self) -> int:
-        """A number that grows with each of a scheduler's warnings."""
-        return self.head_warnings + max((each.vitals.warnings for each in self.members.values()), default=0)
 
     @property
     def terminating(self) -> list[int]:
@@ -264,8 +259,8 @@ class Transitions:
     def last_save_ended(self) -> None:
         self._set(is_saved_for_end=bool(self.state.closing))
 
-    def head_warned(self) -> None:
-        self._set(head_warnings=self.state.head_warnings + 1)
+    def warned(self) -> None:
+        self._set(warnings=self.state.warnings + 1)
 
     def stopped(self) -> None:
         if self.state.phase == "running":

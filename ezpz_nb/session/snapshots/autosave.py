@@ -73,11 +73,13 @@ class Autosaver:
     # When
 
     def _cost(self, state: ClusterState) -> schedule.Cost:
+        if self._snapshots.cost and state.snapshot:
+            return self._snapshots.cost
         vitals = [each.vitals for each in state.members.values()]
         on_device = max(each.device_memory for each in vitals)
         on_host = max(each.memory for each in vitals) - self._memory_at_start
         on_host -= _DEVICE_LIBRARY_BYTES if on_device else 0
-        return self._snapshots.cost or schedule.Cost.guess(on_device + max(0, on_host))
+        return schedule.Cost.guess(on_device + max(0, on_host))
 
     def _job_end_save_at(self, state: ClusterState) -> float:
         if not self._settings.final_save:
@@ -86,7 +88,7 @@ class Autosaver:
             return 0.0
         if not state.job_end:
             return math.inf
-        margin = schedule.margin(self._cost(state), is_measured=self._snapshots.cost is not None)
+        margin = schedule.margin(self._cost(state), is_measured=bool(self._snapshots.cost and state.snapshot))
         # In a short job, the margin must leave time to do something worth saving.
         due = max(state.job_end - margin, (self._started_at + state.job_end) / 2)
         # If the last such save has shown that its margin was far too wide, another is due.

@@ -25,7 +25,7 @@ from ezpz_nb.system.shell import this_notebook
 from ezpz_nb.views.text import format_bytes
 
 NO_ACTIVITY = (0, 0)  # the `activity` of ranks that have run no cell and been given no variable
-_RECORD = "lineage.json"  # in the cluster's folder, for a later kernel
+LINEAGE = "lineage.json"  # in the cluster's folder, for a later kernel
 OnSaved = Callable[[Snapshot], None]
 
 
@@ -62,7 +62,7 @@ class ClusterSnapshots:
     def begin(self, ranks: Ranks) -> None:
         """Begin with new ranks, or go on from the record that an earlier kernel of these ranks has left."""
         folder = ranks.transport.directory
-        record = read_if_present(folder / _RECORD)
+        record = read_if_present(folder / LINEAGE)
         self._latest_change = object()
         if record:
             self.name = record["name"]
@@ -101,7 +101,7 @@ class ClusterSnapshots:
             "restarts": astuple(self.restarts),
         }
         with contextlib.suppress(OSError):  # this kernel does not need it
-            write_private(ranks.transport.directory / _RECORD, record)
+            write_private(ranks.transport.directory / LINEAGE, record)
 
     def listed(self) -> list[Snapshot]:
         return folders.listed(*self.paths, parent=self.parent)

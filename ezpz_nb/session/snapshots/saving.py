@@ -20,6 +20,7 @@ from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.faults import points
 from ezpz_nb.session.output.target import Notice
 from ezpz_nb.session.ranks.client import Ranks
+from ezpz_nb.session.ranks.state import ClusterState
 from ezpz_nb.session.snapshots import layout, work
 from ezpz_nb.snapshot import folders
 from ezpz_nb.snapshot.folders import Snapshot
@@ -88,7 +89,7 @@ class Saving:
             if options.reason == RESTART:  # that has stopped the cell itself
                 _require_all_tensors(contents)
             else:
-                _require_one_moment(ranks, contents, state.last_cell)
+                _require_one_moment(ranks, contents, state)
             self._describe(contents, after_fault)
             if not self._place_blobs(contents, aside):
                 self._write(aside)
@@ -195,9 +196,9 @@ def _answering(ranks: Ranks) -> set[int]:
     return present
 
 
-def _require_one_moment(ranks: Ranks, contents: Mapping[int, SaveContents], cell: int) -> None:
+def _require_one_moment(ranks: Ranks, contents: Mapping[int, SaveContents], before: ClusterState) -> None:
     held = {each["position"] for each in contents.values()} - {None}
-    if ranks.state.in_cell and ranks.state.faulted_in == cell or len(held) > 1:
+    if (before.in_cell and ranks.state.faulted_in == before.last_cell) or len(held) > 1:
         raise UsageError("The cell was stopped or failed during the save: save again.")
 
 
