@@ -1,6 +1,7 @@
 """A head's note that it is busy with a launch which has no kernel, and that no kernel could attach to.
 
 That is during a last save, and while a caretaker replaces the ranks. A start of the same notebook waits.
+If a caretaker's last save fails, a note of that stays for the next start to show.
 """
 
 from __future__ import annotations
@@ -8,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ezpz_nb.daemons.cluster_dir import ClusterDir
@@ -29,17 +31,33 @@ class Note:
         if time.time() < self._written_at + RENEWAL_SECONDS:
             return
         self._written_at = time.time()
-        owner = {key: record.get(key) for key in ("notebook", "cwd", "host", "supervisor")}
-        with contextlib.suppress(OSError):
-            self._path.parent.mkdir(0o700, exist_ok=True)
-            write_private(
-                self._path, {"doing": doing, "folder": str(folder.path), "time": time.time(), **owner}
-            )
+        _write(self._path, record, doing=doing, folder=str(folder.path))
 
     def remove(self) -> None:
         if self._written_at:
             self._written_at = 0.0
             self._path.unlink(missing_ok=True)
+
+
+def _write(path: Path, record: Mapping[str, Any], **fields: str) -> None:
+    owner = {key: record.get(key) for key in ("notebook", "cwd", "host", "supervisor")}
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(0o700, exist_ok=True)
+        write_private(path, {**owner, **fields, "time": time.time()})
+
+
+def note_failure(folder: ClusterDir, text: str) -> None:
+    if record := folder.read_record():
+        _write(state_home() / "unfinished" / f"{folder.path.name}.failed", record, text=text)
+
+
+def take_failures(is_ours: Callable[[Mapping[str, Any]], bool]) -> list[str]:
+    texts = []
+    for path in sorted((state_home() / "unfinished").glob("[!.]*.failed")):
+        if (note := read_if_present(path)) and is_ours(note):
+            path.unlink(missing_ok=True)
+            texts.append(note["text"])
+    return texts
 
 
 def all_notes() -> list[dict[str, Any]]:

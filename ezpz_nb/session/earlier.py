@@ -28,7 +28,7 @@ def wait_for_earlier_cluster(output: Output) -> None:
             is_unnoticed = time.monotonic() < deadline and any(map(_has_lost_its_kernel, kept.recorded()))
             notes = list(filter(_is_to_be_awaited, unfinished.all_notes()))
             if not notes and not is_unnoticed:
-                return
+                break
             if notes:
                 progress = ClusterDir(Path(notes[0]["folder"])).progress().get("text", "")
                 text = (
@@ -38,6 +38,8 @@ def wait_for_earlier_cluster(output: Output) -> None:
             time.sleep(_POLL_SECONDS)
     finally:
         notice.show("")
+    for text in unfinished.take_failures(_is_ours):
+        output.write(f"The last save of an earlier cluster failed. {text}\n", "stderr")
 
 
 def _has_lost_its_kernel(cluster: kept.KeptCluster) -> bool:
@@ -50,6 +52,10 @@ def _has_lost_its_kernel(cluster: kept.KeptCluster) -> bool:
 def _is_to_be_awaited(record: Mapping[str, Any]) -> bool:
     if record["host"] == socket.gethostname() and not find_process(record["supervisor"]):
         return False
+    return _is_ours(record)
+
+
+def _is_ours(record: Mapping[str, Any]) -> bool:
     ours, theirs = this_notebook(), record.get("notebook") or {}
     if any(value and value == theirs.get(key) for key, value in ours.items()):
         return True

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 
+from ezpz_nb.daemons import unfinished
 from ezpz_nb.daemons.cluster_dir import ClusterDir
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import EzpzError
@@ -61,6 +62,8 @@ def _save_unsaved_work(session: Session, ranks: Ranks) -> None:
         snapshot, notes = _save(session, ranks)
     except (EzpzError, OSError) as error:
         text = f"The ranks are about to end, and the last save failed. {error}"
+        if session.is_caretaker:
+            unfinished.note_failure(ClusterDir(ranks.transport.directory), str(error))
     else:
         lines = [f"The ranks are about to end, so they were saved to {snapshot.describe()}."]
         text = "\n".join([*lines, *(notes if snapshot.lost_tensors else ())])

@@ -27,7 +27,7 @@ def test_a_dead_shard_costs_only_the_steps_since_an_autosave_that_nobody_asked_f
     plan_signals(tmp_path, 1, 99, signal.SIGKILL)
     (tmp_path / "go").touch()
     assert "%ezpz_resume replaces the ranks" in kernel.finish(cell).error
-    assert not cell.stream("stderr")
+    assert not cell.stream("stderr") and (tmp_path / "outputs/snapshots/.gitignore").read_text() == "*\n"
     kernel.run("%ezpz_resume")
     assert outcome(kernel) == expected
     assert re.search(r"Latest snapshot: step \d+, \d+ s ago", kernel.run("%ezpz_cluster status").text)

@@ -147,3 +147,14 @@ def test_a_loaders_worker_that_dies_between_cells_does_not_end_its_rank(new_kern
     assert_all_end(workers)
     time.sleep(0.5)  # the rank is signalled only when their last threads have gone
     assert by_rank(kernel, "rank") == [0, 1]
+
+
+def test_the_next_start_says_once_that_a_last_save_has_failed(new_kernel, tmp_path):
+    (tmp_path / "outputs").write_text("A file is in the way.")
+    kernel = new_kernel()
+    kernel.run(START)
+    prepare(kernel)
+    os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
+    later = new_kernel()
+    assert "The last save of an earlier cluster failed. Cannot write to" in later.run(START).text
+    assert "failed" not in later.run(f"%ezpz_cluster stop\n{START}").text

@@ -168,6 +168,10 @@ class ClusterSnapshots:
         is_submitted_job = self.parent != folders.DEFAULT_PARENT  # which has a folder of its own
         parent = (None if is_submitted_job else retention.scratch_folder()) or self.parent
         folders.remove_unfinished(parent, may_be_saving=True)
+        with contextlib.suppress(OSError):  # variables may hold secrets, which nobody has asked to store
+            parent.mkdir(parents=True, exist_ok=True)
+            with open(parent / ".gitignore", "x") as file:
+                file.write("*\n")
         return parent
 
     def _remove_superseded(self, saved: Snapshot) -> None:
