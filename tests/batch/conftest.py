@@ -70,8 +70,9 @@ class Queue:
         finally:
             own = [process, *process.children(recursive=True)] if process.poll() is None else []
             for head in filter(None, (find_process(each.record["supervisor"]) for each in kept.recorded())):
-                if own and head.cwd() == os.getcwd():
-                    own += [head, *head.children(recursive=True)]  # or it would take a last save
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    if own and head.cwd() == os.getcwd():
+                        own += [head, *head.children(recursive=True)]  # or it would take a last save
             for number in (signal.SIGSTOP, signal.SIGKILL):
                 for each in own:
                     with contextlib.suppress(psutil.NoSuchProcess):

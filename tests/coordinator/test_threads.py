@@ -19,7 +19,7 @@ from tests.notebook.helpers import eventually
 
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
-    def start(ranks, settings, show_progress, head, fork_server):
+    def start(ranks, settings, show_progress, head, notebook, fork_server):
         cluster.world = World(ranks.owner.loop, 2, longest_delay=0.001)
         ranks.owner.call(lambda: ranks.connect(InProcessTransport(cluster.world, tmp_path), 2))
         replies = ranks.owner.run(ranks.say_hello(10))

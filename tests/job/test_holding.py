@@ -143,7 +143,7 @@ def test_a_job_that_was_given_back_is_not_listed_as_cancelled():
 def test_a_bare_restart_waits_for_the_kept_job(job, launches):
     with pytest.raises(StartError):
         Cluster().execute(RestartRanks(take_back=True))
-    _, settings, _, head, _ = launches.call_args.args
+    _, settings, _, head, *_ = launches.call_args.args
     assert settings == SETTINGS and head.job.folder == job.folder
 
 
