@@ -41,7 +41,7 @@ def test_what_has_not_changed_is_stored_once_and_each_snapshot_is_whole_alone(ne
     kernel.run(START)
     on_ranks(
         kernel,
-        "frozen = torch.full([4 << 20], rank + 1.0, device=device); own = torch.rand(1 << 20, device=device)",
+        "frozen = torch.full([4 << 20], rank + 1.0, device=device); own = frozen[: 1 << 20] * 100",
     )
     kernel.run("%ezpz_cluster save named")
     for _ in range(4):

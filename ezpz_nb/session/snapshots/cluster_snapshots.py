@@ -165,8 +165,9 @@ class ClusterSnapshots:
         return snapshot, save.notes
 
     def _prepare_automatic_folder(self) -> Path:
-        is_submitted_job = self.parent != folders.DEFAULT_PARENT  # which has a folder of its own
-        parent = (None if is_submitted_job else retention.scratch_folder()) or self.parent
+        if self.parent != folders.DEFAULT_PARENT:  # a submitted job has a folder of its own
+            return self.parent
+        parent = retention.scratch_folder() or self.parent
         folders.remove_unfinished(parent, may_be_saving=True)
         with contextlib.suppress(OSError):  # variables may hold secrets, which nobody has asked to store
             parent.mkdir(parents=True, exist_ok=True)
