@@ -90,6 +90,8 @@ class DDP(ReplicaAdapter):
         if may_change_buckets and has_begun_static_graph and not has_updated:
             return False  # the fault came while it recorded its static graph, which it does only once
         can_reset_reducer = torch_version() >= (2, 2)
+        if ddp.static_graph and not can_reset_reducer:
+            return False
         if can_reset_reducer and not (may_change_buckets and self._learns_order()):
             self.forget_backward()
             return True
