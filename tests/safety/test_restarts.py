@@ -19,7 +19,7 @@ KILL = signal.SIGKILL
 def test_a_cell_goes_on_after_two_deaths_with_one_chart_and_each_step_once(new_kernel, tmp_path, flag):
     kernel = new_kernel()
     kernel.run(f"{START} --max-restarts 2")
-    expected = prepare(kernel, shard=not flag, pace=0.03)
+    expected = prepare(kernel, shard=not flag, pace=0.05)
     plan_signals(tmp_path, 0, 40, KILL)
     plan_signals(tmp_path, 1, 90, KILL)
     cell = on_ranks(kernel, f"{LOOP}        ezpz.log(step=done, done=done)\nprint('the end')", flag)
@@ -39,7 +39,7 @@ def test_a_cell_goes_on_after_two_deaths_with_one_chart_and_each_step_once(new_k
 def test_it_stops_when_the_restarts_are_used_up_or_bring_no_progress(new_kernel, tmp_path):
     kernel = new_kernel()
     kernel.run(f"{START} --max-restarts 1")
-    expected = prepare(kernel, pace=0.03)
+    expected = prepare(kernel, pace=0.05)
     plan_signals(tmp_path, 0, 40, KILL)
     plan_signals(tmp_path, 0, 90, KILL)
     assert "--max-restarts 1 is used up" in fails_on_ranks(kernel, LOOP).error
