@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import socket
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -57,6 +59,11 @@ def find_process(identity: list[float] | None) -> psutil.Process | None:
         if abs(identify(process)[1] - started) <= 1.5 and is_running(process):
             return process
     return None
+
+
+def head_may_be_running(record: Mapping[str, Any]) -> bool:
+    """On another host there is only the record to go by, which a killed job leaves behind."""
+    return record["host"] != socket.gethostname() or find_process(record["supervisor"]) is not None
 
 
 class ClusterDir(NamedTuple):  # not a dataclass, since the head must be quick to import

@@ -121,19 +121,22 @@ class Keeper:
         """Return when the launch ends, with the engine and all its descendants gone. `how` is for the log."""
         write_report(self.log, "started", self._engine, rank=launcher_rank(os.environ), how=how)
         _report_warnings(self.log)
-        saves_last = read_settings(folder)["saves_last"]
         while not self._signals.told_to_stop and self._has_launcher:
             self._wait(_POLL_SECONDS)
-        if saves_last and self._engine and self._has_launcher and has_record(folder):
+        if self._is_awaited(folder) and read_settings(folder)["saves_last"]:
             # The signal is not the head's, so the engine ends by itself once it has been saved.
             os.kill(self._engine, signal.SIGTERM)
             deadline = time.monotonic() + LAST_SAVE_SECONDS
-            while self._engine and self._has_launcher and has_record(folder) and time.monotonic() < deadline:
+            while self._is_awaited(folder) and time.monotonic() < deadline:
                 self._wait(_ENDING_POLL_SECONDS)
 
         from ezpz_nb.system.processes import end_descendants  # late, since psutil is slow to import
 
         end_descendants(os.getpid(), grace=0.5)
+
+    def _is_awaited(self, folder: str) -> bool:
+        """Whether the engine still runs, in a launch that nobody has decided to end."""
+        return bool(self._engine) and self._has_launcher and has_record(folder)
 
     def _wait(self, seconds: float) -> None:
         if not self._signals.wait(seconds, [self._client] if self._client else []):

@@ -45,9 +45,8 @@ def _serve(session: Session, folder: ClusterDir) -> None:
     session.nodes.own_head = head
     sys.path[:] = read_settings(folder.path)["path"]  # new ranks get this process's
     if (read_if_present(folder.path / LINEAGE) or {}).get("parent") != str(DEFAULT_PARENT):
-        session.snapshots.on_captured = lambda _: (
-            lambda _: None
-        )  # a submitted job's journal needs its snapshots
+        # A submitted job's journal needs its snapshots, so none is removed.
+        session.snapshots.on_captured = lambda _: lambda _: None
     taking_over.follow_last_cell(session, cell, settings, replies)
     while not folder.is_wanted():
         running = session.background

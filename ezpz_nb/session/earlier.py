@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ezpz_nb.daemons import unfinished
-from ezpz_nb.daemons.cluster_dir import ClusterDir, find_process
+from ezpz_nb.daemons.cluster_dir import ClusterDir, head_may_be_running
 from ezpz_nb.session import kept
 from ezpz_nb.session.output.target import Notice, Output
 from ezpz_nb.system.files import working_dir
-from ezpz_nb.system.shell import this_notebook
+from ezpz_nb.system.shell import is_same_notebook, this_notebook
 
 _POLL_SECONDS = 0.1
 _NOTICING_SECONDS = 3.0  # a head looks for its kernel once a second
@@ -50,13 +50,11 @@ def _has_lost_its_kernel(cluster: kept.KeptCluster) -> bool:
 
 
 def _is_to_be_awaited(record: Mapping[str, Any]) -> bool:
-    if record["host"] == socket.gethostname() and not find_process(record["supervisor"]):
-        return False
-    return _is_ours(record)
+    return head_may_be_running(record) and _is_ours(record)
 
 
 def _is_ours(record: Mapping[str, Any]) -> bool:
     ours, theirs = this_notebook(), record.get("notebook") or {}
-    if any(value and value == theirs.get(key) for key, value in ours.items()):
+    if is_same_notebook(ours, theirs):
         return True
     return not ours["path"] and not theirs.get("path") and record["cwd"] == working_dir()

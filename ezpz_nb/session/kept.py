@@ -22,7 +22,7 @@ from ezpz_nb.session.ranks.head import Head, JobHead
 from ezpz_nb.session.ranks.owner import shared_owner
 from ezpz_nb.session.ranks.settings import Settings
 from ezpz_nb.system.files import working_dir
-from ezpz_nb.system.shell import this_notebook
+from ezpz_nb.system.shell import is_same_notebook, this_notebook
 from ezpz_nb.views.status import format_time_left
 
 _ANSWER_SECONDS = 1.5
@@ -67,8 +67,7 @@ class KeptCluster:
     @property
     def is_ours(self) -> bool:
         """Whether this very notebook had it last."""
-        theirs = self.record.get("notebook", {})
-        return any(value and value == theirs.get(key) for key, value in this_notebook().items())
+        return is_same_notebook(this_notebook(), self.record.get("notebook"))
 
     @property
     def seconds_left(self) -> float:

@@ -20,7 +20,7 @@ from ezpz_nb.session.snapshots.handing_over import hand_over
 def start(session: Session) -> None:
     _forget_ended_job(session)
     if not session.is_running:
-        _wait_if_stopped(session)
+        wait_for_earlier_cluster(current_output())
         launching.launch(session, session.settings)
         mention_earlier_snapshot(session.snapshots, current_output())
 

@@ -22,6 +22,7 @@ import psutil
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.folders import AtomicFolder, find_damage
 from ezpz_nb.system.files import open_text, read_if_present, replace_privately, write_private
+from ezpz_nb.system.shell import is_same_notebook
 
 FORMAT, VERSION = "ezpz_nb.snapshot", 4
 DEFAULT_PARENT = Path("outputs", "snapshots")
@@ -95,7 +96,7 @@ class Snapshot:
         return self.cut_off is not None and not self.cut_off["problem"] and run in (None, self.cut_off["run"])
 
     def is_of(self, notebook: Notebook) -> bool:
-        return any(value and value == (self.notebook or {}).get(key) for key, value in notebook.items())
+        return is_same_notebook(notebook, self.notebook)
 
     def describe_owner(self, notebook: Notebook) -> str:
         if self.is_of(notebook):

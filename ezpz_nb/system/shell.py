@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -22,3 +23,8 @@ def this_notebook() -> dict[str, str | None]:
         return {"path": None, "kernel": None}
     path = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
     return {"path": path or None, "kernel": getattr(shell.kernel.parent, "connection_file", None)}
+
+
+def is_same_notebook(one: Mapping[str, str | None], other: Mapping[str, str | None] | None) -> bool:
+    """Compare two results of `this_notebook`. Either of the two ways is enough."""
+    return any(value and value == (other or {}).get(key) for key, value in one.items())

@@ -116,7 +116,7 @@ class Autosaver:
         is_of_this_cell = state.cell_run and (latest.cut_off or {}).get("run") == state.cell_run.run
         if not self._unsaved_since or is_profiled or (state.in_cell and is_of_this_cell):
             return usual
-        early = self._unsaved_since + schedule.first_delay(schedule.Cost(0, 0))
+        early = self._unsaved_since + schedule.EARLIEST_SAVE
         return min(usual, max(early, latest.time + schedule.shortest_interval(cost)))
 
     def _time_without_death(self) -> float | None:

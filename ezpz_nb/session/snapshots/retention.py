@@ -8,7 +8,7 @@ import socket
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ezpz_nb.daemons.cluster_dir import ClusterDir, find_process
+from ezpz_nb.daemons.cluster_dir import ClusterDir, head_may_be_running
 from ezpz_nb.job.machines import machine_for
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.snapshot import folders
@@ -60,8 +60,5 @@ def superseded(
 
 
 def _is_running(launch: str) -> bool:
-    """On another host there is only the record to go by, which a killed job leaves behind."""
     record = ClusterDir(state_home() / "runs" / launch).read_record()
-    if not record:
-        return False
-    return record["host"] != socket.gethostname() or find_process(record["supervisor"]) is not None
+    return bool(record and head_may_be_running(record))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-_FIRST_SAVE = 8.0  # after training has begun, if the state is small
+EARLIEST_SAVE = 8.0  # after training has begun, if the state is small
 _MOST_LOST = 290.0  # by a death. Five minutes, less the time that it takes to hold the ranks.
 _MOST_LOST_SAVES = 20  # the same in durations of a save, if that is more
 _STALLS_BETWEEN_SAVES = 60  # so that training waits for under 2% of its time
@@ -29,7 +29,7 @@ class Cost:
 
 
 def first_delay(cost: Cost) -> float:
-    return min(max(_FIRST_SAVE, _STALLS_BETWEEN_SAVES * cost.stall), _MOST_LOST)
+    return min(max(EARLIEST_SAVE, _STALLS_BETWEEN_SAVES * cost.stall), _MOST_LOST)
 
 
 def shortest_interval(cost: Cost) -> float:
