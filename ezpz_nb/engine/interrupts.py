@@ -145,12 +145,13 @@ class Interrupts:
             if self._waits_for_update:
                 time.sleep(0.001)
                 continue
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            # Before and after the cell's code, the signal could only reach a handler that some cell has left.
+            if self.armed:
+                if signal.getsignal(signal.SIGINT) != self._on_signal:
+                    # The cell has installed its own handler, which should get the signal only once.
+                    self._requested_at = None
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(0.01)
-            # The handler is set before `armed`, so they must be read in the opposite order.
-            if self.armed and signal.getsignal(signal.SIGINT) != self._on_signal:
-                # The cell has installed its own handler, which should get the signal only once.
-                self._requested_at = None
             if not children_interrupted and time.monotonic() - requested_at > _PATIENCE_SECONDS:
                 children_interrupted = True
                 self._interrupt_new_children()

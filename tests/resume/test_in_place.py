@@ -222,12 +222,13 @@ for i in range(4):
     assert by_rank(nb, "net.weight.item()") == [-4, -4]
 
 
-def test_a_cells_own_signal_handler_still_gets_stop(nb):
-    code = """import signal, time
+@pytest.mark.parametrize("then", ["None", "signal.signal(signal.SIGINT, usual)"])
+def test_a_cells_own_signal_handler_gets_stop_once(nb, then):
+    code = f"""import signal, time
 asked = []
-signal.signal(signal.SIGINT, lambda *_: asked.append(1)); dist.barrier(); print('ready')
+usual = signal.signal(signal.SIGINT, lambda *_: (asked.append(1), {then})); dist.barrier(); print('ready')
 while not asked: time.sleep(0.01)
-print('ended by itself')"""
+time.sleep(0.1); print('ended by itself')"""
     cell = begin(nb, code)
     nb.wait_for_text(cell, "ready")
     nb.interrupt()
