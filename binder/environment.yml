@@ -23,3 +23,4 @@ dependencies:
   - plotly>=5
   - psutil
   - pyinstrument>=4.6
+  - safetensors>=0.4
