@@ -142,6 +142,14 @@ RESET_FSDP = Ability(
     ),
     PrivateNames(_FSDP_SOURCE, "reset_iter_state", since=(2, 13)),
 )
+UNSHARD = Ability(
+    "an FSDP2 model can neither generate nor be used with unsharded() or predict()",
+    PrivateNames(
+        _FSDP_SOURCE,
+        "_lazy_init _to_sharded _to_sharded_post_forward _sharded_post_forward_param _is_fsdp_managed_module",
+        since=(2, 6),
+    ),
+)
 RESET_FSDP1 = Ability(
     "a FullyShardedDataParallel model must be wrapped again after a fault in training",
     PrivateNames(
@@ -234,13 +242,24 @@ PROFILE_OPERATORS = Ability(
     PrivateNames("_C", "_current_graph_task_id"),
 )
 WATCH_OPERATORS = Ability(
-    "--find-nan, %ezpz_inspect and pulling an expression are refused",
+    "--find-nan, --profile memory, %ezpz_inspect and pulling an expression are refused",
     PrivateNames("utils", "_python_dispatch"),
     PrivateNames("utils/_python*.py", "_push_mode _pop_mode"),
     PrivateNames("ops.aten.add.Tensor", "_schema"),
     PrivateNames("_C", "_current_autograd_node"),
     PrivateNames("autograd", "_get_sequence_nr"),
     PrivateNames("_C._FunctionBase", "_sequence_nr"),
+)
+PROFILE_MEMORY = Ability(
+    "--profile memory is refused",
+    PrivateNames("_C", "_current_graph_task_id"),
+)
+READ_GRAPHS = Ability(
+    "what an autograd graph holds is not counted",
+    PrivateNames("_C", "_autograd"),
+    PrivateNames("_C._FunctionBase", "_raw_saved_tensors"),
+    PrivateNames("Tensor", "_base _indices _values"),
+    PrivateNames("utils/checkpoint.py", "_CheckpointFrame"),
 )
 NAME_WAITS = Ability(
     "reports of hangs and Python profiles may miss a wait inside DDP or backward",
