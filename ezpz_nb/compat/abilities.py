@@ -261,6 +261,11 @@ READ_GRAPHS = Ability(
     PrivateNames("Tensor", "_base _indices _values"),
     PrivateNames("utils/checkpoint.py", "_CheckpointFrame"),
 )
+READ_SCRIPTED = Ability(
+    "the code and the attributes of a scripted module are not compared",
+    PrivateNames("_C", "_jit_debug_module_iterators"),
+    PrivateNames("_C.ScriptModule", "_get_method _method_names"),
+)
 NAME_WAITS = Ability(
     "reports of hangs and Python profiles may miss a wait inside DDP or backward",
     PrivateNames("distributed", "_broadcast_coalesced"),

@@ -31,26 +31,35 @@ def _dispatch(mode: Any, operator: Any, kinds: Any, arguments: tuple = (), optio
     return mode.handler(operator, arguments, options or {})
 
 
-def _mode(handler: Handler, dispatch: Callable[..., Any]) -> Any:
+def _mode(handler: Handler, dispatch: Callable[..., Any], keeps_compiled: bool = False) -> Any:
     WATCH_OPERATORS.require()
     kind: Any = type("Watch", (torch.utils._python_dispatch.TorchDispatchMode,), {})
     # torch wraps a `__torch_dispatch__` in the class body in a call that takes seconds to load the compiler.
     kind.__torch_dispatch__ = dispatch
     kind.supports_higher_order_operators = True
+    if keeps_compiled:
+        kind.ignore_compile_internals = classmethod(lambda _: True)
     mode = kind()
     mode.handler = handler
     return mode
 
 
-def watching(handler: Handler) -> contextlib.AbstractContextManager[Any]:
+def can_keep_compiled() -> bool:
+    return hasattr(torch.utils._python_dispatch.TorchDispatchMode, "ignore_compile_internals")
+
+
+def watching(handler: Handler, keeps_compiled: bool = False) -> contextlib.AbstractContextManager[Any]:
     """Pass the operators of the main thread and its backward passes to `handler`.
 
-    Compiled code runs eagerly meanwhile.
+    Compiled code runs eagerly meanwhile. With `keeps_compiled` it stays compiled if this torch allows that,
+    and the handler does not see its fused kernels.
     """
+    WATCH_OPERATORS.require()
+    keeps_compiled = keeps_compiled and can_keep_compiled()
     with contextlib.ExitStack() as stack:
-        mode = _mode(handler, torch.compiler.disable(_dispatch))
+        mode = _mode(handler, torch.compiler.disable(_dispatch), keeps_compiled)
         # Otherwise the compiler would mark the frames that it meets here as never to be compiled.
-        if hasattr(torch.compiler, "set_stance"):
+        if hasattr(torch.compiler, "set_stance") and not keeps_compiled:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(mode)
         return stack.pop_all()
@@ -93,6 +102,16 @@ def running_node() -> tuple[int, str] | None:
     """The number and name of the node that this thread's backward pass is in, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else (node._sequence_nr(), node.name())
+
+
+def running_leaf() -> torch.Tensor | None:
+    """The tensor whose gradient this thread's backward pass is accumulating, if any."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def running_backward() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return int(torch._C._current_graph_task_id())
 
 
 def is_source(arguments: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""`%%distributed --profile`, on one rank."""
+"""`%%distributed --profile` and `--profile python`, on one rank."""
 
 from __future__ import annotations
 
@@ -8,16 +8,13 @@ from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.profile.python_recorder import PythonRecorder
 from ezpz_nb.profile.torch_recorder import TorchRecorder
-from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.profile import PROFILERS, Report
+from ezpz_nb.protocol.profile import Report
 
 
 class CellProfiler:
     """Enter it around the cell's code, on the main thread. Then call `report`, also if the cell failed."""
 
     def __init__(self, kind: str, outdir: Path) -> None:
-        if kind not in PROFILERS:
-            raise UsageError(f"Unknown profiler {kind!r}: choose torch or python.")
         self._recorder = TorchRecorder(outdir) if kind == "torch" else PythonRecorder(outdir, in_cell=True)
 
     def __enter__(self) -> CellProfiler:

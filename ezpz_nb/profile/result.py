@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ezpz_nb.profile.analysis import compare
 from ezpz_nb.profile.differences import differences
+from ezpz_nb.profile.memory_result import MemoryProfile
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.profile import Operator, Report
 from ezpz_nb.protocol.ranks import name_ranks
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MAX_NOTES = 4
+
+
+def profile_of(reports: Mapping[int, Any]) -> Profile | MemoryProfile:
+    is_of_memory = any(report["kind"] == "memory" for report in reports.values())
+    return MemoryProfile(reports) if is_of_memory else Profile(reports)
 
 
 class Profile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-PROFILERS = ("torch", "python")
+PROFILERS = ("torch", "python", "memory")
 NO_KERNELS = "torch's profiler recorded no kernels on the device, so these times are only the host's."
 
 
@@ -41,3 +41,34 @@ class Report(TypedDict):
 def was_cut_short(report: Report) -> bool:
     """Whether the recording stopped before the profiled block ended."""
     return report["recorded"] < report["seconds"]
+
+
+# What memory is used for. Sizes by kind are lists in this order. The last kind is whatever more an
+# accelerator's allocator has handed out than the tensors that were found.
+MEMORY_KINDS = ("parameters", "gradients", "optimizer state", "activations", "other", "untracked")
+NO_MODULE = "(in no module)"
+
+
+class MemoryRow(TypedDict):
+    name: str  # of a line or a module
+    at_peak: list[int]  # bytes by kind
+    most: int  # the most bytes that it held at any time; only lines have this
+
+
+class MemoryReport(TypedDict):
+    kind: str  # memory
+    rank: int
+    device: str
+    seconds: float
+    start: int  # bytes
+    end: int
+    peak: list[int]  # bytes by kind
+    peak_seconds: float
+    peak_line: str
+    peak_module: str
+    allocator_peak: int | None  # the CPU's allocator keeps no count
+    lines: list[MemoryRow]
+    modules: list[MemoryRow]
+    timeline: list[list[int]]  # the most in each of some equal periods, by kind
+    period: float  # seconds
+    notes: list[str]

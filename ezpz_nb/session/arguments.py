@@ -166,7 +166,7 @@ def resume_parser() -> MagicParser:
 def _with_flags_of_a_run(parser: MagicParser) -> MagicParser:
     add = parser.add_argument
     add("--timeout", type=float, metavar="S", help="stop the cell after S seconds")
-    add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, or Python calls")
+    add("--profile", nargs="?", const="torch", choices=PROFILERS, help="profile operators, calls or memory")
     add("--background", action="store_true", help="return at once, and go on updating this cell's output")
     add("--find-nan", action="store_true", help="end the cell at the first value that is not finite; slower")
     return parser
@@ -201,7 +201,7 @@ def metrics_parser() -> MagicParser:
 
 
 _LEADING_FLAG = re.compile(
-    r"\s*(--(?:ranks|timeout)[= ]\s*\S+|--profile(?:[= ]\s*(?:torch|python)(?=\s))?|--\w\S*)"
+    r"\s*(--(?:ranks|timeout)[= ]\s*\S+|--profile(?:[= ]\s*(?:torch|python|memory)(?=\s))?|--\w\S*)"
 )
 
 

@@ -24,17 +24,17 @@ def as_html(view: ProfileView) -> str:
     parts = [
         f"<div><b>{profiles.heading(view)}</b></div>",
         _verdict(view),
-        _side_by_side(_rank_chart(view), _table(profiles.rank_rows(view))),
+        _side_by_side(_rank_chart(view), table(profiles.rank_rows(view))),
     ]
-    if differences := _table(profiles.difference_rows(view)):
-        note = _note(profiles.difference_note(view))
-        parts.append(f'<div style="margin-bottom:14px">{differences}{note}</div>')
+    if differences := table(profiles.difference_rows(view)):
+        remark = note(profiles.difference_note(view))
+        parts.append(f'<div style="margin-bottom:14px">{differences}{remark}</div>')
     parts.append(_side_by_side(_operator_chart(view.report), _operators(view.report)))
     for time in profiles.shown_ranks(view, _FOLDED_RANKS):
         if time.rank != view.rank:
             parts.append(_folded(view.reports[time.rank], time))
     notes = profiles.notes(view, has_all_ranks=len(view.ranks) <= _FOLDED_RANKS)
-    parts += [_note(note) for note in notes]
+    parts += map(note, notes)
     return f'<div class="ezpz-profile {NO_MATH}">{"".join(parts)}</div>'
 
 
@@ -47,22 +47,22 @@ def _verdict(view: ProfileView) -> str:
     return f'<div style="margin-bottom:8px"><b style="color:{COLOURS[1]}">{highlighted}</b>{rest}</div>'
 
 
-def _side_by_side(chart: str, table: str) -> str:
+def _side_by_side(chart: str, beside: str) -> str:
     """One above the other on a narrow page."""
     return (
         '<div style="display:flex;flex-wrap:wrap;gap:0 28px;align-items:flex-start">'
-        f'<div style="max-width:100%">{chart}</div>{table}</div>'
+        f'<div style="max-width:100%">{chart}</div>{beside}</div>'
     )
 
 
-def _note(text: str) -> str:
+def note(text: str) -> str:
     return f"<div><small>{escape_html(text)}</small></div>"
 
 
 def _folded(report: Report, time: RankTime) -> str:
     what = "Operators" if report["kind"] == "torch" else "Calls"
     waits = f", which waits {format_seconds(time.waiting)}" if time.waiting >= 1e-3 else ""
-    body = _operators(report, _FOLDED_TREE_LINES) or _note("Nothing was recorded.")
+    body = _operators(report, _FOLDED_TREE_LINES) or note("Nothing was recorded.")
     summary = f'<summary style="cursor:pointer">{what} of rank {time.rank}{waits}</summary>'
     return f"<details>{summary}{body}</details>"
 
@@ -71,10 +71,10 @@ def _operators(report: Report, tree_lines: int | None = None) -> str:
     if tree := profiles.call_tree(report, tree_lines):
         style = "max-width:100%;overflow-x:auto;white-space:pre;margin:0 0 10px"
         return f'<pre style="{style}">{html.escape(tree)}</pre>'
-    return _table(profiles.operator_rows(report))
+    return table(profiles.operator_rows(report))
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     def line(row: list[str], tag: str) -> str:
         name = row[0]
         pieces = _BREAKS.split(name) if len(name) > 20 else [name]

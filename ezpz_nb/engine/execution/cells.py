@@ -6,10 +6,12 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ezpz_nb.engine.execution import failures
+from ezpz_nb.engine import stacks
+from ezpz_nb.engine.execution import failures, out_of_memory
 from ezpz_nb.engine.execution.cut_off import CutOffCells
 from ezpz_nb.engine.execution.failed_cell import FailedCell
 from ezpz_nb.engine.execution.outbox import Outbox
@@ -18,9 +20,22 @@ from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.history import cell as metrics
+from ezpz_nb.inspection.function_locals import Locals
 from ezpz_nb.protocol.events import Finished, Raised
 from ezpz_nb.protocol.requests import Run
 from ezpz_nb.recovery.survey import Surveyor
+
+
+def _profiler_for(request: Run, variables: dict[str, Any]) -> Any:
+    if request.profile == "memory":
+        from ezpz_nb.profile.memory_recorder import MemoryRecorder
+
+        return MemoryRecorder(variables, stacks.main_frames, stacks.describe_code)
+    if request.profile:
+        from ezpz_nb.profile.cell import CellProfiler
+
+        return CellProfiler(request.profile, Path(request.traces))
+    return None
 
 
 class CellRunner:
@@ -55,16 +70,15 @@ class CellRunner:
         self._queue.begin()
         self._surveyor.begin_cell(cell, request.awaits_repair)
         try:
-            if request.profile:
-                from ezpz_nb.profile.cell import CellProfiler
-
-                profiler = CellProfiler(request.profile, Path(request.traces))
+            profiler = _profiler_for(request, self._shell.user_ns)
             with contextlib.ExitStack() as stack:
                 if profiler:
                     stack.enter_context(profiler)
                 error = self._execute(request)
                 if error is not None:
                     self._announce(cell, error)
+                    if request.profile == "memory":
+                        failures.hide_tracking(error)
                 error = self._wait_for_device(cell, error)
                 if profiler and error is None:
                     profiler.wait_for_kernels()
@@ -73,12 +87,14 @@ class CellRunner:
             profiler = None
         if error is not None and is_stop(error):  # Stop may have interrupted the exit from no_grad()
             torch.set_grad_enabled(grad_enabled)
+        # This comes before anything that the cell held is freed.
+        memory = "" if error is None else out_of_memory.explain(error, self._shell, self._kept_locals)
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")
         self.failed_cell.after_cell(error)
         self.cut_off.end_cell(error)
         return Finished(
             cell,
-            failure=failures.describe_failure(error, self._shell) if error is not None else None,
+            failure=failures.describe_failure(error, self._shell, memory) if error is not None else None,
             active=self._groups.counts() != counts_before or updated,
             lost_device=error is not None and self._queue.is_lost(),
             has_group=torch.distributed.is_initialized(),
@@ -94,6 +110,10 @@ class CellRunner:
         from ezpz_nb.engine.execution import nan_search
 
         return nan_search.search(execute, self._shell.user_ns, self._is_held)
+
+    def _kept_locals(self) -> list[Locals]:
+        for_debugger = stacks.locals_by_function(self.failed_cell.frames())
+        return [*(each.locals_by_function() for each in self.cut_off.cells), for_debugger]
 
     def _wait_for_device(self, cell: int, error: BaseException | None) -> BaseException | None:
         """Wait for the queued collectives. Return the cell's error, or else any that the wait raised."""

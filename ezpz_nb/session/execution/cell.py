@@ -78,4 +78,4 @@ class Cell:
         if self.timeout is not None and not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout takes a number of seconds above 0, not {self.timeout:g}.")
         if self.profile not in (None, *PROFILERS):
-            raise UsageError(f"Unknown profiler {self.profile!r}: choose torch or python.")
+            raise UsageError(f"Unknown profiler {self.profile!r}: choose torch, python or memory.")
