@@ -61,7 +61,7 @@ def read_to_run(path: Path) -> Any:
     metadata = notebook.metadata
     language = metadata.get("kernelspec", {}).get("language") or metadata.get("language_info", {}).get("name")
     if language and not str(language).lower().startswith("python"):
-        raise UsageError(f"{path} is a notebook in {plain(language, 40)}, and only Python can be submitted.")
+        raise UsageError(f"{path} is a notebook in {plain(language, 40)}, and only Python can be used.")
     if not any(cell.cell_type == "code" and cell.source.strip() for cell in notebook.cells):
         raise UsageError(f"{path} has no code to run: save it in Jupyter first.")
     return notebook

@@ -42,6 +42,10 @@ def run(argv: Sequence[str] | None) -> int:
             return _run_test(args, unknown)
         if args.command == "doctor":
             return _run_doctor(args)
+        if args.command == "export":
+            from ezpz_nb.exporting.command import export  # nbformat takes seconds to import
+
+            return export(args.notebook, args.output, args.force)
         if args.command == "jobenv":
             return _run_jobenv(args)
         if args.command in ("submit", "jobs", "cancel"):
@@ -79,6 +83,15 @@ def _parser() -> argparse.ArgumentParser:
             # `args.help` becomes this parser, so that its help can be followed by the smoke test's own.
             command.add_argument("-h", "--help", action="store_const", const=command, help="show this help")
     _add_batch_commands(commands)
+    purpose = "turn a notebook into a script for launch or torchrun"
+    export = commands.add_parser("export", help=purpose, description=purpose, allow_abbrev=False)
+    export.add_argument("notebook", metavar="NOTEBOOK")
+    export.add_argument(
+        "-o", "--output", metavar="SCRIPT", help="the script, or - to print it (default: beside the notebook)"
+    )
+    export.add_argument(
+        "--force", action="store_true", help="replace a file that export did not write, or that was edited"
+    )
     purpose = "use a running job from outside it"
     actions = commands.add_parser("jobenv", help=purpose, description=purpose).add_subparsers(
         dest="action", metavar="ACTION", required=True
@@ -183,7 +196,10 @@ def _resolve_program(program: Sequence[str]) -> list[str]:
         if not os.path.isfile(first):
             raise UsageError(f"There is no script {first}: check its path.")
         if first.endswith(".ipynb"):
-            raise UsageError(f"{first} is a notebook: use `jupyter execute`, or `ezpz-nb submit` for a job.")
+            raise UsageError(
+                f"{first} is a notebook: use `jupyter execute`, `ezpz-nb submit` for a job, "
+                "or `ezpz-nb export` to make a script of it."
+            )
         return list(program)
     # The search also covers this environment's programs, since it may not have been activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])

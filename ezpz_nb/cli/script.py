@@ -59,6 +59,11 @@ def _run_for_exit_code(program: list[str]) -> int:
         print(request.code, file=sys.stderr)
         return 1
     except BaseException as error:
+        from ezpz_nb.engine.integrations import spawning
+
+        if spawning.is_port_conflict(error):
+            print(f"ezpz-nb: {spawning.UNDER_LAUNCH}", file=sys.stderr)
+            return 1
         trace = _without_own_frames(error.__traceback__)
         sys.last_type = type(error)
         sys.last_value = error.with_traceback(trace)

@@ -85,6 +85,11 @@ def hold(key: str = "") -> None:
     _state.key = key
 
 
+def release() -> None:
+    """Undo `hold`."""
+    _state.held = False
+
+
 def is_held() -> bool:
     return _state.held
 

@@ -14,6 +14,7 @@ import pickle
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing import current_process, spawn
 from multiprocessing.connection import Client, Listener
 from multiprocessing.context import get_spawning_popen
@@ -38,8 +39,9 @@ class _Reference(NamedTuple):
 class _CodeServer:
     """Runs on the rank, and sends a function or class to a worker that asks for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, cell_number: Callable[[], int]) -> None:
         self.pid = os.getpid()
+        self.cell_number = cell_number
         self.items: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._listener: Listener | None = None
@@ -74,7 +76,7 @@ _fetched: dict[str, tuple[_Reference, Any]] = {}  # in a worker, by token
 
 
 def _cell() -> int:
-    return sys.modules["IPython"].get_ipython().execution_count if _server else 0
+    return _server.cell_number() if _server else 0
 
 
 def _reduce(pickler: Any, item: Any) -> Any:
@@ -149,14 +151,18 @@ def _follow_main() -> None:
         # A worker that has imported a script names its classes by __mp_main__.
         main = sys.modules["__mp_main__"] = sys.modules["__main__"]
         vars(main).setdefault("__spec__", None)
-        return prepare(name)
+        data = prepare(name)
+        if vars(main) is scopes[CELLS]:  # a worker that imported an exported notebook would run all its cells
+            data.pop("init_main_from_path", None)
+            data.pop("init_main_from_name", None)
+        return data
 
     spawn.get_preparation_data = prepare_anew
 
 
-def send_cell_code_to_workers() -> None:
+def send_cell_code_to_workers(cell_number: Callable[[], int]) -> None:
     global _server
-    _server = _CodeServer()
+    _server = _CodeServer(cell_number)
     scopes[CELLS] = vars(sys.modules["__main__"])
     _follow_main()
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
