@@ -16,6 +16,9 @@ from ezpz_nb import tp as tp
 from ezpz_nb import utils as utils
 from ezpz_nb.backends import get_backend as get_backend
 from ezpz_nb.backends import wrap_model as wrap_model
+from ezpz_nb.backends.exporting import export_model as export_model
+from ezpz_nb.backends.predicting import predict as predict
+from ezpz_nb.backends.unsharding import unsharded as unsharded
 from ezpz_nb.dist import all_gather as all_gather
 from ezpz_nb.dist import all_reduce as all_reduce
 from ezpz_nb.dist import barrier as barrier

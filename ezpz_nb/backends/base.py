@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ezpz_nb.backends import checkpoint, modules, precision, tensor_files
+from ezpz_nb.backends import checkpoint, data, modules, precision, tensor_files
 from ezpz_nb.backends.data import Positions, ShardedLoader
 from ezpz_nb.backends.options import Options
 from ezpz_nb.compat.kinds import is_dtensor
@@ -43,6 +43,11 @@ class Backend(ABC):
     _shows_gradients = True  # they are in the parameters' `.grad`
 
     _before_fault: tuple[int, bool] | None = None  # `_batches` and `_has_gradients`
+
+    def __new__(cls, *args: Any) -> Backend:
+        backend = super().__new__(cls)
+        data.backends.add(backend)  # here, since a snapshot restores a backend without its constructor
+        return backend
 
     def __init__(self, options: Options) -> None:
         self.options = options

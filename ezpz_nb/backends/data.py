@@ -6,20 +6,25 @@ A "pass" is one iteration over a loader. Snapshots pickle these classes, so do n
 from __future__ import annotations
 
 import json
+import math
 import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
+from ezpz_nb import frameworks
+from ezpz_nb.backends.repeating import Recording
 from ezpz_nb.dist import randomness, world
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.protocol.errors import UsageError
 
 # After the nth fault, a loader jumps to this number times n as its epoch, which no rank can have used yet.
 _EPOCHS_PER_FAULT = 100_003
+# A loader looks its backend up here. If it held on to it, a pickle of the loader would have the model too.
+backends: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Share(Sampler):
@@ -41,11 +46,18 @@ class _Share(Sampler):
         return len(range(self.rank, self.total, self.size))
 
     def __iter__(self) -> Iterator[int]:
+        return iter(self.indices()[self.start :])
+
+    def indices(self) -> Any:
         order: Any = range(self.length)
         if self.shuffle:
             generator = torch.Generator().manual_seed((self.seed * 1_000_003 + self.epoch) % 2**63)
             order = torch.randperm(self.length, generator=generator).tolist()
-        return iter(order[self.rank : self.total : self.size][self.start :])
+        return order[self.rank : self.total : self.size]
+
+    def is_short(self) -> bool:
+        """Whether other ranks have one sample more."""
+        return len(self) * self.size < self.total
 
     def describe(self) -> str:
         """Checkpoints find a loader by this text, so it must not change."""
@@ -54,11 +66,38 @@ class _Share(Sampler):
         return f"{self.length} samples ({order}{uneven})"
 
 
+class _EqualBatches(BatchSampler):
+    """As many batches on every rank, since a forward pass may be collective. `batch_size` is at least 2.
+
+    A rank that is one sample short leaves a gap before its last sample, so that its last batch is not empty.
+    """
+
+    sampler: _Share
+
+    def __len__(self) -> int:
+        share = self.sampler
+        if self.drop_last:
+            return share.total // share.size // self.batch_size
+        return math.ceil(share.total / share.size / self.batch_size) if len(share) else 0
+
+    def __iter__(self) -> Iterator[list[int]]:
+        share = self.sampler
+        places = list(share.indices())
+        if self.drop_last:
+            del places[share.total // share.size :]
+        elif places and share.is_short():
+            places.insert(-1, None)
+        places = places[share.start :]
+        for batch in BatchSampler(places, self.batch_size, self.drop_last):
+            yield [index for index in batch if index is not None]
+
+
 class ShardedLoader(DataLoader):
     """Each pass has a new order, which every rank computes without communication.
 
     With `even`, up to `size - 1` samples are left out of a pass, so that all ranks take the same number of
-    steps. Without it every sample is seen exactly once, as evaluation needs.
+    steps. Without it every sample is seen exactly once, as evaluation needs. The ranks still have as many
+    batches, unless a batch is one sample. A rank with one fewer then repeats its calls of a sharded model.
     """
 
     _positions: Positions
@@ -95,6 +134,9 @@ class ShardedLoader(DataLoader):
         self._faults = 0
         self._noted = world.count_faults()
         super().__init__(dataset, sampler=self._share, **loader_options)
+        if not even and (self.batch_size or 1) > 1:
+            # DataLoader takes either this or a batch_size, which users and frameworks read.
+            vars(self)["batch_sampler"] = _EqualBatches(self._share, self.batch_size or 1, self.drop_last)
         Positions().add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -132,7 +174,18 @@ class ShardedLoader(DataLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if not self._apply_loaded_position() and not self._began:
             self._positions.warn_if_position_is_unmatched(self)
+        if 0 < self._share.total < self._share.size and self._sharded_model() is not None:
+            raise UsageError(
+                f"Every rank must call a sharded model, and {self._share.total} sample(s) are too few for "
+                f"{self._share.size} ranks: use ezpz.predict, which takes any number."
+            )
         return _Pass(self)
+
+    def _sharded_model(self) -> Any:
+        """Return the model of the backend that made this loader, if it is sharded."""
+        makers = [each for each in backends if getattr(each, "_positions", None) is self._positions]
+        model = makers[0].model if makers else None
+        return model if model is not None and frameworks.is_sharded(model) else None
 
     def _begin_pass(self) -> tuple[Iterator[Any], list[int]]:
         """Start a pass. Return torch's iterator, and [epoch, samples yielded]."""
@@ -179,6 +232,7 @@ class _Pass:
     """A loader's iterator. It counts the samples that the loop has received, since workers read ahead."""
 
     _place: list[int] | None = None
+    _recording: Recording | None = None  # of the last batch, if other ranks have one more
 
     def __init__(self, loader: ShardedLoader) -> None:
         self._loader = loader
@@ -211,11 +265,25 @@ class _Pass:
             self._place[1] += loader.batch_size or 1
             if isinstance(error, StopIteration):
                 loader._open = None
+                self._join_last_batch_of_others()
             raise
         self._place[1] += loader.batch_size or 1
+        share = loader._share
+        is_one_short = share.is_short() and (loader.batch_size or 1) == 1
+        if is_one_short and self._place[1] == len(share) and (model := loader._sharded_model()) is not None:
+            self._recording = Recording(model)
         return batch
 
+    def _join_last_batch_of_others(self) -> None:
+        recording, self._recording = self._recording, None
+        if recording:
+            recording.stop()
+            if self._loader._trained is not self._place:  # a backward pass could not be repeated
+                recording.repeat()
+
     def __del__(self) -> None:
+        if self._recording:
+            self._recording.stop()
         if self._loader._open is self._place:  # the loop was left early
             self._loader._open = None
 

@@ -17,6 +17,7 @@ from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.collectives import wire_device
 from ezpz_nb.dist.devices import own_device
+from ezpz_nb.frameworks.dtensor import ranks_along
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.recovery.copying import Copier
 from ezpz_nb.recovery.parts import Weights
@@ -30,9 +31,23 @@ def has_dtensors(model: nn.Module) -> bool:
     return any(map(is_dtensor, model.parameters()))
 
 
-def check_model(model: Any) -> None:
+def tensor_parallel_ranks(model: nn.Module) -> frozenset[int]:
+    """The ranks that compute a forward pass together with this one, and so need the same batch."""
+    wrappers = filter(None, map(frameworks.model_of, model.modules()))
+    outer = {id(each): count for wrapper in wrappers for each, count in wrapper.data_parallel_dimensions()}
+    behind = frameworks.Parameters([model]).behind
+    sharded = filter(is_dtensor, map(behind, model.parameters()))
+    by_mesh = {(id(each.device_mesh), outer.get(id(each), 0)): each for each in sharded}
+    return frozenset().union(*(ranks_along(each, count) for (_, count), each in by_mesh.items()))
+
+
+def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def check_model(model: Any) -> None:
+    require_module(model)
     if torch_version() < (2, 2) and has_dtensors(model):  # its meshes have no get_group
         raise UsageError(
             f"A tensor-parallel model cannot be wrapped on torch {torch.__version__}: "

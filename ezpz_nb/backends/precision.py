@@ -76,13 +76,22 @@ class _Forward:
         return self.inner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.inner, args, kwargs)
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self.autocast_on:
             with torch.autocast(self.autocast_on, self.dtype):
-                output = self.inner(*args, **kwargs)
+                output = function(*args, **kwargs)
         else:
             args, kwargs = cast((args, kwargs), (torch.float32, torch.float64), self.dtype)
-            output = self.inner(*args, **kwargs)
+            output = function(*args, **kwargs)
         return cast(output, (self.dtype,), torch.float32)
+
+
+def call_as_forward(module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
+    """Call another method of a module in the precision of its forward pass."""
+    forward = vars(module).get("forward")
+    return forward.call(method, args, kwargs) if isinstance(forward, _Forward) else method(*args, **kwargs)
 
 
 def autocast_forward(module: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:

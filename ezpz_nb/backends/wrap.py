@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ezpz_nb.backends import modules, precision
+from ezpz_nb.backends import modules, precision, unsharding
 from ezpz_nb.compat import gloo_fsdp
 from ezpz_nb.dist import accelerator, devices, mesh, setup_torch
 from ezpz_nb.dist.options import normalize_dtype
@@ -60,7 +60,9 @@ def replicate(model: nn.Module, group: Any, dtype: torch.dtype | None, **keyword
     modules.require_same_model(list(model.parameters()), group)  # DDP's own check fails on some ranks only
     if accelerator.is_accelerator(device.type):
         keywords.setdefault("device_ids", [device.index])
-    return DistributedDataParallel(model, process_group=group, **keywords)
+    wrapped = DistributedDataParallel(model, process_group=group, **keywords)
+    unsharding.add_generate_to_replica(wrapped, model)
+    return wrapped
 
 
 def has_fsdp() -> bool:
@@ -113,6 +115,7 @@ def shard(
             fsdp.fully_shard(block, mp_policy=policy, **settings)
     precision.cast_around_forward(model, dtype)
     fsdp.fully_shard(model, mp_policy=policy, **settings)
+    unsharding.add_generate_to_shards(model)
     return model
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import sys
 import time
 from collections.abc import Sequence
@@ -112,7 +111,7 @@ def _train(args: argparse.Namespace) -> Result:
                 "dt_per_step": seconds / len(train_loader),
                 "train_loss": loss,
             }
-            metrics.update(_test(backend, test_loader, data))
+            metrics.update(_test(backend, test_loader))
             metrics["tflops"] = profile.compute_tflops(sample_flops * samples, seconds)
             mfu = profile.compute_mfu(sample_flops * samples, seconds)
             if mfu is not None:  # a CPU has no known peak
@@ -145,7 +144,7 @@ def _train_epoch(backend: Any, loader: Any, profiler: Any) -> tuple[float, int]:
     return backend.mean(total / samples).item(), samples
 
 
-def _test(backend: Any, loader: Any, data: Any) -> dict[str, float]:
+def _test(backend: Any, loader: Any) -> dict[str, float]:
     """Count every test sample exactly once, whatever the number of ranks."""
     import torch
     from torch.nn.functional import cross_entropy
@@ -159,11 +158,6 @@ def _test(backend: Any, loader: Any, data: Any) -> dict[str, float]:
             loss = cross_entropy(scores, labels, reduction="sum")
             correct = (scores.argmax(1) == labels).sum()
             totals += torch.stack([loss, correct, torch.full_like(loss, len(labels))])
-        # FSDP's forward is collective, so a rank whose share has one batch fewer must still join in.
-        largest_share = math.ceil(len(data.test) / tp.get_data_parallel_world_size())
-        most_batches = math.ceil(largest_share / loader.batch_size)
-        for _ in range(most_batches - len(loader)):
-            backend.model(torch.zeros(1, *data.shape, device=backend.device))
     loss, correct, samples = dist.all_reduce(totals, group=tp.get_data_parallel_group()).tolist()
     return {"test_loss": loss / samples, "test_acc": correct / samples}
 

@@ -8,6 +8,7 @@ in which it differs from an ordinary module, optimizer or tensor.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -130,6 +131,24 @@ class ModelAdapter(Adapter):
 
     def after_loading_weights(self) -> None:
         """This rank's part of the parameters has been overwritten. Any copies of them are out of date."""
+
+    # Evaluation. Leaving either block takes no collective, since an error may have come on one rank only.
+
+    def can_unshard(self) -> bool:
+        """Whether `unsharded` makes the parameters of its modules whole."""
+        return False
+
+    def unsharded(self, keeps_changes: bool) -> AbstractContextManager[Any]:
+        """Collective: a block in which the parameters are whole, and a forward pass needs no other rank."""
+        raise NotImplementedError
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Collective: a block for forward passes without a backward, which may begin at an inner module."""
+        return nullcontext()
+
+    def data_parallel_dimensions(self) -> Iterable[tuple[torch.Tensor, int]]:
+        """Its DTensors, each with the number of its mesh's leading dimensions along which batches differ."""
+        return ()
 
     # Pull
 

@@ -148,3 +148,11 @@ def _with_future_names(value: Any) -> Any:
         if group.group_name == value:
             return Call(getattr, group, "group_name")
     return value
+
+
+def ranks_along(tensor: Any, skipped_dimensions: int) -> RankSet:
+    """Return the ranks of a DTensor's mesh that have this rank's place in its first so many dimensions."""
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return NO_RANKS
+    return frozenset(tensor.device_mesh.mesh[tuple(coordinate[:skipped_dimensions])].flatten().tolist())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,9 @@ import torch.distributed as dist
 
 from ezpz_nb.compat.abilities import READ_FSDP1, RESET_FSDP1
 from ezpz_nb.frameworks.base import NO_RANKS, FlatParameter, ModelAdapter, RankSet, ranks_of
+from ezpz_nb.frameworks.hooking import replaced_for
 from ezpz_nb.frameworks.lookup import register
+from ezpz_nb.frameworks.pretrained import generating_independently
 from ezpz_nb.state import rebuilding
 from ezpz_nb.state.shards import Shard
 
@@ -79,6 +82,22 @@ class FullyShardedDataParallel(ModelAdapter):
     def after_loading_weights(self) -> None:
         self.reset()
 
+    def can_unshard(self) -> bool:
+        return True
+
+    @contextmanager
+    def unsharded(self, keeps_changes: bool) -> Iterator[None]:
+        root = self.item
+        passed_by = replaced_for(
+            root.fsdp_modules(root), forward=_forward_inner, state_dict=_inner_state_dict
+        )
+        with (
+            root.summon_full_params(root, writeback=keeps_changes),
+            passed_by,
+            generating_independently(root),
+        ):
+            yield
+
     def is_mid_iteration(self) -> bool:
         return self.item.training_state.name != "IDLE"
 
@@ -118,6 +137,14 @@ class _JoinedParameter(FlatParameter):
         if values is None or values.shape != _own_shard(self.trained).shape:
             return None
         return replace(self.shard, local=values.narrow(0, self.offset, len(self.shard.local)))
+
+
+def _forward_inner(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module(*args, **kwargs)
+
+
+def _inner_state_dict(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.module.state_dict(*args, **kwargs)
 
 
 def _own_shard(flat: Any) -> Any:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
-from ezpz_nb.compat.abilities import RESET_FSDP, UNWRAP, torch_version
+from ezpz_nb.compat.abilities import RESET_FSDP, UNSHARD, UNWRAP, torch_version
+from ezpz_nb.dist import world
 from ezpz_nb.frameworks.base import NO_RANKS, Adapter, ModelAdapter, RankSet
-from ezpz_nb.frameworks.lookup import adapter_for_class, model_of, reduce_to_state, register
+from ezpz_nb.frameworks.hooking import replaced_for, skip
+from ezpz_nb.frameworks.lookup import adapter_for_class, model_of, reduce_to_state, register, shard_of
+from ezpz_nb.frameworks.pretrained import generating_independently
+from ezpz_nb.state.tensors import local
 
 # What FSDP's objects hold only between the start of a forward pass and the end of its backward pass.
 _WITHIN_AN_ITERATION = {
@@ -52,10 +57,66 @@ class FullyShard(ModelAdapter):
         if not RESET_FSDP.on:
             return ()
         gathered = [each for each in _parameters_of(self.item) if hasattr(each, "_unsharded_param")]
-        return [(each._unsharded_param, each.sharded_param) for each in gathered]
+        pairs = [(each._unsharded_param, each.sharded_param) for each in gathered]
+        # With a number for reshard_after_forward, the module shows a larger shard after its forward pass.
+        for each in gathered if UNSHARD.on else ():
+            if (larger := getattr(each, "_sharded_post_forward_param", None)) is not None:
+                pairs.append((larger, each.sharded_param))
+        return pairs
 
     def after_loading_weights(self) -> None:
         self.item.reshard()
+
+    def can_unshard(self) -> bool:
+        return True
+
+    @contextmanager
+    def unsharded(self, keeps_changes: bool) -> Iterator[None]:
+        modules = _sharded_modules(self.item)
+        with self._gathered(modules), generating_independently(self.item):
+            parameters = [each for module in modules for each in _parameters_of(module) if keeps_changes]
+            versions = [each.sharded_param._version for each in parameters]
+            try:
+                yield
+            finally:
+                for parameter, version in zip(parameters, versions):
+                    if parameter.sharded_param._version == version:  # otherwise an optimizer has stepped it
+                        _keep_changes(parameter._unsharded_param, parameter.sharded_param)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return self._gathered([self.item])
+
+    @contextmanager
+    def _gathered(self, modules: list[Any]) -> Iterator[None]:
+        """Hold the parameters of these modules whole, and afterwards leave FSDP as it was."""
+        RESET_FSDP.require()
+        UNSHARD.require()
+        root = self.item._get_fsdp_state()
+        root._lazy_init()  # otherwise the first block to run takes itself for the root
+        groups = _groups_of(_sharded_modules(self.item))
+        sharded = [group for group in groups if not group.is_unsharded]
+        # FSDP prefetches for a backward pass in the order of all forward passes since the last one. Those of
+        # this block must not count, since their number may differ between ranks.
+        orders = [root._comm_ctx.post_forward_order, *(group._post_forward_indices for group in groups)]
+        lengths = [len(order) for order in orders]
+        try:
+            with replaced_for(_groups_of(modules), _to_sharded=skip, _to_sharded_post_forward=skip):
+                for module in modules:
+                    module.unshard()
+                yield
+        except BaseException:
+            if self.is_mid_iteration() and not world.is_held():  # a notebook resets it after the repair
+                self.reset()
+            raise
+        finally:
+            for group in sharded:
+                group._to_sharded()
+            for order, length in zip(orders, lengths):
+                del order[length:]
+
+    def data_parallel_dimensions(self) -> Iterable[tuple[torch.Tensor, int]]:
+        RESET_FSDP.require()
+        return [(each.sharded_param, each.mesh_info.mesh.ndim) for each in _parameters_of(self.item)]
 
     def original_class(self) -> type:
         return type(self.item).__bases__[-1]  # the new class derives from FSDPModule and the original
@@ -138,6 +199,26 @@ def _parameters_of(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = _parameter_groups(state) if state else []
     return [parameter for group in groups for parameter in group.fsdp_params]
+
+
+def _sharded_modules(root: Any) -> list[Any]:
+    return [module for module in root.modules() if isinstance(model_of(module), FullyShard)]
+
+
+def _groups_of(modules: list[Any]) -> list[Any]:
+    return [group for module in modules for group in _parameter_groups(module._get_fsdp_state())]
+
+
+def _keep_changes(gathered: torch.Tensor, sharded: torch.Tensor) -> None:
+    """Copy only the values that differ, since `gathered` may have fewer bits than the shard."""
+    shard = shard_of(sharded)
+    if shard.start is None:
+        return
+    block = tuple(slice(start, start + size) for start, size in zip(shard.start, shard.local.shape))
+    own, values = local(sharded), gathered.detach()[block].to(shard.local.device)
+    is_changed = values != own.to(values.dtype)
+    if is_changed.any():
+        own.copy_(torch.where(is_changed, values.to(own.dtype), own))
 
 
 def _reset_by_hand(root_state: Any) -> None:

@@ -34,7 +34,7 @@ _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status 
 _name_ _purge_stalled_registration _available _hooks _backward _state_dict _poll
 _reloader _EvaluationLoop _LoggerConnector _batches_that_stepped _progress _stepped _next_step _exit_code
 _trainer _metric_attributes _shared_state _cpu _dataloader_references_ref _original_forward _is_accelerate_prepared
-_tr_loss _maybe_log_save_evaluate _save_checkpoint _combined_loader _TrainingEpochLoop
+_hf_peft_config_loaded _tr_loss _maybe_log_save_evaluate _save_checkpoint _combined_loader _TrainingEpochLoop
 _sdp _sdp_enabled _split_k"""
 
 

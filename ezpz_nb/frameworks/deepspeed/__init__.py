@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ezpz_nb.frameworks.base import (
     TensorAdapter,
     all_ranks,
 )
-from ezpz_nb.frameworks.deepspeed import resetting, saving, shards
+from ezpz_nb.frameworks.deepspeed import resetting, saving, shards, unsharding
 from ezpz_nb.frameworks.lookup import optimizer_of, register
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.shards import Shard
@@ -68,6 +69,12 @@ class Engine(ModelAdapter):
             self.item.empty_partition_cache()
         if optimizer_of(self.optimizer()):
             self.optimizer().refresh_fp32_params()
+
+    def can_unshard(self) -> bool:
+        return self.item.zero_optimization_stage() == 3
+
+    def unsharded(self, keeps_changes: bool) -> AbstractContextManager[None]:
+        return unsharding.unsharded(self.item, keeps_changes)
 
     def check_can_unwrap(self) -> None:
         if any(map(PartitionedParameter.recognizes, self.item.parameters())):
