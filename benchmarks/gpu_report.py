@@ -61,6 +61,7 @@ STEPS = [
     _tests("saving", 300, "tests/snapshot"),
     _tests("resuming", 120, "tests/resume"),
     _tests("autosave", 180, "tests/safety"),
+    _tests("chart", 90, "tests/training"),
     _tests("notebooks", 600, "tests/test_notebooks.py"),
 ]
 

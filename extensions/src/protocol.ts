@@ -74,6 +74,7 @@ export interface Rank {
   state: RankState;
   memory: number;
   device_memory: number;
+  utilization: number | null;
 }
 
 export interface Notice {

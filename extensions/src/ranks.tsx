@@ -51,7 +51,12 @@ function Row({ rank }: { rank: Rank }): React.ReactElement {
         </span>
         <div className="ezpz-pid">pid {rank.pid}</div>
       </td>
-      <td>{rank.device}</td>
+      <td>
+        {rank.device}
+        {alive && rank.utilization !== null && (
+          <div title="Utilization of the device">{rank.utilization}% busy</div>
+        )}
+      </td>
       <td>
         {alive && bytes(rank.memory)}
         {alive && rank.device_memory > 0 && <div title="On the device">+ {bytes(rank.device_memory)}</div>}

@@ -1,13 +1,14 @@
-"""Leaves DataLoaders usable after Stop. It patches only the iterators that Stop interrupts, and no class.
+"""The private parts of a DataLoader's iterator: timing its batches, and leaving it usable after Stop.
 
 In each function, `frames` are those of the main thread, innermost first.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -20,6 +21,20 @@ from ezpz_nb.compat.abilities import RESET_LOADERS
 # The first is for a loader without pinned memory, and the second for one with it.
 _WAITING_STACKS = (["select", "wait", "_poll", "poll", "get"], ["wait", "get"])
 _SILENT_WORKER_SECONDS = 3.0
+
+
+def around_batches(hook: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    """Call `hook(method, iterator)` in place of the `__next__` method of every DataLoader's iterator."""
+    if not RESET_LOADERS.on:
+        return
+    kind: Any = dataloader._BaseDataLoaderIter
+    original = kind.__next__
+
+    @functools.wraps(original)
+    def next_batch(iterator: Any) -> Any:
+        return hook(original, iterator)
+
+    kind.__next__ = next_batch
 
 
 def is_delicate(frames: Sequence[FrameType]) -> bool:

@@ -39,6 +39,8 @@ from ezpz_nb.engine.looking import Looks
 from ezpz_nb.engine.monitor import Monitor
 from ezpz_nb.engine.snapshots import Snapshots
 from ezpz_nb.engine.termination import mute_dead_workers
+from ezpz_nb.engine.training.measuring import Measurer
+from ezpz_nb.engine.training.recording import Recorder
 from ezpz_nb.engine.variables import Variables
 from ezpz_nb.engine.watcher import Watcher
 from ezpz_nb.history import cell as metrics
@@ -46,10 +48,10 @@ from ezpz_nb.loops import compiling
 from ezpz_nb.loops.installing import install as install_loop_tracker
 from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol import requests
-from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Metrics
+from ezpz_nb.protocol.events import VERSION, Event, Failure, Finished, Health, Metrics, vitals_interval
 from ezpz_nb.protocol.ranks import parse_ranks
 from ezpz_nb.protocol.replies import HelloReply
-from ezpz_nb.recovery import hooks, repairing, updates
+from ezpz_nb.recovery import hooks, parts, repairing, updates
 from ezpz_nb.recovery.survey import Surveyor
 
 
@@ -90,7 +92,14 @@ class Agent:
             updates.status.permit = self._permit_update
         self._runner = CellRunner(shell, outbox, groups, device_queue, surveyor, lambda: self._pause.held)
         self._notebook_settings = NotebookSettings(shell, settings["path"])
-        self._monitor = Monitor(outbox, groups, device_queue, self._device, place.world_size)
+        self._recorder = Recorder(self._device)
+        self._measurer = Measurer(
+            self._device,
+            groups,
+            vitals_interval(place.world_size),
+            lambda window, fingerprints: outbox.send_ahead(Health(self._ran, window, fingerprints)),
+        )
+        self._monitor = Monitor(outbox, groups, device_queue, self._measurer, self._device, place.world_size)
         self._prompts = Prompts(outbox, interrupts)
         self._pause = Pause(interrupts, self._serve_one, groups, may_hook=self._recovers)
         if watched:
@@ -98,10 +107,14 @@ class Agent:
             install_loop_tracker()
             tracker.surroundings = self._pause
             shell.tracks_loops = True
+            self._recorder.install()
+            self._measurer.install()
         cut_off, resumer = self._runner.cut_off, self._runner.resumer
         updates.status.announce = self._pause.on_update
         self._watcher = watcher = Watcher(shell, standard, self._pause, folder, place.rank)
         updates.status.observe = self._on_update
+        updates.status.conclude = self._after_update
+        updates.status.skip = partial(self._recorder.after_update, was_taken=False)
         self._snapshots = snapshots = Snapshots(
             shell,
             standard,
@@ -231,12 +244,21 @@ class Agent:
     def _on_step(self, step: int) -> None:
         if threading.current_thread() is threading.main_thread():
             self._monitor.read_device(at_most_every=1.0)
+        self._recorder.note_own_logging()
         self._watcher.on_step(step)
         self._pause.on_step(step)
 
     def _on_update(self) -> None:
         self._monitor.note_update()
         self._watcher.on_update()
+        optimizer = updates.status.open[-1]
+        assert isinstance(optimizer, parts.Optimizer)
+        self._recorder.before_update(optimizer)
+        self._measurer.before_update(optimizer)
+
+    def _after_update(self, part: parts.Part) -> None:
+        self._recorder.after_update(part)
+        tracker.after_update(part)
 
     def _note_others_cell(self, request: requests.NoteCell) -> None:
         self._snapshots.note_cell(request.source, everywhere=False)
@@ -319,6 +341,8 @@ class Agent:
                 signal.signal(signal.SIGCHLD, self._on_dead_worker)
             self._notebook_settings.follow(request)
             self._begin_metrics(request)
+            self._recorder.begin_cell()
+            self._measurer.begin_cell()
             self._watcher.begin_cell(request)
             finished = self._runner.run(request)
             self._watcher.end_cell(has_failed=finished.failure is not None)
@@ -329,6 +353,7 @@ class Agent:
         self._on_dead_worker = mute_dead_workers()  # outside a cell, its error would end the rank
         self._interrupts.end()
         self._widgets.flush()
+        self._measurer.end_cell()
         self._monitor.read_device()
         self._finished, self._unrepaired = finished, self._unrepaired or bool(finished.failure)
         self._monitor.busy.clear()

@@ -17,6 +17,7 @@ from ezpz_nb.engine.groups import traffic
 from ezpz_nb.engine.groups.device_queue import DeviceQueue
 from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.engine.termination import Termination
+from ezpz_nb.engine.training.measuring import Measurer
 from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol.events import IDLE_INTERVALS, Vitals, vitals_interval
 from ezpz_nb.protocol.replies import VOTE, Whereabouts
@@ -29,7 +30,13 @@ _LONG_CELL_SECONDS = 30.0  # from then on, a cell is worth saving even if it doe
 
 class Monitor:
     def __init__(
-        self, outbox: Outbox, groups: Groups, queue: DeviceQueue, device: torch.device, world_size: int
+        self,
+        outbox: Outbox,
+        groups: Groups,
+        queue: DeviceQueue,
+        measurer: Measurer,
+        device: torch.device,
+        world_size: int,
     ) -> None:
         self.busy = threading.Event()
         self.termination = Termination()
@@ -38,6 +45,7 @@ class Monitor:
         self._outbox = outbox
         self._groups = groups
         self._queue = queue
+        self._measurer = measurer
         self._device = device
         self._interval = vitals_interval(world_size)
         self._process = psutil.Process()
@@ -45,6 +53,8 @@ class Monitor:
         self._progressed_at = 0.0
         self._device_read_at = 0.0
         self._device_memory = 0
+        self._utilization: int | None = None
+        self._has_utilization = accelerator.is_accelerator(device.type)
         threading.Thread(target=self._watch, name="monitor", daemon=True).start()
 
     def begin_cell(self) -> None:
@@ -87,7 +97,21 @@ class Monitor:
 
     def send_vitals(self) -> None:
         is_terminating = self.termination.is_pending
-        self._outbox.send_ahead(Vitals(*self.memory(), self._is_stalled(), self.work, is_terminating))
+        vitals = Vitals(*self.memory(), self._is_stalled(), self.work, is_terminating, self._utilization)
+        self._outbox.send_ahead(vitals)
+
+    def _read_utilization(self) -> None:
+        """torch asks the vendor's management library, which takes none of the device's locks."""
+        read = self._has_utilization and getattr(accelerator.module_of(self._device), "utilization", None)
+        try:
+            self._utilization = int(read(self._device)) if read else None
+        except Exception:  # that library is missing, or does not serve this device
+            self._utilization, self._has_utilization = None, False
+
+    def _is_waiting_for_collective(self) -> bool:
+        if accelerator.is_accelerator(self._device.type) and self._groups.any_asynchronous():
+            return self._queue.has_queued()
+        return bool(self._call(stacks.main_frames()))
 
     def _call(self, frames: stacks.Frames) -> str:
         return VOTE if self._groups.is_voting() else stacks.communication_call(frames)
@@ -98,10 +122,13 @@ class Monitor:
             if self.busy.wait(IDLE_INTERVALS * self._interval):
                 time.sleep(_PUMP_SECONDS)
                 self._outbox.pump()
+                if self._measurer.wants_samples:
+                    self._measurer.add_sample(self._is_waiting_for_collective())
             if time.monotonic() >= due:
                 due = time.monotonic() + self._interval
                 if self.busy.is_set() and time.monotonic() > self._cell_began + _LONG_CELL_SECONDS:
                     self.work += 1
+                self._read_utilization()
                 self.send_vitals()
                 tracker.wake()  # a loop that was quick may have become slow
 

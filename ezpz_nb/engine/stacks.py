@@ -22,6 +22,8 @@ _ENGINE = (
     *(package.__path__[0] for package in (compat, frameworks, inspection, loops, recovery, state)),
 )
 _C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_DISTRIBUTED = re.compile(r"[\\/]torch[\\/](distributed|nn[\\/]parallel)[\\/]")
+_DISPATCHER = re.compile(r"[\\/]torch[\\/](_ops\.py|_library[\\/]|_compile\.py|_dynamo[\\/])")
 _MPI_CALL = re.compile(
     r"(?i)\bcomm\w*\.(\w*(?:recv|send|bcast|reduce|gather|scatter|barrier|alltoall|probe)\w*)\("
 )
@@ -116,11 +118,17 @@ def communication_call(frames: Frames) -> str:
     for frame, _ in frames:
         if frame.f_code.co_filename.endswith(_C10D):
             return frame.f_code.co_name
+    # An operator, such as the wait for a DTensor's collective, is called through a few frames of torch's.
+    callers = (entry for entry in reversed(frames) if not _DISPATCHER.search(entry[0].f_code.co_filename))
+    caller, line = next(callers)
+    if "wait_tensor" in _source(caller.f_code, line):
+        names = (frame.f_code.co_name for frame, _ in frames if _DISTRIBUTED.search(frame.f_code.co_filename))
+        return next((name for name in names if name[0] != "_" and name != "forward"), "wait_tensor")
     frame, line = frames[-1]
     if frame.f_code.co_name in (BACKWARD_FRAME, "backward"):
         return "backward"
     if mpi := _MPI_CALL.search(_source(frame.f_code, line)):
         return f"MPI {mpi[1]}"
-    if re.search(r"[\\/]torch[\\/](distributed|nn[\\/]parallel)[\\/]", frame.f_code.co_filename):
+    if _DISTRIBUTED.search(frame.f_code.co_filename):
         return frame.f_code.co_name
     return "wait" if ".wait()" in _source(frame.f_code, line) else ""

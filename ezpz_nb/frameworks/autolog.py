@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -44,9 +43,10 @@ def _is_number(value: Any) -> bool:
 
 def record(trainer: Any, framework: str, metrics: Mapping[str, Any], step: int | None) -> None:
     """What is no number, such as a sample of text, stays with the framework's own loggers."""
-    from ezpz_nb.history.pipeline.service import service  # a kernel that pushes a tensor has no need of it
+    from ezpz_nb.history import automatic  # a kernel that pushes a tensor has no need of these
+    from ezpz_nb.history.pipeline.service import service
 
-    if os.environ.get("EZPZ_NB_AUTOLOG", "").strip().lower() in ("0", "false", "no", "off"):
+    if not automatic.is_enabled():
         return
     # The run is made even if there are no metrics. Ranks match their runs by the order in which they made
     # them, and some trainers log on rank 0 alone.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ezpz_nb.history import run
+from ezpz_nb.history.automatic import AutomaticRun, Current
 from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.history.run import History
 from ezpz_nb.history.steps import Steps
@@ -38,6 +39,7 @@ class RunsPosition:
     steps: StepStates
     rows_since: dict[str, int]  # that were logged between the point and `cut_at`
     cut_at: float
+    automatic: AutomaticRun | None = None
     axes: dict[str, Any] | None = None  # these are set only in a snapshot
 
     @classmethod
@@ -52,6 +54,7 @@ class RunsPosition:
             {service.with_cluster(key): state for key, state in then.items()},
             {service.with_cluster(key): now[key]["rows"] - then[key]["rows"] for key in now},
             time.time(),
+            Current.run,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,6 +91,10 @@ class RunsPosition:
         """Have the running cell log to these runs."""
         service.count_by_site = Counter(self.count_by_site)
         run.set_default(self.default)
+        if self.automatic is not None:
+            Current.run = self.automatic
+            if self.automatic.is_replaced:  # rank 0 may be a new process
+                self.automatic.give_way()
 
 
 def remove_rows(by_rank: Mapping[int, Mapping[str, Any]]) -> None:

@@ -16,6 +16,7 @@ from ezpz_nb.dist.logs import get_logger
 from ezpz_nb.dist.options import whole_number
 from ezpz_nb.history import values
 from ezpz_nb.history.partial import PartialValue
+from ezpz_nb.history.pipeline.gatherer import AUTOMATIC_SITE
 from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.pipeline.service import DEFAULT_SITE, PENDING_LIMIT, service
 from ezpz_nb.history.pipeline.stream import Stream
@@ -342,9 +343,11 @@ def _in_notebook() -> bool:
 
 def _site(name: str | None) -> str:
     """What tells this History from others on every rank: its name, or else the line that makes it."""
+    frame: Any = sys._getframe(2)  # the caller of History()
+    if frame.f_globals.get("__name__") == "ezpz_nb.history.automatic":
+        return AUTOMATIC_SITE
     if name is not None:
         return f"name={name}"
-    frame: Any = sys._getframe(2)  # the caller of History()
     if frame.f_globals is globals():  # `log` makes the default run
         return DEFAULT_SITE
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}:{frame.f_lineno}"

@@ -14,7 +14,6 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.frameworks import data_loaders, trainers
 from ezpz_nb.loops.hooks import hooks
 from ezpz_nb.loops.tracker import Tracker, tracker
-from ezpz_nb.recovery import updates
 
 
 def install() -> None:
@@ -30,7 +29,6 @@ def install() -> None:
         "recording",
     ]:
         setattr(hooks, name, getattr(tracker, name))
-    updates.status.conclude = tracker.after_update
     trainers.loops = tracker
     data_loaders.install()
     data_loaders.on_reuse.append(tracker.drop_marks)
@@ -44,7 +42,7 @@ def _watch_backward() -> None:
 
     @functools.wraps(original)
     def backward(*arguments: Any, **options: Any) -> Any:
-        tracker.begin_backward()
+        tracker.begin_backward(*arguments, **options)
         has_finished = False
         try:
             result = pass_on(original, *arguments, **options)

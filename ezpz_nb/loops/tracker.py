@@ -54,6 +54,7 @@ class Tracker:
         self.surroundings = Surroundings()
         self.backward_passes = 0  # over all cells
         self.on_new_training: Callable[[], None] = lambda: None
+        self.on_backward: Callable[..., None] = lambda *arguments, **options: None
         self.to_reenter: deque[Any] = deque()  # the iterators of the loops that are going on
         self.to_repeat: dict[int, tuple[Any, deque[Fetched]]] = {}  # for `next`, by the iterator's id
         self.had_optimizer = False  # whether the latest loop that took a mark could reach one
@@ -481,10 +482,13 @@ class Tracker:
 
     # Training
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, *arguments: Any, **options: Any) -> None:
+        """The arguments are those of `torch.autograd.backward`."""
         self.backward_passes += 1
         if not self.is_on:
             return
+        if not self._backward_depth:
+            self.on_backward(*arguments, **options)
         self._backward_depth += 1
         self.is_in_backward = True
         if not self.has_backward:

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ezpz_nb.protocol.health import Fingerprints, Window
 from ezpz_nb.protocol.profile import Report
 
 # The kernel that attaches to a kept cluster must speak the same version.
-VERSION = 9
+VERSION = 10
 REQUEST = "ezpz_request"
 EVENTS = "ezpz_events"
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -47,6 +48,7 @@ class Vitals(Event):
     stalled: bool  # the rank has been in one communication call for several seconds
     work: int = 0  # grows with each update of an optimizer, and as a long cell goes on
     is_terminating: bool = False  # it has got SIGTERM, and waits for a last save
+    utilization: int | None = None  # of its accelerator, in percent
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,12 @@ class Metrics(CellEvent):
 
 
 @dataclass(frozen=True)
+class Health(CellEvent):
+    window: Window | None
+    fingerprints: list[Fingerprints]
+
+
+@dataclass(frozen=True)
 class Prompt(CellEvent):
     """A request for input. Ranks send the same `key` when they reach the same line for the nth time."""
 
@@ -185,6 +193,7 @@ _SENT_BY_RANKS = (
     *OUTPUT,
     Resuming,
     Metrics,
+    Health,
     Prompt,
     Resumed,
     Raised,

@@ -14,6 +14,7 @@ class RankStatus:
     state: str  # starting, idle, busy, waiting, stuck or dead
     memory: int  # resident bytes
     device_memory: int = 0
+    utilization: int | None = None  # of its accelerator, in percent
 
 
 @dataclass(frozen=True)

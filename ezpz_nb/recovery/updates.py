@@ -56,6 +56,8 @@ class _Status:
         self.observe: Callable[[], None] = lambda: None
         # Called after each update that is not inside another.
         self.conclude: Callable[[Part], None] = lambda part: None
+        # Called in place of all these, for an update whose result a repair has given to this rank.
+        self.skip: Callable[[Part], None] = lambda part: None
         self.guard = Guard()
 
 
@@ -165,6 +167,7 @@ class _Update:
         part.updates_to_skip -= 1
         if isinstance(part, parts.Scaler):
             part.reset()
+        status.skip(part)
         return True
 
     def call(self, method: Hook, /, *arguments: Any, **options: Any) -> Any:

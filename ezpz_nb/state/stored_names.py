@@ -29,6 +29,7 @@ STABLE = (
     "ezpz_nb.frameworks.data_loaders",
     "ezpz_nb.frameworks.trainers:TrainerPlace",
     "ezpz_nb.frameworks.transformers",
+    "ezpz_nb.history.automatic",
     "ezpz_nb.history.pipeline.batch:Axes",
     "ezpz_nb.history.rewinding:RunsPosition",
     "ezpz_nb.history.storage.curve:Axis",

@@ -265,9 +265,11 @@ class Chart {
     this.grid = element("div", "ezpz-live-panels");
     this.figures = element("div", "ezpz-live-figures");
     this.strip = element("div", "ezpz-live-strip");
+    this.warnings = element("div", "ezpz-live-warnings");
     this.notes = element("div", "ezpz-live-notes");
     const bar = element("div", "ezpz-live-bar", this.runs, this.controls());
-    this.root = element("div", "ezpz-live", bar, this.compare, this.grid, this.figures, this.strip, this.notes);
+    const below = [this.figures, this.warnings, this.strip, this.notes];
+    this.root = element("div", "ezpz-live", bar, this.compare, this.grid, ...below);
     this.observers = [
       new ResizeObserver(() => {
         if (this.root.clientWidth !== this.width) this.request();
@@ -337,6 +339,7 @@ class Chart {
     this.drawCompareButtons(others.map((run) => ({ id: run.id, label: labelOf(run), colour: colourOf(run) })));
     this.drawPanels(state, shown.map((run) => ({ name: labelOf(run), colour: colourOf(run), curves: run.curves })));
     refill(this.strip, state.strip, () => state.strip.map((cell) => rankCell(cell, state.strip.length > 8)));
+    refill(this.warnings, state.warnings, () => state.warnings.map((text) => element("div", "", text)));
     refill(this.notes, state.notes, () => state.notes.map((note) => element("div", "", note)));
     this.restsUntil = performance.now() + Math.min(2000, REST_RATIO * (performance.now() - began));
   }

@@ -27,6 +27,7 @@ from ezpz_nb.views.text import (
 )
 
 _STRIP_CELLS = 32
+_AMBER = "#e0a008"
 _NOT_LIVE = (
     "This is a picture, because no page has loaded the live chart. That needs anywidget where the Jupyter "
     "server is installed, too: pip install anywidget there, and reload the page."
@@ -118,6 +119,7 @@ def as_html(
     not_live: bool = False,
     finds_nan: bool = False,
     saved: str = "",
+    warnings: Sequence[str] = (),
 ) -> str:
     """Where dashboard.js has been loaded, it takes over the element and hides what is in it.
 
@@ -139,6 +141,7 @@ def as_html(
     drawn = {key: curves for key, curves in panels.items() if key not in single}
     lines.append("".join(_panel_image(key, curves, len(drawn), style) for key, curves in drawn.items()))
     lines.append(" · ".join(_single_value(key, panels[key]) for key in single))
+    lines += [f"{_coloured(_AMBER, '▲')} {escape_html(warning)}" for warning in warnings]
     footnotes = [*notes(runs, earlier, finds_nan), saved, _strip_text(strip)]
     if not_live:
         footnotes.append(_NOT_LIVE)
@@ -166,7 +169,11 @@ def _coloured(colour: str, markup: str) -> str:
 
 
 def as_text(
-    runs: Sequence[RunView], strip: Sequence[StripCell], finds_nan: bool = False, saved: str = ""
+    runs: Sequence[RunView],
+    strip: Sequence[StripCell],
+    finds_nan: bool = False,
+    saved: str = "",
+    warnings: Sequence[str] = (),
 ) -> str:
     lines = []
     for name, run in zip(labels(runs), runs):
@@ -181,7 +188,7 @@ def as_text(
             for curve in run["curves"]
         ]
         lines += [f"{name} · {progress(run)}", text_table(rows, left=5)]
-    return join_nonempty("\n", [*lines, *notes(runs, (), finds_nan), saved, _strip_text(strip)])
+    return join_nonempty("\n", [*lines, *warnings, *notes(runs, (), finds_nan), saved, _strip_text(strip)])
 
 
 def as_line(runs: Sequence[RunView]) -> str:

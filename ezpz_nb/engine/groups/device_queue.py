@@ -51,6 +51,10 @@ class DeviceQueue:
                 raise GroupAbandoned("A collective that this rank had queued was aborted.")
         self._settled = counts
 
+    def has_queued(self) -> bool:
+        """Whether a collective has begun since the last wait for the device. This does not ask the device."""
+        return self._groups.counts() != self._settled
+
     def is_unsettled(self) -> bool:
         """Whether the device is still working on queued collectives. Called on a side thread.
 

@@ -14,6 +14,7 @@ from ezpz_nb.history.notices import warn
 from ezpz_nb.history.pipeline.live_run import LiveRun, RunOptions, SavedRun
 from ezpz_nb.history.storage.repeats import Repeated
 from ezpz_nb.history.storage.run_curves import MAX_RUNS_SHOWN, make_dashboard_data
+from ezpz_nb.history.storage.timeline import VALUE
 from ezpz_nb.history.worker import batch_interval
 from ezpz_nb.protocol.metrics import RunFile
 from ezpz_nb.views.text import describe_flag, name_ranks_briefly, plain
@@ -22,7 +23,12 @@ if TYPE_CHECKING:
     from ezpz_nb.history.pipeline.batch import Batch
     from ezpz_nb.history.sinks.tracker import Tracker
 
-FRAMEWORK_RUNS = ("lightning", "transformers")
+AUTOMATIC_RUN = "autolog"
+AUTOMATIC_SITE = "automatic"  # in that run's key, which a user's run of the same name does not have
+# With this metric, a rank says that the cell logs for itself. Its value is the automatic run's length.
+REPLACED = "replaced"
+_MOST_STEPS_DELETED = 100  # a longer automatic run keeps its file when it is replaced
+_UNASKED_RUNS = (AUTOMATIC_RUN, "lightning", "transformers")
 _RECENT_RUNS = 32
 
 
@@ -40,6 +46,7 @@ class Gatherer:
         self._active: dict[str, LiveRun] = {}  # the runs that got rows since `begin`
         self._unwritten: dict[str, LiveRun] = {}  # the runs, of any cell, with rows that could not be written
         self._caught_up: deque[RunFile] = deque(maxlen=256)  # files whose delayed rows have been written
+        self._replaced: set[str] = set()  # the key prefixes of the cells whose automatic run has ended
 
     def begin(self, prefix: str) -> None:
         """Start a new dashboard, with the runs of this key prefix that faster ranks have begun already.
@@ -72,6 +79,8 @@ class Gatherer:
         with self.lock:
             touched = {}
             for batch in batches:
+                if self._is_replaced(batch):
+                    continue
                 run = self._run(batch.run, batch.name, world_size)
                 touched[batch.run] = run
                 if batch.run not in self._active and not self._is_over(batch.run):
@@ -85,6 +94,18 @@ class Gatherer:
             active = self._active  # `begin` may replace it meanwhile
             for key in list(active)[:-MAX_RUNS_SHOWN]:
                 del active[key]
+
+    def _is_replaced(self, batch: Batch) -> bool:
+        prefix, _, site = batch.run.partition(":")
+        if not site.startswith(f"{AUTOMATIC_SITE}:"):
+            return False
+        if REPLACED in batch.series and prefix not in self._replaced:
+            self._replaced.add(prefix)
+            run = self._runs.get(batch.run)
+            self.changed |= self._active.pop(batch.run, None) is not None
+            if run is not None and batch.series[REPLACED][VALUE, 0] <= _MOST_STEPS_DELETED:
+                run.delete()
+        return prefix in self._replaced
 
     def write_again(self) -> list[LiveRun]:
         """Try once more to write the rows that a full disk has held back. Return the runs that still wait."""
@@ -108,8 +129,9 @@ class Gatherer:
             self.changed = True
 
     def active(self) -> list[LiveRun]:
-        """The user's runs come after a framework's, because `%ezpz_metrics` gives the last one."""
-        return sorted(self._active.values(), key=lambda run: run.name not in FRAMEWORK_RUNS)
+        """The user's runs come last, because `%ezpz_metrics` gives the last one."""
+        order = {name: index for index, name in enumerate(_UNASKED_RUNS)}
+        return sorted(self._active.values(), key=lambda run: order.get(run.name or "", len(order)))
 
     def attach(self, run: LiveRun, tracker: Tracker) -> None:
         """Give `run` its sinks, and send them the batches that other ranks posted before they were open."""

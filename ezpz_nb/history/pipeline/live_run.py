@@ -141,6 +141,15 @@ class LiveRun(RunCurves):
             early_file.unlink()
             early_file.parent.rmdir()
 
+    def delete(self) -> None:
+        """Remove the run's rows, its file, and its folder unless that holds something else."""
+        path, self.path = self.path, None
+        self.unwritten.clear()
+        if path is not None:
+            with contextlib.suppress(OSError):
+                path.unlink()
+                path.parent.rmdir()
+
     def save(self) -> SavedRun:
         # If the run ever needs a new file at that path, the file that is there belongs to another run.
         options = replace(self.options, overwrite=False)

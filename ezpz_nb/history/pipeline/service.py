@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ezpz_nb.dist import placement
 from ezpz_nb.history.notices import warn, warn_once
 from ezpz_nb.history.pipeline import sender, store_channel
-from ezpz_nb.history.pipeline.gatherer import Gatherer
+from ezpz_nb.history.pipeline.gatherer import AUTOMATIC_SITE, Gatherer
 from ezpz_nb.history.pipeline.live_run import RunOptions
 from ezpz_nb.history.pipeline.stream import Stream
 from ezpz_nb.history.sinks.tracker import finish_all
@@ -41,6 +41,11 @@ _STUCK_SECONDS = 10.0  # a packer that makes no progress for this long is no lon
 
 def new_cluster_id() -> str:
     return os.urandom(6).hex()
+
+
+def _is_cells_own(key: str) -> bool:
+    """Whether this is the key of a cell's default run or of its automatic one."""
+    return key.partition(":")[2].startswith((f"{DEFAULT_SITE}:", f"{AUTOMATIC_SITE}:"))
 
 
 class Service:
@@ -131,13 +136,13 @@ class Service:
             run = self.gatherer.open(key, name, self.world_size if shared else 1, options)
         stream = Stream(key, name, self.rank, shared, run)
         stream.config = options.config
-        # In a notebook, the user has no History through which to read this rank's rows of the default run.
-        stream.stores_rows = self._in_script or site != DEFAULT_SITE
         return self.serve(stream)
 
     def serve(self, stream: Stream) -> Stream:
         """Get ready to carry the rows of `stream`."""
         self._last_opened = stream.opened
+        # In a notebook, the user has no History through which to read this rank's rows of such a run.
+        stream.stores_rows = self._in_script or not _is_cells_own(stream.key)
         if self._in_script and (stream.run is None or stream.shared):
             store_channel.find_store()  # now, while the script's process group still exists
             if stream.run is None and stream.shared:
@@ -148,10 +153,10 @@ class Service:
         return stream
 
     def _is_over(self, key: str) -> bool:
-        """Whether this is the default run of an earlier cell, whose rows a frozen rank may bring late."""
-        cell, _, site = key.partition(":")
+        """Whether this run has ended with an earlier cell. A frozen rank may bring its rows late."""
+        cell = key.partition(":")[0]
         is_earlier = cell.isdecimal() and int(cell) < self.cell and cell != self.prefix
-        return site.startswith(f"{DEFAULT_SITE}:") and is_earlier
+        return _is_cells_own(key) and is_earlier
 
     def wake_packer(self) -> None:
         """Called after a row was added while the packer slept, or when too many rows wait."""

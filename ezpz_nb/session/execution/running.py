@@ -14,6 +14,7 @@ from ezpz_nb.session.execution.cell import Cell, CellResult
 from ezpz_nb.session.execution.prompting import Prompter
 from ezpz_nb.session.execution.receipts import Receipts
 from ezpz_nb.session.faults import error_report, hangs, points, repair
+from ezpz_nb.session.faults.health import HealthCheck
 from ezpz_nb.session.faults.probing import Prober, Probes
 from ezpz_nb.session.faults.unblock import Unblocker, updating
 from ezpz_nb.session.output.cell_view import CellView
@@ -65,6 +66,7 @@ class RunningCell:
         self._notice = Notice(cell.output)
         self._unblocker = Unblocker(ranks, self._number)
         self._hang_prober = Prober(ranks, events.vitals_interval(ranks.state.size))
+        self._health = HealthCheck(2 * events.vitals_interval(ranks.state.size), self._warn)
         self._faults = error_report.Faults()
         self._raised: dict[int, str] = {}  # a summary of each rank's error; "" if it only followed another's
         self._finished: dict[int, events.Finished] = {}
@@ -214,6 +216,8 @@ class RunningCell:
         elif isinstance(event, events.Metrics):
             self._first_metrics = min(self._first_metrics, now)
             self.cell.dashboard.feed(event.payload)
+        elif isinstance(event, events.Health):
+            self._health.add(rank, event.window, event.fingerprints)
         elif isinstance(event, events.Prompt):
             self.prompter.add(rank, event, now)
             self.prompter.tick(now, self._running)
@@ -240,6 +244,7 @@ class RunningCell:
         self._view.flush(now)
         if self.cell.is_kept:
             self._receipts.tick(now)
+        self._health.tick(now)
         # The chart appears below what was printed before the first step.
         if not self._view.holds_from_before(self._first_metrics):
             self.cell.dashboard.tick()
@@ -254,6 +259,10 @@ class RunningCell:
             self._tick_after_fault(now, all(stalled))
         elif not self.prompter.busy and not faults.stopped_by:
             self._watch_for_hang(now, any(stalled), all(stalled))
+
+    def _warn(self, kind: str, text: str) -> None:
+        self._ranks.log.add("fault", text)
+        self.cell.dashboard.warn(kind, text)
 
     def _tick_after_fault(self, now: float, all_stalled: bool) -> None:
         """Free the ranks that wait, and tell the user what delays the end of the cell."""
@@ -416,13 +425,14 @@ class RunningCell:
 
     def _close_output(self) -> None:
         self._view.close(self._ranks.now())
+        self._health.tick(self._ranks.now(), is_last=True)
         self.cell.dashboard.close()
         if self._fault_at == math.inf:
             self._end_notice()
         elif not self._is_showing_hang():
             self._notice.show("")  # the error replaces it
         if reports := {rank: end.profile for rank, end in sorted(self._finished.items()) if end.profile}:
-            from ezpz_nb.profile.result import Profile  # NumPy loads only when a cell is profiled
+            from ezpz_nb.profile.result import profile_of  # NumPy loads only when a cell is profiled
 
-            self.profile = Profile(reports)
+            self.profile = profile_of(reports)
             self.cell.output.display(self.profile._repr_mimebundle_())

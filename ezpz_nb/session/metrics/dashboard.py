@@ -160,6 +160,7 @@ class CellDashboard:
         self._earlier: list[RunView] = []  # from earlier executions of the same cell
         self._id = ""
         self._runs: list[RunView] = []
+        self._warnings: dict[str, str] = {}  # by the kind of trouble
         self._strip: list[StripCell] = []  # the ranks' states and memory
         self._cluster = ClusterStatus("stopped")  # as of the strip
         self._traffic = Traffic(clock)
@@ -178,6 +179,7 @@ class CellDashboard:
         self.TEXT_EVERY, self.finds_nan = earlier.TEXT_EVERY, earlier.finds_nan
         self.feed_page, self._origin = earlier.feed_page, earlier._origin
         self._id, self._picture_size = earlier._id, earlier._picture_size
+        self._warnings = earlier._warnings
         earlier._picture_size = 0
 
     def feed(self, payload: dict[str, Any]) -> None:
@@ -191,6 +193,17 @@ class CellDashboard:
         self._runs = payload["runs"]
         self._seen.note(self._runs)
         self._mark_stale()
+
+    def warn(self, kind: str, text: str) -> None:
+        """Say once that the run is unwell: under the chart, or as a line of output where there is none."""
+        if kind in self._warnings:
+            return
+        if self._runs and self._output.rich:
+            self._warnings[kind] = text
+            self._mark_stale()
+        else:
+            self._warnings[kind] = ""
+            self._output.write(f"{text}\n", "stderr")
 
     @property
     def last_step(self) -> int | None:
@@ -324,6 +337,7 @@ class CellDashboard:
         not_live = self.feed_page is not None and dashboard_widget.is_waiting_for_page(self.redraw)
         style = self.style or view.Style()
         saved = describe_snapshot(self._cluster, by_age=False)
+        warnings = [text for text in self._warnings.values() if text]
         return {
             "text/html": view.as_html(
                 self._display_id(),
@@ -334,8 +348,9 @@ class CellDashboard:
                 not_live,
                 self.finds_nan,
                 saved,
+                warnings,
             ),
-            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan, saved),
+            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan, saved, warnings),
         }
 
     def _live_state(self) -> str:
@@ -351,6 +366,7 @@ class CellDashboard:
             "runs": [_live_run(run) for run in self._runs],
             "strip": self._strip,
             "notes": [*view.notes(self._runs, earlier, self.finds_nan), *filter(None, [saved])],
+            "warnings": [text for text in self._warnings.values() if text],
             "logScale": style.log_scale,
             "smoothing": style.smoothing,
             "earlier": [dashboard_widget.run_id(run["path"]) for run in earlier],

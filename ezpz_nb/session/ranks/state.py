@@ -203,7 +203,14 @@ class ClusterState:
         state = self._state_of_rank(rank)
         vitals = member.vitals
         return RankStatus(
-            rank, member.host, member.device, member.pid, state, vitals.memory, vitals.device_memory
+            rank,
+            member.host,
+            member.device,
+            member.pid,
+            state,
+            vitals.memory,
+            vitals.device_memory,
+            vitals.utilization,
         )
 
 
