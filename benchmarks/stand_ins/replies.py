@@ -17,7 +17,15 @@ def _shared_variables() -> dict[str, Any]:
     def view(kind: str, *parts: str, **fields: Any) -> dict[str, Any]:
         digests = {part: f"{len(part):012x}" for part in parts or [""]}
         empty = {"shape": None, "devices": [], "bytes": None, "text": "", "about": "", "unread": ""}
-        return {**empty, "type": kind, "digests": digests, "shards": [], **fields}
+        return {
+            **empty,
+            "type": kind,
+            "digests": digests,
+            "shards": [],
+            "has_parts": False,
+            "graph": "",
+            **fields,
+        }
 
     large = {"devices": ["cpu"], "bytes": 10**9, "about": "124M parameters"}
     return {

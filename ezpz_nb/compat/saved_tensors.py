@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ezpz_nb.compat.abilities import READ_GRAPHS
 from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.compat.storage import storage_key
 
@@ -32,6 +33,8 @@ def graph_storages(tensor: torch.Tensor, seen: set[Any] | None = None) -> dict[i
 
 def graph_tensors(tensor: torch.Tensor, seen: set[Any] | None = None) -> list[torch.Tensor]:
     """Like `graph_storages`, but return the plain tensors, of which several may share a storage."""
+    if not READ_GRAPHS.on:
+        return []
     found: list[torch.Tensor] = []
     of_parameters: set[int] = set()
     for node in _nodes(tensor.grad_fn, set() if seen is None else seen):
@@ -50,7 +53,7 @@ def plain_parts(tensor: Any) -> list[torch.Tensor]:
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return [part for each in inner if isinstance(each, torch.Tensor) for part in plain_parts(each)]
     if tensor.layout == torch.sparse_coo:
-        return [tensor._values(), tensor._indices()]
+        return [tensor._values(), tensor._indices()] if READ_GRAPHS.on else []
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
@@ -83,11 +86,12 @@ def _saved_names(kind: type) -> list[tuple[str, str]]:
 
 
 def _tensors_of_node(node: Any) -> Iterator[torch.Tensor]:
-    if type(node).__name__ == "AccumulateGrad":
+    kind: Any = type(node)
+    if kind.__name__ == "AccumulateGrad":
         yield node.variable
     elif isinstance(node, torch.autograd.function.FunctionCtx):  # it may have been given attributes
         yield from _tensors_in(list(vars(node).values()), _DEPTH, in_objects=False)
-    for raw, unpacking in _saved_names(type(node)):
+    for raw, unpacking in _saved_names(kind):
         try:
             saved = getattr(node, raw) if shows_packed() else _unless_packed(node, unpacking)
         except RuntimeError:  # a backward pass has freed it
@@ -116,7 +120,7 @@ def _checkpoint_inputs(unpack_hook: Any) -> list[Any]:
     """A checkpoint that is not reentrant keeps its inputs in a frame, which only its hook refers to."""
     if unpack_hook is None or getattr(unpack_hook, "__module__", "") != "torch.utils.checkpoint":
         return []
-    inputs = []
+    inputs: list[Any] = []
     for cell in getattr(unpack_hook, "__closure__", None) or ():
         if is_kind(cell.cell_contents, "torch.utils.checkpoint", "_CheckpointFrame"):
             frame = vars(cell.cell_contents)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import io
+import re
 import typing
 import warnings
 from typing import Any
@@ -17,6 +18,19 @@ import torch
 from ezpz_nb.compat.abilities import SAVE_SCRIPTED
 
 _SET_BY_LOADING = ("_c", "_concrete_type", "_initializing")
+_CLASS_NUMBER = re.compile(r"___torch_mangle_\d+\.")  # it depends on what else the process has compiled
+
+
+def settings_of(module: Any) -> dict[str, Any]:
+    """Return a module's own attributes, and the code and constants of its methods, but not its layers."""
+    compiled = module._c
+    found = dict(torch._C._jit_debug_module_iterators(compiled)["named_attributes"])  # type: ignore[attr-defined]
+    for name, _ in (*_tensors_of(compiled), *torch._C.ModuleDict(compiled).items()):
+        found.pop(name, None)
+    for name in compiled._method_names():
+        code, constants = compiled._get_method(name).code_with_constants
+        found[name] = {"code": _CLASS_NUMBER.sub("", code), "constants": list(constants.values())}
+    return found
 
 
 def take_module_apart(module: Any) -> tuple[bytes, dict[str, dict[str, Any]]]:

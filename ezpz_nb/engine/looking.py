@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import fnmatch
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from ezpz_nb.inspection.models import Describer
 from ezpz_nb.inspection.watchdog import Watchdog
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.inspection import Brief, Details, VariableView, split
+from ezpz_nb.protocol.inspection import Brief, Details, VariableView, names_a_part, split
 
 _SECONDS = 10.0
 
@@ -36,30 +37,45 @@ class Looks:
         self._function_locals = function_locals
         self._ended = collections.deque[str](maxlen=64)
         self._details: dict[str, Details] = {}  # by job
+        self._summarisers: dict[str, variables.Summariser] = {}  # by job
 
     def list_variables(self, request: requests.ListVariables) -> dict[str, VariableView]:
+        if request.paths is not None:
+            return self._summarisers[request.job].summarise_parts(request.paths)
         watchdog, namespace = self._watchdog(request), self._shell.variables()
         named = with_locals({}, self._function_locals()) if request.patterns else {}
         namespace = {**{name: named[name] for name in request.patterns if name in named}, **namespace}
         found = variables.chosen(
             namespace, {**self._shell.user_ns_hidden, **self._standard}, request.patterns
         )
-        summariser = variables.Summariser(Holdings(namespace), watchdog, request.still)
-        return {
-            name: summariser.summarise(name, value, name in request.patterns) for name, value in found.items()
-        }
+        for pattern in filter(names_a_part, request.patterns):
+            if fnmatch.filter(found, pattern):  # `loss[12]` has matched `loss1`
+                continue
+            try:
+                found[pattern], _ = self._value_of(pattern, watchdog, request.still)
+            except expressions.Absent:
+                continue  # another rank may have it
+        holdings = Holdings({**namespace, **found})
+        summariser = variables.Summariser(found, set(request.patterns), holdings, watchdog, request.still)
+        self._summarisers[request.job] = summariser
+        if request.job in self._ended:
+            self._summarisers.pop(request.job, None)
+        return summariser.summarise()
 
-    def describe(self, request: requests.Describe) -> tuple[Brief, str]:
-        watchdog = self._watchdog(request)
-        expression, namespace = resolve(request.expression, self._shell.variables(), self._function_locals())
+    def _value_of(self, source: str, watchdog: Watchdog, still: bool) -> tuple[Any, dict[str, Any]]:
+        """Return the value of an expression, and the variables that it could name."""
+        expression, namespace = resolve(source, self._shell.variables(), self._function_locals())
         try:
-            value = expressions.evaluate(
-                expression, namespace, watchdog, _SECONDS, still=request.still, alone=True
-            )
+            value = expressions.evaluate(expression, namespace, watchdog, _SECONDS, still=still, alone=True)
         except expressions.Communicates:
             raise UsageError(
                 f"`{expression}` takes a collective: compute it in a cell, and inspect that."
             ) from None
+        return value, namespace
+
+    def describe(self, request: requests.Describe) -> tuple[Brief, str]:
+        watchdog = self._watchdog(request)
+        value, namespace = self._value_of(request.expression, watchdog, request.still)
         describer = Describer(Holdings({**namespace, "the result": value}), watchdog, request.still)
         on_host, on_device = self._memory()
         used = on_device if accelerator.is_accelerator(self._device.type) else on_host
@@ -86,6 +102,7 @@ class Looks:
     def end(self, job: str) -> None:
         self._ended.append(job)
         self._details.pop(job, None)
+        self._summarisers.pop(job, None)
         self.evaluated = {}
 
     def _watchdog(self, request: requests.Look) -> Watchdog:

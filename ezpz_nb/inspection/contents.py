@@ -16,32 +16,38 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from torch.utils.hooks import RemovableHandle
 
+from ezpz_nb.compat import torchscript
+from ezpz_nb.compat.abilities import READ_SCRIPTED
 from ezpz_nb.compat.spellings import FORWARD_HOOKS
 from ezpz_nb.frameworks.lookup import attribute_prefixes
+from ezpz_nb.frameworks.parameters import join
 from ezpz_nb.inspection import reading, values
 from ezpz_nb.inspection.holdings import (
     OF_EVERY_MODULE,
     Holdings,
     NamedTensor,
+    class_name,
     groups_of,
     innermost,
     is_model,
     is_optimizer,
 )
-from ezpz_nb.state.digests import Digester, digest_text
-from ezpz_nb.state.walking import is_a
+from ezpz_nb.state.digests import Digest, Digester, digest_text
+from ezpz_nb.state.walking import are_atoms, is_a
 
 SEQUENCES = (list, tuple, collections.deque)
 _COLLECTIONS = (*SEQUENCES, set, frozenset)
-_MOST_DEPTH = 16
+_MOST_DEPTH = 128  # a level takes six of the 1,000 frames that Python allows
+_MOST_NAMED_ITEMS = 10_000  # of a list
 _MOST_PARTS = 32
 _CACHED_HASH = re.compile(r"_(\w+_)?hash")  # each process hashes text differently
 
 
-def digest_of(*parts: object) -> str:
+def digest_of(*parts: object) -> Digest:
     """The parts must be plain values, whose repr shows all of them."""
-    return digest_text(repr(parts))[:12]
+    return Digest(digest_text(repr(parts))[:12])
 
 
 class Contents(Digester):
@@ -54,10 +60,13 @@ class Contents(Digester):
         self.devices: set[str] = set()
         self.sizes: dict[object, int] = {}  # in bytes, by the id of an object or the memory of a tensor
         self.shards: list[tuple[object, str]] = []  # where each lies, and its digest
+        self.with_graphs: list[torch.Tensor] = []  # the tensors that have a `grad_fn`
         self._holdings, self._digest_tensor = holdings, digest_tensor
         self._depth = 0
 
     def digest(self, value: Any) -> str:
+        if type(value) is Digest:
+            return value
         if self._depth >= _MOST_DEPTH and id(value) not in self.known:
             self._note_unread("it is nested too deeply")
             return ""
@@ -74,44 +83,70 @@ class Contents(Digester):
     def digests_by_part(self, value: Any) -> dict[str, str]:
         """If the value has too many parts to name, or none, the only key is the empty one."""
         self.assume(value, "itself")
+        found = {name: self.digest(each)[:12] for name, each in self._parts(value).items()}
+        return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
+
+    def named_parts(self, value: Any) -> dict[str, Any]:
+        """Return all the parts in which it can differ. Some have only a Digest in place of their value.
+
+        A part's name is an attribute's, or a key or an index in brackets.
+        """
+        if is_model(value):
+            found = self._model(value)
+            if found.pop("settings", None):
+                found.update(self._model_settings(value))
+        elif is_optimizer(value):
+            found = self._optimizer(value)
+            del found["settings"]
+            found["param_groups"] = _group_settings(value)
+        elif base := next((base for base in SEQUENCES if is_a(value, base)), None):
+            items = list(base.__iter__(value))  # type: ignore[attr-defined]
+            names = values.field_names(value) or (f"[{index}]" for index in range(len(items)))
+            found = dict(zip(names, items)) if len(items) <= _MOST_NAMED_ITEMS else {}
+        else:
+            found = {} if is_a(value, torch.Tensor) else self._any_other(value)
+        return {name: each for name, each in found.items() if name}
+
+    def _parts(self, value: Any) -> dict[str, Any]:
         if is_a(value, torch.Tensor):
             tensor = NamedTensor("", self._holdings.parameters.behind(value))
-            found = {"": self._tensor(tensor), "requires_grad": str(tensor.trained.requires_grad)}
+            found = {"": Digest(self._tensor(tensor)), "requires_grad": Digest(tensor.trained.requires_grad)}
             return {**found, **self._attributes_of_tensors([tensor])}
         if is_model(value):
             return self._model(value)
         if is_optimizer(value):
             return self._optimizer(value)
-        found = self._any_other(value)
-        return found if len(found) <= _MOST_PARTS else {"": digest_of(sorted(found.items()))}
+        return self._any_other(value)
 
-    def _any_other(self, value: Any) -> dict[str, str]:
+    def _any_other(self, value: Any) -> dict[str, Any]:
         if is_a(value, dict):
             self._note_size(value, dict.__sizeof__(value))
             found = self._items(dict.items(value))
         elif is_a(value, types.MappingProxyType):
             found = self._items(value.items())
         elif (whole := self._without_named_parts(value)) is not None:
-            found = {"": whole}
+            found = {"": Digest(whole)}
             if not is_a(value, (*_COLLECTIONS, np.ndarray)):  # a subclass of these may have attributes too
                 return found
         elif (settings := values.settings_of(value)) is not None:
-            return self._each(settings)
+            return settings
         else:
             if not values.is_transparent(type(value)):
                 self._note_unread(f"a {type(value).__name__} cannot be compared")
-            found = self._each(values.class_data(type(value)))
+            found = values.class_data(type(value))
         attributes = values.attributes_and_slots(value).items()
         return {
             **found,
-            **self._each({name: each for name, each in attributes if not _CACHED_HASH.fullmatch(str(name))}),
+            **{str(name): each for name, each in attributes if not _CACHED_HASH.fullmatch(str(name))},
         }
 
-    def _each(self, parts: dict[str, Any]) -> dict[str, str]:
-        return {name: self.digest(each)[:12] for name, each in parts.items()}
+    def _items(self, items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+        return {f"[{values.spelled(key) or self._spell_key(key)}]": each for key, each in list(items)}
 
-    def _items(self, items: Iterable[tuple[Any, Any]]) -> dict[str, str]:
-        return self._each({values.spelled(key) or self.digest(key): each for key, each in list(items)})
+    def _spell_key(self, key: Any) -> str:
+        if type(key) is tuple and are_atoms(key):
+            return repr(key)
+        return f"<{type(key).__name__} {self.digest(key)}>"
 
     def _without_named_parts(self, value: Any) -> str | None:
         if (text := values.spelled(value)) is not None:
@@ -158,7 +193,7 @@ class Contents(Digester):
         columns = [str(column) for column in getattr(table, "columns", ())]
         return digest_of(xxhash.xxh3_64_hexdigest(rows), columns, str(table.dtypes))
 
-    def _model(self, model: Any) -> dict[str, str]:
+    def _model(self, model: Any) -> dict[str, Any]:
         tensors, modules = self._holdings.of_model(model), list(self._holdings.modules(model))
         found = {
             "parameters": self._tensors(each for each in tensors if each.role == "parameter"),
@@ -168,33 +203,39 @@ class Contents(Digester):
             return found
         # An attribute may refer to a layer or a parameter, which are compared in their own right.
         for tensor in tensors:
-            self.known.setdefault(id(tensor.source), (tensor.name, tensor.source))
+            self.known.setdefault(id(tensor.source), (digest_of(tensor.name), tensor.source))
         for path, module, _ in modules:
-            self.known.setdefault(id(module), (path, module))
-        # A wrapper knows its rank. It has the same path as the module inside, which replaces it here.
+            self.known.setdefault(id(module), (digest_of(path), module))
         unwrapped = {path: module for path, module, _ in modules}.values()
-        prefixes = attribute_prefixes()
+        settings = {name: self.digest(each) for name, each in self._model_settings(model).items()}
         return {
             **found,
-            "layers": digest_of([(path, type(module).__name__) for path, module, _ in modules]),
+            "layers": digest_of([(path, class_name(module)) for path, module, _ in modules]),
             "requires_grad": digest_of([each.trained.requires_grad for each in tensors]),
-            "settings": digest_of([self._layer_settings(module, prefixes) for module in unwrapped]),
+            "settings": digest_of(sorted(settings.items())),
             "hooks": digest_of([_hook_names(module) for module in unwrapped]),
-            "training mode": digest_of([vars(module).get("training") for _, module, _ in modules]),
+            "training mode": digest_of([_is_training(module) for _, module, _ in modules]),
             **self._attributes_of_tensors(tensors),
         }
 
-    def _layer_settings(self, module: Any, framework_prefixes: tuple[str, ...]) -> list[tuple[str, str]]:
-        """Digest a layer's own attributes, such as a convolution's stride or a quantised weight."""
+    def _model_settings(self, model: Any) -> dict[str, Any]:
+        """Return the layers' own attributes, such as a convolution's stride or a quantised weight."""
+        # A wrapper knows its rank. It has the same path as the module inside, which replaces it here.
+        unwrapped = {path: module for path, module, _ in self._holdings.modules(model)}
+        prefixes = attribute_prefixes()
         found = {}
-        for name, value in {**values.class_data(type(module)), **vars(module)}.items():
-            if name in OF_EVERY_MODULE or name.startswith(framework_prefixes):
+        for path, module in unwrapped.items():
+            if is_a(module, torch.jit.ScriptModule) and not READ_SCRIPTED.on:
+                self._note_unread(READ_SCRIPTED.problem)
                 continue
-            if not name.startswith("_") or self._is_data(value):
-                found[name] = self.digest(value)
-            else:  # such as a trainer, which knows its rank and leads to much else
-                self._note_unread(f"{type(module).__name__}.{name} was not compared")
-        return sorted(found.items())
+            for name, value in _attributes_of_layer(module).items():
+                if name in OF_EVERY_MODULE or name.startswith(prefixes) or type(value) is RemovableHandle:
+                    continue
+                if not name.startswith("_") or self._is_data(value):
+                    found[join(path, name)] = value
+                else:  # such as a trainer, which knows its rank and leads to much else
+                    self._note_unread(f"{type(module).__name__}.{name} was not compared")
+        return found
 
     def _is_data(self, value: Any, depth: int = 3) -> bool:
         """Whether it consists of plain values, tensors and code."""
@@ -204,7 +245,7 @@ class Contents(Digester):
         kinds = (torch.Tensor, np.ndarray, torch.ScriptObject, types.FunctionType, type, weakref.ref)
         return id(value) in self.known or is_a(value, kinds) or values.spelled(value) is not None
 
-    def _attributes_of_tensors(self, tensors: list[NamedTensor]) -> dict[str, str]:
+    def _attributes_of_tensors(self, tensors: list[NamedTensor]) -> dict[str, Any]:
         """Digest what has been set on whole tensors, such as the scales of quantised ones."""
         found = []
         for tensor in tensors:
@@ -212,11 +253,11 @@ class Contents(Digester):
                 found.append(
                     {name: each for name, each in vars(tensor.source).items() if not name.startswith("_")}
                 )
-        return {"attributes": self.digest(found)} if any(found) else {}
+        return {"attributes": Digest(self.digest(found))} if any(found) else {}
 
-    def _optimizer(self, optimizer: Any) -> dict[str, str]:
+    def _optimizer(self, optimizer: Any) -> dict[str, Any]:
         holdings = self._holdings
-        found = {"settings": self.digest([{**group, "params": None} for group in groups_of(optimizer)])}
+        found = {"settings": Digest(self.digest(_group_settings(optimizer)))}
         trained, state = holdings.trained_by(optimizer), holdings.state_of(optimizer)
         stages = sorted({each.stage for each in trained if each.stage is not None})
         if stages or holdings.shards_state(optimizer) or any(each.value().is_split for each in trained):
@@ -242,6 +283,8 @@ class Contents(Digester):
         """Digest what should be equal on all ranks. The values of a shard go into `shards` instead."""
         shard = tensor.value()
         outline = (tuple(map(str, shard.shape)), str(shard.local.dtype))
+        if is_a(tensor.source, torch.Tensor) and tensor.source.grad_fn is not None:
+            self.with_graphs.append(tensor.source)
         self.devices.add(str(shard.local.device))
         self.sizes[reading.place_of(shard.local)] = reading.size_of(shard.local)
         of_values = ""
@@ -263,6 +306,22 @@ class Contents(Digester):
 
     def _note_unread(self, reason: str) -> None:
         self.unread = self.unread or reason
+
+
+def _group_settings(optimizer: Any) -> list[dict[str, Any]]:
+    return [{**group, "params": None} for group in groups_of(optimizer)]
+
+
+def _attributes_of_layer(module: Any) -> dict[str, Any]:
+    if is_a(module, torch.jit.ScriptModule):
+        return torchscript.settings_of(module)
+    return {**values.class_data(type(module)), **vars(module)}
+
+
+def _is_training(module: Any) -> bool | None:
+    if is_a(module, torch.jit.ScriptModule):
+        return getattr(module, "training", None)  # a frozen one has no mode
+    return vars(module).get("training")
 
 
 def _hook_names(module: Any) -> list[str]:

@@ -22,6 +22,10 @@ class Communicates(Exception):
     """The expression would have entered a process group."""
 
 
+class Absent(UsageError):
+    """The expression has a name, an attribute or a key that does not exist."""
+
+
 def evaluate(
     expression: str,
     namespace: dict[str, Any],
@@ -69,7 +73,8 @@ def evaluate(
     except Exception as error:
         if isinstance(error.__cause__, Communicates):  # DTensor adds words of its own
             raise Communicates from None
-        raise UsageError(f"`{expression}` raised {type(error).__name__}: {error}") from None
+        kind = Absent if isinstance(error, (NameError, AttributeError, LookupError)) else UsageError
+        raise kind(f"`{expression}` raised {type(error).__name__}: {error}") from None
 
 
 def _is_flat_slice(tensor: torch.Tensor, parameters: frameworks.Parameters) -> bool:

@@ -9,18 +9,46 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from ezpz_nb import frameworks
+from ezpz_nb.compat.saved_tensors import plain_parts
+from ezpz_nb.compat.storage import storage_key
 from ezpz_nb.frameworks import FlatParameter
 from ezpz_nb.frameworks.parameters import join
+from ezpz_nb.protocol.inspection import Region
 from ezpz_nb.recovery import names, parts
 from ezpz_nb.recovery.registry import registry
 from ezpz_nb.state import walking
 from ezpz_nb.state.shards import Shard
 from ezpz_nb.state.walking import is_a
+from ezpz_nb.views.text import format_count
 
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))  # the attributes that its constructor sets
+_LAZY = (UninitializedParameter, UninitializedBuffer)
 _DEPTH = 6  # of nested containers
+
+
+class _Shapeless(Shard):
+    """A tensor for which torch has no shape. It counts as one row of all its values."""
+
+    def region(self) -> Region:
+        return {"start": self.start, "size": self.shape, "flat": False}
+
+
+def _shard_of(source: Any) -> Shard:
+    if is_a(source, _LAZY):
+        return _Shapeless(torch.empty(0, dtype=source.dtype, device=source.device), (0,), (0,))
+    if is_a(source, torch.Tensor) and source.is_nested:
+        return _Shapeless(source, (source.numel(),), (0,))
+    return frameworks.shard_of(source)
+
+
+def class_name(value: Any) -> str:
+    """A scripted or traced module goes by the class that it was made from."""
+    if is_a(value, torch.jit.ScriptModule):
+        return f"scripted {value.original_name}"
+    return type(value).__name__
 
 
 @dataclass(frozen=True)
@@ -33,7 +61,15 @@ class NamedTensor:
     stage: int | None = None
 
     def value(self) -> Shard:
-        return self.source if type(self.source) is Shard else frameworks.shard_of(self.source)
+        return self.source if type(self.source) is Shard else _shard_of(self.source)
+
+    def why_shapeless(self) -> str:
+        """Say what it is, if it has no shape."""
+        if is_a(self.source, _LAZY):
+            return "uninitialized"
+        if is_a(self.source, torch.Tensor) and self.source.is_nested:
+            return f"nested, of {format_count(self.source.size(0))} tensors"
+        return ""
 
     @property
     def trained(self) -> Any:
@@ -49,7 +85,7 @@ class NamedTensor:
         if (adapter := frameworks.tensor_of(source)) and (gradient := adapter.gradient()):
             return gradient
         has_gradient = source.is_leaf or source.retains_grad  # torch warns if any other's is read
-        return frameworks.shard_of(source.grad) if has_gradient and source.grad is not None else None
+        return _shard_of(source.grad) if has_gradient and source.grad is not None else None
 
 
 def _stages_of(value: Any) -> list[tuple[Any, int]]:
@@ -93,6 +129,7 @@ class Holdings:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         known = [value for _, value in names.variables(namespace)]
         known += [part.item for part in registry.living(parts.Part)]
+        self.known = known  # the variables, and what they hold directly
         self._models = _distinct(filter(is_model, known))
         self._adapters = list(filter(None, map(frameworks.model_of, self._models)))
         known += [model.optimizer() for model in self._adapters]
@@ -158,6 +195,11 @@ class Holdings:
                         NamedTensor(f"{parameter.name}.{key}", shard or values, "state", parameter.stage)
                     )
         return found
+
+    def storages_of_models(self) -> set[int]:
+        """Return the keys of the storages of all known models' parameters and buffers."""
+        tensors = [each.value().local for model in self._models for each in self.of_model(model)]
+        return {storage_key(part.untyped_storage()) for each in tensors for part in plain_parts(each)}
 
     def optimizers_of(self, tensors: Iterable[NamedTensor]) -> list[Any]:
         own = {id(each.source) for each in tensors}

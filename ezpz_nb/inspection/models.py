@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.holdings import Holdings, NamedTensor, is_model, is_optimizer
-from ezpz_nb.inspection.watchdog import Watchdog, why
+from ezpz_nb.inspection.holdings import Holdings, NamedTensor, class_name, is_model, is_optimizer
+from ezpz_nb.inspection.watchdog import Allow, Watchdog, why
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.protocol.inspection import Memory, ObjectView, Piece, TensorView
 from ezpz_nb.state.shards import Shard
 from ezpz_nb.state.tensors import dtype_name
+from ezpz_nb.views.text import join_nonempty
 
 _SECONDS = 3.0
 _BYTES_A_SECOND = 1e8  # slower than any memory, so that only a hang runs out of time
@@ -38,19 +38,16 @@ class Describer:
             raise UsageError(
                 f"This holds {len(tensors):,} tensors: inspect a part with at most {_MOST_TENSORS:,}."
             )
-        views: dict[Any, TensorView] = {}
+        tied: dict[Any, list[NamedTensor]] = {}  # a tied parameter or buffer gets one row
         for tensor in tensors:
-            # A tied parameter or buffer gets one row.
             identity = tensor.name if tensor.role in ("tensor", "state") else id(tensor.source)
-            key = (identity, tensor.stage)
-            if key in views:
-                note = views[key]["note"]
-                views[key]["note"] = f"{note}, also {tensor.name}" if note else f"also {tensor.name}"
-            else:
-                views[key] = self._view(tensor)
+            tied.setdefault((identity, tensor.stage), []).append(tensor)
+        views = self._views([first for first, *_ in tied.values()])
+        for view, (_, *others) in zip(views, tied.values()):
+            view["note"] = join_nonempty(", ", [view["note"], *(f"also {each.name}" for each in others)])
         return {
             "type": modules.pop("", type(value).__name__),
-            "tensors": list(views.values()),
+            "tensors": views,
             "modules": modules,
             "memory": self._memory(parameters, state, device, used),
             "is_state_sharded": any(
@@ -65,7 +62,7 @@ class Describer:
         holdings, modules = self._holdings, dict[str, str]()
         tensors = list(holdings.tensors_in(value))
         for path, module, _ in holdings.modules(value) if is_model(value) else ():
-            kind, outer = type(module).__name__, modules.get(path)
+            kind, outer = class_name(module), modules.get(path)
             is_inside_root_wrapper = not path and outer is not None and kind not in outer
             modules[path] = f"{outer} of {kind}" if is_inside_root_wrapper else kind
         if is_optimizer(value):
@@ -76,60 +73,39 @@ class Describer:
         ]
         return tensors, modules, (tensors, state)
 
-    def _view(self, tensor: NamedTensor) -> TensorView:
-        view: TensorView = {
-            "name": tensor.name,
-            "role": tensor.role,
-            "stage": tensor.stage,
-            "shape": (),
-            "dtype": "",
-            "item_size": 0,
-            "placement": "",
-            "value": None,
-            "gradient": None,
-            "note": "",
-        }
-        try:
-            pieces, size = self._watchdog.run(partial(self._outline, tensor, view), _SECONDS)
-            if self._still:
-                self._watchdog.run(partial(self._measure, pieces), _SECONDS + size / _BYTES_A_SECOND)
-        except reading.Unreadable as error:
-            view["note"] = str(error)
-        except Exception as error:
-            view["note"] = why(error)
-        return view
+    def _views(self, tensors: list[NamedTensor]) -> list[TensorView]:
+        views = [_blank_view(tensor) for tensor in tensors]
+        works = [partial(self._fill, view, tensor) for view, tensor in zip(views, tensors)]
+        for index, error in self._watchdog.run_each(works, _SECONDS).items():
+            views[index]["note"] = str(error) if isinstance(error, reading.Unreadable) else why(error)
+        return views
 
-    @staticmethod
-    def _outline(tensor: NamedTensor, view: TensorView) -> tuple[list[tuple[Piece, Shard]], int]:
+    def _fill(self, view: TensorView, tensor: NamedTensor, allow: Allow) -> None:
         value, gradient = tensor.value(), tensor.gradient()
-        view["shape"], view["placement"] = value.shape, value.placement
+        view["shape"], view["placement"], view["note"] = value.shape, value.placement, tensor.why_shapeless()
         view["dtype"], view["item_size"] = dtype_name(value.local), value.local.element_size()
         view["value"] = _piece(value)
         view["gradient"] = _piece(gradient) if gradient else None
-        pieces = [(view["value"], value), (view["gradient"], gradient)]
-        size = 2 * reading.size_of(value.local)
-        return [(piece, shard) for piece, shard in pieces if piece and shard], size
-
-    @staticmethod
-    def _measure(pieces: list[tuple[Piece, Shard]]) -> None:
-        for piece, shard in pieces:
-            piece["digest"], piece["norm"], piece["not_finite"] = reading.measure(shard.local)
+        if self._still:
+            allow(_SECONDS + 2 * reading.size_of(value.local) / _BYTES_A_SECOND)
+            for piece, shard in ((view["value"], value), (view["gradient"], gradient)):
+                if piece and shard:
+                    piece["digest"], piece["norm"], piece["not_finite"] = reading.measure(shard.local)
 
     def _memory(
         self, parameters: list[NamedTensor], state: list[NamedTensor], device: torch.device, used: int
     ) -> Memory:
         sizes: dict[object, tuple[str, int]] = {}  # by memory, which tensors may share
 
-        def count(tensor: NamedTensor, kind: str) -> None:
+        def count(tensor: NamedTensor, kind: str, _: Allow) -> None:
             for name, shard in ((kind, tensor.value()), ("gradients", tensor.gradient())):
                 if shard:
                     name = name if shard.local.device.type == device.type else "offloaded"
                     sizes.setdefault(reading.place_of(shard.local), (name, reading.size_of(shard.local)))
 
-        for kind, tensors in (("parameters", parameters), ("optimizer", state)):
-            for tensor in tensors:
-                with contextlib.suppress(Exception):  # its row says why
-                    self._watchdog.run(partial(count, tensor, kind), _SECONDS)
+        works = [partial(count, tensor, "parameters") for tensor in parameters]
+        works += [partial(count, tensor, "optimizer") for tensor in state]
+        self._watchdog.run_each(works, _SECONDS)  # if one fails, its row says why
         totals = Counter[str]()
         for name, size in list(sizes.values()):
             totals[name] += size
@@ -140,6 +116,21 @@ class Describer:
             "rest": max(0, used - sum(totals.values()) + totals["offloaded"]),
             "offloaded": totals["offloaded"],
         }
+
+
+def _blank_view(tensor: NamedTensor) -> TensorView:
+    return {
+        "name": tensor.name,
+        "role": tensor.role,
+        "stage": tensor.stage,
+        "shape": (),
+        "dtype": "",
+        "item_size": 0,
+        "placement": "",
+        "value": None,
+        "gradient": None,
+        "note": "",
+    }
 
 
 def _piece(shard: Shard) -> Piece:

@@ -45,6 +45,8 @@ def size_of(tensor: torch.Tensor) -> int:
     """The bytes that its values take."""
     if tensor.is_meta or not has_memory(tensor):
         return 0
+    if tensor.is_nested:
+        return tensor.numel() * tensor.element_size()
     if tensor.layout != torch.strided:
         return sum(map(size_of, _sparse_parts(tensor)))
     # An expanded dimension has a stride of 0, and takes no memory.
@@ -54,7 +56,7 @@ def size_of(tensor: torch.Tensor) -> int:
 
 def place_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Equal for tensors whose values are in the same memory."""
-    is_plain = type(tensor) in PLAIN_CLASSES and tensor.layout == torch.strided
+    is_plain = type(tensor) in PLAIN_CLASSES and tensor.layout == torch.strided and not tensor.is_nested
     return (tensor.data_ptr(), size_of(tensor)) if is_plain else (id(tensor), 0)
 
 
@@ -63,14 +65,26 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [listed.values(), listed.indices()]
 
 
+def _nested_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Its values, and the shapes of its components."""
+    components = tensor.detach().unbind()
+    shapes = torch.tensor([each.shape for each in components], dtype=torch.int64, device="cpu")
+    if not components:
+        return [shapes]
+    values = (
+        tensor.detach().values() if tensor.is_contiguous() else torch.cat([c.flatten() for c in components])
+    )
+    return [_values(values)[0], shapes]
+
+
 def _values(tensor: Any) -> list[torch.Tensor]:
     """Plain tensors, of which the first has the values."""
     if is_awaited(tensor):
         tensor = tensor.wait()
-    if tensor.is_nested:
-        raise Unreadable("the values of a nested tensor cannot be read")
     if tensor.is_meta or not has_memory(tensor):
         raise Unreadable("it has no values here")
+    if tensor.is_nested:
+        return _nested_parts(tensor)
     if tensor.layout != torch.strided:
         return _sparse_parts(tensor)
     if hasattr(tensor, "__tensor_flatten__") or tensor.is_quantized:
@@ -88,9 +102,9 @@ def digest(tensor: torch.Tensor) -> str:
 
 def spell(tensor: torch.Tensor) -> str:
     """A small tensor's values, with as many digits as it takes to tell any two apart."""
-    values = _values(tensor)[0].cpu()
-    if tensor.layout != torch.strided or tensor.is_complex():
+    if tensor.layout != torch.strided or tensor.is_complex() or tensor.is_nested:
         raise Unreadable("it has no short form")
+    values = _values(tensor)[0].cpu()
     is_float32_or_less = values.is_floating_point() and values.dtype != torch.float64
 
     def text(each: Any) -> str:
@@ -108,7 +122,7 @@ def measure(tensor: torch.Tensor) -> tuple[str, float, int]:
     for index, part in enumerate(_values(tensor)):
         for chunk in chunks(part):
             summary.update(bytes_of(chunk))
-            if index == 0:  # the other part has the indices of a sparse tensor
+            if index == 0:  # the other part has a sparse tensor's indices, or a nested one's shapes
                 norm, count = _measure_chunk(_float4_magnitudes(chunk) if is_float4(chunk) else chunk)
                 norms.append(norm)
                 not_finite += count

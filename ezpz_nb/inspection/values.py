@@ -6,6 +6,7 @@ import contextlib
 import copyreg
 import enum
 import functools
+import inspect
 import random
 import sys
 import types
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 
 from ezpz_nb.state import code
-from ezpz_nb.state.walking import attributes_of, has_attributes, is_a
+from ezpz_nb.state.walking import attributes_of, has_attributes, is_a, is_atom
 from ezpz_nb.system.imports import is_users
 
 SCALARS: tuple[Any, ...] = (bool, int, float, complex, str, bytes, bytearray, type(None), range, type(...))
@@ -43,6 +44,10 @@ def spelled(value: Any) -> str | None:
     kind: Any = type(value)
     if kind is int and value.bit_length() > 10_000:  # Python refuses to print it in decimal
         return hex(value)
+    if is_atom(value):
+        return repr(value)
+    if kind is dict or kind is list or kind is tuple or kind is torch.Tensor:  # the search below is slow
+        return None
     if not is_a(value, np.generic):  # some of NumPy's scalars derive from Python's
         for base in SCALARS:
             if issubclass(kind, base):
@@ -68,6 +73,12 @@ def attributes_and_slots(value: Any) -> dict[str, Any]:
                 with contextlib.suppress(AttributeError):  # the slot is empty
                     found[name] = slot.__get__(value)
     return found
+
+
+def field_names(value: Any) -> tuple[str, ...]:
+    """Return the names of a named tuple's items."""
+    fields = inspect.getattr_static(type(value), "_fields", ())
+    return fields if type(fields) is tuple and is_a(value, tuple) else ()
 
 
 def is_transparent(kind: type) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -24,6 +24,41 @@ class Ended(EzpzError):
     """The kernel no longer waits for this work."""
 
 
+Allow = Callable[[float], None]  # gives the work this many seconds from now
+
+
+class _Batch:
+    """Pieces of work that one thread does in turn."""
+
+    def __init__(self, works: Sequence[Callable[[Allow], None]], seconds: float) -> None:
+        self._works, self._seconds = works, seconds
+        self.errors: dict[int, Exception] = {}
+        self.index = 0  # of the work that is under way
+        self.is_abandoned = False
+        self.allow(seconds)
+
+    def allow(self, seconds: float) -> None:
+        self.allowed, self.deadline = seconds, time.monotonic() + seconds
+
+    def run(self, device: torch.device) -> None:
+        for index, work in enumerate(self._works):
+            if self.is_abandoned:
+                return
+            self.allow(self._seconds)
+            self.index = index
+            try:
+                with accelerator.from_any_thread(device):
+                    torch.set_grad_enabled(False)  # for this thread only
+                    work(self.allow)
+            except BaseException as error:
+                if not self.is_abandoned:
+                    self.errors[index] = (
+                        error
+                        if isinstance(error, Exception)
+                        else RuntimeError(f"it raised {type(error).__name__}")
+                    )
+
+
 class Watchdog:
     def __init__(self, device: torch.device, is_ended: Callable[[], bool]) -> None:
         self._device = device
@@ -31,42 +66,49 @@ class Watchdog:
 
     def run(self, work: Callable[[], Result], seconds: float) -> Result:
         """Raise what `work` raises, TooSlow or Ended."""
-        # A Future that holds an error is in a reference cycle, which would delay freeing the user's tensors.
         results: list[Result] = []
-        errors: list[Exception] = []
-        thread = threading.Thread(target=self._work, args=(work, results, errors), name="look", daemon=True)
+        if errors := self.run_each([lambda _: results.append(work())], seconds):
+            raise errors.pop(0)
+        return results.pop()
+
+    def run_each(self, works: Sequence[Callable[[Allow], None]], seconds: float) -> dict[int, Exception]:
+        """Give each work `seconds`, and return the errors by index. Only Ended is raised.
+
+        The works share a thread until one is too slow, since starting a thread takes longer than most do.
+        """
+        errors: dict[int, Exception] = {}
+        done = 0
+        while done < len(works):
+            batch = _Batch(works[done:], seconds)
+            is_late = self._wait_for(batch)
+            last = batch.index
+            errors.update({done + index: error for index, error in list(batch.errors.items())})
+            batch.errors.clear()  # their frames refer to the batch, and a cycle would keep tensors alive
+            if is_late:
+                errors[done + last] = TooSlow(f"reading it took over {batch.allowed:.0f} s")
+            done += last + 1
+        return errors
+
+    def _wait_for(self, batch: _Batch) -> bool:
+        """Return whether it was abandoned."""
+        thread = threading.Thread(target=batch.run, args=(self._device,), name="look", daemon=True)
         if not self._is_ended():
             thread.start()
-        deadline = time.monotonic() + seconds
-        while thread.is_alive() and not self._is_ended() and time.monotonic() < deadline:
+        while thread.is_alive() and not self._is_ended() and time.monotonic() < batch.deadline:
             thread.join(0.05)
-        is_late = thread.is_alive()
-        if is_late:  # end the thread, or an endless loop would compete with the user's code for the GIL
+        if thread.is_alive():  # end it, or an endless loop would compete with the user's code for the GIL
+            batch.is_abandoned = True
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
             )
         if self._is_ended():
+            batch.errors.clear()
             raise Ended("Stopped.")
-        if is_late:
-            raise TooSlow(f"reading it took over {seconds:.0f} s")
-        if errors:
-            raise errors.pop()
-        return results.pop()
-
-    def _work(self, work: Callable[[], Result], results: list[Result], errors: list[Exception]) -> None:
-        try:
-            with accelerator.from_any_thread(self._device), torch.no_grad():
-                results.append(work())
-        except Exception as error:
-            errors.append(error)
-        except BaseException as error:
-            errors.append(RuntimeError(f"it raised {type(error).__name__}"))
+        return batch.is_abandoned
 
 
 def why(error: Exception) -> str:
     """Say in a few words why a variable could not be read."""
-    if isinstance(error, Ended):
-        raise error
     # str(error) is avoided, because it may run the user's code.
     has_message = error.args and type(error.args[0]) is str
     message = error.args[0].partition("\n")[0][:160] if has_message else ""

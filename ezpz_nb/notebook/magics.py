@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +22,13 @@ _CLUSTER = arguments.cluster_parser()
 _CELL = arguments.cell_parser()
 _RESUME = arguments.resume_parser()
 _PULL = arguments.pull_parser()
+_BRACKETS = r"\[[^\]]*\]"
+
+
+def _with_brackets_quoted(line: str) -> str:
+    """The quotes, commas and spaces between brackets are Python's, as in `cfg["a b"]` and `x[0, 1]`."""
+    quoted_or_brackets = f"""("[^"]*"|'[^']*')|{_BRACKETS}"""
+    return re.sub(quoted_or_brackets, lambda match: match[1] or shlex.quote(match[0]), line)
 
 
 def _with_flags(parser: arguments.MagicParser) -> Callable[[Any], Any]:
@@ -94,10 +103,11 @@ class EzpzMagics(Magics):
 
     @line_magic
     def ezpz_whos(self, line: str) -> Any:
-        """List the ranks' variables, and whether they agree: %ezpz_whos [NAME or PATTERN ...]"""
+        """List the ranks' variables, and whether they agree: %ezpz_whos [NAME, PATTERN or cfg.lr ...]"""
         parser = arguments.MagicParser("%ezpz_whos")
         parser.add_argument("patterns", nargs="*", metavar="PATTERN")
-        return self.cluster.whos(*arguments.split_at_commas(parser.read(line).patterns))
+        words = parser.read(_with_brackets_quoted(line)).patterns
+        return self.cluster.whos(*re.findall(f"(?:{_BRACKETS}|[^,])+", ",".join(words)))
 
     @no_var_expand
     @line_magic

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import json
 import math
@@ -21,6 +22,16 @@ class VariableView(TypedDict):
     digests: dict[str, str]  # by part, of what should be equal on all ranks
     shards: Sequence[str]  # two digests: of which shards it holds, and of their values; empty if none
     unread: str  # why some of it is in no digest
+    has_parts: bool  # whether it is worth asking in which of them it differs
+    graph: str  # what its autograd graph holds, in words. That is included in `bytes`.
+
+
+def names_a_part(pattern: str) -> bool:
+    """Whether a word after %ezpz_whos is an attribute or an item of a variable, as `cfg.lr` is."""
+    try:
+        return isinstance(ast.parse(pattern, mode="eval").body, (ast.Attribute, ast.Subscript))
+    except (SyntaxError, ValueError):
+        return False
 
 
 class Region(TypedDict):

@@ -431,7 +431,13 @@ class Look:
 
 @dataclass
 class ListVariables(Look, Request[dict[str, VariableView]]):
+    """With `paths`, the reply has what those lead to, by index, each with the digests of all its parts.
+
+    A path is the name of a variable that this job has listed, and then the names of parts.
+    """
+
     patterns: list[str]
+    paths: list[list[str]] | None = None
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import traceback
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.engine.execution.nan_search import search
 from ezpz_nb.inspection import reading
+from ezpz_nb.inspection.nan import forward_frames
 from ezpz_nb.inspection.nan.findings import NotFiniteError
 
 pytestmark = pytest.mark.faults
@@ -87,7 +90,55 @@ def ctc():
 LOWEST = torch.finfo(torch.float32).min
 EARLIER_MASK = torch.zeros(5, 5).masked_fill(causal(5), -INF)
 EARLIER_GAPS = torch.tensor([1.0, math.nan])
+LABELS = torch.tensor([[1.0, math.nan], [0.5, 2.0], [math.nan, 1.0], [0.0, 1.0]])
+
+
+def fit(loss_of, batch_size=2):
+    """Return the gradient of an epoch over labels that use NaN for a missing value."""
+    net = nn.Linear(3, 2)
+    data = torch.utils.data.TensorDataset(torch.ones(4, 3), LABELS)
+    for x, y in torch.utils.data.DataLoader(data, batch_size, shuffle=True):
+        loss_of(net(x), y.double().float(), y.isfinite()).backward()
+    return net.weight.grad
+
+
+def overwrite_gaps():
+    copy = torch.zeros(4, 2).copy_(LABELS)
+    copy[0] = 0
+    copy[1, 0] = LABELS[0, 1]
+    return copy.masked_fill_(copy.isnan(), 0)
+
+
+def standardized(labels):
+    return (labels - labels.nanmean()) / 2
+
+
+def marked_lines():
+    scaled = LABELS * 2  # ezpz: allow-nan
+    gaps = torch.full(
+        (1, 2),  # ezpz: allow-nan
+        math.nan,
+    )
+    shifted = standardized(LABELS)  # ezpz: allow-nan
+    return torch.cat([scaled, gaps, shifted]).nansum()
+
+
+def marked_root(x):
+    positive = x.relu()
+    return positive.sqrt()  # ezpz: allow-nan
+
+
 INTENDED = {
+    "missing, replaced": lambda: fit(lambda out, y, known: ((out - y.nan_to_num()).square() * known).sum()),
+    "missing, indexed": lambda: fit(lambda out, y, known: F.mse_loss(out[known], y[known])),
+    "missing, in a residual": lambda: fit(lambda out, y, known: (out - y).abs()[known].sum(), 1),
+    "missing, chosen": lambda: fit(lambda out, y, known: F.l1_loss(out, y.where(known, out.detach()))),
+    "missing, moved": lambda: (
+        F.pad(LABELS[torch.tensor([2, 0])].repeat(2, 1).flip(0).T.contiguous(), (1, 1)).half().nansum()
+    ),
+    "missing, overwritten": overwrite_gaps,
+    "marked lines": marked_lines,
+    "marked for its backward pass": lambda: gradient(marked_root, 0.0, 4.0),
     "masked_fill": lambda: attend(lambda s: s.masked_fill(causal(5), -INF)),
     "in place": lambda: attend(lambda s: s.masked_fill_(causal(5), -INF).mul_(2)),
     "where": lambda: attend(lambda s: torch.where(causal(5), torch.tensor(-INF), s)),
@@ -132,7 +183,26 @@ def swallowed():
     return "the cell went on"
 
 
+def marked_and_used():
+    scaled = LABELS * 2  # ezpz: allow-nan
+    return scaled.sum(), "# ezpz: allow-nan"
+
+
+def marked_and_stepped():
+    weight = leaf(0.0)
+    (weight * 0).sqrt().backward()  # ezpz: allow-nan
+    torch.optim.SGD([weight], 0.1).step()
+
+
 ALARMS = {
+    "The NaN was first seen in an input of stack": lambda: fit(lambda out, y, _: F.mse_loss(out, y)),
+    "pow gave NaN": lambda: fit(lambda out, y, known: (out - y).square()[known].sum()),
+    "backward was given NaN as the loss": lambda: (leaf(1.0, 1.0) - LABELS)[0, 1].backward(),
+    "to_copy gave NaN and inf": lambda: torch.tensor([math.nan, 7e4]).half(),
+    "sub gave NaN": lambda: EARLIER_MASK - EARLIER_MASK,
+    "masked_fill gave NaN": lambda: torch.ones(5, 5).masked_fill(causal(5), math.nan),
+    "The NaN was first seen in an input of mul": marked_and_used,
+    "add_ gave NaN": marked_and_stepped,
     "log gave -inf in the forward pass (1 of 2 values)": lambda: torch.tensor([0.0, 0.5]).log(),
     "log gave -inf in the forward pass (1 of 2": lambda: leaf(0.0, 200.0).softmax(0).log(),
     "exp gave inf": lambda: torch.tensor([100.0]).exp(),
@@ -170,6 +240,58 @@ def test_a_weight_that_was_not_finite_before_is_named():
     model[1].weight.data[0, 0] = math.nan
     text = found(lambda: model(torch.ones(1, 2)), model=model)
     assert "(model.1.weight): float32 2×2" in text and "1 NaN" in text and "module: model.1 (Linear)" in text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lazy_and_nested_tensors_are_searched_and_do_not_hide_a_nan():
+    model = nn.ModuleList([nn.LazyLinear(2), nn.LazyLinear(2)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for layout in (torch.strided, *([torch.jagged] if torch_version() >= (2, 6) else [])):
+        options = {} if layout is torch.strided else {"layout": layout}
+        rows = torch.nested.nested_tensor([torch.zeros(1, 2), torch.ones(2, 2)], **options)
+        text = found(lambda rows=rows: rows / rows, model=model, optimizer=optimizer, rows=rows)
+        assert "div gave NaN in the forward pass (2 of 6" in text and "self (rows): float32 nested" in text
+
+    def step():
+        model[0](torch.ones(3)).sum().backward()
+        optimizer.step()
+        return model[0].weight.shape
+
+    assert watched(step) == ((2, 3), None)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_nan_inside_a_scripted_module_is_the_cells_error():
+    model = torch.jit.script(Root())
+
+    def execute():
+        try:
+            model(-torch.ones(2))
+        except BaseException as error:
+            return error
+
+    error = search(execute, {"model": model}, lambda: False)
+    assert type(error) is NotFiniteError and "sqrt gave NaN" in str(error) and "module: model" in str(error)
+
+
+def test_the_locals_of_a_forward_pass_are_kept_as_they_were_within_a_limit(monkeypatch):
+    monkeypatch.setattr(forward_frames, "_MOST_BYTES", 100_000)
+
+    def forward(x):
+        large = torch.ones(30_000)
+        x = x - large[:2]
+        x = x.sqrt()
+        return x * 2
+
+    def execute():
+        with contextlib.suppress(NotFiniteError):
+            forward(leaf(1.0, 5.0)).sum().backward()
+
+    entry = search(execute, {}, lambda: False).forward_frame()
+    (place,), kept = traceback.extract_tb(entry), entry.tb_frame.f_locals
+    assert (place.name, place.line) == ("forward", "x = x.sqrt()") and kept["x"].tolist() == [0, 4]
+    assert repr(kept["large"]) == "<a Tensor that was not kept>"
 
 
 def test_compiled_code_is_searched_and_is_compiled_afterwards():

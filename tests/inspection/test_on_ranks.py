@@ -89,10 +89,27 @@ _before = _all()"""
     assert_collectives_work(lab)
 
 
+def test_whos_names_an_option_and_takes_a_part(lab):
+    code = """import argparse
+cfg = argparse.Namespace(**{f'option{i}': i for i in range(40)}, optim={'a, b': [0, 1 + rank]}, lr=0.1)
+if rank: cfg.extra = 1
+cfg1 = torch.ones(1000, requires_grad=True).exp().sum()"""
+    on_ranks(lab, code)
+    assert "[1] optim['a, b'][1]=2, extra=1\n" in lab.run("%ezpz_whos cfg").text
+    assert across(lab, "cfg.lr,cfg.extra cfg.optim['a, b'][1] cfg[12]") == {
+        "cfg.lr": "same",
+        "cfg.extra": "only 1",
+        "cfg.optim['a, b'][1]": "differs",
+        "cfg1": "same",
+    }
+    assert "its autograd graph holds 8 kB" in lab.run("table").text
+
+
 @pytest.mark.parametrize(
     "line, words",
     [
         ("%ezpz_whos absent", "No rank has a variable `absent`"),
+        ("%ezpz_whos world_size.absent", "No rank has `world_size.absent`"),
         ("%ezpz_whos --all", "does not take '--all'"),
         ("%ezpz_inspect", "needs a variable or an expression"),
         ("%ezpz_inspect a b", "cannot read 'a b' as one Python expression"),
@@ -248,6 +265,20 @@ def test_the_debugger_opens_at_the_users_line(lab):
     assert "site-packages" not in error
     lab.answers += ["p inner", "q"]
     assert "42" in lab.run("%ezpz_debug").text
+
+
+def test_for_a_backward_nan_the_debugger_opens_at_the_forward_line(lab):
+    code = """def loss_of(x):
+    x = x - rank
+    x = x.sqrt()
+    return x.sum()
+gaps = torch.full([2], float('nan'))  # ezpz: allow-nan
+loss_of(torch.ones(2, requires_grad=True)).backward()"""
+    assert "line 4, in loss_of: x = x.sqrt()" in fails_on_ranks(lab, code, "--find-nan").error
+    for magic in ("%ezpz_debug", "%%distributed --ranks 1\n%debug"):
+        lab.answers += ["p x.tolist(), rank", "q"]
+        text = lab.run(magic).text
+        assert re.search(r"--> 4 +x = x.sqrt", text) and "([0.0, 0.0], 1)" in text
 
 
 def test_a_nan_in_the_data_is_not_blamed_on_the_ranks_that_it_would_reach(lab):

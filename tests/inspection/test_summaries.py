@@ -1,5 +1,6 @@
 """Reading values and putting the ranks' summaries together, with stand-ins for the ranks."""
 
+import argparse
 import asyncio
 import collections
 import copy
@@ -12,6 +13,7 @@ import math
 import os
 import pathlib
 import sys
+import time
 import types
 
 import numpy as np
@@ -32,6 +34,7 @@ from ezpz_nb.recovery import names
 from ezpz_nb.session.arguments import split_pull
 from ezpz_nb.session.inspection import models, variables
 from ezpz_nb.session.inspection.asking import Answers
+from ezpz_nb.session.inspection.differences import find_differences
 from ezpz_nb.session.inspection.frame import VariableTable
 from ezpz_nb.session.inspection.result import Inspection
 from ezpz_nb.views import regions
@@ -45,13 +48,23 @@ def answers(by_rank):
     return Answers(dict(enumerate(json.loads(json.dumps(by_rank)))), True, [], len(by_rank))
 
 
+def summariser(namespace):
+    return Summariser(namespace, (), Holdings(namespace), WATCHDOG, True)
+
+
 def summarise(namespace):
-    summariser = Summariser(Holdings(namespace), WATCHDOG, True)
-    return {name: summariser.summarise(name, value, False) for name, value in namespace.items()}
+    return summariser(namespace).summarise()
 
 
 def compared(*values):
-    (variable,) = variables.compare(answers([summarise({"x": each}) for each in values]), []).variables
+    ranks = [summariser({"x": each}) for each in values]
+
+    def ask(chosen, paths):
+        return {rank: json.loads(json.dumps(ranks[rank].summarise_parts(paths))) for rank in chosen}
+
+    listed = answers([each.summarise() for each in ranks])
+    listed.differences.update(find_differences(listed.values, ask))
+    (variable,) = variables.compare(listed, []).variables
     return variable
 
 
@@ -209,6 +222,106 @@ def test_small_values_are_folded_by_rank_and_the_part_that_differs_is_named():
     close = torch.tensor(0.1), torch.tensor(0.1).nextafter(torch.tensor(1.0))
     assert list(compared(*close).values.values()) == ["0.1", "0.10000001"]
     assert compared(1, 1.0).note == "in type"
+
+
+Pair = collections.namedtuple("Pair", "first second")
+OTHERS = {f"option{index}": index for index in range(50)}
+# Each puts a value into a container, and has the step of a path that leads to it.
+CONTAINERS = [
+    (lambda value: {**OTHERS, "key": value}, "['key']"),
+    (lambda value: argparse.Namespace(**OTHERS, decay=value), ".decay"),
+    (lambda value: Config(0.1, value), ".more"),
+    (lambda value: [*range(20), value], "[20]"),
+    (lambda value: Pair(OTHERS, value), ".second"),
+    (lambda value: set_on(torch.nn.ReLU(), config=value), ".config"),
+]
+
+
+@settings(max_examples=30, deadline=None)
+@given(st.lists(st.sampled_from(CONTAINERS[:-1]), max_size=6), st.sampled_from(CONTAINERS))
+def test_the_option_that_differs_is_named_with_its_values(inner, outer):
+    def config(value):
+        for wrap, _ in [*reversed(inner), CONTAINERS[1], outer]:
+            value = wrap(value)
+        return value
+
+    path = "".join(step for _, step in [outer, CONTAINERS[1], *inner]).lstrip(".")
+    variable = compared(config(0.1), config(0.25), config(0.1))
+    assert variable.note == f"in {path}" and variable.values == {"0,2": f"{path}=0.1", "1": f"{path}=0.25"}
+
+
+def test_a_difference_is_found_however_deep_and_past_a_cycle():
+    def config(value):
+        top = {"lr": value}
+        for _ in range(100):
+            top = {"a": top}
+        top["itself"] = top
+        return top
+
+    assert compared(config(1), config(2)).values["1"].endswith("['a']['lr']=2")
+
+
+def test_keys_that_are_missing_long_or_many_are_told_briefly():
+    assert compared(OTHERS, {**OTHERS, "a": [1]}).values == {"0": "['a']=<missing>", "1": "['a']=[1]"}
+    values = compared(*({"path": "x" * 300 + end} for end in "ab")).values
+    assert values["1"] == f"['path']=…{'x' * 20}b'"
+    assert compared(OTHERS, dict.fromkeys(OTHERS, -1)).note.endswith("['option3'], …")
+    optimizers = [torch.optim.SGD(linear(0).parameters(), lr) for lr in (0.1, 0.2)]
+    assert compared(*optimizers).values["1"] == "param_groups[0]['lr']=0.2"
+    assert compared(linear(0), linear(1)).note.startswith("in parameters; 2 versions")
+
+
+def test_a_variable_counts_what_its_graph_holds_but_not_a_model_or_all_the_data():
+    net = torch.nn.Sequential(torch.nn.BatchNorm1d(100), torch.nn.Linear(100, 1))
+    data = torch.randn(10_000, 100)
+    losses = [net(data[start : start + 100]).sum() for start in (0, 100, 100)]
+    found = summarise({"net": net, "data": data, "losses": losses})
+    # Two batches, and three results of the first layer with their means and deviations.
+    assert found["losses"]["graph"] == "its autograd graph holds 202 kB"
+    assert 202_400 < found["losses"]["bytes"] < 203_000 and not found["net"]["graph"]
+    sum(losses).backward()
+    assert summarise({"losses": losses})["losses"]["bytes"] < 1000
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lazy_and_nested_tensors_are_read():
+    lazy = torch.nn.LazyLinear(3)
+    assert compared(lazy, torch.nn.LazyLinear(3)).across_ranks == "same"
+    assert compared(lazy, torch.nn.LazyLinear(4)).values["1"] == "out_features=4"
+    assert inspected(describe(lazy)).table.note.tolist() == ["uninitialized"] * 2
+    for options in ({}, *([{"layout": torch.jagged}] if hasattr(torch, "jagged") else [])):
+        one, same, other = (
+            torch.nested.nested_tensor(list(torch.ones(8, 2).split(rows)), **options) for rows in (5, 5, 6)
+        )
+        assert (compared(one, same).across_ranks, compared(one, other).across_ranks) == ("same", "differs")
+        row = inspected(describe(one), describe(same)).table.iloc[0]
+        assert (row.norm, row.bytes, row.note) == (4, 64, "nested, of 2 tensors")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_model_is_compared_by_its_weights_settings_and_code():
+    def traced(bias, activation):
+        return torch.jit.trace(torch.nn.Sequential(linear(bias), activation()), torch.ones(2))
+
+    model = traced(0, torch.nn.ReLU)
+    assert compared(model, traced(0, torch.nn.ReLU)).across_ranks == "same"
+    assert compared(model, traced(1, torch.nn.ReLU)).note.startswith("in parameters")
+    assert compared(*(torch.jit.script(torch.nn.Dropout(p)) for p in (0.1, 0.2))).across_ranks == "differs"
+    assert "scripted Sequential · 6 parameters" in repr(inspected(describe(model)))
+
+
+def test_work_that_is_too_slow_or_raises_costs_no_other_work():
+    done = []
+
+    def endless(allow):
+        allow(0.05)
+        while True:
+            time.sleep(0.01)
+
+    works = [done.append, endless, lambda _: 1 / 0, done.append, lambda _: sys.exit()]
+    errors = {index: type(error).__name__ for index, error in WATCHDOG.run_each(works, 60).items()}
+    assert errors == {1: "TooSlow", 2: "ZeroDivisionError", 4: "RuntimeError"} and len(done) == 2
 
 
 def test_what_cannot_be_seen_is_never_called_the_same():

@@ -13,8 +13,9 @@ from types import FrameType
 from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution import failures
 from ezpz_nb.engine.execution.shell import ZMQRankShell
-from ezpz_nb.engine.execution.tracebacks import linked
+from ezpz_nb.engine.execution.tracebacks import entries, linked
 from ezpz_nb.engine.groups.tracking import Groups
+from ezpz_nb.inspection.nan.findings import NotFiniteError
 from ezpz_nb.protocol.errors import UsageError
 
 _DEBUG_CELL = "get_ipython().post_mortem()"  # what %ezpz_debug runs
@@ -39,6 +40,16 @@ def _drop_locals(frames: set[FrameType]) -> None:
             frame.f_locals  # noqa: B018 (before Python 3.13 this is a copy, and reading it refreshes it)
 
 
+def _end_in_forward_pass(error: BaseException | None) -> None:
+    """For a NaN in a backward pass, make any debugger open at the forward line that the message names.
+
+    This waits for the next cell, since the report and the place to go on from are those of the real frames.
+    """
+    if isinstance(error, NotFiniteError) and error.forward_frame and error.__traceback__:
+        *_, last = entries(error.__traceback__)
+        last.tb_next, error.forward_frame = error.forward_frame(), None
+
+
 def _is_out_of_memory(error: BaseException) -> bool:
     text = f"{type(error).__name__}: {failures.message_of(error)}"
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(text))
@@ -56,6 +67,7 @@ class FailedCell:
 
     def before_cell(self, source: str) -> None:
         self._debugging = source.strip() == _DEBUG_CELL
+        _end_in_forward_pass(self._error)
         if self._error is not None and self._why_freed and not self._debugging:
             self.free(self._why_freed)
             gc.collect()

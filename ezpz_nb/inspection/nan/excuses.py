@@ -28,6 +28,12 @@ def is_scaling_loss() -> bool:
     return False
 
 
+def is_starting_backward() -> bool:
+    """Whether autograd has called the current operator, to make the gradient of the loss."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_CALLER)
+    return any(frame.f_code.co_filename == torch.autograd.__file__ for frame, _ in frames)
+
+
 def is_intended(finding: Finding, first: Any = None, *_: Any) -> bool:
     """Whether an operator made infinities from finite tensors on purpose. `first` is its first argument."""
     if any(each in ("inf", "-inf") for _, each in finding.inputs):

@@ -1,7 +1,8 @@
 """Checks the result of every operator, and decides which values that are not finite end the cell.
 
-A NaN always does, and so does an infinity that is computed from finite values. An infinity that the code
-writes on purpose, as for a mask, is excused. Its origin is remembered, and reported if it leads to a NaN.
+A NaN that is computed does, and so does an infinity that is computed from finite values. Excused are an
+infinity that the code writes on purpose, as for a mask; a NaN in the data, while it is only moved; and what
+a line gives that the user has marked. Their origin is remembered, and reported if they lead to an alarm.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ from ezpz_nb.compat.dispatch import Signature
 from ezpz_nb.compat.storage import storage_key
 from ezpz_nb.dist import accelerator
 from ezpz_nb.inspection import reading
-from ezpz_nb.inspection.nan import excuses
+from ezpz_nb.inspection.nan import excuses, missing
 from ezpz_nb.inspection.nan.call_sites import CallSites
 from ezpz_nb.inspection.nan.findings import OVERWRITTEN, Finding, NotFiniteError
-from ezpz_nb.inspection.nan.ranges import Range, floats_among, has_values, is_finite
+from ezpz_nb.inspection.nan.ranges import Range, floats_among, has_values, is_finite, storage_of
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # These compute nothing, and a collective may still be writing to what they return.
@@ -110,6 +111,8 @@ class Finder:
             self._check_suspects(named.values())
         if signature.is_collective:
             self._check_sent(name, named)
+        if name == "ones_like" and self.has_excused and excuses.is_starting_backward():
+            self._check_loss(arguments[0])
         if name == "mul" and excuses.is_scaling_loss():
             # Once the scale has fallen to 1, lowering it cannot cure an overflow.
             self.is_scaled = float(arguments[1]) > 1
@@ -126,7 +129,7 @@ class Finder:
             # A forward operator's further results are only for its backward, and may hold anything.
             main = result[0] if type(result) is tuple and result and "backward" not in name else result
             for tensor in floats_among(written or [main]):
-                if not is_finite(tensor):
+                if not is_finite(tensor) and not self._excuse_missing(name, tensor, named):
                     finding = self._make_finding(name, tensor, named, signature.written, before)
                     self._judge(finding, tensor, named)
         return result
@@ -141,10 +144,12 @@ class Finder:
 
     def alarm(self, finding: Finding) -> NotFiniteError:
         self.error = NotFiniteError(self._describe(finding))
+        if finding.node is not None and finding.call_site and finding.call_site.frame:
+            self.error.forward_frame = finding.call_site.frame.as_traceback
         return self.error
 
     def _origin_of(self, tensor: torch.Tensor) -> Finding | None:
-        return self._origin_in(storage_key(tensor.untyped_storage()))
+        return self._origin_in(storage_key(storage_of(tensor)))
 
     def _origin_in(self, storage: int) -> Finding | None:
         if storage not in self._origins:
@@ -164,6 +169,24 @@ class Finder:
         read = set(map(id, reading.tensors_among(arguments)))  # not `out`, which is passed by keyword
         written = [each for each in floats_among(map(named.get, signature.written)) if id(each) in read]
         return {id(each): OVERWRITTEN if self.update else Range.of(each) for each in written}
+
+    def _excuse_missing(self, name: str, tensor: torch.Tensor, named: dict[str, Any]) -> bool:
+        """Excuse a result whose NaN have only been moved. No gradient or update may have any."""
+        if self.update or (dispatch.running_node() and not torch.is_grad_enabled()):
+            return False
+        found = missing.passes_nan_on(name, tensor, named)
+        if found is None:
+            return False
+        sources = list(dict.fromkeys(storage_key(storage_of(each)) for each in floats_among(named.values())))
+        origins = [each for each in map(self._origin_in, sources) if each and each.status != "intended"]
+        if origins:
+            origin = origins[0]
+        else:
+            site, phase = self._call_sites.here(), "in the forward pass"
+            origin = Finding(name, found, [], site, phase, status="missing", is_older=True, sources=sources)
+        self.has_excused = True
+        self._remember(tensor, origin)
+        return True
 
     def _make_finding(
         self,
@@ -192,13 +215,16 @@ class Finder:
             bad_inputs.append(finding.result)
         origins = [origin for each in bad_inputs if (origin := self._origin_in(each.storage))]
         if origins:
-            finding.cause = origins[0]
+            finding.cause = max(origins, key=lambda origin: bool(origin.result.nan))
         elif bad_inputs:
             finding.is_older = True
         inherited = [origin for origin in origins if origin.status in ("scaled", "suspect")]
+        has_missing = any(origin.status == "missing" for origin in origins)
         if inherited:
             finding = inherited[0]
-        elif self.is_scaled and dispatch.running_node():
+        elif self._is_allowed(finding):
+            finding = replace(finding, status="allowed", cause=None)
+        elif self.is_scaled and dispatch.running_node() and not has_missing:
             finding.status = "scaled"
         elif self._may_be_intended(finding, named) and (
             bad_inputs or excuses.is_intended(finding, *named.values())
@@ -210,6 +236,10 @@ class Finder:
             raise self.alarm(finding)
         self.has_excused = True
         self._remember(tensor, finding)
+
+    def _is_allowed(self, finding: Finding) -> bool:
+        """In a backward pass, the mark may be on the forward line or on the call of `backward`."""
+        return any(site and site.is_allowed for site in (finding.call_site, self._call_sites.here()))
 
     def _may_be_intended(self, finding: Finding, named: dict[str, Any]) -> bool:
         """No infinity is intended in a gradient, in what an update changes, or in a matrix product."""
@@ -225,7 +255,7 @@ class Finder:
     def _remember(self, tensor: torch.Tensor, finding: Finding) -> None:
         if (len(self._origins) + 1) % _PRUNE_ORIGINS_EVERY == 0:
             self._origins = {key: each for key, each in self._origins.items() if self._is_alive(key)}
-        storage = tensor.untyped_storage()
+        storage = storage_of(tensor)
         self._origins[storage_key(storage)] = StorageWeakRef(storage), finding
         if finding.status == "suspect":
             self._suspects.add(storage_key(storage))
@@ -243,6 +273,13 @@ class Finder:
             if origin and origin.status == "suspect" and origin.node != number and not is_finite(tensor):
                 raise self.alarm(origin)
 
+    def _check_loss(self, loss: torch.Tensor) -> None:
+        """A missing value may have been picked as the loss, with no arithmetic on it."""
+        origin = self._origin_of(loss) if has_values(loss) else None
+        site = self._call_sites.here()
+        if origin and origin.status == "missing" and not site.is_allowed and (found := Range.of(loss)).nan:
+            raise self.alarm(Finding("backward", found, [], site, "as the loss", "was given", cause=origin))
+
     def _check_sent(self, name: str, named: dict[str, Any]) -> None:
         """A NaN must not leave this rank, or the others would report it too."""
         only_receives = name.startswith("recv") or ("broadcast" in name and not dispatch.is_source(named))
@@ -259,6 +296,9 @@ class Finder:
         if (origin and origin.status == "scaled") or is_finite(tensor):
             return
         found = Range.of(tensor)
-        if found.nan:
-            finding = Finding(name.strip("_"), found, [("tensor", found)], self._call_sites.here(), "to send")
+        site = self._call_sites.here()
+        if found.nan and not site.is_allowed:
+            finding = Finding(name.strip("_"), found, [("tensor", found)], site, "to send", cause=origin)
             raise self.alarm(replace(finding, verb="was given", is_older=True))
+        if site.is_allowed:
+            self.has_excused = True

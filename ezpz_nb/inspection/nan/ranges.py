@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ezpz_nb.compat.saved_tensors import plain_parts
 from ezpz_nb.compat.storage import storage_key
 from ezpz_nb.inspection import reading
 from ezpz_nb.state.tensors import has_memory
@@ -32,7 +33,8 @@ class Range(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Range:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        description = f"{dtype} {format_shape(tensor.shape)}"
+        description = f"{dtype} {'nested' if tensor.is_nested else format_shape(tensor.shape)}"
+        tensor = _dense(tensor)
         key = storage_key(tensor.untyped_storage())
         values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         values = values.float() if values.element_size() == 1 else values  # float8 has no min()
@@ -68,8 +70,22 @@ class Range(NamedTuple):
         return ", ".join(parts)
 
 
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values of a nested tensor as a plain one, and any other tensor as it is."""
+    if not tensor.is_nested:
+        return tensor
+    with torch.no_grad():
+        return tensor.values() if tensor.layout == torch.strided else plain_parts(tensor)[0]
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return _dense(tensor).untyped_storage()
+
+
 def has_values(tensor: torch.Tensor) -> bool:
-    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
+    if tensor.is_nested:  # if it is not contiguous, its memory has gaps that may hold anything
+        return tensor.is_contiguous() and has_values(_dense(tensor))
+    special = tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided
     special = special or reading.is_float4(tensor)
     return type(tensor) in _PLAIN_TYPES and not special and tensor.numel() > 0 and has_memory(tensor)
 
@@ -81,6 +97,7 @@ def floats_among(values: Iterable[Any]) -> list[torch.Tensor]:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """This usually takes one pass over the values, because a sum is finite only if all its terms are."""
+    tensor = _dense(tensor)
     if tensor.element_size() == 1 or tensor.is_complex():
         return not Range.of(tensor).not_finite
     if tensor.dtype == torch.float16:  # its sum would often overflow

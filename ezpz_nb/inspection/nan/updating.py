@@ -24,6 +24,10 @@ def _shapes_and_dtypes(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, to
     return [(each.shape, each.dtype) for each in tensors]
 
 
+def _initialized(part: Any) -> list[torch.Tensor]:
+    return [each for each in part.parameters() if not torch.nn.parameter.is_lazy(each)]
+
+
 class _Copy:
     """An optimizer's parameters and state on the host, where there is more room than on a device."""
 
@@ -39,7 +43,7 @@ class _Copy:
         values = [each for entry in entries for each in (entry.values() if type(entry) is dict else [entry])]
         if not all(isinstance(each, (torch.Tensor, int, float, type(None))) for each in values):
             return False
-        tensors = map(local, reading.tensors_among([*part.parameters(), *values]))
+        tensors = map(local, reading.tensors_among([*_initialized(part), *values]))
         self._tensors = list(filter(has_memory, tensors))
         if _shapes_and_dtypes(self._tensors) != _shapes_and_dtypes(self._saved):
             self._saved = []
@@ -104,7 +108,7 @@ class Rollback(Guard):
         if not (finder.has_excused or finder.is_scaled):
             return
         with finder.pause():
-            for tensor in floats_among(map(local, part.parameters())):
+            for tensor in floats_among(map(local, _initialized(part))):
                 if not is_finite(tensor):
                     phase = "from gradients that had overflowed" if finder.is_scaled else "in its parameters"
                     raise finder.alarm(Finding(f"{finder.update}.step", Range.of(tensor), [], None, phase))

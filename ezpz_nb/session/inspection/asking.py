@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic
 
 from ezpz_nb.protocol import requests
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.inspection import ObjectView
+from ezpz_nb.protocol.inspection import ObjectView, VariableView
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.protocol.replies import LOGS, UPDATES, HoldPoint
 from ezpz_nb.protocol.requests import Request, Value
 from ezpz_nb.session.execution import exchange
 from ezpz_nb.session.execution.holding import ANY_PAUSE_POINT
+from ezpz_nb.session.inspection.differences import Difference, find_differences
 from ezpz_nb.session.ranks.client import Ranks, Replies
 from ezpz_nb.views.text import name_ranks_briefly
 
@@ -33,6 +35,7 @@ class Answers(Generic[Value]):
     still: bool  # the ranks' code was paused, so all were read at one moment
     notes: list[str]
     size: int  # the world size
+    differences: dict[str, list[Difference]] = field(default_factory=dict)  # by variable
 
 
 def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Any]]) -> Answers[Any]:
@@ -43,7 +46,11 @@ def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Any]]) -> Answe
             exchange.job(ranks, requests.EndLook) as job,
             _paused_if_possible(ranks) as still,
         ):
-            replies = ranks.owner.run(_look(ranks, request(job, still)))
+            first = request(job, still)
+            replies = ranks.owner.run(_look(ranks, first))
+            differences = {}
+            if still and isinstance(first, requests.ListVariables):
+                differences = find_differences(replies.values, partial(_ask_for_parts, ranks, first))
     except KeyboardInterrupt:
         raise exchange.stopped() from None
     dead = set(ranks.state.dead) - set(replies.values)
@@ -59,7 +66,13 @@ def ask_all(ranks: Ranks, request: Callable[[str, bool], Request[Any]]) -> Answe
     notes += failed
     if not still:
         notes.append(_NOT_PAUSED)
-    return Answers(dict(sorted(replies.values.items())), still, notes, ranks.state.size)
+    return Answers(dict(sorted(replies.values.items())), still, notes, ranks.state.size, differences)
+
+
+def _ask_for_parts(
+    ranks: Ranks, first: requests.ListVariables, chosen: Iterable[int], paths: list[list[str]]
+) -> dict[int, dict[str, VariableView]]:
+    return ranks.owner.run(_collect(ranks, chosen, replace(first, paths=paths))).values
 
 
 @contextlib.contextmanager

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.inspection import VariableView
+from ezpz_nb.protocol.inspection import VariableView, names_a_part
 from ezpz_nb.protocol.ranks import format_ranks, group_ranks
 from ezpz_nb.session.inspection.asking import Answers
+from ezpz_nb.session.inspection.differences import MAX_PARTS, MAX_VERSIONS, show_values, versions_of
 from ezpz_nb.views.text import format_rank_groups
 from ezpz_nb.views.variables import Listing, Variable
 
-_MAX_VALUES = 8
-_MAX_PARTS = 4
 _MAX_RANK_RANGES = 6
 _ORDER = ("differs", "only", "not", "sharded", "same")  # of the rows, by the first word of `across_ranks`
 
@@ -27,6 +27,9 @@ def compare(answers: Answers[dict[str, VariableView]], patterns: Sequence[str]) 
             by_name.setdefault(name, {})[rank] = view
     if lacking := [name for name in patterns if name.isidentifier() and name not in by_name]:
         raise UsageError(f"No rank has a variable `{lacking[0]}`: %ezpz_whos lists them all.")
+    for part in filter(names_a_part, patterns):
+        if part not in by_name and not fnmatch.filter(by_name, part):  # `loss[12]` is a pattern too
+            raise UsageError(f"No rank has `{part}`: check its spelling, and put a key in quotes.")
     variables = [_compare(name, views, answers) for name, views in by_name.items()]
     variables.sort(key=_order)
     return Listing(variables, answers.notes)
@@ -51,6 +54,9 @@ def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]
         return _compare(name, two, replace(answers, values=two))
 
     verdict, note, groups = _verdict(views)
+    differences = answers.differences.get(name, [])
+    if differences:
+        note = _name_parts([each.name for each in differences])
     if verdict == "differs" and not answers.still:
         verdict, note = "not compared", "the ranks are running"
     elif verdict == "same" and len(answers.values) == 1 and answers.size > 1:
@@ -60,13 +66,15 @@ def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]
             note = f"differs {note}"
         verdict = f"only {format_ranks(views)}"
 
-    texts = [views[ranks[0]]["text"] for ranks in groups]
+    texts = [views[ranks[0]]["text"] for ranks in groups[:MAX_VERSIONS]]
+    if differences and not all(texts):
+        texts = show_values(differences[:MAX_PARTS], [ranks[0] for ranks in groups[:MAX_VERSIONS]])
     values_by_ranks = {}
     if len(groups) > 1 and all(texts):
-        for ranks, text in zip(groups[:_MAX_VALUES], texts):
+        for ranks, text in zip(groups[:MAX_VERSIONS], texts):
             values_by_ranks[format_ranks(ranks, _MAX_RANK_RANGES)] = text
-        if len(groups) > _MAX_VALUES:
-            note = _join_notes(note, f"{len(groups) - _MAX_VALUES} more values")
+        if len(groups) > MAX_VERSIONS:
+            note = _join_notes(note, f"{len(groups) - MAX_VERSIONS} more values")
     elif len(groups) > 1:
         note = _join_notes(note, f"{len(groups)} versions, on ranks {format_rank_groups(groups)}")
 
@@ -80,17 +88,17 @@ def _compare(name: str, views: Mapping[int, VariableView], answers: Answers[Any]
         value = ""
     types = list(group_ranks(views, lambda view: view["type"]))
     shapes = group_ranks(views, lambda view: None if view["shape"] is None else tuple(view["shape"]))
-    sizes = [view["bytes"] for view in views.values() if view["bytes"] is not None]
+    largest = max(views.values(), key=lambda view: view["bytes"] or 0)
     return Variable(
         name=name,
         type=" or ".join(types[:3]),
         shape=next(iter(shapes)) if len(shapes) == 1 else None,
         device=_devices({device for view in views.values() for device in view["devices"]}),
-        bytes=max(sizes, default=None),
+        bytes=largest["bytes"],
         across_ranks=verdict,
         value=value,
         values=values_by_ranks or _shapes(shapes),
-        note=note,
+        note=_join_notes(note, largest["graph"]),
     )
 
 
@@ -100,7 +108,7 @@ def _shapes(shapes: Mapping[tuple[int, ...] | None, list[int]]) -> dict[str, str
         return {}
     return {
         format_ranks(ranks, _MAX_RANK_RANGES): f"shape {list(shape or ())}"
-        for shape, ranks in islice(shapes.items(), _MAX_VALUES)
+        for shape, ranks in islice(shapes.items(), MAX_VERSIONS)
     }
 
 
@@ -111,9 +119,8 @@ def _verdict(views: Mapping[int, VariableView]) -> tuple[str, str, list[list[int
     if len(by_type) > 1 and len(read) < len(views):
         return "differs", "in type", list(by_type.values())
 
-    by_content = group_ranks(read, lambda view: (view["type"], *sorted(view["digests"].items())))
-    if len(by_content) > 1:
-        groups = sorted(by_content.values(), key=len, reverse=True)
+    groups = versions_of(read)
+    if len(groups) > 1:
         if len(by_type) > 1:
             return "differs", "in type", groups
         return "differs", _name_differing_parts([read[ranks[0]]["digests"] for ranks in groups]), groups
@@ -139,9 +146,12 @@ def _name_differing_parts(versions: list[dict[str, str]]) -> str:
     """Return a note such as "in lr, warmup". Each version maps the names of its parts to their digests."""
     names = dict.fromkeys(name for digests in versions for name in digests if name)
     parts = [name for name in names if len({digests.get(name) for digests in versions}) > 1]
-    if len(parts) > _MAX_PARTS:
-        parts[_MAX_PARTS:] = ["…"]
-    return f"in {', '.join(parts)}" if parts else ""
+    return _name_parts(parts)
+
+
+def _name_parts(parts: list[str]) -> str:
+    shown = [*parts[:MAX_PARTS], "…"] if len(parts) > MAX_PARTS else parts
+    return f"in {', '.join(shown)}" if parts else ""
 
 
 def _devices(devices: set[str]) -> str:
