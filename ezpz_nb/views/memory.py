@@ -16,6 +16,7 @@ _MODULES = 8
 _RANKS = 8
 _VARIABLES = 5
 _NOTABLE_SHARE = 0.005  # of the whole; a smaller line, module or variable gets no row
+_TRACE = 0.001  # a smaller share is not shown at all
 _NAME_WIDTH = 72
 _HEADINGS = ("Parameters", "Gradients", "Optimizer", "Activations", "Other", "Untracked")
 _LETTERS = "PGOA+?"  # of the kinds, in the picture of text
@@ -69,12 +70,12 @@ def describe_peak(report: MemoryReport) -> str:
         return ends
     module = f" in {plain(report['peak_module'], _NAME_WIDTH)}," if report["peak_module"] else ""
     when = format_seconds(report["peak_seconds"])
-    return f"{ends}\nThe peak came after {when},{module} at {plain(report['peak_line'], 120)}"
+    return f"{ends}\nThe peak came after {when},{module} at {plain(report['peak_line'])}"
 
 
 def kinds_in(rows: Sequence[Sequence[int]]) -> list[int]:
     """The kinds of which any of the rows has more than a trace."""
-    trace = max(map(sum, rows)) // 10_000
+    trace = _TRACE * max(map(sum, rows))
     return [kind for kind, column in enumerate(zip(*rows)) if max(column) > trace]
 
 
@@ -93,7 +94,9 @@ def _largest(rows: Sequence[MemoryRow], count: int, peak: int) -> list[MemoryRow
     ]
     chosen.sort(key=lambda row: -sum(row["at_peak"]))
     rest = [sum(column) for column in zip(*(row["at_peak"] for row in rows if row not in chosen))]
-    return [*chosen, MemoryRow(name="(everything else)", at_peak=rest, most=0)] if any(rest) else chosen
+    if sum(rest) > _TRACE * peak:
+        chosen.append(MemoryRow(name="(everything else)", at_peak=rest, most=0))
+    return chosen
 
 
 def _split_rows(title: str, rows: Sequence[MemoryRow]) -> list[list[str]]:

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from ezpz_nb import frameworks
 from ezpz_nb.compat.saved_tensors import graph_tensors, plain_parts
 from ezpz_nb.dist import accelerator
-from ezpz_nb.frameworks.parameters import is_constructed
 from ezpz_nb.profile.tensors.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, OTHER, PARAMETERS
 from ezpz_nb.state import walking
 from ezpz_nb.state.tensors import PLAIN_CLASSES
@@ -54,10 +53,17 @@ def allocator_count(device: torch.device, name: str = "memory_allocated") -> int
 def live_objects() -> list[Any]:
     """Return all tensors, modules and optimizers that Python knows of."""
     classes = set(map(id, _with_subclasses([torch.Tensor, nn.Module, Optimizer])))
-    # No bytecode runs while the collector's list exists, so no other thread does. The list would add a
-    # reference to a tuple that such a thread is still filling, and Python then fails to resize the tuple.
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    return list(itertools.compress(objects, map(classes.__contains__, map(id, map(type, again)))))
+    # No other thread may run while the list of all objects exists. The list refers to any tuple that such a
+    # thread is still filling, and Python would then fail to resize that tuple. So these three steps are lazy,
+    # and one call runs them all without any bytecode between.
+    everything: list[Any] = []
+    fill = map(everything.extend, map(gc.get_objects, [None]))
+    choose = itertools.compress(everything, map(classes.__contains__, map(id, map(type, everything))))
+    empty = map(list.clear, [everything])
+    try:
+        return list(itertools.chain(fill, choose, empty))[1:-1]
+    finally:
+        everything.clear()  # it holds itself, and so would keep every object alive
 
 
 def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
@@ -67,10 +73,10 @@ def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
 
 
 def outermost_modules(objects: Iterable[Any]) -> list[nn.Module]:
-    modules = [each for each in objects if walking.is_a(each, nn.Module) and is_constructed(each)]
+    modules = [each for each in objects if walking.is_a(each, nn.Module)]
     inner: set[int] = set()
     for module in modules:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # it may be half built
             inner.update(map(id, nn.Module.children(module)))
     return [module for module in modules if id(module) not in inner]
 

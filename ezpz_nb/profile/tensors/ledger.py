@@ -120,6 +120,13 @@ class Ledger:
             self.peak, self.peak_seconds, self.peak_site = sample, seconds, site
             self._freed_since_peak.clear()
 
+    def end(self, seconds: float) -> None:
+        """Take the last sample. Some small tensors that turn up only now do not move the peak to the end."""
+        peak, peak_seconds, peak_site = self.peak, self.peak_seconds, self.peak_site
+        self.sample(seconds, BEFORE)
+        if sum(self.peak.sizes) < 1.01 * sum(peak.sizes):
+            self.peak_seconds, self.peak_site = peak_seconds, peak_site
+
     def now(self) -> list[int]:
         return Sample(self._changes, self._sizes, self._read_allocator()).with_untracked()
 
@@ -127,7 +134,7 @@ class Ledger:
         return [block for block in self._live if block.born <= self.peak.change] + self._freed_since_peak
 
     def timeline(self, seconds: float) -> list[list[int]]:
-        """The most in each period, by kind. `sample` must have been called at `seconds`."""
+        """The most in each period, by kind. `end` must have been called at `seconds`."""
         rows = []
         level = self.start.with_untracked()
         for number in range(int(seconds / self.period) + 1):

@@ -20,7 +20,6 @@ from torch import nn
 import ezpz_nb
 from ezpz_nb import frameworks
 from ezpz_nb.compat import dispatch
-from ezpz_nb.frameworks.parameters import is_constructed
 from ezpz_nb.profile.tensors import census
 from ezpz_nb.profile.tensors.census import NamedModules
 from ezpz_nb.profile.tensors.ledger import Site
@@ -84,7 +83,7 @@ class Sites:
                 line = self._line(code, frame.f_lineno)
             frame = frame.f_back
         if line is None:
-            line = self._line_of_backward()
+            line = NO_LINE if threading.get_ident() == self._main_thread else self._line_of_backward()
         if module_frame is not None:
             return Site(line, self._name(module_frame))
         if node is None:
@@ -161,7 +160,10 @@ class Sites:
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return is_constructed(module) and next(nn.Module.parameters(module), None) is not None
+    try:
+        return next(nn.Module.parameters(module), None) is not None
+    except AttributeError:  # it is half built
+        return False
 
 
 def _called_modules(frame: FrameType | None) -> list[nn.Module]:

@@ -26,7 +26,7 @@ from ezpz_nb.compat.autograd import unwatched
 from ezpz_nb.profile.tensors import census
 from ezpz_nb.profile.tensors.kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, OTHER, PARAMETERS
 from ezpz_nb.profile.tensors.ledger import BEFORE, Block, Ledger, Site
-from ezpz_nb.profile.tensors.sites import MainFrames, Sites
+from ezpz_nb.profile.tensors.sites import NO_LINE, MainFrames, Sites
 
 _ACCUMULATE_GRADIENT = "torch::autograd::AccumulateGrad"
 
@@ -71,10 +71,9 @@ class Tracker:
             with self._lock:
                 self._is_on = False
                 self.seconds = time.monotonic() - self._started
-                site = self.sites.here()
-                self._take_census(site)
+                self._take_census(Site(NO_LINE, ""))
                 for ledger in self.ledgers.values():
-                    ledger.sample(self.seconds, site)
+                    ledger.end(self.seconds)
                 self._tracked.clear()
                 self._freed.clear()
 
