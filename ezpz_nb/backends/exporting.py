@@ -18,6 +18,7 @@ from torch import nn
 
 from ezpz_nb.backends import checkpoint, export_folder, modules
 from ezpz_nb.backends.meeting import meet, once_among_callers
+from ezpz_nb.backends.unsharding import is_unsharded
 from ezpz_nb.backends.whole_tensors import WholeTensors
 from ezpz_nb.dist import mesh
 from ezpz_nb.frameworks import pretrained
@@ -39,6 +40,10 @@ def export_model(model: nn.Module, path: str | os.PathLike[str], *, max_shard_si
         raise UsageError(f"An export's path must name a folder, not {path!r}.")
     if not isinstance(max_shard_size, (int, float)) or not max_shard_size >= 1:
         raise UsageError(f"max_shard_size is a number of bytes, such as 2 * 10**9, not {max_shard_size!r}.")
+    if is_unsharded(model):
+        raise UsageError(
+            "export_model gathers the weights itself: call it after the unsharded block, on all ranks."
+        )
     if mesh.layout().size("pp") > 1:
         raise UsageError(
             "Each stage of a pipeline has only its own layers: load their weights into a whole model in a "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections import Counter
@@ -28,8 +29,10 @@ def meet(call: str, value: Any = None) -> list[Any]:
     """Collective: return the value of each rank. If a rank does not come, the user is told why it must."""
     if wire.is_single_process(call) or placement.world_size() == 1:
         return [value]
-    rule = f"All ranks must call {call}, so do not put it under `if rank == 0`."
-    timer = threading.Timer(NOTICE_SECONDS, notice, [f"Rank {placement.current().rank} is waiting. {rule}"])
+    rule = f"All ranks must call {call}."
+    # Rank 0 is the one that tends to be alone, and also the one for which all others wait with good reason.
+    seconds = NOTICE_SECONDS if placement.current().rank == 0 else 12 * NOTICE_SECONDS
+    timer = threading.Timer(seconds, _say_once, [f"Rank {placement.current().rank} is waiting. {rule}"])
     timer.daemon = True
     try:
         if not world.is_held():  # a notebook notices by itself that a rank waits in vain
@@ -44,6 +47,11 @@ def meet(call: str, value: Any = None) -> list[Any]:
     if any(type(each) is not tuple or each[:1] != (call,) for each in gathered):
         raise UsageError(f"Another rank is in a different call. {rule}")
     return [each for _, each in gathered]
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    notice(message)
 
 
 def once_among_callers(write: Callable[[], None], path: Path) -> None:

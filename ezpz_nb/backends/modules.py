@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,12 @@ def tensor_parallel_ranks(model: nn.Module) -> frozenset[int]:
 def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def refuse_inner_module() -> NoReturn:
+    raise UsageError(
+        "This module is inside a sharded model: pass the model that FSDP or DeepSpeed has wrapped."
+    )
 
 
 def check_model(model: Any) -> None:

@@ -23,7 +23,7 @@ from ezpz_nb.dist import devices, mesh, placement, setup_torch
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state import code, walking
 
-_SEARCH_DEPTH = 4
+_SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 64
 _OWN_OPTIONS = ("shuffle", "sampler", "batch_sampler", "drop_last", "in_order")
 
@@ -136,16 +136,13 @@ def _share_out(models: list[nn.Module], length: int, batch_size: int) -> tuple[i
 
 def models_used_by(fn: Any) -> list[nn.Module]:
     """Return the outermost modules that a function refers to, in an order that is the same on all ranks."""
-    seen: dict[int, Any] = {}
-
-    def unseen_parts(value: Any) -> list[tuple[Any, Any]]:
-        if id(value) in seen:
-            return []
-        seen[id(value)] = value
-        return [(None, part) for part in _parts_of(value) if not walking.is_atom(part)]
-
-    reached = [value for _, value in walking.walk(fn, unseen_parts, _SEARCH_DEPTH)]
-    found = {id(value): value for value in reached if walking.is_a(value, nn.Module)}
+    reached = {id(fn): fn}
+    level = [fn]
+    for _ in range(_SEARCH_DEPTH):
+        parts = {id(part): part for value in level for part in _parts_of(value) if not walking.is_atom(part)}
+        level = [part for key, part in parts.items() if key not in reached]
+        reached.update(parts)
+    found = {key: value for key, value in reached.items() if walking.is_a(value, nn.Module)}
     inner = {id(each) for model in found.values() for each in model.modules() if each is not model}
     return [model for key, model in found.items() if key not in inner]
 
@@ -160,6 +157,9 @@ def _parts_of(value: Any) -> list[Any]:
     if walking.is_a(value, types.FunctionType):
         closure = [each for cell in value.__closure__ or () for each in code.cell_contents(cell)]
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        package = str(value.__globals__.get("__name__")).partition(".")[0]
+        if package in ("ezpz_nb", "torch"):  # their globals may know of every model in the process
+            return [*closure, *defaults]
         return [*closure, *defaults, *code.globals_read_by(value).values()]
     if walking.is_a(value, (dict, list, tuple)):
         return [item for _, item in walking.items_of(value)] if len(value) <= _SEARCH_WIDTH else []

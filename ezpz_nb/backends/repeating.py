@@ -18,7 +18,7 @@ class Recording:
     def __init__(self, model: Any) -> None:
         self._key = id(model)
         self._calls = _recordings[self._key] = []
-        self._hook = model.register_forward_pre_hook(_record_forward, with_kwargs=True, prepend=True)
+        self._hook = model.register_forward_pre_hook(record_forward, with_kwargs=True, prepend=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -34,7 +34,7 @@ class Recording:
                 function(*args, **kwargs)
 
 
-def _record_forward(model: Any, args: Any, kwargs: Any) -> None:
+def record_forward(model: Any, args: Any, kwargs: Any) -> None:
     if id(model) in _recordings:
         _recordings[id(model)].append((model, args, dict(kwargs)))
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import psutil
+import torch
 from torch import nn
 
 from ezpz_nb import frameworks
@@ -15,6 +16,7 @@ from ezpz_nb.backends import modules, precision
 from ezpz_nb.backends.meeting import meet
 from ezpz_nb.backends.repeating import as_one_call, without_gradients
 from ezpz_nb.dist import accelerator, devices, placement
+from ezpz_nb.frameworks.fsdp1 import is_flattened
 from ezpz_nb.protocol.errors import UsageError
 
 # `generate` gathers the whole model if that takes no more than this share of each rank's free memory.
@@ -35,8 +37,10 @@ def unsharded(model: nn.Module) -> Iterator[Any]:
             "use predict or generate on all ranks, or export_model for the whole weights."
         )
     wrappers = _sharding_wrappers(model)
-    if not wrappers and id(model) not in _whole and _has_flat_shards(model):
-        raise UsageError("This is a module inside a sharded model: pass what FSDP or DeepSpeed returned.")
+    covered = {id(module) for wrapper in wrappers for module in wrapper.item.modules()} | _whole
+    for module in model.modules():
+        if id(module) not in covered and any(map(_is_shard, module.parameters(recurse=False))):
+            modules.refuse_inner_module()
     if wrappers:
         meet("unsharded()")
     with without_gradients(), _gathered(wrappers, keeps_changes=True):
@@ -60,8 +64,13 @@ def _sharding_wrappers(module: nn.Module) -> list[frameworks.ModelAdapter]:
     return [each for child in module.children() for each in _sharding_wrappers(child)]
 
 
-def _has_flat_shards(model: nn.Module) -> bool:
-    return any(tensor.is_flat for tensor in filter(None, map(frameworks.tensor_of, model.parameters())))
+def _is_shard(parameter: torch.Tensor) -> bool:
+    return is_flattened(parameter) or frameworks.shard_of(parameter).is_split
+
+
+def is_unsharded(model: nn.Module) -> bool:
+    """Whether any of its modules is inside an `unsharded` block."""
+    return any(id(module) in _whole for module in model.modules())
 
 
 @contextmanager
@@ -78,20 +87,20 @@ def _gathered(wrappers: list[frameworks.ModelAdapter], keeps_changes: bool) -> I
 def add_generate_to_replica(wrapped: nn.Module, module: Any) -> None:
     """DDP does not pass on the methods of its module."""
     if callable(getattr(module, "generate", None)):
-        vars(wrapped)["generate"] = functools.partial(_generate_on_replica, module)
+        vars(wrapped)["generate"] = functools.partial(generate_on_replica, module)
 
 
 def add_generate_to_shards(model: Any) -> None:
     """This changes the class that `fully_shard` has made, and not the user's own."""
     if callable(getattr(model, "generate", None)):
-        type(model).generate = _generate_on_shards
+        type(model).generate = generate_on_shards
 
 
-def _generate_on_replica(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def generate_on_replica(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return precision.call_as_forward(module, module.generate, args, kwargs)
 
 
-def _generate_on_shards(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def generate_on_shards(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Collective: the model's own `generate`, on a sharded model."""
     wrapper = frameworks.model_of(model)
     assert wrapper is not None

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 from ezpz_nb import frameworks
+from ezpz_nb.backends import modules
 from ezpz_nb.backends.tensor_files import whole_copy
 from ezpz_nb.dist import placement, wire
+from ezpz_nb.frameworks.fsdp1 import is_flattened
 from ezpz_nb.frameworks.unwrapping import plain_copy
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.shards import assemble
@@ -34,6 +36,8 @@ class WholeTensors:
 
     def _stand_in(self, source: Any) -> torch.Tensor:
         if isinstance(source, torch.Tensor):
+            if is_flattened(source):
+                modules.refuse_inner_module()
             adapter = frameworks.tensor_of(source)
             if not (adapter and adapter.is_sharded):
                 return source

@@ -139,6 +139,11 @@ class _JoinedParameter(FlatParameter):
         return replace(self.shard, local=values.narrow(0, self.offset, len(self.shard.local)))
 
 
+def is_flattened(tensor: Any) -> bool:
+    """Whether a wrapper has taken this parameter. Only that wrapper knows which slice of it this rank has."""
+    return "_fsdp_flattened" in vars(tensor)
+
+
 def _forward_inner(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     return wrapper.module(*args, **kwargs)
 

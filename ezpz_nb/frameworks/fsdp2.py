@@ -75,13 +75,12 @@ class FullyShard(ModelAdapter):
         modules = _sharded_modules(self.item)
         with self._gathered(modules), generating_independently(self.item):
             parameters = [each for module in modules for each in _parameters_of(module) if keeps_changes]
-            versions = [each.sharded_param._version for each in parameters]
+            copies = [_GatheredCopy(each._unsharded_param, each.sharded_param) for each in parameters]
             try:
                 yield
             finally:
-                for parameter, version in zip(parameters, versions):
-                    if parameter.sharded_param._version == version:  # otherwise an optimizer has stepped it
-                        _keep_changes(parameter._unsharded_param, parameter.sharded_param)
+                for each in copies:
+                    each.keep_changes()
 
     def evaluating(self) -> AbstractContextManager[None]:
         return self._gathered([self.item])
@@ -92,13 +91,14 @@ class FullyShard(ModelAdapter):
         RESET_FSDP.require()
         UNSHARD.require()
         root = self.item._get_fsdp_state()
-        root._lazy_init()  # otherwise the first block to run takes itself for the root
-        groups = _groups_of(_sharded_modules(self.item))
+        all_modules = _sharded_modules(self.item)
+        if len(all_modules) > 1:
+            root._lazy_init()  # otherwise the first block to run takes itself for the root
+        groups = _groups_of(all_modules)
         sharded = [group for group in groups if not group.is_unsharded]
         # FSDP prefetches for a backward pass in the order of all forward passes since the last one. Those of
         # this block must not count, since their number may differ between ranks.
-        orders = [root._comm_ctx.post_forward_order, *(group._post_forward_indices for group in groups)]
-        lengths = [len(order) for order in orders]
+        lengths = [len(order) for order in _forward_orders(root, groups)]
         try:
             with replaced_for(_groups_of(modules), _to_sharded=skip, _to_sharded_post_forward=skip):
                 for module in modules:
@@ -111,7 +111,7 @@ class FullyShard(ModelAdapter):
         finally:
             for group in sharded:
                 group._to_sharded()
-            for order, length in zip(orders, lengths):
+            for order, length in zip(_forward_orders(root, groups), lengths):
                 del order[length:]
 
     def data_parallel_dimensions(self) -> Iterable[tuple[torch.Tensor, int]]:
@@ -209,16 +209,36 @@ def _groups_of(modules: list[Any]) -> list[Any]:
     return [group for module in modules for group in _parameter_groups(module._get_fsdp_state())]
 
 
-def _keep_changes(gathered: torch.Tensor, sharded: torch.Tensor) -> None:
-    """Copy only the values that differ, since `gathered` may have fewer bits than the shard."""
-    shard = shard_of(sharded)
-    if shard.start is None:
-        return
-    block = tuple(slice(start, start + size) for start, size in zip(shard.start, shard.local.shape))
-    own, values = local(sharded), gathered.detach()[block].to(shard.local.device)
-    is_changed = values != own.to(values.dtype)
-    if is_changed.any():
-        own.copy_(torch.where(is_changed, values.to(own.dtype), own))
+def _forward_orders(root: Any, groups: list[Any]) -> list[list[Any]]:
+    shared = getattr(root._comm_ctx, "post_forward_order", [])  # a model has none until it first runs
+    return [shared, *(group._post_forward_indices for group in groups)]
+
+
+class _GatheredCopy:
+    """This rank's shard of a parameter, and the same block of the gathered parameter."""
+
+    def __init__(self, gathered: torch.Tensor, sharded: torch.Tensor) -> None:
+        self._gathered, self._sharded = gathered, sharded
+        self._shard = shard_of(sharded)
+        self._first_version = sharded._version
+        is_plain = type(local(gathered)) is type(self._shard.local) is torch.Tensor
+        # If an accelerator's collective was aborted, the copy has wrong values from the start.
+        self._is_sound = is_plain and self._shard.start is not None and not self._changes()[1].any()
+
+    def _changes(self) -> tuple[torch.Tensor, torch.Tensor]:
+        own = self._shard.local
+        block = tuple(slice(start, start + size) for start, size in zip(self._shard.start or (), own.shape))
+        values = local(self._gathered)[block].to(own.device)
+        return values, ~torch.isclose(values, own.to(values.dtype), rtol=0, atol=0, equal_nan=True)
+
+    def keep_changes(self) -> None:
+        """Copy only the values that differ, since the gathered ones may have fewer bits."""
+        has_been_stepped = self._sharded._version != self._first_version
+        if self._is_sound and not has_been_stepped:
+            values, is_changed = self._changes()
+            if is_changed.any():
+                own = local(self._sharded)
+                own.copy_(torch.where(is_changed, values.to(own.dtype), own))
 
 
 def _reset_by_hand(root_state: Any) -> None:

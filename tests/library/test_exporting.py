@@ -1,6 +1,7 @@
 """export_model: the weights of every wrapper, and the folder that they go to."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,21 @@ def export_between_steps(kind, folder):
 @pytest.mark.parametrize("kind", WRAPPINGS)
 def test_every_wrapper_exports_the_plain_models_weights(two, kind, tmp_path):
     two.run(export_between_steps, kind, tmp_path / "new" / "model")
+
+
+def pass_inner_modules(folder):
+    messages = []
+    for model in (kinds.FSDP1().model, kinds.FSDP1WithOriginalParameters().model):
+        messages.append(refusal(ezpz.export_model, model.module, folder))
+        messages.append(refusal(ezpz.unsharded(model.module).__enter__))
+        with ezpz.unsharded(model):
+            assert "after the unsharded block" in refusal(ezpz.export_model, model, folder)
+    return messages
+
+
+@needs_fsdp
+def test_slices_are_never_taken_for_whole_weights(two, tmp_path):
+    assert all("inside a sharded model" in message for message in two.same(pass_inner_modules, tmp_path))
 
 
 def awkward():
@@ -77,8 +93,6 @@ def test_one_rank_may_export_a_replica_alone(two, tmp_path):
 
 
 def come_late(folder):
-    import time
-
     model = kinds.FSDP2().model
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(meeting, "NOTICE_SECONDS", 0)

@@ -22,26 +22,33 @@ def unsharded(engine: Any, keeps_changes: bool) -> Iterator[None]:
     parameters = [each for each in engine.module.parameters() if hasattr(each, "ds_tensor")]
     engine.empty_partition_cache()
     gathered = []
+    sound: set[int] = set()
     try:
         for parameter in parameters:
             parameter.all_gather()
             gathered.append(parameter)
+        # If an accelerator's collective was aborted, a parameter has wrong values from the start.
+        sound = {
+            id(each) for each in gathered if keeps_changes and (_is_on_disk(each) or _equals_shard(each))
+        }
         with replaced_for([coordinator], **dict.fromkeys(_COORDINATING, skip)):
             yield
     finally:
         has_changed = False
         for parameter in gathered:
-            is_changed = keeps_changes and _differs_from_shard(parameter)
+            is_changed = id(parameter) in sound and (_is_on_disk(parameter) or not _equals_shard(parameter))
             parameter.partition(has_been_updated=is_changed)
             has_changed = has_changed or is_changed
         if has_changed and hasattr(zero, "refresh_fp32_params"):
             zero.refresh_fp32_params()
 
 
-def _differs_from_shard(parameter: Any) -> bool:
-    if not parameter.ds_tensor.numel():  # it is on NVMe
-        return True
+def _is_on_disk(parameter: Any) -> bool:
+    return parameter.ds_tensor.numel() < parameter.ds_tensor.ds_numel
+
+
+def _equals_shard(parameter: Any) -> bool:
     shard = shards.partition(parameter, parameter.ds_tensor)
     assert shard.start is not None
     values = parameter.detach().flatten().narrow(0, shard.start[0], len(shard.local))
-    return not torch.equal(values.to(shard.local.device), shard.local)
+    return torch.allclose(values.to(shard.local.device), shard.local, rtol=0, atol=0, equal_nan=True)
