@@ -26,6 +26,7 @@ class Update:
     lr: Any
     grad_norm: Any
     seconds: float | None  # since this optimizer's previous step
+    time: float
 
 
 class AutomaticRun:
@@ -91,7 +92,7 @@ class AutomaticRun:
         if update.optimizer == next(iter(self._keys)):
             row["step_seconds"] = update.seconds
             self._steps += 1
-        self._open()._record(row, None)
+        self._open()._record(row, None, update.time)
 
     def _open(self) -> History:
         if self._history is None:

@@ -258,7 +258,7 @@ class History:
         path = self.path
         return path.parent if path else None
 
-    def _record(self, row: dict[str, Any], step: Any) -> int:
+    def _record(self, row: dict[str, Any], step: Any, when: float | None = None) -> int:
         """Queue `row` for the packer, and return its step. This changes `row`, and is the hot path.
 
         A single append records the row, so a KeyboardInterrupt cannot leave half of it behind.
@@ -302,7 +302,7 @@ class History:
             value.share(service.cell, run_key, step)
         if row:
             self._steps.rows += 1
-            service.pending.append((self._stream, step, time(), row))
+            service.pending.append((self._stream, step, when or time(), row))
             if not service.packer_is_awake or len(service.pending) > PENDING_LIMIT:
                 service.wake_packer()
         return step  # type: ignore[no-any-return]

@@ -188,7 +188,7 @@ def test_only_the_main_thread_asks_the_allocator(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "memory_allocated", memory_allocated)
     monkeypatch.setattr(Monitor, "_watch", lambda _: None)
-    monitor = Monitor(None, None, None, torch.device("cuda"), 2)
+    monitor = Monitor(None, None, None, None, torch.device("cuda"), 2)
     assert monitor.memory()[1] == 0 and not asked
     monitor.read_device()
     monitor.read_device(at_most_every=60)

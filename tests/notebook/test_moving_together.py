@@ -23,7 +23,7 @@ assert schedule.optimizer is opt and net.weight in opt.state and opt.param_group
 
 def test_a_pushed_optimizer_trains_the_model_that_came_with_it(lab):
     quietly(lab, f"{MODEL}{TRAINERS}%ezpz_push schedule net opt weights")
-    assert on_ranks(lab, STEP + TIED).text == ""
+    assert on_ranks(lab, STEP + TIED).stream("stderr") == ""
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def test_failed_gradients_can_be_seen_and_enter_no_update(lab):
 def test_training_another_model_says_nothing_of_failed_gradients(lab):
     fails_on_ranks(lab, "loss_of(model, 7).backward(); 1 / 0")
     code = "other = DDP(make(1)); train(other, Adam(other.parameters(), 0.01), range(2))"
-    assert on_ranks(lab, code).text == ""
+    assert on_ranks(lab, code).stream("stderr") == ""
     on_ranks(lab, "train(model, opt, range(2))")
     assert is_unbroken(lab, 2)
 

@@ -15,6 +15,7 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.dist import accelerator
 from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.engine.training import replicas
+from ezpz_nb.engine.training.failing import never_raises
 from ezpz_nb.loops.tracker import tracker
 from ezpz_nb.protocol.collective_counts import NEW_GROUP, group_of
 from ezpz_nb.protocol.health import Fingerprints, Window
@@ -116,6 +117,7 @@ class Measurer:
         self._samples += 1
         self._samples_waiting += is_waiting
 
+    @never_raises
     def before_update(self, optimizer: parts.Optimizer) -> None:
         if replicas.is_due(optimizer):
             self._fingerprints += replicas.take_fingerprints(optimizer, self._groups)

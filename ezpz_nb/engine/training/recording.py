@@ -21,6 +21,7 @@ from ezpz_nb.compat.c10d import pass_on
 from ezpz_nb.compat.kinds import is_dtensor
 from ezpz_nb.dist import accelerator
 from ezpz_nb.engine import stacks
+from ezpz_nb.engine.training.failing import never_raises
 from ezpz_nb.frameworks.hooking import when_imported
 from ezpz_nb.history import automatic
 from ezpz_nb.history.automatic import AutomaticRun, Current, Update
@@ -131,7 +132,9 @@ class Recorder:
     def _note_returned_norm(self, norm: Any, *_: Any, **__: Any) -> None:
         self.note_norm(norm)
 
-    def _note_given_norm(self, _: None, parameters: Any, max_norm: Any, total_norm: Any, **__: Any) -> None:
+    def _note_given_norm(
+        self, _: None, parameters: Any, max_norm: Any, total_norm: Any, *__: Any, **___: Any
+    ) -> None:
         self.note_norm(total_norm)
 
     def begin_cell(self) -> None:
@@ -148,6 +151,7 @@ class Recorder:
         self._losses = _LossSum()
         self._losses_since_clearing: dict[parts.Part, _LossSum] = {}  # for optimizers that were cleared
         self._norms: list[Any] = []
+        self._latest_norm: Any = None
 
     @property
     def _is_recording(self) -> bool:
@@ -160,6 +164,7 @@ class Recorder:
     def note_own_logging(self) -> None:
         self._has_logged = True
 
+    @never_raises
     def note_backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
         # With gradients given, the tensors are no loss, but for example a pipeline stage's outputs.
         gradients = grad_tensors if isinstance(grad_tensors, (list, tuple)) else [grad_tensors]
@@ -173,6 +178,7 @@ class Recorder:
             for total in (self._losses, *self._losses_since_clearing.values()):
                 total.add(loss)
 
+    @never_raises
     def note_clearing(self, item: Any) -> None:
         """The losses so far do not count towards the next update of an optimizer that has been cleared."""
         if not self._losses.passes or not tracker.is_on:
@@ -181,15 +187,20 @@ class Recorder:
         if part is not None:
             self._losses_since_clearing[part.outermost] = _LossSum()
 
+    @never_raises
     def note_norm(self, norm: Any) -> None:
-        if self._is_recording and len(self._norms) < 2:
+        # One clipping function may call another, with the same norm.
+        if self._is_recording and len(self._norms) < 2 and norm is not self._latest_norm:
+            self._latest_norm = norm
             self._norms.append(_copy_of_scalar(norm))
 
+    @never_raises
     def before_update(self, part: parts.Part) -> None:
         # DeepSpeed scales the loss itself, and its step changes the scale.
         is_engine = isinstance(part, parts.ModelWithOptimizer)
         self._loss_scale = getattr(_optimizer_of(part), "loss_scale", 1.0) if is_engine else 1.0
 
+    @never_raises
     def after_update(self, part: parts.Part, was_taken: bool = True) -> None:
         """An update is not taken if a repair has given this rank its result already."""
         if not isinstance(part, parts.Optimizer) or not self._is_recording:
@@ -204,7 +215,7 @@ class Recorder:
 
     def _describe(self, part: parts.Optimizer, was_taken: bool) -> Update:
         name = self._names.get(part) or self._name(part)
-        now = time.perf_counter()
+        now = time.monotonic()
         previous, self._stepped_at[name] = self._stepped_at.get(name), now
         losses = self._losses_since_clearing.get(part, self._losses)
         groups = getattr(_optimizer_of(part), "param_groups", None) or [{}]
@@ -216,6 +227,7 @@ class Recorder:
             # Several norms are those of parts of the model, or of several optimizers.
             grad_norm=self._norms[0] if was_taken and len(self._norms) == 1 else None,
             seconds=None if previous is None else now - previous,
+            time=time.time(),
         )
 
     def _unscale(self, loss: Any, part: parts.Optimizer) -> Any:
