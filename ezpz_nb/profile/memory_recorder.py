@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ezpz_nb import dist
+from ezpz_nb.compat import dispatch
 from ezpz_nb.compat.abilities import PROFILE_MEMORY, torch_name, torch_version
 from ezpz_nb.dist import accelerator
 from ezpz_nb.dist.devices import own_device
@@ -111,11 +112,14 @@ class MemoryRecorder:
     def _notes(self, reported: torch.device) -> list[str]:
         peaks = {device: sum(ledger.peak.sizes) for device, ledger in self._tracker.ledgers.items()}
         threshold = _NOTABLE_SHARE * peaks.pop(reported)
-        return [
+        notes = [
             f"Its tensors on {device} peaked at {format_bytes(peak)}, and are not counted here."
             for device, peak in peaks.items()
             if peak > threshold
         ]
+        if not dispatch.can_keep_compiled():
+            notes.append(f"On {torch_name()}, any compiled code ran eagerly under this profile.")
+        return notes
 
 
 def _modules(ledger: Ledger) -> list[MemoryRow]:

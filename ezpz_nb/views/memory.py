@@ -86,8 +86,8 @@ def _cell(size: int) -> str:
 def _largest(rows: Sequence[MemoryRow], count: int, peak: int) -> list[MemoryRow]:
     """The largest rows, and the rest as one."""
 
-    def size(row: MemoryRow) -> int:
-        return max(sum(row["at_peak"]), row["most"])
+    def size(row: MemoryRow) -> float:
+        return max(sum(row["at_peak"]), row["most"] / 2)  # what was freed by the peak matters less
 
     chosen = [
         row for row in sorted(rows, key=size, reverse=True)[:count] if size(row) > _NOTABLE_SHARE * peak

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -49,6 +50,7 @@ class Tracker:
         self._freed: deque[_Tracked] = deque()
         self._changed: set[Ledger] = set()
         self._lock = threading.RLock()
+        self._process = os.getpid()
         self._started = 0.0
         self._is_on = False
 
@@ -83,6 +85,8 @@ class Tracker:
         return self.ledgers[device]
 
     def run(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if os.getpid() != self._process:  # a loader's worker, whose copy of the lock may be held for ever
+            return operator(*arguments, **options)
         if self._freed:
             with self._lock:
                 self._remove_freed()
