@@ -206,7 +206,7 @@ READ_FSDP1 = Ability(
     PrivateNames(
         "distributed/fsdp/*.py",
         "_fsdp_wrapped_module _local_shard _param_infos _params _shapes "
-        "_shard_param_infos _shared_param_infos",
+        "_shard_param_infos _shared_param_infos _fsdp_flattened",
     ),
 )
 SAVE_COMPILED = Ability(

@@ -8,6 +8,7 @@ from tests.support.devices import DEVICE, needs_simulated
 
 pytestmark = pytest.mark.accelerator
 needs_profile = pytest.mark.skipif(torch_version() < (2, 6), reason="--profile memory needs torch 2.6")
+needs_fsdp = pytest.mark.skipif(torch_version() < (2, 9), reason="FSDP over gloo needs torch 2.9")
 PROFILE = "get_ipython().run_line_magic('ezpz_profile', '')"
 WEIGHTS = 4 * 2 * 100 * 200 * 4  # bytes
 # Other tests leave tensors on the shared ranks.
@@ -62,7 +63,7 @@ widen(small); print("<b>")"""
 
 
 @needs_profile
-@pytest.mark.parametrize("wrapper", ["plain", "ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["plain", "ddp", pytest.param("fsdp", marks=needs_fsdp)])
 def test_training_is_split_by_kind_and_module_and_gives_the_same_losses(nb, wrapper):
     train = f"model, optimizer = make({wrapper!r})\nlosses = [step(500 * (1 + i)) for i in range(3)]"
     on_ranks(nb, f"{TRAINING}\n{train}\nexpected = losses\n{CLEAR}")
