@@ -35,7 +35,7 @@ from ezpz_nb.inspection.holdings import (
     is_optimizer,
 )
 from ezpz_nb.state.digests import Digest, Digester, digest_text
-from ezpz_nb.state.walking import are_atoms, is_a
+from ezpz_nb.state.walking import are_atoms, attributes_of, is_a
 
 SEQUENCES = (list, tuple, collections.deque)
 _COLLECTIONS = (*SEQUENCES, set, frozenset)
@@ -94,7 +94,7 @@ class Contents(Digester):
         if is_model(value):
             found = self._model(value)
             if found.pop("settings", None):
-                found.update(self._model_settings(value))
+                found.update(_each_object_once(self._model_settings(value)))
         elif is_optimizer(value):
             found = self._optimizer(value)
             del found["settings"]
@@ -306,6 +306,16 @@ class Contents(Digester):
 
     def _note_unread(self, reason: str) -> None:
         self.unread = self.unread or reason
+
+
+def _each_object_once(settings: dict[str, Any]) -> dict[str, Any]:
+    """Many layers may refer to one config, which keeps its first name."""
+    first_names = {id(each): name for name, each in reversed(settings.items())}
+    return {
+        name: each
+        for name, each in settings.items()
+        if first_names[id(each)] == name or not attributes_of(each)
+    }
 
 
 def _group_settings(optimizer: Any) -> list[dict[str, Any]]:

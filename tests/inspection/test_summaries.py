@@ -246,6 +246,7 @@ def test_the_option_that_differs_is_named_with_its_values(inner, outer):
         return value
 
     path = "".join(step for _, step in [outer, CONTAINERS[1], *inner]).lstrip(".")
+    path = f"x{path}" if path.startswith("[") else path
     variable = compared(config(0.1), config(0.25), config(0.1))
     assert variable.note == f"in {path}" and variable.values == {"0,2": f"{path}=0.1", "1": f"{path}=0.25"}
 
@@ -262,9 +263,9 @@ def test_a_difference_is_found_however_deep_and_past_a_cycle():
 
 
 def test_keys_that_are_missing_long_or_many_are_told_briefly():
-    assert compared(OTHERS, {**OTHERS, "a": [1]}).values == {"0": "['a']=<missing>", "1": "['a']=[1]"}
+    assert compared(OTHERS, {**OTHERS, "a": [1]}).values == {"0": "x['a']=<missing>", "1": "x['a']=[1]"}
     values = compared(*({"path": "x" * 300 + end} for end in "ab")).values
-    assert values["1"] == f"['path']=…{'x' * 20}b'"
+    assert values["1"] == f"x['path']=…{'x' * 20}b'"
     assert compared(OTHERS, dict.fromkeys(OTHERS, -1)).note.endswith("['option3'], …")
     optimizers = [torch.optim.SGD(linear(0).parameters(), lr) for lr in (0.1, 0.2)]
     assert compared(*optimizers).values["1"] == "param_groups[0]['lr']=0.2"

@@ -52,7 +52,7 @@ def find_differences(
             if parts := _differing_parts(list(views.values())):
                 deeper[path] = [(*path, part) for part in parts]
             else:
-                ended[path] = Difference(_spell(path[1:]), _texts(views))
+                ended[path] = Difference(_spell(path), _texts(views))
         for name, each in paths.items():
             # One more than is shown tells that there are more.
             paths[name] = [step for path in each for step in deeper.get(path, [path])][: MAX_PARTS + 1]
@@ -84,7 +84,9 @@ def _differing_parts(views: Sequence[VariableView | None]) -> list[str]:
     return list(islice(differing, MAX_PARTS + 1))
 
 
-def _spell(parts: Path) -> str:
+def _spell(path: Path) -> str:
+    """Leave out the variable's name, except before a bracket, which would look like a list of ranks."""
+    parts = path if len(path) > 1 and path[1].startswith("[") else path[1:]
     name = "".join(part if part.startswith("[") else f".{part}" for part in parts).removeprefix(".")
     half = _LONGEST_NAME // 2
     return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[-half:]}"
