@@ -82,9 +82,12 @@ def read_from_flags(source: str, flags: str) -> tuple[str, dict[str, str | None]
     prologue = "".join(
         f'if "{name}" in {flags}:\n    {name} = {flags}.{name}\n'
         for name, each in defaults.items()
-        if not each[0].always_runs
+        if not each[0].always_runs or not each[0].statement.value
     )
-    return heading + prologue + _with_values(body, python, defaults, new_value), literals
+    # `lr: float` gives no value to replace.
+    assignments = {name: [one for one in each if one.statement.value] for name, each in defaults.items()}
+    assignments = {name: each for name, each in assignments.items() if each}
+    return heading + prologue + _with_values(body, python, assignments, new_value), literals
 
 
 def _split(source: str) -> tuple[str, str, str]:

@@ -19,6 +19,7 @@ from ezpz_nb.exported.cells import (
 )
 from ezpz_nb.exported.commands import (
     change_directory,
+    close_figures,
     exit_ends_cell,
     expand,
     require_variables,
@@ -36,6 +37,7 @@ __all__ = [
     "begin",
     "begin_cell",
     "change_directory",
+    "close_figures",
     "exit_ends_cell",
     "expand",
     "finish",

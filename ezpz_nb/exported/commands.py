@@ -34,6 +34,11 @@ def show(value: Any) -> None:
         print(repr(value))
 
 
+def close_figures() -> None:
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
 def shell(command: str) -> None:
     """`!command`. As in a notebook, a failure only sets `_exit_code`."""
     from IPython.utils.process import system

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 import textwrap
 from typing import Any
@@ -24,6 +25,7 @@ _PLACED = re.compile(r"((?:[^\S\n]*(?:#.*)?\n)*)([^\S\n]*%%(distributed|local)\b
 _LOADS = re.compile(r"(?m)^\s*%(?:re)?load_ext\s+ezpz_nb\b")
 _TURNS_ON = re.compile(r"(?m)^\s*%ezpz_auto\s+on\b")
 _COMMENT = re.compile(r"""(?m)#[^'"\n]*$""")  # with a quote in it, it might be inside a string
+_DRAWS = re.compile(r"\b(pyplot|pylab|seaborn)\b|\.(plot|hist)[.(]")
 _ONLY_REPORT = ("status", "logs", "stacks", "snapshots", "doctor")
 _MOST_RANKS = 100_000  # for reading --ranks, if the start does not say how many there are
 
@@ -54,6 +56,7 @@ class _Reader:
         self._is_stopped = False
         self._background_cell: int | None = None
         self._parameters_cell: int | None = None
+        self._sides_that_draw: set[Kind] = set()
 
     def read_cell(self, code: str, tags: list[str]) -> None:
         self._cell += 1
@@ -74,6 +77,25 @@ class _Reader:
             if _LOADS.search(code) and not _TURNS_ON.search(code):
                 self._is_automatic = False
             self._route(code)
+            self._close_figures()
+
+    def _close_figures(self) -> None:
+        """A notebook does so after each cell, so that the next one does not draw into the same figure."""
+        last_steps = {step.kind: step for step in self._cell_steps() if step.kind in ("kernel", "ranks")}
+        for step in self._cell_steps():
+            if (
+                step.kind in last_steps
+                and step.kind not in self._sides_that_draw
+                and _DRAWS.search(step.code)
+            ):
+                self._sides_that_draw.add(step.kind)
+                self._note("A script shows no figures: save those that you want, with savefig.")
+        for side in self._sides_that_draw & last_steps.keys():
+            last_steps[side].code += f"{self.plan.module}.close_figures()\n"
+
+    def _cell_steps(self) -> list[Step]:
+        backwards = itertools.takewhile(lambda step: step.cell == self._cell, reversed(self.plan.steps))
+        return list(backwards)[::-1]
 
     def _with_flags(self, code: str) -> str:
         if self._parameters_cell:
@@ -178,7 +200,7 @@ class _Reader:
 
     def _handler_of(self, magic: Magic) -> Any:
         if magic.name in ("%env", "%set_env") and self.plan.start is None and _fixed_setting(magic):
-            return lambda magic: self._add("comment", source.comment(f"Set at the top: {magic}"))
+            return self._set_early
         return {
             "%ezpz_cluster": self._cluster,
             "%ezpz_push": self._push,
@@ -189,6 +211,13 @@ class _Reader:
             "%%distributed": lambda magic: self._distributed(magic.line, magic.body),
             "%%local": lambda magic: self._in_kernel(magic.body),
         }.get(magic.name)
+
+    def _set_early(self, magic: Magic) -> None:
+        name, _ = split_setting(magic.line)
+        if any(step.kind == "kernel" and name in step.code for step in self.plan.steps):
+            self._add("kernel", f"{self.plan.module}.set_variable({quoted(magic.line)})\n")
+        else:
+            self._add("comment", source.comment(f"The top of the script sets {name}."))
 
     def _note_early_variable(self, statement: ast.stmt) -> None:
         """The notebook's ranks would start with such a variable, so the script sets it at its top."""

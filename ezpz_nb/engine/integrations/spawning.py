@@ -7,22 +7,22 @@ from __future__ import annotations
 
 import functools
 import re
+from multiprocessing.context import ForkProcess
 from typing import Any
 
 from ezpz_nb.protocol.errors import UsageError
 
-_CAUSE = "The workers of mp.spawn found the port of their process group in use"
 _REMEDY = (
-    "call the worker's function directly, with RANK and WORLD_SIZE from os.environ, and let "
-    "ezpz_nb.setup_torch() take the place of init_process_group and of setting MASTER_ADDR and MASTER_PORT"
+    "or call ezpz_nb.setup_torch() in place of init_process_group, and the worker's function in place of "
+    "mp.spawn."
 )
 UNDER_LAUNCH = (
-    f"{_CAUSE}, as happens when a script that starts its own ranks is run once for each rank. "
-    f"Run it with plain `python`, or {_REMEDY}."
+    "The workers of mp.spawn found their port in use, since this script starts its own ranks and "
+    f"`ezpz-nb launch` runs it once for each rank. Run it with plain `python`, {_REMEDY}"
 )
 _IN_A_CELL = (
-    f"{_CAUSE}, as happens when code that starts its own ranks runs on the cluster's ranks. "
-    f"Run the script with `!python` in a cell of the notebook, or {_REMEDY}."
+    "The workers of mp.spawn could not make their process group, since this code starts its own ranks and "
+    f"runs on each rank of the cluster. Run it as a script with `!python` in an ordinary cell, {_REMEDY}"
 )
 _IN_USE = re.compile(r"EADDRINUSE|address already in use", re.IGNORECASE)
 _MAKING_A_GROUP = re.compile(r"\bin (init_process_group|setup_torch)$", re.MULTILINE)
@@ -50,7 +50,8 @@ def watch() -> None:
                 process.terminate()
             raise
         except Exception as error:
-            if is_port_conflict(error):
+            is_forked = isinstance(context.processes[0], ForkProcess)  # so it has the rank's group already
+            if is_port_conflict(error) or (is_forked and "default process group twice" in str(error)):
                 raise UsageError(_IN_A_CELL) from None
             raise
 
