@@ -34,6 +34,7 @@ BENCHMARKS = {
         transfers.transfer,
         logging_cost.log,
         loop_cost.loops,
+        loop_cost.automatic_chart,
         training_speed.training,
         watched.watched,
         overhead.growth,

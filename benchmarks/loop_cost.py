@@ -51,3 +51,22 @@ def loops() -> Iterator[Row]:
                     notebook.on_ranks(timed)
                     found.append(notebook.pulled("seconds") / count * (1e9 if unit == "ns" else 1e6))
             yield Row(name, median(figures[0]), unit, "--no-recovery", median(figures[1]))
+
+
+def automatic_chart() -> Iterator[Row]:
+    """The two settings take turns in one cluster. The cost does not depend on the model's size."""
+    clipped = TRAINING.format("tiny").replace(
+        "    optimizer.step()", "    nn.utils.clip_grad_norm_(net.parameters(), 1.0)\n    optimizer.step()"
+    )
+    with ezpz_notebook(1) as notebook:
+        notebook.on_ranks(f"import os\n{SET_UP}")
+        figures: dict[str, list[float]] = {"1": [], "0": []}
+        for _ in range(21):
+            for setting, found in figures.items():
+                notebook.on_ranks(
+                    f"os.environ['EZPZ_NB_AUTOLOG'] = {setting!r}\nbegan = time.process_time()\n{clipped}\n"
+                    "seconds = time.process_time() - began"
+                )
+                found.append(notebook.pulled("seconds") / 200 * 1e6)
+        name = "CPU time of a tiny model's step, with its chart"
+        yield Row(name, median(figures["1"]), "µs", "EZPZ_NB_AUTOLOG=0", median(figures["0"]))

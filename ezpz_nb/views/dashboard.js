@@ -154,6 +154,14 @@ function leastPositive(data) {
   return values.length ? Math.min(...values) : 0;
 }
 
+// Plotly would give a constant a range of 1 on each side, in which a learning rate looks like 0.
+function roomForConstant(data) {
+  const values = new Set(data.flatMap((trace) => trace.y).filter(Number.isFinite));
+  const [value] = values;
+  if (values.size !== 1 || !value) return {};
+  return { autorangeoptions: { minallowed: Math.min(0, 2 * value), maxallowed: Math.max(0, 2 * value) } };
+}
+
 // One metric. Its `entries` are the runs that have the metric, each as { name, colour, curve }.
 class Panel {
   constructor(key) {
@@ -193,7 +201,7 @@ class Panel {
 
   yAxis(data, logScale) {
     const least = logScale ? leastPositive(data) : 0;
-    if (!least) return { ...this.linearRange("yaxis"), type: "linear", nticks: 6 };
+    if (!least) return { ...this.linearRange("yaxis"), ...roomForConstant(data), type: "linear", nticks: 6 };
     const values = this.zoom.yaxis ?? data.flatMap((trace) => trace.y);
     const shown = values.map((y) => (y > 0 ? y : least));
     const ratio = Math.max(...shown) / Math.min(...shown);

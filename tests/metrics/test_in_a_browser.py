@@ -243,6 +243,37 @@ def test_the_chart_is_back_after_a_reload(lab, notebook, saved):  # noqa: F811
     assert lab.errors == []
 
 
+def test_a_loop_that_logs_nothing_has_a_live_chart_and_a_warning_that_is_saved(lab, tmp_path):  # noqa: F811
+    loop = """%%distributed
+import os, time
+torch.manual_seed(rank)
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+opt = torch.optim.SGD(net.parameters(), 0.01)
+while not os.path.exists("seen"):
+    opt.zero_grad(); net.module(torch.randn(16, 8)).square().mean().backward()
+    torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0); opt.step(); time.sleep(0.02)"""
+    plain = lab.open([START, loop, "%ezpz_cluster stop"], "plain.ipynb")
+    plain.run(0)
+    plain.run(1, wait=False)
+    try:
+        wait_for_growth(plain)
+        keys = ["loss", "lr", "grad_norm", "step_seconds"]
+        expect(plain.output(1).locator(".ezpz-live-key")).to_have_text(keys)
+        expect(plain.output(1).locator(".ezpz-live-warnings")).to_contain_text(
+            "drifted apart", timeout=20_000
+        )
+        low, high = (
+            plain.output(1).locator(".js-plotly-plot").nth(1).evaluate("node => node.layout.yaxis.range")
+        )
+        assert -0.01 < low < 0.01 < high < 0.03  # the constant learning rate
+        plain.output(1).locator(".ezpz-live-warnings").scroll_into_view_if_needed()
+        plain.page.screenshot(path=tmp_path / "warning.png")
+    finally:
+        (lab.root / "seen").touch()
+        plain.run(2)
+    assert saved_html(plain, 1).count("The replicas have drifted apart") == 1
+
+
 def test_the_picture_says_why_when_the_server_lacks_anywidget(lab):  # noqa: F811
     lab.context.route("**/lab/extensions/anywidget/**", lambda route: route.abort())
     try:

@@ -61,6 +61,13 @@ for step in range(6):
         assert found[name] == pytest.approx(values, rel=1e-5), name
 
 
+def test_the_functions_that_it_watches_can_still_be_pickled(nb):
+    code = """import pickle
+for name in set(dir(torch.nn.utils)) & {"clip_grad_norm_", "clip_grads_with_norm_"}:
+    assert pickle.loads(pickle.dumps(function := getattr(torch.nn.utils, name))) is function"""
+    assert on_ranks(nb, code).ok
+
+
 def test_several_optimizers_go_by_their_names(nb):
     code = """
 from torch import nn

@@ -6,6 +6,7 @@ A value on the CPU is read at once. One on a device is copied there, and the met
 from __future__ import annotations
 
 import functools
+import inspect
 import numbers
 import sys
 import time
@@ -85,6 +86,22 @@ def _users_variables() -> Iterator[tuple[Any, Any]]:
                 yield from ((f"{name}[{key}]", item) for key, item in items if type(key) in (int, str))
 
 
+def _call_after(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """Call `hook` with the result and the arguments of a function or method, except in compiled code."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*arguments: Any, **options: Any) -> Any:
+        result = pass_on(original, *arguments, **options)
+        if not hooks.is_off():
+            hook(result, *arguments, **options)
+        return result
+
+    setattr(owner, name, hooked)
+    if inspect.ismodule(owner):  # pickle looks for a function in the module that defines it
+        setattr(sys.modules[original.__module__], original.__name__, hooked)
+
+
 class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -93,36 +110,20 @@ class Recorder:
     def install(self) -> None:
         tracker.on_backward = self.note_backward
         for owner in (torch.optim.Optimizer, torch.nn.Module):
-            self._after([owner], "zero_grad", lambda _, item, *__, **___: self.note_clearing(item))
-        utilities = [torch.nn.utils.clip_grad, torch.nn.utils]
-        self._after(utilities, "clip_grad_norm_", self._note_returned_norm)
+            _call_after(owner, "zero_grad", lambda _, item, *__, **___: self.note_clearing(item))
+        _call_after(torch.nn.utils, "clip_grad_norm_", self._note_returned_norm)
         if hasattr(torch.nn.utils, "clip_grads_with_norm_"):
-            self._after([torch.nn.utils], "clip_grads_with_norm_", self._note_given_norm)
+            _call_after(torch.nn.utils, "clip_grads_with_norm_", self._note_given_norm)
         when_imported(
             "torch.distributed.fsdp",
             "FullyShardedDataParallel",
-            lambda cls: self._after([cls], "clip_grad_norm_", self._note_returned_norm),
+            lambda cls: _call_after(cls, "clip_grad_norm_", self._note_returned_norm),
         )
         wrapt.register_post_import_hook(
-            lambda module: self._after([module], "clip_by_norm", self._note_returned_norm),
+            lambda module: _call_after(module, "clip_by_norm", self._note_returned_norm),
             "ezpz_nb.backends.clipping",
         )
         wrapt.register_post_import_hook(self._hide_from_compiler, "torch._dynamo")
-
-    @staticmethod
-    def _after(owners: list[Any], name: str, hook: Callable[..., None]) -> None:
-        """Call `hook` with the result and the arguments of a function, except in compiled code."""
-        original = getattr(owners[0], name)
-
-        @functools.wraps(original)
-        def hooked(*arguments: Any, **options: Any) -> Any:
-            result = pass_on(original, *arguments, **options)
-            if not hooks.is_off():
-                hook(result, *arguments, **options)
-            return result
-
-        for owner in owners:
-            setattr(owner, name, hooked)
 
     @staticmethod
     def _hide_from_compiler(_: Any) -> None:
