@@ -24,10 +24,26 @@ def step():
     optimizer.step()
 step(); step()
 """
+MANY = """
+globals().update({f"v{i}": (i, str(i), torch.ones(4), {"a": i}, [i, i])[i % 5] for i in range(10_000)})
+layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2000)))
+optimizer = torch.optim.Adam(layers.parameters())
+layers(torch.ones(8)).sum().backward(); optimizer.step()
+"""
 STEPS = "for _ in range(3): step()"
 
 
+def many_parts() -> Iterator[Row]:
+    with ezpz_notebook() as notebook:
+        notebook.on_ranks(MANY)
+        notebook.timed("%ezpz_whos v0")  # the first call imports pandas
+        for magic, what in (("%ezpz_whos v*", "10,000 variables"), ("%ezpz_inspect layers", "2,000 layers")):
+            seconds = median(notebook.timed(magic) for _ in range(5))
+            yield Row(f"`{magic.split()[0]}` of {what}: median of 5", seconds, "s", target="≤ 1 s")
+
+
 def inspection() -> Iterator[Row]:
+    yield from many_parts()
     for kind in ("DDP", "FSDP2"):
         with ezpz_notebook() as notebook:
             notebook.on_ranks(f"sharded = {kind == 'FSDP2'}{MODEL}")

@@ -10,6 +10,7 @@ from ezpz_nb.protocol.inspection import split
 VARIABLES, TENSORS = 20, 148
 GROUP = "0@0"
 _SHAPE = (3072, 768)
+_LAYOUTS = 9  # GPT-2 has this many shapes of parameters
 
 
 @functools.cache
@@ -47,23 +48,24 @@ def variables(rank: int) -> dict[str, Any]:
     }
 
 
-def _tensors(start: int, rows: int, placement: str) -> list[dict[str, Any]]:
-    def piece(number: int) -> dict[str, Any]:
-        region = {"start": [start, 0], "size": [rows, _SHAPE[1]], "flat": False}
-        return {**region, "digest": f"{number:08x}{start:08x}", "norm": 1 / (number + 1), "not_finite": 0}
-
-    fixed = {"role": "parameter", "stage": None, "shape": _SHAPE, "dtype": "float32", "item_size": 4}
-    return [
-        {
-            "name": f"layers.{index}.weight",
-            **fixed,
-            "placement": placement,
-            "value": piece(2 * index),
-            "gradient": piece(2 * index + 1),
-            "note": "",
+def _tensors(start: int, rows: int, placement: str) -> dict[str, Any]:
+    def figures(numbers: range) -> dict[str, Any]:
+        return {
+            "digests": [f"{number:08x}{start:08x}" for number in numbers],
+            "norms": [1 / (number + 1) for number in numbers],
+            "not_finite": [0] * TENSORS,
         }
-        for index in range(TENSORS)
-    ]
+
+    region = {"start": [start, 0], "size": [rows, _SHAPE[1]], "flat": False}
+    fixed = {"role": "parameter", "stage": None, "shape": _SHAPE, "dtype": "float32", "item_size": 4}
+    layout = {**fixed, "placement": placement, "value": region, "gradient": region, "note": ""}
+    return {
+        "names": [f"layers.{index}.weight" for index in range(TENSORS)],
+        "layouts": [layout] * _LAYOUTS,
+        "layout_indices": [index % _LAYOUTS for index in range(TENSORS)],
+        "values": figures(range(0, 2 * TENSORS, 2)),
+        "gradients": figures(range(1, 2 * TENSORS, 2)),
+    }
 
 
 def model(rank: int, size: int, is_sharded: bool) -> tuple[Any, str, Any]:
@@ -76,7 +78,7 @@ def model(rank: int, size: int, is_sharded: bool) -> tuple[Any, str, Any]:
 def _model(start: int, end: int, is_sharded: bool) -> tuple[Any, str, Any]:
     view = {
         "type": "GPT",
-        "tensors": _tensors(start, end - start, "Shard(0)" * is_sharded),
+        **_tensors(start, end - start, "Shard(0)" * is_sharded),
         "modules": {"layers": "ModuleList", **{f"layers.{index}": "Linear" for index in range(TENSORS)}},
         "memory": {"parameters": 10**9, "gradients": 10**9, "optimizer": 10**9, "rest": 0, "offloaded": 0},
         "is_state_sharded": is_sharded,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Optional
 
 import torch
 
@@ -12,14 +13,23 @@ from ezpz_nb.inspection import reading
 from ezpz_nb.inspection.holdings import Holdings, NamedTensor, class_name, is_model, is_optimizer
 from ezpz_nb.inspection.watchdog import Allow, Watchdog, why
 from ezpz_nb.protocol.errors import UsageError
-from ezpz_nb.protocol.inspection import Memory, ObjectView, Piece, TensorView
-from ezpz_nb.state.shards import Shard
+from ezpz_nb.protocol.inspection import Figures, Layout, Memory, ObjectView
 from ezpz_nb.state.tensors import dtype_name
 from ezpz_nb.views.text import join_nonempty
 
 _SECONDS = 3.0
 _BYTES_A_SECOND = 1e8  # slower than any memory, so that only a hang runs out of time
 _MOST_TENSORS = 20_000
+
+
+_Measured = tuple[str, Optional[float], Optional[int]]  # a digest, a norm, and a count of values not finite
+
+
+@dataclass
+class _Row:
+    layout: Layout
+    value: _Measured = ("", None, None)
+    gradient: _Measured = ("", None, None)
 
 
 class Describer:
@@ -42,12 +52,20 @@ class Describer:
         for tensor in tensors:
             identity = tensor.name if tensor.role in ("tensor", "state") else id(tensor.source)
             tied.setdefault((identity, tensor.stage), []).append(tensor)
-        views = self._views([first for first, *_ in tied.values()])
-        for view, (_, *others) in zip(views, tied.values()):
-            view["note"] = join_nonempty(", ", [view["note"], *(f"also {each.name}" for each in others)])
+        rows = self._rows([first for first, *_ in tied.values()])
+        for row, (_, *others) in zip(rows, tied.values()):
+            also = [f"also {each.name}" for each in others]
+            row.layout["note"] = join_nonempty(", ", [row.layout["note"], *also])
+        keys = [repr(row.layout) for row in rows]
+        layouts = {key: row.layout for key, row in zip(keys, rows)}
+        indices = {key: index for index, key in enumerate(layouts)}
         return {
             "type": modules.pop("", type(value).__name__),
-            "tensors": views,
+            "names": [first.name for first, *_ in tied.values()],
+            "layouts": list(layouts.values()),
+            "layout_indices": [indices[key] for key in keys],
+            "values": _figures([row.value for row in rows]),
+            "gradients": _figures([row.gradient for row in rows]),
             "modules": modules,
             "memory": self._memory(parameters, state, device, used),
             "is_state_sharded": any(
@@ -73,24 +91,24 @@ class Describer:
         ]
         return tensors, modules, (tensors, state)
 
-    def _views(self, tensors: list[NamedTensor]) -> list[TensorView]:
-        views = [_blank_view(tensor) for tensor in tensors]
-        works = [partial(self._fill, view, tensor) for view, tensor in zip(views, tensors)]
+    def _rows(self, tensors: list[NamedTensor]) -> list[_Row]:
+        rows = [_Row(_blank_layout(tensor)) for tensor in tensors]
+        works = [partial(self._fill, row, tensor) for row, tensor in zip(rows, tensors)]
         for index, error in self._watchdog.run_each(works, _SECONDS).items():
-            views[index]["note"] = str(error) if isinstance(error, reading.Unreadable) else why(error)
-        return views
+            rows[index].layout["note"] = str(error) if isinstance(error, reading.Unreadable) else why(error)
+        return rows
 
-    def _fill(self, view: TensorView, tensor: NamedTensor, allow: Allow) -> None:
-        value, gradient = tensor.value(), tensor.gradient()
-        view["shape"], view["placement"], view["note"] = value.shape, value.placement, tensor.why_shapeless()
-        view["dtype"], view["item_size"] = dtype_name(value.local), value.local.element_size()
-        view["value"] = _piece(value)
-        view["gradient"] = _piece(gradient) if gradient else None
+    def _fill(self, row: _Row, tensor: NamedTensor, allow: Allow) -> None:
+        layout, value, gradient = row.layout, tensor.value(), tensor.gradient()
+        layout["shape"], layout["placement"] = value.shape, value.placement
+        layout["dtype"], layout["item_size"] = dtype_name(value.local), value.local.element_size()
+        layout["value"], layout["gradient"] = value.region(), gradient.region() if gradient else None
+        layout["note"] = tensor.why_shapeless()
         if self._still:
             allow(_SECONDS + 2 * reading.size_of(value.local) / _BYTES_A_SECOND)
-            for piece, shard in ((view["value"], value), (view["gradient"], gradient)):
-                if piece and shard:
-                    piece["digest"], piece["norm"], piece["not_finite"] = reading.measure(shard.local)
+            row.value = reading.measure(value.local)
+            if gradient:
+                row.gradient = reading.measure(gradient.local)
 
     def _memory(
         self, parameters: list[NamedTensor], state: list[NamedTensor], device: torch.device, used: int
@@ -118,9 +136,8 @@ class Describer:
         }
 
 
-def _blank_view(tensor: NamedTensor) -> TensorView:
+def _blank_layout(tensor: NamedTensor) -> Layout:
     return {
-        "name": tensor.name,
         "role": tensor.role,
         "stage": tensor.stage,
         "shape": (),
@@ -133,5 +150,9 @@ def _blank_view(tensor: NamedTensor) -> TensorView:
     }
 
 
-def _piece(shard: Shard) -> Piece:
-    return {**shard.region(), "digest": "", "norm": None, "not_finite": None}
+def _figures(measured: list[_Measured]) -> Figures:
+    return {
+        "digests": [digest for digest, _, _ in measured],
+        "norms": [norm for _, norm, _ in measured],
+        "not_finite": [count for _, _, count in measured],
+    }

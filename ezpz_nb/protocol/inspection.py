@@ -42,23 +42,26 @@ class Region(TypedDict):
     flat: bool  # the whole is counted as one row
 
 
-class Piece(Region):
-    digest: str  # this and the others are empty or None if the values were not read
-    norm: float | None
-    not_finite: int | None
+class Layout(TypedDict):
+    """What a tensor is, and which part of it a rank has. Many of a model's tensors have the same."""
 
-
-class TensorView(TypedDict):
-    name: str
     role: str  # parameter, buffer, state (an optimizer's) or tensor
     stage: int | None  # of a pipeline
     shape: Sequence[int]
     dtype: str
     item_size: int
     placement: str  # empty for a plain tensor
-    value: Piece | None
-    gradient: Piece | None
+    value: Region | None
+    gradient: Region | None
     note: str
+
+
+class Figures(TypedDict):
+    """Each list has an item for each tensor, which is empty or None if its values were not read."""
+
+    digests: list[str]
+    norms: list[float | None]
+    not_finite: list[int | None]
 
 
 class Memory(TypedDict):
@@ -72,9 +75,16 @@ class Memory(TypedDict):
 
 
 class Details(TypedDict):
-    """The bulk of an `ObjectView`, which is the same on all replicas."""
+    """The bulk of an `ObjectView`, which is the same on all replicas.
 
-    tensors: list[TensorView]
+    It is in columns, since the kernel reads that of every rank if the model is sharded.
+    """
+
+    names: list[str]  # of the tensors
+    layouts: list[Layout]  # the distinct ones
+    layout_indices: list[int]  # for each tensor
+    values: Figures
+    gradients: Figures
     modules: dict[str, str]  # classes, by path
 
 
@@ -92,7 +102,14 @@ class ObjectView(Brief, Details):
 
 def split(view: ObjectView) -> tuple[Brief, str, Details]:
     """In the middle is a digest of the details."""
-    details: Details = {"tensors": view["tensors"], "modules": view["modules"]}
+    details: Details = {
+        "names": view["names"],
+        "layouts": view["layouts"],
+        "layout_indices": view["layout_indices"],
+        "values": view["values"],
+        "gradients": view["gradients"],
+        "modules": view["modules"],
+    }
     brief: Brief = {
         "type": view["type"],
         "memory": view["memory"],

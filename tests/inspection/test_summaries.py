@@ -427,7 +427,7 @@ def test_replicas_that_share_their_details_merge_as_if_each_had_its_own(kinds):
     known = [describe({"w": weight, "b": torch.ones(1)}) for weight in weights]
     known.append(describe({"b": torch.ones(1)}))
     known.append(copy.deepcopy(known[0]))
-    known[-1]["tensors"][0]["value"].update(start=[1], size=[1])
+    known[-1]["layouts"][0]["value"].update(start=[1], size=[1])
     shared = Answers({rank: known[kind] for rank, kind in enumerate(kinds)}, True, [], len(kinds))
     assert repr(models.merge("x", shared)) == repr(
         models.merge("x", answers([known[kind] for kind in kinds]))
@@ -440,15 +440,18 @@ def output_size(shown):
 
 @pytest.mark.parametrize("ranks, tensors", [(1024, 40), (4, 4000)])
 def test_the_output_is_bounded(ranks, tensors):
-    template = describe({f"layer {i}x.{'名' * 50}{i}": torch.ones(1) for i in range(40)})
-    rows = [{**template["tensors"][i % 40], "name": f"{i}x{'名' * 70}"} for i in range(tensors)]
+    template = describe({f"{i}x{'名' * 70}": torch.ones(1) for i in range(tensors)})
+    (layout,) = template["layouts"]
     views = {
         rank: {
             **template,
-            "tensors": [
-                {**row, "shape": [ranks * (1 + i)], "value": {**row["value"], "start": [rank * (1 + i)], "size": [1 + i], "not_finite": rank % 2}}
-                for i, row in enumerate(rows)
+            "names": list(template["names"]),
+            "layouts": [
+                {**layout, "shape": [ranks * size], "value": {"start": [rank * size], "size": [size], "flat": False}}
+                for size in range(1, tensors + 1)
             ],
+            "layout_indices": list(range(tensors)),
+            "values": {**template["values"], "not_finite": [rank % 2] * tensors},
         }
         for rank in range(ranks)
     }  # fmt: skip
