@@ -28,29 +28,31 @@ def part_name(number: int, count: int) -> str:
     return WEIGHTS if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
 
 
-def check_folder(folder: Path, is_whole_transformer: bool) -> None:
+def check_folder(folder: Path, writes_config: bool, is_transformer: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file, and an export is a folder: choose another path.")
-    if not is_whole_transformer:
+    if not writes_config:
         return
     if (folder / "adapter_config.json").exists():
         raise UsageError(
             f"{folder} holds an adapter, which from_pretrained would apply to this model: "
             "choose another folder."
         )
-    if (config := folder / "config.json").exists() and not _is_models_config(config):
+    if (config := folder / "config.json").exists() and not _is_models_config(config, is_transformer):
         raise UsageError(
             f"{config} is not a model's configuration, and the export would replace it: "
             "choose another folder, or rename that file."
         )
 
 
-def _is_models_config(file: Path) -> bool:
+def _is_models_config(file: Path, is_transformer: bool) -> bool:
+    """Only transformers marks its own. For other models, weights beside the file have to do."""
     try:
         config = json.loads(file.read_bytes())
     except ValueError:
         return False
-    return isinstance(config, dict) and ("model_type" in config or "transformers_version" in config)
+    is_marked = isinstance(config, dict) and ("model_type" in config or "transformers_version" in config)
+    return is_marked or (not is_transformer and any(file.parent.glob("*.safetensors")))
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from ezpz_nb.state.digests import digest_text
 _LAYER = re.compile(r".*?\.[0-9]+\.")  # such as `model.layers.7.`
 
 
-def export_model(model: nn.Module, path: str | os.PathLike[str], *, max_shard_size: int = 2 * 10**9) -> Path:
+def export_model(model: nn.Module, path: str | os.PathLike[str], *, max_shard_size: int = 10**9) -> Path:
     """Write the model's whole weights to a folder, and return its path. Collective for a sharded model.
 
     A model that has `save_pretrained` gets the files that `from_pretrained` loads, and a PEFT model only its
@@ -39,7 +39,7 @@ def export_model(model: nn.Module, path: str | os.PathLike[str], *, max_shard_si
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise UsageError(f"An export's path must name a folder, not {path!r}.")
     if not isinstance(max_shard_size, (int, float)) or not max_shard_size >= 1:
-        raise UsageError(f"max_shard_size is a number of bytes, such as 2 * 10**9, not {max_shard_size!r}.")
+        raise UsageError(f"max_shard_size is a number of bytes, such as 10**9, not {max_shard_size!r}.")
     if is_unsharded(model):
         raise UsageError(
             "export_model gathers the weights itself: call it after the unsharded block, on all ranks."
@@ -119,7 +119,8 @@ class _Export:
         return checkpoint.together(lambda: action(*arguments), doing, self.tensors.needs_all_ranks, True)
 
     def _begin(self, stack: ExitStack) -> Path:
-        export_folder.check_folder(self._folder, self._is_whole_transformer)
+        writes_config = pretrained.has_own_format(self._plain) and not self._has_adapters
+        export_folder.check_folder(self._folder, writes_config, self._is_whole_transformer)
         return stack.enter_context(export_folder.drafting(self._folder))
 
     def _write_adapters(self, draft: Path) -> None:

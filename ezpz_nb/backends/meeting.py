@@ -64,8 +64,13 @@ def once_among_callers(write: Callable[[], None], path: Path) -> None:
         return
     store = world.default_store()
     key = _key_of_call(path)
+    must_write = placement.current().rank == 0
     try:
-        must_write = placement.current().rank == 0 or not _wait_for_writer(store, key, path)
+        while not must_write:
+            must_write = not _wait_for_writer(store, key, path)
+            if must_write or path.exists():
+                break
+            key = _key_of_call(path)  # that was an earlier call of rank 0 alone, whose files are gone
     except RuntimeError:  # rank 0 served the store, and has ended
         write()
         return

@@ -87,7 +87,7 @@ class FullyShard(ModelAdapter):
 
     @contextmanager
     def _gathered(self, modules: list[Any]) -> Iterator[None]:
-        """Hold the parameters of these modules whole, and afterwards leave FSDP as it was."""
+        """Hold the parameters of these modules whole, and afterwards leave all of them sharded."""
         RESET_FSDP.require()
         UNSHARD.require()
         root = self.item._get_fsdp_state()
@@ -95,7 +95,6 @@ class FullyShard(ModelAdapter):
         if len(all_modules) > 1:
             root._lazy_init()  # otherwise the first block to run takes itself for the root
         groups = _groups_of(all_modules)
-        sharded = [group for group in groups if not group.is_unsharded]
         # FSDP prefetches for a backward pass in the order of all forward passes since the last one. Those of
         # this block must not count, since their number may differ between ranks.
         lengths = [len(order) for order in _forward_orders(root, groups)]
@@ -109,7 +108,7 @@ class FullyShard(ModelAdapter):
                 self.reset()
             raise
         finally:
-            for group in sharded:
+            for group in groups:
                 group._to_sharded()
             for order, length in zip(_forward_orders(root, groups), lengths):
                 del order[length:]
