@@ -125,6 +125,10 @@ class ModelAdapter(Adapter):
         """Whole copies that the module shows during an iteration, each with the shard that it stands for."""
         return ()
 
+    def gradient_buffer_bytes(self, device: torch.device) -> int:
+        """The size of its buffers for gradients on a device, if no tensor in Python shows them."""
+        return 0
+
     def counters(self) -> Iterable[tuple[str, Any, tuple[str, ...]]]:
         """Where it keeps numbers that training changes: a label, an object, and that object's attributes."""
         return ()
@@ -194,6 +198,10 @@ class ReplicaAdapter(ModelAdapter):
 
     def broadcasts_buffers(self) -> bool:
         return False
+
+    def keeps_replicas_equal(self) -> bool:
+        """False while the replicas may be meant to differ, as in local SGD."""
+        return True
 
     def parameters(self) -> list[torch.Tensor]:
         ignored = self.ignored_names()

@@ -49,6 +49,18 @@ class DDP(ReplicaAdapter):
     def broadcasts_buffers(self) -> bool:
         return self.item.broadcast_buffers
 
+    def keeps_replicas_equal(self) -> bool:
+        return self.item.require_backward_grad_sync and not _communication_hooks(self.item)
+
+    def gradient_buffer_bytes(self, device: Any) -> int:
+        """Its buckets. A gradient that is a view of a bucket shows that bucket."""
+        if "reducer" not in vars(self.item):
+            return 0
+        reduced = [each for each in self.parameters() if each.requires_grad and each.device == device]
+        if self.item.gradient_as_bucket_view:
+            reduced = [each for each in reduced if each.grad is None]
+        return sum(each.numel() * each.element_size() for each in reduced)
+
     # Recovery
 
     def is_mid_iteration(self) -> bool:
