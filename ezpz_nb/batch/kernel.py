@@ -27,6 +27,10 @@ def set_up(folder: str) -> None:
     global cluster, job
     shell = current_shell()
     submission = Submission.open(Path(folder))
+    # In JupyterLab, the modules beside a notebook are found where the working directory is looked in.
+    sys.path.insert(
+        sys.path.index("") if "" in sys.path else len(sys.path), os.path.dirname(submission.source)
+    )
     cluster = Cluster()
     job = rules = JobRules(cluster, submission)
     cluster.wrappers.append(rules)

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ezpz_nb.history.settings import flatten
+from ezpz_nb.history.settings import flatten, to_plain
 from ezpz_nb.history.storage import runfile
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.session.metrics.dashboard import SeenRuns
@@ -65,7 +65,8 @@ def _are_all_equal(values: list[Any]) -> bool:
 
 def _config(header: dict[str, Any]) -> dict[str, Any]:
     """The run's own config wins over the parameters that its job was given."""
-    return {**dict(flatten(header.get("parameters") or None)), **dict(flatten(header.get("config")))}
+    parts = header.get("parameters") or None, header.get("config")
+    return {key: value for part in parts for key, value in flatten(to_plain(part))}
 
 
 def _last(path: Path) -> tuple[int | None, dict[str, Any]]:

@@ -154,7 +154,7 @@ def read_json(file: Path) -> Any:
     try:
         with open_text(file) as text:
             return json.load(text)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or "it is cut off or damaged"
         raise UsageError(f"Cannot read {file}: {reason}. Choose another snapshot.") from None
 

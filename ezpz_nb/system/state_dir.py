@@ -101,6 +101,8 @@ def read_versioned(path: Path, what: str, version: int) -> dict[str, Any]:
             f"The {what} {path} is not valid JSON ({error.msg}, line {error.lineno}): mend or remove it. "
             "JSON has no comments, and no comma after a last item."
         ) from None
+    except RecursionError:
+        raise UsageError(f"The {what} {path} is nested too deeply to be read: mend or remove it.") from None
     if not isinstance(data, dict) or not isinstance(data.get("version"), int):
         raise UsageError(f'The {what} {path} should be an object with "version": {version}, a whole number.')
     if data["version"] > version:

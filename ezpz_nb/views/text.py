@@ -78,7 +78,8 @@ def name_values(values: Iterable[float]) -> str:
 def describe_flag(flag: Mapping[str, Any]) -> str:
     """Return `NaN first at step 12, logged by ranks 0-3`."""
     times = f" ({flag['count']} in all)" if flag["count"] > 1 else ""
-    return f"{flag['values']} first at step {flag['step']}, logged by {flag['logged_by']}{times}"
+    drawn = f", drawn at {flag['x']}" if flag.get("x", flag["step"]) != flag["step"] else ""
+    return f"{flag['values']} first at step {flag['step']}{drawn}, logged by {flag['logged_by']}{times}"
 
 
 def plain(text: object, limit: int | None = None) -> str:

@@ -47,13 +47,17 @@ def test_the_output_has_the_text_that_nbconvert_gives(queue):
 
 
 def test_a_notebook_that_ends_with_stop_leaves_a_snapshot_with_what_its_parameters_gave(queue):
+    Path("sub").mkdir()
+    Path("sub/beside.py").touch()
     cells = [
-        "%load_ext ezpz_nb\n%ezpz_cluster start -n 2",
+        "import beside\n%load_ext ezpz_nb\n%ezpz_cluster start -n 2",
         ("%%distributed\nlr = 1.0\nleast = lr / 4", "parameters"),
-        "%%distributed\nimport time\nrates = torch.tensor([lr, least])\nprint('a'); time.sleep(0.3); print('b')",
+        "%%distributed\nimport beside, time\nrates = torch.tensor([lr, least])\nprint('a'); time.sleep(0.3); print('b')",
         "%ezpz_cluster stop",
     ]
-    submission = queue.submit(notebooks.write(Path("a.ipynb"), cells), "--time", 5, "-n", 1, "--set", "lr=2")
+    submission = queue.submit(
+        notebooks.write(Path("sub/a.ipynb"), cells), "--time", 5, "-n", 1, "--set", "lr=2"
+    )
     assert queue.run(submission.jobs()[0]) == 0
     output = Output(submission.output)
     path = re.search(r"%ezpz_cluster restore (\S+)", output.heading)[1]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from ezpz_nb import UsageError
 from ezpz_nb.job import expand_hostlist
-from ezpz_nb.job.hosts.hostlist import expand_counts, format_counts, same_host
+from ezpz_nb.job.hosts.hostlist import HostIndex, expand_counts, format_counts, same_host
 
 
 @pytest.mark.parametrize(
@@ -75,3 +75,14 @@ def test_short_and_long_names():
     assert not same_host("n1", "n10")
     assert not same_host("n1.east.org", "n1.west.org")
     assert not same_host("10.0.0.1", "10.0.0.11")
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["a", "B", "b", "1"]), min_size=1, max_size=4).map(".".join), min_size=1
+    )
+)
+def test_the_index_finds_the_first_host_that_is_the_same(names):
+    wanted, *hosts = names
+    expected = next((number for number, host in enumerate(hosts) if same_host(wanted, host)), None)
+    assert HostIndex(hosts).find(wanted) == expected

@@ -69,6 +69,12 @@ def test_stray_spaces_count_only_in_what_goes_to_a_shell_or_a_rank(site):
     assert (machine.queue, machine.env, machine.setup) == ("debug", {"PS1": "$ "}, ("  true",))
 
 
+def test_a_deeply_nested_list_is_refused(site):
+    path = site.file("machines.json", "[" * 200_000)
+    with pytest.raises(UsageError, match="nested too deeply"):
+        machine_for("a", {**site.environ, "EZPZ_NB_MACHINES": path})
+
+
 def test_a_newer_list_is_refused(site):
     with pytest.raises(UsageError, match="upgrade"):
         machine_for("a", machine_list(site, version=4))

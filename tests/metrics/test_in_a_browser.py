@@ -208,7 +208,7 @@ def test_a_cell_that_is_run_again_keeps_its_curve_and_each_nan_names_its_run(lab
     notices = output.locator(".ezpz-live-flag")
     expect(notices).to_contain_text(["2 in all"] * 2)
     assert sorted(notices.all_inner_texts()) == sorted(
-        f"{run}: NaN first at step 4, logged by ranks 0-1 (2 in all)" for run in runs
+        f"{run}: NaN first at step 4, drawn at 14, logged by ranks 0-1 (2 in all)" for run in runs
     )
     assert notices.first.evaluate("node => node.scrollWidth <= node.clientWidth")
     html = saved_html(notebook, 4)

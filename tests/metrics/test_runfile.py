@@ -134,3 +134,17 @@ def test_statistics_equal_numpys_over_the_ranks_that_logged(logged):
                 values.max(),
             ]
         np.testing.assert_allclose(row[["x", "x/mean", "x/std", "x/min", "x/max"]], expected, 1e-12, 1e-6)
+
+
+def test_the_last_step_is_that_of_the_training_and_not_of_the_last_row(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text(TEXT + '{"step":0,"rank":0,"time":2,"metrics":{"val_loss":7}}\n')
+    assert runfile.read_last(path) == (2, {"loss": 2.25, "val_loss": 7})
+
+
+@pytest.mark.parametrize("before", ["", HEADER])
+def test_deeply_nested_json_is_refused_by_its_line(tmp_path, before):
+    path = tmp_path / "metrics.jsonl"
+    path.write_text(before + "[" * 200_000 + "\n" + ROWS[0])
+    with pytest.raises(ezpz.UsageError, match="Line 2 of" if before else "its first line"):
+        ezpz.History.load(path).to_dataframe()

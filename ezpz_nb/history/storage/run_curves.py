@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ezpz_nb.history.storage.timeline import RUN_X, STEP, is_counter, offset_after_restore
+from ezpz_nb.history.storage.timeline import (
+    RUN_X,
+    STEP,
+    is_counter,
+    leading_metric,
+    offset_after_restore,
+    training_losses,
+)
 from ezpz_nb.protocol.metrics import MAX_PANELS, DashboardData, RunFile, RunView
 from ezpz_nb.views.text import describe_flag, plain
 
@@ -21,7 +27,6 @@ MAX_RUNS_SHOWN = 8
 _DASHBOARD_BUCKETS = 720  # shared by all curves, which bounds a dashboard's data at about 35 kB
 _CURVE_BUCKETS = 240
 _MAX_CURVES = 1024
-_TRAINING_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
 
 
 class RunCurves:
@@ -63,24 +68,18 @@ class RunCurves:
 
         Counters, such as the epoch, are drawn only if they have a flag or there is nothing else.
         """
-        losses = [curve.key for curve in self._training_losses()]
+        losses = training_losses(self._counts())
         in_order = dict.fromkeys([*self.first_keys, "loss", *losses, *self.curves])
         curves = [self.curves[key] for key in in_order if key in self.curves]
         without_counters = [curve for curve in curves if not is_counter(curve.key) or curve.flag]
         return without_counters or curves
 
     def lead(self) -> Curve:
-        """The curve whose step is shown as the run's.
+        """The curve whose step is shown as the run's."""
+        return self.curves[leading_metric(self._counts())]
 
-        That is a training loss if there is one, because validation may log more often, with its own steps.
-        """
-        return max(self._training_losses() or self.curves.values(), key=lambda curve: curve.count)
-
-    def _training_losses(self) -> list[Curve]:
-        """A loss with only one value is left out, as it may be a trainer's final average."""
-        return [
-            curve for key, curve in self.curves.items() if curve.count > 1 and _TRAINING_LOSS.fullmatch(key)
-        ]
+    def _counts(self) -> dict[str, int]:
+        return {key: curve.count for key, curve in self.curves.items()}
 
     def file(self) -> RunFile:
         name = plain(self.name or "run", 80)

@@ -9,12 +9,14 @@ import mmap
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ezpz_nb.history.storage import job_runs
+from ezpz_nb.history.storage.timeline import leading_metric
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.files import open_text
 from ezpz_nb.views.text import file_stem, numbered_names
@@ -192,7 +194,7 @@ def _open(path: Path) -> io.TextIOWrapper:
 def _parse_header(path: Path, lines: Iterator[tuple[int, str]]) -> dict[str, Any]:
     try:
         header = json.loads(next((line for _, line in lines if line.strip()), ""))
-    except ValueError:
+    except (ValueError, RecursionError):
         header = None
     if (
         not isinstance(header, dict)
@@ -235,22 +237,25 @@ def _latest_rename(descriptor: int, codec: str) -> str | None:
 
 
 def read_last(path: Path) -> tuple[int | None, dict[str, Any]]:
-    """The last step and each metric's last value, each from the lowest rank in the file's last 1 MB."""
+    """The run's last step and each metric's last value, each from the lowest rank in the file's last 1 MB.
+
+    The step is that of the metric that leads the chart, since validation may count steps of its own.
+    """
     with _open(path) as file:
         size = os.fstat(file.fileno()).st_size
         start = max(0, size - _TAIL_BYTES) // 4 * 4  # at a character's start in UTF-16 and UTF-32 too
         tail = os.pread(file.fileno(), size - start, start).decode(_codec(path), "replace")
     lines = io.StringIO(tail.lstrip("\ufeff \t\r\n"))
     lines.readline()  # the header, or part of a row
-    steps: dict[int, int] = {}
-    values: dict[str, dict[int, Any]] = {}
+    latest: dict[str, dict[int, tuple[int, Any]]] = {}  # the step and the value, by metric and rank
+    counts: Counter[str] = Counter()
     for step, rank, _, metrics in parse_rows(enumerate(lines, 2), path):
-        steps[rank] = step
         for key, value in metrics.items():
-            values.setdefault(key, {})[rank] = value
-    last_step = steps[min(steps)] if steps else None
-    last_values = {key: by_rank[min(by_rank)] for key, by_rank in values.items()}
-    return last_step, last_values
+            latest.setdefault(key, {})[rank] = step, value
+            counts[key] += rank == min(latest[key])
+    last = {key: by_rank[min(by_rank)] for key, by_rank in latest.items()}
+    last_step = last[leading_metric(counts)][0] if last else None
+    return last_step, {key: value for key, (_, value) in last.items()}
 
 
 def read_rows(path: Path) -> Iterator[ParsedRow]:
@@ -282,7 +287,7 @@ def parse_rows(lines: Iterator[tuple[int, str]], source: object) -> Iterator[Par
             break
         try:
             row = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             bad_line = number
             bad_line_ends_file = not line.endswith("\n")
             continue

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 _COUNTERS = ("iter", "epoch")
@@ -10,6 +12,17 @@ _COUNTERS = ("iter", "epoch")
 # The rows of a series, which is an array with one column for each logged value of one metric. OWN_X is the
 # value's x on the metric's own `Axis`, and RUN_X its x on the run's `Timeline`.
 OWN_X, STEP, VALUE, RUN_X = range(4)
+_TRAINING_LOSS = re.compile(r"(train(ing)?[_/])?loss(_step)?")
+
+
+def training_losses(counts: Mapping[str, int]) -> list[str]:
+    """`counts` has each metric's number of values. A loss with only one may be a trainer's final average."""
+    return [key for key, count in counts.items() if count > 1 and _TRAINING_LOSS.fullmatch(key)]
+
+
+def leading_metric(counts: Mapping[str, int]) -> str:
+    """That is a training loss if there is one, because validation may log more often, with its own steps."""
+    return max(training_losses(counts) or counts, key=counts.__getitem__)
 
 
 def is_counter(key: str) -> bool:

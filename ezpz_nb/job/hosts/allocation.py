@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ezpz_nb.job.hosts.hostfile import Hosts
-from ezpz_nb.job.hosts.hostlist import same_host, short_name
+from ezpz_nb.job.hosts.hostlist import HostIndex
 
 SCHEDULER_NAMES = {"slurm": "Slurm", "pbs": "PBS", "cobalt": "Cobalt", "lsf": "LSF"}
 
@@ -40,15 +40,10 @@ class Allocation:
 
     def narrowed_to(self, chosen: Hosts, source: str) -> Allocation | None:
         """Return this job on the chosen hosts only, or None if some lie outside it."""
-        by_name: dict[str, list[int]] = {}
-        for index, host in enumerate(self.hosts):
-            by_name.setdefault(short_name(host), []).append(index)
-        indices = []
-        for name in chosen.names:
-            matches = [i for i in by_name.get(short_name(name), ()) if same_host(name, self.hosts[i])]
-            if not matches:
-                return None
-            indices.append(matches[0])
+        known = HostIndex(self.hosts)
+        indices = [index for index in map(known.find, chosen.names) if index is not None]
+        if len(indices) < len(chosen.names):
+            return None
         return replace(
             self,
             hosts=tuple(self.hosts[i] for i in indices),

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ezpz_nb.job.hosts.hostlist import MAX_HOSTS, expand_entry, quote, same_host, short_name, split_entries
+from ezpz_nb.job.hosts.hostlist import MAX_HOSTS, HostIndex, expand_entry, quote, split_entries
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.system.state_dir import read_text
 
@@ -26,8 +26,9 @@ class _HostCounter:
     """Adds up the slots of each host. A host that is spelled in several ways gets its first spelling."""
 
     def __init__(self) -> None:
-        self.slots: dict[str, int] = {}
-        self.spellings: dict[str, list[str]] = {}  # the hosts that share each short name
+        self.names: list[str] = []
+        self.slots: list[int] = []
+        self.index = HostIndex()
         self.has_counts = False
         self.hosts_from_ranges = 0
 
@@ -40,19 +41,20 @@ class _HostCounter:
                 self.add(name.lower().rstrip("."), count)
 
     def add(self, name: str, count: int | None) -> None:
-        spellings = self.spellings.setdefault(short_name(name), [])
-        known = next((other for other in spellings if same_host(name, other)), None)
-        if known is None:
-            if len(self.slots) == MAX_HOSTS:
-                raise UsageError(f"The list passes {MAX_HOSTS:,} hosts: check that it is the right one.")
-            spellings.append(name)
-        if known is not None or count is not None:
+        position = self.index.find(name)
+        if position is not None or count is not None:
             self.has_counts = True
-        host = known or name
-        self.slots[host] = self.slots.get(host, 0) + (count or 1)
+        if position is None:
+            position = len(self.names)
+            if position == MAX_HOSTS:
+                raise UsageError(f"The list passes {MAX_HOSTS:,} hosts: check that it is the right one.")
+            self.index.add(name)
+            self.names.append(name)
+            self.slots.append(0)
+        self.slots[position] += count or 1
 
     def hosts(self) -> Hosts:
-        return Hosts(tuple(self.slots), tuple(self.slots.values()) if self.has_counts else ())
+        return Hosts(tuple(self.names), tuple(self.slots) if self.has_counts else ())
 
 
 def parse_hosts(text: str) -> Hosts:

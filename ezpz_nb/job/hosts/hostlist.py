@@ -6,7 +6,7 @@ import ipaddress
 import math
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby, product
+from itertools import accumulate, groupby, product
 
 from ezpz_nb.protocol.errors import UsageError
 
@@ -101,14 +101,40 @@ def is_address(name: str) -> bool:
     return True
 
 
-def short_name(name: str) -> str:
-    return name if is_address(name) else name.lower().partition(".")[0]
-
-
 def same_host(first: str, second: str) -> bool:
     """Whether two names mean one host: `n1` is `N1.site.org`, but `n1.east.org` is not `n1.west.org`."""
     shorter, longer = sorted((first.lower().rstrip("."), second.lower().rstrip(".")), key=len)
     return shorter == longer or (longer.startswith(shorter + ".") and not is_address(longer))
+
+
+class HostIndex:
+    """Finds the first host that a name means, as `same_host` would, however many hosts there are."""
+
+    def __init__(self, hosts: Iterable[str] = ()) -> None:
+        self._count = 0
+        self._by_name: dict[str, int] = {}
+        self._by_shortening: dict[str, int] = {}
+        for host in hosts:
+            self.add(host)
+
+    def add(self, host: str) -> None:
+        *shorter, whole = _shortenings(host)
+        self._by_name.setdefault(whole, self._count)
+        for name in shorter:
+            self._by_shortening.setdefault(name, self._count)
+        self._count += 1
+
+    def find(self, name: str) -> int | None:
+        """Return the host's position in the order in which they were added."""
+        names = _shortenings(name)
+        found = [self._by_shortening.get(names[-1]), *map(self._by_name.get, names)]
+        return min((index for index in found if index is not None), default=None)
+
+
+def _shortenings(name: str) -> list[str]:
+    """Return `n1`, `n1.site` and `n1.site.org` for the last of these."""
+    name = name.lower().rstrip(".")
+    return [name] if is_address(name) else list(accumulate(name.split("."), "{}.{}".format))
 
 
 def name_hosts(hosts: Sequence[str], most: int = 6) -> str:
