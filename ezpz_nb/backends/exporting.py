@@ -15,12 +15,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
+from tqdm import tqdm
 
 from ezpz_nb.backends import checkpoint, export_folder, modules
 from ezpz_nb.backends.meeting import meet, once_among_callers
 from ezpz_nb.backends.unsharding import is_unsharded
 from ezpz_nb.backends.whole_tensors import WholeTensors
-from ezpz_nb.dist import mesh
+from ezpz_nb.dist import mesh, placement
 from ezpz_nb.frameworks import pretrained
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.state.digests import digest_text
@@ -141,7 +142,8 @@ class _Export:
         pretrained.save(self.tensors.filled(gathered), draft)
 
     def _write_in_parts(self, draft: Path) -> None:
-        for number, names in enumerate(self._parts):
+        is_quiet = len(self._parts) == 1 or (self.tensors.needs_all_ranks and placement.current().rank > 0)
+        for number, names in enumerate(tqdm(self._parts, "export", unit=" parts", disable=is_quiet)):
             name = self.path.name if self._is_one_file else export_folder.part_name(number, len(self._parts))
             self._on_writer(self._write_part, self.tensors.gather(names), draft / name)
         if len(self._parts) > 1:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +60,16 @@ def saved_with_adapters(model: Any, state: dict[str, Any]) -> list[str]:
 
 def save(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
     """Call `save_pretrained` on this rank alone. A model of transformers can save just a part, `state`."""
-    options: dict[str, Any] = {}
-    if is_transformer(model):
-        model.config = copy.deepcopy(model.config)  # saving changes it, and the original model shares it
-        vars(model.config).pop("distributed_config", None)  # with this, saving has collectives
-        model.should_save_on_this_rank = bool
-        if state is not None:
-            options = {"state_dict": state, "max_shard_size": 2**62}
-    model.save_pretrained(str(folder), **options)
+    if not is_transformer(model):
+        model.save_pretrained(str(folder))
+        return
+    from transformers.utils import logging
+
+    model.config = copy.deepcopy(model.config)  # saving changes it, and the original model shares it
+    vars(model.config).pop("distributed_config", None)  # with this, saving has collectives
+    model.should_save_on_this_rank = lambda is_main_process: True  # otherwise only rank 0 can save
+    with ExitStack() as stack:
+        if logging.is_progress_bar_enabled():  # there would be a bar for each part
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        model.save_pretrained(str(folder), state_dict=state, max_shard_size=2**62)
