@@ -1,5 +1,7 @@
 """`--profile memory` and out-of-memory errors, on real ranks with any device."""
 
+import re
+
 import pytest
 
 from ezpz_nb.compat.abilities import torch_version
@@ -50,7 +52,8 @@ def test_the_peak_of_a_temporary_is_found_on_its_line_and_rank(nb):
     code = """small = torch.ones(1000, device=device)
 def widen(x):
     return x.repeat(5_000 * (rank + 1)).sum()
-widen(small); print("<b>")"""
+widen(small);"""
+    on_ranks(nb, CLEAR)
     cell = on_ranks(nb, code, "--profile memory")
     assert "Peak memory on rank 1" in cell.text and "line 4, in widen: return x.repeat(" in cell.text
     for rank, size in enumerate((20_000_000, 40_000_000)):
@@ -104,7 +107,7 @@ def test_a_failed_cell_gives_its_profile_and_can_go_on_under_another(nb):
 for i in range(4):
     kept.append(torch.ones(1_000_000, device=device))
     torch.empty(size if i == 2 else 1, device=device)"""
-    on_ranks(nb, "size = 2**58")
+    on_ranks(nb, f"{CLEAR}size = 2**58")
     cell = fails_on_ranks(nb, code, "--profile memory")
     assert made_in_the_cell(nb, 1)["other"] == pytest.approx(12e6, rel=0.01)
     assert "Peak memory" in cell.text and "kept" in cell.error.split("largest variables")[1]
@@ -133,12 +136,12 @@ gc.disable(); evaluate()"""
     finally:
         on_ranks(nb, f"gc.enable()\n{CLEAR}")
     assert error.count(" holds ") == 1
-    split, _, largest, second, *_ = error[error.index("Rank 0 holds") :].splitlines()
+    split, *rows = error[error.index("Rank 0 holds") :].splitlines()
     assert all(
         kind in split for kind in ("parameters", "gradients", "optimizer state", "activations", "other")
     )
-    assert largest.split()[1:] == ["MB", "losses", "list", "of", "3", "activations"]
-    assert second.split()[:5] == ["20", "MB", "cache", "in", "evaluate()"]
+    table = " ".join(" ".join(rows).split())
+    assert re.search(r"2[45]\S* MB losses list of 3 activations .*20 MB cache in evaluate\(\)", table), table
     assert "holds" not in fails_on_ranks(nb, "raise ValueError('another cause')").error
 
 

@@ -56,9 +56,7 @@ class Holdings:
 
         # Python knows a wrapper's buffers only if a dispatch mode has seen them, and then in no variable.
         adapters = filter(None, map(frameworks.model_of, objects))
-        buffers = sum(
-            getattr(adapter, "gradient_buffer_bytes", lambda _: 0)(device) for adapter in adapters
-        )  # TEMP
+        buffers = sum(adapter.gradient_buffer_bytes(device) for adapter in adapters)
         counted_already = min(buffers, rest[OTHER])
         rest[OTHER] -= counted_already
         self.sizes[OTHER] -= counted_already
