@@ -100,12 +100,13 @@ class Measurer:
 
     def begin_cell(self) -> None:
         self._began: float | None = None  # the window, at an update
-        self._fingerprints: list[Fingerprints] = []
+        self._parameters: list[replicas.Samples] = []
         self._sent_at = time.monotonic()
 
+    @never_raises
     def end_cell(self) -> None:
         self._began = None
-        if self._fingerprints:
+        if self._parameters:
             self._report(None)
 
     @property
@@ -120,7 +121,7 @@ class Measurer:
     @never_raises
     def before_update(self, optimizer: parts.Optimizer) -> None:
         if replicas.is_due(optimizer):
-            self._fingerprints += replicas.take_fingerprints(optimizer, self._groups)
+            self._parameters += replicas.take_samples(optimizer, self._groups)
         now = time.monotonic()
         if self._began is None:
             self._begin_window(now)
@@ -130,7 +131,7 @@ class Measurer:
         if self._updates >= _WINDOW_UPDATES and now - self._began >= max(WINDOW_SECONDS, self._interval):
             self._report(self._measure(now - self._began))
             self._begin_window(now)
-        elif self._fingerprints and now - self._sent_at >= max(WINDOW_SECONDS, self._interval):
+        elif self._parameters and now - self._sent_at >= max(WINDOW_SECONDS, self._interval):
             self._report(None)
 
     def _begin_window(self, now: float) -> None:
@@ -160,6 +161,7 @@ class Measurer:
         }
 
     def _report(self, window: Window | None) -> None:
-        fingerprints, self._fingerprints = self._fingerprints, []
+        arrived = [each for each in self._parameters if each.have_arrived()]
+        self._parameters = [each for each in self._parameters if each not in arrived]
         self._sent_at = time.monotonic()
-        self._send(window, fingerprints)
+        self._send(window, [each.fingerprints() for each in arrived])

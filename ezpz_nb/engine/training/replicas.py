@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from ezpz_nb import frameworks
 from ezpz_nb.compat import autograd, c10d
+from ezpz_nb.dist import accelerator
 from ezpz_nb.engine.groups.tracking import Groups
 from ezpz_nb.protocol.health import Fingerprints
 from ezpz_nb.recovery import parts
@@ -31,8 +33,43 @@ def is_due(optimizer: parts.Optimizer) -> bool:
     return optimizer.updates % period == 0 or (done < period and done & (done - 1) == 0)
 
 
-def take_fingerprints(optimizer: parts.Optimizer, groups: Groups) -> Iterator[Fingerprints]:
-    """Call this just before an update, when the device has finished the backward pass."""
+class Samples:
+    """A few values of each parameter. They are copied to the host with no wait for the device."""
+
+    def __init__(self, moment: str, updates: int, parameters: dict[str, torch.Tensor]) -> None:
+        self._moment = moment
+        self._updates = updates
+        device = next(iter(parameters.values())).device
+        with autograd.unwatched():
+            samples = {name: _sample(each, device) for name, each in parameters.items()}
+            is_accelerator = accelerator.is_accelerator(device.type)
+            self._values = torch.cat(list(samples.values())).to("cpu", non_blocking=is_accelerator)
+        self._lengths = {name: len(sample) for name, sample in samples.items()}
+        self._copied = None
+        if is_accelerator:
+            self._copied = accelerator.module_of(device).current_stream(device).record_event()
+
+    def have_arrived(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def fingerprints(self) -> Fingerprints:
+        values = iter(self._values.tolist())
+        sums = {}
+        for name, length in self._lengths.items():
+            sample = list(itertools.islice(values, length))
+            sums[name] = [sum(sample), sum(map(abs, sample))]
+        return {"moment": self._moment, "updates": self._updates, "sums": sums}
+
+
+def _sample(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
+    stride = parameter.numel() // _VALUES_PER_PARAMETER | 1  # an odd one does not keep to a matrix's column
+    return (
+        parameter.detach().reshape(-1)[::stride][:_VALUES_PER_PARAMETER].to(device, torch.float32, copy=True)
+    )
+
+
+def take_samples(optimizer: parts.Optimizer, groups: Groups) -> Iterator[Samples]:
+    """Call this just before an update."""
     trained = {id(each) for each in optimizer.parameters() if each.requires_grad}
     counts = groups.counts()
     for model in registry.models_of(optimizer):
@@ -40,7 +77,7 @@ def take_fingerprints(optimizer: parts.Optimizer, groups: Groups) -> Iterator[Fi
             continue
         adapter = model.adapter
         group = next((name for name, each in c10d.groups().items() if each is adapter.process_group()), "")
-        if group not in counts or not getattr(model.item, "require_backward_grad_sync", True):
+        if group not in counts or not adapter.keeps_replicas_equal():
             continue
         own = trained.intersection(map(id, adapter.parameters()))
         named = [
@@ -53,9 +90,7 @@ def take_fingerprints(optimizer: parts.Optimizer, groups: Groups) -> Iterator[Fi
             # Under Join, ranks take different numbers of updates. Then the number of collectives tells apart
             # the moments that have the same number of updates.
             moment = f"{model.origin}/{optimizer.origin}/{group}/{optimizer.updates}/{counts[group]}"
-            sums = _sum_samples([each for _, each in named])
-            by_name = {name: each for (name, _), each in zip(named, sums)}
-            yield {"moment": moment, "updates": optimizer.updates_in_cell, "sums": by_name}
+            yield Samples(moment, optimizer.updates_in_cell, dict(named))
 
 
 def _is_plain(parameter: Any) -> bool:
@@ -66,21 +101,3 @@ def _is_plain(parameter: Any) -> bool:
         and parameter.numel() > 0
         and frameworks.is_whole(parameter)
     )
-
-
-def _sum_samples(parameters: list[torch.Tensor]) -> list[list[float]]:
-    """For each parameter, return the sum of a few of its values, and the sum of their magnitudes."""
-    with autograd.unwatched():
-        samples = []
-        for parameter in parameters:
-            # An odd stride does not keep to one column of a matrix.
-            stride = parameter.numel() // _VALUES_PER_PARAMETER | 1
-            sample = parameter.detach().reshape(-1)[::stride][:_VALUES_PER_PARAMETER]
-            samples.append(sample.to(parameters[0].device, torch.float32, copy=True))
-        on_host = torch.cat(samples).cpu().double().numpy()
-    sums, start = [], 0
-    for sample in samples:
-        values = on_host[start : start + len(sample)]
-        sums.append([float(values.sum()), float(abs(values).sum())])
-        start += len(sample)
-    return sums
