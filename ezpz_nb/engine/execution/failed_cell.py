@@ -40,16 +40,6 @@ def _drop_locals(frames: set[FrameType]) -> None:
             frame.f_locals  # noqa: B018 (before Python 3.13 this is a copy, and reading it refreshes it)
 
 
-def _end_in_forward_pass(error: BaseException | None) -> None:
-    """For a NaN in a backward pass, make any debugger open at the forward line that the message names.
-
-    This waits for the next cell, since the report and the place to go on from are those of the real frames.
-    """
-    if isinstance(error, NotFiniteError) and error.forward_frame and error.__traceback__:
-        *_, last = entries(error.__traceback__)
-        last.tb_next, error.forward_frame = error.forward_frame(), None
-
-
 def _is_out_of_memory(error: BaseException) -> bool:
     text = f"{type(error).__name__}: {failures.message_of(error)}"
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(text))
@@ -67,10 +57,21 @@ class FailedCell:
 
     def before_cell(self, source: str) -> None:
         self._debugging = source.strip() == _DEBUG_CELL
-        _end_in_forward_pass(self._error)
+        self._end_in_forward_pass()
         if self._error is not None and self._why_freed and not self._debugging:
             self.free(self._why_freed)
             gc.collect()
+
+    def _end_in_forward_pass(self) -> None:
+        """For a NaN in a backward pass, make any debugger open at the forward line that the message names.
+
+        This waits for the next cell, since the report and the place to go on from need the real frames.
+        """
+        error = self._error
+        if isinstance(error, NotFiniteError) and error.forward_frame and error.__traceback__:
+            *_, last = entries(error.__traceback__)
+            last.tb_next, error.forward_frame = error.forward_frame(), None
+            self._shell.InteractiveTB.tb = None  # an older IPython's %debug would prefer this shortened copy
 
     def after_cell(self, error: BaseException | None) -> None:
         if error is None or self._debugging:
