@@ -10,14 +10,16 @@ from datetime import timedelta
 from typing import Any, cast
 
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ezpz_nb.dist import get_placement, world
 from ezpz_nb.engine.execution.following import NotebookSettings
 from ezpz_nb.engine.integrations import default_group, environment
 from ezpz_nb.exported.kernel import KernelEnded, KernelProcess
 from ezpz_nb.frameworks.lookup import for_each_adapter
+from ezpz_nb.history import automatic, run
 from ezpz_nb.history import cell as metrics
-from ezpz_nb.history import run
+from ezpz_nb.history.pipeline.gatherer import AUTOMATIC_RUN
 from ezpz_nb.history.pipeline.service import service
 from ezpz_nb.job.hosts.network import reachable_address
 from ezpz_nb.job.schedulers import job_hosts
@@ -25,6 +27,7 @@ from ezpz_nb.protocol.metrics import RunFile
 
 _LONGEST_CELL = timedelta(days=7)
 _METRICS_SECONDS = 60.0
+_NOT_RECORDED = "Only a notebook records a loop that logs nothing: call ezpz.log(loss=...) in it."
 
 
 class Rank:
@@ -39,6 +42,8 @@ class Rank:
         self.kernel = None
         if kernel_command and self.number == 0:
             self.kernel = KernelProcess(kernel_command, self.address)
+            register_optimizer_step_post_hook(self._note_step)
+        self._has_stepped = False
         self._settings = NotebookSettings(None, list(sys.path))
         # A group of our own, so that ranks can wait for a long cell without the default group's time-out.
         self._group = dist.new_group(backend="gloo", timeout=_LONGEST_CELL)
@@ -56,6 +61,9 @@ class Rank:
         for_each_adapter(lambda adapter: adapter.install(False))
         service.start()
         atexit.register(self._at_exit, os.getpid())
+
+    def _note_step(self, *_: Any) -> None:
+        self._has_stepped = True
 
     def _at_exit(self, pid: int) -> None:
         if pid != os.getpid():
@@ -81,7 +89,7 @@ class Rank:
         dist.broadcast_object_list(values, 0, self._group)
         if isinstance(values[0], KernelEnded):
             self.is_finished = True
-            raise SystemExit(1)
+            raise SystemExit(1 if self.kernel else 0)  # so that the launcher names rank 0, and no other
         return values[0]
 
     def to_kernel(self, value: Any) -> None:
@@ -101,8 +109,13 @@ class Rank:
             self._settings.follow(cast(Any, settings))
 
     def _collect(self, receipts: list[int]) -> list[RunFile]:
-        if self.number != 0 or not any(receipts):
+        has_stepped, self._has_stepped = self._has_stepped, False
+        if self.number != 0:
             return []
+        if not any(receipts):
+            # In place of the run that a notebook would have made, %ezpz_metrics must not take an earlier one.
+            missing = RunFile(id=AUTOMATIC_RUN, name=AUTOMATIC_RUN, path="", problem=_NOT_RECORDED)
+            return [missing] if has_stepped and automatic.is_enabled() else []
         metrics.collect({rank: receipt for rank, receipt in enumerate(receipts) if receipt}, _METRICS_SECONDS)
         return [each.file() for each in service.gatherer.active()]
 

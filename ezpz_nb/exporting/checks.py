@@ -11,6 +11,7 @@ from ezpz_nb.exporting.plan import STARTING_NAMES, Plan, Step
 from ezpz_nb.notebook.cell_names import assigned_names, read_names
 
 _OF_IPYTHON = re.compile(r"get_ipython|In|Out|_{1,3}|_[0-9]+|_i[0-9]*|_[ido]h")
+_LOGS = re.compile(r"\bezpz\w*\.log\b|History|Trainer|Fabric")
 # With only these, a statement has no side effect, and gives the same values in every process.
 _PLAIN_NODES = (
     *(ast.Assign, ast.AnnAssign, ast.If, ast.Name, ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict),
@@ -54,6 +55,7 @@ def check(plan: Plan, script: Path | None) -> None:
             if _OF_IPYTHON.fullmatch(name):
                 plan.refusals.append((cell, f"It reads `{name}`, which only IPython sets: do without it."))
     _check_input(plan)
+    _check_metrics(plan)
     _check_annotations(plan)
     if script:
         _check_name(plan, script)
@@ -72,6 +74,17 @@ def _check_input(plan: Plan) -> None:
                     "It asks for input, which a launcher gives to rank 0 alone: make that a parameter.",
                 )
             )
+
+
+def _check_metrics(plan: Plan) -> None:
+    """This is only a note, since a module that the cells import may log."""
+    may_log = False
+    for step in plan.steps:
+        if step.kind == "ranks":
+            may_log = may_log or bool(_LOGS.search(step.code))
+        elif step.kind == "kernel" and not may_log and f"{plan.module}.metrics()" in step.code:
+            note = "A script records only what it logs, and no cell above logs, so %ezpz_metrics may fail."
+            plan.notes.append((step.cell, note))
 
 
 def _check_annotations(plan: Plan) -> None:

@@ -26,6 +26,7 @@ _LOADS = re.compile(r"(?m)^\s*%(?:re)?load_ext\s+ezpz_nb\b")
 _TURNS_ON = re.compile(r"(?m)^\s*%ezpz_auto\s+on\b")
 _COMMENT = re.compile(r"""(?m)#[^'"\n]*$""")  # with a quote in it, it might be inside a string
 _DRAWS = re.compile(r"\b(pyplot|pylab|seaborn)\b|\.(plot|hist)[.(]")
+_COMMENT_WIDTH = 100
 _ONLY_REPORT = ("status", "logs", "stacks", "snapshots", "doctor")
 _MOST_RANKS = 100_000  # for reading --ranks, if the start does not say how many there are
 
@@ -37,8 +38,13 @@ def read(notebook: Any) -> Plan:
         if cell.cell_type == "code" and cell.source.strip():
             reader.read_cell(re.sub(r"\r\n?", "\n", cell.source), parameters.tags_of(cell))
         elif cell.cell_type == "markdown" and cell.source.strip():
-            reader.plan.steps.append(Step("comment", source.comment(cell.source)))
+            reader.plan.steps.append(Step("comment", source.comment(_wrapped(cell.source))))
     return reader.plan
+
+
+def _wrapped(markdown: str) -> str:
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(textwrap.fill(line, _COMMENT_WIDTH, **options) for line in markdown.splitlines())
 
 
 def _unused(name: str, code: str) -> str:
@@ -288,6 +294,10 @@ class _Reader:
             self._is_stopped = self._is_stopped or (action == "stop" and self.plan.start is not None)
         elif action == "start":
             self._start(starting.start_from(flags))
+            if flags.time:
+                self._note(
+                    "A script submits no job for its ranks: give it to `ezpz-nb submit`, with these flags."
+                )
         elif action == "save":
             raise UsageError(
                 "A script takes no snapshots: save what you need with torch.save or a backend's save."

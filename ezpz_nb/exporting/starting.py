@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
+from ezpz_nb.dist.options import whole_number
 from ezpz_nb.exported.cells import SETUP_ARGUMENTS
 from ezpz_nb.exporting.plan import Start, has_expansion
 from ezpz_nb.protocol.errors import UsageError
@@ -26,8 +27,7 @@ def read_line(line: str) -> argparse.Namespace:
     for action in parser._actions:
         action.type = None
     # The spaces in {a + b} must not split it.
-    flags = parser.read(_EXPANSION.sub(lambda match: _as_one_word(match[0]), line))
-    return flags
+    return parser.read(_EXPANSION.sub(lambda match: _as_one_word(match[0]), line))
 
 
 def _as_one_word(text: str) -> str:
@@ -35,6 +35,10 @@ def _as_one_word(text: str) -> str:
 
 
 def start_from(flags: argparse.Namespace) -> Start:
+    if flags.name:
+        raise UsageError(
+            f"%ezpz_cluster start has the word {flags.name!r}, which is no flag: write the flags out."
+        )
     for name, values in (("--device", [flags.device or ""]), ("--env", flags.env or [])):
         if any(map(has_expansion, values)):
             raise UsageError(
@@ -45,6 +49,9 @@ def start_from(flags: argparse.Namespace) -> Start:
     start.setup = {
         name: str(value) for name in SETUP_ARGUMENTS if (value := getattr(flags, name)) is not None
     }
+    for name, text in start.setup.items():
+        if name != "backend" and not has_expansion(text):
+            whole_number(text, f"--{name}", least=0)
     for name in _LAUNCH_FLAGS:
         value = getattr(flags, name)
         if value is not None and not has_expansion(str(value)):
