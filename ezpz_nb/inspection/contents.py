@@ -40,6 +40,7 @@ from ezpz_nb.state.walking import are_atoms, attributes_of, is_a
 SEQUENCES = (list, tuple, collections.deque)
 _COLLECTIONS = (*SEQUENCES, set, frozenset)
 _MOST_DEPTH = 128  # a level takes six of the 1,000 frames that Python allows
+_MOST_DEPTH_IN_LIBRARIES = 16  # a library's object may lead to everything in the process
 _MOST_NAMED_ITEMS = 10_000  # of a list
 _MOST_PARTS = 32
 _CACHED_HASH = re.compile(r"_(\w+_)?hash")  # each process hashes text differently
@@ -62,12 +63,12 @@ class Contents(Digester):
         self.shards: list[tuple[object, str]] = []  # where each lies, and its digest
         self.with_graphs: list[torch.Tensor] = []  # the tensors that have a `grad_fn`
         self._holdings, self._digest_tensor = holdings, digest_tensor
-        self._depth = 0
+        self._levels_left = _MOST_DEPTH
 
     def digest(self, value: Any) -> str:
         if type(value) is Digest:
             return value
-        if self._depth >= _MOST_DEPTH and id(value) not in self.known:
+        if self._levels_left == 0 and id(value) not in self.known:
             self._note_unread("it is nested too deeply")
             return ""
         if type(value) in values.SCALARS:
@@ -75,9 +76,13 @@ class Contents(Digester):
         return super().digest(value)
 
     def compute(self, value: Any) -> str:
-        self._depth += 1
-        parts = self.digests_by_part(value)
-        self._depth -= 1
+        levels = self._levels_left
+        allowed = levels if values.may_be_config(value) else min(levels, _MOST_DEPTH_IN_LIBRARIES)
+        self._levels_left = allowed - 1
+        try:
+            parts = self.digests_by_part(value)
+        finally:
+            self._levels_left = levels
         return digest_of(type(value).__name__, sorted(parts.items()))
 
     def digests_by_part(self, value: Any) -> dict[str, str]:

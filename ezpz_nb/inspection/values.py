@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import copyreg
 import enum
 import functools
 import inspect
+import logging
 import random
 import sys
 import types
@@ -92,6 +94,14 @@ def is_transparent(kind: type) -> bool:
     return is_in_python and has_no_other_fields and not is_proxy
 
 
+def may_be_config(value: Any) -> bool:
+    """Whether it is a container, a namespace, a dataclass or an instance of the user's own class."""
+    kind = type(value)
+    if issubclass(kind, (dict, list, tuple, argparse.Namespace, types.SimpleNamespace)):
+        return True
+    return "__dataclass_fields__" in vars(kind) or is_users(sys.modules.get(vars(kind).get("__module__", "")))
+
+
 def is_table(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return any(type(value) is getattr(pandas, name, None) for name in ("DataFrame", "Series"))
@@ -139,6 +149,8 @@ def hidden_state(value: Any) -> Any:
         return [value()]
     if kind is types.BuiltinFunctionType:
         return value.__name__, value.__self__
+    if issubclass(kind, logging.Logger):  # its handlers lead to the rank's own machinery
+        return [vars(value).get("name"), vars(value).get("level")]
     if kind is slice:
         return value.start, value.stop, value.step
     if kind is torch.Generator:

@@ -9,6 +9,7 @@ import enum
 import html.parser
 import itertools
 import json
+import logging
 import math
 import os
 import pathlib
@@ -204,6 +205,7 @@ KINDS = [
     lambda n: linear(n).forward,
     lambda n: [n].append,
     counted,
+    lambda n: logging.getLogger(f"logger {n}"),
     lambda n: eval(f"lambda: {n}"),
     lambda n: lambda: n,
 ]
