@@ -14,7 +14,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 QUICKSTART = NOTEBOOKS[0]
 DOWNLOADS_A_MODEL = "09_fine_tune_gpt2.ipynb"
 # The others that export take longer. EZPZ_NB_TEST_EXPORTS=01,03,04,05,06,07 compares them all.
-EXPORTED = os.environ.get("EZPZ_NB_TEST_EXPORTS", "01,03,04").split(",")
+EXPORTED = os.environ.get("EZPZ_NB_TEST_EXPORTS", "01,04").split(",")
 
 RECORD_WEIGHTS = """%%distributed
 from torch.optim.optimizer import register_optimizer_step_post_hook

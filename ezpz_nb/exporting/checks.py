@@ -10,7 +10,7 @@ from ezpz_nb.exporting import source
 from ezpz_nb.exporting.plan import STARTING_NAMES, Plan, Step
 from ezpz_nb.notebook.cell_names import assigned_names, read_names
 
-_OF_IPYTHON = re.compile(r"get_ipython|In|Out|_{1,3}|_[0-9]+|_i[0-9]*|_[ido]h")
+_OF_IPYTHON = r"get_ipython|In|Out|_{1,3}|_[0-9]+|_i[0-9]*|_[ido]h"
 _LOGS = re.compile(r"\bezpz\w*\.log\b|History|Trainer|Fabric")
 # With only these, a statement has no side effect, and gives the same values in every process.
 _PLAIN_NODES = (
@@ -20,8 +20,12 @@ _PLAIN_NODES = (
 )
 
 
-def _trees(plan: Plan, side: str) -> list[tuple[Step, ast.Module]]:
-    return [(step, source.parse(step.code)) for step in plan.steps if step.kind == side]
+def _trees(plan: Plan, side: str, pattern: str) -> list[tuple[Step, ast.Module]]:
+    """Return the code of this side in which a word matches the pattern."""
+    word = re.compile(rf"\b({pattern})\b")
+    return [
+        (step, source.parse(step.code)) for step in plan.steps if step.kind == side and word.search(step.code)
+    ]
 
 
 def _bound_names(tree: ast.AST) -> set[str]:
@@ -34,25 +38,25 @@ def _bound_names(tree: ast.AST) -> set[str]:
     return names
 
 
-def unbound_names(plan: Plan, side: str) -> dict[str, int]:
-    """Return the names that this side reads and never sets, each with the first cell that reads it."""
-    trees = _trees(plan, side)
+def unbound_names(plan: Plan, side: str, pattern: str) -> dict[str, int]:
+    """Return the matching names that this side reads and never sets, each with the first cell to do so."""
+    trees = _trees(plan, side, pattern)
     bound = {name for _, tree in trees for name in _bound_names(tree)}
     arrivals = "push" if side == "ranks" else "pull"
     bound.update(name for step in plan.steps if step.kind == arrivals for name in step.names)
     found: dict[str, int] = {}
     for step, tree in trees:
         for name in sorted(read_names(tree) - bound):
-            found.setdefault(name, step.cell)
+            if re.fullmatch(pattern, name):
+                found.setdefault(name, step.cell)
     return found
 
 
 def check(plan: Plan, script: Path | None) -> None:
+    has_gaps = bool(plan.refusals)  # a refused cell may have set a name
     for side in ("kernel", "ranks"):
-        for name, cell in unbound_names(plan, side).items():
-            if plan.refusals and name != "get_ipython":  # a refused cell may have set it
-                continue
-            if _OF_IPYTHON.fullmatch(name):
+        for name, cell in unbound_names(plan, side, _OF_IPYTHON).items():
+            if name == "get_ipython" or not has_gaps:
                 plan.refusals.append((cell, f"It reads `{name}`, which only IPython sets: do without it."))
     _check_input(plan)
     _check_metrics(plan)
@@ -62,8 +66,8 @@ def check(plan: Plan, script: Path | None) -> None:
 
 
 def _check_input(plan: Plan) -> None:
-    is_builtin = "input" in unbound_names(plan, "ranks")
-    for step, tree in _trees(plan, "ranks"):
+    is_builtin = bool(unbound_names(plan, "ranks", "input"))
+    for step, tree in _trees(plan, "ranks", "input|getpass"):
         called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
         if step.ranks != "0" and (
             called & {"getpass", "getpass.getpass"} or (is_builtin and "input" in called)
@@ -110,7 +114,7 @@ def _check_name(plan: Plan, script: Path) -> None:
     for name, cell in plan.files.items():
         if Path(name).name == script.name:
             plan.refusals.append((cell, f"It runs or writes a file with the script's own name: {remedy}."))
-    for step, tree in (*_trees(plan, "kernel"), *_trees(plan, "ranks")):
+    for step, tree in (*_trees(plan, "kernel", "import"), *_trees(plan, "ranks", "import")):
         modules = [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
         modules += [
             alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names

@@ -67,15 +67,16 @@ def magic_of(node: ast.AST) -> Magic | None:
 
 def without_timing(code: str) -> str:
     """Put the statement of each `%time` in its place."""
-    while True:
+    while "get_ipython" in code:
         edits = [
             (node, source.to_python(magic.line).strip() or "None")
             for node in ast.walk(source.parse(code))
             if isinstance(node, ast.Call) and (magic := magic_of(node)) and _is_plain_time(magic)
         ]
         if not edits:
-            return code
+            break
         code = source.replace(code, edits)
+    return code
 
 
 def _is_plain_time(magic: Magic) -> bool:
@@ -93,6 +94,8 @@ class Translator:
         self._plan, self._cell, self._side = plan, cell, side
 
     def translate(self, code: str) -> str:
+        if "get_ipython" not in code:
+            return code
         tree = source.parse(code)
         statements = {each.value: each for each in ast.walk(tree) if isinstance(each, ast.Expr)}
         edits: list[tuple[ast.expr | ast.stmt, str]] = []

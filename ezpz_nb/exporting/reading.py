@@ -87,7 +87,9 @@ class _Reader:
 
     def _close_figures(self) -> None:
         """A notebook does so after each cell, so that the next one does not draw into the same figure."""
-        last_steps = {step.kind: step for step in self._cell_steps() if step.kind in ("kernel", "ranks")}
+        last_steps: dict[Kind, Step] = {
+            step.kind: step for step in self._cell_steps() if step.kind in ("kernel", "ranks")
+        }
         for step in self._cell_steps():
             if (
                 step.kind in last_steps

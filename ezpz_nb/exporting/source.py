@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import io
 import re
 import tokenize
@@ -23,7 +24,9 @@ def to_python(source: str) -> str:
         raise _invalid(error) from None
 
 
+@functools.cache
 def parse(code: str) -> ast.Module:
+    """Callers share the tree, and must not change it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as of an invalid escape in a string

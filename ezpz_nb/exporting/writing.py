@@ -62,7 +62,7 @@ def _set_up(plan: Plan, has_kernel: bool) -> list[str]:
     if settings:
         parts.append("import os\n")
     imports = f"from ezpz_nb import exported as {plan.module}\n"
-    if any("display" in checks.unbound_names(plan, side) for side in ("kernel", "ranks")):
+    if any(checks.unbound_names(plan, side, "display") for side in ("kernel", "ranks")):
         imports = "from IPython.display import display\n\n" + imports
     parts.append(imports)
     defaults = [f"{name}={value or plan.module + '.COMPUTED'}" for name, value in plan.parameters.items()]
