@@ -24,3 +24,4 @@ dependencies:
   - psutil
   - pyinstrument>=4.6
   - safetensors>=0.4
+  - tqdm

@@ -29,10 +29,11 @@ def all_sleep() -> bool:
 
 
 def wait_for_workers() -> None:
-    """Call this before a profiler stops.
+    """Call this before a profiler stops, and before Python exits.
 
     A worker wakes whoever waits for its collective, and only then writes the collective's end time into the
-    profiler's memory. If the profiler has stopped in between, that memory has been freed.
+    profiler's memory. If the profiler has stopped in between, that memory has been freed. And a worker
+    that asks for the GIL while Python shuts down aborts the process.
     """
     deadline = time.monotonic() + _WAIT_SECONDS
     time.sleep(0.001)  # a worker may be asleep only because it needs the GIL

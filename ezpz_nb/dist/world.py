@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from ezpz_nb.compat import gloo_fsdp
+from ezpz_nb.compat import gloo_fsdp, gloo_threads
 from ezpz_nb.compat.abilities import torch_version
 from ezpz_nb.dist import cores, devices, mesh, mpi, placement, rendezvous
 from ezpz_nb.dist.launcher import read_launcher_info
@@ -303,3 +303,4 @@ def _at_exit(pid: int) -> None:
             return  # destroying an accelerator's group waits for work that will never end
     _state.held = False
     _destroy()
+    gloo_threads.wait_for_workers()

@@ -45,6 +45,9 @@ STABLE = (
     "ezpz_nb.snapshot.objects:new_stream",
     "ezpz_nb.snapshot.objects:own_device_module",
     # Hooks that a rank puts on the user's classes and models.
+    "ezpz_nb.backends.repeating:record_forward",
+    "ezpz_nb.backends.unsharding:generate_on_replica",
+    "ezpz_nb.backends.unsharding:generate_on_shards",
     "ezpz_nb.frameworks.hooking",
     "ezpz_nb.frameworks.lightning",
     "ezpz_nb.recovery.updates",
