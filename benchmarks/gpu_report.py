@@ -56,6 +56,7 @@ STEPS = [
     _tests("recovery", 150, "tests/accelerator/test_recovery.py"),
     Step("benchmark", 120, ["-m", "benchmarks", "gpu"]),
     _tests("snapshots", 240, "tests/accelerator/test_snapshots.py"),
+    _tests("memory", 60, "tests/accelerator/test_memory.py"),
     _tests("models", 300, "tests/notebook"),
     _tests("backends", 600, "tests/library"),
     _tests("saving", 300, "tests/snapshot"),

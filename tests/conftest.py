@@ -61,6 +61,12 @@ def nb(shared_kernel):
 
 
 @pytest.fixture(scope="module")
+def new_ranks(shared_kernel):
+    """Have `nb` start afresh for this file, without the models that other files have left on the ranks."""
+    shared_kernel.run("%ezpz_cluster stop", check=False)
+
+
+@pytest.fixture(scope="module")
 def own_kernel(tmp_path_factory, private_state):
     """A kernel for the tests of one file, which start and break clusters in it."""
     with contextlib.closing(Kernel(tmp_path_factory.mktemp("own"))) as kernel:

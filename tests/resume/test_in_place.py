@@ -6,7 +6,7 @@ from tests.notebook.helpers import begin, by_rank, fails_on_ranks, on_ranks, sto
 from tests.resume.training import EPOCHS, SET_UP, unbroken
 from tests.support import devices
 
-pytestmark = [pytest.mark.faults, pytest.mark.accelerator]
+pytestmark = [pytest.mark.faults, pytest.mark.accelerator, pytest.mark.usefixtures("new_ranks")]
 PLACES = ("fetch", "start", "forward", "before backward", "before step", "after step", "end", "evaluation")
 
 

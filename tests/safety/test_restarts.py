@@ -14,8 +14,7 @@ START = "%ezpz_cluster start -n 2 --autosave 0.005"
 KILL = signal.SIGKILL
 
 
-@pytest.mark.accelerator
-@pytest.mark.parametrize("flag", ["", "--background"])
+@pytest.mark.parametrize("flag", [pytest.param("", marks=pytest.mark.accelerator), "--background"])
 def test_a_cell_goes_on_after_two_deaths_with_one_chart_and_each_step_once(new_kernel, tmp_path, flag):
     kernel = new_kernel()
     kernel.run(f"{START} --max-restarts 2")

@@ -8,12 +8,12 @@ from tests.notebook.helpers import by_rank, fails_on_ranks, on_ranks
 from tests.resume.training import EPOCHS, SET_UP
 from tests.support import devices
 
-pytestmark = pytest.mark.accelerator
+pytestmark = [pytest.mark.accelerator, pytest.mark.usefixtures("new_ranks")]
 
 MODEL = """
 from torch import nn
 torch.manual_seed(rank)
-net = ezpz.wrap_model(nn.Linear(4, 1).to(device), dtype="fp32")
+net = ezpz.wrap_model(nn.Linear(4, 1).to(device), use_fsdp=False, dtype="fp32")
 opt = torch.optim.SGD(net.parameters(), 0.1)
 x = torch.randn(8, 4).to(device)
 def learn():
