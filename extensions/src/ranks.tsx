@@ -54,7 +54,7 @@ function Row({ rank }: { rank: Rank }): React.ReactElement {
       <td>
         {rank.device}
         {alive && rank.utilization !== null && (
-          <div title="Utilization of the device">{rank.utilization}% busy</div>
+          <span title="Utilisation of the device">&nbsp;{rank.utilization}%</span>
         )}
       </td>
       <td>
