@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 from ezpz_nb.cli.script import PARENT_SOCKET_VARIABLE
 from ezpz_nb.job.launch.environment import drop_foreign_task, launcher_rank
@@ -22,6 +23,7 @@ from ezpz_nb.system.lifetime import adopt_orphans, die_with_parent, reap_childre
 SERVER_VARIABLE = "EZPZ_NB_SUPERVISOR"  # holds the server's address, port and token
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_SECONDS_FOR_PEERS = 1.5
 
 
 def enable_tcp_keepalive(connection: socket.socket) -> None:
@@ -113,6 +115,10 @@ def main(program: list[str]) -> int:
         from ezpz_nb.system.processes import end_descendants
 
         end_descendants(os.getpid(), grace=0.5)
+    if child.returncode is None:
+        # The rank was cut off. Once this process exits, MPICH's launcher kills the parents of the other
+        # ranks, which must first have had time to end their own descendants.
+        time.sleep(_SECONDS_FOR_PEERS)
     # Exit with 0 even after a failure: `ezpz-nb` knows of it already, and the launcher would only add noise.
     return 0 if reported else 1
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pexpect
@@ -75,7 +76,8 @@ def start():
     yield start_two_ranks
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
+        process.stdout.close()
 
 
 def alive(processes):
@@ -207,8 +209,12 @@ def test_a_second_ctrl_c_ends_ranks_that_ignore_the_first(start):
 @every_launcher
 def test_nothing_is_left_when_the_command_itself_is_killed(start, launcher):
     process, others = start(launcher, script(WAITS_WITH_A_DAEMON))
+    late_parent = others[5]
+    late_parent.suspend()
     process.kill()
-    process.stdout.read()  # ends when the last holder of the pipe has gone
+    time.sleep(0.1)
+    late_parent.resume()
+    process.communicate(timeout=30)  # ends when the last holder of the pipe has gone
     psutil.wait_procs(alive(others), timeout=1)
     assert alive(others) == []
 
