@@ -67,6 +67,11 @@ def groups() -> dict[str, Any]:
     return found
 
 
+def name_of(group: Any) -> str:
+    """Return the group's name in `groups`, or "" if it has none there."""
+    return next((name for name, each in groups().items() if each is group), "")
+
+
 def _unique_name(name: str, members: Iterable[int]) -> str:
     return f"{name}@{min(members)}"
 

@@ -70,7 +70,7 @@ def note_replica(method: Hook, model: Any, /, *arguments: Any, **options: Any) -
     pass_on(method, model, *arguments, **options)
     adapter = frameworks.model_of(model)
     assert isinstance(adapter, frameworks.ReplicaAdapter)
-    group = next((name for name, each in c10d.groups().items() if each is adapter.process_group()), "")
+    group = c10d.name_of(adapter.process_group())
     registry.add(model, parts.Replica, registry.numbered(f"{group}:{method.__name__}"))
     pending.note_new_wrapper(model)
     adapter.forget_order()

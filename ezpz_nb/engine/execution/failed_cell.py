@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
-import re
 import threading
 import traceback
 from types import FrameType
@@ -20,10 +19,6 @@ from ezpz_nb.protocol.errors import UsageError
 
 _DEBUG_CELL = "get_ipython().post_mortem()"  # what %ezpz_debug runs
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_OUT_OF_MEMORY = re.compile(
-    r"MemoryError|out.of.\w*.?memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED",
-    re.IGNORECASE,
-)
 
 
 def _frames(error: BaseException | None) -> set[FrameType]:
@@ -38,11 +33,6 @@ def _drop_locals(frames: set[FrameType]) -> None:
         with contextlib.suppress(RuntimeError):  # the frame is still running
             frame.clear()
             frame.f_locals  # noqa: B018 (before Python 3.13 this is a copy, and reading it refreshes it)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    text = f"{type(error).__name__}: {failures.message_of(error)}"
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(text))
 
 
 class FailedCell:
@@ -105,7 +95,7 @@ class FailedCell:
 
     def reason_to_free(self, error: BaseException) -> str:
         """Say why the frames must be freed before the next cell, or return "" if they can stay."""
-        if any(map(_is_out_of_memory, linked(error))):
+        if any(map(failures.is_out_of_memory, linked(error))):
             return "ran out of memory"
         # A rank is not told why its peer failed. If the peer ran out of memory, this rank is probably as
         # full. On an accelerator, a peer's failure reaches this rank as an interrupt.

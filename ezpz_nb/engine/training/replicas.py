@@ -76,7 +76,7 @@ def take_samples(optimizer: parts.Optimizer, groups: Groups) -> Iterator[Samples
         if not isinstance(model, parts.Replica):
             continue
         adapter = model.adapter
-        group = next((name for name, each in c10d.groups().items() if each is adapter.process_group()), "")
+        group = c10d.name_of(adapter.process_group())
         if group not in counts or not adapter.keeps_replicas_equal():
             continue
         own = trained.intersection(map(id, adapter.parameters()))
