@@ -22,6 +22,8 @@ import urllib.request
 import nbformat
 import pytest
 
+from tests.support.slow_link import SlowLink
+
 PATIENCE = 60_000  # milliseconds
 _QUIET = [
     "--disable-background-networking",
@@ -54,7 +56,10 @@ def open_browser():
 
 
 class Lab:
-    """A JupyterLab server on loopback, with its own settings, that serves the folder `root`."""
+    """A JupyterLab server on loopback, with its own settings, that serves the folder `root`.
+
+    Pages reach it over a slow link, at `url`. The tests' own calls of `api` go to it directly.
+    """
 
     def __init__(self, browser, folder, env=None, viewport=(1280, 900), scale=1):
         self.root = folder / "notebooks"
@@ -99,12 +104,14 @@ class Lab:
                 stderr=log,
             )
         try:
-            self.url = self._await_server(folder / "runtime" / f"jpserver-{self._server.pid}.json")
+            self._await_server(folder / "runtime" / f"jpserver-{self._server.pid}.json")
             size = dict(zip(("width", "height"), viewport))
             self.context = browser.new_context(viewport=size, device_scale_factor=scale)
         except BaseException:
             self._stop_server()
             raise
+        self._link = SlowLink(self._port)
+        self.url = f"http://127.0.0.1:{self._link.port}/"
         self.context.set_default_timeout(PATIENCE)
         self.context.on("weberror", lambda error: self.errors.append(str(error.error)))
 
@@ -133,7 +140,8 @@ class Lab:
         return Notebook(page, self.root / name, kernel)
 
     def api(self, path, method="GET"):
-        request = urllib.request.Request(f"{self.url}api/{path}?token={self._token}", method=method)
+        address = f"http://127.0.0.1:{self._port}/api/{path}?token={self._token}"
+        request = urllib.request.Request(address, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
             return json.loads(reply.read() or "null")
 
@@ -145,6 +153,7 @@ class Lab:
         try:
             self.context.close()
         finally:
+            self._link.close()
             self._stop_server()
 
     def _stop_server(self):
@@ -158,9 +167,9 @@ class Lab:
         deadline = time.monotonic() + 90
         while self._server.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError, ValueError):
-                self.url = f"http://127.0.0.1:{json.loads(info.read_text())['port']}/"
+                self._port = json.loads(info.read_text())["port"]
                 self.api("status")
-                return self.url
+                return
             time.sleep(0.1)
         raise RuntimeError(f"JupyterLab did not start:\n{self.log.read_text()}")
 
