@@ -43,9 +43,8 @@ class Lightning(ProcessBound):
             wrap_when_imported(f"{package}.strategies.strategy", "Strategy", connect=_connect)
             wrap_when_imported(f"{package}.strategies.ddp", "DDPStrategy", teardown=_teardown)
             wrap_when_imported(f"{package}.loops.evaluation_loop", "_EvaluationLoop", run=_evaluate)
-            if with_recovery:
-                batches = f"{package}.loops.training_epoch_loop"
-                wrap_when_imported(batches, "_TrainingEpochLoop", advance=_advance)
+            advance = _advance_with_recovery if with_recovery else _advance
+            wrap_when_imported(f"{package}.loops.training_epoch_loop", "_TrainingEpochLoop", advance=advance)
             connector = f"{package}.trainer.connectors.logger_connector.logger_connector"
             wrap_when_imported(connector, "_LoggerConnector", log_metrics=_trainer_logs)
         for package in ("lightning.fabric", "lightning_fabric"):
@@ -195,16 +194,32 @@ def _iterators_of(fetcher: Any) -> list[Any]:
 
 
 def _advance(method: Hook, loop: Any, /, fetcher: Any) -> None:
+    loop.ezpz_steps_at_batch = {loop._batches_that_stepped: loop.trainer.global_step}
+    pass_on(method, loop, fetcher)
+
+
+def _as_global_step(trainer: Any, step: int | None) -> int | None:
+    """Turn the count that Lightning gives its loggers into `global_step`, as the batch saw it.
+
+    That count gains one each time that `fit` goes on from a checkpoint which was saved after an error.
+    """
+    loop = trainer.fit_loop.epoch_loop if hasattr(trainer, "fit_loop") else None  # Fabric has no loops
+    if loop is None or step != loop._batches_that_stepped:
+        return step
+    return int(getattr(loop, "ezpz_steps_at_batch", {}).get(step, trainer.global_step))
+
+
+def _advance_with_recovery(method: Hook, loop: Any, /, fetcher: Any) -> None:
     trainer, loops = loop.trainer, trainers.loops
     if loops is None or trainer not in trainers.calls:
-        return pass_on(method, loop, fetcher)
+        return _advance(method, loop, fetcher)
     before = trainers.note_arrival(trainer)
     if isinstance(before, AtBatch):
         before.arrive(fetcher)
     if not (isinstance(before, AtBatch) and before.is_after_batch):
         before = AtBatch(trainer, fetcher, None)
         loops.trainer_top(before, can_hold=True, keeps_previous=True)
-        pass_on(method, loop, fetcher)
+        _advance(method, loop, fetcher)
     loops.trainer_top(AtBatch(trainer, fetcher, before), can_hold=False)
 
 
@@ -267,7 +282,7 @@ def _trainer_logs(
         step = int(row.pop("step"))
     elif step is None and row:
         row.setdefault("epoch", trainer.current_epoch)
-        step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step)
+        step = _as_global_step(trainer, trainer.fit_loop.epoch_loop._batches_that_stepped)
     with _already_recorded():
         pass_on(method, connector, metrics, given_step)
     autolog.record(trainer, "lightning", row, step)
@@ -285,5 +300,6 @@ def _logger_logs(
     trainer = None if _is_recorded else _trainers.get(id(logger))
     result = pass_on(method, logger, metrics, *arguments, **options)
     if trainer is not None and _PLACEHOLDER not in metrics:
-        autolog.record(trainer, "lightning", metrics, arguments[0] if arguments else options.get("step"))
+        step = arguments[0] if arguments else options.get("step")
+        autolog.record(trainer, "lightning", metrics, _as_global_step(trainer, step))
     return result

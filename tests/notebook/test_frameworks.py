@@ -34,7 +34,7 @@ class Net(L.LightningModule):
         super().__init__(); torch.manual_seed(0); self.net = torch.nn.Linear(8, 1)
     def training_step(self, x):
         loss = (self.net(x) - x.sum(1, keepdim=True)).square().mean()
-        self.log("loss", loss); return loss
+        self.log("loss", loss); self.log("global_step", float(self.global_step)); return loss
     def on_validation_batch_start(self, *_): Fault.meet("validation", self.global_step)
     def validation_step(self, x): self.log("val", x.mean() * 0 + rank, sync_dist=True)
     def on_before_backward(self, _): Fault.meet("backward", self.global_step)
@@ -150,6 +150,8 @@ def test_lightning_goes_on_from_a_fault_as_if_unbroken(ranks, fault):
         ranks, "lightning_trainer(use_distributed_sampler=False).fit(model, loader, ckpt_path='reached.ckpt')"
     )
     assert by_rank(ranks, "flat(model) == unbroken") == [True, True]
+    steps = table(ranks, "step", "global_step")
+    assert steps and all(charted == own for charted, own in steps)
 
 
 @pytest.mark.parametrize("fault", [("validation", 1), "slow validation"], ids=str)
