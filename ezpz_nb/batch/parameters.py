@@ -58,6 +58,18 @@ def inject(notebook: Any, settings: Sequence[str]) -> dict[str, str]:
     return values
 
 
+def defaults_in(notebook: Any) -> dict[str, str]:
+    """Return each parameter's default as Python. One that the cell computes is given as its expression."""
+    found = {}
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and {TAG, PAPERMILLS_TAG}.intersection(tags_of(cell)):
+            with contextlib.suppress(UsageError):  # without --set, the cell need not be Python
+                for name, defaults in _defaults(_split(cell.source)[2]).items():
+                    if choices := [ast.unparse(each.value) for each in defaults if each.value]:
+                        found[name] = choices[-1] if defaults[-1].always_runs else " or ".join(choices)
+    return found
+
+
 def read_from_flags(source: str, flags: str) -> tuple[str, dict[str, str | None]]:
     """Make the tagged cell take its values from the argparse namespace in the variable `flags`.
 

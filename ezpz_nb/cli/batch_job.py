@@ -19,15 +19,28 @@ from ezpz_nb.history.settings import to_plain
 from ezpz_nb.history.storage import job_runs
 from ezpz_nb.job.batch import BatchJob
 from ezpz_nb.protocol.errors import EzpzError
+from ezpz_nb.views.text import plain
 
 _KILLED = 128  # exit codes above it stand for signals
+_LONGEST_DEFAULT = 500  # characters; the parameters reach the ranks in an environment variable
 
 
 def _value(source: str) -> Any:
     try:
         return to_plain(ast.literal_eval(source))
-    except ValueError:
+    except (ValueError, SyntaxError, TypeError):
         return source
+
+
+def _parameters(submission: Submission) -> dict[str, Any]:
+    """Return the values that the job's runs are labelled with: those of --set, and the other defaults."""
+    sources = {}
+    if submission.kind == "notebook":
+        from ezpz_nb.batch import notebook_file, parameters  # nbformat takes seconds to import
+
+        defaults = parameters.defaults_in(notebook_file.read(submission.copy))
+        sources = {name: plain(source, _LONGEST_DEFAULT) for name, source in defaults.items()}
+    return {name: _value(source) for name, source in {**sources, **submission.parameters}.items()}
 
 
 def _run_script(this_job: ThisJob) -> None:
@@ -66,14 +79,10 @@ def main(folder: Path) -> int:
     submission = Submission.open(Path(job.details["submission"]))
     this_job = ThisJob(submission, job)
     first_job = submission.jobs()[0] if this_job.record.number else job
-    os.environ[job_runs.VARIABLE] = json.dumps(
-        {
-            "folder": str(submission.folder),
-            "id": first_job.job_id,
-            "parameters": {name: _value(source) for name, source in submission.parameters.items()},
-        }
-    )
     try:
+        os.environ[job_runs.VARIABLE] = json.dumps(
+            {"folder": str(submission.folder), "id": first_job.job_id, "parameters": _parameters(submission)}
+        )
         if submission.kind == "notebook":
             from ezpz_nb.batch import runner
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nbformat import v4
 
-from ezpz_nb.batch.parameters import inject
+from ezpz_nb.batch.parameters import defaults_in, inject
 from ezpz_nb.protocol.errors import UsageError
 
 DEFAULTS = "lr: float = 0.1\nname, on = 'a', True\nsizes = [1]\npath = None"
@@ -104,3 +104,17 @@ def test_several_values_in_one_statement():
 def test_a_value_that_would_not_take_effect_is_refused(source, setting, message):
     with pytest.raises(UsageError, match=message):
         injected(source, setting)
+
+
+@pytest.mark.parametrize(
+    "source, expected",
+    [
+        (DEFAULTS, {"lr": "0.1", "name": "'a'", "on": "True", "sizes": "[1]", "path": "None"}),
+        ("%%distributed\nlr = 1\nlr = 2\nleast = lr / 4", {"lr": "2", "least": "lr / 4"}),
+        ("size = 1\nif big:\n    size = 2", {"size": "1 or 2"}),
+        ("this is not Python", {}),
+    ],
+)
+def test_the_defaults_are_read_for_the_list_of_runs(source, expected):
+    cells = [v4.new_code_cell(source, metadata={"tags": ["parameters"]}), v4.new_code_cell("other = 1")]
+    assert defaults_in(v4.new_notebook(cells=cells)) == expected

@@ -51,8 +51,10 @@ def test_a_notebook_that_ends_with_stop_leaves_a_snapshot_with_what_its_paramete
     Path("sub/beside.py").touch()
     cells = [
         "import beside\n%load_ext ezpz_nb\n%ezpz_cluster start -n 2",
-        ("%%distributed\nlr = 1.0\nleast = lr / 4", "parameters"),
+        ("%%distributed\nlr = 1.0\nleast = lr / 4\nwidth = 8", "parameters"),
         "%%distributed\nimport beside, time\nrates = torch.tensor([lr, least])\nprint('a'); time.sleep(0.3); print('b')",
+        "%%distributed\nezpz.log(loss=1.0)",
+        "runs = %ezpz_metrics --list\nprint(runs[['lr', 'least', 'width']].values.tolist())",
         "%ezpz_cluster stop",
     ]
     submission = queue.submit(
@@ -60,6 +62,7 @@ def test_a_notebook_that_ends_with_stop_leaves_a_snapshot_with_what_its_paramete
     )
     assert queue.run(submission.jobs()[0]) == 0
     output = Output(submission.output)
+    assert output[4] == "[[2, 'lr / 4', 8]]\n"
     path = re.search(r"%ezpz_cluster restore (\S+)", output.heading)[1]
     assert ezpz_nb.read_snapshot(path)["rates"].tolist() == [2, 0.5] and re.findall("[ab]", output[2]) == [
         "a",

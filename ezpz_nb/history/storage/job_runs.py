@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ezpz_nb.job.batch import BatchJob
 
-VARIABLE = "EZPZ_NB_SUBMISSION"  # JSON: its `folder`, its first job's `id`, and the `parameters` of --set
+VARIABLE = "EZPZ_NB_SUBMISSION"  # JSON: its `folder`, its first job's `id`, and its `parameters`
 PARENT = Path("outputs", "jobs")  # of the submissions' folders
 _LIST = Path("state", "runs.jsonl")  # a path on each line
 
