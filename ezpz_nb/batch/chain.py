@@ -82,9 +82,7 @@ def restate(submission: Submission, state: str) -> None:
         from ezpz_nb.batch import notebook_file  # nbformat takes seconds to import
 
         with contextlib.suppress(UsageError):
-            notebook_file.publish(
-                submission, notebook_file.executed(submission), state, submission.job_records()
-            )
+            notebook_file.restate(submission, state)
 
 
 class ThisJob:

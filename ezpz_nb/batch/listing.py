@@ -17,6 +17,9 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.snapshot.folders import shown
 from ezpz_nb.views.text import plain, text_table
 
+_SILENT_SECONDS = 60.0  # a running job writes its record far more often
+_CORRECTED = "corrected.json"  # a record of the submission, written once its output says how it has ended
+
 
 @dataclass(frozen=True)
 class EntryState:
@@ -96,6 +99,30 @@ class Entry:
         message = record.message if record and record.outcome != "running" else ""
         return EntryState("cut off", cause or "", message)
 
+    def correct_output(self, state: EntryState) -> bool:
+        """Say in the output notebook how the jobs have ended, if none of them could say so itself.
+
+        That is the case for one that was cancelled in the queue, or that vanished with its node.
+        Returns whether there was anything to say.
+        """
+        submission = self.submission
+        if not (submission and state.is_over) or submission.read_record(_CORRECTED):
+            return False
+        records = submission.job_records()
+        if records and not _has_left_output_behind(records[-1], submission):
+            return False
+        job = records[-1].job if records else self.jobs[0]
+        sentences = {
+            "cancelled": f"{self.jobs[0]} was cancelled.",
+            "ended": f"{job} left the queue before it began: it was cancelled, or could not be started.",
+            "cut off": f"{job} was cut off: {state.detail or 'it vanished'}. No job follows it.",
+        }
+        sentence = sentences.get(state.word, state.message)
+        chain.restate(submission, sentence)
+        with contextlib.suppress(UsageError):
+            submission.write_record(_CORRECTED, {"state": sentence})
+        return True
+
     def latest_step(self) -> int | None:
         folder = self.jobs[0].details.get("submission")
         if not folder:
@@ -111,13 +138,30 @@ class Entry:
         """Cancel the jobs, and return a line for the user."""
         first = self.jobs[0]
         before = self.state()
+        self.correct_output(before)
         if before.is_over and all(job.status().finished for job in self.jobs):
             return f"{first} is over already: {before}."
         chain.cancel(self.jobs)
-        if before.word == "waiting" and (submission := self.submission):  # a running one says so itself
-            chain.restate(submission, f"{first} was cancelled.")
+        if before.word == "waiting":  # a running one says so itself
+            self.correct_output(EntryState("cancelled"))
         more = f", and the {len(self.jobs) - 1} for --requeue" if len(self.jobs) > 1 else ""
         return f"Cancelled {first} ({plain(first.title)}){more}."
+
+
+def _has_left_output_behind(last: JobRecord, submission: Submission) -> bool:
+    """Whether the last job to run has left its output saying that it is running, or that another goes on."""
+    if last.outcome == "running":
+        return time.time() - last.seen > _SILENT_SECONDS
+    return not last.ends_the_chain and last.number < submission.requeue
+
+
+def correct_output_of(folder_name: str) -> bool:
+    """Correct the output notebook of the submission whose folder has this name, if it needs that."""
+    return any(
+        entry.correct_output(entry.state())
+        for entry in entries()
+        if entry.submission and entry.submission.folder.name == folder_name
+    )
 
 
 def entries(on_unreadable: Callable[[UsageError], object] = lambda _: None) -> list[Entry]:

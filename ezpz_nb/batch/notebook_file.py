@@ -21,6 +21,9 @@ from ezpz_nb.system.state_dir import read_text
 from ezpz_nb.views.text import escape_markdown, plain
 
 HEADING = "ezpz-nb-job"  # the tag of the first cell, which says how the job stands
+# In that cell's metadata: the name of the submission's folder, and the Python that runs its jobs.
+_SUBMISSION_KEY = "ezpz_nb_submission"
+_PYTHON_KEY = "ezpz_nb_python"
 _EXECUTED = "executed.ipynb"  # the output without that cell, where no editor will save over it
 
 
@@ -67,6 +70,16 @@ def read_to_run(path: Path) -> Any:
     return notebook
 
 
+def describe_kernel(notebook: Any) -> None:
+    """Write the metadata that JupyterLab would add on opening it, and would count as a change to save."""
+    from ipykernel.ipkernel import IPythonKernel
+    from ipykernel.kernelspec import KERNEL_NAME, get_kernel_dict
+
+    default = {"name": KERNEL_NAME, "display_name": get_kernel_dict()["display_name"]}
+    kernelspec = {"language": "python", **notebook.metadata.get("kernelspec", default)}
+    notebook.metadata.update(kernelspec=kernelspec, language_info=IPythonKernel.language_info)
+
+
 def write(path: Path, notebook: Any) -> None:
     """A reader sees the old file or the new one, and never a part."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
@@ -91,15 +104,34 @@ def publish(submission: Submission, notebook: Any, state: str, records: Sequence
     """Write the output notebook. `state` is a sentence or two, and comes first in it."""
     if records:
         write(submission.state / _EXECUTED, notebook)
+    metadata = {"tags": [HEADING], _SUBMISSION_KEY: submission.folder.name, _PYTHON_KEY: sys.executable}
+    text = _heading_text(submission, state, records, sys.executable)
+    heading = nbformat.v4.new_markdown_cell(text, id=HEADING, metadata=metadata)
+    write(Path(submission.output), nbformat.NotebookNode({**notebook, "cells": [heading, *notebook.cells]}))
+
+
+def restate(submission: Submission, state: str) -> None:
+    """Rewrite only the first cell of the output notebook, while no job is writing it.
+
+    The user may since have edited that file, or given its name to another job's output.
+    """
+    path = Path(submission.output)
+    notebook = read(path)
+    for cell in notebook.cells[:1]:
+        if cell.metadata.get(_SUBMISSION_KEY) == submission.folder.name:
+            python = cell.metadata.get(_PYTHON_KEY)
+            cell.source = _heading_text(submission, state, submission.job_records(), python)
+            write(path, notebook)
+
+
+def _heading_text(submission: Submission, state: str, records: Sequence[JobRecord], python: str) -> str:
     values = ", ".join(f"{name} = {plain(value, 80)}" for name, value in submission.parameters.items())
     with_values = f", with {values}" if values else ""
-    facts = [f"A copy of {submission.source}{with_values}, run by {sys.executable}."]
+    facts = [f"A copy of {submission.source}{with_values}, run by {python}."]
     for record in records:
         remarks = list(record.notes)
-        if record is not records[-1]:  # the last job's message is the state
+        if record.message != state:
             remarks.append(record.message)
         facts += [f"{record.job}: {remark}" for remark in remarks if remark]
     facts.append(f"Written at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}.")
-    lines = [f"**{escape_markdown(state)}**", "", *(f"- {escape_markdown(fact)}" for fact in facts)]
-    heading = nbformat.v4.new_markdown_cell("\n".join(lines), id=HEADING, metadata={"tags": [HEADING]})
-    write(Path(submission.output), nbformat.NotebookNode({**notebook, "cells": [heading, *notebook.cells]}))
+    return "\n".join([f"**{escape_markdown(state)}**", "", *(f"- {escape_markdown(fact)}" for fact in facts)])

@@ -55,6 +55,7 @@ class Draft:
         values: dict[str, str] = {}
         if source and is_notebook(program[0]):
             self.notebook = notebook_file.read_to_run(source)
+            notebook_file.describe_kernel(self.notebook)
             values = parameters.inject(self.notebook, settings)
             if requeue:
                 checking.require_resumable(self.notebook)

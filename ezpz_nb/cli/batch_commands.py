@@ -72,6 +72,7 @@ def _wait(entry: listing.Entry) -> int:
         print(f"{first} goes on: `ezpz-nb cancel {first.job_id}` ends it.", file=sys.stderr)
         raise
     state = entry.state()
+    entry.correct_output(state)
     print(plain(state.message or f"{first}: {state}"), file=sys.stderr if state.exit_code else None)
     return state.exit_code
 
@@ -80,7 +81,8 @@ def jobs(args: argparse.Namespace) -> int:
     found = []
     for entry in listing.entries(lambda error: print(f"ezpz-nb: {error}", file=sys.stderr)):
         try:
-            found.append((entry, entry.state()))
+            found.append((entry, state := entry.state()))
+            entry.correct_output(state)
         except UsageError as error:
             print(f"ezpz-nb: {error}", file=sys.stderr)
     over = [(entry, state) for entry, state in found if state.is_over]

@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 import ezpz_nb
+from ezpz_nb.batch import listing
 from ezpz_nb.batch.chain import ThisJob
 from ezpz_nb.batch.journal import Journal, JournalEntry
 from ezpz_nb.job.batch import all_jobs
@@ -122,6 +124,41 @@ def test_an_id_that_has_gone_to_another_job_is_not_cancelled(queue):
     queue.set_state(queue.submit("a.py", "--time", 5).jobs()[0], None)
     assert "is over already" in queue.ezpz("cancel", 101)[1]
     assert queue.ezpz("cancel", 7)[0] == 2 and not queue.cancelled()
+
+
+@pytest.mark.parametrize("state, said", [("CANCELLED", "101 was cancelled"), (None, "101 left the queue")])
+@pytest.mark.parametrize("command", [["jobs"], ["cancel", 101]])
+def test_the_output_says_that_its_job_was_cancelled_by_the_schedulers_own_command(
+    queue, state, said, command
+):
+    submission = queue.submit("a.ipynb", "--time", 5)
+    queue.ezpz("jobs")
+    assert "Waiting for" in Output(submission.output).heading
+    queue.set_state(submission.jobs()[0], state)
+    queue.ezpz(*command)
+    heading = Output(submission.output).heading
+    assert said in heading and "Waiting for" not in heading and sys.executable in heading
+
+
+def test_the_output_of_a_job_that_has_vanished_says_so_and_keeps_the_users_edit(queue, monkeypatch):
+    submission = queue.submit("a.ipynb", "--time", 5)
+    assert ThisJob(submission, submission.jobs()[0]).begin()
+    output = Path(submission.output)
+    output.write_text(output.read_text().replace("tag = 'a'", "edited"))
+    queue.set_state(submission.jobs()[0], "NODE_FAIL")
+    queue.ezpz("jobs")
+    assert "cut off" not in Output(output).heading  # it may still be writing
+    monkeypatch.setattr(listing, "_SILENT_SECONDS", -1)
+    queue.ezpz("jobs")
+    assert "101 was cut off" in Output(output).heading and Output(output).cells[0].source == "edited"
+
+
+def test_a_cancelled_job_leaves_the_next_ones_output_of_the_same_name_alone(queue):
+    flags = ("a.ipynb", "--time", 5, "--output", "out.ipynb")
+    queue.set_state(queue.submit(*flags).jobs()[0], "CANCELLED")
+    queue.submit(*flags)
+    queue.ezpz("jobs")
+    assert "Waiting for" in Output("out.ipynb").heading
 
 
 def test_a_jobs_run_is_found_by_its_id_wherever_it_is(queue, monkeypatch):
