@@ -218,6 +218,30 @@ for _ in trange(3, ncols='100%'): pass""")
     expect(output).to_contain_text("<b>moved to 5")
 
 
+def test_a_foreground_loop_sees_each_move_of_a_slider_and_each_click(ranks):
+    code = """%%distributed
+import time, ipywidgets as W
+slider, button, clicks = W.IntSlider(3), W.Button(description='Finish'), []
+button.on_click(clicks.append)
+display(slider, button)
+for value in (4, 5):
+    while rank == 0 and slider.value != value: time.sleep(0.01)
+    if rank == 0: print('saw', value)
+while rank == 0 and not clicks: time.sleep(0.01)
+slider.value = 9"""
+    output = ranks.run(code, wait=False)
+    expect(output.get_by_role("slider")).to_have_count(1)
+    ranks.kernel("statusChanged.connect((_, status) => (window.statuses ??= []).push(status))")
+    for value in (4, 5):
+        output.get_by_role("slider").press("ArrowRight")
+        expect(output).to_contain_text(f"saw {value}")
+    assert ranks.kernel("status") == "busy" and ranks.page.evaluate("window.statuses") is None
+    output.get_by_role("button", name="Finish").click()
+    expect(output.locator(".widget-readout")).to_have_text("9")
+    expect(ranks.run("%%distributed --ranks 0\nslider.value, len(clicks)")).to_contain_text("(9, 1)")
+    assert ranks.kernel("status") == "idle"
+
+
 def test_the_panel_follows_the_active_notebook(ranks):
     ranks.open("other.ipynb", ["1"], kernel="other")
     expect(ranks.panel).to_contain_text("Ranks need a Python kernel")

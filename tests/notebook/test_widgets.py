@@ -2,6 +2,7 @@
 
 import re
 
+import ipykernel
 import pytest
 
 from ezpz_nb.protocol.events import WIDGET_VIEW
@@ -40,6 +41,11 @@ def state_of(nb, model):
 def tell(nb, model, data, buffers=()):
     message = nb.client.session.msg("comm_msg", {"comm_id": model, "data": data})
     nb.client.session.send(nb.client.shell_channel.socket, message, buffers=list(buffers))
+    return message["header"]["msg_id"]
+
+
+def answers_to(nb, request):
+    return [message for message in nb.comm_messages if message["parent_header"].get("msg_id") == request]
 
 
 def test_a_widget_follows_later_cells_with_few_messages_and_a_true_text(nb):
@@ -91,6 +97,33 @@ if rank == 0: assert clicked.wait(30)"""
     tell(nb, model_of(cell), {"method": "custom", "content": {"event": "click"}})
     nb.run("%ezpz_cluster wait")
     assert "ZeroDivisionError" in cell.text
+
+
+@pytest.mark.skipif(ipykernel.version_info < (7,), reason="ipykernel 6 reads no message during a cell")
+def test_a_foreground_loop_sees_each_drag_and_click_once(nb):
+    code = """import time
+slider, button, clicks = W.IntSlider(), W.Button(), []
+button.on_click(clicks.append)
+display(slider, button)
+while rank == 0 and (slider.value, len(clicks)) != (2, 1): time.sleep(0.01)
+slider.value = 9"""
+    cell = nb.send(f"%%distributed\n{code}")
+    nb.wait_until(lambda: len(cell.data(WIDGET_VIEW)) == 2)
+    slider, button = (view["model_id"] for view in cell.data(WIDGET_VIEW))
+
+    # The page sends a widget's next value only after the status "idle" for the last one.
+    drag = tell(nb, slider, {"method": "update", "state": {"value": 1}})
+    nb.wait_until(lambda: len(answers_to(nb, drag)) == 3)
+    echo, *statuses = (message["content"] for message in answers_to(nb, drag))
+    assert echo["data"] == {"method": "echo_update", "state": {"value": 1}}
+    assert [status["execution_state"] for status in statuses] == ["idle", "busy"]
+    tell(nb, slider, {"method": "update", "state": {"value": 2}})
+    tell(nb, button, {"method": "custom", "content": {"event": "click"}})
+    assert nb.finish(cell).ok
+
+    tell(nb, button, {"method": "update", "state": {"description": "the last message"}})
+    nb.wait_until(lambda: by_rank(nb, "button.description")[0])
+    assert by_rank(nb, "(slider.value, len(clicks))")[0] == (9, 1) and state_of(nb, slider)["value"] == 9
 
 
 def test_an_output_widget_captures_but_does_not_swallow_an_error(nb):

@@ -13,7 +13,7 @@ from importlib import resources, util
 from pathlib import Path
 from typing import Any
 
-from ezpz_nb.session.metrics.busy_comms import answer_early
+from ezpz_nb.session.output.busy_comms import answer_early
 from ezpz_nb.system.shell import current_shell
 
 _SLOTS = 16  # a reloaded page gets this many of the latest dashboards back as live charts

@@ -7,7 +7,10 @@ from typing import Any
 
 import ipywidgets
 
-Message = dict[str, Any]
+from ezpz_nb.session.output.busy_comms import Message, answer_early
+from ezpz_nb.system.shell import current_shell
+
+_open_models: set[str] = set()
 
 
 class Mirror(ipywidgets.Widget):
@@ -21,6 +24,13 @@ class Mirror(ipywidgets.Widget):
             self.set_trait(name, self._mirrored[name])
         super().__init__(model_id=model)
         self.comm.on_msg(self._from_page)
+        _open_models.add(model)
+        answer_early(current_shell().kernel, _open_models.__contains__)
+
+    def close(self) -> None:
+        if self.comm:
+            _open_models.discard(self.model_id)
+        super().close()
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> Message:
         return dict(self._mirrored)
