@@ -68,7 +68,8 @@ def picture(width: int, height: int, shapes: str) -> str:
 
 def as_image(svg: str, description: str) -> str:
     source = base64.b64encode(svg.encode()).decode("ascii")
-    return f'<img alt="{escape_html(description, 300)}" src="data:image/svg+xml;base64,{source}">'
+    alt = escape_html(description, 300)
+    return f'<img class="ezpz-picture" alt="{alt}" src="data:image/svg+xml;base64,{source}">'
 
 
 def colour(index: int) -> str:

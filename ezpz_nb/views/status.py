@@ -94,4 +94,5 @@ def status_html(status: ClusterStatus) -> str:
 
     body = "".join(row(cells, "td") for cells in _rows(status))
     table = f'<table style="margin-left:0"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table>'
-    return f"{table if status.ranks else ''}<p>{escape(_summary(status))}</p>"
+    summary = f"<p>{escape(_summary(status))}</p>"
+    return f'<div class="ezpz-status-table">{table if status.ranks else ""}{summary}</div>'

@@ -143,7 +143,7 @@ def test_names_stay_text():
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, *dict(attributes)))
     parser.feed(markup.encode().decode())
-    assert [tag for tag in tags if tag[0] == "img"] == [("img", "alt", "src")]
+    assert [tag for tag in tags if tag[0] == "img"] == [("img", "class", "alt", "src")]
     svg = ElementTree.fromstring(picture_in(markup))
     assert {node.tag.rpartition("}")[2] for node in svg.iter()} == {"svg", "style", "g", "text", "path"}
     assert any(text.startswith("<img src=x") for text in svg.itertext())
