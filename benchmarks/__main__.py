@@ -42,6 +42,7 @@ BENCHMARKS = {
         scale.faults,
         training_state.deep_model,
         snapshots.snapshot,
+        snapshots.many_strings,
         snapshots.into,
         snapshots.dead_rank,
         autosave.autosave,

@@ -17,6 +17,10 @@ with open(f'{rank}.pt', 'wb') as file:
     torch.save(state, file); file.flush(); os.fsync(file.fileno())
 del file"""
 
+DUMP = """with open('texts.pkl', 'wb') as file:
+    pickle.dump(texts, file); file.flush(); os.fsync(file.fileno())
+del file"""
+
 TRAINING = """import os
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024))
 optimizer = torch.optim.Adam(model.parameters())
@@ -59,6 +63,19 @@ def snapshot() -> Iterator[Row]:
     ours, peaks, theirs = zip(*rounds)
     yield Row("Save and restore 512 MB a rank", median(ours), "s", "torch", median(theirs), "≤ 1.5")
     yield Row("Extra peak memory", max(peaks), "× state", target="≤ 0.2 × state")
+
+
+def many_strings() -> Iterator[Row]:
+    with ezpz_notebook(1) as notebook:
+        notebook.on_ranks("import os, pickle\ntexts = [f'sample number {i}' for i in range(5_000_000)]")
+        ours, theirs = [], []
+        for _ in range(3):
+            notebook.timed("!rm -rf kept texts.pkl")
+            ours.append(peak_during(notebook, "%ezpz_cluster save kept"))
+            theirs.append(peak_during(notebook, f"%%distributed\n{DUMP}"))
+    (seconds, peak), (their_seconds, their_peak) = (map(median, zip(*each)) for each in (ours, theirs))
+    yield Row("Save a list of 5 million strings", seconds, "s", "pickle.dump", their_seconds, "≤ 2")
+    yield Row("Extra peak memory", peak / 1e6, "MB", "pickle.dump", their_peak / 1e6, "≤ 2")
 
 
 def into() -> Iterator[Row]:

@@ -22,8 +22,8 @@ from ezpz_nb.snapshot import objects
 from ezpz_nb.state import classes, code, torch_objects
 from ezpz_nb.state.leaving_out import LeavingPickler, Survey, explain
 from ezpz_nb.state.owners import LeftOut
-from ezpz_nb.state.pickling import Globals, Unpickler, module_of_globals
-from ezpz_nb.state.walking import attributes_of
+from ezpz_nb.state.pickling import Call, Globals, Unpickler, module_of_globals
+from ezpz_nb.state.walking import are_atoms, attributes_of
 
 Reference = tuple[str, int]  # a variable, and a place in the memo of its pickle
 WHOLE = -1  # that place, for the variable's own value
@@ -38,6 +38,7 @@ _PYTHON_CONSTANTS = (
 )
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.Size, torch.memory_format)
 _CONSTANTS = _PYTHON_CONSTANTS + _TORCH_CONSTANTS
+_MANY_ITEMS = 10_000
 
 
 def _has_identity(value: Any) -> bool:
@@ -48,6 +49,22 @@ def _has_identity(value: Any) -> bool:
     if issubclass(kind, (type, types.FunctionType)):
         return not code.is_importable(value)
     return id(value) not in classes.MARKERS
+
+
+def _is_large_and_flat(value: Any) -> bool:
+    """Whether it is a built-in container with many items, all of them numbers or text."""
+    kind = type(value)
+    if not (kind is list or kind is dict or kind is set) or len(value) < _MANY_ITEMS:
+        return False
+    return are_atoms(value) and (kind is not dict or are_atoms(value.values()))
+
+
+class _PickledApart(Call):
+    """A large, flat container in a pickle of its own. No Python code then runs for each of its items."""
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+        super().__init__(pickle.loads, pickle.PickleBuffer(pickle.dumps(container, protocol=5)))
 
 
 @dataclass
@@ -129,6 +146,8 @@ class NamespacePickler:
         pickled = Pickled(pickler.body.getbuffer(), buffers, pickler.storages, pickler.needs, pickler.groups)
         attribute_names = {id(each): attribute for attribute, each in attributes_of(value).items()}
         for key, (index, each) in pickler.memo.copy().items():
+            if type(each) is _PickledApart:
+                key, each = id(each.container), each.container
             if _has_identity(each) and key not in left_out:
                 self.references[key] = (name, WHOLE if each is value else index)
                 if key in attribute_names:
@@ -152,6 +171,7 @@ class _VariablePickler(LeavingPickler):
         self.groups: set[str] = set()
         self.must_follow: dict[str, None] = {}  # the variables that have to be pickled before this one
         self._shared = shared
+        self._apart: dict[int, _PickledApart] = {}  # by the container's id
         super().__init__(self.body, self.buffers.append, left_out, survey)
 
     def persistent_id(self, value: Any) -> Any:
@@ -176,7 +196,9 @@ class _VariablePickler(LeavingPickler):
         if id(value) in shared.not_begun:
             self.must_follow[shared.not_begun[id(value)]] = None
             return ("later",)
-        return None
+        if id(value) not in self._apart and _is_large_and_flat(value):
+            self._apart[id(value)] = _PickledApart(value)
+        return ("value", self._apart[id(value)]) if id(value) in self._apart else None
 
     def reduce_kept(self, value: Any) -> Any:
         is_found_by_name = type(value) is types.FunctionType and code.is_importable(value)
@@ -207,6 +229,8 @@ class _VariableUnpickler(Unpickler):
     look_up: Callable[..., Any]
 
     def persistent_load(self, key: tuple[Any, ...]) -> Any:
+        if key[0] == "value":
+            return key[1]
         if key[0] != "storage":
             return self.look_up(*key)
         _, number, dtype = key

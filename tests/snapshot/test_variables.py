@@ -82,6 +82,20 @@ def test_any_graph_of_shared_objects_keeps_its_shape(tmp_path_factory, edges, na
         assert found.setdefault(node[0], node) is node and [each[0] for each in node[1:]] == edges[node[0]]
 
 
+@pytest.mark.parametrize("kind", [list, set, dict.fromkeys])
+def test_a_large_container_of_text_stays_shared(tmp_path, kind):
+    texts = kind(f"sample {number}" for number in range(20_000))
+    source = "class Data: pass\ndata = Data(); data.texts = [texts, texts]; other = {'same': texts}"
+    namespace = run(source, {"__name__": "__main__", "texts": texts})
+    del namespace["texts"]
+    restored = carried({**namespace, "labels": ["cat" * 9, "dog" * 9] * 10_000}, tmp_path)
+    first, second = restored["data"].texts
+    assert first == texts and first is second is restored["other"]["same"]
+    assert len(set(map(id, restored["labels"]))) == 2
+    restored = carried({"holder": [texts], "texts": texts}, tmp_path)
+    assert restored["holder"][0] is restored["texts"] and restored["texts"] == texts
+
+
 CODE = """
 import dataclasses, enum, functools, xml.dom.minidom
 scale = 2
