@@ -9,6 +9,10 @@ import torch
 from ezpz_nb.compat.abilities import SEE_CHANGES
 
 
+def changes_of(tensor: torch.Tensor) -> int:
+    """A number that grows when the tensor is changed in place, unless that is through `.data`."""
+    return tensor._version if SEE_CHANGES.on and not tensor.is_inference() else 0
+
+
 def changes(tensors: Iterable[torch.Tensor]) -> int:
-    """A number that grows when one of the tensors is changed in place, unless that is through `.data`."""
-    return sum(each._version for each in tensors if not each.is_inference()) if SEE_CHANGES.on else 0
+    return sum(map(changes_of, tensors))

@@ -21,7 +21,7 @@ import torch
 
 from ezpz_nb.compat import autograd
 from ezpz_nb.compat.c10d import pass_on
-from ezpz_nb.compat.versions import changes
+from ezpz_nb.compat.versions import changes_of
 from ezpz_nb.dist import accelerator, randomness
 from ezpz_nb.dist.devices import own_device
 from ezpz_nb.history import rewinding
@@ -500,7 +500,7 @@ class Tracker:
             self._last_gradient = None
             present = getattr(parameter(), "grad", None)
             self.carries_gradients = (
-                present is not None and present is gradient() and count == changes([present])
+                present is not None and present is gradient() and count == changes_of(present)
             )
         self.has_gradients = True
         self._note_training()
@@ -547,7 +547,7 @@ class Tracker:
             self._last_gradient = (
                 weakref.ref(parameter),
                 weakref.ref(parameter.grad),
-                changes([parameter.grad]),
+                changes_of(parameter.grad),
             )
 
     def _note_training(self) -> None:

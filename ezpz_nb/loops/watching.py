@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ezpz_nb.compat.versions import changes
+from ezpz_nb.compat.versions import changes_of
 from ezpz_nb.dist import randomness
 from ezpz_nb.loops.undoing import (
     ArrayChange,
@@ -98,7 +98,7 @@ class TensorWatch(Watched):
     _copy: tuple[int, Any] = (-1, None)
 
     def read(self) -> Any:
-        count = changes([self.owner])
+        count = changes_of(self.owner)
         if count != self._copy[0] or self.owner.is_inference():
             self._copy = count, self.owner.flatten().clone()
         return self._copy[1]
@@ -161,7 +161,7 @@ class UnchangingWatch(Watched):
         self._what = what
 
     def read(self) -> Any:
-        return changes([self.owner])
+        return changes_of(self.owner)
 
     def compare(self, before: Any, after: Any) -> Iterable[Change]:
         if before != after:
@@ -173,7 +173,7 @@ class HandUpdatedWatch(Watched):
     """A parameter of no optimizer. A few values are read, since torch counts no change through `.data`."""
 
     def read(self) -> Any:
-        return changes([self.owner]), self.owner.detach().view(-1)[:_SAMPLED_ELEMENTS].clone()
+        return changes_of(self.owner), self.owner.detach().view(-1)[:_SAMPLED_ELEMENTS].clone()
 
     def compare(self, before: Any, after: Any) -> Iterable[Change]:
         if before[0] != after[0] or not torch.allclose(before[1], after[1], 0, 0, equal_nan=True):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ezpz_nb.compat.c10d import pass_on
-from ezpz_nb.compat.versions import changes
+from ezpz_nb.compat.versions import changes_of
 from ezpz_nb.dist import placement
 from ezpz_nb.dist.logs import notice
 from ezpz_nb.recovery.parts import Part
@@ -28,10 +28,11 @@ class GradientWatch:
     """Tells whether gradients have changed since it was made, without keeping them alive."""
 
     def __init__(self, parameters: Iterable[torch.Tensor] = ()) -> None:
+        gradients = {id(each): each.grad for each in parameters}
         self._seen = {
-            id(each): (weakref.ref(each.grad), changes([each.grad]))
-            for each in parameters
-            if each.grad is not None
+            key: (weakref.ref(gradient), changes_of(gradient))
+            for key, gradient in gradients.items()
+            if gradient is not None
         }
 
     def have_changed(self, parameters: Iterable[torch.Tensor]) -> bool:
@@ -41,7 +42,7 @@ class GradientWatch:
             if id(parameter) not in self._seen:
                 return True
             gradient, change_count = self._seen[id(parameter)]
-            if gradient() is not parameter.grad or change_count != changes([parameter.grad]):
+            if gradient() is not parameter.grad or change_count != changes_of(parameter.grad):
                 return True
         return False
 

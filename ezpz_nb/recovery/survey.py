@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import Any
 
@@ -78,9 +78,11 @@ class Surveyor:
             updates.take_baseline(part)
         # Cells must still run after a fatal error on the GPU. What is not noted here counts as changed.
         with contextlib.suppress(Exception):
-            uncounted = self._uncounted_parts(Names(self.namespace)).values()
-            trained = [*registry.living(parts.Optimizer), *registry.living(parts.Replica), *uncounted]
-            self._gradients = GradientWatch(each for part in trained for each in part.parameters())
+            of_models = _parameters_of_models()
+            uncounted = self._uncounted_parts(Names(self.namespace), of_models).values()
+            others = [part.parameters() for part in (*registry.living(parts.Optimizer), *uncounted)]
+            of_replicas = [each for model, each in of_models.items() if isinstance(model, parts.Replica)]
+            self._gradients = GradientWatch(chain(*others, *of_replicas))
             self._fingerprints = {(part.role, id(part.item)): _fingerprint(part) for part in uncounted}
 
     def end_cell(self, raised: bool) -> bool:
@@ -109,7 +111,7 @@ class Surveyor:
                 key += _what_it_trains(part, replica_keys)
             counts[key] += 1
             found[f"{part.role}:{key}:{counts[key]}"] = part
-        return {**found, **self._uncounted_parts(names)}
+        return {**found, **self._uncounted_parts(names, _parameters_of_models())}
 
     def survey(self, compare: Collection[str]) -> TrainingSurvey:
         """`compare` has the keys of the parts whose values are to be read."""
@@ -129,11 +131,14 @@ class Surveyor:
             "loaders": world.loader_positions(),
         }
 
-    def _uncounted_parts(self, names: Names) -> dict[str, Part]:
+    def _uncounted_parts(self, names: Names, of_models: Mapping[Part, list[torch.Tensor]]) -> dict[str, Part]:
         """Return the parts that change without an update that could be counted: buffers and plain modules."""
         found: dict[str, Part] = {}
-        covered = {id(each) for model in registry.models() for each in model.parameters()}
+        covered = set(map(id, chain(*of_models.values())))
+        whole_replicas: set[int] = set()  # modules with no other tensors, which need no second walk
         for key, replica in _replicas().items():
+            if not replica.adapter.ignored_names():
+                whole_replicas.update((id(replica.item), id(replica.adapter.module())))
             buffers = parts.Buffers(replica)
             if tensors := buffers.state():
                 found[f"{key}|buffers"] = buffers
@@ -142,8 +147,7 @@ class Surveyor:
             if isinstance(part.item, torch.nn.Module):
                 covered.update(map(id, chain(part.item.parameters(), part.item.buffers())))
         for name, module in names.modules.items():
-            plain = PlainModule(module, covered)
-            if plain.state():
+            if id(module) not in whole_replicas and (plain := PlainModule(module, covered)).state():
                 found[f"module:{name}"] = plain
         return found
 
@@ -176,6 +180,10 @@ class Surveyor:
         if _is_uncounted(part):
             return self._fingerprints.get((part.role, id(part.item))) != _fingerprint(part)
         return isinstance(part, parts.Synced) and part.baseline != updates.safe_digest(part)
+
+
+def _parameters_of_models() -> dict[Part, list[torch.Tensor]]:
+    return {model: model.parameters() for model in registry.models()}
 
 
 def _is_uncounted(part: Part) -> bool:
