@@ -1,4 +1,5 @@
 import { cellsPlugin } from './cells';
+import { jobOutputPlugin } from './jobOutput';
 import { panelPlugin } from './panel';
 
-export default [panelPlugin, cellsPlugin];
+export default [panelPlugin, cellsPlugin, jobOutputPlugin];

@@ -1,4 +1,7 @@
-"""The Jupyter server extension. It serves plotly.js, and keeps our pictures and tables in an HTML export."""
+"""The Jupyter server extension.
+
+It serves plotly.js, keeps our pictures and tables in an HTML export, and corrects the outputs of jobs.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from typing import Any
 
 from jupyter_server.utils import url_path_join
 
+from ezpz_nb.server.job_output_handler import JobOutputHandler
 from ezpz_nb.server.plotly_handler import PlotlyHandler
 
 
@@ -15,7 +19,8 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 def _load_jupyter_server_extension(server: Any) -> None:
     root = url_path_join(server.base_url, "ezpz_nb")
-    server.web_app.add_handlers(".*$", [(url_path_join(root, r"plotly\.js"), PlotlyHandler)])
+    handlers = {r"plotly\.js": PlotlyHandler, "job-output": JobOutputHandler}
+    server.web_app.add_handlers(".*$", [(url_path_join(root, path), each) for path, each in handlers.items()])
     _use_our_sanitizer(server.config.TemplateExporter)
 
 
