@@ -13,6 +13,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from ezpz_nb.compat.kinds import is_kind
 from ezpz_nb.loops import compiling, frames, names, sources
 from ezpz_nb.loops.points import SavedFrame
 from ezpz_nb.loops.rewriting import GoingOn, Rewriter, changed, without_declarations, written
@@ -84,8 +85,26 @@ def _entered_again(item: ast.withitem) -> Any:
     call = item.context_expr
     if not isinstance(call, ast.Call):
         return item
-    again = changed(call, func=written("hooks.open_again", call).value, args=[call.func, *call.args])
+    name = ast.copy_location(ast.Constant(getattr(item.optional_vars, "id", "")), call)
+    again = changed(call, func=written("hooks.open_again", call).value, args=[name, call.func, *call.args])
     return changed(item, context_expr=again)
+
+
+def reopen_bar(context: Any) -> bool:
+    """Make a `with` block's progress bar ready to be entered again. Return False for any other context.
+
+    A new bar would count from 0, and would not be the one that the loop's iterator and task ids belong to.
+    """
+    if is_kind(context, "tqdm", "tqdm") and hasattr(context, "sp"):  # only a bar that is text has `sp`
+        context.disable = False
+        with context.get_lock():
+            context._instances.add(context)
+        count = context.n
+        context.reset()  # closing has dropped its estimate of the rate
+        context.n = context.last_print_n = context.initial = count
+        context.refresh()
+        return True
+    return is_kind(context, "rich.", "Progress")
 
 
 def open_again(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

@@ -112,7 +112,7 @@ class Continuation:
         hooks.take_variables = self._take_variables
         hooks.arrive = self._arrive
         hooks.go_on_with_trainer = self._go_on_with_trainer
-        hooks.open_again = continuing.open_again
+        hooks.open_again = self._open_again
         hooks.context_of = continuing.context_of
         if point.metrics:
             point.metrics.go_on()
@@ -149,6 +149,14 @@ class Continuation:
                     watched.update(Search(variables[name]).watched)
         with autograd.unwatched():
             self._before_contexts = Record(list(watched.values()))
+
+    def _open_again(self, name: str, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        """Stand in for the call in `with function(...) as name`."""
+        saved = self._frames[self._next - 1].saved
+        earlier = (saved.values() if saved.place.function else saved.globals).get(name)
+        if continuing.reopen_bar(earlier):
+            return earlier
+        return continuing.open_again(function, *arguments, **options)
 
     def _next_frame(self) -> Callable[[], Any]:
         frame = self._frames[self._next]

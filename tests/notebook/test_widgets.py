@@ -148,11 +148,11 @@ clear_output(); label.value = 'b'; print('after')"""
 
 
 def test_the_notebook_bar_takes_its_own_arguments(nb):
-    code = """for _ in trange(2, ncols='100%', colour='red', desc=f'<{rank}>'): pass
+    code = """for _ in trange(2, ncols='100%', colour='red', desc='<a>'): pass
 for _ in trange(2, display=False): pass
 bar = tqdm(total=4, display=False, dynamic_ncols=True); bar.update(4); bar.close(); bar.container"""
     cell = on_ranks(nb, code)
-    assert re.fullmatch(r"\[0-1\] <0>: 100%\|█+\| 2/2 .*\n\[0-1\] 100%\|█+\| 4/4 .*\n", cell.text)
+    assert re.fullmatch(r"\[0-1\] <a>: 100%\|█+\| 2/2 .*\n\[0-1\] 100%\|█+\| 4/4 .*\n", cell.text)
     assert len(cell.data(WIDGET_VIEW)) == 2
 
 

@@ -14,6 +14,7 @@ from ezpz_nb.engine import stacks
 from ezpz_nb.engine.execution import failures, out_of_memory
 from ezpz_nb.engine.execution.cut_off import CutOffCells
 from ezpz_nb.engine.execution.failed_cell import FailedCell
+from ezpz_nb.engine.execution.open_bars import OpenBars
 from ezpz_nb.engine.execution.outbox import Outbox
 from ezpz_nb.engine.execution.resuming import Resumer
 from ezpz_nb.engine.execution.shell import ZMQRankShell, is_stop
@@ -57,9 +58,11 @@ class CellRunner:
         self._queue = queue
         self._surveyor = surveyor
         self._is_held = is_held
+        self._open_bars = OpenBars()
 
     def run(self, request: Run) -> Finished:
         cell = request.cell
+        self._open_bars.begin_cell(request.run, request.goes_on)
         self.cut_off.begin_cell(request)
         self.resumer.begin_cell(request)
         self.failed_cell.before_cell(request.source)
@@ -87,6 +90,7 @@ class CellRunner:
             profiler = None
         if error is not None and is_stop(error):  # Stop may have interrupted the exit from no_grad()
             torch.set_grad_enabled(grad_enabled)
+        self._open_bars.end_cell(has_failed=error is not None)
         # This comes before anything that the cell held is freed.
         memory = "" if error is None else out_of_memory.explain(error, self._shell, self._kept_locals)
         updated = self._surveyor.end_cell(raised=error is not None and failures.kind_of(error) == "error")

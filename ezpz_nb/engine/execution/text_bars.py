@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import html
 import io
 import sys
@@ -48,6 +49,9 @@ def _describe(container: Any, pretty: bool = True) -> str:
     if len(container.children) != 3:
         return super(type(container), container).__repr__()
     left, progress, right = container.children
+    if not right.value:  # it has not been drawn yet, and the kernel needs its total
+        with contextlib.suppress(AttributeError, ReferenceError):
+            return str(container.pbar)
     bar = sys.modules["tqdm.std"].Bar(progress.value / (progress.max or 1))
     return html.unescape(f"{left.value}|{bar}|{right.value}").replace("\u2007", " ")
 

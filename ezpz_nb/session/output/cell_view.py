@@ -14,6 +14,7 @@ from typing import Any, Union
 
 from ezpz_nb.protocol.events import Clear, Display, Text, WidgetDisplay
 from ezpz_nb.protocol.ranks import format_ranks
+from ezpz_nb.session.output.bars import BarGroup, Bars
 from ezpz_nb.session.output.flood import Allowance, FloodLog
 from ezpz_nb.session.output.lines import Bar, LineSplitter
 from ezpz_nb.session.output.merging import OutputMerger
@@ -24,6 +25,7 @@ _MAX_DISPLAYS = 500
 _PARTIAL_LINE_SECONDS = 0.3
 _UPDATE_SECONDS = 0.2
 _MAX_TAIL_LINES = 40
+_WIDGET_BAR = "TqdmHBox"  # the class of tqdm.notebook's widget
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,17 @@ class _OutputLine:
 
 @dataclass(eq=False)
 class _DisplayItem:
-    """A display or a progress bar. It may change while it waits its turn, and after it is shown."""
+    """A display or a group of progress bars. It may change while it waits its turn, and once it is shown."""
 
     data: dict[str, Any]
     metadata: dict[str, Any] = field(default_factory=dict)
     display_id: str | None = None
-    bar: int | None = None  # for a progress bar, its number among the rank's bars, from 1
+    bars: BarGroup | None = None
     label: str | None = None  # set once it is shown
 
     def __str__(self) -> str:
         text = _with_label(self).get("text/plain", "")
-        if self.bar and not text:  # an erased bar leaves no empty line
+        if self.bars and not text:  # an erased bar leaves no empty line
             return ""
         return f"{text}\n"
 
@@ -55,11 +57,19 @@ class _Widget:
     place: tuple[str, int]  # its class, and its number among the rank's widgets of that class
 
 
+@dataclass(frozen=True)
+class _BarPlace:
+    """Marks the place at which a rank has begun a bar."""
+
+    display: _DisplayItem
+    widget: _Widget | None  # that shows rank 0's bar
+
+
 class _Overflow:
     """Marks the place from which a rank's text is only in the log."""
 
 
-_Item = Union[_OutputLine, _DisplayItem, _Widget, Clear, _Overflow]
+_Item = Union[_OutputLine, _DisplayItem, _Widget, _BarPlace, Clear, _Overflow]
 
 
 class CellView:
@@ -82,11 +92,10 @@ class CellView:
         self._cell_allowance = Allowance(output.has_limit)
         self._by_display_id: dict[str, _DisplayItem] = {}
         self._changed: dict[_DisplayItem, None] = {}  # an ordered set of those with an update to send
-        self._open_bars: dict[tuple[int, str], _DisplayItem] = {}  # by rank and stream
-        # Each rank's bar that has no output below it. If it is erased, the rank's next bar takes its place.
-        self._last_bars: dict[int, _DisplayItem] = {}
-        self._bars_begun: Counter[int] = Counter()
-        self._bars_shown: set[int] = set()
+        self._bars = Bars()
+        self._bar_displays: dict[BarGroup, _DisplayItem] = {}
+        self._open_bars: dict[tuple[int, str], BarGroup] = {}  # by rank and stream
+        self._placed_bars: set[_DisplayItem] = set()  # those whose turn has come
         self._widgets = widgets or Widgets(lambda _: None)
         self._widgets_begun: Counter[tuple[int, str]] = Counter()
         self._widgets_shown: dict[tuple[str, int], tuple[WidgetView, str]] = {}
@@ -110,7 +119,10 @@ class CellView:
             self._add_text(rank, event, now)
             return
         self._release_partials(rank, now)
-        self._last_bars.pop(rank, None)
+        if isinstance(event, WidgetDisplay) and event.kind == _WIDGET_BAR:
+            self._add_widget_bar(rank, event.model, now)
+            return
+        self._bars.note_other_output(rank)
         if isinstance(event, Clear):
             self._allowances.pop(rank, None)
             self._merger.add(rank, "clear", event, now)
@@ -182,7 +194,7 @@ class CellView:
 
     def _add_lines(self, rank: int, stream: str, text: str, now: float) -> None:
         self._log.record(rank, stream, text)
-        self._last_bars.pop(rank, None)
+        self._bars.note_other_output(rank)
         allowance = self._allowances[rank]
         was_spent = allowance.spent
         if self._cell_allowance.spent:
@@ -203,22 +215,43 @@ class CellView:
                 self._merger.add(rank, "overflow", _Overflow(), now)
 
     def _add_bar(self, rank: int, stream: str, bar: Bar, now: float) -> None:
-        if (rank, stream) not in self._open_bars:
-            self._open_bars[rank, stream] = self._display_for_new_bar(rank, now)
-        is_erased = bar.done and not bar.text
-        self._change_display(self._open_bars[rank, stream], {} if is_erased else {"text/plain": bar.text}, {})
-        if bar.done:
-            del self._open_bars[rank, stream]
+        group = self._open_bars.pop((rank, stream), None)
+        if group and self._bars.belongs_elsewhere(rank, bar.text, group):
+            self._draw_bar(rank, group, Bar("", done=True))
+            group = None
+        group = group or self._begin_bar(rank, bar.text, now)
+        self._draw_bar(rank, group, bar)
+        if not bar.done:
+            self._open_bars[rank, stream] = group
 
-    def _display_for_new_bar(self, rank: int, now: float) -> _DisplayItem:
-        last = self._last_bars.get(rank)
-        if last is not None and not last.data:  # it was erased
-            return last
-        self._bars_begun[rank] += 1
-        display = _DisplayItem({}, display_id=uuid.uuid4().hex, bar=self._bars_begun[rank])
-        self._last_bars[rank] = display
-        self._merger.add(rank, ("bar", display.bar), display, now)
-        return display
+    def _add_widget_bar(self, rank: int, model: str, now: float) -> None:
+        text = self._widgets.text_of(model)
+        if text is None:  # it has been closed already
+            return
+        is_live = rank == 0 and self._output.rich
+        group = self._begin_bar(rank, text, now, model if is_live else "")
+
+        def draw(text: str | None) -> None:
+            self._draw_bar(rank, group, Bar(text or "", done=text is None))
+            if self._output.rich:  # the widget may change after this cell
+                self._widgets.before_saving(self._send_updates)
+
+        draw(text)
+        self._widgets.watch(model, draw)
+
+    def _begin_bar(self, rank: int, text: str, now: float, model: str = "") -> BarGroup:
+        group = self._bars.begin(rank, text, model)
+        if group not in self._bar_displays:
+            self._bar_displays[group] = _DisplayItem({}, display_id=uuid.uuid4().hex, bars=group)
+        widget = _Widget(model, (model, 1)) if model else None
+        place = _BarPlace(self._bar_displays[group], widget)
+        self._merger.add(rank, (group, group.turns[rank]), place, now)
+        return group
+
+    def _draw_bar(self, rank: int, group: BarGroup, bar: Bar) -> None:
+        group.draw(rank, bar)
+        if (display := self._bar_displays[group]) in self._placed_bars:
+            self._changed[display] = None
 
     def _change_display(self, display: _DisplayItem, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         display.data = data
@@ -248,6 +281,8 @@ class CellView:
             self._show_display(ranks, item)
         elif isinstance(item, _Widget):
             self._show_widget(ranks, item)
+        elif isinstance(item, _BarPlace):
+            self._show_bars(ranks, item)
         elif isinstance(item, Clear):
             self._clear(item.wait)
         elif not self._flood_notice.text:  # the first `_Overflow`
@@ -256,6 +291,7 @@ class CellView:
     def _clear(self, wait: bool) -> None:
         while self._views:
             self._widgets.forget(self._views.pop())
+        self._changed = {each: None for each in self._changed if not (each.bars and each.bars.is_done)}
         self._batch = []
         self._transcript = []
         self._displays = []
@@ -274,7 +310,7 @@ class CellView:
     def _show_widget(self, ranks: list[int], widget: _Widget) -> None:
         view, model = self._widgets_shown.get(widget.place, (None, ""))
         is_late_copy = view is not None and ranks[0] != 0  # other ranks' widget is in this place already
-        if is_late_copy or not self._widgets.is_open(widget.model):
+        if is_late_copy or self._widgets.text_of(widget.model) is None:
             return
         self._end_and_send_lines()
         self._views = [each for each in self._views if each.text]  # without those of closed widgets
@@ -295,8 +331,8 @@ class CellView:
         self._widgets.show(view, widget.model, self._label(ranks))
 
     def _closed_view_at_end(self) -> WidgetView | None:
-        """A closed widget's view with no output below it. Each inner progress bar reuses the last one's."""
-        last = self._transcript[-1] if self._transcript else None
+        """A closed widget's view with only bars below it. Each inner progress bar reuses the last one's."""
+        last = next((each for each in reversed(self._transcript) if each not in self._placed_bars), None)
         if isinstance(last, WidgetView) and not last.text:
             return last
         return None
@@ -306,21 +342,34 @@ class CellView:
             self._log.record(rank, "stdout", text)
         self._overflow(ranks, "stdout", text)
 
+    def _show_bars(self, ranks: list[int], place: _BarPlace) -> None:
+        display = place.display
+        is_new = display not in self._placed_bars
+        self._placed_bars.add(display)
+        if not self._output.rich:
+            self._changed[display] = None
+        elif place.widget:
+            self._show_widget(ranks, place.widget)
+            self._send_update(display)
+        elif is_new:
+            self._lay_out_bars(display)
+            self._show_display(ranks, display)
+
+    def _lay_out_bars(self, display: _DisplayItem) -> None:
+        assert display.bars
+        text, widget_labels = display.bars.layout(self._label)
+        display.data = {"text/plain": text} if text else {}
+        for model, label in widget_labels.items():
+            self._widgets.set_label(model, label)
+
     def _show_display(self, ranks: list[int], display: _DisplayItem) -> None:
-        if display.bar in self._bars_shown:  # a late rank's copy
-            return
         if len(self._displays) >= _MAX_DISPLAYS:  # erased bars do not count
-            self._displays = [each for each in self._displays if each.data or not each.bar]
+            self._displays = [each for each in self._displays if each.data or not each.bars]
         if len(self._displays) >= _MAX_DISPLAYS:
             self._hide_display(ranks, f"{display.data.get('text/plain', '<a display>')}\n")
             return
         self._displays.append(display)
-        display.label = self._label(ranks)
-        if display.bar:
-            self._bars_shown.add(display.bar)
-            if not self._output.rich:  # a terminal gets the bar's last state only
-                self._changed[display] = None
-                return
+        display.label = "" if display.bars else self._label(ranks)  # bars have their labels in their text
         self._end_line()
         has_rich_form = any(mime != "text/plain" for mime in display.data)
         if self._output.rich and display.label and has_rich_form:  # the label gets a line of its own
@@ -330,16 +379,25 @@ class CellView:
         self._transcript.append(display)
         self._output.display(_with_label(display), display.metadata, display.display_id)
 
-    def _send_updates(self, everything: bool) -> None:
+    def _send_updates(self, everything: bool = True) -> None:
         for display in list(self._changed):
-            if self._output.rich or everything or self._is_finished_bar(display):
+            # A terminal gets only the last state of a display.
+            if self._output.rich or everything or (display.bars and display.bars.is_done):
                 del self._changed[display]
-                self._output.update(_with_label(display), display.display_id or "", display.metadata)
+                self._send_update(display)
         if self._flood_notice.text and self._output.rich and not everything:
             self._show_flood_notice(f"The latest line:\n{self._log.latest}")
 
-    def _is_finished_bar(self, display: _DisplayItem) -> bool:
-        return display.bar is not None and display not in self._open_bars.values()
+    def _send_update(self, display: _DisplayItem) -> None:
+        if display.bars:
+            earlier = display.data
+            self._lay_out_bars(display)
+            if display.data == earlier:
+                return
+            if display.label is None and self._output.rich:  # a widget has shown its only bar so far
+                self._show_display([], display)
+                return
+        self._output.update(_with_label(display), display.display_id or "", display.metadata)
 
     def _show_flood_notice(self, more: str = "") -> None:
         self._end_and_send_lines()

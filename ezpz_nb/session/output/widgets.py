@@ -39,6 +39,8 @@ class Widgets:
         self._texts: dict[str, str] = {}
         self._views: dict[str, list[WidgetView]] = {}
         self._outdated: set[WidgetView] = set()
+        self._watchers: dict[str, list[Callable[[str | None], None]]] = {}
+        self._before_saving: set[Callable[[], None]] = set()
 
     def take(self, rank: int, event: events.Event) -> None:
         if isinstance(event, events.WidgetMessage):
@@ -48,8 +50,21 @@ class Widgets:
         elif isinstance(event, events.Died) and rank == 0:
             self._replace_with_text()
 
-    def is_open(self, model: str) -> bool:
-        return model in self._texts
+    def text_of(self, model: str) -> str | None:
+        """None once the widget is closed."""
+        return self._texts.get(model)
+
+    def watch(self, model: str, on_text: Callable[[str | None], None]) -> None:
+        self._watchers.setdefault(model, []).append(on_text)
+
+    def before_saving(self, call: Callable[[], None]) -> None:
+        """Have `call` called once, at the end of the running or next cell."""
+        self._before_saving.add(call)
+
+    def set_label(self, model: str, label: str) -> None:
+        for view in self._views.get(model, ()):
+            view.label = label
+            self._outdated.add(view)
 
     def show(self, view: WidgetView, model: str, label: str) -> None:
         self.forget(view)
@@ -66,6 +81,8 @@ class Widgets:
 
     def save_texts(self) -> None:
         """Update the text that is saved with live widgets. This is rare, as the page then redraws them."""
+        while self._before_saving:
+            self._before_saving.pop()()
         for view in list(self._outdated):
             self._draw(view)
 
@@ -86,8 +103,11 @@ class Widgets:
 
     def _update_text(self, model: str, text: str | None) -> None:
         """`text` is None once the widget is closed."""
+        for on_text in self._watchers.get(model, ()):
+            on_text(text)
         if text is None:
             self._texts.pop(model, None)
+            self._watchers.pop(model, None)
             views = self._views.pop(model, [])
         else:
             self._texts[model] = text
