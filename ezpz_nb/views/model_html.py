@@ -1,5 +1,6 @@
-"""A model across the ranks as HTML with no script. It can still be read with its styles removed.
+"""A model across the ranks as HTML with no script.
 
+The layout is in inline styles. model_html.css, which an untrusted notebook loses, fits it to a narrow page.
 The CSS classes have one letter, because the HTML is saved in the notebook: r is a row, and m a memory bar.
 """
 
@@ -8,12 +9,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from ezpz_nb.protocol.ranks import format_ranks
 from ezpz_nb.views import regions
 from ezpz_nb.views.charts import as_image
 from ezpz_nb.views.models import Model, Node, Tensor, remarks_on
-from ezpz_nb.views.styles import styled
+from ezpz_nb.views.styles import framed
 from ezpz_nb.views.text import COLOURS, GREY, RED, escape_html, join_nonempty, name_ranks_briefly
 
 _MAX_BYTES = 230_000
@@ -31,6 +33,11 @@ _MEMORY_COLOURS = {
     "optimizer": COLOURS[2],
     "rest": "#8884",
 }
+_ROW_STYLE = (
+    "display:grid;grid-template-columns:1fr 7em 16em 5.6em 5.6em;gap:0 .8em;align-items:center;"
+    "text-align:right;border-top:1px solid #8883"
+)
+_LEFT = "text-align:left"
 
 _Holders = tuple[tuple[regions.Block, tuple[int, ...]], ...]  # each block, with the ranks that hold it
 
@@ -38,15 +45,38 @@ _Holders = tuple[tuple[regions.Block, tuple[int, ...]], ...]  # each block, with
 def as_html(model: Model) -> str:
     name = escape_html(model.expression, 80)
     kind = escape_html(model.type, 120)
-    parts = [f"<div><b>{name}</b> {kind} · {model.summary()}</div>"]
+    parts = [f"<style>{_style_sheet()}</style><div><b>{name}</b> {kind} · {model.summary()}</div>"]
     parts += [f"<div>{_in_red(line)}</div>" for line in model.findings()]
     if model.tensors:
-        headings = " ".join(f"<i>{each}</i>" for each in ("name", "shape", "placement", "norm", "grad norm"))
-        parts.append(f'<div class="r">{headings}</div>{_tree_that_fits(model.tree)}')
+        headings = _row([f"<i>{each}</i>" for each in ("name", "shape", "placement", "norm", "grad norm")])
+        parts.append(_indented(headings + _tree_that_fits(model.tree)))
     parts.append(_memory_table(model))
     notes = [model.sharding_hint(), *model.notes]
     parts += [f"<div><i>{escape_html(note, 400)}</i></div>" for note in notes if note]
-    return styled(__file__, "ezpz-tree", "".join(parts))
+    return framed("ezpz-tree", "".join(parts))
+
+
+@functools.cache
+def _style_sheet() -> str:
+    return " ".join(Path(__file__).with_suffix(".css").read_text(encoding="utf-8").split())
+
+
+def _indented(rows: str) -> str:
+    return f'<div style="margin-left:1.2em">{rows}</div>'
+
+
+def _row(cells: Sequence[str], remarks: Sequence[str] = ()) -> str:
+    """Five cells side by side, and a line below them for each remark."""
+    name, size, placement, norm, grad_norm = cells
+    parts = [
+        f'<span style="{_LEFT};min-width:0">{name}</span>',
+        f"<span>{size}</span>",
+        f'<span style="{_LEFT}">{placement}</span>',
+        f"<span>{norm}</span>",
+        f"<span>{grad_norm}</span>",
+        *(f'<span style="{_LEFT};grid-column:span 5;padding-left:1em">{each}</span>' for each in remarks),
+    ]
+    return f'<div class="r" style="{_ROW_STYLE}">{" ".join(parts)}</div>'
 
 
 def _tree_that_fits(root: Node) -> str:
@@ -75,20 +105,21 @@ class _TreeWriter:
             if self._size < _MAX_BYTES:
                 rows.append(self._node(children[index]))
         if count < len(children):
-            rows.append(f'<div class="r"><i>{len(children) - count:,} more rows are in .table</i></div>')
+            rows.append(f"<div><i>{len(children) - count:,} more rows are in .table</i></div>")
         return "".join(rows)
 
     def _node(self, node: Node) -> str:
-        row = _row(node)
+        row = _row_of(node)
         self._size += len(row)
         if node.tensor:
-            return f'<div class="r">{row}</div>'
+            return row
         starts_open = not node.is_fold and (node.problem_count > 0 or _count_rows(node) <= _OPEN_ROWS)
         tag = "<details open>" if starts_open else "<details>"
-        return f'{tag}<summary class="r">{row}</summary>{self.children(node)}</details>'
+        summary = f'<summary style="list-style-position:outside">{row}</summary>'
+        return f"{tag}{summary}{_indented(self.children(node))}</details>"
 
 
-def _row(node: Node) -> str:
+def _row_of(node: Node) -> str:
     tensor = node.tensor
     name = escape_html(node.name, 80)
     kind = node.kind
@@ -101,12 +132,12 @@ def _row(node: Node) -> str:
             kind = join_nonempty(" ", [kind, "buffer"])
     label = f"{name} <i>{escape_html(kind, 60)}</i>"
     size, norm, grad_norm = node.figures()
-    cells = [f"<span>{cell}</span>" for cell in (label, size, placement, norm, grad_norm)]
-    if remarks := remarks_on(node):
-        cells.append(_in_red(" · ".join(remarks)))
+    remarks = []
+    if problems := remarks_on(node):
+        remarks.append(_in_red(" · ".join(problems)))
     if tensor and tensor.note:
-        cells.append(f"<i>{escape_html(tensor.note, 200)}</i>")
-    return " ".join(cells)
+        remarks.append(f"<i>{escape_html(tensor.note, 200)}</i>")
+    return _row([label, size, placement, norm, grad_norm], remarks)
 
 
 def _count_rows(node: Node) -> int:
@@ -161,10 +192,10 @@ def _draw_shards(extent: tuple[int, ...], holders: _Holders) -> str:
         f"style='font:10px sans-serif;text-anchor:middle'>{''.join(shapes)}</svg>"
     )
     description = _describe_shards(holders, is_sharded=bool(sharded_dims))
-    image = as_image(svg, description)
-    if sharded_dims:
-        return image.replace("<img ", f'<img title="{description}" ')
-    return image
+    title = f'title="{description}" ' if sharded_dims else ""
+    return as_image(svg, description).replace(
+        "<img ", f'<img {title}style="margin:1px .2em 1px 0;vertical-align:middle" '
+    )
 
 
 def _dims_to_draw(sharded_dims: list[int], ndim: int) -> tuple[int | None, int | None]:
@@ -227,4 +258,4 @@ def _memory_table(model: Model) -> str:
             _swatch(colour, 160 * size / largest) for colour, size in zip(_MEMORY_COLOURS.values(), sizes)
         )
         body += f'<tr>{cells}<td class="m" style="text-align:left;white-space:nowrap">{bar}</td></tr>'
-    return f'<table><tr>{head}<th class="m"></th></tr>{body}</table>'
+    return f'<table style="margin:.8em 0 .2em"><tr>{head}<th class="m"></th></tr>{body}</table>'

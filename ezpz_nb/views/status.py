@@ -7,6 +7,7 @@ from collections import Counter
 from html import escape
 
 from ezpz_nb.protocol.status import ClusterStatus, RankStatus
+from ezpz_nb.views.styles import framed, table, table_row
 from ezpz_nb.views.text import join_nonempty, text_table
 
 _HEADINGS = ("rank", "host", "device", "pid", "state", "memory")
@@ -89,10 +90,6 @@ def status_text(status: ClusterStatus) -> str:
 
 
 def status_html(status: ClusterStatus) -> str:
-    def row(cells: tuple[str, ...], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "".join(row(cells, "td") for cells in _rows(status))
-    table = f'<table style="margin-left:0"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table>'
-    summary = f"<p>{escape(_summary(status))}</p>"
-    return f'<div class="ezpz-status-table">{table if status.ranks else ""}{summary}</div>'
+    rows = [table_row(map(escape, cells)) for cells in _rows(status)]
+    summary = f"<div>{escape(_summary(status))}</div>"
+    return framed("ezpz-status", table(_HEADINGS, rows) + summary if rows else summary)

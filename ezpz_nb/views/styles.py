@@ -1,20 +1,29 @@
-"""The frame of an HTML view that brings its own styles."""
+"""Parts of our HTML views.
+
+An untrusted notebook loses its style sheets, so a view's layout must come from its tags and inline styles.
+"""
 
 from __future__ import annotations
 
-import functools
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 NO_MATH = (
     "tex2jax_ignore mathjax_ignore"  # classes that stop a `$` in the user's text from starting a formula
 )
 
 
-@functools.cache
-def _sheet(module: str) -> str:
-    return " ".join(Path(module).with_suffix(".css").read_text(encoding="utf-8").split())
+def framed(name: str, body: str) -> str:
+    """Wrap a view. An export knows it for ours by its class `name`, which begins with `ezpz-`."""
+    style = "font-size:13px;line-height:1.5;overflow-wrap:break-word"
+    return f'<div class="{name} {NO_MATH}" style="{style}">{body}</div>'
 
 
-def styled(module: str, name: str, body: str) -> str:
-    """Wrap `body` in an element of the class `name`, with the .css file that is beside the file `module`."""
-    return f'<div class="{name} {NO_MATH}"><style>{_sheet(module)}</style>{body}</div>'
+def table_row(cells: Iterable[str]) -> str:
+    style = "text-align:left;padding:2px .6em"
+    return "<tr>" + "".join(f'<td style="{style}">{cell}</td>' for cell in cells) + "</tr>"
+
+
+def table(headings: Sequence[str], rows: Iterable[str]) -> str:
+    """It has only tags that nbconvert's own sanitizer allows, which `th` is not among."""
+    head = table_row(f"<b>{heading}</b>" for heading in headings)
+    return f'<table style="margin:0 0 .4em;font-size:13px">{head}{"".join(rows)}</table>'

@@ -1,4 +1,4 @@
-"""The ranks' variables as a table, in HTML and in text. The CSS class r is a row, and h the heading."""
+"""The ranks' variables as a table, in HTML and in text."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ezpz_nb.views.regions import format_shape
-from ezpz_nb.views.styles import styled
+from ezpz_nb.views.styles import framed, table, table_row
 from ezpz_nb.views.text import RED, escape_html, format_bytes, plain, text_table
 
 _HEADINGS = ("name", "across ranks", "type", "shape", "device", "memory", "value")
-_MOST_BYTES = 150_000  # of HTML; the text of the same rows takes less
+_MOST_BYTES = 170_000  # of HTML; the text of the same rows takes less
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,16 @@ def _cells(variable: Variable) -> list[str]:
 def _row(variable: Variable) -> str:
     name, across, *rest = map(escape_html, _cells(variable))
     stands_out = across == "differs" or across.startswith("only")
-    across = f'<b style="color:{RED}">{across}</b>' if stands_out else f"<span>{across}</span>"
+    if stands_out:
+        across = f'<b style="color:{RED}">{across}</b>'
     lines = []
     if variable.value:
         lines.append(escape_html(variable.value))
     lines += [f"<i>[{ranks}]</i> {escape_html(text)}" for ranks, text in variable.values.items()]
     if variable.note:
         lines.append(f"<i>{escape_html(variable.note, 300)}</i>")
-    cells = " ".join(f"<span>{cell}</span>" for cell in rest)
-    return f'<div class="r"><b>{name}</b> {across} {cells} <div>{"<br>".join(lines)}</div></div>'
+    value = "".join(f'<div style="min-width:14em;max-width:40em">{line}</div>' for line in lines)
+    return table_row([f"<b>{name}</b>", across, *rest, value])
 
 
 def _summary(variables: list[Variable]) -> str:
@@ -87,13 +88,9 @@ def _shown(listing: Listing) -> tuple[list[Variable], list[str]]:
 
 def as_html(listing: Listing) -> str:
     shown, notes = _shown(listing)
-    parts = []
-    if shown:
-        headings = " ".join(f"<i>{heading}</i>" for heading in _HEADINGS)
-        parts.append(f'<div class="r h">{headings}</div>')
-    parts += [_row(variable) for variable in shown]
+    parts = [table(_HEADINGS, map(_row, shown))] if shown else []
     parts += [f"<div><i>{escape_html(note)}</i></div>" for note in notes]
-    return styled(__file__, "ezpz-whos", "".join(parts))
+    return framed("ezpz-whos", "".join(parts))
 
 
 def as_text(listing: Listing) -> str:

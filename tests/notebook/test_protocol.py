@@ -96,6 +96,6 @@ def test_the_status_table_escapes_hosts_and_keeps_ranks_in_trouble():
         RankStatus(rank, "<b>", "cpu", 1, "dead" if rank == 900 else "idle", 10**9) for rank in range(1024)
     ]
     status = ClusterStatus("broken", tuple(ranks), time_left=3725)
-    assert "<b>" not in status_html(status)
+    assert status_html(status).count(">&lt;b&gt;</td>") == 64
     assert "\n900 " in status_text(status) and "1023 idle, 1 dead" in status_text(status)
     assert "1:02:05 left" in status_text(status)
