@@ -17,6 +17,7 @@ from ezpz_nb.notebook.frontend.routing import Router, in_place_of_magic
 from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.session import arguments, operations
 from ezpz_nb.session.cluster import Cluster
+from ezpz_nb.session.metrics import dashboard_widget
 
 _CLUSTER = arguments.cluster_parser()
 _CELL = arguments.cell_parser()
@@ -178,4 +179,5 @@ def register(shell: Any, cluster: Cluster | None = None) -> None:
     if kernel := getattr(shell, "kernel", None):
         completion.answer_from_ranks(kernel, session, magics.router)
         queueing.run_cells_sent_after_stop(kernel, session.stop_pressed_at)
+        dashboard_widget.open_in_jupyterlab(shell)
     panel.install(shell, magics.cluster, magics.router)

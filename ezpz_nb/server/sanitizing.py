@@ -21,8 +21,8 @@ _TAGS = {
     *("table", "thead", "tbody", "tr", "th", "td"),
 }
 _PROPERTIES = (
-    "align-items|background|border|color|cursor|display|flex|font|gap|height|line-height|list-style|margin|"
-    "max-width|min-width|opacity|overflow|padding|text-align|vertical-align|white-space|width"
+    "align-items|background|border|color|cursor|display|flex|font|gap|grid|height|line-height|list-style|"
+    "margin|max-width|min-width|opacity|overflow|padding|text-align|vertical-align|white-space|width"
 )
 _DECLARATION = re.compile(rf"\s*({_PROPERTIES})[-a-z]*:[-\w #%.,]+")  # without brackets, there is no url()
 _PICTURE = re.compile(r"data:image/svg\+xml;base64,[A-Za-z0-9+/=]+")

@@ -5,6 +5,7 @@ const COLUMNS = 7; // POINT_COLUMNS in protocol/metrics.py
 const MAX_STATES = 64;
 // After each millisecond of drawing, new points wait this many. The browser may share cores with the ranks.
 const REST_RATIO = 15;
+const SILENCE_MS = 15000; // three times LIVE_AT_LEAST_EVERY in session/metrics/dashboard.py
 
 // One object for the whole page: each kernel loads this module anew, and an element can be defined only once.
 globalThis.ezpzDashboards1 ??= {
@@ -269,6 +270,7 @@ class Chart {
     this.offered = new Set(); // the cell's earlier runs, which are overlaid once, and which the user may then remove
     this.panels = new Map();
     this.runs = element("div", "ezpz-live-runs");
+    this.age = element("div", "ezpz-live-age");
     this.compare = element("div", "ezpz-live-compare");
     this.grid = element("div", "ezpz-live-panels");
     this.figures = element("div", "ezpz-live-figures");
@@ -277,7 +279,7 @@ class Chart {
     this.notes = element("div", "ezpz-live-notes");
     const bar = element("div", "ezpz-live-bar", this.runs, this.controls());
     const below = [this.figures, this.warnings, this.strip, this.notes];
-    this.root = element("div", "ezpz-live", bar, this.compare, this.grid, ...below);
+    this.root = element("div", "ezpz-live", bar, this.age, this.compare, this.grid, ...below);
     this.observers = [
       new ResizeObserver(() => {
         if (this.root.clientWidth !== this.width) this.request();
@@ -341,15 +343,27 @@ class Chart {
     const shown = [...state.runs, ...overlaid];
     const labelOf = (run) => labelAmong(run, [...state.runs, ...others]);
     const colourOf = (run) => (shown.includes(run) ? page.colours[shown.indexOf(run) % page.colours.length] : null);
+    const progress = (run) => (run.rate && !state.stale ? `${run.step} · ${run.rate}` : run.step);
     const heading = (run) =>
-      element("div", "", dot(colourOf(run)), element("b", "", labelOf(run)), element("span", "", run.progress));
+      element("div", "", dot(colourOf(run)), element("b", "", labelOf(run)), element("span", "", progress(run)));
     this.runs.replaceChildren(...state.runs.map(heading));
     this.drawCompareButtons(others.map((run) => ({ id: run.id, label: labelOf(run), colour: colourOf(run) })));
     this.drawPanels(state, shown.map((run) => ({ name: labelOf(run), colour: colourOf(run), curves: run.curves })));
-    refill(this.strip, state.strip, () => state.strip.map((cell) => rankCell(cell, state.strip.length > 8)));
-    refill(this.warnings, state.warnings, () => state.warnings.map((text) => element("div", "", text)));
-    refill(this.notes, state.notes, () => state.notes.map((note) => element("div", "", note)));
+    this.drawStatus(state);
     this.restsUntil = performance.now() + Math.min(2000, REST_RATIO * (performance.now() - began));
+  }
+
+  // A stale chart leaves out what was true only at the time: the ranks' states and the snapshot's age.
+  drawStatus(state) {
+    const time = new Date(1000 * state.sent).toLocaleString();
+    this.age.textContent = state.stale
+      ? `This chart is from ${time}, before the cell had ended. The kernel has sent nothing since.`
+      : "";
+    const strip = state.stale ? [] : state.strip;
+    const notes = state.snapshot && !state.stale ? [...state.notes, state.snapshot] : state.notes;
+    refill(this.strip, strip, () => strip.map((cell) => rankCell(cell, strip.length > 8)));
+    refill(this.warnings, state.warnings, () => state.warnings.map((text) => element("div", "", text)));
+    refill(this.notes, notes, () => notes.map((note) => element("div", "", note)));
   }
 
   // The latest runs of this kernel's other dashboards that share a metric with this one.
@@ -455,11 +469,24 @@ function mount(host) {
   host.append(chart.root);
 }
 
+function refreshCharts(isAffected) {
+  for (const [id, charts] of page.charts) {
+    if (isAffected(id, charts)) charts.forEach((chart) => chart.refresh());
+  }
+}
+
+// Nothing more comes for this dashboard, so it must not look live. A newer state replaces this one.
+function markStale(state) {
+  state.stale = state.running;
+  refreshCharts((id) => id === state.id);
+}
+
 // `feed` tells the kernels apart.
 function receive(text, feed) {
-  if (!text) return;
   const state = { ...JSON.parse(text), feed };
-  const isNew = !page.states.has(state.id);
+  const earlier = page.states.get(state.id);
+  clearTimeout(earlier?.silence);
+  if (state.running) state.silence = setTimeout(() => markStale(state), SILENCE_MS);
   page.states.delete(state.id); // so that it moves to the end
   page.states.set(state.id, state);
   for (const id of [...page.states.keys()].slice(0, -MAX_STATES)) {
@@ -468,27 +495,12 @@ function receive(text, feed) {
     page.charts.delete(id);
   }
   page.hosts.forEach(mount);
-  for (const [id, charts] of page.charts) {
-    // Other dashboards are affected too: they offer a new one's runs, and may be overlaying this one's.
-    const isAffected = id === state.id || isNew || charts.some((chart) => chart.compared.size > 0);
-    if (isAffected) charts.forEach((chart) => chart.refresh());
-  }
-}
-
-async function loadPlotly(compressed) {
-  const stream = new Blob([compressed]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const source = await new Response(stream).text();
-  const module = { exports: {} };
-  const usersPlotly = globalThis.Plotly;
-  new Function("module", "exports", "define", source)(module, module.exports);
-  globalThis.Plotly = usersPlotly; // the user's own figures may need another version
-  page.plotly = module.exports;
-  page.hosts.forEach(mount);
+  // Other dashboards are affected too: they offer a new one's runs, and may be overlaying this one's.
+  refreshCharts((id, charts) => id === state.id || !earlier || charts.some((chart) => chart.compared.size > 0));
 }
 
 function install(model) {
   page.colours = model.get("colours");
-  page.loading = loadPlotly(model.get("library"));
   document.head.append(element("style", "", model.get("sheet")));
   customElements.define(
     "ezpz-dashboard",
@@ -505,21 +517,43 @@ function install(model) {
   );
 }
 
+// Returns a function for when the kernel or the connection to it is lost.
+function showDashboards(model) {
+  if (!customElements.get("ezpz-dashboard")) install(model);
+  const rename = () => {
+    Object.assign(page.names, model.get("names"));
+    for (const charts of page.charts.values()) charts.forEach((chart) => chart.request());
+  };
+  model.on("change:names", rename);
+  rename();
+  const feed = Symbol("kernel");
+  let isLoading = false;
+  model.on("msg:custom", async ({ dashboard }) => {
+    if (!dashboard) return;
+    receive(dashboard, feed);
+    if (page.plotly || isLoading) return;
+    isLoading = true;
+    const plotly = await loadPlotly(model);
+    page.plotly ??= plotly; // another kernel's may have come first
+    page.hosts.forEach(mount);
+  });
+  return () => [...page.states.values()].filter((state) => state.feed === feed).forEach(markStale);
+}
+
 export default {
   initialize({ model }) {
-    if (!page.loading) install(model);
-    const rename = () => {
-      Object.assign(page.names, model.get("names"));
-      for (const charts of page.charts.values()) charts.forEach((chart) => chart.request());
+    const markAllStale = showDashboards(model);
+    const replay = Replay.start(model);
+    const kernel = model.widget_manager?.kernel; // only in JupyterLab
+    const noteStatus = (_, status) => {
+      if (kernel.connectionStatus !== "connected" || KERNEL_IS_GONE.includes(status)) markAllStale();
     };
-    model.on("change:names", rename);
-    rename();
-    const feed = Symbol("kernel");
-    for (let slot = 0; slot < model.get("slots"); slot++) {
-      const read = () => receive(model.get(`slot${slot}`), feed);
-      model.on(`change:slot${slot}`, read);
-      read();
-    }
-    return updateSavedPictures(model, () => [...page.states.values()].filter((state) => state.feed === feed));
+    kernel?.statusChanged?.connect(noteStatus);
+    model.send({ topic: "dashboards" });
+    return () => {
+      kernel?.statusChanged?.disconnect(noteStatus);
+      markAllStale();
+      replay?.stop();
+    };
   },
 };

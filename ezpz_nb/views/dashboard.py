@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -74,11 +75,25 @@ def rank_strip(ranks: Sequence[RankStatus]) -> list[StripCell]:
     return cells
 
 
-def progress(run: RunView) -> str:
-    """Return `step 1,200 · 96.1 steps/s`."""
+def describe_step(run: RunView) -> str:
     drawn = f", drawn at {run['x']:,}" if run["x"] != run["step"] else ""
-    rate = f" · {format_number(run['rate'], 3)} steps/s" if run["rate"] else ""
-    return f"step {run['step']:,}{drawn}{rate}"
+    return f"step {run['step']:,}{drawn}"
+
+
+def describe_rate(run: RunView) -> str:
+    return f"{format_number(run['rate'], 3)} steps/s" if run["rate"] else ""
+
+
+def _progress(run: RunView, drawn_at: float | None = None) -> str:
+    """Return `step 1,200 · 96.1 steps/s`."""
+    return join_nonempty(" · ", [describe_step(run), "" if drawn_at else describe_rate(run)])
+
+
+def _describe_age(drawn_at: float | None) -> str:
+    if not drawn_at:
+        return ""
+    when = time.strftime("%Y-%m-%d at %H:%M:%S %Z", time.localtime(drawn_at))
+    return f"This picture is from {when}, before the cell had ended."
 
 
 def alias(run: Mapping[str, Any]) -> str:
@@ -120,8 +135,12 @@ def as_html(
     finds_nan: bool = False,
     saved: str = "",
     warnings: Sequence[str] = (),
+    drawn_at: float | None = None,
 ) -> str:
     """Where dashboard.js has been loaded, it takes over the element and hides what is in it.
+
+    `drawn_at` is given while the cell runs. Such a picture may be the last that a page or a saved notebook
+    gets, so it gives that time, and has neither the speed nor the busy ranks.
 
     Each panel is a picture of its own, with the text outside it, so that everything wraps in a narrow pane.
     """
@@ -130,9 +149,10 @@ def as_html(
     panels = by_metric(shown)
     single = single_values(shown)
     lines = [
-        f"{_coloured(charts.colour(index), '●')} <b>{names[index]}</b> · {progress(run)}"
+        f"{_coloured(charts.colour(index), '●')} <b>{names[index]}</b> · {_progress(run, drawn_at)}"
         for index, run in enumerate(shown)
     ]
+    lines.append(_describe_age(drawn_at))
     for key, curves in panels.items():
         for index, curve in curves:
             if curve["flag"]:
@@ -142,7 +162,7 @@ def as_html(
     lines.append("".join(_panel_image(key, curves, len(drawn), style) for key, curves in drawn.items()))
     lines.append(" · ".join(_single_value(key, panels[key]) for key in single))
     lines += [f"{_coloured(_AMBER, '▲')} {escape_html(warning)}" for warning in warnings]
-    footnotes = [*notes(runs, earlier, finds_nan), saved, _strip_text(strip)]
+    footnotes = [*notes(runs, earlier, finds_nan), saved, _strip_text(strip, drawn_at)]
     if not_live:
         footnotes.append(_NOT_LIVE)
     lines += [f"<small>{escape_html(note)}</small>" for note in footnotes if note]
@@ -174,6 +194,7 @@ def as_text(
     finds_nan: bool = False,
     saved: str = "",
     warnings: Sequence[str] = (),
+    drawn_at: float | None = None,
 ) -> str:
     lines = []
     for name, run in zip(labels(runs), runs):
@@ -187,8 +208,9 @@ def as_text(
             ]
             for curve in run["curves"]
         ]
-        lines += [f"{name} · {progress(run)}", text_table(rows, left=5)]
-    return join_nonempty("\n", [*lines, *warnings, *notes(runs, (), finds_nan), saved, _strip_text(strip)])
+        lines += [f"{name} · {_progress(run, drawn_at)}", text_table(rows, left=5)]
+    footnotes = [*notes(runs, (), finds_nan), saved, _strip_text(strip, drawn_at), _describe_age(drawn_at)]
+    return join_nonempty("\n", [*lines, *warnings, *footnotes])
 
 
 def as_line(runs: Sequence[RunView]) -> str:
@@ -196,12 +218,12 @@ def as_line(runs: Sequence[RunView]) -> str:
     parts = []
     for run in runs:
         values = " ".join(f"{curve['key']}={curve['latest']}" for curve in run["curves"])
-        parts.append(f"{progress(run)} · {values}")
+        parts.append(f"{_progress(run)} · {values}")
     return " | ".join(parts)
 
 
-def _strip_text(strip: Sequence[StripCell]) -> str:
+def _strip_text(strip: Sequence[StripCell], drawn_at: float | None) -> str:
     shown = strip
-    if len(strip) > 8:
+    if len(strip) > 8 or drawn_at:
         shown = [cell for cell in strip if cell["state"] in _FAULTY][:8]
     return " · ".join(f"{cell['label']} {cell['state']} {cell['memory']}".strip() for cell in shown)

@@ -93,6 +93,21 @@ def test_the_page_follows_the_run_and_ends_on_its_last_state():
         assert part in text
 
 
+def test_a_picture_from_mid_run_gives_its_time_and_a_quiet_run_is_still_heard_from():
+    page = Page()
+    page.dashboard.feed(falling(10))
+    page.wait(14)
+    for form in page.pictures[-1].values():
+        assert "This picture is from 20" in form and "steps/s" not in form and "busy" not in form
+    assert len(page.live) == 3
+
+
+def test_a_constant_has_an_axis_that_shows_it():
+    runs = dashboard_data({0: [(step, {"lr": 0.01}) for step in range(5)]})["runs"]
+    y_labels = ElementTree.fromstring(charts.draw(runs)).find(".//{*}g[@class='e']")
+    assert "0.01" in y_labels.itertext()
+
+
 def test_a_rank_that_gets_stuck_shows_although_no_metrics_come():
     page = Page()
     page.dashboard.feed(falling(10))

@@ -38,7 +38,7 @@ def test_statistics_equal_numpys_and_the_cell_has_one_chart(nb):
     assert ">loss<" in picture_in(output["data"]["text/html"]) and "step 299" in cell.text
 
 
-def test_the_plotting_library_is_sent_once_and_never_to_a_runner_with_no_browser(nb):
+def test_a_chart_costs_few_bytes_and_a_runner_with_no_browser_gets_no_widget(nb):
     def sizes(cell):
         comms = [message for message in cell.messages if message["msg_type"].startswith("comm")]
         return [len(json.dumps(each["content"])) + sum(map(len, each["buffers"])) for each in comms]
@@ -66,7 +66,7 @@ def test_the_chart_grows_while_the_cell_runs_and_stop_loses_nothing(nb):
         "    ezpz.log(x=done)\n    done += 1\n    time.sleep(0.002)"
     )
     nb.wait_until(lambda: sum(message["msg_type"] == "update_display_data" for message in cell.messages) >= 1)
-    nb.wait_for_text(cell, "rank 1 busy")
+    nb.wait_for_text(cell, "before the cell had ended")
     nb.interrupt()
     assert not nb.finish(cell).ok
     nb.run("%ezpz_pull done --all")

@@ -109,7 +109,7 @@ class Traffic:
 
 def _live_run(run: RunView) -> dict[str, Any]:
     """A run as dashboard.js reads it."""
-    from ezpz_nb.views.dashboard import alias, progress
+    from ezpz_nb.views.dashboard import alias, describe_rate, describe_step
     from ezpz_nb.views.text import describe_flag
 
     curves = []
@@ -121,7 +121,8 @@ def _live_run(run: RunView) -> dict[str, Any]:
         "id": dashboard_widget.run_id(run["path"]),
         "name": run["name"],
         "alias": alias(run),
-        "progress": progress(run),
+        "step": describe_step(run),
+        "rate": describe_rate(run),
         "curves": curves,
     }
 
@@ -135,6 +136,7 @@ class CellDashboard:
 
     # Seconds between updates.
     LIVE_EVERY = 0.5
+    LIVE_AT_LEAST_EVERY = 5.0  # even with nothing new, since the page takes a long silence for a lost kernel
     PICTURE_EVERY = 5.0
     TEXT_EVERY = 5.0
 
@@ -228,11 +230,13 @@ class CellDashboard:
             self._read_strip()
         # Early on the picture comes more often: some front ends show nothing else.
         picture_due = self._picture_at + min(self.PICTURE_EVERY, max(1, age / 3))
-        live_due = self._live_at + 0.9 * self.LIVE_EVERY
+        live_due = self._live_at + (
+            0.9 * self.LIVE_EVERY if self._live_is_stale else self.LIVE_AT_LEAST_EVERY
+        )
         if self._picture_is_stale and now >= picture_due:
             if self._has_room(self._picture_size):
                 self._send_picture()
-        elif self.feed_page and self._live_is_stale and now >= live_due and self._has_room(self._live_size):
+        elif self.feed_page and now >= live_due and self._has_room(self._live_size):
             self._send_live(self._live_state())
 
     def _write_line_if_due(self, now: float) -> None:
@@ -338,6 +342,7 @@ class CellDashboard:
         style = self.style or view.Style()
         saved = describe_snapshot(self._cluster, by_age=False)
         warnings = [text for text in self._warnings.values() if text]
+        drawn_at = None if self._closed else time.time()
         return {
             "text/html": view.as_html(
                 self._display_id(),
@@ -349,8 +354,9 @@ class CellDashboard:
                 self.finds_nan,
                 saved,
                 warnings,
+                drawn_at,
             ),
-            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan, saved, warnings),
+            "text/plain": view.as_text(self._runs, self._strip, self.finds_nan, saved, warnings, drawn_at),
         }
 
     def _live_state(self) -> str:
@@ -359,21 +365,18 @@ class CellDashboard:
 
         style = self.style or view.Style()
         earlier = self._overlaid()
-        saved = describe_snapshot(self._cluster, by_age=not self._closed)
         state = {
             "id": self._display_id(),
             "sent": time.time(),
             "runs": [_live_run(run) for run in self._runs],
             "strip": self._strip,
-            "notes": [*view.notes(self._runs, earlier, self.finds_nan), *filter(None, [saved])],
+            "notes": view.notes(self._runs, earlier, self.finds_nan),
+            "snapshot": describe_snapshot(self._cluster, by_age=not self._closed),
             "warnings": [text for text in self._warnings.values() if text],
             "logScale": style.log_scale,
             "smoothing": style.smoothing,
             "earlier": [dashboard_widget.run_id(run["path"]) for run in earlier],
             "running": not self._closed,
-            "cell": self._origin.cell,
-            "number": self._origin.number,
-            "page": self._origin.page,
         }
         return json.dumps(state, separators=(",", ":"))
 
@@ -388,8 +391,6 @@ class CellDashboard:
         self._traffic.record(size)
 
     def _show_picture(self, bundle: dict[str, str]) -> None:
-        if self.feed_page:
-            dashboard_widget.remember_picture(self._display_id(), bundle)
         if self._picture_size:
             self._output.update(bundle, self._display_id())
         else:

@@ -1,96 +1,76 @@
-"""The one widget of a kernel. It has no view: it only carries plotly.js and the charts' points to the page.
+"""The one widget of a kernel. It has no view: it carries the charts' points and missed outputs to the page.
 
-A widget that is never an output cannot come back as "model not found".
+A widget that is never an output cannot come back as "model not found". All that is large travels in messages,
+and not in the widget's state, because a reloaded page waits only a moment for the state of all widgets.
 """
 
 from __future__ import annotations
 
-import gzip
+import contextlib
 import threading
 import zlib
 from collections.abc import Callable
-from importlib import resources, util
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from ezpz_nb.session.output import replay
 from ezpz_nb.session.output.busy_comms import answer_early
 from ezpz_nb.system.shell import current_shell
+from ezpz_nb.views import plotly_library
 
-_SLOTS = 16  # a reloaded page gets this many of the latest dashboards back as live charts
-_SCRIPTS = ("dashboard.saving.js", "dashboard.js")  # joined into one module
+_KEPT_STATES = 16  # a reloaded page gets this many of the latest dashboards back as live charts
+_SCRIPTS = ("plotly_library.js", "replay.js", "dashboard.js")  # joined into one module
+_SAVING_SECONDS = 2.0  # an output from this long before a notebook's file was written may be missing in it
 _lock = threading.Lock()
 _widget: Any = None
 _failed = False
-_slot_of: dict[str, int] = {}
-_pictures: dict[str, dict[str, str]] = {}  # the latest of each dashboard that has a slot
+_states: dict[str, str] = {}  # by dashboard, the latest last
 _page_has_loaded = False
 _on_page_load: list[Callable[[], None]] = []
 
 
+def open_in_jupyterlab(shell: Any) -> None:
+    """Make the widget before JupyterLab's first cell, so that a cell with no chart survives a reload too."""
+
+    def open_widget(*_: object) -> None:
+        if replay.is_from_jupyterlab(shell.parent_header):
+            with _lock, contextlib.suppress(ImportError, OSError):  # the first chart reports it
+                _open()
+
+    open_widget()
+    shell.events.register("pre_run_cell", open_widget)
+
+
 def send(identity: str, state: str, write: Callable[[str, str], None]) -> bool:
     """Send a dashboard's state to the page. Returns False if the widget cannot be made."""
-    global _widget, _failed
+    global _failed
     with _lock:
         if _failed:
             return False
-        if _widget is None or _widget.comm is None:
-            is_first = _widget is None
-            try:
-                _widget = _make_widget()
-            except (ImportError, OSError) as error:
-                _failed = True
-                write(f"Charts are static pictures, because the live ones did not load: {error}\n", "stderr")
-                return False
-            _widget.on_msg(_on_page_message)
-            if is_first:
-                answer_early(getattr(current_shell(), "kernel", None), _is_ours)
-        if identity not in _slot_of:
-            _slot_of[identity] = _take_slot()
-        setattr(_widget, f"slot{_slot_of[identity]}", state)
+        try:
+            _open()
+            if not _states and not _answers_during_a_cell():
+                _widget.library = plotly_library.compressed()
+        except (ImportError, OSError) as error:
+            _failed = True
+            write(f"Charts are static pictures, because the live ones did not load: {error}\n", "stderr")
+            return False
+        _states.pop(identity, None)
+        _states[identity] = state
+        if len(_states) > _KEPT_STATES:
+            del _states[next(iter(_states))]
+        _widget.send({"dashboard": state})
         return True
-
-
-def _take_slot() -> int:
-    """An unused slot, or else that of the oldest dashboard."""
-    if len(_slot_of) < _SLOTS:
-        return len(_slot_of)
-    oldest = next(iter(_slot_of))
-    return _slot_of.pop(oldest)
-
-
-def remember_picture(identity: str, bundle: dict[str, str]) -> None:
-    """Store a picture for a page that is reloaded, and so misses the updates of a cell's output."""
-    with _lock:
-        _pictures[identity] = bundle
-        for old in _pictures.keys() - _slot_of.keys() - {identity}:
-            del _pictures[old]
 
 
 def is_waiting_for_page(on_load: Callable[[], None]) -> bool:
     """Whether no page has loaded the widget yet. If so, `on_load` is called once one has."""
     with _lock:
         if not _page_has_loaded and on_load not in _on_page_load:
-            del _on_page_load[:-_SLOTS]
+            del _on_page_load[:-_KEPT_STATES]
             _on_page_load.append(on_load)
         return not (_page_has_loaded or _failed)
-
-
-def _is_ours(comm_id: str) -> bool:
-    return bool(comm_id == getattr(_widget.comm, "comm_id", None))
-
-
-def _on_page_message(widget: Any, content: Any, buffers: Any) -> None:
-    """A page has loaded the widget, and names the dashboards whose pictures it lacks."""
-    global _page_has_loaded
-    with _lock:
-        _page_has_loaded = True
-        callbacks = list(_on_page_load)
-        _on_page_load.clear()
-        pictures = {name: _pictures[name] for name in content.get("pictures", ()) if name in _pictures}
-        if pictures:
-            widget.send({"pictures": pictures})
-    for callback in callbacks:
-        callback()
 
 
 def run_id(path: object) -> str:
@@ -104,15 +84,57 @@ def rename(path: Path, name: str) -> None:
             _widget.names = {**_widget.names, run_id(path): name}
 
 
-def _plotly_source() -> bytes:
-    spec = util.find_spec("plotly")  # reading its file spares the kernel the import
-    if spec is not None and spec.origin:
-        path = Path(spec.origin).parent / "package_data" / "plotly.min.js"
-        if path.is_file():
-            return path.read_bytes()
-    from plotly.offline import get_plotlyjs
+def _open() -> None:
+    global _widget
+    if _widget is not None and _widget.comm is not None:
+        return
+    _widget = _make_widget()
+    _widget.on_msg(_answer)
+    answer_early(current_shell().kernel, _is_ours)
 
-    return str(get_plotlyjs()).encode()
+
+def _answers_during_a_cell() -> bool:
+    """Before ipykernel 7, a page that asked for plotly.js would get it only when the cell had ended."""
+    return getattr(current_shell().kernel, "shell_channel_thread", None) is not None
+
+
+def _is_ours(comm_id: str) -> bool:
+    return bool(comm_id == getattr(_widget.comm, "comm_id", None))
+
+
+def _answer(widget: Any, question: dict[str, Any], buffers: Any) -> None:
+    """Answer a question of the page's scripts."""
+    topic = question["topic"]
+    if topic == "dashboards":
+        _send_dashboards(widget)
+    elif topic == "library":
+        widget.send({"library": True}, [plotly_library.compressed()])
+    elif topic == "execution":
+        _send_executions(widget, lambda execution: execution.id == question["request"])
+    elif topic == "unsaved":
+        since = question["savedAt"] - _SAVING_SECONDS
+        _send_executions(
+            widget, lambda each: each.page != question["page"] and (each.running or each.changed_at > since)
+        )
+
+
+def _send_dashboards(widget: Any) -> None:
+    """A page has loaded the widget."""
+    global _page_has_loaded
+    with _lock:
+        _page_has_loaded = True
+        callbacks = list(_on_page_load)
+        _on_page_load.clear()
+        for state in reversed(_states.values()):  # one that is still running comes first
+            widget.send({"dashboard": state})
+    for callback in callbacks:
+        callback()
+
+
+def _send_executions(widget: Any, is_wanted: Callable[[replay.Execution], bool]) -> None:
+    with replay.executions() as executions:
+        for execution in filter(is_wanted, reversed(executions)):
+            widget.send({"execution": execution.describe()})
 
 
 def _make_widget() -> Any:
@@ -126,9 +148,7 @@ def _make_widget() -> Any:
         "_esm": "\n".join((assets / name).read_text(encoding="utf-8") for name in _SCRIPTS),
         "sheet": traitlets.Unicode((assets / "dashboard.css").read_text(encoding="utf-8")).tag(sync=True),
         "colours": traitlets.Tuple(default_value=COLOURS).tag(sync=True),
-        "library": traitlets.Bytes(gzip.compress(_plotly_source(), compresslevel=1)).tag(sync=True),
+        "library": traitlets.Bytes(None, allow_none=True).tag(sync=True),
         "names": traitlets.Dict().tag(sync=True),
-        "slots": traitlets.Int(_SLOTS).tag(sync=True),
-        **{f"slot{slot}": traitlets.Unicode().tag(sync=True) for slot in range(_SLOTS)},
     }
     return type("DashboardFeed", (anywidget.AnyWidget,), {"__module__": __name__, **fields})()

@@ -17,6 +17,7 @@ from typing import Any
 Message = dict[str, Any]
 
 _MANAGER = "jupyter.widget.control"  # where a page asks for the state of all widgets
+_WIDGET = "jupyter.widget"
 
 
 def answer_early(kernel: Any, is_ours: Callable[[str], bool]) -> None:
@@ -31,25 +32,35 @@ class _EarlyAnswers:
         self._tests: frozenset[Callable[[str], bool]] = frozenset()  # of whether a comm is ours
         self._managers: deque[str] = deque(maxlen=16)
         self._answered: set[str] = set()  # the ids of messages that are still in the kernel's queue
+        self._sender: Any = None  # the identities of the message that is being read
+        self._feed_identities = kernel.session.feed_identities
         self._deserialize = kernel.session.deserialize
         self._should_handle = kernel.should_handle
+        kernel.session.feed_identities = self._note_sender
         kernel.session.deserialize = self._deserialize_and_answer
         kernel.should_handle = self._should_handle_unless_answered
 
     def serve(self, is_ours: Callable[[str], bool]) -> None:
         self._tests |= {is_ours}
 
+    def _note_sender(self, *arguments: Any, **options: Any) -> Any:
+        identities, parts = self._feed_identities(*arguments, **options)
+        if threading.current_thread() is self._kernel.shell_channel_thread:
+            self._sender = identities
+        return identities, parts
+
     def _deserialize_and_answer(self, *arguments: Any, **options: Any) -> Any:
         message = self._deserialize(*arguments, **options)
         is_for_the_queue = (
             threading.current_thread() is self._kernel.shell_channel_thread
-            and message["msg_type"] in ("comm_open", "comm_msg")
+            and message["msg_type"] in ("comm_open", "comm_msg", "comm_info_request")
             and not message["header"].get("subshell_id")
         )
         if is_for_the_queue:
             try:
                 content = self._kernel.session.unpack(message["content"])
-                contextvars.copy_context().run(self._answer, {**message, "content": content})
+                answer = self._list_widgets if message["msg_type"] == "comm_info_request" else self._answer
+                contextvars.copy_context().run(answer, {**message, "content": content})
             except Exception:  # the message must still reach the kernel
                 self._kernel.log.exception("ezpz_nb could not answer a widget")
         return message
@@ -73,6 +84,18 @@ class _EarlyAnswers:
         handle = getattr(self._kernel.comm_manager, message["msg_type"])
         handle(None, None, message)
         self._report_done(message)
+
+    def _list_widgets(self, request: Message) -> None:
+        """If the state of all widgets takes over 4 s, the page asks for this list, and then for each."""
+        if request["content"].get("target_name") != _WIDGET:
+            return
+        kernel = self._kernel
+        comms = list(kernel.comm_manager.comms.values())
+        widgets = {comm.comm_id: {"target_name": _WIDGET} for comm in comms if comm.target_name == _WIDGET}
+        self._answered.add(request["msg_id"])
+        reply = {"status": "ok", "comms": widgets}
+        kernel.session.send(kernel.shell_stream, "comm_info_reply", reply, request, self._sender)
+        self._report_done(request)
 
     def _is_served(self, comm: str, data: Message) -> bool:
         if comm in self._managers or any(is_ours(comm) for is_ours in self._tests):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from ezpz_nb.session.output import replay
 from ezpz_nb.system.shell import current_shell
 
 Bundle = dict[str, Any]
@@ -119,7 +120,9 @@ def current_output() -> Output:
     # Under %%capture or redirect_stdout, the user wants the text where sys.stdout leads.
     if kernel is None or not hasattr(sys.stdout, "pub_thread"):
         return Output()
-    return CellOutput(kernel, shell.parent_header)
+    request = shell.parent_header
+    replay.record(kernel, request, cell_number())
+    return CellOutput(kernel, request)
 
 
 class Notice:
