@@ -12,7 +12,8 @@ from html.parser import HTMLParser
 
 from nbconvert import filters
 
-_OURS = re.compile(r'<ezpz-|<\w+ class="ezpz-')
+# The last is how a DataFrame begins, such as that of %ezpz_metrics.
+_OURS = re.compile(r'<ezpz-|<\w+ class="ezpz-|<div>\s*<style scoped>\s*\.dataframe')
 _EMPTY_TAGS = {"br", "img", "wbr"}
 _TAGS = {
     *_EMPTY_TAGS,
@@ -43,7 +44,7 @@ def _allowed_value(name: str, value: str) -> str | None:
         return ";".join(filter(_DECLARATION.fullmatch, value.split(";")))
     if name == "src":
         return value if _PICTURE.fullmatch(value) else None
-    return value if name in ("alt", "class", "colspan", "open", "title") else None
+    return value if name in ("alt", "class", "colspan", "rowspan", "open", "title") else None
 
 
 class _Writer(HTMLParser):

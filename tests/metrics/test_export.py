@@ -1,5 +1,6 @@
 """Our outputs in a sanitized HTML export."""
 
+import pandas as pd
 import pytest
 from nbconvert import filters
 
@@ -24,6 +25,11 @@ def test_a_plot_and_the_table_of_ranks_pass_unchanged():
     status = ClusterStatus("idle", (RankStatus(0, "host", "cpu", 1, "idle", 10**8),))
     for markup in (charts.as_image(charts.draw(RUNS), "Metrics"), status_html(status)):
         assert clean_html(markup) == markup
+
+
+def test_a_data_frame_stays_a_table():
+    cleaned = clean_html(pd.DataFrame({"loss": [1.5]})._repr_html_())
+    assert "<th>loss</th>" in cleaned and "<td>1.5</td>" in cleaned and "&lt;" not in cleaned
 
 
 @pytest.mark.parametrize(

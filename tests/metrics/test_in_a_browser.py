@@ -3,6 +3,8 @@
 import io
 import json
 import math
+import os
+import signal
 
 import nbformat
 import pytest
@@ -37,7 +39,19 @@ history = ezpz.History(name="spans")
 for step in range(21):
     history.update({f"{n} decades": 110 * 10 ** (-n * step / 20) for n in (0.85, 0.95, 1.2, 1.6, 2.1, 5)})"""
 START = "%load_ext ezpz_nb\n%ezpz_cluster start -n 2"
-CELLS = [START, TRAIN, SECOND, "%ezpz_metrics --run -2 --name first", EPOCHS, SPANS]
+# Over the slow link, this much state misses the time for which a reloaded page waits for all widgets.
+OWN_WIDGETS = (
+    "import ipywidgets, os\nlarge = ipywidgets.Image(value=os.urandom(1_500_000))\nipywidgets.IntSlider(7)"
+)
+NO_CHART = """%%distributed
+import os, time
+print("waiting")
+while not os.path.exists("fail"):
+    time.sleep(0.02)
+print("going on")
+assert rank == 0, 'bad ' + 'batch'"""
+RENAME = "%ezpz_metrics --run -2 --name first"
+CELLS = [START, TRAIN, SECOND, RENAME, EPOCHS, SPANS, OWN_WIDGETS, NO_CHART]
 LINES = "node => node.data.filter(trace => trace.meta === 'line')"
 
 
@@ -128,10 +142,14 @@ def test_a_drag_of_the_smoothing_outlasts_a_new_picture(notebook):
 def test_the_chart_goes_on_after_a_reload_in_mid_run(notebook):
     notebook.reload()  # never saved, so the cell comes back with no output
     wait_for_growth(notebook)
-    notebook.save()
-    notebook.reload()
+    html = saved_html(notebook, 1)
+    assert "This picture is from" in html and "steps/s" not in html and "busy" not in html
+    with notebook.page.expect_response("**/ezpz_nb/plotly.js") as library:
+        notebook.reload()
     wait_for_growth(notebook)
+    assert library.value.ok and library.value.request.sizes()["responseBodySize"] < 1000  # from the cache
     expect(notebook.output(1).locator("ezpz-dashboard")).to_have_count(1)
+    expect(notebook.cell(1).locator(".jp-InputPrompt")).to_contain_text("*")
 
 
 def test_the_saved_picture_is_the_final_one(lab, saved):  # noqa: F811
@@ -139,7 +157,8 @@ def test_the_saved_picture_is_the_final_one(lab, saved):  # noqa: F811
     rows = [json.loads(line) for line in first.read_text().splitlines()[1:]]
     (output,) = saved.cells[1].outputs
     assert f"step {max(row['step'] for row in rows if row['rank'] == 0):,} " in output.data["text/html"]
-    assert "anywidget" not in output.data["text/html"]
+    assert "anywidget" not in output.data["text/html"] and "This picture" not in output.data["text/html"]
+    assert saved.cells[1].execution_count == 2
 
 
 def test_an_earlier_run_can_be_overlaid_and_a_nan_is_flagged(notebook, saved):
@@ -197,6 +216,7 @@ def test_epochs_share_an_axis_and_the_hover_agrees_with_the_header(notebook, sav
     validation = output.locator(".js-plotly-plot").nth(1)
     assert validation.evaluate(f"node => ({LINES})(node)[0].x") == [9, 19, 29]
     assert "step 9, drawn at 29" in output.locator(".ezpz-live-runs").inner_text()
+    assert plot(notebook, 4).evaluate("node => node.layout.shapes.map(marker => marker.x0)") == [14]
     validation.locator(".point").last.hover(force=True)
     expect(validation.locator(".hovertext")).to_contain_text("3 at step 9, drawn at 29")
 
@@ -234,16 +254,46 @@ def test_the_saved_notebook_is_small_and_needs_no_widget(saved):
     assert len(json.dumps(output)) < 100_000 and ">loss<" in picture_in(output.data["text/html"])
 
 
-def test_the_chart_is_back_after_a_reload(lab, notebook, saved):  # noqa: F811
-    notebook.output(1).scroll_into_view_if_needed()
+def test_the_chart_is_in_an_export_with_jupyterlabs_defaults(browser, notebook, saved, tmp_path):  # noqa: F811
+    notebook.save()
+    with notebook.page.context.expect_event("download") as download:
+        notebook.command("notebook:export-to-format", {"format": "html"}, wait=False)
+        expect(notebook.page.get_by_label("Sanitize HTML output")).to_be_checked()
+        notebook.page.locator(".jp-Dialog .jp-mod-accept").click()
+    with browser.new_context(offline=True, java_script_enabled=False) as context:
+        page = context.new_page()
+        page.set_content(download.value.path().read_text())
+        output = page.locator(".jp-Cell").nth(1).locator(".jp-Cell-outputArea")
+        expect_one_picture(output)
+        assert "base64" not in output.inner_text()
+        page.screenshot(path=tmp_path / "export.png")
+
+
+def test_charts_widgets_output_and_an_error_are_there_after_a_reload(lab, notebook, saved):  # noqa: F811
     final = int(saved.cells[1].outputs[0].data["text/plain"].split("step ")[1].split()[0].replace(",", ""))
-    notebook.reload()
-    wait_for_plot(notebook, f"node => ({LINES})(node)[0].x.at(-1) === {final}")
-    expect(notebook.output(1).locator("img:visible")).to_have_count(0)
+    notebook.run(6)
+    notebook.save()
+    notebook.run(7, wait=False)
+    try:
+        expect(notebook.output(7)).to_contain_text("waiting")
+        notebook.reload()
+        expect(notebook.output(7)).to_contain_text("waiting")
+        expect(notebook.output(6).locator(".widget-readout")).to_have_text("7")
+        wait_for_plot(notebook, f"node => ({LINES})(node)[0].x.at(-1) === {final}")
+        expect(notebook.output(1).locator("img:visible")).to_have_count(0)
+    finally:
+        (lab.root / "fail").touch()
+    expect(notebook.output(7)).to_contain_text("AssertionError: bad batch")
+    expect(notebook.cell(7).locator(".jp-InputPrompt")).not_to_contain_text("*")
+    *printed, error = notebook.save().cells[7].outputs
+    assert "".join(each.text for each in printed).count("waiting") == 1 and error.output_type == "error"
+    assert "going on" in printed[-1].text
     assert lab.errors == []
 
 
-def test_a_loop_that_logs_nothing_has_a_live_chart_and_a_warning_that_is_saved(lab, tmp_path):  # noqa: F811
+@pytest.fixture(scope="module")
+def plain(lab):  # noqa: F811
+    """A loop that logs nothing, on a page whose server has no plotly.js, so that the kernel has to send it."""
     loop = """%%distributed
 import os, time
 torch.manual_seed(rank)
@@ -252,26 +302,35 @@ opt = torch.optim.SGD(net.parameters(), 0.01)
 while not os.path.exists("seen"):
     opt.zero_grad(); net.module(torch.randn(16, 8)).square().mean().backward()
     torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0); opt.step(); time.sleep(0.02)"""
-    plain = lab.open([START, loop, "%ezpz_cluster stop"], "plain.ipynb")
+    plain = lab.open([f"{START}\nimport os\nos.getpid()", loop], "plain.ipynb")
+    plain.page.route("**/ezpz_nb/plotly.js", lambda route: route.fulfill(status=404))
     plain.run(0)
     plain.run(1, wait=False)
-    try:
-        wait_for_growth(plain)
-        keys = ["loss", "lr", "grad_norm", "step_seconds"]
-        expect(plain.output(1).locator(".ezpz-live-key")).to_have_text(keys)
-        expect(plain.output(1).locator(".ezpz-live-warnings")).to_contain_text(
-            "drifted apart", timeout=20_000
-        )
-        low, high = (
-            plain.output(1).locator(".js-plotly-plot").nth(1).evaluate("node => node.layout.yaxis.range")
-        )
-        assert -0.01 < low < 0.01 < high < 0.03  # the constant learning rate
-        plain.output(1).locator(".ezpz-live-warnings").scroll_into_view_if_needed()
-        plain.page.screenshot(path=tmp_path / "warning.png")
-    finally:
-        (lab.root / "seen").touch()
-        plain.run(2)
-    assert saved_html(plain, 1).count("The replicas have drifted apart") == 1
+    yield plain
+    (lab.root / "seen").touch()
+    plain.close()
+
+
+def test_a_loop_that_logs_nothing_has_a_live_chart_and_a_warning_that_is_saved(plain, tmp_path):
+    output = plain.output(1)
+    wait_for_growth(plain)
+    expect(output.locator(".ezpz-live-key")).to_have_text(["loss", "lr", "grad_norm", "step_seconds"])
+    expect(output.locator(".ezpz-live-warnings")).to_contain_text("drifted apart", timeout=20_000)
+    expect(
+        output.locator(".js-plotly-plot").nth(1).locator(".ytick").get_by_text("0.01", exact=True)
+    ).to_be_visible()
+    output.locator(".ezpz-live-warnings").scroll_into_view_if_needed()
+    plain.page.screenshot(path=tmp_path / "warning.png")
+    eventually(lambda: saved_html(plain, 1).count("The replicas have drifted apart") == 1)
+
+
+def test_a_chart_whose_kernel_has_died_says_how_old_it_is(plain, tmp_path):
+    chart = plain.output(1).locator(".ezpz-live")
+    expect(chart).to_contain_text("busy")
+    os.kill(int(plain.output(0).inner_text().split()[-1]), signal.SIGKILL)
+    expect(chart).to_contain_text("The kernel has sent nothing since")
+    assert "busy" not in chart.inner_text() and "steps/s" not in chart.inner_text()
+    plain.page.screenshot(path=tmp_path / "stale.png")
 
 
 def test_the_picture_says_why_when_the_server_lacks_anywidget(lab):  # noqa: F811
