@@ -1,7 +1,10 @@
-"""Lets a cell that was sent after Stop run. It wraps private parts of ipykernel.
+"""Decides which of the cells that wait behind a stopped one run. It wraps private parts of ipykernel.
 
 When a cell fails, the kernel discards all the cells that wait behind it, so that Run All ends. A stopped
-cell fails only once its ranks have recovered, and by then the user may have sent the next one.
+cell fails only once its ranks have recovered, and by then the user may have sent the next one. That one runs.
+
+None runs in a kernel that is shutting down. ipykernel 7 fails to discard them then, and the rest of a
+Run All could change or stop the ranks that are kept for the next kernel.
 """
 
 from __future__ import annotations
@@ -10,6 +13,8 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
+
+from ezpz_nb.session.execution.receipts import is_shutting_down
 
 # Stop reaches the kernel by another path than cells do, and may take a little longer.
 _SLACK_SECONDS = 0.1
@@ -42,6 +47,8 @@ def run_cells_sent_after_stop(kernel: Any, stopped_at: Callable[[], float | None
     def set_parent_and_note(ident: Any, parent: dict[str, Any], channel: str = "shell") -> None:
         set_parent(ident, parent, channel)
         note(parent.get("header", {}))
+        if is_shutting_down():
+            kernel._aborting = True
 
     note(kernel.get_parent("shell").get("header", {}))
     kernel.set_parent = set_parent_and_note
