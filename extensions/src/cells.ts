@@ -3,13 +3,14 @@
 import { Text } from '@codemirror/state';
 import { Decoration, EditorView } from '@codemirror/view';
 import { JupyterFrontEndPlugin } from '@jupyterlab/application';
-import { ICommandPalette } from '@jupyterlab/apputils';
+import { ICommandPalette, IToolbarWidgetRegistry } from '@jupyterlab/apputils';
 import { ICellModel } from '@jupyterlab/cells';
 import { EditorExtensionRegistry, IEditorExtensionRegistry } from '@jupyterlab/codemirror';
 import { INotebookTracker } from '@jupyterlab/notebook';
+import { CommandToolbarButton } from '@jupyterlab/ui-components';
 
 import { ranksIcon } from './icon';
-import { isPython } from './notebook';
+import { focusActiveCell, isPython } from './notebook';
 
 const COMMAND = 'ezpz-nb:toggle-distributed';
 // Comments and blank lines may stand above the magic, as in notebook/frontend/routing.py.
@@ -73,12 +74,13 @@ export const cellsPlugin: JupyterFrontEndPlugin<void> = {
   id: 'ezpz-nb:cells',
   description: 'Toggles and marks the %%distributed line of a cell.',
   autoStart: true,
-  requires: [INotebookTracker, IEditorExtensionRegistry],
+  requires: [INotebookTracker, IEditorExtensionRegistry, IToolbarWidgetRegistry],
   optional: [ICommandPalette],
   activate(
     app,
     notebooks: INotebookTracker,
     editors: IEditorExtensionRegistry,
+    toolbars: IToolbarWidgetRegistry,
     palette: ICommandPalette | null
   ) {
     editors.addExtension({
@@ -106,16 +108,20 @@ export const cellsPlugin: JupyterFrontEndPlugin<void> = {
       },
       isToggled,
       execute: () => {
-        const [notebook, wanted] = [notebooks.currentWidget?.content, !isToggled()];
+        const [notebook, wanted] = [notebooks.currentWidget, !isToggled()];
         if (notebook && app.commands.isEnabled(COMMAND)) {
-          const chosen = notebook.widgets.filter(cell => notebook.isSelectedOrActive(cell));
+          const chosen = notebook.content.widgets.filter(cell => notebook.content.isSelectedOrActive(cell));
           chosen
             .filter(cell => isEditableCode(cell.model))
             .forEach(cell => setDistributed(cell.model, wanted));
+          focusActiveCell(notebook);
         }
       }
     });
     palette?.addItem({ command: COMMAND, category: 'Ranks' });
+    // JupyterLab's own kind of button would take the focus, and Shift+Enter would then press it again.
+    const button = { commands: app.commands, id: COMMAND, args: { toolbar: true }, noFocusOnClick: true };
+    toolbars.addFactory('Cell', 'ezpz-nb-distributed', () => new CommandToolbarButton(button));
 
     let shown = '';
     const refresh = () => {

@@ -4,7 +4,8 @@ import { NotebookPanel } from '@jupyterlab/notebook';
 import { Kernel } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 
-import { isPython, startFlags } from './notebook';
+import { runAttach, runResume } from './addedCells';
+import { isPython, startFlags, startLine } from './notebook';
 import {
   Action,
   ANNOUNCEMENT,
@@ -34,8 +35,10 @@ export class Link {
   report: Report | null = null;
   /** The kernel has stopped answering, so the report is old. */
   silent = false;
-  /** The action that is waiting for the kernel to load ezpz_nb. */
-  loading: Action | null = null;
+  /** The action that the user has asked for, until the kernel has answered. */
+  requested: Action | null = null;
+  /** The button whose cell is queued or running. */
+  inCell: 'resume' | 'attach' | null = null;
   filter = '';
   variableFilter = '';
   /** The kernel sends each list once, so it is kept from one report to the next. */
@@ -52,6 +55,7 @@ export class Link {
   private _answered = 0;
   private _seen: { kept: Kept[]; at: number } | null = null;
   private _looking = false;
+  private _hasAttached = false;
 
   constructor(readonly notebook: NotebookPanel) {
     const session = notebook.sessionContext;
@@ -89,6 +93,13 @@ export class Link {
     return this._flags ?? startFlags(this.notebook) ?? '';
   }
 
+  /** The flags of the notebook's `start` line, if the panel has got it ranks that this line would refuse. */
+  get refusedFlags(): string | null {
+    const report = this.report;
+    const isFromPanel = report && (report.started_with !== null || this._hasAttached);
+    return isFromPanel && report.refused_flags === startFlags(this.notebook) ? report.refused_flags : null;
+  }
+
   get notice(): Notice | null {
     const notice = this._error ?? this.report?.notice;
     return notice && notice.id !== this._dismissed ? notice : null;
@@ -111,8 +122,11 @@ export class Link {
 
   can(action: Action): boolean {
     const report = this.report;
+    if (this.requested || (this.inCell === 'attach' && (action === 'start' || action === 'attach'))) {
+      return false;
+    }
     if (!report) {
-      return (action === 'start' || action === 'attach') && this.reach === 'not-loaded' && !this.loading;
+      return (action === 'start' || action === 'attach') && this.reach === 'not-loaded';
     }
     const starting = report.state === 'starting';
     return {
@@ -171,39 +185,58 @@ export class Link {
 
   async act(action: Action, details: Pick<Question, 'keep' | 'name'> = {}): Promise<void> {
     const kernel = this._kernel;
-    if (!kernel) {
+    if (!kernel || this.requested) {
       return;
     }
+    this.requested = action;
     this.dismissNotice();
-    let failure = this.report ? null : await this._load(kernel, action);
-    if (!failure) {
-      const answer = await this._ask(kernel, { action, flags: this.flags, ...details });
-      if (answer === 'silent') {
-        failure = `The kernel has not answered. It will ${action} when it does; if it hangs, restart the kernel.`;
-      } else {
-        failure =
-          answer === 'absent' ? 'This kernel cannot serve the panel: use %ezpz_cluster.' : answer.refusal;
-      }
-    }
+    const failure = (this.report ? null : await load(kernel)) ?? (await this._begin(kernel, action, details));
     this._error = failure ? { id: 'page', text: failure, failed: true } : null;
+    this.requested = null;
+    this.changed.emit();
+  }
+
+  resume(): void {
+    this.dismissNotice();
+    void this._runCell('resume', runResume(this.notebook));
+  }
+
+  /** Return why the action could not begin, if it could not. */
+  private async _begin(
+    kernel: Kernel.IKernelConnection,
+    action: Action,
+    details: Pick<Question, 'keep' | 'name'>
+  ): Promise<string | null> {
+    if (action === 'start') {
+      await this._ask(kernel); // the report may be too old to have this notebook's kept ranks
+    }
+    const own = action === 'start' && this.kept.find(each => each.ours);
+    if (own || action === 'attach') {
+      const flags = own && this.flags.trim();
+      const line = flags ? startLine(flags) : `%ezpz_cluster attach ${own ? own.name : details.name}`;
+      this._hasAttached = true;
+      void this._runCell('attach', runAttach(this.notebook, line));
+      return null;
+    }
+    const answer = await this._ask(kernel, { action, flags: this.flags, ...details });
+    if (answer === 'silent') {
+      return `The kernel has not answered. It will ${action} when it does; if it hangs, restart the kernel.`;
+    }
+    return answer === 'absent' ? 'This kernel cannot serve the panel: use %ezpz_cluster.' : answer.refusal;
+  }
+
+  private async _runCell(button: 'resume' | 'attach', run: Promise<unknown>): Promise<void> {
+    this.inCell = button;
+    this.changed.emit();
+    await run.catch(() => null); // the cell shows its own failure
+    await this.refresh();
+    this.inCell = null;
     this.changed.emit();
   }
 
   private get _kernel(): Kernel.IKernelConnection | null {
     const kernel = this.notebook.isDisposed ? null : this.notebook.sessionContext.session?.kernel;
     return kernel && !kernel.isDisposed && kernel.status !== 'dead' ? kernel : null;
-  }
-
-  private async _load(kernel: Kernel.IKernelConnection, action: Action): Promise<string | null> {
-    this.loading = action;
-    this.changed.emit();
-    try {
-      return await load(kernel);
-    } catch {
-      return 'The kernel ended before it had loaded ezpz_nb. Try again.';
-    } finally {
-      this.loading = null;
-    }
   }
 
   private _onStatus(_: unknown, status: Kernel.Status): void {
@@ -282,7 +315,8 @@ export class Link {
     const number = ++this._asked;
     const held = this.variableList;
     const variables = { filter: this.variableFilter, has: held && { id: held.id, filter: held.filter } };
-    const question = { filter: this.filter, page: this._page, variables, ...order };
+    const notebook_flags = startFlags(this.notebook);
+    const question = { filter: this.filter, page: this._page, variables, notebook_flags, ...order };
     const answer = await ask(kernel, question);
     if (number > this._answered) {
       this._answered = number;
@@ -304,6 +338,9 @@ export class Link {
     } else if (answer !== 'silent') {
       const understood = answer.version === VERSION;
       [this._found, this.report] = understood ? ['loaded', answer] : ['other-version', null];
+    }
+    if (!this.requested && !this.inCell && !this.report?.size) {
+      this._hasAttached = false;
     }
     if (answer !== 'silent') {
       this._holdVariables(this.report?.variables ?? null);

@@ -7,9 +7,11 @@ import { ReactWidget } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { markPlaces } from './automatic';
+import { handleClicks } from './clicks';
 import { count } from './format';
 import { ranksIcon } from './icon';
 import { Link } from './link';
+import { focusActiveCell } from './notebook';
 import { removeDeadPrompts } from './prompts';
 import { ACTIONS, View } from './view';
 
@@ -19,9 +21,12 @@ type Action = keyof typeof ACTIONS;
 async function askAboutVariables(link: Link, action: Action): Promise<'keep' | 'discard' | 'cancel'> {
   const { label } = ACTIONS[action];
   const cell = link.report?.state === 'busy' ? 'The running cell will end. ' : '';
-  const variables = `The variables on ${count(link.report?.size ?? 0, 'rank')}`;
+  const size = link.report?.size;
   const canKeep = action === 'restart';
   const fate = canKeep ? 'can be copied to the new ranks, or discarded' : 'will be lost';
+  const effect = size
+    ? `The variables on ${count(size, 'rank')} ${fate}. The notebook's own variables stay.`
+    : 'They have not started yet.';
   const choices = canKeep
     ? [
         Dialog.warnButton({ label: 'Discard Variables' }),
@@ -32,7 +37,7 @@ async function askAboutVariables(link: Link, action: Action): Promise<'keep' | '
   const goingBack = link.report?.going_back && canKeep ? ` ${link.report.going_back}` : '';
   const { button } = await showDialog({
     title: `${canKeep ? 'Restart' : 'Shut down'} the ranks of ${link.notebook.title.label}?`,
-    body: `${cell}${variables} ${fate}. The notebook's own variables stay.${job}${goingBack}`,
+    body: `${cell}${effect}${job}${goingBack}`,
     buttons: [Dialog.cancelButton(), ...choices],
     defaultButton: canKeep ? 2 : 0
   });
@@ -62,6 +67,7 @@ class RanksPanel extends ReactWidget {
     this.title.caption = 'Ranks (ezpz_nb)';
     this.addClass('ezpz-panel');
     document.addEventListener('visibilitychange', () => this._watch());
+    handleClicks(this.node, () => this.link && focusActiveCell(this.link.notebook));
   }
 
   follow(link: Link | null): void {
@@ -75,7 +81,7 @@ class RanksPanel extends ReactWidget {
     if (!link?.can(action)) {
       return;
     }
-    const endsRanks = (action === 'restart' || action === 'stop') && link.report?.size;
+    const endsRanks = action === 'restart' || action === 'stop';
     const choice = endsRanks ? await askAboutVariables(link, action) : null;
     if (choice !== 'cancel') {
       await link.act(action, { keep: choice === 'keep' });

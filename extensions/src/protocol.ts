@@ -14,11 +14,13 @@ export type Action = 'start' | 'interrupt' | 'restart' | 'stop' | 'attach';
 export interface Question {
   filter: string;
   page: number;
-  action?: Action;
+  action?: Exclude<Action, 'attach'>;
   flags?: string;
+  /** The flags of the notebook's own `start` line, if it has one. */
+  notebook_flags?: string | null;
   /** Whether a restart keeps the ranks' variables. */
   keep?: boolean;
-  /** The kept cluster to attach or to shut down. */
+  /** The kept cluster to shut down. */
   name?: string;
   /** Sources of cells, for which the report gives `places`. */
   cells?: string[];
@@ -99,13 +101,15 @@ export interface Report {
   page: number;
   page_size: number;
   ranks: Rank[];
-  pending: Action | null;
+  pending: Exclude<Action, 'attach'> | null;
   notice: Notice | null;
   refusal: string | null;
   automatic: boolean;
   places: (string | null)[];
   /** The flags, if the panel started these ranks. */
   started_with: string | null;
+  /** The question's `notebook_flags`, if the ranks have others. */
+  refused_flags: string | null;
   kept: Kept[];
   /** How the job stands that was submitted for the ranks. */
   job: string;
@@ -162,7 +166,11 @@ export async function lookForKept(kernel: Kernel.IKernelConnection): Promise<Kep
 /** Load ezpz_nb unseen, after the cells that are running or queued. Return why it failed, if it did. */
 export async function load(kernel: Kernel.IKernelConnection): Promise<string | null> {
   const request = { code: '%load_ext ezpz_nb', silent: true, store_history: false, stop_on_error: false };
-  const { content } = await kernel.requestExecute(request).done;
+  const reply = await kernel.requestExecute(request).done.catch(() => null);
+  if (!reply) {
+    return 'The kernel ended before it had loaded ezpz_nb. Try again.';
+  }
+  const content = reply.content;
   if (content.status === 'ok') {
     return null;
   }

@@ -5,11 +5,11 @@ import * as React from 'react';
 import { count } from './format';
 import { KeptClusters } from './kept';
 import { Link, Reach } from './link';
-import { insertAtTop, missingSetUp } from './notebook';
+import { focusActiveCell } from './notebook';
 import { NoticeBox } from './notice';
 import { Action, Report } from './protocol';
 import { Ranks, Totals } from './ranks';
-import { resume } from './resume';
+import { OtherFlagsWarning, SetUpOffer } from './setUp';
 import { Variables } from './variables';
 
 interface Props {
@@ -42,8 +42,9 @@ const UNDER_WAY = {
 
 function headline(link: Link): [state: string, text: string] {
   const report = link.report;
-  if (link.loading || report?.pending) {
-    return ['starting', `${UNDER_WAY[link.loading ?? report!.pending!]}…`];
+  const action = link.requested ?? (link.inCell === 'attach' ? 'attach' : report?.pending);
+  if (action) {
+    return ['starting', `${UNDER_WAY[action]}…`];
   }
   if (link.kept.some(each => each.ours)) {
     return ['waiting', 'Kept, not attached'];
@@ -58,11 +59,11 @@ function advice(link: Link): string | null {
   if (link.silent) {
     return 'The kernel is not answering, so this may be out of date.';
   }
-  if (!link.loading && link.kept.some(each => each.ours)) {
+  if (link.can('start') && link.kept.some(each => each.ours)) {
     return "Start also attaches this notebook's kept ranks, and starts no others.";
   }
   if (!report) {
-    return link.loading ? 'Waiting for the kernel to load ezpz_nb.' : 'Start also runs %load_ext ezpz_nb.';
+    return link.requested ? 'Waiting for the kernel to load ezpz_nb.' : 'Start also runs %load_ext ezpz_nb.';
   }
   return report.state === 'broken' && !report.pending ? adviseOnDamage(report) : null;
 }
@@ -99,11 +100,12 @@ function Controls(props: Props): React.ReactElement {
   if (report && (report.state !== 'stopped' || report.pending)) {
     return (
       <div className="ezpz-controls">
-        {report.can_resume && !report.pending && (
+        {(link.inCell === 'resume' || (report.can_resume && !report.pending)) && (
           <button
             type="button"
             title="Go on with the cell that was cut off, in a new cell with %ezpz_resume"
-            onClick={() => void resume(link)}
+            disabled={link.inCell === 'resume' || link.requested !== null}
+            onClick={() => link.resume()}
           >
             Resume
           </button>
@@ -123,25 +125,17 @@ function Controls(props: Props): React.ReactElement {
         spellCheck={false}
         value={link.flags}
         onChange={event => link.setFlags(event.target.value)}
-        onKeyDown={event => event.key === 'Enter' && perform('start')}
+        onKeyDown={event => {
+          if (event.key === 'Enter') {
+            event.preventDefault();
+            focusActiveCell(link.notebook);
+            perform('start');
+          }
+        }}
       />
       <ActionButton action="start" {...props} />
     </div>
   );
-}
-
-function SetUpOffer({ link }: { link: Link }): React.ReactElement | null {
-  const { notebook, report } = link;
-  const flags = report?.started_with;
-  const lines = typeof flags === 'string' && !notebook.model?.readOnly && missingSetUp(notebook, flags);
-  return lines ? (
-    <div className="ezpz-card">
-      <p>In a new kernel, this notebook would not start its ranks.</p>
-      <button title={lines} onClick={() => insertAtTop(notebook, lines)}>
-        Insert Set-up Cell
-      </button>
-    </div>
-  ) : null;
 }
 
 function Cluster(props: Props): React.ReactElement {
@@ -169,6 +163,7 @@ function Cluster(props: Props): React.ReactElement {
           <strong>Automatic mode:</strong> cells run on the ranks, unless they start with %%local.
         </p>
       )}
+      <OtherFlagsWarning link={link} />
       {notice && <NoticeBox notice={notice} dismiss={() => link.dismissNotice()} />}
       <KeptClusters link={link} />
       <SetUpOffer link={link} />

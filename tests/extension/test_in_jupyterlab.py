@@ -32,6 +32,23 @@ VARIABLES = f"""%%distributed
 globals().update({{f"many_{{index:03}}": index for index in range(150)}})
 globals()["long_" * 20] = torch.ones(2, 3)
 apart = {MARKUP_HOST!r} if rank else 7"""
+RESUMABLE = """%%distributed
+import os, time
+for i in range(3):
+    print("began", i, flush=True)
+    while i == 1 and not os.path.exists("resumed"): time.sleep(0.05)
+print("ended at", i)"""
+# It prints each word that the test leaves in the file `say`, and fails at the word "fail".
+KEPT_TRAINING = """%%distributed
+import pathlib, time
+began = globals().get("began", 0) + 1
+print("training", began)
+said = ""
+while said != "end":
+    ezpz.log(loss=1.0); time.sleep(0.1)
+    if (word := pathlib.Path("say").read_text()) not in ("", said):
+        print("heard", said := word, flush=True)
+    assert said != "fail", 'told to fail'"""
 
 
 class Workbench:
@@ -72,9 +89,10 @@ class Workbench:
         """Look in the active notebook only."""
         return self.page.locator(f"#{self.page.evaluate('jupyterapp.shell.currentWidget.id')} {selector}")
 
-    def source(self, index):
-        cells = "jupyterapp.shell.currentWidget.model.cells"
-        return self.page.evaluate(f"{cells}.get({index}).sharedModel.getSource()")
+    def sources(self):
+        return self.page.evaluate(
+            "[...jupyterapp.shell.currentWidget.model.cells].map(cell => cell.sharedModel.getSource())"
+        )
 
     def kernel(self, expression):
         return self.page.evaluate(
@@ -83,6 +101,18 @@ class Workbench:
 
     def button(self, name):
         return self.panel.get_by_role("button", name=name, exact=True)
+
+    def double_click(self, name):
+        """The second click comes once the first has had its effect, as it does from a hand."""
+        button = self.button(name)
+        expect(button).to_be_enabled()
+        button.hover()
+        before = self.page.locator("body").inner_html()
+        self.page.mouse.down()
+        self.page.mouse.up()
+        self.page.wait_for_function("before => document.body.innerHTML != before", arg=before)
+        self.page.mouse.down(click_count=2)
+        self.page.mouse.up(click_count=2)
 
     def answer_dialog(self, name):
         dialog = self.page.locator(".jp-Dialog")
@@ -136,14 +166,23 @@ def test_start_loads_the_magics_and_takes_the_notebooks_flags(bench):
     bench.button("Dismiss").click()
     expect(bench.panel.get_by_role("alert")).to_have_count(0)
 
-    flags.fill("-n 1")
-    bench.button("Start").click()
+    flags.fill("-n 1 --seed 7")
+    bench.double_click("Start")
     expect(bench.states).to_have_text(["idle"])
+    expect(bench.panel.get_by_role("alert")).to_have_count(0)
     expect(bench.panel.get_by_role("note")).to_contain_text("Cluster ready: 1 rank")
     expect(bench.panel.locator(".ezpz-host")).to_have_count(1)
     expect(bench.rows).to_contain_text([" MB"])
     expect(bench.find(".jp-OutputArea-child")).to_have_count(0)
-    expect(bench.run("%ezpz_cluster start -n 1")).to_contain_text("reusing its 1 rank")
+
+    warning = bench.panel.get_by_role("region", name="Other flags")
+    expect(warning.locator("code")).to_have_text("%ezpz_cluster start -n 1")
+    bench.button("Change the Line to Match").click()
+    assert (
+        bench.sources()[1] == "%ezpz_cluster start -n 9 --dry-run\n%ezpz_cluster start -n 1 --seed 7  # one"
+    )
+    expect(warning).to_have_count(0)
+    expect(bench.run(bench.sources()[1].splitlines()[1])).to_contain_text("reusing its 1 rank")
 
     bench.kernel("restart()")
     expect(bench.panel).to_contain_text("Start also runs %load_ext ezpz_nb")
@@ -173,14 +212,30 @@ def test_a_busy_cell_is_shown_live_and_can_be_interrupted_after_a_reload(ranks):
 
 
 def test_resume_goes_on_with_an_interrupted_cell_in_a_new_one(ranks):
-    loop = "import time\nfor i in range(40):\n    ezpz.log(x=i); time.sleep(0.1)\nprint('ended at', i)"
-    expect(ranks.run(f"%%distributed\n{loop}", wait=False)).to_contain_text("step")
+    expect(ranks.run(RESUMABLE, wait=False)).to_contain_text("[0-1] began 1")
     ranks.button("Interrupt").click()
-    expect(ranks.button("Resume")).to_be_visible()
-    ranks.button("Resume").click()
-    expect(ranks.find(".jp-Cell-outputArea").nth(1)).to_contain_text("ended at 39")
-    assert ranks.source(1) == "%ezpz_resume"
+    ranks.double_click("Resume")
+    expect(ranks.button("Resume")).to_be_disabled()
+    expect(ranks.find(".cm-content").nth(2)).to_be_focused()
+    ranks.page.keyboard.type("print('next')")
+    ranks.page.keyboard.press("Shift+Enter")
+    (ranks.lab.root / "resumed").touch()
+    outputs = ranks.find(".jp-Cell-outputArea")
+    expect(outputs.nth(2)).to_have_text("next")
+    expect(outputs.nth(1)).to_contain_text("ended at 2")
+    assert ranks.sources() == [RESUMABLE, "%ezpz_resume", "print('next')", ""]
     expect(ranks.button("Resume")).to_have_count(0)
+    ranks.page.evaluate("jupyterapp.shell.currentWidget.model.sharedModel.deleteCellRange(1, 4)")
+
+
+def test_shift_enter_after_the_cell_button_runs_the_cell_on_the_ranks(ranks):
+    ranks.run("print('size', world_size)")
+    cell = ranks.find(".jp-Cell").first
+    cell.locator(".cm-content").click()
+    cell.get_by_title("Add %%distributed").first.click()
+    expect(cell.locator(".cm-content")).to_be_focused()
+    ranks.page.keyboard.press("Shift+Enter")
+    expect(cell).to_contain_text("[0-1] size 2")
     ranks.notebook.command("notebook:delete-cell")
 
 
@@ -242,6 +297,20 @@ slider.value = 9"""
     assert ranks.kernel("status") == "idle"
 
 
+def test_the_variables_and_the_models_tree_keep_their_columns_when_untrusted(ranks):
+    ranks.run("%%distributed\nnet = torch.nn.Sequential(torch.nn.Linear(3, 700), torch.nn.Linear(700, 1))")
+    output = ranks.run("listed = %ezpz_whos net\ntree = %ezpz_inspect net\ndisplay(listed, tree)")
+    expect(output.locator("style")).to_have_count(1)
+    ranks.page.evaluate("jupyterapp.shell.currentWidget.model.cells.get(0).trusted = false")
+    expect(output.locator("style")).to_have_count(0)
+
+    def left_edges(selector, *texts):
+        return {output.locator(selector, has_text=text).first.bounding_box()["x"] for text in texts}
+
+    assert len(left_edges(".ezpz-whos td", "type", "Sequential")) == 1
+    assert len(left_edges(".ezpz-tree span", "shape", "700×3", "1×700")) == 1
+
+
 def test_the_panel_follows_the_active_notebook(ranks):
     ranks.open("other.ipynb", ["1"], kernel="other")
     expect(ranks.panel).to_contain_text("Ranks need a Python kernel")
@@ -296,7 +365,7 @@ def test_restart_asks_first_and_works_during_a_busy_cell(ranks):
     expect(ranks.states).to_have_text(["busy", "busy"])
     expect(output.get_by_role("slider")).to_have_count(1)
     ranks.panel.get_by_role("button", name=re.compile("^(Show|Refresh)$")).click()
-    ranks.button("Restart").click()
+    ranks.double_click("Restart")
     ranks.answer_dialog("Cancel")
     assert ranks.pids() == before
     expect(ranks.headline).to_have_text("Busy")
@@ -365,8 +434,10 @@ def test_a_failed_start_is_short_and_ranks_from_the_panel_get_a_cell_and_can_be_
 
     flags.fill("-n 1 --keep 1")
     flags.press("Enter")
-    bench.button("Insert Set-up Cell").click()
-    assert bench.source(0) == "%load_ext ezpz_nb\n%ezpz_cluster start -n 1 --keep 1"
+    bench.double_click("Insert Set-up Cell")
+    assert bench.sources() == ["%load_ext ezpz_nb\n%ezpz_cluster start -n 1 --keep 1", ""]
+    bench.page.keyboard.press("Shift+Enter")
+    expect(bench.find(".jp-Cell-outputArea").first).to_contain_text("reusing its 1 rank")
     expect(bench.button("Insert Set-up Cell")).to_have_count(0)
     pid = bench.rows.locator(".ezpz-pid").inner_text()
 
@@ -374,7 +445,8 @@ def test_a_failed_start_is_short_and_ranks_from_the_panel_get_a_cell_and_can_be_
     bench.kernel("restart()")
     expect(kept.locator("dd")).to_have_text(["idle", re.compile(r"0:0[01]:\d\d")])
     expect(bench.headline).to_have_text("Kept, not attached")
-    bench.button("Attach").click()
+    bench.button("Start").click()
+    expect(bench.find(".jp-Notebook")).to_contain_text("Attached to")
     expect(bench.rows.locator(".ezpz-pid")).to_have_text(pid)
     expect(kept).to_have_count(0)
 
@@ -384,6 +456,41 @@ def test_a_failed_start_is_short_and_ranks_from_the_panel_get_a_cell_and_can_be_
     bench.page.locator(".jp-Dialog").get_by_role("button", name="Shut Down").click()
     expect(bench.headline).to_have_text("No ranks")
     assert not psutil.pid_exists(int(pid.split()[1]))
+
+
+def test_a_running_cell_goes_on_after_restart_and_run_all_and_after_attach(bench):
+    def restart_and_run_all():
+        bench.notebook.command("notebook:restart-run-all", wait=False)
+        bench.page.get_by_role("button", name="Confirm Kernel Restart").click()
+
+    say = (bench.lab.root / "say").write_text
+    say("")
+    cells = ["%load_ext ezpz_nb\n%ezpz_cluster start -n 2 --keep 1", KEPT_TRAINING, "%ezpz_cluster stop"]
+    bench.open("training.ipynb", cells)
+    output = bench.find(".jp-Cell-outputArea").nth
+    bench.notebook.command("notebook:run-all-cells", wait=False)
+    expect(output(1)).to_contain_text("[0-1] training 1")
+    restart_and_run_all()
+    expect(output(0)).to_contain_text("goes on in the background")
+    expect(output(1)).to_contain_text("A background cell is running")
+    say("one")
+    expect(output(0)).to_contain_text("heard one")
+
+    bench.find(".jp-InputPrompt").nth(2).click()
+    bench.kernel("restart()")
+    bench.double_click("Attach")
+    expect(bench.headline).to_have_text("Busy in background")
+    expect(output(2).locator(".ezpz-live-rank").first).to_contain_text("busy")
+    say("fail")
+    expect(output(2)).to_contain_text(re.compile("heard fail.*AssertionError.*told to fail", re.DOTALL))
+    expect(output(2).locator(".ezpz-live-rank").first).not_to_contain_text("busy")
+    expect(bench.panel.locator(".ezpz-notice, .ezpz-warning")).to_have_count(0)
+
+    say("end")
+    bench.notebook.run_all()
+    expect(output(1)).to_contain_text("[0-1] training 2")
+    expect(output(2)).to_have_text("")
+    expect(output(3)).to_contain_text("Cluster stopped")
 
 
 def test_automatic_mode_is_shown_on_the_cells_and_in_the_panel(bench):
@@ -458,7 +565,7 @@ def test_the_cell_button_adds_and_removes_the_line(bench):
     def toggle(index, caption):
         cell(index).locator(".jp-InputPrompt").click()
         cell(index).get_by_title(caption).first.click()
-        return bench.source(index)
+        return bench.sources()[index]
 
     def colours(index):
         tokens = cell(index).locator(".cm-line:not(.ezpz-magic) span")
@@ -478,7 +585,7 @@ def test_the_cell_button_adds_and_removes_the_line(bench):
     cell(2).locator(".jp-InputPrompt").click()
     bench.notebook.command("notebook:select-all")
     bench.notebook.command("ezpz-nb:toggle-distributed")
-    assert [bench.source(index) for index in range(6)] == [
+    assert bench.sources() == [
         f"%%distributed\n{code}",
         flagged.lstrip(),
         "%%distributed\npass",
@@ -496,7 +603,7 @@ def test_the_magic_is_found_below_a_comment(bench):
     for index, toggled in enumerate(["# why\n\npass", "# why\n%%distributed\npass"]):
         bench.find(".jp-InputPrompt").nth(index).click()
         bench.notebook.command("ezpz-nb:toggle-distributed")
-        assert bench.source(index) == toggled
+        assert bench.sources()[index] == toggled
     expect(bench.find(".ezpz-magic")).to_have_text(["%%distributed"])
 
 

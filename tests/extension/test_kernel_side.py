@@ -93,6 +93,18 @@ def test_flags_may_name_variables(nb):
     assert "2 ranks" in act(nb, "start", flags="-n {flags} --dry-run")["notice"]["text"]
 
 
+def test_only_a_start_line_that_would_be_refused_is_reported(nb):
+    nb.run("size = 2")
+    for flags in ("-n 3", "-n 2 --seed 1", "-n $size --keep 1", ""):
+        assert ask(nb, notebook_flags=flags)["refused_flags"] == flags
+        assert "running with other flags" in nb.run(f"%ezpz_cluster start {flags}").error
+    for flags in ("-n=2", "--backend DDP --tp 1  -n {size} --device auto"):
+        assert ask(nb, notebook_flags=flags)["refused_flags"] is None
+        assert "reusing" in nb.run(f"%ezpz_cluster start {flags}").text
+    for unclear in (None, "-n $undefined", "-n {size + 1}", "-n", "'"):
+        assert ask(nb, notebook_flags=unclear)["refused_flags"] is None
+
+
 def test_interrupt_ends_a_cell_that_waits_for_input(nb):
     cell = nb.send("%%distributed\ninput('name?')")
     nb.wait_until(lambda: nb.prompts)

@@ -11,10 +11,11 @@ import signal
 import threading
 import time
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ezpz_nb.notebook.frontend.absence import MissingPanelNotice
 from ezpz_nb.notebook.frontend.kept_report import describe_kept
+from ezpz_nb.notebook.frontend.panel_flags import read_flags, would_be_refused
 from ezpz_nb.notebook.frontend.panel_report import describe_ranks
 from ezpz_nb.notebook.frontend.panel_task import PanelTask
 from ezpz_nb.notebook.frontend.panel_variables import PanelVariables
@@ -23,6 +24,7 @@ from ezpz_nb.protocol.errors import UsageError
 from ezpz_nb.session import arguments, kept, operations, stopping
 from ezpz_nb.session.cluster import Cluster
 from ezpz_nb.session.output.target import current_output
+from ezpz_nb.session.ranks.settings import Settings
 
 # These four must agree with extensions/src/protocol.ts.
 _VERSION = 2
@@ -31,13 +33,18 @@ _REQUEST = "comm_info_request"
 _ANNOUNCEMENT = "ezpz_nb_loaded"
 
 
+class _Start(NamedTuple):
+    flags: str
+    settings: Settings
+
+
 class _Panel:
     def __init__(self, shell: Any, cluster: Cluster, router: Router) -> None:
         self._shell = shell
         self._cluster = cluster
         self._session = cluster.session
         self._router = router
-        self._started_with: str | None = None  # the flags, while ranks that the panel started are there
+        self._own_start: _Start | None = None  # while ranks that the panel asked for start or run
         self._task: PanelTask | None = None
         self._variables = PanelVariables(
             lambda: self._session.ranks, partial(operations.list_variables, self._session)
@@ -58,8 +65,9 @@ class _Panel:
         pending = task.action if task and task.running else None  # read first: its end changes the status
         status = self._cluster.status()
         is_stopped = status.state == "stopped" and not pending
-        if is_stopped:
-            self._started_with = None
+        start = self._own_start
+        if start and not pending and (is_stopped or not self._has_settings(start.settings)):
+            start = self._own_start = None
         notice = None
         if task:
             notice = task.progress() if pending else task.outcome(status)
@@ -72,11 +80,22 @@ class _Panel:
             "refusal": refusal,
             "automatic": self._router.automatic,
             "places": [self._router.place(str(cell)) for cell in cells] if isinstance(cells, list) else [],
-            "started_with": self._started_with,
+            "started_with": start.flags if start else None,
+            "refused_flags": self._if_refused(request.get("notebook_flags")),
             "kept": describe_kept() if is_stopped else [],
             "variables": self._variables.describe(request.get("variables")),
             **describe_ranks(status, str(request.get("filter", "")), page if isinstance(page, int) else 0),
         }
+
+    def _has_settings(self, settings: Settings) -> bool:
+        return self._session.nodes.complete(settings) == self._session.settings
+
+    def _if_refused(self, flags: object) -> str | None:
+        session, start = self._session, self._own_start
+        if not isinstance(flags, str) or not (start or session.is_running):
+            return None
+        settings = start.settings if start else session.settings  # a start may wait in a queue for hours
+        return flags if would_be_refused(flags, settings, session.nodes, self._shell.user_ns) else None
 
     def _begin(self, action: str, request: dict[str, Any]) -> None:
         earlier = self._task if self._task and self._task.running else None
@@ -87,11 +106,10 @@ class _Panel:
             "interrupt": lambda: self._interrupt(earlier),
             "restart": lambda: self._restart(bool(request.get("keep"))),
             "stop": lambda: self._stop_kept(name) if name else self._stop(earlier),
-            "attach": lambda: self._cluster.execute(operations.AttachRanks(name or None)),
         }
         if action not in work:
             raise UsageError(f"The panel cannot {action!r}: it can {', '.join(work)}.")
-        if earlier and (name or action in ("start", "restart", "attach")):
+        if earlier and (name or action in ("start", "restart")):
             raise UsageError(f"Wait for the {earlier.action} that is under way, then {action}.")
         self._task = PanelTask(action, work[action], self._cluster.status)
 
@@ -100,15 +118,13 @@ class _Panel:
         return self._shell.var_expand(_flags)
 
     def _start(self, flags: str) -> None:
-        parsed = arguments.cluster_parser().read(f"start {flags}")
-        if parsed.name:
-            raise UsageError(f"Start takes flags such as -n 4, not {parsed.name!r}.")
+        parsed = read_flags(flags)
         settings = arguments.settings_from(parsed)
         if parsed.dry_run:
             current_output().write(self._cluster.execute(operations.DescribeStart(settings)))
         else:
+            self._own_start = _Start(flags.strip(), settings)
             self._cluster.execute(operations.StartRanks(settings, take_back=True))
-            self._started_with = flags.strip()
 
     def _interrupt(self, earlier: PanelTask | None) -> None:
         while (earlier and earlier.running) or self._cluster.status().state == "starting":

@@ -13,7 +13,7 @@ from ezpz_nb.protocol.status import ClusterStatus
 from ezpz_nb.session.output.target import Bundle, Output, divert_output
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_MAX_CHARACTERS = 20_000  # after an attach, a running cell goes on writing to the panel
+_MAX_CHARACTERS = 20_000  # the page gets the whole text with each answer
 
 
 def _situation(status: ClusterStatus) -> tuple[str, int, bool] | None:
