@@ -62,7 +62,7 @@ class CellRunner:
 
     def run(self, request: Run) -> Finished:
         cell = request.cell
-        self._open_bars.begin_cell(request.run, request.goes_on)
+        self._begin_bars(request)
         self.cut_off.begin_cell(request)
         self.resumer.begin_cell(request)
         self.failed_cell.before_cell(request.source)
@@ -106,6 +106,12 @@ class CellRunner:
             profile=profiler.report() if profiler else None,
             has_looped=self.cut_off.has_looped,
         )
+
+    def _begin_bars(self, request: Run) -> None:
+        self._open_bars.begin_cell(request.run)
+        point = self.cut_off.find(request.run).point if request.goes_on else None
+        if point and not point.trainer:  # a trainer makes new bars as it goes on
+            self._open_bars.show_again()
 
     def _execute(self, request: Run) -> BaseException | None:
         execute = partial(self._shell.execute, request.source, request.number)

@@ -29,18 +29,19 @@ class OpenBars:
         wrapt.register_post_import_hook(self._patch_tqdm, "tqdm.std")
         wrapt.register_post_import_hook(self._patch_rich, "rich.live")
 
-    def begin_cell(self, run: str, goes_on: bool) -> None:
+    def begin_cell(self, run: str) -> None:
         self._hide_tqdm_bars()  # a repair or a restore may have made new ones
         self._run = run
         self._started.clear()
-        if not goes_on:
-            return
-        bars = [reference() for reference, owner in list(self._hidden.values()) if owner == run]
+
+    def show_again(self) -> None:
+        """Draw the bars that this run left open, outer ones first."""
+        bars = [reference() for reference, owner in list(self._hidden.values()) if owner == self._run]
         for bar in sorted((bar for bar in bars if bar is not None), key=lambda bar: bar.start_t):
             with contextlib.suppress(Exception):  # drawing runs the user's code
                 bar.refresh()
         for live, owner in list(self._stopped.items()):
-            if owner == run:
+            if owner == self._run:
                 with contextlib.suppress(Exception):
                     live.start(refresh=True)
 
