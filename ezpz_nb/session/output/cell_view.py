@@ -394,8 +394,9 @@ class CellView:
             self._lay_out_bars(display)
             if display.data == earlier:
                 return
-            if display.label is None and self._output.rich:  # a widget has shown its only bar so far
-                self._show_display([], display)
+            if display.label is None and self._output.rich:  # a widget has stood for it, or there was no room
+                if len(self._displays) < _MAX_DISPLAYS:
+                    self._show_display([], display)
                 return
         self._output.update(_with_label(display), display.display_id or "", display.metadata)
 
