@@ -127,8 +127,8 @@ class Replay {
       if (!followed.cell.isDisposed) followed.take(type, content);
       return;
     }
-    // The other page may have queued more cells, or left one in the background. The kernel records a cell only
-    // from its first use of ezpz_nb, so this asks at the first output, and again at the end.
+    // The other page may have queued more cells, or left one in the background. The kernel may begin to
+    // record a cell late, so this asks at the first output, and again at the end.
     if (request.msg_type !== "execute_request" || request.session === this.kernel.clientId) return;
     const isOutput = OUTPUT_TYPES.includes(type) || type === "update_display_data";
     if ((isOutput && !this.asked.has(request.msg_id)) || isEnd(type, content)) {

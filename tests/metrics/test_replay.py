@@ -43,7 +43,7 @@ class Page:
 def test_the_outputs_are_as_they_stand_under_the_cell_and_the_widgets_state_stays_small(new_kernel):
     kernel = new_kernel()
     page = Page(kernel)
-    shows = """%ezpz_cluster status
+    shows = """%ezpz_metrics --list
 from IPython.display import clear_output, display
 clear_output(wait=True)
 print("one", flush=True); print("two", flush=True)

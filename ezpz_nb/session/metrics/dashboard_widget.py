@@ -38,6 +38,7 @@ def open_in_jupyterlab(shell: Any) -> None:
             with _lock, contextlib.suppress(ImportError, OSError):  # the first chart reports it
                 _open()
 
+    replay.listen(shell.kernel.session)
     open_widget()
     shell.events.register("pre_run_cell", open_widget)
 

@@ -6,6 +6,7 @@ JupyterLab shows a cell's output only on the page that ran the cell. views/repla
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -15,11 +16,11 @@ from typing import Any
 
 Message = dict[str, Any]
 _MAX_CELLS = 256
+_OUR_MAGICS = ("%distributed", "%ezpz_")
 _OUTPUTS = ("stream", "display_data", "execute_result", "error")
 _RECORDED = {*_OUTPUTS, "update_display_data", "clear_output", "execute_input", "status"}
 _lock = threading.RLock()  # held from recording a message until it is sent
 _executions: dict[str, Execution] = {}  # the latest of each cell, by the id of its request
-_is_listening = False
 
 
 @dataclass(eq=False)
@@ -99,19 +100,12 @@ def is_from_jupyterlab(request: Message) -> bool:
 
 
 def record(kernel: Any, request: Message, number: int | None) -> None:
-    """Record all that the kernel publishes for this request from now on, the cell's error included."""
-    global _is_listening
+    """Record the running cell from now on, even if it has none of our magics, as in automatic mode."""
     is_in_the_cell = threading.current_thread() is threading.main_thread()  # others may hold an old request
-    if number is None or not is_in_the_cell or not is_from_jupyterlab(request):
-        return
-    with _lock:
-        if not _is_listening:
-            _is_listening = True
-            _listen(kernel.session)
-        execution = Execution(request, number)
-        _executions.setdefault(execution.id, execution)
-        if len(_executions) > _MAX_CELLS:
-            del _executions[min(_executions.values(), key=lambda each: each.changed_at).id]
+    if number is not None and is_in_the_cell:
+        listen(kernel.session)
+        with _lock:
+            _begin(request, number)
 
 
 @contextlib.contextmanager
@@ -121,7 +115,9 @@ def executions() -> Iterator[list[Execution]]:
         yield list(_executions.values())
 
 
-def _listen(session: Any) -> None:
+@functools.cache
+def listen(session: Any) -> None:
+    """Record all that the kernel publishes for each cell with one of our magics, its error included."""
     send = session.send
     pid = os.getpid()
 
@@ -150,11 +146,22 @@ def _take(kind: str, content: Message, request: Message) -> None:
         for execution in list(_executions.values()):
             if _cell_id(execution.request) == _cell_id(request):
                 del _executions[execution.id]
+        if any(magic in content["code"] for magic in _OUR_MAGICS):
+            _begin(request, content["execution_count"])
     elif kind == "update_display_data":
         for execution in _executions.values():
             execution.update_display(content)
     elif (request_id := request.get("header", request).get("msg_id")) in _executions:
         _executions[request_id].take(kind, content)
+
+
+def _begin(request: Message, number: int) -> None:
+    if not is_from_jupyterlab(request):
+        return
+    execution = Execution(request, number)
+    _executions.setdefault(execution.id, execution)
+    if len(_executions) > _MAX_CELLS:
+        del _executions[min(_executions.values(), key=lambda each: each.changed_at).id]
 
 
 def _cell_id(request: Message) -> str | None:
