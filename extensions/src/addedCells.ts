@@ -21,6 +21,13 @@ function select(notebook: NotebookPanel, index: number): void {
   focusActiveCell(notebook);
 }
 
+/** Show a cell whose output is about to grow. A browser would hold the focused cell below it still instead. */
+function showFromTop(notebook: NotebookPanel, index: number): void {
+  const next = notebook.content.widgets[index + 1];
+  next?.node.style.setProperty('overflow-anchor', 'none');
+  void notebook.content.scrollToItem(index, 'start');
+}
+
 export function insertSetUp(notebook: NotebookPanel, source: string): void {
   insert(notebook, 0, source);
   select(notebook, 0);
@@ -39,7 +46,9 @@ export async function runResume(notebook: NotebookPanel): Promise<void> {
     insert(notebook, index, RESUME, { tags: ['raises-exception'] });
   }
   select(notebook, index);
-  await NotebookActions.runAndAdvance(content, sessionContext);
+  const run = NotebookActions.runAndAdvance(content, sessionContext);
+  showFromTop(notebook, index);
+  await run;
 }
 
 /**
@@ -57,6 +66,6 @@ export async function runAttach(notebook: NotebookPanel, line: string): Promise<
   const metadata = { cellId: model.id, deletedCells: [] }; // as JupyterLab sends with a cell
   const reply = OutputArea.execute(line, outputArea, sessionContext, metadata);
   model.trusted = true; // any earlier output is gone by now
-  void content.scrollToItem(index, 'start');
+  showFromTop(notebook, index);
   await reply;
 }

@@ -82,7 +82,7 @@ export class Link {
     if (!isPython(this.notebook)) {
       return 'not-python';
     }
-    if (this._found === 'absent' || this._found === 'restarted') {
+    if (this._found === 'absent' || this._found === 'restarted' || (this.requested && !this.report)) {
       return 'not-loaded';
     }
     return this._found === 'other-version' ? 'other-version' : this.report ? 'ready' : 'connecting';
@@ -98,6 +98,10 @@ export class Link {
     const report = this.report;
     const isFromPanel = report && (report.started_with !== null || this._hasAttached);
     return isFromPanel && report.refused_flags === startFlags(this.notebook) ? report.refused_flags : null;
+  }
+
+  get canResume(): boolean {
+    return Boolean(this.report?.can_resume && !this.report.pending && !this.requested && !this.inCell);
   }
 
   get notice(): Notice | null {

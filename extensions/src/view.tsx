@@ -68,8 +68,10 @@ function advice(link: Link): string | null {
   return report.state === 'broken' && !report.pending ? adviseOnDamage(report) : null;
 }
 
-function adviseOnDamage({ counts, size }: Report): string {
-  const restart = 'Restart replaces all ranks, and can keep';
+function adviseOnDamage({ counts, size, can_resume }: Report): string {
+  const restart = can_resume
+    ? 'Resume replaces all ranks, and goes on with the cell. Restart only replaces them, and can keep'
+    : 'Restart replaces all ranks, and can keep';
   if (counts.dead) {
     return counts.dead < size
       ? `${restart} the survivors' variables. A dead rank's come from a replica or a snapshot.`
@@ -100,16 +102,6 @@ function Controls(props: Props): React.ReactElement {
   if (report && (report.state !== 'stopped' || report.pending)) {
     return (
       <div className="ezpz-controls">
-        {(link.inCell === 'resume' || (report.can_resume && !report.pending)) && (
-          <button
-            type="button"
-            title="Go on with the cell that was cut off, in a new cell with %ezpz_resume"
-            disabled={link.inCell === 'resume' || link.requested !== null}
-            onClick={() => link.resume()}
-          >
-            Resume
-          </button>
-        )}
         {(['interrupt', 'restart', 'stop'] as const).map(action => (
           <ActionButton key={action} action={action} {...props} />
         ))}
@@ -138,6 +130,21 @@ function Controls(props: Props): React.ReactElement {
   );
 }
 
+/** It has a row of its own, so that no other button moves under the pointer when it comes or goes. */
+function ResumeButton({ link }: { link: Link }): React.ReactElement | null {
+  return link.canResume ? (
+    <div className="ezpz-controls">
+      <button
+        type="button"
+        title="Go on with the cell that was cut off, in a new cell with %ezpz_resume"
+        onClick={() => link.resume()}
+      >
+        Resume
+      </button>
+    </div>
+  ) : null;
+}
+
 function Cluster(props: Props): React.ReactElement {
   const { link } = props;
   const { report, notice } = link;
@@ -154,6 +161,7 @@ function Cluster(props: Props): React.ReactElement {
         )}
       </div>
       <Controls {...props} />
+      <ResumeButton link={link} />
       {report?.job && report.job !== notice?.text && <p className="ezpz-job">{report.job}</p>}
       {report?.idle && <p className="ezpz-job ezpz-urgent">{report.idle}</p>}
       {report?.snapshot && <p className="ezpz-hint ezpz-snapshot">{report.snapshot}</p>}

@@ -215,7 +215,6 @@ def test_resume_goes_on_with_an_interrupted_cell_in_a_new_one(ranks):
     expect(ranks.run(RESUMABLE, wait=False)).to_contain_text("[0-1] began 1")
     ranks.button("Interrupt").click()
     ranks.double_click("Resume")
-    expect(ranks.button("Resume")).to_be_disabled()
     expect(ranks.find(".cm-content").nth(2)).to_be_focused()
     ranks.page.keyboard.type("print('next')")
     ranks.page.keyboard.press("Shift+Enter")
@@ -434,6 +433,7 @@ def test_a_failed_start_is_short_and_ranks_from_the_panel_get_a_cell_and_can_be_
 
     flags.fill("-n 1 --keep 1")
     flags.press("Enter")
+    expect(bench.headline).to_have_text("Idle")
     bench.double_click("Insert Set-up Cell")
     assert bench.sources() == ["%load_ext ezpz_nb\n%ezpz_cluster start -n 1 --keep 1", ""]
     bench.page.keyboard.press("Shift+Enter")

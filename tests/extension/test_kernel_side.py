@@ -97,7 +97,7 @@ def test_only_a_start_line_that_would_be_refused_is_reported(nb):
     nb.run("size = 2")
     for flags in ("-n 3", "-n 2 --seed 1", "-n $size --keep 1", ""):
         assert ask(nb, notebook_flags=flags)["refused_flags"] == flags
-        assert "running with other flags" in nb.run(f"%ezpz_cluster start {flags}").error
+        assert "running with other flags" in nb.run(f"%ezpz_cluster start {flags}", check=False).text
     for flags in ("-n=2", "--backend DDP --tp 1  -n {size} --device auto"):
         assert ask(nb, notebook_flags=flags)["refused_flags"] is None
         assert "reusing" in nb.run(f"%ezpz_cluster start {flags}").text
