@@ -102,7 +102,7 @@ class Workbench:
     def button(self, name):
         return self.panel.get_by_role("button", name=name, exact=True)
 
-    def double_click(self, name):
+    def double_click(self, name, replaced_by=None):
         """The second click comes once the first has had its effect, as it does from a hand."""
         button = self.button(name)
         expect(button).to_be_enabled()
@@ -111,6 +111,8 @@ class Workbench:
         self.page.mouse.down()
         self.page.mouse.up()
         self.page.wait_for_function("before => document.body.innerHTML != before", arg=before)
+        if replaced_by:
+            expect(self.button(replaced_by)).to_be_enabled()
         self.page.mouse.down(click_count=2)
         self.page.mouse.up(click_count=2)
 
@@ -143,7 +145,12 @@ def shared_page(browser, tmp_path_factory, private_state):  # noqa: F811
 def bench(shared_page):
     shared_page.switch_to("first.ipynb")
     yield shared_page
-    assert shared_page.lab.errors == []
+    # JupyterLab itself leaves this one uncaught, when a restart overtakes its question over the slow link.
+    errors = [
+        text for text in shared_page.lab.errors if "Canceled future for kernel_info_request" not in text
+    ]
+    shared_page.lab.errors.clear()
+    assert errors == []
 
 
 @pytest.fixture
@@ -167,9 +174,9 @@ def test_start_loads_the_magics_and_takes_the_notebooks_flags(bench):
     expect(bench.panel.get_by_role("alert")).to_have_count(0)
 
     flags.fill("-n 1 --seed 7")
-    bench.double_click("Start")
+    bench.double_click("Start", replaced_by="Shut Down")
     expect(bench.states).to_have_text(["idle"])
-    expect(bench.panel.get_by_role("alert")).to_have_count(0)
+    expect(bench.page.locator(".jp-Dialog")).to_have_count(0)
     expect(bench.panel.get_by_role("note")).to_contain_text("Cluster ready: 1 rank")
     expect(bench.panel.locator(".ezpz-host")).to_have_count(1)
     expect(bench.rows).to_contain_text([" MB"])
