@@ -544,14 +544,14 @@ export default {
   initialize({ model }) {
     const markAllStale = showDashboards(model);
     const replay = Replay.start(model);
-    const kernel = model.widget_manager?.kernel; // only in JupyterLab
+    const kernel = jupyterLabKernel(model);
     const noteStatus = (_, status) => {
       if (kernel.connectionStatus !== "connected" || KERNEL_IS_GONE.includes(status)) markAllStale();
     };
-    kernel?.statusChanged?.connect(noteStatus);
+    kernel?.statusChanged.connect(noteStatus);
     model.send({ topic: "dashboards" });
     return () => {
-      kernel?.statusChanged?.disconnect(noteStatus);
+      kernel?.statusChanged.disconnect(noteStatus);
       markAllStale();
       replay?.stop();
     };

@@ -2,8 +2,8 @@
 
 // The file that ezpz_nb's server extension serves, or null where there is none.
 async function plotlyFromServer(model) {
-  const settings = model.widget_manager?.kernel?.serverSettings;
-  if (!settings?.baseUrl) return null;
+  const settings = jupyterLabKernel(model)?.serverSettings;
+  if (!settings) return null;
   const headers = settings.token ? { Authorization: `token ${settings.token}` } : {};
   try {
     const response = await fetch(`${settings.baseUrl.replace(/\/$/, "")}/ezpz_nb/plotly.js`, { headers });
@@ -31,6 +31,11 @@ async function plotlyFromKernel(model) {
 
 async function loadPlotly(model) {
   const source = (await plotlyFromServer(model)) ?? (await plotlyFromKernel(model));
+  if (model.get("library")) {
+    // A kernel that cannot answer during a cell has put it in the widget's state, where it would slow a reload.
+    model.set("library", null);
+    model.save_changes();
+  }
   const module = { exports: {} };
   const usersPlotly = globalThis.Plotly;
   new Function("module", "exports", "define", source)(module, module.exports);

@@ -4,6 +4,9 @@
 const OUTPUT_TYPES = ["stream", "display_data", "execute_result", "error"];
 const KERNEL_IS_GONE = ["restarting", "autorestarting", "terminating", "dead"]; // among a kernel's statuses
 
+// The connection to the kernel, in a JupyterLab notebook. VS Code's widget manager has only a stand-in for one.
+const jupyterLabKernel = ({ widget_manager: manager }) => (manager?.context?.model?.cells ? manager.kernel : null);
+
 const isEnd = (type, content) => type === "status" && content.execution_state === "idle";
 
 // Saving a notebook sorts the keys of its outputs.
@@ -64,9 +67,9 @@ class FollowedCell {
 class Replay {
   // Returns null outside JupyterLab's notebooks, and where the pages share one document already.
   static start(model) {
-    const { kernel, context } = model.widget_manager ?? {};
-    const isPossible = kernel && context?.model?.cells && !context.model.collaborative;
-    return isPossible ? new Replay(model, kernel, context) : null;
+    const kernel = jupyterLabKernel(model);
+    const context = kernel && model.widget_manager.context;
+    return context && !context.model.collaborative ? new Replay(model, kernel, context) : null;
   }
 
   constructor(model, kernel, context) {
