@@ -46,8 +46,8 @@ def _last_lines(descriptor: int) -> list[str]:
     if _CRASH in text:
         text, _, dump = text.rpartition(_CRASH)
         frames = _shorten_dump(_CRASH + dump)
-    lines = text.strip("\n").splitlines()[-_TAIL_LINES:] + frames
-    return [line[-_LINE_CHARACTERS:] for line in lines]
+    lines = [line for line in text.split("\n") if line]  # a bar that redraws itself is one line
+    return [line[-_LINE_CHARACTERS:] for line in lines[-_TAIL_LINES:] + frames]
 
 
 def _shorten_dump(dump: str) -> list[str]:

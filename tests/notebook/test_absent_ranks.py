@@ -136,8 +136,8 @@ def test_a_frozen_rank_comes_back_and_a_death_tells_only_of_its_own_cell(new_ker
     assert by_rank(kernel, "kept") == [0, 1]
 
     on_ranks(kernel, "print('earlier'); os.system('echo earlier >&2');")
-    error = fails_on_ranks(kernel, "print('last words'); os._exit(3)", "--ranks 1").error
-    assert "  last words" in error and "earlier" not in error
+    error = fails_on_ranks(kernel, "print('drawn over\\rlast words'); os._exit(3)", "--ranks 1").error
+    assert "  last words" in error and "earlier" not in error and "  drawn over" not in error
     next(process for process in descendants(kernel) if "mpiexec" in process.name()).kill()
     eventually(lambda: states(kernel) == ["dead", "dead"])
     assert "last words" not in fails_on_ranks(kernel, "pass", "--ranks 0").error

@@ -11,6 +11,7 @@ from ezpz_nb.protocol.events import Failure
 from ezpz_nb.protocol.ranks import group_ranks, name_ranks
 from ezpz_nb.session.faults.hangs import list_by_ranks
 from ezpz_nb.session.faults.repair import SAVE_AND_RESTART
+from ezpz_nb.session.output.redrawing import last_written
 from ezpz_nb.session.ranks.client import Ranks
 from ezpz_nb.snapshot.folders import Snapshot
 
@@ -89,7 +90,8 @@ def describe_deaths(ranks: Ranks, dead: Sequence[int], with_output: bool = True)
         who = name_ranks(group).capitalize()
         lines.append(f"{who} on {host}: each {cause}." if len(group) > 1 else f"{who} on {host} {cause}.")
         if with_output and (output := state.dead[group[0]].last_output):
-            lines += ["Its last output:", *(f"  {line}" for line in output.splitlines()[-25:])]
+            last_lines = output.rstrip("\n").split("\n")[-25:]
+            lines += ["Its last output:", *(f"  {last_written(line)}" for line in last_lines)]
     if len(alike) > _MAX_CAUSES:
         lines.append(f"In all, {name_ranks(dead)} are dead.")
     return lines
