@@ -280,10 +280,12 @@ class Chart {
     const bar = element("div", "ezpz-live-bar", this.runs, this.controls());
     const below = [this.figures, this.warnings, this.strip, this.notes];
     this.root = element("div", "ezpz-live", bar, this.age, this.compare, this.grid, ...below);
+    this.resizeObserver = new ResizeObserver(() => {
+      const width = this.root.clientWidth;
+      if (width && (width !== this.width || this.stale)) this.request();
+    });
     this.observers = [
-      new ResizeObserver(() => {
-        if (this.root.clientWidth !== this.width) this.request();
-      }),
+      this.resizeObserver,
       new IntersectionObserver((entries) => {
         this.visible = entries.at(-1).isIntersecting;
         if (this.stale) this.request();
@@ -314,8 +316,15 @@ class Chart {
     this.frame = requestAnimationFrame(() => {
       this.frame = null;
       const isFirstDrawing = !this.width;
-      if ((this.visible || isFirstDrawing) && this.root.clientWidth) this.draw();
+      if (!this.root.clientWidth) this.awaitWidth();
+      else if (this.visible || isFirstDrawing) this.draw();
     });
+  }
+
+  // A change of theme hides the page too briefly for an observer to notice. Observing anew reports the next size.
+  awaitWidth() {
+    this.resizeObserver.unobserve(this.root);
+    this.resizeObserver.observe(this.root);
   }
 
   // Draws new points, once the rest after the last drawing is over.

@@ -235,7 +235,7 @@ def test_a_cell_that_is_run_again_keeps_its_curve_and_each_nan_names_its_run(lab
     assert picture_in(html).count("class='l'") == 2 and all(f"{run}, cost: NaN" in html for run in runs)
 
 
-def test_the_text_follows_the_theme(notebook, saved):
+def test_the_text_follows_the_theme_and_the_panels_still_fit(notebook, saved):
     def brightness():
         colours = [
             notebook.output(2).locator(part).first.evaluate(f"node => getComputedStyle(node).{style}")
@@ -246,6 +246,9 @@ def test_the_text_follows_the_theme(notebook, saved):
     assert max(brightness()) < 128
     notebook.set_theme(dark=True)
     assert min(brightness()) > 128
+    notebook.output(2).scroll_into_view_if_needed()
+    panels = notebook.output(2).locator(".ezpz-live-panels").element_handle()
+    notebook.page.wait_for_function("node => node.scrollWidth <= node.clientWidth", arg=panels)
 
 
 def test_the_saved_notebook_is_small_and_needs_no_widget(saved):
