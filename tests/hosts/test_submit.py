@@ -146,6 +146,13 @@ def test_waiting_and_cancelling_leave_other_jobs_alone(login, long_job):
     assert "was cancelled" in login.output("queued").heading
 
 
+def test_the_output_says_that_a_waiting_job_was_cancelled_with_scancel(login, long_job):
+    job, _ = login.submit("held", ["1"], "--time", 5, "--scheduler-args=--hold")
+    login.run("scancel", job)
+    wait_for(lambda: " cancelled " in login.row(job), "the job's end", 60)
+    assert f"job {job} was cancelled" in login.output("held").heading
+
+
 def test_scancel_does_not_requeue(login, long_job):
     cells = ["import time\nprint('asleep', flush=True)\ntime.sleep(600)"]
     job, _ = login.submit("ended", cells, "--time", 5, "--requeue", 1)
