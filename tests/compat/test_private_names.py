@@ -27,7 +27,7 @@ NEEDED = [
     for name in names.names.split()
 ]
 # The standard library's, Jupyter's, ipyparallel's, mpi4py's, pyinstrument's, anywidget's, Lightning's,
-# Accelerate's; suffixes;
+# Accelerate's, tqdm's; suffixes;
 # and an attribute of a History in snapshots of version 1.
 NOT_TORCHS = """_exit _getframe _current_frames _run_exitfuncs _reconstructor _fields _replace _actions _publish_status
 _showtraceback _aborting _render_traceback_ _repr_mimebundle_ _set_abort_status _active_session _esm _css
@@ -35,7 +35,7 @@ _name_ _purge_stalled_registration _available _hooks _backward _state_dict _poll
 _reloader _EvaluationLoop _LoggerConnector _batches_that_stepped _progress _stepped _next_step _exit_code
 _trainer _metric_attributes _shared_state _cpu _dataloader_references_ref _original_forward _is_accelerate_prepared
 _hf_peft_config_loaded _tr_loss _maybe_log_save_evaluate _save_checkpoint _combined_loader _TrainingEpochLoop
-_sdp _sdp_enabled _split_k"""
+_sdp _sdp_enabled _split_k _instances _get_free_pos _shell_parent"""
 
 
 def private_names(path):
