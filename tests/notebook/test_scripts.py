@@ -156,6 +156,10 @@ def test_a_script_with_bad_syntax_says_where(nb, script, tmp_path):
 def test_exiting_with_zero_ends_a_cell_well(nb):
     assert on_ranks(nb, "import sys; print(1); sys.exit(0); print(2)").text == "[0-1] 1\n"
     assert on_ranks(nb, "exit(); print(2)").text == ""
+    with_every_warning = "import warnings; filters = warnings.filters[:]; warnings.simplefilter('always')"
+    said = on_ranks(nb, f"{with_every_warning}\nsys.exit(0)").text
+    on_ranks(nb, "warnings.filters[:] = filters")
+    assert said == ""
 
 
 @pytest.mark.faults

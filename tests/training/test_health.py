@@ -83,7 +83,10 @@ def test_replicas_that_drift_apart_are_named(nb, mistake):
     "code",
     [
         "learn(net, 70)",
-        "for _ in range(4):\n    with net.join(): learn(net, 16 + 16 * rank)",
+        # `join` turns on every warning for good, which other tests on these ranks would see.
+        """import warnings
+for _ in range(4):
+    with warnings.catch_warnings(), net.join(): learn(net, 16 + 16 * rank)""",
         "with net.no_sync(): learn(net)",
         """from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 net.register_comm_hook(PostLocalSGDState(None, dist.new_subgroups(1)[0], 0), post_localSGD_hook); learn(net)""",

@@ -76,7 +76,6 @@ class ZMQRankShell(InteractiveShell):
         shell.handed_over = scripts.HandedOver(shell.user_ns)
         shell.loop_runner = shell.run_awaiting
         shell.set_hook("show_in_pager", page.as_hook(page.display_page), 99)
-        warnings.filterwarnings("ignore", "To exit: use")  # sys.exit() ends only the cell
         os.environ.update(PAGER="cat", GIT_PAGER="cat")
         return shell
 
@@ -201,6 +200,10 @@ class ZMQRankShell(InteractiveShell):
             self._formatted = []
             super().showtraceback()
             print("\n".join(self._formatted))
+        elif isinstance(error, SystemExit):
+            # IPython is about to explain how to leave it, but sys.exit() ends only the cell. The filter is
+            # set this late because the cell may have turned on every warning, as DDP's join() does.
+            warnings.filterwarnings("ignore", "To exit: use")
         self.error = self.error or error
         self._formatted = []
 
